@@ -1,0 +1,74 @@
+"""How many ranks each strategy gets."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+AXES = ("ulysses", "ring", "tensor", "patch", "pipefusion", "cfg", "data", "fsdp")
+KNOBS = ("sync_mode", "num_patches", "warmup_steps")
+
+ASYNC = "corrected_async_gn"
+# DistriFusion's `_gn` modes differ only in GroupNorm statistics, and a transformer has no GroupNorm.
+SYNC_MODES = {
+    "full_sync": "full_sync",
+    "no_sync": "no_sync",
+    **dict.fromkeys((ASYNC, "async_gn", "separate_gn", "sync_gn"), ASYNC),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The degree of each axis, and the knobs of the two strategies that reuse stale keys and values."""
+
+    ulysses: int = 1
+    ring: int = 1
+    tensor: int = 1
+    patch: int = 1
+    pipefusion: int = 1
+    cfg: int = 1
+    data: int = 1
+    fsdp: int = 1
+    sync_mode: str | None = None
+    num_patches: int | None = None
+    warmup_steps: int | None = None
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        """The axes in use."""
+        return {axis: degree for axis in AXES if (degree := getattr(self, axis)) > 1}
+
+    @property
+    def world_size(self) -> int:
+        return math.prod(self.degrees.values())
+
+    @property
+    def strategy(self) -> str:
+        return "+".join(self.degrees) or "single"
+
+    def canonical(self) -> "Layout":
+        """Fill in the knobs that this layout uses and drop the rest, so that equal layouts compare equal."""
+        sync_mode = SYNC_MODES[self.sync_mode or ASYNC] if self.patch > 1 else None
+        num_patches = (self.num_patches or self.pipefusion) if self.pipefusion > 1 else None
+        stale = sync_mode not in (None, "full_sync") or num_patches not in (None, 1)
+        warmup_steps = (self.warmup_steps or 1) if stale else None
+        return replace(self, sync_mode=sync_mode, num_patches=num_patches, warmup_steps=warmup_steps)
+
+    def exact_steps(self, steps: int) -> int:
+        """How many of the first `steps` equal one rank's, up to rounding."""
+        return min(steps, self.canonical().warmup_steps or steps)
+
+    def __str__(self) -> str:
+        knobs = {knob: value for knob in KNOBS if (value := getattr(self, knob)) is not None}
+        return " ".join(f"{key}={value}" for key, value in (self.degrees | knobs).items()) or "one rank"
+
+
+def shares(total: int, parts: int) -> list[int]:
+    """Sizes that differ by at most one, the larger first: 28 over 8 is 4, 4, 4, 4, 3, 3, 3, 3."""
+    size, extra = divmod(total, parts)
+    return [size + (part < extra) for part in range(parts)]
+
+
+def cut(whole: range, parts: int, unit: int = 1) -> list[range]:
+    """Consecutive near-equal ranges, each a multiple of `unit` long."""
+    edges = accumulate((unit * size for size in shares(len(whole) // unit, parts)), initial=whole.start)
+    return [range(start, stop) for start, stop in pairwise(edges)]
