@@ -1,0 +1,112 @@
+"""Counted collectives. Every byte that a strategy sends goes through a `Group`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+# torch 2.13 renamed it.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+class Traffic:
+    """What one rank has sent, and the transfers that nobody has waited for yet."""
+
+    def __init__(self) -> None:
+        self.sent_bytes = 0
+        self.in_flight: dict[Transfer[Any], None] = {}
+
+    def drain(self) -> None:
+        for transfer in list(self.in_flight):
+            transfer.wait()
+
+
+class Transfer(Generic[T]):
+    """A collective under way. Its result may be read only through `wait`."""
+
+    def __init__(self, traffic: Traffic, work: Any, result: T) -> None:
+        self._traffic, self._work, self._result = traffic, work, result
+        if work is not None:
+            traffic.in_flight[self] = None
+
+    def wait(self) -> T:
+        if self._work is not None:
+            self._work.wait()
+            self._work = None
+            del self._traffic.in_flight[self]
+        return self._result
+
+
+class Group:
+    """The ranks along one axis. A group of one rank has no process group and sends nothing.
+
+    With `overlap`, a collective runs beside whatever is computed before its `wait`.
+    """
+
+    def __init__(self, traffic: Traffic, process_group: dist.ProcessGroup | None = None) -> None:
+        self.traffic = traffic
+        self.process_group = process_group
+        self.size = process_group.size() if process_group else 1
+        self.rank = process_group.rank() if process_group else 0
+
+    def _start(self, sent_bytes: int, result: T, issue: Callable[[], Any]) -> Transfer[T]:
+        self.traffic.sent_bytes += sent_bytes
+        return Transfer(self.traffic, issue(), result)
+
+    def all_to_all(
+        self, x: Tensor, send: Sequence[int], receive: Sequence[int], overlap: bool = False
+    ) -> Transfer[Tensor]:
+        """Send `send[i]` rows of `x` to rank i, and stack the `receive[i]` rows that come from each."""
+        if self.size == 1:
+            return Transfer(self.traffic, None, x)
+        x = x.contiguous()
+        out = x.new_empty(sum(receive), *x.shape[1:])
+        sent = (sum(send) - send[self.rank]) * x.shape[1:].numel() * x.element_size()
+        return self._start(
+            sent,
+            out,
+            lambda: dist.all_to_all_single(out, x, list(receive), list(send), self.process_group, overlap),
+        )
+
+    def shift(self, x: Tensor, rows: int) -> Transfer[Tensor]:
+        """Start passing `x` to the next rank, and taking `rows` rows from the previous one.
+
+        An all-to-all with one peer each way has no send/receive order to get wrong.
+        """
+        send, receive = [0] * self.size, [0] * self.size
+        send[(self.rank + 1) % self.size] = len(x)
+        receive[(self.rank - 1) % self.size] = rows
+        return self.all_to_all(x, send, receive, overlap=True)
+
+    def all_gather(
+        self, x: Tensor, sizes: Sequence[int], dim: int = 0, overlap: bool = False
+    ) -> Transfer[list[Tensor]]:
+        """Every rank's `x`, where rank i's is `sizes[i]` long in `dim`."""
+        if self.size == 1:
+            return Transfer(self.traffic, None, [x])
+        if short := max(sizes) - x.shape[dim]:  # gloo gathers equal sizes only
+            x = torch.cat([x, x.new_zeros(*x.shape[:dim], short, *x.shape[dim + 1 :])], dim)
+        x = x.contiguous()
+        out = x.new_empty(self.size, *x.shape)
+        return self._start(
+            (self.size - 1) * x.nbytes,
+            [part.narrow(dim, 0, size) for part, size in zip(out, sizes, strict=True)],
+            lambda: _all_gather(out.view(-1), x.view(-1), self.process_group, overlap),
+        )
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of every rank's `x`, in place. Bytes are counted as a ring all-reduce sends them."""
+        if self.size == 1:
+            return x
+        sent = 2 * (self.size - 1) * x.nbytes // self.size
+        return self._start(sent, x, lambda: dist.all_reduce(x, group=self.process_group)).wait()
+
+    def send(self, x: Tensor, to: int) -> Transfer[Tensor]:
+        return self._start(x.nbytes, x, lambda: dist.isend(x, group=self.process_group, group_dst=to))
+
+    def receive(self, into: Tensor, source: int) -> Transfer[Tensor]:
+        return self._start(0, into, lambda: dist.irecv(into, group=self.process_group, group_src=source))

@@ -1,0 +1,39 @@
+"""Ulysses: trade a share of the tokens for a share of the heads, attend, and trade back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallel.comm import Group
+from parallel.kernel import Attend
+
+
+def ulysses(group: Group, sizes: Sequence[int], attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """`attend` over the tokens of the whole group, of which rank i holds `sizes[i]`."""
+    if group.size == 1:
+        return attend(q, k, v)
+    mine = [sizes[group.rank]] * group.size
+
+    # Tokens lead, so uneven shards need no padding, and q, k and v travel as one message.
+    by_peer = [x.unflatten(2, (group.size, -1)).permute(2, 1, 0, 3, 4) for x in (q, k, v)]
+    packed = torch.stack(by_peer, dim=2).flatten(0, 1)  # [peer × token, 3, batch, head, size]
+    q, k, v = _AllToAll.apply(packed, group, mine, sizes).permute(1, 2, 0, 3, 4)
+
+    out = _AllToAll.apply(attend(q, k, v).transpose(0, 1), group, sizes, mine)
+    return out.unflatten(0, (group.size, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3)
+
+
+class _AllToAll(torch.autograd.Function):
+    """Gradients go back the way the activations came."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, send: Sequence[int], receive: Sequence[int]) -> Tensor:
+        ctx.route = group, send, receive
+        return group.all_to_all(x, send, receive).wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        group, send, receive = ctx.route
+        return group.all_to_all(grad, receive, send).wait(), None, None, None
