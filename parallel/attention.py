@@ -1,0 +1,57 @@
+"""The layout's self-attention: the strategies put together behind one call of q, k and v."""
+
+import itertools
+from functools import partial
+
+from torch import Tensor
+
+from parallel.kernel import Kernel
+from parallel.layout import ASYNC
+from parallel.opaque import Opaque
+from parallel.patch import Bands
+from parallel.pipefusion import PatchCache
+from parallel.ring import ring
+from parallel.schedule import Pass
+from parallel.tokens import Tokens
+from parallel.ulysses import ulysses
+
+
+class Attention:
+    """Hands out one callable a layer. Set `work` before each pass, and `forget` after each generation."""
+
+    def __init__(self, tokens: Tokens, kernel: Kernel, steps: int, exact_steps: int) -> None:
+        self.tokens, self.mesh, self.kernel = tokens, tokens.mesh, kernel
+        self.steps, self.exact_steps = steps, exact_steps
+        self.work = Pass(0, None)
+        self._layers = itertools.count()
+        self._bands: dict[int, Bands] = {}
+        self._caches: dict[int, PatchCache] = {}
+
+    def layer(self) -> Opaque:
+        return Opaque(partial(self._attend, next(self._layers)))
+
+    def forget(self) -> None:
+        self._bands.clear()
+        self._caches.clear()
+
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.mesh.patch.size > 1:
+            return self.kernel(q, *self._all_bands(layer, k, v))
+        sizes = self.tokens.pieces[self.work.patch].ulysses_sizes
+        return ulysses(self.mesh.ulysses, sizes, partial(self._attend_own_heads, layer), q, k, v)
+
+    def _attend_own_heads(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.exact_steps < self.steps and self.work.step >= self.exact_steps - 1:
+            cache = self._caches.setdefault(layer, PatchCache())
+            k, v = cache.update(k, v, self.tokens.pieces[self.work.patch].slots)
+        return ring(self.mesh.ring, self.tokens.pieces[None].ring_sizes, self.kernel, q, k, v)
+
+    def _all_bands(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self._bands:
+            sizes = self.tokens.pieces[None].image_sizes
+            self._bands[layer] = Bands(self.mesh.patch, sizes, len(self.tokens.text))
+        step = self.work.step
+        stale = step >= self.exact_steps
+        next_is_stale = self.exact_steps <= step + 1 < self.steps
+        for_later = next_is_stale and (not stale or self.mesh.layout.sync_mode == ASYNC)
+        return self._bands[layer].update(k, v, stale, for_later)

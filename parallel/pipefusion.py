@@ -1,0 +1,60 @@
+"""PipeFusion: stages of blocks work on different patches at once, attending to the rest as last seen."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from parallel.comm import Group, Transfer
+from parallel.schedule import Pass
+
+
+class PatchCache:
+    """One layer's keys and values, as they are after the Ulysses exchange."""
+
+    def __init__(self) -> None:
+        self.kept: tuple[Tensor, Tensor] | None = None
+
+    def update(self, k: Tensor, v: Tensor, slots: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Overwrite `slots`, or everything, and return all that is kept."""
+        if slots is None:
+            self.kept = None  # freed before its successor is made
+            dense = torch.contiguous_format
+            self.kept = k.clone(memory_format=dense), v.clone(memory_format=dense)
+        else:
+            assert self.kept is not None, "a pipelined step follows a warm-up step"
+            for kept, fresh in zip(self.kept, (k, v), strict=True):
+                kept.index_copy_(1, slots, fresh)
+        return self.kept
+
+
+class Pipe:
+    """A stage's transfers for one generation: from the stage before it, and to the one after.
+
+    Each patch reuses one buffer each way. Inside a CUDA graph, a buffer that NCCL has sent or received
+    is never recycled, so fresh ones would pile up.
+    """
+
+    def __init__(self, group: Group, dtype: torch.dtype, device: torch.device) -> None:
+        self.group, self.dtype, self.device = group, dtype, device
+        self._inbox: dict[int | None, Tensor] = {}
+        self._outbox: dict[int | None, Transfer[Tensor]] = {}
+        self._arriving: dict[Pass, Transfer[Tensor]] = {}
+
+    def expect(self, work: Pass, shape: Sequence[int]) -> None:
+        if work.patch not in self._inbox:
+            self._inbox[work.patch] = torch.empty(*shape, dtype=self.dtype, device=self.device)
+        source = (self.group.rank - 1) % self.group.size
+        self._arriving[work] = self.group.receive(self._inbox[work.patch], source)
+
+    def expects(self, work: Pass) -> bool:
+        return work in self._arriving
+
+    def take(self, work: Pass) -> Tensor:
+        """What arrived for `work`. It is overwritten when the same patch is next expected."""
+        return self._arriving.pop(work).wait()
+
+    def send(self, work: Pass, x: Tensor) -> None:
+        earlier = self._outbox.get(work.patch)
+        buffer = earlier.wait() if earlier else torch.empty(x.shape, dtype=self.dtype, device=self.device)
+        self._outbox[work.patch] = self.group.send(buffer.copy_(x), (self.group.rank + 1) % self.group.size)

@@ -1,0 +1,98 @@
+"""Tensor parallel: every rank sees all tokens, and holds a slice of each large weight."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from parallel.comm import Group
+from parallel.opaque import Opaque
+
+
+@dataclass(frozen=True)
+class Column:
+    """A linear layer split by output features. Its output stays split."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """A linear layer split by input features. Its output is summed over the ranks.
+
+    `parts` gives the relative widths of an input that joins several column-split outputs.
+    With `whole_input`, every rank has the whole input and takes its own slice of it.
+    """
+
+    parts: tuple[int, ...] = (1,)
+    whole_input: bool = False
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm over features that are split."""
+
+
+Plan = Mapping[str, Column | Row | Norm]
+
+
+def split(block: nn.Module, plan: Plan, group: Group) -> None:
+    """Keep this rank's slice of each layer that `plan` names and `block` has."""
+    if group.size == 1:
+        return
+    layers = dict(block.named_modules())
+    for path, how in plan.items():
+        if (layer := layers.get(path)) is None:
+            continue
+        if isinstance(how, Column):
+            for name, whole in list(layer.named_parameters()):
+                setattr(layer, name, _slice(whole, 0, group))
+        else:
+            block.set_submodule(
+                path, _Row(layer, how, group) if isinstance(how, Row) else _Norm(layer, group)
+            )
+
+
+def connect(model: nn.Module, group: Group) -> None:
+    """Have split layers sum over `group`. Weights outlive a mesh, so this is a step of its own."""
+    for layer in model.modules():
+        if isinstance(layer, _Summed):
+            # The clone keeps the operator from writing to its input.
+            layer.total = Opaque(lambda x: group.all_reduce(x.clone(memory_format=torch.contiguous_format)))
+
+
+def _slice(whole: Tensor, dim: int, group: Group, parts: tuple[int, ...] = (1,)) -> nn.Parameter:
+    unit = whole.shape[dim] // sum(parts)
+    sections = whole.split([unit * part for part in parts], dim)
+    # `cat` copies, so the whole weight is freed.
+    mine = torch.cat([section.chunk(group.size, dim)[group.rank] for section in sections], dim)
+    return nn.Parameter(mine, requires_grad=False)
+
+
+class _Summed(nn.Module):
+    total: Opaque
+
+
+class _Row(_Summed):
+    def __init__(self, linear: nn.Module, how: Row, group: Group) -> None:
+        super().__init__()
+        self.weight = _slice(linear.get_parameter("weight"), 1, group, how.parts)
+        self.bias = dict(linear.named_parameters()).get("bias")
+        self.start = group.rank * self.weight.shape[1] if how.whole_input else 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.total(F.linear(x.narrow(-1, self.start, self.weight.shape[1]), self.weight))
+        return out if self.bias is None else out + self.bias
+
+
+class _Norm(_Summed):
+    def __init__(self, norm: Any, group: Group) -> None:
+        super().__init__()
+        self.weight = _slice(norm.get_parameter("weight"), 0, group)
+        self.features = group.size * len(self.weight)
+        self.eps = norm.eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean_square = self.total(x.float().square().sum(-1, keepdim=True)) / self.features
+        return (x * torch.rsqrt(mean_square + self.eps) * self.weight).to(x.dtype)
