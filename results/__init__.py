@@ -1,0 +1,16 @@
+"""The sweep folder: its format, the merge into tables, and what is read off them. Imports no torch."""
+
+from os import PathLike
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def load(folder: str | PathLike[str]) -> "pd.DataFrame":
+    """The table of `results.csv`, typed, and merged afresh from the folder's records."""
+    # Ranks import this package to write their records, and have no use for pandas.
+    from results.folder import SweepFolder
+    from results.merge import Merge
+
+    return Merge(SweepFolder(folder)).results()

@@ -1,0 +1,90 @@
+"""From the plan and the ranks' records to `results.csv` and `ranks.csv`."""
+
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+
+from results.folder import SweepFolder
+from results.records import Cell, Point
+from results.rows import COLUMNS, Row, build_row
+from results.spreadsheet import write_csv
+from results.state import State, read_state
+
+_PER_RANK = ("host", "device", "peak_memory_bytes", "sent_bytes", "weight_bytes")
+
+
+class Merge:
+    """A folder's tables. It reads everything once; after that, `refresh` re-reads one point."""
+
+    def __init__(self, folder: SweepFolder) -> None:
+        self.folder = folder
+        self.points = {point.id: point for point in folder.plan.points}
+        self.states: dict[str, State] = {p.id: read_state(folder, p) for p in self.points.values()}
+        self.rows: dict[str, Row] = {}
+        self._dependants: dict[str | None, list[Point]] = defaultdict(list)
+        for point in sorted(self.points.values(), key=lambda point: point.baseline != point.id):
+            if point.baseline != point.id:
+                self._dependants[point.baseline].append(point)
+            self._build(point)
+
+    def refresh(self, point_id: str) -> bool:
+        """Whether anything about the point has changed."""
+        point = self.points[point_id]
+        state = read_state(self.folder, point)
+        if state == self.states[point_id]:
+            return False
+        moved = state.status != self.states[point_id].status
+        self.states[point_id] = state
+        for stale in [point, *(self._dependants[point_id] if moved else [])]:
+            self._build(stale)
+        return True
+
+    def _build(self, point: Point) -> None:
+        baseline = self.rows[point.baseline] if point.baseline and point.baseline != point.id else None
+        self.rows[point.id] = build_row(self.folder, point, self.states[point.id], baseline)
+
+    def results(self) -> pd.DataFrame:
+        rows = [self.rows[point] for point in self.points]
+        labels = [name for point in self.points.values() for name in point.labels]
+        return _frame(rows, ["point", *labels, *COLUMNS])
+
+    def ranks(self) -> pd.DataFrame:
+        table = pd.DataFrame(
+            [
+                (point, record.rank, repeat, latency, *(getattr(record, name) for name in _PER_RANK))
+                for point, state in self.states.items()
+                for record in state.records
+                for repeat, latency in enumerate(record.latencies_s)
+            ],
+            columns=["point", "rank", "repeat", "latency_s", *_PER_RANK],
+        )
+        return table.astype({name: "Int64" for name in _PER_RANK if name.endswith("_bytes")})
+
+    def workload_tables(self) -> dict[str, pd.DataFrame]:
+        tables: dict[str, list[Row]] = defaultdict(list)
+        for point, state in self.states.items():
+            for record in state.records:
+                for name, rows in record.tables.items():
+                    tables[name] += [{"point": point, "rank": record.rank, **row} for row in rows]
+        return {name: _frame(rows, []) for name, rows in tables.items() if name.isidentifier()}
+
+    def write(self) -> None:
+        for name, table in self.workload_tables().items():
+            write_csv(table, self.folder.path / f"{name}.csv")
+        write_csv(self.ranks(), self.folder.ranks_csv)
+        write_csv(self.results(), self.folder.results_csv)
+
+
+def _frame(rows: list[Row], leading: list[str]) -> pd.DataFrame:
+    names = dict.fromkeys([*leading, *(name for row in rows for name in row)])
+    return pd.DataFrame({name: _column([row.get(name) for row in rows], COLUMNS.get(name)) for name in names})
+
+
+def _column(cells: list[Cell], dtype: Any) -> pd.Series:
+    """Whole numbers and booleans stay so beside empty cells."""
+    if dtype is None:
+        kinds = frozenset(type(cell) for cell in cells if cell is not None)
+        nullable = {frozenset({bool}): "boolean", frozenset({int}): "Int64", frozenset({str}): "string"}
+        dtype = nullable.get(kinds, "float64" if kinds and kinds <= {int, float} else object)
+    return pd.Series(cells, dtype=dtype)

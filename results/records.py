@@ -1,0 +1,78 @@
+"""What a sweep folder stores. docs/sweep-folder.md describes the format."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+FORMAT = 1
+
+Cell = str | int | float | bool | None
+
+
+@dataclass(frozen=True)
+class Point:
+    """One row of the table: a piece of work under one layout."""
+
+    id: str
+    config: dict[str, Any]  # resolved: all that a rank is told
+    labels: dict[str, Cell]  # the columns that say what ran
+    skipped: str | None = None  # why it cannot run
+    baseline: str | None = None  # the one-rank point of the same work; a baseline names itself
+    added: bool = False  # a baseline that was not asked for
+    exact: bool = True
+    # The saved tensors to compare with the baseline's, and the relative error that each may have (None:
+    # reported, not judged). The first is `rel_error`.
+    tolerances: dict[str, float | None] = field(default_factory=dict)
+    weights: str | None = None
+
+    @property
+    def n_gpus(self) -> int:
+        return int(self.config["n_gpus"])
+
+
+@dataclass(frozen=True)
+class Plan:
+    points: list[Point]
+    swept: list[str]  # the keys, layout aside, that tell the points apart
+    command: list[str]
+    created: str
+    isolate: bool = False
+    directory: str = ""  # where the command ran: relative paths and users' own modules start here
+
+
+@dataclass
+class RankRecord:
+    """One rank's account of one point. It is written at the start, and again at the end."""
+
+    rank: int
+    host: str
+    started: float
+    status: str = "running"  # then ok, skipped, oom or failed
+    reason: str = ""
+    ended: float | None = None
+    device: str = ""
+    shared: bool = False
+    setup_s: float | None = None
+    warmup_s: float | None = None
+    latencies_s: list[float] = field(default_factory=list)
+    peak_memory_bytes: int | None = None
+    sent_bytes: int | None = None
+    weight_bytes: int | None = None
+    finite: bool = True
+    disagreement: float = 0.0  # relative distance of this rank's output from rank 0's
+    columns: dict[str, Cell] = field(default_factory=dict)  # the workload's own
+    tables: dict[str, list[dict[str, Cell]]] = field(default_factory=dict)  # rows for NAME.csv
+    report: str = ""  # printed under the table
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The last word on a point whose ranks did not all finish, from whoever watched them."""
+
+    status: str  # skipped, oom, timeout, failed or cancelled
+    reason: str
+
+
+def one_line(text: str, limit: int = 400) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= limit else line[: limit - 1] + "…"

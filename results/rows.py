@@ -1,0 +1,93 @@
+"""One point's row, from its records and its baseline's row."""
+
+import statistics
+
+from results import check
+from results.folder import FolderError, SweepFolder
+from results.records import Cell, Point, RankRecord
+from results.state import State
+from results.stats import median_interval, slowest
+
+Row = dict[str, Cell]
+
+# Every table has these, in this order, between the columns that say what ran and the workload's own.
+COLUMNS = {
+    "status": "string",
+    "reason": "string",
+    "latency_s": "float64",
+    "latency_low_s": "float64",
+    "latency_high_s": "float64",
+    "repeats": "Int64",
+    "speedup": "float64",
+    "efficiency": "float64",
+    "peak_memory_bytes": "Int64",
+    "sent_bytes": "Int64",
+    "weight_bytes": "Int64",
+    "exact": "boolean",
+    "checked": "boolean",
+    "rel_error": "float64",
+    "output": "string",
+    "device": "string",
+    "shared": "boolean",
+    "weights": "string",
+    "baseline": "string",
+    "setup_s": "float64",
+    "warmup_s": "float64",
+}
+
+
+def build_row(folder: SweepFolder, point: Point, state: State, baseline: Row | None) -> Row:
+    """`baseline` is the row of the point's baseline, unless it has none or is one."""
+    row: Row = {"point": point.id, **point.labels, "status": state.status, "reason": state.reason or None}
+    row |= {"weights": point.weights, "baseline": point.baseline}
+    if not point.skipped:
+        row["exact"] = point.exact
+    if placed := [record for record in state.records if record.device]:
+        row["device"] = ", ".join(sorted({record.device for record in placed}))
+        row["shared"] = any(record.shared for record in placed)
+    if state.status != "ok":
+        return row
+
+    row |= _measurements(state.records) | _proof(folder, point, state.records, baseline)
+    baseline = row if point.baseline == point.id else baseline
+    if baseline and _comparable(row, baseline):
+        speedup = float(baseline["latency_s"] or 0) / float(row["latency_s"] or "nan")
+        row |= {"speedup": speedup, "efficiency": speedup / point.n_gpus}
+    return row | {name: value for name, value in state.records[0].columns.items() if name not in row}
+
+
+def _measurements(records: list[RankRecord]) -> Row:
+    repeats = slowest([record.latencies_s for record in records])
+    low, high = median_interval(repeats)
+    row: Row = {"latency_s": statistics.median(repeats), "latency_low_s": low, "latency_high_s": high}
+    row["repeats"] = len(repeats)
+    for name in ("peak_memory_bytes", "sent_bytes", "weight_bytes", "setup_s", "warmup_s"):
+        row[name] = max((value for r in records if (value := getattr(r, name)) is not None), default=None)
+    return row
+
+
+def _proof(folder: SweepFolder, point: Point, records: list[RankRecord], baseline: Row | None) -> Row:
+    row: Row = {"checked": False}
+    if folder.output(point.id).exists():
+        row["output"] = folder.output(point.id).relative_to(folder.path).as_posix()
+    if fault := check.own_fault(point, records):
+        return row | {"status": "wrong", "reason": fault}
+    if not point.tolerances:
+        return row | {"reason": "unchecked: this workload saves no output to compare"}
+
+    usable = point.baseline == point.id or (baseline is not None and baseline["status"] == "ok")
+    try:
+        # With no baseline to use, comparing the output with itself still shows that it is there.
+        result = check.compare(folder, point, point.baseline if usable and point.baseline else point.id)
+    except FolderError as error:
+        return row | {"status": "failed", "reason": str(error)}
+    if not usable:
+        why = f"its baseline is {baseline['status']}" if baseline else "the sweep has no one-rank point"
+        return row | {"reason": f"unchecked: {why}"}
+    row |= {"checked": result.checked, **result.errors}
+    return row | {"status": "wrong", "reason": result.wrong} if result.wrong else row
+
+
+def _comparable(row: Row, baseline: Row) -> bool:
+    sound = all(one["status"] == "ok" and not one.get("shared") for one in (row, baseline))
+    return sound and row.get("device") == baseline.get("device")

@@ -1,0 +1,23 @@
+"""The latency of a point and how sure it is."""
+
+import math
+from collections.abc import Sequence
+
+CONFIDENCE = 0.9
+
+
+def slowest(latencies_by_rank: Sequence[Sequence[float]]) -> list[float]:
+    """A repeat lasts as long as its slowest rank."""
+    return [max(repeat) for repeat in zip(*latencies_by_rank, strict=True)]
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """The narrowest pair of order statistics that holds the true median with probability `CONFIDENCE`.
+
+    It assumes no distribution. Fewer than five samples cannot reach that probability, and give their range.
+    """
+    ordered, n = sorted(samples), len(samples)
+    trim, tail = 0, 1  # `tail` of 2**n outcomes leave at most `trim` samples below the median
+    while 2 * (wider := tail + math.comb(n, trim + 1)) / 2**n <= 1 - CONFIDENCE:
+        trim, tail = trim + 1, wider
+    return ordered[trim], ordered[-1 - trim]
