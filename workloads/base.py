@@ -1,0 +1,97 @@
+"""What the rank loop asks of a workload."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from parallel.mesh import Mesh
+from results.records import Cell
+from workloads.memory import release
+from workloads.spec import Config
+
+T = TypeVar("T")
+
+
+class Unavailable(Exception):
+    """This machine cannot run the point, which only a rank could find out. The row is `skipped`."""
+
+
+class Shelf:
+    """What a warm rank keeps from one point to the next: at most one thing of each kind."""
+
+    def __init__(self) -> None:
+        self._things: dict[str, tuple[Hashable, Any]] = {}
+
+    def get(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
+        """`key` must hold everything that `make` depends on, and points must leave the thing as it is."""
+        self.drop_unless(kind, key)
+        if kind not in self._things:
+            self._things[kind] = key, make()
+        return self._things[kind][1]
+
+    def drop_unless(self, kind: str, key: Hashable) -> None:
+        if kind in self._things and self._things[kind][0] != key:
+            del self._things[kind]
+            release()
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Where a workload runs."""
+
+    index: int
+    world_size: int
+    device: torch.device
+    dtype: torch.dtype
+    mesh: Mesh
+    control: dist.ProcessGroup  # all ranks, over gloo: for what is neither timed nor counted
+    shelf: Shelf
+    directory: Path  # the point's folder, for files of the workload's own
+
+    def broadcast(self, thing: Any, source: int = 0) -> Any:
+        """Rank `source`'s `thing`, on every rank. Any tensors in it must be on the CPU."""
+        box = [thing]
+        dist.broadcast_object_list(box, source, self.control, device=torch.device("cpu"))
+        return box[0]
+
+    def gather(self, thing: T) -> list[T]:
+        """Every rank's `thing`, on every rank."""
+        things: list[Any] = [None] * self.world_size
+        dist.all_gather_object(things, thing, self.control)
+        return things
+
+
+class Workload(ABC):
+    """Built once a point on every rank, untimed. Then `run` is timed, several times."""
+
+    weight_bytes: int | None = None  # of the weights on this rank
+    graph_peak_bytes = 0  # the peak while a CUDA graph was captured: the allocator does not see a replay
+
+    def __init__(self, config: Config, rank: Rank) -> None:
+        self.config, self.rank = config, rank
+
+    @abstractmethod
+    def run(self) -> None:
+        """One repeat."""
+
+    def outputs(self) -> dict[str, Tensor]:
+        """The last run's results, whole and the same on every rank. Untimed."""
+        return {}
+
+    def columns(self, latencies: list[float]) -> dict[str, Cell]:
+        """Columns of this workload's own, given each repeat's latency on its slowest rank. Untimed."""
+        return {}
+
+    def tables(self) -> dict[str, list[dict[str, Cell]]]:
+        """This rank's rows for tables of the workload's own. The merge writes each as NAME.csv. Untimed."""
+        return {}
+
+    def report(self) -> str:
+        """Text for the terminal, printed when the sweep ends. Untimed."""
+        return ""

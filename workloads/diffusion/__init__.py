@@ -1,0 +1,1 @@
+"""Denoising with a diffusion transformer: one loop, and one adapter a model."""

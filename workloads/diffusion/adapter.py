@@ -1,0 +1,121 @@
+"""What the denoising loop asks of a model: embed → blocks → head, over any subset of the tokens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from parallel import tensor
+from parallel.opaque import Opaque
+from workloads.diffusion.spec import token_grid
+from workloads.spec import Config
+
+Tensors = dict[str, Tensor]
+
+
+class Adapter(ABC):
+    """Presents diffusers' own modules, for one point. Hidden states are [batch, token, width].
+
+    A model whose text joins the image's attention carries it as `text`; for the others that is None.
+    """
+
+    block_lists: ClassVar[tuple[str, ...]] = ("transformer_blocks",)
+    # By path within a block: how tensor parallel splits a layer, and which layers become one.
+    tensor_plan: ClassVar[tensor.Plan]
+    fused: ClassVar[dict[str, tuple[str, ...]]] = {}
+
+    def __init__(self, net: Any, config: Config, device: torch.device, dtype: torch.dtype) -> None:
+        self.net, self.config, self.device, self.dtype = net, config, device, dtype
+        self.rows, self.columns = token_grid(config)
+        self.width: int = net.config.num_attention_heads * net.config.attention_head_dim
+        self.blocks = self.blocks_of(net)
+
+    @classmethod
+    def blocks_of(cls, net: Any) -> list[Any]:
+        """The blocks that this rank holds."""
+        return [block for name in cls.block_lists for block in getattr(net, name) if block is not None]
+
+    @classmethod  # noqa: B027
+    def rearrange(cls, net: Any) -> None:
+        """Called on the empty model, before the blocks of other stages are dropped."""
+
+    # Untimed.
+
+    @classmethod
+    @abstractmethod
+    def encode(cls, pipeline: Any, config: Config) -> Tensors:
+        """The prompt through a pipeline's text encoders. Each tensor is [unconditional, conditional]."""
+
+    @classmethod
+    @abstractmethod
+    def stand_in(cls, config: Config) -> Tensors:
+        """What `encode` would give, for weights that come with no text encoder."""
+
+    @abstractmethod
+    def attach(self, block: nn.Module, new_attention: Callable[[], Opaque]) -> None:
+        """Give `block` attention processors that hand q, k and v to the layout's attention."""
+
+    @abstractmethod
+    def positions(self, image_ids: Tensor, text: range) -> Any:
+        """What `embed` and `block` need to know of where these tokens lie in the whole grid."""
+
+    def joint_text_tokens(self, prompt: Tensors) -> int:
+        return 0
+
+    def constants(self) -> Tensors:
+        """Inputs that follow from the config, with a batch of one. They reach `condition` with the prompt."""
+        return {}
+
+    def noise(self, generator: torch.Generator, batch_size: int) -> Tensor:
+        """The first latent, on the CPU, drawn as diffusers' pipeline draws it."""
+        side, channels = self.net.config.patch_size, self.net.config.in_channels
+        shape = batch_size, channels, self.rows * side, self.columns * side
+        return torch.randn(shape, generator=generator, dtype=self.dtype)
+
+    def schedule(self) -> dict[str, Any]:
+        """The arguments of the scheduler's `set_timesteps`."""
+        return {"num_inference_steps": self.config["workload"]["steps"]}
+
+    @abstractmethod
+    def flops(self, prompt: Tensors) -> int:
+        """Floating-point operations in the blocks' matrix products, for one prediction of one sample."""
+
+    # Timed.
+
+    def to_tokens(self, latent: Tensor) -> Tensor:
+        """[batch, token, channel × row × column]: the order of a patch convolution's weight."""
+        patches = latent.unflatten(2, (self.rows, -1)).unflatten(4, (self.columns, -1))
+        return patches.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
+
+    def to_latent(self, tokens: Tensor) -> Tensor:
+        side = self.net.config.patch_size
+        patches = tokens.reshape(len(tokens), self.rows, self.columns, -1, side, side)
+        return patches.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
+
+    @abstractmethod
+    def condition(self, prompt: Tensors) -> Tensors:
+        """Once a generation. Joint text goes under "text"."""
+
+    @abstractmethod
+    def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
+        """Once a step; `timestep` is [batch]. The result is added to the context."""
+
+    @abstractmethod
+    def embed(self, tokens: Tensor, positions: Any) -> Tensor: ...
+
+    @abstractmethod
+    def block(
+        self, index: int, hidden: Tensor, text: Tensor | None, positions: Any, context: Tensors
+    ) -> tuple[Tensor, Tensor | None]:
+        """Call `self.blocks[index]`, which may have been compiled."""
+
+    @abstractmethod
+    def head(self, hidden: Tensor, context: Tensors) -> Tensor:
+        """The prediction, laid out as `to_tokens` lays out the latent."""
+
+    def step(
+        self, scheduler: Any, prediction: Tensor, timestep: Tensor, latent: Tensor, **extra: Any
+    ) -> Tensor:
+        return scheduler.step(prediction, timestep, latent, **extra, return_dict=False)[0]

@@ -1,0 +1,1 @@
+"""One adapter a model. docs/models.md shows how to add one."""

@@ -1,0 +1,113 @@
+"""PixArt-alpha: self-attention over the image, cross-attention to T5's text."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from diffusers import PixArtTransformer2DModel
+from torch import Tensor
+
+from parallel.opaque import Opaque
+from parallel.tensor import Column, Plan, Row
+from workloads.diffusion.adapter import Adapter, Tensors
+from workloads.diffusion.layers import CrossAttention, SelfAttention, channels_first, embed_patches
+from workloads.diffusion.text import stand_in_words
+from workloads.spec import Config
+
+_TEXT_TOKENS = 120
+
+
+class PixArt(Adapter):
+    net: PixArtTransformer2DModel
+
+    tensor_plan: ClassVar[Plan] = {
+        **{f"attn{n}.to_{x}": Column() for n in "12" for x in "qkv"},
+        **{f"attn{n}.to_out.0": Row() for n in "12"},
+        "ff.net.0.proj": Column(),
+        "ff.net.2": Row(),
+    }
+    fused: ClassVar = {"attn1.to_qkv": ("to_q", "to_k", "to_v"), "attn2.to_kv": ("to_k", "to_v")}
+
+    @classmethod
+    def encode(cls, pipeline: Any, config: Config) -> Tensors:
+        prompt = config["workload"]["prompt"]
+        words, mask, no_words, no_mask = pipeline.encode_prompt(prompt, clean_caption=True)
+        return _without_padding(torch.cat([no_words, words]), torch.cat([no_mask, mask]))
+
+    @classmethod
+    def stand_in(cls, config: Config) -> Tensors:
+        width = config["model"]["transformer"]["caption_channels"]
+        return _without_padding(*stand_in_words(config["workload"]["prompt"], _TEXT_TOKENS, width))
+
+    def attach(self, block: Any, new_attention: Callable[[], Opaque]) -> None:
+        block.attn1.set_processor(SelfAttention(new_attention(), self.net.config.attention_head_dim))
+        block.attn2.set_processor(CrossAttention(self.net.config.attention_head_dim))
+
+    def positions(self, image_ids: Tensor, text: range) -> Tensor:
+        from diffusers.models.embeddings import get_2d_sincos_pos_embed
+
+        patches = self.net.pos_embed
+        whole = get_2d_sincos_pos_embed(
+            self.width,
+            (self.rows, self.columns),
+            base_size=patches.base_size,
+            interpolation_scale=patches.interpolation_scale,
+            device=self.device,
+            output_type="pt",
+        )
+        return whole[image_ids].to(self.dtype)
+
+    def constants(self) -> Tensors:
+        height, width = self.config["workload"]["height"], self.config["workload"]["width"]
+        size = {"resolution": [[height, width]], "aspect_ratio": [[height / width]]}
+        return {name: torch.tensor(value).to(self.dtype) for name, value in size.items()}
+
+    def flops(self, prompt: Tensors) -> int:
+        tokens, words = self.rows * self.columns, prompt["words"].shape[1]
+        block = 28 * tokens * self.width**2 + 4 * tokens * (tokens + words) * self.width
+        return int(self.net.config.num_layers * block)
+
+    def condition(self, prompt: Tensors) -> Tensors:
+        words = prompt["words"]
+        if self.net.caption_projection is not None:
+            words = self.net.caption_projection(words)
+        kv = {f"kv{index}": block.attn2.to_kv(words) for index, block in enumerate(self.blocks_of(self.net))}
+        return prompt | kv | {"bias": ((1 - prompt["mask"].to(self.dtype)) * -10000)[:, None, None]}
+
+    def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
+        size = {name: context[name] for name in ("resolution", "aspect_ratio")}
+        blocks, head = self.net.adaln_single(timestep, size, len(timestep), self.dtype)
+        return {"blocks": blocks, "head": head}
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return embed_patches(self.net.pos_embed.proj, tokens) + positions
+
+    def block(
+        self, index: int, hidden: Tensor, text: Tensor | None, positions: Tensor, context: Tensors
+    ) -> tuple[Tensor, None]:
+        return self.blocks[index](
+            hidden,
+            encoder_hidden_states=context[f"kv{index}"],
+            encoder_attention_mask=context["bias"],
+            timestep=context["blocks"],
+        ), None
+
+    def head(self, hidden: Tensor, context: Tensors) -> Tensor:
+        net = self.net
+        shift, scale = (net.scale_shift_table + context["head"][:, None]).chunk(2, dim=1)
+        out = net.proj_out(net.norm_out(hidden) * (1 + scale) + shift)
+        return channels_first(out, net.config.patch_size**2, net.config.in_channels)
+
+    def step(
+        self, scheduler: Any, prediction: Tensor, timestep: Tensor, latent: Tensor, **extra: Any
+    ) -> Tensor:
+        # Like diffusers' pipeline, a one-step sampler takes the clean estimate where the scheduler has one.
+        stepped = scheduler.step(prediction, timestep, latent, **extra, return_dict=False)
+        return stepped[-1] if self.config["workload"]["steps"] == 1 else stepped[0]
+
+
+def _without_padding(words: Tensor, mask: Tensor) -> Tensors:
+    """Masked tokens change nothing, so those past the longer prompt go. Kernels want a multiple of 8."""
+    used = int(mask.any(dim=0).nonzero().max()) + 1
+    length = -(-used // 8) * 8
+    return {"words": words[:, :length], "mask": mask[:, :length]}

@@ -1,0 +1,77 @@
+"""The diffusion workload: a run is one generation, from noise to the final latent."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from parallel import tensor
+from parallel.data import all_samples
+from parallel.kernel import choose_kernel
+from results.records import Cell
+from workloads.base import Rank, Workload
+from workloads.diffusion import weights
+from workloads.diffusion.adapter import Adapter, Tensors
+from workloads.diffusion.denoise import Denoiser
+from workloads.diffusion.text import encode_prompt
+from workloads.spec import Config, locate
+from workloads.tuning import Graphed, compiled
+
+
+class Diffusion(Workload):
+    @torch.no_grad()
+    def __init__(self, config: Config, rank: Rank) -> None:
+        super().__init__(config, rank)
+        adapter: type[Adapter] = locate(config["model"]["adapter"])
+        mesh = rank.mesh
+        part = [(group.rank, group.size) for group in (mesh.tensor, mesh.pipefusion)]
+        key = repr((config["model"], rank.dtype, part))
+        rank.shelf.drop_unless("weights", key)  # before a text encoder needs the room
+        prompt = encode_prompt(adapter, config, rank)
+        net = rank.shelf.get("weights", key, lambda: weights.load(adapter, config["model"], rank))
+        tensor.connect(net, mesh.tensor)
+        self.weight_bytes = sum(parameter.nbytes for parameter in net.parameters())
+
+        self.model = adapter(net, config, rank.device, rank.dtype)
+        self.kernel = choose_kernel(rank.device, rank.dtype, net.config.attention_head_dim)
+        self.denoiser = Denoiser(self.model, prompt, mesh, self.kernel)
+        self.generate: Callable[[], Tensors] = self.denoiser
+        self.result: Tensors = {}
+
+        on_gpu = rank.device.type == "cuda"
+        self.compiled = on_gpu if config["compile"] is None else config["compile"]
+        if self.compiled:
+            self.model.blocks = [compiled(block.forward) for block in self.model.blocks]
+        wants_graph = self.compiled if config["cuda_graph"] is None else config["cuda_graph"]
+        if wants_graph and on_gpu and self.denoiser.sampler.capturable:
+            self.generate = Graphed(self.denoiser, mesh.traffic)
+
+    @torch.no_grad()
+    def run(self) -> None:
+        self.result = {}  # or the last run's would count in this one's peak
+        self.result = self.generate()
+        if isinstance(self.generate, Graphed):
+            self.graph_peak_bytes = self.generate.peak_bytes
+
+    def outputs(self) -> Tensors:
+        mesh, batch_size = self.rank.mesh, self.config["workload"]["batch_size"]
+        whole = {}
+        if self.denoiser.last:
+            whole["output"] = all_samples(mesh.data, self.result["output"], batch_size).cpu()
+            whole["first_step"] = all_samples(mesh.data, self.result["first_step"], batch_size, dim=1).cpu()
+        if mesh.pipefusion.size == 1:
+            return whole
+        # The last rank is always in the last stage.
+        last = self.rank.broadcast(whole, source=self.rank.world_size - 1)
+        return whole or last
+
+    def columns(self, latencies: list[float]) -> dict[str, Cell]:
+        samples, latency = self.config["workload"]["batch_size"], statistics.median(latencies)
+        predictions = samples * self.denoiser.branches * self.denoiser.steps
+        return {
+            "samples_per_s": samples / latency,
+            "tflops": predictions * self.model.flops(self.denoiser.prompt) / latency / 1e12,
+            "attention_backend": self.kernel.backend,
+            "compiled": self.compiled,
+            "graphed": isinstance(self.generate, Graphed),
+        }

@@ -1,0 +1,85 @@
+"""A rank's place in its job: its device, its peers, and the software that it runs on."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from workloads.spec import Config
+
+_PACKAGES = ("shardsweep", "diffusers", "transformers", "triton")
+
+
+@dataclass(frozen=True)
+class Place:
+    device: torch.device
+    name: str
+    shared: bool
+    control: dist.ProcessGroup
+
+
+def join(config: Config) -> Place:
+    """Take a device and join the process group that the elastic agent describes in the environment."""
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    if world_size != config["n_gpus"]:
+        raise RuntimeError(f"the job has {world_size} ranks, but the plan asks for {config['n_gpus']}")
+
+    torch.set_num_threads(config["threads"])
+    gpus = 0 if config["device"] == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
+    if config["device"] == "cuda" and not gpus:
+        raise RuntimeError(f"device=cuda, but torch {torch.__version__} sees no GPU")
+    shared = local_size > gpus if gpus else local_size * config["threads"] > _cores()
+
+    settings: dict[str, str] = {}
+    if local_size == world_size:
+        # NCCL's RAS service would listen on a fixed port.
+        loopback = "lo0" if platform.system() == "Darwin" else "lo"
+        settings |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "NCCL_RAS_ENABLE": "0"}
+    if gpus and shared:
+        # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+        settings |= {"NCCL_HOSTID": f"shardsweep-{rank}", "NCCL_IB_DISABLE": "1"}
+    os.environ.update(settings | config["env"])
+
+    device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    # The agent enforces each point's timeout; a collective must not give up first and blame a healthy rank.
+    patience = timedelta(days=7)
+    dist.init_process_group("nccl" if gpus else "gloo", timeout=patience)
+    control = dist.new_group(backend="gloo", timeout=patience)
+    assert isinstance(control, dist.ProcessGroup)
+    return Place(device, torch.cuda.get_device_name(device) if gpus else _cpu_name(), shared, control)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.M):
+            return f"cpu ({found[1]})"
+    return f"cpu ({platform.machine()})"
+
+
+@cache
+def environment(device: torch.device) -> dict[str, str]:
+    found = {"python": platform.python_version(), "system": platform.platform()}
+    found["torch"] = str(torch.__version__)
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    if device.type == "cuda":
+        found["rocm" if torch.version.hip else "cuda"] = str(torch.version.hip or torch.version.cuda)
+        found["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+        found["cudnn"] = str(torch.backends.cudnn.version())
+    return found

@@ -1,0 +1,37 @@
+"""Peak memory of one point: torch's allocator on a GPU, the resident set on a CPU."""
+
+import ctypes
+import gc
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+
+def release() -> None:
+    """Give back whatever nothing refers to, so that an earlier point does not count against this one."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    with suppress(AttributeError):  # glibc only
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def reset_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        return
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_bytes(device: torch.device) -> int | None:
+    """The peak since `reset_peak`; None on a system that cannot tell."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            Path("/proc/self/clear_refs").write_text("5")  # a peak that cannot be reset is not this point's
+            return int(found[1]) * 1024
+    return None

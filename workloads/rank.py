@@ -1,0 +1,167 @@
+"""The rank loop: one process, running a job's points in turn."""
+
+import faulthandler
+import math
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save
+from torch import Tensor
+
+from parallel.layout import Layout
+from parallel.mesh import Mesh
+from results.folder import SweepFolder, atomically
+from results.records import Point, RankRecord, one_line
+from results.stats import slowest
+from workloads import machine, memory
+from workloads.base import Rank, Shelf, Unavailable, Workload
+from workloads.profiling import profile
+from workloads.spec import locate
+from workloads.timer import measure
+
+DUMP_STACKS = signal.SIGUSR1
+
+
+def main(path: str, points: list[Point]) -> None:
+    """After an error the ranks may be out of step, so the process ends and the agent starts new ones."""
+    _die_with_agent()
+    faulthandler.enable()
+    faulthandler.register(DUMP_STACKS)
+    folder, index, shelf = SweepFolder(path), int(os.environ["RANK"]), Shelf()
+    place = None
+    for point in points:
+        record = RankRecord(index, socket.gethostname(), time.time())
+        try:
+            folder.write_record(point.id, record)
+            _log_to(folder, point, index)
+            place = place or machine.join(point.config)
+            record = replace(record, device=place.name, shared=place.shared)
+            record.environment = machine.environment(place.device)
+            folder.write_record(point.id, record)
+            folder.write_record(point.id, run_point(folder, point, record, place, shelf))
+            # No rank may start the next point, and perhaps die in it, before this one is on disk.
+            dist.barrier(place.control)
+        except (Exception, SystemExit) as error:
+            _give_up(folder, point, record, error)
+    memory.release()  # a live CUDA graph would keep its communicator from closing
+    dist.destroy_process_group()
+
+
+def run_point(
+    folder: SweepFolder, point: Point, record: RankRecord, place: machine.Place, shelf: Shelf
+) -> RankRecord:
+    config, started = point.config, time.perf_counter()
+    _start_clean(place.device, config["seed"])
+    rank = Rank(
+        index=record.rank,
+        world_size=point.n_gpus,
+        device=place.device,
+        dtype=getattr(torch, config["dtype"]),
+        mesh=Mesh(Layout(**config["parallel"]), place.device.type),
+        control=place.control,
+        shelf=shelf,
+        directory=folder.point_dir(point.id),
+    )
+    workload: Workload = locate(config["workload"]["target"])(config, rank)
+    memory.release()
+    setup_s = time.perf_counter() - started
+
+    timing = measure(workload.run, rank, config["warmup_runs"], config["repeats"])
+
+    outputs = {name: _portable(tensor) for name, tensor in workload.outputs().items()}
+    if outputs and rank.index == 0:
+        with atomically(folder.output(point.id)) as scratch:
+            scratch.write_bytes(save(outputs))
+    judged = [name for name, tolerance in point.tolerances.items() if tolerance is not None]
+    first = rank.broadcast({name: outputs[name] for name in judged if name in outputs})
+    columns = workload.columns(slowest(rank.gather(timing.latencies_s)))
+    if config["profile"]:
+        columns |= profile(workload.run, rank)
+    return replace(
+        record,
+        status="ok",
+        setup_s=setup_s,
+        warmup_s=timing.warmup_s,
+        latencies_s=timing.latencies_s,
+        peak_memory_bytes=max(timing.peak_memory_bytes or 0, workload.graph_peak_bytes) or None,
+        sent_bytes=timing.sent_bytes,
+        weight_bytes=workload.weight_bytes,
+        finite=all(bool(tensor.isfinite().all()) for tensor in outputs.values()),
+        disagreement=max((_distance(outputs[name], first[name]) for name in first), default=0.0),
+        columns=columns,
+        tables=workload.tables(),
+        report=workload.report(),
+        ended=time.time(),
+    )
+
+
+def _start_clean(device: torch.device, seed: int) -> None:
+    """Undo what an earlier point may have left behind."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+    torch.set_float32_matmul_precision("highest")
+    torch.manual_seed(seed)
+    memory.release()
+    if device.type == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+def _portable(tensor: Tensor) -> Tensor:
+    """NumPy, which the merge reads with, has no bfloat16."""
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to("cpu", dtype, copy=True).contiguous()
+
+
+def _distance(ours: Tensor, theirs: Tensor) -> float:
+    if ours.shape != theirs.shape:
+        return sys.float_info.max
+    distance = float((ours.double() - theirs).norm() / theirs.double().norm().clamp_min(1e-30))
+    return distance if math.isfinite(distance) else 0.0  # `finite` reports that
+
+
+def _log_to(folder: SweepFolder, point: Point, index: int) -> None:
+    """By descriptor, so that NCCL's own messages are kept too."""
+    sys.stdout.flush()
+    with folder.log(point.id, index).open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+
+def _give_up(folder: SweepFolder, point: Point, record: RankRecord, error: BaseException) -> None:
+    try:
+        status, reason = "failed", f"rank {record.rank}: {type(error).__name__}: {error}"
+        if isinstance(error, Unavailable):
+            status, reason = "skipped", str(error)
+        elif _out_of_memory(error):
+            status = "oom"
+        record = replace(record, status=status, reason=one_line(reason), ended=time.time())
+        traceback.print_exception(error)
+        sys.stdout.flush()
+    finally:
+        try:
+            folder.write_record(point.id, record)
+        finally:
+            os._exit(1)  # a clean exit would wait for collectives that will never end
+
+
+def _out_of_memory(error: BaseException) -> bool:
+    said = ("CUDA error: out of memory", "DefaultCPUAllocator: can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in said)
+
+
+def _die_with_agent() -> None:
+    def watch(agent: multiprocessing.process.BaseProcess) -> None:
+        agent.join()
+        os._exit(1)
+
+    if agent := multiprocessing.parent_process():
+        threading.Thread(target=watch, args=(agent,), daemon=True).start()

@@ -1,0 +1,12 @@
+"""The built-in workloads, by the name that `workload=` takes."""
+
+from workloads.diffusion.spec import DiffusionSpec
+from workloads.spec import WorkloadSpec
+
+SPECS: dict[str, type[WorkloadSpec]] = {
+    "diffusion": DiffusionSpec,
+}
+
+
+def spec_for(name: str | None) -> type[WorkloadSpec]:
+    return SPECS.get(name or "", WorkloadSpec)

@@ -1,0 +1,46 @@
+"""The one timer."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from workloads import memory
+from workloads.base import Rank
+
+
+@dataclass(frozen=True)
+class Timing:
+    warmup_s: float
+    latencies_s: list[float]
+    sent_bytes: int  # in one run
+    peak_memory_bytes: int | None  # over the timed runs
+
+
+def measure(run: Callable[[], object], rank: Rank, warmup_runs: int, repeats: int) -> Timing:
+    warmup_s = sum(time_once(run, rank) for _ in range(warmup_runs))
+    gc.collect()
+    memory.reset_peak(rank.device)
+    sent_before = rank.mesh.traffic.sent_bytes
+    latencies = [time_once(run, rank) for _ in range(repeats)]
+    sent = (rank.mesh.traffic.sent_bytes - sent_before) // repeats
+    return Timing(warmup_s, latencies, sent, memory.peak_bytes(rank.device))
+
+
+def time_once(run: Callable[[], object], rank: Rank) -> float:
+    """From a start that all ranks share until this rank has nothing left in flight."""
+    _finish(rank)
+    dist.barrier(rank.control)
+    start = time.perf_counter()
+    run()
+    _finish(rank)
+    return time.perf_counter() - start
+
+
+def _finish(rank: Rank) -> None:
+    rank.mesh.traffic.drain()
+    if rank.device.type == "cuda":
+        torch.cuda.synchronize(rank.device)

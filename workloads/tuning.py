@@ -1,0 +1,57 @@
+"""The tuned path: compiled blocks, and a CUDA graph over a whole run."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+
+from parallel.comm import Traffic
+from workloads import memory
+
+T = TypeVar("T")
+
+
+def compiled(function: Callable[..., T]) -> Callable[..., T]:
+    """Blocks of one class share their compiled code, so a model compiles in the time of one block."""
+    # Each patch shape compiles once more, and past this limit dynamo would give up.
+    torch._dynamo.config.recompile_limit = 64
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+class Graphed(Generic[T]):
+    """Captures `run`, collectives included, and replays it with no Python and no launch overhead.
+
+    `run` must read only tensors that outlive this object, and never wait for the device.
+    """
+
+    def __init__(self, run: Callable[[], T], traffic: Traffic) -> None:
+        self._run, self._traffic = run, traffic
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self.peak_bytes = 0
+
+    def __call__(self) -> T:
+        if self._graph is None:
+            self._graph = self._capture()
+        self._graph.replay()
+        self._traffic.sent_bytes += self._sent_bytes
+        return self._result
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        traffic, graph, stream = self._traffic, torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        before = traffic.sent_bytes
+        torch.cuda.synchronize()
+        # Compiling, autotuning and connecting to peers cannot be captured, so a plain run goes first.
+        with torch.cuda.stream(stream):
+            self._run()
+            traffic.drain()
+        torch.cuda.synchronize()
+        memory.release()
+        torch.cuda.reset_peak_memory_stats()
+        traffic.sent_bytes = before
+        # NCCL's watchdog thread makes CUDA calls of its own, which the default mode forbids.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            self._result = self._run()
+            traffic.drain()
+        self.peak_bytes = torch.cuda.max_memory_allocated()
+        self._sent_bytes, traffic.sent_bytes = traffic.sent_bytes - before, before
+        return graph
