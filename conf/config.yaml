@@ -1,0 +1,8 @@
+# The keys and their defaults are in launcher/schema.py; docs/config.md explains them.
+defaults:
+  - schema
+  - workload: diffusion
+  - model: pixart_mini
+  - parallel: ulysses
+  - launcher: local
+  - _self_

@@ -1,0 +1,28 @@
+# PixArt-XL-2-1024-MS: 611,349,152 parameters.
+name: pixart
+adapter: workloads.diffusion.models.pixart.PixArt
+pipelines: [PixArtAlphaPipeline]
+steps: 20
+guidance: 4.5
+transformer:
+  _class_name: PixArtTransformer2DModel
+  num_layers: 28
+  num_attention_heads: 16
+  attention_head_dim: 72
+  cross_attention_dim: 1152
+  caption_channels: 4096
+  in_channels: 4
+  out_channels: 8
+  patch_size: 2
+  sample_size: 128
+scheduler:
+  _class_name: DPMSolverMultistepScheduler
+  algorithm_type: dpmsolver++
+vae:
+  _class_name: AutoencoderKL
+  down_block_types: [DownEncoderBlock2D, DownEncoderBlock2D, DownEncoderBlock2D, DownEncoderBlock2D]
+  up_block_types: [UpDecoderBlock2D, UpDecoderBlock2D, UpDecoderBlock2D, UpDecoderBlock2D]
+  block_out_channels: [128, 256, 512, 512]
+  layers_per_block: 2
+  latent_channels: 4
+  scaling_factor: 0.18215

@@ -1,0 +1,2 @@
+# `degree` goes to this axis.
+preset: ring

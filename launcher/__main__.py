@@ -1,0 +1,16 @@
+"""`python -m launcher`. Jobs run this file by its path, so they find the same code installed or not."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    root = Path(__file__).resolve().parent.parent
+    # `-m` puts the working directory first, where a user's own `parallel.py` or `results/` would shadow ours.
+    if not sys.flags.safe_path and Path(sys.path[0]).resolve() != root:
+        del sys.path[0]
+    if root not in (Path(entry).resolve() for entry in sys.path):
+        sys.path.insert(0, str(root))
+
+    from launcher.cli import main
+
+    sys.exit(main())

@@ -1,0 +1,79 @@
+"""The command line."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from launcher import verbs
+from results.folder import FolderError
+from workloads.spec import BadInput
+
+_DESCRIPTION = """\
+Runs every layout asked for, checks each one's output against one rank, and writes one table:
+
+  shardsweep -m parallel=ulysses degree=1,2,4,8
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 for success, 1 if a point went wrong, 2 for bad input, 130 if interrupted."""
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "_run":  # the launcher's own child, which should not wait for Hydra and pandas
+        from launcher import runner
+
+        return runner.main(*argv[1:])
+
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if argv and argv[0] in verbs.NAMES:
+            return verbs.run(argv[0], argv[1:])
+        return _sweep(argv)
+    except (BadInput, FolderError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _sweep(argv: Sequence[str]) -> int:
+    from omegaconf import OmegaConf
+
+    from launcher import experiment
+    from launcher.compose import Composer, resolve
+    from launcher.grids import read_request
+    from launcher.sweep import sweep
+    from results.terminal import make_console
+
+    parser = verbs.Parser("shardsweep", description=_DESCRIPTION, add_help=False, allow_abbrev=False)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="in Hydra's override grammar")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep the values of KEY=A,B,C")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the first point's config, and stop")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+    parser.add_argument(
+        "-cd", "--config-dir", action="append", default=[], metavar="DIR", help="a folder of your own configs"
+    )
+    parser.add_argument("-h", "--help", action="store_true", help="print this, the choices and the keys")
+    args = parser.parse_intermixed_args(argv)
+
+    composer = Composer(args.config_dir)
+    if not (args.help or args.cfg):
+        return sweep(make_console(), composer, args.overrides, args.multirun, argv)
+
+    config = composer.compose(next(read_request(composer, args.overrides, args.multirun).points()))
+    if args.help:
+        choices = {group: composer.options(group) for group in sorted(composer.groups)}
+        choices["experiment"] = sorted(experiment.available(composer.directories))
+        choices["verbs (shardsweep VERB --help)"] = verbs.NAMES
+        listed = "".join(f"  {group}: {', '.join(names)}\n" for group, names in choices.items())
+        print(f"{parser.format_help()}\nchoices:\n{listed}\nkeys (null leaves it to the workload):")
+    print(OmegaConf.to_yaml(resolve(config) if args.resolve else config), end="")
+    return 0

@@ -1,0 +1,146 @@
+"""Hydra's composition, and its errors in one line each."""
+
+import copy
+import difflib
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from hydra.version import setbase
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, GrammarParseError, OmegaConfBaseException
+
+from launcher import schema
+from launcher.overrides import parse
+from results.records import one_line
+from workloads.spec import BadInput, Config
+
+CONF = Path(__file__).resolve().parent.parent / "conf"
+
+
+class Composer:
+    """Composes each choice of config groups once, and applies a point's values to a copy of that.
+
+    Hydra works in the same two steps, but repeats the first, which is nearly all of the cost, for each point.
+    """
+
+    def __init__(self, config_dirs: Sequence[str] = ()) -> None:
+        self.directories = [CONF]
+        for name in config_dirs:
+            if not Path(name).expanduser().is_dir():
+                raise BadInput(f"--config-dir {name} is not a folder")
+            self.directories.append(Path(name).expanduser().resolve())
+
+        setbase("1.3")
+        setup_globals()
+        schema.register()
+        started = datetime.now()  # once, so that every point of the sweep sees the same time
+        OmegaConf.register_new_resolver("now", lambda pattern: started.strftime(pattern), replace=True)
+        OmegaConf.register_new_resolver("product", lambda *factors: math.prod(factors), replace=True)
+
+        search_path = create_config_search_path(str(CONF))
+        for directory in self.directories[1:]:
+            search_path.prepend("command-line", f"file://{directory}", anchor=None)
+        self.directories.reverse()  # now in the order in which they are searched
+        self._loader = ConfigLoaderImpl(search_path)
+        self.groups = set(self._loader.list_groups("")) - {"hydra", "schema", "experiment"}
+        self._composed: dict[tuple[str, ...], DictConfig] = {}
+
+    def options(self, group: str) -> list[str]:
+        return self._loader.get_group_options(group, ObjectType.CONFIG) if group in self.groups else []
+
+    def compose(self, lines: Sequence[str]) -> DictConfig:
+        """The config for overrides of one value each, with its interpolations unresolved."""
+        choices = tuple(line for line in lines if self._chooses_group(parse(line)))
+        if choices not in self._composed:
+            self._composed[choices] = self._compose_groups(choices)
+        config = copy.deepcopy(self._composed[choices])
+        for line in lines:
+            if line not in choices:
+                try:
+                    ConfigLoaderImpl._apply_overrides_to_config([parse(line)], config)
+                except (HydraException, OmegaConfBaseException) as error:
+                    raise BadInput(self._explain(parse(line), config, error)) from None
+        return config
+
+    def _chooses_group(self, override: Override) -> bool:
+        return override.key_or_group in self.groups and not isinstance(override.value(), dict)
+
+    def _compose_groups(self, choices: tuple[str, ...]) -> DictConfig:
+        for override in map(parse, choices):
+            group, name = override.key_or_group, override.value()
+            if override.is_delete():
+                raise BadInput(f"{override.input_line}: every sweep needs a {group}")
+            if name not in (options := self.options(group)):
+                raise BadInput(f"{group}={name} is not a choice; {_suggest(str(name), options, f'{group}=')}")
+        try:
+            config = self._loader.load_configuration("config", list(choices), RunMode.RUN)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+            raise BadInput(f"{' '.join(choices) or 'config'} does not compose: {_cause(error)}") from None
+        with open_dict(config):
+            del config["hydra"]
+        return config
+
+    def _explain(self, override: Override, config: DictConfig, error: Exception) -> str:
+        key, cause = override.key_or_group, error.__cause__ or error.__context__
+        if isinstance(cause, ConfigAttributeError | ConfigKeyError):
+            keys = [*flatten(OmegaConf.to_container(config)), *self.groups, "experiment"]
+            parent = key.rpartition(".")[0]
+            siblings = [known for known in keys if known.rpartition(".")[0] == parent]
+            elsewhere = [known for known in keys if known.endswith(f".{key}")]
+            if elsewhere:
+                return (
+                    f"{key} is not a key; did you mean {min(elsewhere, key=lambda k: 'workload' not in k)}?"
+                )
+            hint = _suggest(key, sorted(set(siblings or keys)))
+            return f"{key} is not a key; {hint}" + (f" (+{key} adds it)" if parent.count(".") else "")
+        return f"{override.input_line}: {_cause(error)}"
+
+
+def resolve(config: DictConfig) -> Config:
+    with readable_errors():
+        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return resolved
+
+
+@contextmanager
+def readable_errors() -> Iterator[None]:
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        raise BadInput(f"{error.full_key}: {_cause(error)}") from None
+
+
+def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _suggest(word: str, known: Sequence[str], prefix: str = "") -> str:
+    close = difflib.get_close_matches(word.lower(), known, 1, cutoff=0.75)
+    return f"did you mean {prefix}{close[0]}?" if close else f"there are: {', '.join(known)}"
+
+
+def _cause(error: BaseException) -> str:
+    """Hydra wraps an error in others that say less, and OmegaConf adds lines of its internals."""
+    while not str(error) or str(error).startswith("Error merging override"):
+        if (inner := error.__cause__ or error.__context__) is None:
+            break
+        error = inner
+    message = one_line(str(error).split("\n    full_key")[0].split("\nConfig search path")[0])
+    if isinstance(error, GrammarParseError) or "Interpolation key" in message:
+        return f"{message}; ${{...}} is an interpolation, and \\${{ is the plain text"
+    return message

@@ -1,0 +1,83 @@
+"""From a command line to the overrides of each point, and the settings of the sweep as a whole."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from launcher import experiment
+from launcher.compose import Composer, readable_errors
+from launcher.overrides import Axis, Grid, grid_size, parse, parse_axis, quoting_hint
+from launcher.schema import SWEEP_KEYS
+from workloads.spec import BadInput
+
+
+@dataclass(frozen=True)
+class Settings:
+    out: str | None
+    dry_run: bool
+    baseline: bool
+    isolate: bool
+    max_points: int
+
+
+@dataclass(frozen=True)
+class Request:
+    grids: list[Grid]
+    settings: Settings
+    notes: list[str]
+
+    def points(self) -> Iterator[tuple[str, ...]]:
+        for grid in self.grids:
+            yield from itertools.product(*(axis.choices() for axis in grid.values()))
+
+    def require_room_for(self, points: int) -> None:
+        if points > self.settings.max_points:
+            raise BadInput(
+                f"the sweep has {points:,} points, over the limit of {self.settings.max_points:,}; "
+                f"raise it with max_points={points}"
+            )
+
+
+def read_request(composer: Composer, lines: Sequence[str], multirun: bool) -> Request:
+    def grid_of(overrides: Sequence[str]) -> Grid:
+        axes = (parse_axis(line, composer.options) for line in overrides)
+        return {axis.key: axis for axis in axes}  # as in Hydra, the last mention of a key wins
+
+    typed = grid_of(lines)
+    for axis in typed.values():
+        if axis.override.is_sweep_override() and not multirun:
+            text = f", or, {quoting_hint(axis.key)}" if _is_prose(axis) else ""
+            raise BadInput(f"{axis.override.input_line} lists several values: add -m to sweep them{text}")
+    notes = [
+        f"{axis.key} was split at its commas into {axis.size} values; {quoting_hint(axis.key)}"
+        for axis in typed.values()
+        if _is_prose(axis)
+    ]
+
+    grids = [typed]
+    if chosen := typed.pop("experiment", None):
+        names = [str(parse(line).value()) for line in chosen.choices()]
+        grids = [
+            grid_of(grid) | typed for name in names for grid in experiment.read(name, composer.directories)
+        ]
+    request = Request(grids, _settings(composer, grids), notes)
+    request.require_room_for(sum(map(grid_size, grids)))
+    return request
+
+
+def _is_prose(axis: Axis) -> bool:
+    """Whether a comma that splits this value was perhaps meant as part of it."""
+    if not axis.override.is_choice_sweep():
+        return False
+    unquoted = [value for value in axis.override.sweep_iterator() if isinstance(value, str)]
+    return any(" " in value or axis.key.endswith("prompt") for value in unquoted)
+
+
+def _settings(composer: Composer, grids: list[Grid]) -> Settings:
+    for key in (*SWEEP_KEYS, "launcher"):
+        axes = [grid.get(key) for grid in grids]
+        if any(a and a.size > 1 for a in axes) or len({a and a.override.input_line for a in axes}) > 1:
+            raise BadInput(f"{key} belongs to the whole sweep, and takes one value")
+    first = composer.compose([next(axis.choices()) for axis in grids[0].values()])
+    with readable_errors():
+        return Settings(**{key: first[key] for key in SWEEP_KEYS})

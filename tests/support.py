@@ -1,0 +1,82 @@
+"""Ways to drive shardsweep from a test.
+
+Starting ranks costs seconds, so a test module puts its points in one module-scoped `run_grids`, and its
+tests read the rows.
+"""
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import results
+from launcher.compose import Composer
+from launcher.grids import read_request
+from launcher.plan import make_plan
+
+ROOT = Path(__file__).resolve().parent.parent
+ONCE = {"warmup_runs": 0, "repeats": 1, "device": "cpu"}
+
+
+def plan(*overrides, config_dir=None):
+    """The plan of a `-m` sweep, made in this process."""
+    composer = Composer([str(config_dir)] if config_dir else [])
+    return make_plan(composer, read_request(composer, overrides, multirun=True))
+
+
+def launcher(*args, cwd=ROOT, env=None, timeout=900):
+    command = [sys.executable, "-m", "launcher", *map(str, args)]
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout)
+
+
+@dataclass
+class Sweep:
+    path: Path
+    process: subprocess.CompletedProcess
+
+    @cached_property
+    def table(self):
+        assert (self.path / "plan.json").exists(), self.process.stderr
+        return results.load(self.path)
+
+    def rows(self, where=None, **columns):
+        """Rows by their cells. Columns with a dot in their name go in `where`."""
+        table = self.table
+        for name, value in ((where or {}) | columns).items():
+            table = table[(table[name] == value).fillna(False)]
+        return table
+
+    def row(self, where=None, **columns):
+        rows = self.rows(where, **columns)
+        assert len(rows) == 1, f"{len(rows)} rows match {where} {columns}"
+        return rows.iloc[0]
+
+    def tensors(self, row):
+        assert row["status"] in ("ok", "wrong"), row["reason"]
+        return load_file(self.path / row["output"])
+
+
+def run_sweep(folder, *args, **options):
+    return Sweep(folder / "sweep", launcher(*args, f"out='{folder / 'sweep'}'", **options))
+
+
+def write_experiment(config_dir, grids, common=None, name="test"):
+    path = config_dir / "experiment" / f"{name}.yaml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(yaml.safe_dump({"common": common or {}, "grids": grids}, sort_keys=False))
+
+
+def run_grids(folder, grids, common=ONCE, *args, **options):
+    """One sweep of several grids. More configs of the test's own may lie in `folder / "conf"`."""
+    write_experiment(folder / "conf", grids, common)
+    return run_sweep(folder, "--config-dir", folder / "conf", "experiment=test", *args, **options)
+
+
+def rel_error(out, reference):
+    assert out.shape == reference.shape
+    return float(torch.linalg.norm(out.double() - reference) / torch.linalg.norm(reference.double()))
