@@ -27,29 +27,31 @@ class Attention:
         self._bands: dict[int, Bands] = {}
         self._caches: dict[int, PatchCache] = {}
 
-    def layer(self) -> Opaque:
-        return Opaque(partial(self._attend, next(self._layers)))
+    def layer(self, with_text: bool = True) -> Opaque:
+        """A model with joint text may also have layers in which the image attends to itself alone."""
+        tokens = self.tokens if with_text else self.tokens.without_text
+        return Opaque(partial(self._attend, next(self._layers), tokens))
 
     def forget(self) -> None:
         self._bands.clear()
         self._caches.clear()
 
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend(self, layer: int, tokens: Tokens, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.mesh.patch.size > 1:
-            return self.kernel(q, *self._all_bands(layer, k, v))
-        sizes = self.tokens.pieces[self.work.patch].ulysses_sizes
-        return ulysses(self.mesh.ulysses, sizes, partial(self._attend_own_heads, layer), q, k, v)
+            return self.kernel(q, *self._all_bands(layer, tokens, k, v))
+        sizes = tokens.pieces[self.work.patch].ulysses_sizes
+        return ulysses(self.mesh.ulysses, sizes, partial(self._attend_own_heads, layer, tokens), q, k, v)
 
-    def _attend_own_heads(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend_own_heads(self, layer: int, tokens: Tokens, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.exact_steps < self.steps and self.work.step >= self.exact_steps - 1:
             cache = self._caches.setdefault(layer, PatchCache())
-            k, v = cache.update(k, v, self.tokens.pieces[self.work.patch].slots)
-        return ring(self.mesh.ring, self.tokens.pieces[None].ring_sizes, self.kernel, q, k, v)
+            k, v = cache.update(k, v, tokens.pieces[self.work.patch].slots)
+        return ring(self.mesh.ring, tokens.pieces[None].ring_sizes, self.kernel, q, k, v)
 
-    def _all_bands(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def _all_bands(self, layer: int, tokens: Tokens, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._bands:
-            sizes = self.tokens.pieces[None].image_sizes
-            self._bands[layer] = Bands(self.mesh.patch, sizes, len(self.tokens.text))
+            sizes = tokens.pieces[None].image_sizes
+            self._bands[layer] = Bands(self.mesh.patch, sizes, len(tokens.text))
         step = self.work.step
         stale = step >= self.exact_steps
         next_is_stale = self.exact_steps <= step + 1 < self.steps

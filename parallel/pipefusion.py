@@ -1,12 +1,23 @@
 """PipeFusion: stages of blocks work on different patches at once, attending to the rest as last seen."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from parallel.comm import Group, Transfer
 from parallel.schedule import Pass
+
+
+def stages_by_size(sizes: Sequence[int], stages: int) -> list[range]:
+    """Consecutive blocks for each stage, at least one, whose `sizes` add up to near-equal shares."""
+    before, edges = [0, *accumulate(sizes)], [0]
+    for left in range(stages, 1, -1):
+        goal = before[edges[-1]] + (before[-1] - before[edges[-1]]) / left
+        distances = {edge: abs(before[edge] - goal) for edge in range(edges[-1] + 1, len(sizes) - left + 2)}
+        edges.append(min(distances, key=distances.__getitem__))
+    return [range(start, stop) for start, stop in pairwise([*edges, len(sizes)])]
 
 
 class PatchCache:

@@ -1,5 +1,6 @@
 """Which rank holds which tokens."""
 
+from functools import cached_property
 from itertools import chain
 
 import torch
@@ -17,7 +18,7 @@ class Tokens:
     """
 
     def __init__(self, mesh: Mesh, rows: int, columns: int, text: int, device: torch.device) -> None:
-        self.mesh, self.device = mesh, device
+        self.mesh, self.rows, self.columns, self.device = mesh, rows, columns, device
         self.patches = cut(range(rows * columns), mesh.layout.num_patches or 1, columns)
         if mesh.patch.size > 1:
             self.holder = mesh.patch.rank
@@ -32,6 +33,10 @@ class Tokens:
         self.pieces: dict[int | None, Piece] = {None: Piece(self, None)}
         if len(self.patches) > 1:
             self.pieces |= {patch: Piece(self, patch) for patch in range(len(self.patches))}
+
+    @cached_property
+    def without_text(self) -> "Tokens":
+        return Tokens(self.mesh, self.rows, self.columns, 0, self.device)
 
     def index(self, ranges: list[range]) -> Tensor:
         return torch.cat([torch.arange(r.start, r.stop) for r in ranges]).to(self.device)
