@@ -1,9 +1,13 @@
 # PixArt-XL-2-1024-MS: 611,349,152 parameters.
 name: pixart
 adapter: workloads.diffusion.models.pixart.PixArt
-pipelines: [PixArtAlphaPipeline]
+pipelines: [PixArtAlphaPipeline, PixArtSigmaPipeline]
 steps: 20
 guidance: 4.5
+text_tokens: 120
+variants:
+  - when: {pipelines: [PixArtSigmaPipeline]}
+    then: {text_tokens: 300}
 transformer:
   _class_name: PixArtTransformer2DModel
   num_layers: 28

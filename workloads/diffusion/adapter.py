@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from parallel import tensor
 from parallel.opaque import Opaque
-from workloads.diffusion.spec import token_grid
+from workloads.diffusion.grid import patch_side, token_grid, vae_scale
 from workloads.spec import Config
 
 Tensors = dict[str, Tensor]
+NewAttention = Callable[..., Opaque]  # `parallel.attention.Attention.layer`
 
 
 class Adapter(ABC):
@@ -25,10 +26,12 @@ class Adapter(ABC):
     # By path within a block: how tensor parallel splits a layer, and which layers become one.
     tensor_plan: ClassVar[tensor.Plan]
     fused: ClassVar[dict[str, tuple[str, ...]]] = {}
+    float32_vae: ClassVar[bool] = False
 
     def __init__(self, net: Any, config: Config, device: torch.device, dtype: torch.dtype) -> None:
         self.net, self.config, self.device, self.dtype = net, config, device, dtype
         self.rows, self.columns = token_grid(config)
+        self.side = patch_side(config["model"])
         self.width: int = net.config.num_attention_heads * net.config.attention_head_dim
         self.blocks = self.blocks_of(net)
 
@@ -44,9 +47,9 @@ class Adapter(ABC):
     # Untimed.
 
     @classmethod
-    @abstractmethod
     def encode(cls, pipeline: Any, config: Config) -> Tensors:
         """The prompt through a pipeline's text encoders. Each tensor is [unconditional, conditional]."""
+        raise NotImplementedError(f"{cls.__name__} takes no text, so its config must not set text_tokens")
 
     @classmethod
     @abstractmethod
@@ -54,7 +57,7 @@ class Adapter(ABC):
         """What `encode` would give, for weights that come with no text encoder."""
 
     @abstractmethod
-    def attach(self, block: nn.Module, new_attention: Callable[[], Opaque]) -> None:
+    def attach(self, block: nn.Module, new_attention: NewAttention) -> None:
         """Give `block` attention processors that hand q, k and v to the layout's attention."""
 
     @abstractmethod
@@ -70,8 +73,8 @@ class Adapter(ABC):
 
     def noise(self, generator: torch.Generator, batch_size: int) -> Tensor:
         """The first latent, on the CPU, drawn as diffusers' pipeline draws it."""
-        side, channels = self.net.config.patch_size, self.net.config.in_channels
-        shape = batch_size, channels, self.rows * side, self.columns * side
+        channels = self.net.config.in_channels // self.config["model"]["packing"] ** 2
+        shape = batch_size, channels, self.rows * self.side, self.columns * self.side
         return torch.randn(shape, generator=generator, dtype=self.dtype)
 
     def schedule(self) -> dict[str, Any]:
@@ -82,6 +85,12 @@ class Adapter(ABC):
     def flops(self, prompt: Tensors) -> int:
         """Floating-point operations in the blocks' matrix products, for one prediction of one sample."""
 
+    def decode(self, vae: Any, latent: Tensor, tile: int) -> Tensor:
+        """Pixels from -1 to 1, in tiles of `tile` pixels each way if there are more."""
+        vae.enable_tiling()
+        vae.tile_sample_min_size, vae.tile_latent_min_size = tile, tile // vae_scale(self.config["model"])
+        return vae.decode(latent / vae.config.scaling_factor + (vae.config.shift_factor or 0)).sample
+
     # Timed.
 
     def to_tokens(self, latent: Tensor) -> Tensor:
@@ -90,8 +99,7 @@ class Adapter(ABC):
         return patches.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
 
     def to_latent(self, tokens: Tensor) -> Tensor:
-        side = self.net.config.patch_size
-        patches = tokens.reshape(len(tokens), self.rows, self.columns, -1, side, side)
+        patches = tokens.reshape(len(tokens), self.rows, self.columns, -1, self.side, self.side)
         return patches.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
 
     @abstractmethod

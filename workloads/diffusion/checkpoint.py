@@ -1,74 +1,153 @@
-"""A diffusers pipeline in a folder or on the hub, as far as its config files describe it. No torch."""
+"""A diffusers pipeline in a folder or on the hub. Planning reads its configs; `fetch` gets the rest."""
 
+import inspect
 import json
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from results.records import one_line
-from workloads.spec import BadInput
+import yaml
 
+from workloads.diffusion import hub, parts
+from workloads.spec import BadInput, Config
 
-@dataclass(frozen=True)
-class Checkpoint:
-    name: str  # an absolute path, or a hub id
-    revision: str | None  # the hub's commit
-    configs: dict[str, dict[str, Any]]  # of the pipeline and its transformer, scheduler and VAE
-
-
-_CONFIG_FILES = {
-    "pipeline": "model_index.json",
+_MODELS = Path(__file__).resolve().parents[2] / "conf" / "model"
+_INDEX = "model_index.json"
+_CONFIGS = {
     "transformer": "transformer/config.json",
     "scheduler": "scheduler/scheduler_config.json",
     "vae": "vae/config.json",
 }
+# The arguments that are read before a model is built.
+_PLANNED = (
+    *("num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "ffn_dim"),
+    *("patch_size", "sample_size", "pos_embed_max_size", "rope_max_seq_len", "num_embeds_ada_norm"),
+    *("guidance_embeds", "joint_attention_dim", "block_out_channels", "temperal_downsample"),
+)
 
 
-def read(name: str) -> Checkpoint:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return Checkpoint(str(path.resolve()), None, _read_configs(name, path))
-    if path.exists() or path.is_absolute() or name.startswith(".") or name.count("/") != 1:
-        raise BadInput(f"model.checkpoint={name} is neither a folder nor a hub id such as owner/name")
-    snapshot = _download(name, None, tuple(_CONFIG_FILES.values()))
-    return Checkpoint(name, snapshot.name, _read_configs(name, snapshot))
+def adopt(model: Config) -> None:
+    """Put the checkpoint's own configs in `model`, and pin it to an absolute path or a commit."""
+    name, revision = _locate(model["checkpoint"], model["revision"])
+    index = _read(name, revision, _INDEX)
+    pipeline = index.get("_class_name")
+    if pipeline not in model["pipelines"]:
+        raise BadInput(
+            f"model.checkpoint={name} is a {pipeline}, but model={model['name']} loads a "
+            f"{' or a '.join(model['pipelines'])}; {_model_for(pipeline)}"
+        )
+    configs = {part: _read(name, revision, file) for part, file in _CONFIGS.items()}
+    for key in model["unsupported"]:
+        if index.get(key):
+            raise BadInput(f"model.checkpoint={name} sets {key}, which model={model['name']} does not run")
+    for part in ("transformer", "vae"):
+        configs[part] = _as_built(name, part, configs[part], model[part])
+    if "_class_name" not in configs["scheduler"]:
+        raise BadInput(f"model.checkpoint={name}: {_CONFIGS['scheduler']} has no _class_name")
+    model |= configs | {"checkpoint": name, "revision": revision, "pipelines": [pipeline]}
 
 
-def _read_configs(name: str, folder: Path) -> dict[str, dict[str, Any]]:
-    configs = {}
-    for part, file in _CONFIG_FILES.items():
-        try:
-            configs[part] = json.loads((folder / file).read_bytes())
-        except OSError:
-            raise BadInput(f"model.checkpoint={name} is not a whole diffusers pipeline: no {file}") from None
-        except ValueError as error:
-            raise BadInput(f"model.checkpoint={name}: {file} is not JSON ({error})") from None
-    return configs
-
-
-def fetch(name: str, revision: str | None) -> None:
-    if revision:
-        _download(name, revision, ("*.json", "*/*.safetensors", "tokenizer*/*"))
-
-
-def folder(name: str, revision: str | None) -> Path:
+def folder(model: Config) -> Path:
     """Where a fetched checkpoint lies. Needs no network."""
-    if revision is None:
-        return Path(name)
-    from huggingface_hub import hf_hub_download
+    name, revision = model["checkpoint"], model["revision"]
+    return hub.download(name, revision, _INDEX, offline=True).parent if revision else Path(name)
 
-    return Path(hf_hub_download(name, "model_index.json", revision=revision, local_files_only=True)).parent
+
+def components(model: Config) -> dict[str, str]:
+    """The class of each part that the pipeline has."""
+    index = _read(model["checkpoint"], model["revision"], _INDEX)
+    return {part: kind[-1] for part, kind in index.items() if isinstance(kind, list) and kind and kind[-1]}
+
+
+def fetch(model: Config, models: tuple[str, ...]) -> None:
+    """See that `models` and the text encoders are on disk and whole. Of each, one copy is downloaded."""
+    name, revision, root = model["checkpoint"], model["revision"], folder(model)
+    text = [part for part in components(model) if part.startswith(("tokenizer", "text_encoder"))]
+    try:
+        for part in (*models, *text):
+            if revision and not _is_whole(root / part):
+                _download(name, revision, root / part)
+            parts.require_whole(root / part)
+    except parts.Incomplete as fault:
+        raise BadInput(f"model.checkpoint={name} is not a whole diffusers pipeline: {fault}") from None
+
+
+def _locate(name: str, revision: str | None) -> tuple[str, str | None]:
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return str(path.resolve()), None
+    if path.is_file():
+        raise BadInput(f"model.checkpoint={name} is a file; it must be a folder that holds {_INDEX}")
+    if name.startswith((".", "/", "~")) or name.count("/") != 1:
+        raise BadInput(f"model.checkpoint={name} is neither a folder nor a hub id such as owner/name")
+    return name, _commit(name, revision)
 
 
 @cache
-def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import snapshot_download
+def _commit(name: str, revision: str | None) -> str:
+    """Asked once, so that every point of a sweep gets the same."""
+    return hub.download(name, revision, _INDEX).parent.name
 
+
+def _read(name: str, revision: str | None, file: str) -> Config:
+    path = hub.download(name, revision, file) if revision else Path(name, file)
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
-    except (OSError, ValueError) as error:
-        reason = one_line(str(error), 200)
+        config = json.loads(path.read_bytes())
+    except OSError:
+        raise BadInput(f"model.checkpoint={name} is not a whole diffusers pipeline: no {file}") from None
+    except ValueError as error:
+        raise BadInput(f"model.checkpoint={name}: {file} is not JSON ({error})") from None
+    if not isinstance(config, dict):
+        raise BadInput(f"model.checkpoint={name}: {file} is not a JSON object")
+    return config
+
+
+def _model_for(pipeline: Any) -> str:
+    for file in sorted(_MODELS.glob("*.yaml")):
+        if pipeline in yaml.safe_load(file.read_bytes()).get("pipelines", ()):
+            return f"use model={file.stem}"
+    return "no built-in model loads it"
+
+
+def _as_built(name: str, part: str, theirs: Config, ours: Config) -> Config:
+    """A checkpoint's config under today's class name, with the defaults that planning needs."""
+    kind = ours["_class_name"]
+    # PixArt and DiT were published before they had classes of their own.
+    if theirs.get("_class_name") not in (kind, "Transformer2DModel"):
         raise BadInput(
-            f"model.checkpoint={name} is no folder, and the hub did not give it: {reason}"
-        ) from None
+            f"model.checkpoint={name} has a {theirs.get('_class_name')} as its {part}, not a {kind}"
+        )
+    if theirs.get("quantization_config"):
+        raise BadInput(f"model.checkpoint={name} has a quantized {part}; only plain weights can be split")
+    if omitted := [key for key in _PLANNED if key in ours and key not in theirs]:
+        import diffusers  # slow, but a config that diffusers wrote has all of these
+
+        arguments = inspect.signature(getattr(diffusers, kind)).parameters
+        theirs = theirs | json.loads(json.dumps({key: arguments[key].default for key in omitted}))
+    return theirs | {"_class_name": kind}
+
+
+def _is_whole(part: Path) -> bool:
+    try:
+        parts.require_whole(part)
+    except parts.Incomplete:
+        return False
+    return True
+
+
+def _download(name: str, revision: str, part: Path) -> None:
+    listed = [Path(file) for file in hub.list_files(name, revision)]
+    names = [file.name for file in listed if file.parent == Path(part.name)]
+
+    def get(files: list[str]) -> None:
+        for file in files:
+            hub.download(name, revision, f"{part.name}/{file}")
+
+    if part.name.startswith("tokenizer"):
+        # Its config comes last, so that a broken-off download does not pass for a whole one.
+        get(sorted(names, key=lambda file: file == "tokenizer_config.json"))
+    elif copies := parts.copies(names):
+        get(["config.json", copies[0].name])
+        get([file.name for file in copies[0].files(part)])
+    else:
+        raise parts.Incomplete(f"no weights in {part.name}/")

@@ -99,7 +99,8 @@ class _Generation:
             if not leads:
                 text = self.block_texts[index]
             elif work.patch is not None:
-                self.block_texts.append(text)
+                # A copy, as the text may be a view that would keep the whole patch alive.
+                self.block_texts.append(None if text is None else text.clone())
             hidden, text = model.block(index, hidden, text, positions, self.context)
 
         if shared.last:

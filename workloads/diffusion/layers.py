@@ -2,10 +2,33 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
+from diffusers.models.embeddings import apply_rotary_emb, get_2d_sincos_pos_embed
 from torch import Tensor
 
 from parallel.opaque import Opaque
+from parallel.tensor import Column, Plan, Row
+
+Rotation = tuple[Tensor, Tensor]  # cosines and sines, [token, head size]
+
+
+def split_attention(path: str) -> Plan:
+    """The tensor plan of one of diffusers' attention modules, with or without a stream for text."""
+    columns = ("to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj")
+    rows = ("to_out.0", "to_add_out")
+    return {f"{path}.{name}": Column() if name in columns else Row() for name in columns + rows}
+
+
+def split_mlp(path: str) -> Plan:
+    return {f"{path}.net.0.proj": Column(), f"{path}.net.2": Row()}
+
+
+def fuse_attention(path: str) -> dict[str, tuple[str, ...]]:
+    return {
+        f"{path}.to_qkv": ("to_q", "to_k", "to_v"),
+        f"{path}.add_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    }
 
 
 class SelfAttention:
@@ -19,6 +42,37 @@ class SelfAttention:
         return attn.to_out[0](self.attend(q, k, v).flatten(2))
 
 
+class JointAttention:
+    """Text and image attend together, text first. A block with one stream passes both as `hidden_states`."""
+
+    def __init__(self, attend: Opaque, head_size: int) -> None:
+        self.attend, self.head_size = attend, head_size
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: None = None,
+        image_rotary_emb: Rotation | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        q, k, v = self._heads(attn.to_qkv(hidden_states), attn.norm_q, attn.norm_k)
+        if encoder_hidden_states is not None:
+            text = self._heads(attn.add_qkv(encoder_hidden_states), attn.norm_added_q, attn.norm_added_k)
+            q, k, v = (torch.cat(pair, dim=1) for pair in zip(text, (q, k, v), strict=True))
+        if image_rotary_emb is not None:
+            q, k = rotate(q, image_rotary_emb), rotate(k, image_rotary_emb)
+        out = self.attend(q, k, v).flatten(2)
+        if encoder_hidden_states is None:
+            return out if attn.pre_only else attn.to_out[0](out)
+        words, image = out.split([encoder_hidden_states.shape[1], hidden_states.shape[1]], dim=1)
+        return attn.to_out[0](image), words if attn.context_pre_only else attn.to_add_out(words)
+
+    def _heads(self, qkv: Tensor, norm_q: Any, norm_k: Any) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = qkv.unflatten(-1, (3, -1, self.head_size)).unbind(2)
+        return (q, k, v) if norm_q is None else (norm_q(q), norm_k(k), v)
+
+
 class CrossAttention:
     """Takes the text's keys and values ready-made, as `encoder_hidden_states`: no step changes them."""
 
@@ -26,12 +80,35 @@ class CrossAttention:
         self.head_size = head_size
 
     def __call__(
-        self, attn: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, attention_mask: Tensor | None
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        attention_mask: Tensor | None,
+        rotary_emb: None = None,
     ) -> Tensor:
-        q = attn.to_q(hidden_states).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+        q = attn.to_q(hidden_states)
+        q = q if attn.norm_q is None else attn.norm_q(q)
+        q = q.unflatten(-1, (-1, self.head_size)).transpose(1, 2)
         k, v = encoder_hidden_states.unflatten(-1, (2, -1, self.head_size)).permute(2, 0, 3, 1, 4)
         out = F.scaled_dot_product_attention(q, k, v, attention_mask)
         return attn.to_out[0](out.transpose(1, 2).flatten(2))
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    return apply_rotary_emb(x, rotation, sequence_dim=1)
+
+
+def sincos_positions(patch_embed: Any, rows: int, columns: int, device: torch.device) -> Tensor:
+    """What diffusers' `PatchEmbed` adds to each token of a whole grid."""
+    return get_2d_sincos_pos_embed(
+        patch_embed.proj.out_channels,
+        (rows, columns),
+        base_size=patch_embed.base_size,
+        interpolation_scale=patch_embed.interpolation_scale,
+        device=device,
+        output_type="pt",
+    )
 
 
 def embed_patches(convolution: Any, tokens: Tensor) -> Tensor:
@@ -42,3 +119,9 @@ def embed_patches(convolution: Any, tokens: Tensor) -> Tensor:
 def channels_first(out: Tensor, patch_cells: int, channels: int) -> Tensor:
     """From a head's (cell, channel) order to the tokens' (channel, cell), less any variance channels."""
     return out.unflatten(-1, (patch_cells, -1))[..., :channels].transpose(-1, -2).flatten(2)
+
+
+def block_flops(tokens: int, width: int, mlp_width: int | None = None) -> int:
+    """Of self-attention with its four projections, and an MLP that is by default four times as wide."""
+    mlp_width = 4 * width if mlp_width is None else mlp_width
+    return 4 * tokens * width * (2 * width + tokens + mlp_width)

@@ -1,11 +1,13 @@
 """The diffusion workload's keys, and what follows from them before any model is built."""
 
-import math
+import json
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from parallel.rules import Limits
 from workloads.diffusion import checkpoint
+from workloads.diffusion.grid import token_grid, vae_scale
 from workloads.spec import (
     MANY_PASSES,
     ONE_PASS,
@@ -15,6 +17,7 @@ from workloads.spec import (
     WorkloadSpec,
     fill,
     require_at_least,
+    require_one_of,
 )
 
 _AXES = ("ulysses", "ring", "tensor", "patch", "pipefusion", "cfg", "data")
@@ -29,17 +32,27 @@ class ModelSpec:
     name: str = "???"
     adapter: str = "???"  # the `Adapter` class
     pipelines: list[str] = field(default_factory=list)  # the diffusers pipelines whose checkpoints load
+    unsupported: list[str] = field(default_factory=list)  # what a checkpoint's pipeline must leave unset
     checkpoint: str | None = None
-    revision: str | None = None  # the hub commit that `checkpoint` resolved to
+    revision: str | None = None  # a branch, tag or commit on the hub; the plan holds the commit
     # diffusers' own configs: `_class_name` and the arguments of that class.
     transformer: dict[str, Any] = field(default_factory=dict)
     scheduler: dict[str, Any] = field(default_factory=dict)
     vae: dict[str, Any] = field(default_factory=dict)
     cfg: bool = True  # whether guidance takes a second, unconditional prediction
+    packing: int = 1  # the side of the latent cells that the pipeline, not the transformer, makes one token
+    balance_stages: str = "blocks"  # what PipeFusion's stages get equal shares of: blocks, or weights
     # Defaults for the workload. With no height, it is the transformer's `sample_size`.
     height: int | None = None
+    width: int | None = None
     steps: int = 20
     guidance: float = 4.5
+    # A model takes those of these three that it has a default for.
+    text_tokens: int | None = None
+    class_label: int | None = None
+    frames: int | None = None
+    # Other defaults: each entry has `when`, a part of this config, and `then`, the values to use.
+    variants: list[Any] = field(default_factory=list)
     dtype: str = "bfloat16"
 
 
@@ -52,24 +65,24 @@ class DiffusionSpec(WorkloadSpec):
     steps: int | None = None
     guidance: float | None = None
     prompt: str = "a red circle above a blue square"
+    text_tokens: int | None = None
+    class_label: int | None = None
+    frames: int | None = None
     batch_size: int = 1
+    decode: bool = False
 
     @classmethod
     def describe(cls, config: Config) -> Work:
         model, workload = config["model"], config["workload"]
         if model["checkpoint"] is not None:
-            _adopt_checkpoint(model)
-        require_at_least(
-            config, 1, *(f"workload.{key}" for key in ("height", "width", "steps", "batch_size"))
-        )
-        require_at_least(config, 0, "workload.guidance")
+            checkpoint.adopt(model)
         net = model["transformer"]
         for key in ("num_layers", "num_attention_heads", "attention_head_dim"):
             if type(net.get(key)) is not int or net[key] < 1:
                 raise BadInput(f"model.transformer.{key}={net.get(key)} must be a whole number, 1 or more")
+        require_one_of("model.balance_stages", model["balance_stages"], ("blocks", "weights"))
+        _settle_workload(config)
 
-        fill(workload, height=model["height"] or net["sample_size"] * vae_scale(model))
-        fill(workload, width=workload["height"], steps=model["steps"], guidance=model["guidance"])
         width = net["num_attention_heads"] * net["attention_head_dim"]
         # Only a rank knows what `device=auto` finds, so a full-size model's `compile` stays null.
         fill(config, **cls.DEFAULTS | {"dtype": model["dtype"], "compile": None})
@@ -106,38 +119,49 @@ class DiffusionSpec(WorkloadSpec):
     @classmethod
     def fetch(cls, config: Config) -> None:
         if config["model"]["checkpoint"]:
-            checkpoint.fetch(config["model"]["checkpoint"], config["model"]["revision"])
+            _fetch(json.dumps(config["model"]), config["workload"]["decode"])
 
 
-def _adopt_checkpoint(model: Config) -> None:
-    found = checkpoint.read(model["checkpoint"])
-    pipeline = found.configs["pipeline"].get("_class_name")
-    if pipeline not in model["pipelines"]:
-        raise BadInput(
-            f"model.checkpoint={model['checkpoint']} is a {pipeline}, "
-            f"but model={model['name']} loads a {' or a '.join(model['pipelines'])}"
-        )
-    model |= {part: found.configs[part] for part in ("transformer", "scheduler", "vae")}
-    model |= {"checkpoint": found.name, "revision": found.revision, "pipelines": [pipeline]}
+@cache
+def _fetch(model_json: str, decode: bool) -> None:
+    """Once for all the points of a model."""
+    model, parts = json.loads(model_json), ("transformer", "vae") if decode else ("transformer",)
+    checkpoint.fetch(model, parts)
+    from workloads.diffusion import weights  # torch, which planning does without
+
+    for part in parts:
+        weights.check(model, part)
 
 
-def vae_scale(model: Config) -> int:
-    """Pixels to a latent cell, each way."""
-    return int(2 ** (len(model["vae"]["block_out_channels"]) - 1))
+def _settle_workload(config: Config) -> None:
+    """Fill in the model's defaults and drop the keys that it does not take, so that equal points merge."""
+    workload, model = config["workload"], config["model"]
+    for variant in model["variants"]:
+        if _holds(model, variant["when"]):
+            model = model | variant["then"]
+    if workload["height"] is None:
+        height = model["height"] or model["transformer"]["sample_size"] * vae_scale(model)
+        fill(workload, height=height, width=model["width"])
+    fill(workload, width=workload["height"], steps=model["steps"], guidance=model["guidance"])
+    for key in ("text_tokens", "class_label", "frames"):
+        if model[key] is None or workload[key] is None:
+            workload[key] = model[key]
+    if workload["text_tokens"] is None:
+        workload["prompt"] = None
+
+    counts = ("height", "width", "steps", "batch_size", "text_tokens", "frames")
+    require_at_least(config, 1, *(f"workload.{key}" for key in counts))
+    require_at_least(config, 0, "workload.guidance")
+    if (label := workload["class_label"]) is not None:
+        classes = model["transformer"]["num_embeds_ada_norm"]
+        if not 0 <= label < classes:
+            raise BadInput(f"workload.class_label={label} is out of range: it must be 0 to {classes - 1}")
 
 
-def token_grid(config: Config) -> tuple[int, int]:
-    """Rows and columns of image tokens."""
-    model, workload = config["model"], config["workload"]
-    side = vae_scale(model) * model["transformer"]["patch_size"]
-    for key in ("height", "width"):
-        if (pixels := workload[key]) % side:
-            near = sorted({max(math.floor(pixels / side), 1) * side, math.ceil(pixels / side) * side})
-            raise BadInput(
-                f"workload.{key}={pixels} is not a multiple of {side}, the side of a token in "
-                f"{model['name']}; try {' or '.join(map(str, near))}"
-            )
-    return workload["height"] // side, workload["width"] // side
+def _holds(whole: Any, part: Any) -> bool:
+    if isinstance(whole, dict) and isinstance(part, dict):
+        return all(_holds(whole.get(key), value) for key, value in part.items())
+    return bool(whole == part)
 
 
 def without_cfg(config: Config) -> str | None:

@@ -4,11 +4,12 @@ from typing import Any
 
 import diffusers
 import torch
+import transformers
 from torch import Tensor
 
 from workloads import seeded
 from workloads.base import Rank
-from workloads.diffusion import checkpoint
+from workloads.diffusion import checkpoint, parts
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.spec import Config
 
@@ -16,20 +17,39 @@ from workloads.spec import Config
 def encode_prompt(adapter: type[Adapter], config: Config, rank: Rank) -> Tensors:
     """On the CPU. Rank 0 alone loads the text encoders, and lets go of them before this returns."""
     model = config["model"]
-    if model["checkpoint"] is None:
+    if model["checkpoint"] is None or config["workload"]["prompt"] is None:
         return adapter.stand_in(config)
 
     def encode() -> Tensors:
         prompt = adapter.encode(_text_pipeline(model, rank), config) if rank.index == 0 else {}
         return rank.broadcast({name: tensor.cpu() for name, tensor in prompt.items()})
 
-    return rank.shelf.get("prompt", repr((model, config["workload"], rank.dtype)), encode)
+    text = [config["workload"][key] for key in ("prompt", "text_tokens")]
+    return rank.shelf.get("prompt", repr((model, text, rank.dtype)), encode)
 
 
 def _text_pipeline(model: Config, rank: Rank) -> Any:
-    folder = checkpoint.folder(model["checkpoint"], model["revision"])
-    kind = getattr(diffusers, model["pipelines"][0])
-    return kind.from_pretrained(folder, transformer=None, vae=None, torch_dtype=rank.dtype).to(rank.device)
+    folder = checkpoint.folder(model)
+    given: dict[str, Any] = {}
+    for part, kind in checkpoint.components(model).items():
+        if part.startswith("text_encoder"):  # one by one, as they need not be of one variant
+            copy = parts.whole_weights(folder / part)
+            given[part] = getattr(transformers, kind).from_pretrained(
+                folder / part, variant=copy.variant, use_safetensors=copy.safetensors, dtype=rank.dtype
+            )
+        elif not part.startswith("tokenizer"):
+            given[part] = None
+    return getattr(diffusers, model["pipelines"][0]).from_pretrained(folder, **given).to(rank.device)
+
+
+def stand_in_text(config: Config, width: int, pooled_width: int | None = None) -> Tensors:
+    """For a model that takes no mask: `words`, and if asked one `pooled` vector for each prompt."""
+    prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
+    text = {"words": stand_in_words(prompt, length, width)[0]}
+    if pooled_width:
+        words, mask = stand_in_words(prompt, length, pooled_width)
+        text["pooled"] = words.sum(1) / mask.sum(1, keepdim=True).sqrt()
+    return text
 
 
 def stand_in_words(prompt: str, length: int, width: int) -> tuple[Tensor, Tensor]:

@@ -1,24 +1,28 @@
 """Builds a rank's part of a transformer, one block at a time: the whole is never in memory."""
 
-import json
 import math
+import pickle
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 from accelerate import init_empty_weights
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from parallel import tensor
 from parallel.layout import cut
+from parallel.pipefusion import stages_by_size
+from results.records import one_line
 from workloads import seeded
 from workloads.base import Rank
 from workloads.diffusion import checkpoint
 from workloads.diffusion.adapter import Adapter
-from workloads.spec import Config
+from workloads.diffusion.parts import Incomplete
+from workloads.diffusion.stored import Stored
+from workloads.spec import BadInput, Config
 
 Read = Callable[[str, torch.Size], Tensor]
 
@@ -30,23 +34,16 @@ def build(config: Config) -> Any:
 
 def load(adapter: type[Adapter], model: Config, rank: Rank) -> Any:
     """The transformer, with this rank's tensor slice of its stage's blocks. Other blocks are None."""
-    with init_empty_weights(include_buffers=False):
-        net = build(model["transformer"]).eval()
-    names = {id(parameter): name for name, parameter in net.named_parameters()}
-    read = _reader(model, rank.device)
-
-    def fill(module: nn.Module) -> None:
-        for layer in module.modules():
-            for own_name, empty in list(layer.named_parameters(recurse=False)):
-                if empty.is_meta:
-                    value = read(names[id(empty)], empty.shape).to(rank.device, rank.dtype, copy=True)
-                    setattr(layer, own_name, nn.Parameter(value, requires_grad=False))
-
+    net = _empty(model, "transformer")
+    fill = _filler(net, model, "transformer", rank.device, rank.dtype)
     adapter.rearrange(net)
     places = [(getattr(net, name), i) for name in adapter.block_lists for i in range(len(getattr(net, name)))]
-    stage = cut(range(len(places)), rank.mesh.pipefusion.size)[rank.mesh.pipefusion.rank]
+    stages = cut(range(len(places)), rank.mesh.pipefusion.size)
+    if model["balance_stages"] == "weights":
+        sizes = [sum(weight.numel() for weight in blocks[i].parameters()) for blocks, i in places]
+        stages = stages_by_size(sizes, len(stages))
     for number, (blocks, index) in enumerate(places):
-        if number not in stage:
+        if number not in stages[rank.mesh.pipefusion.rank]:
             blocks[index] = None
             continue
         fill(blocks[index])
@@ -55,6 +52,65 @@ def load(adapter: type[Adapter], model: Config, rank: Rank) -> Any:
             _fuse(blocks[index], path, parts)
     fill(net)
     return net  # buffers stay on the CPU: an adapter takes what it needs of them in `positions`
+
+
+def load_vae(model: Config, device: torch.device, dtype: torch.dtype) -> Any:
+    """The VAE, less its encoder."""
+    vae = _empty(model, "vae")
+    _filler(vae, model, "vae", device, dtype)(vae)
+    return vae.to(device)
+
+
+def check(model: Config, part: str) -> None:
+    """See that the stored weights of a part are those of the model that its config describes."""
+    if (folder := _folder(model, part)) is None:
+        return
+    try:
+        stored = Stored(folder)
+        with torch.device("meta"):
+            net = _empty(model, part)
+        for name, empty in net.state_dict().items():
+            stored.require(name, empty.shape)
+    except (Incomplete, pickle.UnpicklingError, EOFError, RuntimeError, TypeError, ValueError) as fault:
+        reason = one_line(str(fault), 200)
+        raise BadInput(f"model.checkpoint={model['checkpoint']} does not load: {reason}") from None
+
+
+def _folder(model: Config, part: str) -> Path | None:
+    """Where the weights of the transformer or the VAE lie. With no folder, they are random."""
+    return None if model["checkpoint"] is None else checkpoint.folder(model) / part
+
+
+def _empty(model: Config, part: str) -> Any:
+    with init_empty_weights(include_buffers=False):
+        net = build(model[part]).eval()
+    if part == "vae":
+        net.encoder = None
+    return net
+
+
+def _filler(
+    net: Any, model: Config, part: str, device: torch.device, dtype: torch.dtype
+) -> Callable[[nn.Module], None]:
+    """A function that gives any module of `net` the weights that it still lacks."""
+    names = {parameter: name for name, parameter in net.named_parameters()}
+    in_float32 = set(net._keep_in_fp32_modules or ())
+    read: Read = partial(random_weight, device=device)
+    if folder := _folder(model, part):
+        read = Stored(folder)
+        for name, buffer in net.named_buffers():
+            if name in net.state_dict():  # such as a table of positions
+                buffer.copy_(read(name, buffer.shape))
+
+    def fill(module: nn.Module) -> None:
+        for layer in module.modules():
+            for own_name, empty in list(layer.named_parameters(recurse=False)):
+                if name := names.pop(empty, None):
+                    kind = torch.float32 if in_float32.intersection(name.split(".")) else dtype
+                    value = read(name, empty.shape).to(device, kind, copy=True)
+                    setattr(layer, own_name, nn.Parameter(value, requires_grad=False))
+
+    return fill
 
 
 def _fuse(block: nn.Module, path: str, parts: tuple[str, ...]) -> None:
@@ -73,12 +129,6 @@ def _fuse(block: nn.Module, path: str, parts: tuple[str, ...]) -> None:
         delattr(parent, part)
 
 
-def _reader(model: Config, device: torch.device) -> Read:
-    if model["checkpoint"] is None:
-        return lambda name, shape: random_weight(name, shape, device)
-    return _file_reader(checkpoint.folder(model["checkpoint"], model["revision"]) / "transformer")
-
-
 def random_weight(name: str, shape: torch.Size, device: torch.device) -> Tensor:
     """Scaled so that every branch matters: with small weights, broken attention barely moves the output."""
     values = seeded.uniform(name, shape, device)
@@ -90,19 +140,3 @@ def random_weight(name: str, shape: torch.Size, device: torch.device) -> Tensor:
         return values * 0.1 + 1
     gain = 1.5 if name.endswith(("to_q.weight", "to_k.weight")) else 1.0  # attention far from uniform
     return values * (gain / math.sqrt(shape[1:].numel()))
-
-
-def _file_reader(folder: Path) -> Read:
-    whole = "diffusion_pytorch_model.safetensors"
-    index = folder / f"{whole}.index.json"
-    shards = json.loads(index.read_bytes())["weight_map"] if index.exists() else {}
-
-    def read(name: str, shape: torch.Size) -> Tensor:
-        # Mapped, so that ranks share the page cache; and closed again, so that no rank keeps the pages.
-        with safe_open(folder / shards.get(name, whole), "pt") as file:
-            value = file.get_tensor(name)
-        if value.shape != shape:
-            raise ValueError(f"the checkpoint's {name} is {list(value.shape)}; its config says {list(shape)}")
-        return value
-
-    return read

@@ -12,6 +12,7 @@ from results.records import Cell
 from workloads.base import Rank, Workload
 from workloads.diffusion import weights
 from workloads.diffusion.adapter import Adapter, Tensors
+from workloads.diffusion.decode import decode
 from workloads.diffusion.denoise import Denoiser
 from workloads.diffusion.text import encode_prompt
 from workloads.spec import Config, locate
@@ -37,6 +38,7 @@ class Diffusion(Workload):
         self.denoiser = Denoiser(self.model, prompt, mesh, self.kernel)
         self.generate: Callable[[], Tensors] = self.denoiser
         self.result: Tensors = {}
+        self.whole: Tensors = {}
 
         on_gpu = rank.device.type == "cuda"
         self.compiled = on_gpu if config["compile"] is None else config["compile"]
@@ -59,19 +61,22 @@ class Diffusion(Workload):
         if self.denoiser.last:
             whole["output"] = all_samples(mesh.data, self.result["output"], batch_size).cpu()
             whole["first_step"] = all_samples(mesh.data, self.result["first_step"], batch_size, dim=1).cpu()
-        if mesh.pipefusion.size == 1:
-            return whole
-        # The last rank is always in the last stage.
-        last = self.rank.broadcast(whole, source=self.rank.world_size - 1)
-        return whole or last
+        if mesh.pipefusion.size > 1:
+            # The last rank is always in the last stage.
+            last = self.rank.broadcast(whole, source=self.rank.world_size - 1)
+            whole = whole or last
+        self.whole = whole
+        return whole
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
         samples, latency = self.config["workload"]["batch_size"], statistics.median(latencies)
         predictions = samples * self.denoiser.branches * self.denoiser.steps
+        decodes = self.config["workload"]["decode"] and self.rank.index == 0
         return {
             "samples_per_s": samples / latency,
             "tflops": predictions * self.model.flops(self.denoiser.prompt) / latency / 1e12,
             "attention_backend": self.kernel.backend,
             "compiled": self.compiled,
             "graphed": isinstance(self.generate, Graphed),
+            **(decode(self.model, self.whole["output"], self.rank) if decodes else {}),
         }

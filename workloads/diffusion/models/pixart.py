@@ -1,60 +1,48 @@
-"""PixArt-alpha: self-attention over the image, cross-attention to T5's text."""
+"""PixArt-alpha and PixArt-Sigma: self-attention over the image, cross-attention to T5's text."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from diffusers import PixArtTransformer2DModel
 from torch import Tensor
 
-from parallel.opaque import Opaque
-from parallel.tensor import Column, Plan, Row
-from workloads.diffusion.adapter import Adapter, Tensors
+from parallel.tensor import Plan
+from workloads.diffusion import layers
+from workloads.diffusion.adapter import Adapter, NewAttention, Tensors
 from workloads.diffusion.layers import CrossAttention, SelfAttention, channels_first, embed_patches
 from workloads.diffusion.text import stand_in_words
 from workloads.spec import Config
-
-_TEXT_TOKENS = 120
 
 
 class PixArt(Adapter):
     net: PixArtTransformer2DModel
 
     tensor_plan: ClassVar[Plan] = {
-        **{f"attn{n}.to_{x}": Column() for n in "12" for x in "qkv"},
-        **{f"attn{n}.to_out.0": Row() for n in "12"},
-        "ff.net.0.proj": Column(),
-        "ff.net.2": Row(),
+        **layers.split_attention("attn1"),
+        **layers.split_attention("attn2"),
+        **layers.split_mlp("ff"),
     }
-    fused: ClassVar = {"attn1.to_qkv": ("to_q", "to_k", "to_v"), "attn2.to_kv": ("to_k", "to_v")}
+    fused: ClassVar = layers.fuse_attention("attn1") | {"attn2.to_kv": ("to_k", "to_v")}
 
     @classmethod
     def encode(cls, pipeline: Any, config: Config) -> Tensors:
-        prompt = config["workload"]["prompt"]
-        words, mask, no_words, no_mask = pipeline.encode_prompt(prompt, clean_caption=True)
+        prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
+        encoded = pipeline.encode_prompt(prompt, clean_caption=True, max_sequence_length=length)
+        words, mask, no_words, no_mask = encoded
         return _without_padding(torch.cat([no_words, words]), torch.cat([no_mask, mask]))
 
     @classmethod
     def stand_in(cls, config: Config) -> Tensors:
         width = config["model"]["transformer"]["caption_channels"]
-        return _without_padding(*stand_in_words(config["workload"]["prompt"], _TEXT_TOKENS, width))
+        prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
+        return _without_padding(*stand_in_words(prompt, length, width))
 
-    def attach(self, block: Any, new_attention: Callable[[], Opaque]) -> None:
+    def attach(self, block: Any, new_attention: NewAttention) -> None:
         block.attn1.set_processor(SelfAttention(new_attention(), self.net.config.attention_head_dim))
         block.attn2.set_processor(CrossAttention(self.net.config.attention_head_dim))
 
     def positions(self, image_ids: Tensor, text: range) -> Tensor:
-        from diffusers.models.embeddings import get_2d_sincos_pos_embed
-
-        patches = self.net.pos_embed
-        whole = get_2d_sincos_pos_embed(
-            self.width,
-            (self.rows, self.columns),
-            base_size=patches.base_size,
-            interpolation_scale=patches.interpolation_scale,
-            device=self.device,
-            output_type="pt",
-        )
+        whole = layers.sincos_positions(self.net.pos_embed, self.rows, self.columns, self.device)
         return whole[image_ids].to(self.dtype)
 
     def constants(self) -> Tensors:
@@ -101,9 +89,10 @@ class PixArt(Adapter):
     def step(
         self, scheduler: Any, prediction: Tensor, timestep: Tensor, latent: Tensor, **extra: Any
     ) -> Tensor:
-        # Like diffusers' pipeline, a one-step sampler takes the clean estimate where the scheduler has one.
+        # With one step, alpha's pipeline takes the clean estimate where the scheduler has one.
+        alpha = self.config["model"]["pipelines"][0] == "PixArtAlphaPipeline"
         stepped = scheduler.step(prediction, timestep, latent, **extra, return_dict=False)
-        return stepped[-1] if self.config["workload"]["steps"] == 1 else stepped[0]
+        return stepped[-1] if alpha and self.config["workload"]["steps"] == 1 else stepped[0]
 
 
 def _without_padding(words: Tensor, mask: Tensor) -> Tensors:

@@ -1,0 +1,113 @@
+"""Wan2.1 text-to-video: self-attention over all frames, cross-attention to UMT5's text."""
+
+from typing import Any, ClassVar
+
+import torch
+from diffusers import WanTransformer3DModel
+from torch import Tensor
+
+from parallel.opaque import Opaque
+from parallel.tensor import Norm, Plan
+from workloads.diffusion import layers
+from workloads.diffusion.adapter import Adapter, NewAttention, Tensors
+from workloads.diffusion.grid import latent_frames
+from workloads.diffusion.layers import Rotation
+from workloads.diffusion.text import stand_in_text
+from workloads.spec import Config
+
+
+class Wan(Adapter):
+    net: WanTransformer3DModel
+
+    block_lists = ("blocks",)
+    tensor_plan: ClassVar[Plan] = {
+        **layers.split_attention("attn1"),
+        **layers.split_attention("attn2"),
+        **{f"attn{n}.norm_{x}": Norm() for n in "12" for x in "qk"},  # these span all heads
+        **layers.split_mlp("ffn"),
+    }
+    fused: ClassVar = layers.fuse_attention("attn1")
+    float32_vae = True
+
+    @classmethod
+    def encode(cls, pipeline: Any, config: Config) -> Tensors:
+        prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
+        words, no_words = pipeline.encode_prompt(prompt, max_sequence_length=length)
+        return {"words": torch.cat([no_words, words])}
+
+    @classmethod
+    def stand_in(cls, config: Config) -> Tensors:
+        return stand_in_text(config, config["model"]["transformer"]["text_dim"])
+
+    def attach(self, block: Any, new_attention: NewAttention) -> None:
+        block.attn1.set_processor(_SelfAttention(new_attention(), self.net.config.attention_head_dim))
+        block.attn2.set_processor(layers.CrossAttention(self.net.config.attention_head_dim))
+
+    def positions(self, image_ids: Tensor, text: range) -> Rotation:
+        cos, sin = self.net.rope(torch.empty(self._latent_shape(1), device="meta"))  # it reads the shape only
+        return cos[0, :, 0].to(self.device)[image_ids], sin[0, :, 0].to(self.device)[image_ids]
+
+    def noise(self, generator: torch.Generator, batch_size: int) -> Tensor:
+        # The latent stays in float32, whatever the model's dtype.
+        return torch.randn(self._latent_shape(batch_size), generator=generator, dtype=torch.float32)
+
+    def _latent_shape(self, batch_size: int) -> tuple[int, ...]:
+        frames, channels = latent_frames(self.config), self.net.config.in_channels
+        return batch_size, channels, frames, self.rows // frames * self.side, self.columns * self.side
+
+    def flops(self, prompt: Tensors) -> int:
+        net, tokens, words = self.net.config, self.rows * self.columns, prompt["words"].shape[1]
+        cross = 4 * tokens * self.width * (self.width + words)
+        return int(net.num_layers * (layers.block_flops(tokens, self.width, net.ffn_dim) + cross))
+
+    def decode(self, vae: Any, latent: Tensor, tile: int) -> Tensor:
+        vae.enable_tiling(tile, tile, tile * 3 // 4, tile * 3 // 4)
+        mean, std = latent.new_tensor([vae.config.latents_mean, vae.config.latents_std])[
+            ..., None, None, None
+        ]
+        return vae.decode(latent * std + mean).sample
+
+    def to_tokens(self, latent: Tensor) -> Tensor:
+        return super().to_tokens(latent.flatten(2, 3))
+
+    def to_latent(self, tokens: Tensor) -> Tensor:
+        return super().to_latent(tokens).reshape(self._latent_shape(len(tokens)))
+
+    def condition(self, prompt: Tensors) -> Tensors:
+        words = self.net.condition_embedder.text_embedder(prompt["words"])
+        return {
+            f"kv{index}": torch.cat([attn.norm_k(attn.to_k(words)), attn.to_v(words)], dim=-1)
+            for index, attn in enumerate(block.attn2 for block in self.blocks_of(self.net))
+        }
+
+    def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
+        embedder = self.net.condition_embedder
+        time = embedder.time_embedder(embedder.timesteps_proj(timestep)).to(self.dtype)  # from float32
+        return {"head": time, "blocks": embedder.time_proj(embedder.act_fn(time)).unflatten(1, (6, -1))}
+
+    def embed(self, tokens: Tensor, positions: Rotation) -> Tensor:
+        return layers.embed_patches(self.net.patch_embedding, tokens)
+
+    def block(
+        self, index: int, hidden: Tensor, text: Tensor | None, positions: Rotation, context: Tensors
+    ) -> tuple[Tensor, None]:
+        return self.blocks[index](hidden, context[f"kv{index}"], context["blocks"], positions), None
+
+    def head(self, hidden: Tensor, context: Tensors) -> Tensor:
+        net = self.net
+        shift, scale = (net.scale_shift_table + context["head"][:, None]).chunk(2, dim=1)
+        out = net.proj_out((net.norm_out(hidden.float()) * (1 + scale) + shift).to(self.dtype))
+        return layers.channels_first(out, self.side**2, net.config.in_channels)
+
+
+class _SelfAttention:
+    """Queries and keys are normed across heads, and then rotated."""
+
+    def __init__(self, attend: Opaque, head_size: int) -> None:
+        self.attend, self.head_size = attend, head_size
+
+    def __call__(self, attn: Any, hidden: Tensor, text: None, mask: None, rotation: Rotation) -> Tensor:
+        q, k, v = attn.to_qkv(hidden).chunk(3, dim=-1)
+        q, k, v = (x.unflatten(-1, (-1, self.head_size)) for x in (attn.norm_q(q), attn.norm_k(k), v))
+        out = self.attend(layers.rotate(q, rotation), layers.rotate(k, rotation), v)
+        return attn.to_out[0](out.flatten(2))
