@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
@@ -20,6 +23,8 @@ class Kernel:
     """
 
     backend: str
+    causal: bool = False
+    scale: float | None = None  # None is 1 / sqrt(head size)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         needs_lse = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
@@ -31,15 +36,48 @@ class Kernel:
         lse = lse.flatten(2)[..., : q.shape[1]]  # the efficient backend pads it
         return out.transpose(1, 2), lse.transpose(1, 2).unsqueeze(-1)
 
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, ...]:
+        """These keys' part of the gradients of q, k and v, given `out` and `lse` over all the keys."""
+        grad, q, k, v, out = (x.contiguous().transpose(1, 2) for x in (grad, q, k, v, out))
+        lse = lse.squeeze(-1).transpose(1, 2).contiguous()
+        shapes = None, None, q.shape[2], k.shape[2]  # dense, so no offsets of ragged sequences
+        spare = _spare_outputs(self.backend, q.device, q.dtype, q.shape[-1])
+        rest: tuple[Any, ...]
+        if self.backend == "cudnn":
+            operator = aten._scaled_dot_product_cudnn_attention_backward
+            lse = lse.view(*lse.shape, *spare[1].shape[3:])
+            rest = out, lse, *spare[6:8], None, *shapes, 0.0, self.causal
+        elif self.backend == "efficient":
+            operator = aten._scaled_dot_product_efficient_attention_backward
+            lse = lse if torch.version.hip else F.pad(lse, (0, -lse.shape[2] % 32), value=torch.inf)
+            rest = None, out, lse, *spare[2:4], 0.0, [True, True, True, False], self.causal
+        elif q.is_cuda:
+            operator = aten._scaled_dot_product_flash_attention_backward
+            rest = out, lse, *shapes, 0.0, self.causal, *spare[6:8]
+        else:
+            operator = aten._scaled_dot_product_flash_attention_for_cpu_backward
+            rest = out, lse, 0.0, self.causal
+        return tuple(x.transpose(1, 2) for x in operator(grad, q, k, v, *rest, scale=self.scale)[:3])
+
     def _run(self, q: Tensor, k: Tensor, v: Tensor, lse: bool) -> tuple[Tensor, ...]:
         qkv = [x.transpose(1, 2) for x in (q, k, v)]
+        options = {"is_causal": self.causal, "scale": self.scale}
         if self.backend == "cudnn":
-            return aten._scaled_dot_product_cudnn_attention(*qkv, None, lse)
+            return aten._scaled_dot_product_cudnn_attention(*qkv, None, lse, **options)
         if self.backend == "efficient":
-            return aten._scaled_dot_product_efficient_attention(*qkv, None, lse)
+            return aten._scaled_dot_product_efficient_attention(*qkv, None, lse, **options)
         if q.is_cuda:
-            return aten._scaled_dot_product_flash_attention(*qkv)
-        return aten._scaled_dot_product_flash_attention_for_cpu(*qkv)
+            return aten._scaled_dot_product_flash_attention(*qkv, **options)
+        return aten._scaled_dot_product_flash_attention_for_cpu(*qkv, **options)
+
+
+@cache
+def _spare_outputs(backend: str, device: torch.device, dtype: torch.dtype, size: int) -> tuple[Tensor, ...]:
+    """A backward operator wants its forward's dropout state, even unused. Its form varies with the build."""
+    x = torch.zeros(1, 128, 1, size, device=device, dtype=dtype)
+    return Kernel(backend)._run(x, x, x, True)
 
 
 def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:

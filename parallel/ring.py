@@ -1,32 +1,105 @@
 """Ring attention: queries stay put while blocks of keys and values go round."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from parallel.comm import Group
 from parallel.kernel import Kernel
+from parallel.layout import cut
+
+_ALL = slice(None)
 
 
 def ring(group: Group, sizes: Sequence[int], kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Attention over the keys of the whole group, of which rank i holds `sizes[i]`."""
+    """Attention over the keys of the whole group, of which rank i holds `sizes[i]`.
+
+    With a causal kernel, the ranks must hold the tokens that `zigzag` gives them.
+    """
     if group.size == 1:
         return kernel(q, k, v)
-    block = torch.stack([k.transpose(0, 1), v.transpose(0, 1)], dim=1)  # [token, 2, batch, head, size]
-    total = None
-    for hop in range(1, group.size + 1):
-        # The next block travels while this one is attended to.
-        arriving = group.shift(block, sizes[(group.rank - hop) % group.size]) if hop < group.size else None
-        part = kernel.with_lse(q, *block.permute(1, 2, 0, 3, 4))
-        total = merge(*total, *part) if total else part
-        if arriving:
-            block = arriving.wait()
-    assert total is not None
-    return total[0].to(q.dtype)
+    return _Ring.apply(q, k, v, group, sizes, kernel)
+
+
+def zigzag(tokens: int, ranks: int) -> list[tuple[range, range]]:
+    """An early and a late stretch for each rank, so that a causal mask leaves all the same work."""
+    stretches = cut(range(tokens), 2 * ranks)
+    return [(stretches[rank], stretches[-1 - rank]) for rank in range(ranks)]
 
 
 def merge(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
     """Attention over two sets of keys together, in float32, from the result for each."""
     weight = torch.sigmoid(other_lse - lse)
     return torch.lerp(out.float(), other.float(), weight), torch.logaddexp(lse, other_lse)
+
+
+class _Ring(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, group: Group, sizes: Sequence[int], kernel: Kernel
+    ) -> Tensor:
+        for source, keys, values in _blocks(group, sizes, k, v):
+            attend, rows, columns = _visible(kernel, sizes, group.rank, source)
+            if not q[:, rows].numel():
+                continue
+            part = attend.with_lse(q[:, rows], keys[:, columns], values[:, columns])
+            if source == group.rank:
+                out, lse = part
+            elif rows == _ALL:
+                out, lse = merge(out, lse, *part)
+            else:
+                out = out.float()
+                out[:, rows], lse[:, rows] = merge(out[:, rows], lse[:, rows], *part)
+        out = out.to(q.dtype)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.ring = group, sizes, kernel
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """The blocks go round again. Their gradients follow one hop behind, and go one more to get home."""
+        (q, k, v, out, lse), (group, sizes, kernel) = ctx.saved_tensors, ctx.ring
+        grad_q, arriving = torch.zeros_like(q, dtype=torch.float32), None
+        for source, keys, values in _blocks(group, sizes, k, v):
+            attend, rows, columns = _visible(kernel, sizes, group.rank, source)
+            inputs = grad[:, rows], q[:, rows], keys[:, columns], values[:, columns]
+            parts = attend.backward(*inputs, out[:, rows], lse[:, rows]) if q[:, rows].numel() else None
+            block = arriving.wait() if arriving else grad_q.new_zeros(k.shape[1], 2, len(k), *k.shape[2:])
+            if parts:
+                totals = grad_q[:, rows], *_unpack(block[columns])
+                for total, part in zip(totals, parts, strict=True):
+                    total += part
+            arriving = group.shift(block, sizes[source - 1])
+        assert arriving is not None
+        return *(x.to(q.dtype) for x in (grad_q, *_unpack(arriving.wait()))), None, None, None
+
+
+def _blocks(group: Group, sizes: Sequence[int], k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each rank's number, keys and values, starting with this rank's own."""
+    block = torch.stack([k.transpose(0, 1), v.transpose(0, 1)], dim=1)
+    for hop in range(group.size):
+        source = (group.rank - hop) % group.size
+        # The next block travels while this one is attended to.
+        arriving = group.shift(block, sizes[source - 1]) if hop + 1 < group.size else None
+        yield source, *_unpack(block)
+        if arriving:
+            block = arriving.wait()
+
+
+def _unpack(block: Tensor) -> tuple[Tensor, Tensor]:
+    """A block is [token, 2, batch, head, size]."""
+    return block[:, 0].transpose(0, 1), block[:, 1].transpose(0, 1)
+
+
+def _visible(kernel: Kernel, sizes: Sequence[int], rank: int, source: int) -> tuple[Kernel, slice, slice]:
+    """Which of `rank`'s queries see which of `source`'s keys. Only a rank's own block needs a mask."""
+    if not kernel.causal or source == rank:
+        return kernel, _ALL, _ALL
+    early = [len(stretch) for stretch, _ in zigzag(sum(sizes), len(sizes))]
+    unmasked = replace(kernel, causal=False)
+    if source < rank:
+        return unmasked, _ALL, slice(early[source])
+    return unmasked, slice(early[rank], None), _ALL
