@@ -15,7 +15,7 @@ from launcher.grids import Request
 from parallel.layout import AXES, KNOBS, Layout
 from results.records import Cell, Plan, Point
 from workloads.registry import spec_for
-from workloads.spec import Config, Work
+from workloads.spec import Config, Work, WorkloadSpec
 
 # The layout's own columns say these.
 _LAYOUT_KEYS = {"parallel", "parallel.preset", "n_gpus", *(f"parallel.{axis}" for axis in AXES)}
@@ -29,13 +29,20 @@ class _Draft:
     skipped: str | None = None
     degree: int = 1
     added: bool = False
+    alone: Config | None = None  # the same keys, resolved for one rank
+
+    @property
+    def spec(self) -> type[WorkloadSpec]:
+        return spec_for(self.config["workload"]["name"])
 
     @property
     def key(self) -> str:
         return json.dumps([self.config, self.skipped], sort_keys=True, default=str)
 
     def on_one_rank(self) -> "_Draft":
-        return _Draft(self.config | _layout_keys(Layout()), Layout(), self.work, added=True)
+        """The same work, even if a key grows with the ranks, as in `workload.batch_size=${n_gpus}`."""
+        config = self.alone if self.alone and self.spec.KEYS_NAME_LAYOUT else self.config
+        return _Draft(config | _layout_keys(Layout()), Layout(), self.work, added=True)
 
 
 def make_plan(composer: Composer, request: Request, command: Sequence[str] = ()) -> Plan:
@@ -49,7 +56,7 @@ def make_plan(composer: Composer, request: Request, command: Sequence[str] = ())
     ordered: dict[str, _Draft] = {}
     baselines: dict[str, str] = {}
     for key, draft in drafts.items():
-        if not draft.skipped:
+        if not draft.skipped and draft.spec.SPLITS_WORK:
             baseline = draft.on_one_rank()
             baseline_key = baseline.key
             if baseline_key in drafts or request.settings.baseline:
@@ -83,12 +90,15 @@ def _drafts(composed: DictConfig) -> Iterator[_Draft]:
         layout = layout.canonical()
         preset = asked["parallel"]["preset"]
         degree = asked["degree"] or (layout.world_size if preset == "all" else getattr(layout, preset))
+        if not (skipped or one_rank.spec.SPLITS_WORK):
+            layout = Layout(data=layout.world_size)
         draft = _settle(composed, layout, degree, asked) if layout.degrees else one_rank
         if skipped == layouts.refusal(layout, one_rank.work.limits):
             skipped = layouts.refusal(layout, draft.work.limits)
         if skipped and asked["n_gpus"]:
             draft = replace(draft, config=draft.config | {"n_gpus": asked["n_gpus"]})
-        yield replace(draft, skipped=skipped or _too_many_ranks(draft.config), degree=degree)
+        skipped = draft.work.skipped or skipped or _too_many_ranks(draft.config)
+        yield replace(draft, skipped=skipped, degree=degree, alone=one_rank.config)
 
 
 def _asked_layout_keys(composed: DictConfig) -> Config:
@@ -102,7 +112,7 @@ def _settle(composed: DictConfig, layout: Layout, degree: int, asked: Config) ->
     """Resolve the config with the layout written into it, so that `${parallel.ring}` is what will run."""
     composed.degree, composed.n_gpus = degree, layout.world_size
     for name, value in vars(layout).items():
-        composed.parallel[name] = asked["parallel"][name] if value is None else value
+        composed.parallel[name] = value or asked["parallel"][name] or 1  # no pipeline is one patch
     config = resolve(composed) | _layout_keys(layout)
     for key in ("degree", *schema.SWEEP_KEYS):
         del config[key]

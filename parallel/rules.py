@@ -27,6 +27,7 @@ class Limits:
 
     axes: tuple[str, ...] = ()
     unsupported_pairs: frozenset[frozenset[str]] = UNSUPPORTED_PAIRS
+    ruled_out: tuple[tuple[str, str], ...] = ()  # axes that this piece of work cannot use, each with why
     heads: int | None = None
     mlp_width: int | None = None
     blocks: int | None = None
@@ -46,6 +47,7 @@ def _broken_rules(layout: Layout, limits: Limits) -> Iterator[str]:
     for axis in layout.degrees:
         if axis not in limits.axes:
             yield f"this workload has no {axis} axis (it has: {', '.join(limits.axes) or 'none'})"
+    yield from (reason for axis, reason in limits.ruled_out if axis in layout.degrees)
     for pair in combinations(layout.degrees, 2):
         if frozenset(pair) in limits.unsupported_pairs:
             yield f"{pair[0]} cannot be combined with {pair[1]}"

@@ -22,6 +22,18 @@ class Unavailable(Exception):
     """This machine cannot run the point, which only a rank could find out. The row is `skipped`."""
 
 
+class Wrong(Exception):
+    """The output fails a check of the workload's own, which needs no baseline."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What `run` returns if another process did the work, where this rank's clock and counters are blind."""
+
+    latency_s: float
+    peak_memory_bytes: int | None = None
+
+
 class Shelf:
     """What a warm rank keeps from one point to the next: at most one thing of each kind."""
 
@@ -77,8 +89,12 @@ class Workload(ABC):
         self.config, self.rank = config, rank
 
     @abstractmethod
-    def run(self) -> None:
+    def run(self) -> Reading | None:
         """One repeat."""
+
+    def wants(self, key: str, default: bool) -> bool:
+        """A switch such as `compile`, which the plan may have left for the rank to decide."""
+        return default if self.config[key] is None else bool(self.config[key])
 
     def outputs(self) -> dict[str, Tensor]:
         """The last run's results, whole and the same on every rank. Untimed."""

@@ -30,6 +30,7 @@ class Work:
     always_exact: tuple[str, ...] = ()  # the tensors that a stale layout must also get right
     model: str | None = None
     weights: str | None = None
+    skipped: str | None = None  # why no layout can run it
 
 
 @dataclass
@@ -41,6 +42,10 @@ class WorkloadSpec:
 
     # Values for the top-level keys that were left at null.
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 1, "repeats": 5, "compile": False}
+    # The keys hand the layout on to another program, so a baseline resolves them again for one rank.
+    KEYS_NAME_LAYOUT: ClassVar[bool] = False
+    # If not, each rank works for itself: a layout is only a number of ranks, and there is no baseline.
+    SPLITS_WORK: ClassVar[bool] = True
 
     @classmethod
     def describe(cls, config: Config) -> Work:
@@ -84,6 +89,12 @@ def require_at_least(config: Config, minimum: float, *keys: str) -> None:
             value = value[part]
         if value is not None and not minimum <= value < float("inf"):
             raise BadInput(f"{key}={value} is out of range: it must be {minimum:g} or more")
+
+
+def compile_on_gpu(config: Config, worthwhile: bool = True) -> None:
+    """Only a rank knows what `device=auto` finds, so `compile` stays null where that would decide."""
+    if not worthwhile or config["device"] == "cpu":
+        fill(config, compile=False)
 
 
 def require_one_of(key: str, value: Any, choices: Any) -> None:

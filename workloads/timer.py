@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 
 from workloads import memory
-from workloads.base import Rank
+from workloads.base import Rank, Reading
 
 
 @dataclass(frozen=True)
 class Timing:
     warmup_s: float
     latencies_s: list[float]
-    sent_bytes: int  # in one run
+    sent_bytes: int | None  # in one run
     peak_memory_bytes: int | None  # over the timed runs
 
 
@@ -25,7 +25,16 @@ def measure(run: Callable[[], object], rank: Rank, warmup_runs: int, repeats: in
     gc.collect()
     memory.reset_peak(rank.device)
     sent_before = rank.mesh.traffic.sent_bytes
-    latencies = [time_once(run, rank) for _ in range(repeats)]
+    readings: list[Reading] = []
+
+    def run_and_read() -> None:
+        if isinstance(result := run(), Reading):
+            readings.append(result)
+
+    latencies = [time_once(run_and_read, rank) for _ in range(repeats)]
+    if readings:
+        peak = max(reading.peak_memory_bytes or 0 for reading in readings) or None
+        return Timing(warmup_s, [reading.latency_s for reading in readings], None, peak)
     sent = (rank.mesh.traffic.sent_bytes - sent_before) // repeats
     return Timing(warmup_s, latencies, sent, memory.peak_bytes(rank.device))
 
