@@ -1,10 +1,12 @@
 """The built-in workloads, by the name that `workload=` takes."""
 
+from workloads.attention.spec import AttentionSpec
 from workloads.diffusion.spec import DiffusionSpec
 from workloads.spec import WorkloadSpec
 
 SPECS: dict[str, type[WorkloadSpec]] = {
     "diffusion": DiffusionSpec,
+    "attention": AttentionSpec,
 }
 
 
