@@ -1,14 +1,17 @@
 """One point's row, from its records and its baseline's row."""
 
+import math
 import statistics
 
-from results import check
+from results import check, pictures
 from results.folder import FolderError, SweepFolder
 from results.records import Cell, Point, RankRecord
 from results.state import State
-from results.stats import median_interval, slowest
+from results.stats import NOISE, median_interval, slowest, straggler
 
 Row = dict[str, Cell]
+
+RANDOM_WEIGHTS = "random weights: quality figures are not meaningful"
 
 # Every table has these, in this order, between the columns that say what ran and the workload's own.
 COLUMNS = {
@@ -18,6 +21,8 @@ COLUMNS = {
     "latency_low_s": "float64",
     "latency_high_s": "float64",
     "repeats": "Int64",
+    "noisy": "boolean",
+    "straggler": "Int64",
     "speedup": "float64",
     "efficiency": "float64",
     "peak_memory_bytes": "Int64",
@@ -26,6 +31,8 @@ COLUMNS = {
     "exact": "boolean",
     "checked": "boolean",
     "rel_error": "float64",
+    "psnr_db": "float64",
+    "quality_note": "string",
     "output": "string",
     "device": "string",
     "shared": "boolean",
@@ -49,11 +56,21 @@ def build_row(folder: SweepFolder, point: Point, state: State, baseline: Row | N
         return row
 
     row |= _measurements(state.records) | _proof(folder, point, state.records, baseline)
+    # A pipeline's stages end one after another by design.
+    if not row.get("shared") and point.labels.get("pipefusion") in (None, 1):
+        row["straggler"] = straggler([record.latencies_s for record in state.records])
+    row |= {name: value for name, value in state.records[0].columns.items() if name not in row}
     baseline = row if point.baseline == point.id else baseline
     if baseline and _comparable(row, baseline):
         speedup = float(baseline["latency_s"] or 0) / float(row["latency_s"] or "nan")
         row |= {"speedup": speedup, "efficiency": speedup / point.n_gpus}
-    return row | {name: value for name, value in state.records[0].columns.items() if name not in row}
+    return row | _quality(folder, point, row, baseline)
+
+
+def number(row: Row, column: str) -> float:
+    """A figure for arithmetic: NaN where it does not apply."""
+    cell = row.get(column)
+    return float(cell) if isinstance(cell, int | float) else math.nan
 
 
 def _measurements(records: list[RankRecord]) -> Row:
@@ -61,6 +78,8 @@ def _measurements(records: list[RankRecord]) -> Row:
     low, high = median_interval(repeats)
     row: Row = {"latency_s": statistics.median(repeats), "latency_low_s": low, "latency_high_s": high}
     row["repeats"] = len(repeats)
+    if len(repeats) > 1:
+        row["noisy"] = high - low > NOISE * statistics.median(repeats)
     for name in ("peak_memory_bytes", "sent_bytes", "weight_bytes", "setup_s", "warmup_s"):
         row[name] = max((value for r in records if (value := getattr(r, name)) is not None), default=None)
     return row
@@ -86,6 +105,18 @@ def _proof(folder: SweepFolder, point: Point, records: list[RankRecord], baselin
         return row | {"reason": f"unchecked: {why}"}
     row |= {"checked": result.checked, **result.errors}
     return row | {"status": "wrong", "reason": result.wrong} if result.wrong else row
+
+
+def _quality(folder: SweepFolder, point: Point, row: Row, baseline: Row | None) -> Row:
+    quality: Row = {}
+    if row.get("image") and baseline and baseline["status"] == "ok":
+        ours = pictures.read(folder, row["image"])
+        theirs = ours if baseline is row else pictures.read(folder, baseline.get("image"))
+        if ours and theirs and ours.size == theirs.size:
+            quality["psnr_db"] = pictures.psnr_db(ours, theirs)
+    if point.weights == "random" and (row.get("image") or not point.exact):
+        quality["quality_note"] = RANDOM_WEIGHTS
+    return quality
 
 
 def _comparable(row: Row, baseline: Row) -> bool:

@@ -1,9 +1,12 @@
 """The latency of a point and how sure it is."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
 CONFIDENCE = 0.9
+NOISE = 0.1  # an interval wider than this share of its median is noisy
+LAG = 0.1  # how far a rank must trail the others to be a straggler
 
 
 def slowest(latencies_by_rank: Sequence[Sequence[float]]) -> list[float]:
@@ -21,3 +24,14 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
     while 2 * (wider := tail + math.comb(n, trim + 1)) / 2**n <= 1 - CONFIDENCE:
         trim, tail = trim + 1, wider
     return ordered[trim], ordered[-1 - trim]
+
+
+def straggler(latencies_by_rank: Sequence[Sequence[float]]) -> int | None:
+    """The rank that trails the median of the others by `LAG` in every one of three or more repeats."""
+    if len(latencies_by_rank) < 2 or len(latencies_by_rank[0]) < 3:
+        return None
+    last = max(range(len(latencies_by_rank)), key=lambda rank: statistics.median(latencies_by_rank[rank]))
+    for repeat in zip(*latencies_by_rank, strict=True):
+        if repeat[last] <= (1 + LAG) * statistics.median(repeat[:last] + repeat[last + 1 :]):
+            return None
+    return last

@@ -1,19 +1,26 @@
-"""The table that a person reads at the end of a sweep."""
+"""The table and the verdict that a person reads at the end of a sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from results import units
+from results import columns, verdict
 from results.merge import Merge
-from results.records import Cell
-from results.rows import Row
+from results.records import one_line
+from results.units import label as label
+from results.work import pieces
 
 STYLES = {"ok": "green", "skipped": "dim", "pending": "dim", "running": "cyan", "oom": "yellow"}
-_FIGURES = ("ranks", "latency", "interval", "speedup", "peak memory", "sent", "error")
+
+_WIDTH = 100  # what the table aims for in a log file
+_LABEL_WIDTH = 24
+_NAMED = 3  # points in one line of the verdict
+
+Cells = dict[str, str]
 
 
 def make_console() -> Console:
@@ -24,19 +31,12 @@ def make_console() -> Console:
     return console
 
 
-def label(value: Cell) -> str:
-    """A config value in a cell. Text is quoted where its edges or its characters would not show."""
-    if isinstance(value, str) and (" " in value or not value.isprintable()):
-        return repr(value)
-    return "" if value is None else str(value)
-
-
-def print_table(console: Console, rows: Sequence[dict[str, str]]) -> None:
-    """Columns with nothing in them are left out."""
-    names = [name for name in dict.fromkeys(n for row in rows for n in row) if any(r.get(name) for r in rows)]
+def print_table(console: Console, rows: Sequence[Cells], figures: Sequence[str] = ()) -> None:
+    """Columns with nothing in them are left out. `figures` names more columns to align as numbers."""
+    names, numbers = columns.filled(rows), {*columns.NUMBERS, *figures}
     table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, show_edge=False, pad_edge=False)
     for name in names:
-        table.add_column(Text(name), justify="right" if name in _FIGURES else "left", overflow="fold")
+        table.add_column(Text(name), justify="right" if name in numbers else "left", overflow="fold")
     for row in rows:
         styles = {"status": STYLES.get(row.get("status", ""), "red")}
         table.add_row(*(Text(row.get(name, ""), styles.get(name, "")) for name in names))
@@ -51,27 +51,63 @@ def print_results(console: Console, merge: Merge) -> None:
         for record in state.records:
             if record.report:
                 console.print(f"{point}, rank {record.rank}\n{record.report}\n", soft_wrap=True)
-    rows = [merge.rows[point] for point in merge.points]
-    print_table(console, [_cells(row, merge.folder.plan.swept) for row in rows])
+    rows, swept = [merge.rows[point] for point in merge.points], merge.folder.plan.swept
+    for table in _ever_narrower(columns.table(merge), swept):
+        if _fits(console, table):
+            break
+    print_table(console, table, columns.own_figures(merge))
     notes = [f"{row['point']}: {row['reason']}" for row in rows if row["reason"]]
-    if any(row.get("shared") for row in rows):
-        notes.append("shared: ranks outnumbered the devices, so the row checks the output but has no speedup")
-    console.print("\n".join(["", *notes, f"Results: {merge.folder.results_csv}"]), soft_wrap=True)
+    if notes := notes + verdict.cautions(rows, _NAMED):
+        console.print("\n".join(["", *notes]), soft_wrap=True)
+    print_verdict(console, merge)
+    console.print(f"\nResults: {merge.folder.results_csv}", soft_wrap=True)
 
 
-def _cells(row: Row, swept: Sequence[str]) -> dict[str, str]:
-    low, high = units.seconds(row.get("latency_low_s")), units.seconds(row.get("latency_high_s"))
-    if low.partition(" ")[2] == high.partition(" ")[2]:
-        low = low.partition(" ")[0]
-    error = "reference" if row["baseline"] == row["point"] else units.error(row.get("rel_error"))
-    return {
-        "point": str(row["point"]),
-        **{key: label(row.get(key)) for key in swept},
-        "status": str(row["status"]),
-        "latency": units.seconds(row.get("latency_s")),
-        "interval": f"{low}–{high}" if row.get("repeats") not in (None, 1) else "",
-        "speedup": "shared" if row.get("shared") else units.ratio(row.get("speedup")),
-        "peak memory": units.size(row.get("peak_memory_bytes")),
-        "sent": units.size(row.get("sent_bytes")),
-        "error": error + ("" if row.get("exact") else " (stale)") if row.get("checked") else "",
-    }
+def print_verdict(console: Console, merge: Merge) -> None:
+    swept = merge.folder.plan.swept
+    judged = [(piece, found) for piece in pieces(merge) if (found := verdict.contests(piece))]
+    if len(judged) > 1 and all(len(p.rows) == 1 and found[0].ranks == 1 for p, found in judged):
+        console.print("\nVerdict: each piece of work ran on one rank alone, so there is no layout to choose")
+        return
+    for piece, contests in judged:
+        console.print(f"\nVerdict for {piece.title}", style="bold", soft_wrap=True)
+        width = max(len(contest.title) for contest in contests)
+        for contest in contests:
+            for index, line in enumerate(_contest_lines(contest, swept)):
+                title = "" if index else contest.title
+                console.print(Text.assemble(f"  {title:{width}}  ", line), soft_wrap=True)
+
+
+def _contest_lines(contest: verdict.Contest, swept: Sequence[str]) -> Iterator[Text]:
+    width = max(map(len, verdict.KINDS)) + 2
+    for choice in contest.choices:
+        style = "green" if choice.kind == "exact" else "yellow"
+        yield Text.assemble((choice.kind.ljust(width), style), verdict.describe(choice, swept))
+        for more in filter(None, [verdict.describe_ties(choice, swept, _NAMED), "; ".join(choice.remarks)]):
+            yield Text(" " * width + more, "dim")
+    if contest.absent:
+        yield Text(contest.absent, "dim")
+
+
+def _ever_narrower(table: list[Cells], swept: Sequence[str]) -> Iterator[list[Cells]]:
+    """The table, giving up what is missed least. `results.csv` has it all."""
+    yield table
+    short = {key: key.removeprefix("workload.") for key in swept}
+    short = {key: name if name not in table[0] else key for key, name in short.items()}
+    table = [
+        {
+            short.get(key, key): one_line(text, _LABEL_WIDTH) if key in swept else text
+            for key, text in row.items()
+        }
+        for row in table
+    ]
+    yield table
+    for spare in ("sent", "interval"):
+        table = [row | {spare: ""} for row in table]
+        yield table
+
+
+def _fits(console: Console, table: list[Cells]) -> bool:
+    room, gap = (console.width, 3) if console.is_terminal else (_WIDTH, 2)
+    widths = [max(map(cell_len, [name, *(row[name] for row in table)])) for name in columns.filled(table)]
+    return sum(widths) + gap * (len(widths) - 1) <= room

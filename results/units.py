@@ -1,6 +1,19 @@
 """Figures as people read them. A figure that does not apply is an empty string."""
 
+import math
+
 from results.records import Cell
+
+
+def label(value: Cell) -> str:
+    """A config value in a cell. Text is quoted where its edges or its characters would not show."""
+    if isinstance(value, str) and (" " in value or not value.isprintable()):
+        return repr(value)
+    return "" if value is None else str(value)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def seconds(value: Cell) -> str:
@@ -9,6 +22,12 @@ def seconds(value: Cell) -> str:
     if value >= 1:
         return f"{value:.2f} s"
     return f"{value * 1e3:.1f} ms" if value >= 1e-3 else f"{value * 1e6:.1f} µs"
+
+
+def interval(low: Cell, high: Cell) -> str:
+    start, end = seconds(low), seconds(high)
+    figure, _, unit = start.partition(" ")
+    return f"{figure if end.endswith(f' {unit}') else start}–{end}" if start else ""
 
 
 def size(value: Cell) -> str:
@@ -28,3 +47,20 @@ def error(value: Cell) -> str:
     if not isinstance(value, int | float):
         return ""
     return f"{value:.1e}" if value else "0"
+
+
+def rate(value: Cell) -> str:
+    """Three significant digits, and no exponent for a large figure."""
+    if not isinstance(value, int | float):
+        return ""
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def percent(value: Cell) -> str:
+    return f"{value:.0%}" if isinstance(value, int | float) else ""
+
+
+def decibels(value: Cell) -> str:
+    if not isinstance(value, int | float):
+        return ""
+    return "identical" if value == math.inf else f"{value:.1f} dB"

@@ -1,0 +1,91 @@
+"""The columns that people are shown, in the terminal, the page and Markdown alike."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from results import units
+from results.merge import Merge
+from results.records import Cell
+from results.rows import COLUMNS, Row
+
+
+@dataclass(frozen=True)
+class Figure:
+    column: str
+    heading: str  # in a table
+    title: str  # over a chart
+    show: Callable[[Cell], str]
+
+
+LATENCY = Figure("latency_s", "latency", "Latency", units.seconds)
+MEMORY = Figure("peak_memory_bytes", "peak memory", "Peak memory per rank", units.size)
+SENT = Figure("sent_bytes", "sent", "Bytes sent in a run", units.size)
+COMMUNICATION = Figure("comm_share", "comm", "Communication share", units.percent)
+
+_SAMPLES = Figure("samples_per_s", "samples/s", "Samples per second", units.rate)
+_TFLOPS = Figure("tflops", "TFLOP/s", "TFLOP/s", units.rate)
+# What each workload is judged by, where that is not its latency.
+MAIN = {
+    "audio_train": _SAMPLES,
+    "attention": _TFLOPS,
+    "generate": Figure("tokens_per_s", "tokens/s", "Tokens per second", units.rate),
+}
+
+# Any other workload is a user's own, or their script: its first few figures are shown as they are named.
+_BUILT_IN = ("diffusion", "probe", *MAIN)
+_MOST_OWN = 3
+
+# The column of `results.csv` behind each heading that stands for a number.
+NUMBERS = {
+    **{figure.heading: figure.column for figure in (LATENCY, MEMORY, SENT, COMMUNICATION, *MAIN.values())},
+    "ranks": "n_gpus",
+    "interval": "latency_low_s",
+    "speedup": "speedup",
+    "efficiency": "efficiency",
+    "error": "rel_error",
+    "PSNR": "psnr_db",
+}
+
+
+def own_figures(merge: Merge) -> list[str]:
+    names = [
+        name
+        for point, state in merge.states.items()
+        if state.status == "ok" and merge.rows[point]["workload"] not in _BUILT_IN
+        for name, value in state.records[0].columns.items()
+        if type(value) in (int, float)
+    ]
+    taken = {*COLUMNS, *NUMBERS, "profiled_s", COMMUNICATION.column}
+    return [name for name in dict.fromkeys(names) if name not in taken][:_MOST_OWN]
+
+
+def table(merge: Merge) -> list[dict[str, str]]:
+    """A row a point, by heading. Every row has every heading, so that columns keep their order."""
+    swept, own = merge.folder.plan.swept, own_figures(merge)
+    return [_cells(merge.rows[point], swept, own) for point in merge.points]
+
+
+def _cells(row: Row, swept: Sequence[str], own: Sequence[str]) -> dict[str, str]:
+    reference = row["baseline"] == row["point"]
+    error = "reference" if reference else units.error(row.get("rel_error"))
+    main = MAIN.get(str(row["workload"]))
+    interval = units.interval(row.get("latency_low_s"), row.get("latency_high_s"))
+    return {
+        "point": str(row["point"]),
+        **{key: units.label(row.get(key)) for key in swept},
+        "status": str(row["status"]),
+        "latency": units.seconds(row.get("latency_s")),
+        "interval": interval if row.get("repeats") != 1 else "",
+        "speedup": "shared" if row.get("shared") else units.ratio(row.get("speedup")),
+        **{one.heading: one.show(row.get(one.column)) if one == main else "" for one in MAIN.values()},
+        **{name: units.rate(row.get(name)) for name in own},
+        **{one.heading: one.show(row.get(one.column)) for one in (MEMORY, SENT, COMMUNICATION)},
+        "error": error + ("" if row.get("exact") else " (stale)") if row.get("checked") else "",
+        "PSNR": "" if reference else units.decibels(row.get("psnr_db")),
+    }
+
+
+def filled(rows: Sequence[dict[str, str]]) -> list[str]:
+    """The headings with something under them."""
+    headings = dict.fromkeys(heading for row in rows for heading in row)
+    return [heading for heading in headings if any(row.get(heading) for row in rows)]

@@ -1,0 +1,152 @@
+"""Which layout to use, for each piece of work and number of ranks, and how far to trust that."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from results import units
+from results.records import Cell
+from results.rows import RANDOM_WEIGHTS, Row, number
+from results.stats import LAG, NOISE
+from results.work import Piece, row_name
+
+# A row competes only with others of its kind. Any other kind of row cannot win.
+KINDS = ("exact", "approximate", "unchecked")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The fastest row of one kind."""
+
+    kind: str
+    row: Row
+    ties: list[Row]  # their intervals overlap this row's; the fastest first
+    remarks: list[str]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The rows of one piece of work on one number of ranks and one kind of device."""
+
+    ranks: int
+    device: str | None  # named only if the piece of work ran on several kinds
+    choices: list[Choice]
+    left_out: Counter[str]  # the rows that could not win, by kind
+
+    @property
+    def title(self) -> str:
+        return units.counted(self.ranks, "rank") + (f" on {self.device}" if self.device else "")
+
+    @property
+    def absent(self) -> str:
+        rows = ", ".join(f"{count} {why}" for why, count in self.left_out.items())
+        return rows and f"{'left out' if self.choices else 'no verdict'}: {rows}"
+
+
+def kind(row: Row) -> str:
+    """One of `KINDS`, `shared`, or the status of a row that is not ok."""
+    if row["status"] != "ok":
+        return str(row["status"])
+    if row.get("shared"):
+        return "shared"
+    if not row.get("checked"):
+        return "unchecked"
+    return "exact" if row["exact"] else "approximate"
+
+
+def latency(row: Row) -> float:
+    return number(row, "latency_s")
+
+
+def contests(piece: Piece) -> list[Contest]:
+    if piece.workload == "probe":  # its latency is only how long its checks took
+        return []
+    several = len({row.get("device") for row in piece.rows} - {None}) > 1
+    groups: dict[tuple[int, str], list[Row]] = defaultdict(list)
+    for row in piece.rows:
+        if row["status"] != "skipped":
+            groups[int(number(row, "n_gpus")), str(row.get("device") or "") if several else ""].append(row)
+    baselines = {row["point"]: row for row in piece.rows if row["point"] == row["baseline"]}
+    return [
+        _contest(ranks, device or None, rows, baselines) for (ranks, device), rows in sorted(groups.items())
+    ]
+
+
+def _contest(ranks: int, device: str | None, rows: list[Row], baselines: dict[Cell, Row]) -> Contest:
+    fields = {name: sorted((row for row in rows if kind(row) == name), key=latency) for name in KINDS}
+    exact = fields["exact"][0] if fields["exact"] else None
+    choices = [
+        _choice(name, field, exact, baselines.get(field[0]["baseline"]))
+        for name, field in fields.items()
+        if field
+    ]
+    return Contest(ranks, device, choices, Counter(kind(row) for row in rows if kind(row) not in KINDS))
+
+
+def _choice(name: str, field: list[Row], exact: Row | None, baseline: Row | None) -> Choice:
+    best, *others = field
+    remarks = {
+        "approximate, with an unknown error": name == "unchecked" and not best["exact"],
+        _doubt(best, exact, "exact"): exact is not best,
+        _doubt(best, baseline, "one rank"): baseline is not best and best.get("speedup"),
+        "noisy": best.get("noisy"),
+        f"rank {best.get('straggler')} straggles": best.get("straggler") is not None,
+        "timed once, so the order is unsure": others and best["repeats"] == 1,
+        "random weights": name == "approximate" and best.get("quality_note"),
+    }
+    ties = [row for row in others if not _beats(best, row)]
+    return Choice(name, best, ties, [text for text, holds in remarks.items() if text and holds])
+
+
+def _doubt(row: Row, rival: Row | None, name: str) -> str:
+    if rival is None or _beats(row, rival):
+        return ""
+    return f"slower than {name}" if _beats(rival, row) else f"a tie with {name}"
+
+
+def _beats(row: Row, other: Row) -> bool:
+    return number(row, "latency_high_s") < number(other, "latency_low_s")
+
+
+def describe(choice: Choice, swept: Sequence[str]) -> str:
+    row = choice.row
+    figures = [units.seconds(row["latency_s"]), units.size(row.get("peak_memory_bytes"))]
+    if row["baseline"] != row["point"] and row.get("speedup"):
+        figures.insert(1, f"speedup {units.ratio(row['speedup'])}")
+    return f"{row_name(row, swept)}: {', '.join(filter(None, [*figures, quality(row)]))}"
+
+
+def describe_ties(choice: Choice, swept: Sequence[str], limit: int | None = None) -> str:
+    names = [row_name(row, swept) + (f" ({quality(row)})" if quality(row) else "") for row in choice.ties]
+    return f"a tie with {_listed(names, limit)}" if names else ""
+
+
+def quality(row: Row) -> str:
+    """What an approximate row gives up."""
+    if row.get("exact") or row.get("rel_error") is None:
+        return ""
+    psnr = units.decibels(row.get("psnr_db"))
+    return f"error {units.error(row['rel_error'])}" + (f", PSNR {psnr}" if psnr else "")
+
+
+def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
+    """What a reader of these rows' figures should know. `limit` is the most points that a line names."""
+    sound = [row for row in rows if kind(row) in KINDS]
+    notes = []
+    if any(row.get("shared") for row in rows):
+        notes.append("shared: ranks outnumbered the devices, so the row checks the output but has no speedup")
+    if noisy := [str(row["point"]) for row in sound if row.get("noisy")]:
+        notes.append(f"noisy (an interval wider than {NOISE:.0%} of the latency): {_listed(noisy, limit)}")
+    lagging = [row for row in sound if row.get("straggler") is not None]
+    if names := [f"rank {row['straggler']} of {row['point']}" for row in lagging]:
+        notes.append(
+            f"straggling (over {LAG:.0%} behind the others in every repeat): {_listed(names, limit)}"
+        )
+    if any(row.get("quality_note") for row in rows):
+        notes.append(f"{RANDOM_WEIGHTS} (PSNR, and the error of approximate layouts)")
+    return notes
+
+
+def _listed(names: list[str], limit: int | None) -> str:
+    more = len(names) - len(names[:limit])
+    return ", ".join(names[:limit]) + (f" and {more} more" if more else "")

@@ -1,0 +1,69 @@
+"""Sweep folders with a real plan and made-up records, for what no small machine can run."""
+
+from copy import deepcopy
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from PIL import Image
+from safetensors.numpy import save_file
+
+from results.folder import SweepFolder
+from results.merge import Merge
+from results.records import Ending, RankRecord
+from tests.support import plan
+
+_plan = cache(plan)
+
+
+class MadeUp:
+    """Points are named by their id less its number, and by labels where that is not enough."""
+
+    def __init__(self, path, *overrides, edit=None, weights="trained"):
+        planned = deepcopy(_plan(*overrides))
+        planned = replace(planned, points=[replace(point, weights=weights) for point in planned.points])
+        for point in planned.points if edit else ():
+            edit(point.config)
+        self.folder = SweepFolder.create(path, planned)
+        self.path, self.points = self.folder.path, planned.points
+
+    def point(self, slug, where=None):
+        [point] = [
+            point
+            for point in self.points
+            if slug in (point.id, point.id.partition("-")[2])
+            and (where or {}).items() <= point.labels.items()
+        ]
+        return point
+
+    def finish(self, slug, seconds, where=None, *, spread=0.01, error=0.0, picture=None, lag=None, **fields):
+        """Five repeats within `spread` of `seconds`. `lag` multiplies the times of some ranks."""
+        point = self.point(slug, where)
+        directory = self.folder.point_dir(point.id)
+        directory.mkdir()
+        if picture is not None:
+            Image.fromarray(np.asarray(picture, np.uint8)).save(directory / "image.png")
+            fields["columns"] = fields.get("columns", {}) | {"image": f"points/{point.id}/image.png"}
+        for rank in range(point.n_gpus):
+            times = seconds * (lag or {}).get(rank, 1) * np.linspace(1 - spread, 1 + spread, 5)
+            record = {
+                "status": "ok",
+                "device": "Card",
+                "latencies_s": times.tolist(),
+                "peak_memory_bytes": 10**9,
+                "sent_bytes": 10**6 * (point.n_gpus - 1),
+                "environment": {"torch": "2.11.0"},
+            }
+            self.folder.write_record(point.id, RankRecord(rank, "node0", 0.0, **record | fields))
+        tensors = {name: np.full(4, 1 if n else 1 + error, "f4") for n, name in enumerate(point.tolerances)}
+        save_file(tensors, self.folder.output(point.id))
+        return point.id
+
+    def fail(self, slug, status, reason, where=None, log=""):
+        point = self.point(slug, where)
+        self.folder.write_ending(point.id, Ending(status, reason))
+        self.folder.log(point.id, point.n_gpus - 1).write_text(log)
+        return point.id
+
+    def merge(self):
+        return Merge(SweepFolder(self.path))
