@@ -1,0 +1,54 @@
+"""Each layout's picture beside its baseline's, and where the two differ."""
+
+import base64
+import io
+from dataclasses import dataclass
+
+from PIL import Image
+
+from results import pictures
+from results.merge import Merge
+from results.records import Cell
+from results.rows import Row
+from results.work import Piece
+
+GAIN = 8  # one for all differences, so that a brighter one is a larger one
+_SIDE = 384  # pixels
+
+
+@dataclass(frozen=True)
+class Card:
+    row: Row
+    picture: str
+    baseline: str | None = None  # the id of the point that it is set beside
+    difference: str | None = None
+
+
+def cards(merge: Merge, piece: Piece) -> list[Card]:
+    found: list[Card] = []
+    baselines: dict[Cell, Image.Image] = {}
+    # A baseline comes before the points that need it.
+    for row in piece.rows:
+        if not (ours := pictures.read(merge.folder, row.get("image"))):
+            continue
+        theirs = baselines.get(row["baseline"])
+        if row["baseline"] == row["point"]:
+            baselines[row["point"]] = ours
+        if theirs and theirs.size == ours.size:
+            difference = pictures.difference(ours, theirs).point(lambda level: min(255, GAIN * level))
+            found.append(Card(row, _inline(ours), str(row["baseline"]), _inline(difference)))
+        else:
+            found.append(Card(row, _inline(ours)))
+    return found
+
+
+def data_uri(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _inline(picture: Image.Image) -> str:
+    """Small enough that a page of sixty can be mailed. Figures and differences come from the full PNG."""
+    small, content = picture.copy(), io.BytesIO()
+    small.thumbnail((_SIDE, _SIDE))
+    small.save(content, "JPEG", quality=90, subsampling=0)
+    return data_uri(content.getvalue(), "jpeg")

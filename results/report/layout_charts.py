@@ -1,0 +1,217 @@
+"""Charts of one piece of work under its layouts."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import cycle, pairwise
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from results import columns, units
+from results.merge import Merge
+from results.report.drawing import (
+    GREY,
+    HALF,
+    INK,
+    MARKERS,
+    PALETTE,
+    WIDE,
+    Chart,
+    clipped,
+    doubling_x,
+    finish,
+    show_as,
+)
+from results.rows import RANDOM_WEIGHTS, Row, number
+from results.verdict import KINDS, kind, latency
+from results.work import Piece, row_name
+
+_KIND_COLOURS = {
+    "exact": "#4a97c9",
+    "approximate": "#eeb84a",
+    "unchecked": "#b99ad0",
+    "shared": "#c5cbd2",
+    "wrong": "#e0745a",
+}
+_STRATEGIES = ("ulysses", "pipefusion", "ring", "patch", "tensor", "cfg", "data", "fsdp")
+_COLOURS = dict(zip(_STRATEGIES, PALETTE, strict=False)) | {"hybrid": INK}
+_MOST_BARS = 120
+
+
+def layout_charts(merge: Merge, piece: Piece) -> list[Chart]:
+    measured = [row for row in piece.rows if kind(row) in _KIND_COLOURS]
+    if len(measured) < 2 or piece.workload == "probe":
+        return []
+    sound = [row for row in measured if kind(row) in KINDS]
+    charts = _scaling(sound), _error(measured), _bars(merge, measured)
+    return [chart for chart in charts if chart]
+
+
+def _strategy(row: Row) -> str:
+    return str(row["parallel"]) if row["parallel"] in _COLOURS else "hybrid"
+
+
+def _ranks(row: Row) -> int:
+    return int(number(row, "n_gpus"))
+
+
+def _scaling(rows: list[Row]) -> Chart | None:
+    """Where one rank cannot do the work, the fewest ranks that can stand in for it."""
+    if not rows:
+        return None
+    start = min(rows, key=lambda row: (_ranks(row), not row["exact"], latency(row)))
+    rows = [row for row in rows if row.get("device") == start.get("device") and latency(row) > 0]
+    counts = sorted({_ranks(row) for row in rows})
+    if len(counts) < 2:
+        return None
+    lines: dict[tuple[str, str], dict[int, Row]] = defaultdict(dict)
+    for row in sorted(rows, key=latency):
+        if _ranks(row) > 1:
+            marks = ["" if row["exact"] else "approximate", "" if row.get("checked") else "unchecked"]
+            lines[_strategy(row), ", ".join(filter(None, marks))].setdefault(_ranks(row), row)
+
+    figure = Figure(HALF)
+    axes = figure.subplots()
+    axes.plot(counts, [count / counts[0] for count in counts], color=GREY, linestyle=":", label="ideal")
+    for (strategy, doubts), best in lines.items():
+        line = sorted([*best.values(), *([start] if counts[0] == 1 else [])], key=_ranks)
+        middle, top, bottom = (
+            [latency(start) / number(row, column) for row in line]
+            for column in ("latency_s", "latency_low_s", "latency_high_s")
+        )
+        x, colour = [_ranks(row) for row in line], _COLOURS[strategy]
+        label = f"{strategy}\n({doubts})" if doubts else strategy
+        axes.plot(x, middle, "o--" if doubts else "o-", color=colour, label=label)
+        axes.vlines(x, bottom, top, color=colour, linewidth=1)
+    doubling_x(axes, counts)
+    axes.set_yscale("log", base=2)
+    low, high = axes.get_ylim()
+    axes.yaxis.set_major_locator(LogLocator(2, (1, 1.25, 1.5) if high / low < 5 else (1,)))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}×"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.set(title="Scaling", xlabel="ranks", ylabel=f"speedup over {units.counted(counts[0], 'rank')}")
+    figure.legend(loc="outside right center")
+    caption = (
+        f"The fastest layout of each strategy on {start.get('device')}. Shared and wrong rows are left out."
+    )
+    return finish(figure, "scaling", caption)
+
+
+def _error(rows: list[Row]) -> Chart | None:
+    stale = [row for row in rows if row["status"] == "ok" and not row["exact"]]
+    stale = [row for row in stale if 0 < number(row, "rel_error") < math.inf]
+    # The times of shared rows are drawn only where there are no others to be mistaken for.
+    stale = [row for row in stale if not row.get("shared")] or stale
+    if not stale:
+        return None
+    shared = bool(stale[0].get("shared"))
+    counts = sorted({_ranks(row) for row in stale})
+    markers = dict(zip(counts, cycle(MARKERS), strict=False))
+
+    figure = Figure(HALF)
+    axes = figure.subplots()
+    for row in stale:
+        colour = _COLOURS["patch" if number(row, "patch") > 1 else "pipefusion"]
+        axes.plot(latency(row), number(row, "rel_error"), markers[_ranks(row)], color=colour, alpha=0.8)
+    used = [axis for axis in ("patch", "pipefusion") if any(number(row, axis) > 1 for row in stale)]
+    keys = [Patch(color=_COLOURS[axis], label=axis) for axis in used] + [
+        Line2D([], [], linestyle="", marker=markers[n], color=GREY, label=units.counted(n, "rank"))
+        for n in counts
+    ]
+    exact = [latency(row) for row in rows if kind(row) == "exact" and _ranks(row) <= counts[-1]]
+    if exact and not shared:
+        keys.append(axes.axvline(min(exact), color=INK, linestyle=":", label="fastest exact"))
+    for row in _frontier(stale):
+        spot, name = (latency(row), number(row, "rel_error")), str(row["point"]).partition("-")[0]
+        axes.annotate(name, spot, xytext=(4, 4), textcoords="offset points", fontsize=8)
+
+    errors = [number(row, "rel_error") for row in stale]
+    if max(errors) > 10 * min(errors):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(errors) < 300 * min(errors) else (1,)))
+    else:
+        axes.set_ylim(0, 1.1 * max(errors))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.margins(x=0.1)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    show_as(axes.xaxis, units.seconds)
+    title = "Error against latency" + (", on random weights" if stale[0].get("quality_note") else "")
+    axes.set(
+        title=title, xlabel="latency" + (" on shared devices" if shared else ""), ylabel="relative error"
+    )
+    figure.legend(handles=keys, loc="outside right center")
+    caption = "Approximate layouts. No other beats a numbered point in both speed and error."
+    return finish(figure, "error", caption + (f" ({RANDOM_WEIGHTS})" if stale[0].get("quality_note") else ""))
+
+
+def _frontier(rows: list[Row]) -> list[Row]:
+    """Rows that no other beats in both speed and error, less those whose labels would collide."""
+    front: list[Row] = []
+    for row in sorted(rows, key=latency):
+        if not front or number(row, "rel_error") < 0.8 * number(front[-1], "rel_error"):
+            front.append(row)
+    return front
+
+
+def _bars(merge: Merge, measured: list[Row]) -> Chart:
+    rows = sorted(sorted(measured, key=latency)[:_MOST_BARS], key=_ranks)
+    panels = [
+        panel
+        for panel in (columns.LATENCY, columns.MEMORY, columns.SENT, columns.COMMUNICATION)
+        if panel == columns.LATENCY or any(row.get(panel.column) for row in rows)
+    ]
+    # A blank line sets each number of ranks apart.
+    places = [0.0]
+    for before, row in pairwise(rows):
+        places.append(places[-1] + (1 if _ranks(before) == _ranks(row) else 1.6))
+
+    figure = Figure((WIDE, 1.15 + 0.2 * places[-1] + (0.5 if len(rows) < 10 else 0)))
+    grid = figure.subplots(1, len(panels), squeeze=False)[0]
+    for axes, panel in zip(grid, panels, strict=True):
+        _panel(axes, merge, rows, places, panel)
+    grid[0].set_yticks(places, [clipped(row_name(row, merge.folder.plan.swept)) for row in rows])
+    counts = {_ranks(row): place for row, place in reversed(list(zip(rows, places, strict=True)))}
+    side = grid[-1].secondary_yaxis("right")
+    side.set_ticks(list(counts.values()), [units.counted(count, "rank") for count in counts], weight="bold")
+    side.tick_params(length=0)
+    side.spines["right"].set_visible(False)
+    kinds = {kind(row) for row in rows}
+    keys = [Patch(color=colour, label=name) for name, colour in _KIND_COLOURS.items() if name in kinds]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+    caption = (
+        "Bars show the largest figure over ranks. Whiskers are latency intervals; ticks, each rank's memory."
+    )
+    cut = f" These are the {len(rows)} fastest of {len(measured)} rows." if len(rows) < len(measured) else ""
+    return finish(figure, "layouts", caption + cut)
+
+
+def _panel(axes: Axes, merge: Merge, rows: list[Row], places: Sequence[float], panel: columns.Figure) -> None:
+    values = [number(row, panel.column) for row in rows]
+    axes.barh(places, values, 0.75, color=[_KIND_COLOURS[kind(row)] for row in rows])
+    ends = values
+    if panel == columns.LATENCY:
+        ends = [number(row, "latency_high_s") for row in rows]
+        axes.hlines(places, [number(row, "latency_low_s") for row in rows], ends, color=INK, linewidth=1.2)
+    if panel == columns.MEMORY:
+        ticks = [
+            (record.peak_memory_bytes, place)
+            for row, place in zip(rows, places, strict=True)
+            for record in merge.states[str(row["point"])].records
+            if record.peak_memory_bytes
+        ]
+        axes.plot(*zip(*ticks, strict=True), "|", color=INK, markersize=6)
+    right = (1.1 + 0.07 * len(axes.figure.axes)) * max((end for end in ends if end > 0), default=1)
+    for row, end, place in zip(rows, ends, places, strict=True):
+        if not math.isnan(end):
+            text = panel.show(row[panel.column])
+            axes.text(end + right / 60, place, text, va="center", fontsize=8, in_layout=False)
+    axes.set(title=panel.title, xlim=(0, right), ylim=(places[-1] + 0.7, -0.7), yticks=[])
+    axes.grid(False, axis="y")
+    axes.tick_params(axis="y", length=0)
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=(1, 2, 5)))
+    show_as(axes.xaxis, panel.show)

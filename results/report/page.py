@@ -1,0 +1,157 @@
+"""Gathers what the report says, and writes its files."""
+
+import json
+import os
+import re
+import shlex
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+
+from results import units, verdict
+from results.environment import environment
+from results.folder import atomically
+from results.merge import Merge
+from results.records import Point
+from results.report import drawing, gallery, table
+from results.report.drawing import Chart
+from results.report.layout_charts import layout_charts
+from results.report.sweep_charts import sweep_charts
+from results.rows import Row
+from results.stats import CONFIDENCE
+from results.work import Piece, assignments, pieces, row_name
+
+_MOST_CHARTED = 24  # pieces of work; each takes about a second to draw
+_MOST_LOGS = 8  # of one point
+_LOG_BYTES = 6000
+_CHART_FILE = re.compile(r"\d+-[a-z]+\.png")
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    charts: list[Chart]
+    cards: list[gallery.Card] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Log:
+    path: str
+    tail: str
+    blamed: bool
+
+
+def write_report(merge: Merge) -> list[Path]:
+    """Writes the page, the Markdown and the charts into the sweep folder, and returns their paths."""
+    work, root = pieces(merge), merge.folder.path
+    with drawing.styled():
+        sections = _sections(merge, work)
+    charts = {
+        f"{number}-{chart.name}.png": chart
+        for number, section in enumerate(sections, 1)
+        for chart in section.charts
+    }
+    rows = [merge.rows[point] for point in merge.points]
+    facts = {
+        "name": root.name,
+        "plan": merge.folder.plan,
+        "command": shlex.join(["shardsweep", *merge.folder.plan.command]),
+        "statuses": Counter(row["status"] for row in rows),
+        "verdicts": [(piece, contests) for piece in work if (contests := verdict.contests(piece))],
+        "cautions": verdict.cautions(rows, limit=6),
+        "sections": sections,
+        "uncharted": _MOST_CHARTED if sum(map(_has_rivals, work)) > _MOST_CHARTED else None,
+        "table": table.points_table(merge),
+        "printed": [(p, r) for p, state in merge.states.items() for r in state.records if r.report],
+        "faults": [
+            (row, _logs(merge, row)) for row in rows if row["status"] not in ("ok", "skipped", "pending")
+        ],
+        "skipped": [row for row in rows if row["status"] == "skipped"],
+        "environment": environment(merge),
+        "first": (first := merge.folder.plan.points[0]),
+        "config": json.dumps(first.config, indent=2, ensure_ascii=False),
+        "place": {point: index for index, point in enumerate(merge.points)},
+        "overrides": {point.id: _overrides(point) for point in merge.points.values()},
+    }
+    files = {
+        root / f"report.{kind}": _templates()
+        .get_template(f"report.{kind}.jinja")
+        .render(facts)
+        .encode(errors="replace")
+        for kind in ("html", "md")
+    }
+    files |= {root / "charts" / name: chart.png for name, chart in charts.items()}
+    for path, content in files.items():
+        with atomically(path) as scratch:
+            scratch.write_bytes(content)
+    for path in root.glob("charts/*.png"):
+        if _CHART_FILE.fullmatch(path.name) and path not in files:  # from an earlier report
+            path.unlink()
+    return list(files)
+
+
+def _sections(merge: Merge, work: list[Piece]) -> list[Section]:
+    families = defaultdict(list)
+    for piece in work:
+        families[piece.name].append(piece)
+    sections = [
+        Section(f"{name}: across the sweep", sweep_charts(family, merge.folder.plan.swept))
+        for name, family in families.items()
+    ]
+    charted = list(filter(_has_rivals, work))[:_MOST_CHARTED]
+    for piece in work:
+        charts = layout_charts(merge, piece) if piece in charted else []
+        sections.append(Section(piece.title, charts, gallery.cards(merge, piece)))
+    return [section for section in sections if section.charts or section.cards]
+
+
+def _has_rivals(piece: Piece) -> bool:
+    return sum(row["status"] in ("ok", "wrong") for row in piece.rows) > 1
+
+
+def _overrides(point: Point) -> str:
+    """What to type to run the point's layout again."""
+    layout = point.config["parallel"]
+    knobs = ("num_patches", "warmup_steps")  # for these, 1 is not the same as unset
+    return assignments(
+        {f"parallel.{key}": value for key, value in layout.items() if value != 1 or key in knobs}
+    )
+
+
+def _logs(merge: Merge, row: Row) -> list[Log]:
+    """The end of each log that has anything in it; first, that of the rank which the reason names."""
+    point, named = merge.points[str(row["point"])], re.search(r"\brank (\d+)", str(row["reason"]))
+    blamed = int(named[1]) if named else None
+    logs = []
+    for rank in sorted(range(point.n_gpus), key=lambda rank: rank != blamed):
+        path = merge.folder.log(point.id, rank)
+        if tail := _tail(path):
+            logs.append(Log(path.relative_to(merge.folder.path).as_posix(), tail, rank == blamed))
+    return logs[:_MOST_LOGS]
+
+
+def _tail(path: Path) -> str:
+    try:
+        with path.open("rb") as log:
+            start = log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
+            text = log.read().decode(errors="replace")
+    except OSError:
+        return ""
+    return ("…" if start else "") + re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text).rstrip()
+
+
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=jinja2.select_autoescape(["html.jinja"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.globals |= {"units": units, "verdict": verdict, "row_name": row_name}
+    templates.globals |= {"CONFIDENCE": CONFIDENCE, "GAIN": gallery.GAIN}
+    templates.filters |= {"data_uri": gallery.data_uri, "markdown": table.markdown, "plain": table.escape}
+    return templates

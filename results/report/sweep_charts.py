@@ -1,0 +1,108 @@
+"""Charts across pieces of work: a workload's own figure against what was swept."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import cycle
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from results import columns, units
+from results.report.drawing import HALF, MARKERS, PALETTE, WIDE, Chart, clipped, doubling_x, finish, show_as
+from results.rows import Row, number
+from results.verdict import KINDS, kind, latency
+from results.work import Piece, assignments, settings
+
+# Of several swept numbers, the first of these goes along the x axis.
+_SIZES = ("seq", "max_tokens", "height", "batch", "steps")
+_MOST_BARS = 60
+
+Best = list[tuple[Row, Row]]  # the swept keys of a row, and the row
+
+
+def sweep_charts(family: Sequence[Piece], swept: Sequence[str]) -> list[Chart]:
+    """`family` is the pieces of one workload and model."""
+    best = [(piece.keys | settings(row, swept), row) for piece in family for row in _fastest(piece, swept)]
+    if len(family) < 2 or len(best) < 2 or family[0].workload == "probe":
+        return []
+    main = columns.MAIN.get(family[0].workload, columns.LATENCY)
+    panels = [panel for panel in (main, columns.MEMORY) if any(row.get(panel.column) for _, row in best)]
+    if not panels:
+        return []
+    key = _x_key(best)
+    lines = _lines(best, key) if key else {}
+    caption = (
+        "The fastest layout for each piece of work and number of ranks. Shared and wrong rows are left out."
+    )
+    if key and len(lines) <= 2 * len(PALETTE) and len(lines) < len(best):
+        figure = Figure((WIDE, HALF[1]))
+        grid = figure.subplots(1, len(panels), squeeze=False)[0]
+        for axes, panel in zip(grid, panels, strict=True):
+            _draw_lines(axes, lines, key, panel)
+        if any(lines):
+            figure.legend(*grid[0].get_legend_handles_labels(), loc="outside right center")
+    else:
+        caption += f" These are the first {_MOST_BARS} of {len(best)}." if len(best) > _MOST_BARS else ""
+        best = best[:_MOST_BARS]
+        figure = Figure((WIDE, 1 + 0.26 * len(best)))
+        grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+        for axes, panel in zip(grid, panels, strict=True):
+            _draw_bars(axes, best, panel)
+    return [finish(figure, "sweep", caption)]
+
+
+def _fastest(piece: Piece, swept: Sequence[str]) -> list[Row]:
+    found: dict[object, Row] = {}
+    for row in sorted((row for row in piece.rows if kind(row) in KINDS), key=latency):
+        found.setdefault((row["n_gpus"], kind(row), *settings(row, swept).values()), row)
+    return sorted(
+        found.values(), key=lambda row: (number(row, "n_gpus"), KINDS.index(kind(row)), row["point"])
+    )
+
+
+def _x_key(best: Best) -> str | None:
+    keys = [key for key in best[0][0] if all(type(own.get(key)) in (int, float) for own, _ in best)]
+    return next((key for size in _SIZES for key in keys if size in key), keys[0] if keys else None)
+
+
+def _name(best: Best, keys: Row, row: Row) -> str:
+    """Says only what sets this row apart."""
+    ranks = units.counted(int(number(row, "n_gpus")), "rank")
+    parts = [
+        assignments({key.removeprefix("workload."): value for key, value in keys.items()}),
+        ranks if len({other["n_gpus"] for _, other in best}) > 1 else "",
+        kind(row) if kind(row) != "exact" else "",
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _lines(best: Best, key: str) -> dict[str, list[tuple[float, Row]]]:
+    lines = defaultdict(list)
+    for keys, row in sorted(best, key=lambda pair: number(pair[0], key)):
+        others = {name: value for name, value in keys.items() if name != key}
+        lines[_name(best, others, row)].append((number(keys, key), row))
+    return lines
+
+
+def _draw_lines(
+    axes: Axes, lines: dict[str, list[tuple[float, Row]]], key: str, panel: columns.Figure
+) -> None:
+    for (name, line), colour, marker in zip(lines.items(), cycle(PALETTE), cycle(MARKERS), strict=False):
+        x, y = [value for value, _ in line], [number(row, panel.column) for _, row in line]
+        style = "-" if kind(line[0][1]) == "exact" else "--"
+        axes.plot(x, y, marker + style, color=colour, label=clipped(name))
+    along = {value for line in lines.values() for value, _ in line}
+    if min(along) > 0 and max(along) >= 4 * min(along) and len(along) <= 12:
+        doubling_x(axes, along)
+    axes.set(title=panel.title, xlabel=key, ylim=(0, 1.05 * axes.get_ylim()[1]))
+    show_as(axes.yaxis, panel.show)
+
+
+def _draw_bars(axes: Axes, best: Best, panel: columns.Figure) -> None:
+    bars = axes.barh(range(len(best)), [number(row, panel.column) for _, row in best], 0.7, color="#4a97c9")
+    axes.bar_label(bars, [panel.show(row.get(panel.column)) for _, row in best], padding=3, fontsize=8)
+    axes.set_yticks(range(len(best)), [clipped(_name(best, keys, row)) for keys, row in best])
+    axes.set(title=panel.title, ylim=(len(best) - 0.4, -0.6))
+    axes.margins(x=0.15)
+    axes.grid(False, axis="y")
+    show_as(axes.xaxis, panel.show)

@@ -1,0 +1,81 @@
+"""The table of all points, for the page and as Markdown."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from results import columns, units
+from results.merge import Merge
+from results.rows import RANDOM_WEIGHTS, Row, number
+
+DAGGER = "†"
+
+
+@dataclass(frozen=True)
+class Entry:
+    text: str
+    order: float | None = None  # what it sorts by, if not by its text
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: list[str]
+    rows: list[dict[str, Entry]]
+
+    @property
+    def footnote(self) -> str:
+        marked = any(entry.text.endswith(DAGGER) for row in self.rows for entry in row.values())
+        return f"{DAGGER} {RANDOM_WEIGHTS}" if marked else ""
+
+    def numeric(self, heading: str) -> bool:
+        return any(row[heading].order is not None for row in self.rows)
+
+
+def points_table(merge: Merge) -> Table:
+    rows = [merge.rows[point] for point in merge.points]
+    shown = [_widened(row, cells) for row, cells in zip(rows, columns.table(merge), strict=True)]
+    headings = columns.filled(shown)
+    return Table(
+        headings,
+        [
+            {name: _entry(cells.get(name, ""), row, columns.NUMBERS.get(name, name)) for name in headings}
+            for row, cells in zip(rows, shown, strict=True)
+        ],
+    )
+
+
+def _widened(row: Row, narrow: dict[str, str]) -> dict[str, str]:
+    """The terminal's cells, and those that it has no room for."""
+    cells = {"point": "", "ranks": str(row["n_gpus"])}
+    for heading, text in narrow.items():
+        cells[heading] = text
+        if heading == "speedup":
+            cells["efficiency"] = units.percent(row.get("efficiency"))
+    if row.get("quality_note"):
+        doubtful = ["PSNR"] if row["exact"] else ["PSNR", "error"]
+        cells |= {heading: f"{cells[heading]}{DAGGER}" for heading in doubtful if cells[heading]}
+    notes = {
+        "unchecked": row["status"] == "ok" and not row.get("checked"),
+        "noisy": row.get("noisy") and not row.get("shared"),
+        f"rank {row.get('straggler')} straggles": row.get("straggler") is not None,
+    }
+    return cells | {"notes": ", ".join(note for note, holds in notes.items() if holds)}
+
+
+def _entry(text: str, row: Row, column: str) -> Entry:
+    value = number(row, column)
+    return Entry(text, None if math.isnan(value) or not text or isinstance(row[column], bool) else value)
+
+
+def markdown(table: Table) -> str:
+    lines = [
+        [escape(heading) for heading in table.headings],
+        ["--:" if table.numeric(heading) else "---" for heading in table.headings],
+        *([escape(entry.text) for entry in row.values()] for row in table.rows),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def escape(text: str) -> str:
+    """Text that Markdown leaves as it is. An underscore within a word means nothing to it."""
+    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.splitlines()))
