@@ -47,6 +47,12 @@ NUMBERS = {
 }
 
 
+def main_figure(row: Row) -> str:
+    """With its unit. Empty where the main figure is the latency."""
+    main = MAIN.get(str(row["workload"]))
+    return f"{main.show(row[main.column])} {main.heading}" if main and row.get(main.column) else ""
+
+
 def own_figures(merge: Merge) -> list[str]:
     names = [
         name

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from results import units
+from results.columns import main_figure
 from results.records import Cell
 from results.rows import RANDOM_WEIGHTS, Row, number
 from results.stats import LAG, NOISE
@@ -73,18 +74,19 @@ def contests(piece: Piece) -> list[Contest]:
 
 
 def _contest(ranks: int, device: str | None, rows: list[Row], baselines: dict[Cell, Row]) -> Contest:
-    fields = {name: sorted((row for row in rows if kind(row) == name), key=latency) for name in KINDS}
-    exact = fields["exact"][0] if fields["exact"] else None
+    fields: dict[tuple[int, bool], list[Row]] = defaultdict(list)
+    for row in sorted((row for row in rows if kind(row) in KINDS), key=latency):
+        fields[KINDS.index(kind(row)), not row["exact"]].append(row)
+    exact = next((field[0] for field in fields.values() if kind(field[0]) == "exact"), None)
     choices = [
-        _choice(name, field, exact, baselines.get(field[0]["baseline"]))
-        for name, field in fields.items()
-        if field
+        _choice(field, exact, baselines.get(field[0]["baseline"])) for _, field in sorted(fields.items())
     ]
     return Contest(ranks, device, choices, Counter(kind(row) for row in rows if kind(row) not in KINDS))
 
 
-def _choice(name: str, field: list[Row], exact: Row | None, baseline: Row | None) -> Choice:
+def _choice(field: list[Row], exact: Row | None, baseline: Row | None) -> Choice:
     best, *others = field
+    name = kind(best)
     remarks = {
         "approximate, with an unknown error": name == "unchecked" and not best["exact"],
         _doubt(best, exact, "exact"): exact is not best,
@@ -110,9 +112,9 @@ def _beats(row: Row, other: Row) -> bool:
 
 def describe(choice: Choice, swept: Sequence[str]) -> str:
     row = choice.row
-    figures = [units.seconds(row["latency_s"]), units.size(row.get("peak_memory_bytes"))]
-    if row["baseline"] != row["point"] and row.get("speedup"):
-        figures.insert(1, f"speedup {units.ratio(row['speedup'])}")
+    speedup = units.ratio(row.get("speedup")) if row["baseline"] != row["point"] else ""
+    memory = units.size(row["peak_memory_bytes"])
+    figures = [units.seconds(row["latency_s"]), speedup and f"speedup {speedup}", main_figure(row), memory]
     return f"{row_name(row, swept)}: {', '.join(filter(None, [*figures, quality(row)]))}"
 
 

@@ -40,13 +40,14 @@ _KIND_COLOURS = {
 _STRATEGIES = ("ulysses", "pipefusion", "ring", "patch", "tensor", "cfg", "data", "fsdp")
 _COLOURS = dict(zip(_STRATEGIES, PALETTE, strict=False)) | {"hybrid": INK}
 _MOST_BARS = 120
+_MOST_NAMED = 12
 
 
 def layout_charts(merge: Merge, piece: Piece) -> list[Chart]:
     measured = [row for row in piece.rows if kind(row) in _KIND_COLOURS]
     if len(measured) < 2 or piece.workload == "probe":
         return []
-    sound = [row for row in measured if kind(row) in KINDS]
+    sound = [row for row in measured if kind(row) in KINDS and row["latency_low_s"]]
     charts = _scaling(sound), _error(measured), _bars(merge, measured)
     return [chart for chart in charts if chart]
 
@@ -64,7 +65,7 @@ def _scaling(rows: list[Row]) -> Chart | None:
     if not rows:
         return None
     start = min(rows, key=lambda row: (_ranks(row), not row["exact"], latency(row)))
-    rows = [row for row in rows if row.get("device") == start.get("device") and latency(row) > 0]
+    rows = [row for row in rows if row.get("device") == start.get("device")]
     counts = sorted({_ranks(row) for row in rows})
     if len(counts) < 2:
         return None
@@ -125,7 +126,8 @@ def _error(rows: list[Row]) -> Chart | None:
     exact = [latency(row) for row in rows if kind(row) == "exact" and _ranks(row) <= counts[-1]]
     if exact and not shared:
         keys.append(axes.axvline(min(exact), color=INK, linestyle=":", label="fastest exact"))
-    for row in _frontier(stale):
+    few = len(stale) <= _MOST_NAMED
+    for row in stale if few else _frontier(stale):
         spot, name = (latency(row), number(row, "rel_error")), str(row["point"]).partition("-")[0]
         axes.annotate(name, spot, xytext=(4, 4), textcoords="offset points", fontsize=8)
 
@@ -145,8 +147,10 @@ def _error(rows: list[Row]) -> Chart | None:
         title=title, xlabel="latency" + (" on shared devices" if shared else ""), ylabel="relative error"
     )
     figure.legend(handles=keys, loc="outside right center")
-    caption = "Approximate layouts. No other beats a numbered point in both speed and error."
-    return finish(figure, "error", caption + (f" ({RANDOM_WEIGHTS})" if stale[0].get("quality_note") else ""))
+    caption = "Approximate layouts, by point number."
+    caption += "" if few else " Those named are beaten by no other in both speed and error."
+    caption += f" {RANDOM_WEIGHTS.capitalize()}." if stale[0].get("quality_note") else ""
+    return finish(figure, "error", caption)
 
 
 def _frontier(rows: list[Row]) -> list[Row]:
@@ -160,11 +164,8 @@ def _frontier(rows: list[Row]) -> list[Row]:
 
 def _bars(merge: Merge, measured: list[Row]) -> Chart:
     rows = sorted(sorted(measured, key=latency)[:_MOST_BARS], key=_ranks)
-    panels = [
-        panel
-        for panel in (columns.LATENCY, columns.MEMORY, columns.SENT, columns.COMMUNICATION)
-        if panel == columns.LATENCY or any(row.get(panel.column) for row in rows)
-    ]
+    others = columns.MAIN.get(str(rows[0]["workload"])), columns.MEMORY, columns.SENT, columns.COMMUNICATION
+    panels = [columns.LATENCY, *(p for p in others if p and any(row.get(p.column) for row in rows))]
     # A blank line sets each number of ranks apart.
     places = [0.0]
     for before, row in pairwise(rows):

@@ -11,6 +11,7 @@ from pathlib import Path
 import jinja2
 
 from results import units, verdict
+from results.columns import main_figure
 from results.environment import environment
 from results.folder import atomically
 from results.merge import Merge
@@ -25,6 +26,7 @@ from results.work import Piece, assignments, pieces, row_name
 
 _MOST_CHARTED = 24  # pieces of work; each takes about a second to draw
 _MOST_LOGS = 8  # of one point
+_MOST_ROWS = 200  # of a workload's own table
 _LOG_BYTES = 6000
 _CHART_FILE = re.compile(r"\d+-[a-z]+\.png")
 
@@ -65,6 +67,7 @@ def write_report(merge: Merge) -> list[Path]:
         "uncharted": _MOST_CHARTED if sum(map(_has_rivals, work)) > _MOST_CHARTED else None,
         "table": table.points_table(merge),
         "printed": [(p, r) for p, state in merge.states.items() for r in state.records if r.report],
+        "tables": merge.workload_tables(),
         "faults": [
             (row, _logs(merge, row)) for row in rows if row["status"] not in ("ok", "skipped", "pending")
         ],
@@ -76,11 +79,8 @@ def write_report(merge: Merge) -> list[Path]:
         "overrides": {point.id: _overrides(point) for point in merge.points.values()},
     }
     files = {
-        root / f"report.{kind}": _templates()
-        .get_template(f"report.{kind}.jinja")
-        .render(facts)
-        .encode(errors="replace")
-        for kind in ("html", "md")
+        root / name: _templates().get_template(f"{name}.jinja").render(facts).encode(errors="replace")
+        for name in ("report.html", "report.md")
     }
     files |= {root / "charts" / name: chart.png for name, chart in charts.items()}
     for path, content in files.items():
@@ -151,7 +151,13 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals |= {"units": units, "verdict": verdict, "row_name": row_name}
-    templates.globals |= {"CONFIDENCE": CONFIDENCE, "GAIN": gallery.GAIN}
-    templates.filters |= {"data_uri": gallery.data_uri, "markdown": table.markdown, "plain": table.escape}
+    templates.globals |= {
+        "units": units,
+        "verdict": verdict,
+        "row_name": row_name,
+        "main_figure": main_figure,
+    }
+    templates.globals |= {"CONFIDENCE": CONFIDENCE, "GAIN": gallery.GAIN, "MOST_ROWS": _MOST_ROWS}
+    templates.filters |= {"data_uri": gallery.data_uri, "shown": table.shown}
+    templates.filters |= {"markdown": table.markdown, "plain": table.escape}
     return templates

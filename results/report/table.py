@@ -3,6 +3,9 @@
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
 
 from results import columns, units
 from results.merge import Merge
@@ -65,6 +68,13 @@ def _widened(row: Row, narrow: dict[str, str]) -> dict[str, str]:
 def _entry(text: str, row: Row, column: str) -> Entry:
     value = number(row, column)
     return Entry(text, None if math.isnan(value) or not text or isinstance(row[column], bool) else value)
+
+
+def shown(cell: Any) -> str:
+    """A cell of a workload's own table."""
+    if pd.isna(cell):
+        return ""
+    return f"{cell:.4g}" if isinstance(cell, float) else str(cell)
 
 
 def markdown(table: Table) -> str:

@@ -48,7 +48,7 @@ def sweep(tmp_path_factory):
     made.finish("ulysses4", 0.01, ours, shared=True)
     made.finish("patch3-w1", 0.01, ours, finite=False)
     made.fail("patch4-w1", "failed", ERROR, ours, log="early\n" * 9999 + LOG)
-    made.finish("single", 2.0, {"workload.prompt": "plain"})
+    made.finish("single", 2.0, {"workload.prompt": "plain"}, tables={"texts": [{"text": "<i>said</i>"}]})
     (made.path / "charts").mkdir()
     for name in ("9-scaling.png", "mine.png"):
         (made.path / "charts" / name).touch()
@@ -85,7 +85,7 @@ def test_the_page_needs_no_other_file_and_its_links_lead_somewhere(page):
 
 
 def test_users_text_stays_text(sweep, page):
-    assert PROMPT in page.text and ERROR in page.text
+    assert PROMPT in page.text and ERROR in page.text and "<i>said</i>" in page.text
     assert len(page.tags["script"]) == 1 and {"src": "x"} not in page.tags["img"]
     markdown = (sweep.path / "report.md").read_text(encoding="utf-8")
     assert r"\<script\>" in markdown and "<script>" not in markdown

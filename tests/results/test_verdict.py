@@ -74,10 +74,13 @@ def test_a_winner_says_when_it_is_not_worth_having(sweep, seconds, remarks):
 
 
 def test_without_a_baseline_rows_compete_but_are_not_called_exact(tmp_path):
-    sweep = MadeUp(tmp_path / "sweep", "parallel=ulysses,ring", "degree=2", "baseline=false")
+    sweep = MadeUp(tmp_path / "sweep", "parallel=ulysses,ring,patch", "degree=2", "baseline=false")
     sweep.finish("ulysses2", 0.7)
-    ring = sweep.finish("ring2", 0.6)
-    assert winners(contest(sweep, 2)) == {"unchecked": ring}
+    ring, patch = sweep.finish("ring2", 0.6), sweep.finish("patch2-w1", 0.5)
+    assert [(choice.kind, choice.row["point"], choice.remarks) for choice in contest(sweep, 2).choices] == [
+        ("unchecked", ring, []),
+        ("unchecked", patch, ["approximate, with an unknown error"]),
+    ]
 
 
 def test_each_piece_of_work_has_its_own_verdict(tmp_path):
@@ -99,6 +102,15 @@ def test_settings_of_the_environment_compete(tmp_path):
 
     assert winners(contest(sweep, 2)) == {"exact": last}
     assert f"{last} env.NCCL_ALGO=Tree: 600.0 ms" in printed(sweep)
+
+
+def test_attention_backends_compete_and_show_their_main_figure(tmp_path):
+    sweep = MadeUp(tmp_path / "sweep", "workload=attention", "workload.backend=math,flex")
+    sweep.finish("00-single", 0.4, columns={"tflops": 150.0})
+    sweep.finish("01-single", 0.1, columns={"tflops": 600.0})
+    table, verdicts = printed(sweep).split("Verdict")
+    assert "TFLOP/s" in table and " 150 " in table
+    assert "01-single workload.backend=flex: 100.0 ms, 600 TFLOP/s" in verdicts and "math" not in verdicts
 
 
 def test_kinds_of_device_do_not_compete(sweep):
