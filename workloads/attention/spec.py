@@ -71,3 +71,9 @@ class AttentionSpec(WorkloadSpec):
         )
         tensors = ("output", *(GRADIENTS if workload["mode"] == "bwd" else ()))
         return Work(limits, dict.fromkeys(tensors, workload["tolerance"]))
+
+    @classmethod
+    def modules(cls, config: Config) -> list[str]:
+        return super().modules(config) + (
+            ["torch._dynamo"] if config["workload"]["backend"] == "flex" else []
+        )
