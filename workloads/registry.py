@@ -1,11 +1,13 @@
 """The built-in workloads, by the name that `workload=` takes."""
 
 from workloads.attention.spec import AttentionSpec
+from workloads.audio_train.spec import AudioTrainSpec
 from workloads.diffusion.spec import DiffusionSpec
 from workloads.spec import WorkloadSpec
 
 SPECS: dict[str, type[WorkloadSpec]] = {
     "diffusion": DiffusionSpec,
+    "audio_train": AudioTrainSpec,
     "attention": AttentionSpec,
 }
 

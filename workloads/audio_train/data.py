@@ -1,0 +1,50 @@
+"""Synthetic batches for rectified flow."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workloads.audio_train.model import POOLED_WIDTH, TEXT_TOKENS, TEXT_WIDTH
+from workloads.spec import Config
+
+_NOISE_WINDOWS = 4096
+
+
+class Batch(NamedTuple):
+    data: Tensor
+    noise: Tensor
+    t: Tensor
+    text: Tensor
+    pooled: Tensor
+
+
+class Batches:
+    """The samples in `own` of a global batch that is the same for every layout, and every kind of device.
+
+    That takes CPU generators, which are too slow to run at each step. So the data are drawn once, and a
+    step's noise is a window, at a random place, of a longer row.
+    """
+
+    def __init__(self, keys: Config, seed: int, own: range, device: torch.device) -> None:
+        self.size, self.own, self.device = keys["batch_size"], own, device
+        self.generator = torch.Generator().manual_seed(seed)
+        seeds = torch.randint(2**32, (self.size,), generator=self.generator)[own.start : own.stop]
+        generators = [torch.Generator().manual_seed(int(one)) for one in seeds]
+
+        def draw(*shape: int) -> Tensor:
+            samples = torch.empty(len(own), *shape, device=device)
+            for sample, generator in zip(samples, generators, strict=True):
+                sample.copy_(torch.randn(shape, generator=generator))
+            return samples
+
+        shape = 1, keys["y_res"], keys["x_res"]
+        self.data, self.noise = draw(*shape), draw(math.prod(shape) + _NOISE_WINDOWS)
+        self.text, self.pooled = draw(TEXT_TOKENS, TEXT_WIDTH), draw(POOLED_WIDTH)
+
+    def __next__(self) -> Batch:
+        t = torch.randn(self.size, generator=self.generator).sigmoid()[self.own.start : self.own.stop]
+        start = int(torch.randint(_NOISE_WINDOWS, (), generator=self.generator))
+        noise = self.noise.narrow(1, start, self.data[0].numel()).view_as(self.data)
+        return Batch(self.data, noise, t.to(self.device), self.text, self.pooled)

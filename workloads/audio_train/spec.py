@@ -1,0 +1,87 @@
+"""The audio training workload's keys."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from parallel.rules import Limits
+from workloads.spec import (
+    MANY_PASSES,
+    ONE_PASS,
+    BadInput,
+    Config,
+    Work,
+    WorkloadSpec,
+    compile_on_gpu,
+    fill,
+    require_at_least,
+    require_one_of,
+)
+
+SIZES = {
+    "full": {"width": 768, "depth": 12, "heads": 12, "patch_size": 16, "batch_size": 128},
+    "mini": {"width": 64, "depth": 2, "heads": 8, "patch_size": 32, "batch_size": 8},
+}
+
+
+@dataclass
+class AudioTrainSpec(WorkloadSpec):
+    name: str = "audio_train"
+    target: str = "workloads.audio_train.workload.AudioTrain"
+    size: str = "full"  # it fills in the next five
+    width: int | None = None
+    depth: int | None = None
+    heads: int | None = None
+    patch_size: int | None = None
+    batch_size: int | None = None  # over all ranks
+    y_res: int = 256
+    x_res: int = 384
+    learning_rate: float = 2e-4
+    tf32: bool | None = None  # null: on, except under dtype=float32
+    total_steps: int = 90_000
+
+    DEFAULTS: ClassVar[Config] = {"warmup_runs": 10, "repeats": 40}  # a run is one step
+
+    @classmethod
+    def describe(cls, config: Config) -> Work:
+        workload = config["workload"]
+        require_one_of("workload.size", workload["size"], SIZES)
+        fill(workload, **SIZES[workload["size"]])
+        counts = (*SIZES["full"], "y_res", "x_res", "total_steps")
+        require_at_least(config, 1, *(f"workload.{key}" for key in counts))
+        require_at_least(config, 0, "workload.learning_rate")
+        for key, unit in (("y_res", "patch_size"), ("x_res", "patch_size"), ("width", "heads")):
+            if workload[key] % workload[unit]:
+                raise BadInput(
+                    f"workload.{key}={workload[key]} is not a multiple of workload.{unit}={workload[unit]}"
+                )
+
+        full = workload["size"] == "full"
+        fill(config, **cls.DEFAULTS, dtype="bfloat16" if full else "float32")
+        fill(workload, tf32=config["dtype"] != "float32")
+        compile_on_gpu(config, worthwhile=full)
+        config["model"] = config["cuda_graph"] = None
+
+        dtype = config["dtype"]
+        rounding = "float16" if dtype == "float32" and workload["tf32"] else dtype  # both keep 10 bits
+        rows, columns = token_grid(workload)
+        return Work(
+            Limits(
+                axes=("data", "fsdp", "ulysses"),
+                heads=workload["heads"],
+                rows=rows,
+                columns=columns,
+                batch=workload["batch_size"],
+            ),
+            {"output": ONE_PASS[rounding], "loss": ONE_PASS[rounding], "losses": MANY_PASSES[rounding]},
+            model="audio_dit" if full else "audio_dit_mini",
+            weights="random",
+            skipped="training in float16 needs loss scaling; use bfloat16" if dtype == "float16" else None,
+        )
+
+    @classmethod
+    def modules(cls, config: Config) -> list[str]:
+        return [*super().modules(config), "torch._dynamo"]  # every optimizer imports it
+
+
+def token_grid(workload: Config) -> tuple[int, int]:
+    return workload["y_res"] // workload["patch_size"], workload["x_res"] // workload["patch_size"]
