@@ -3,12 +3,14 @@
 from workloads.attention.spec import AttentionSpec
 from workloads.audio_train.spec import AudioTrainSpec
 from workloads.diffusion.spec import DiffusionSpec
+from workloads.generate.spec import GenerateSpec
 from workloads.spec import WorkloadSpec
 
 SPECS: dict[str, type[WorkloadSpec]] = {
     "diffusion": DiffusionSpec,
     "audio_train": AudioTrainSpec,
     "attention": AttentionSpec,
+    "generate": GenerateSpec,
 }
 
 

@@ -1,0 +1,52 @@
+"""One rank's generation loop. Its state lives in fixed tensors, and no step waits for the device."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from parallel.comm import Traffic
+from workloads.generate.model import GPT2
+from workloads.generate.sampling import Sampler
+from workloads.tuning import Graphed, compiled
+
+
+class Decoder:
+    """Continues `prompt` by one token for each of `uniforms`, which is [batch, new token]."""
+
+    def __init__(self, model: GPT2, prompt: list[int], uniforms: Tensor, sampler: Sampler) -> None:
+        self.model, self.uniforms, self.sampler, self.start = model, uniforms, sampler, len(prompt)
+        (batch, new), device = uniforms.shape, uniforms.device
+        self.tokens = torch.tensor(prompt + [0] * new, device=device).repeat(batch, 1)
+        self.new_tokens = self.tokens[:, self.start :]
+        self.caches = model.new_caches(batch, self.start + new - 1)  # the last token is never read
+        self._prompt_positions = torch.arange(self.start, device=device)
+        self._position = torch.zeros(1, dtype=torch.long, device=device)
+
+        self._blocks: Sequence[Callable[..., Tensor]] = list(model.h)
+        self._prefill: Callable[[], Tensor] = lambda: self._advance(self._prompt_positions, list(model.h))
+        self._decode: Callable[[], Tensor] = lambda: self._advance(self._position, self._blocks)
+        self.graphs: list[Graphed[Tensor]] = []
+
+    def compile(self) -> None:
+        """The decode step only: the prompt is read once, and would double the time to compile."""
+        self._blocks = [compiled(block.forward) for block in self.model.h]
+
+    def graph(self, traffic: Traffic) -> None:
+        self.graphs = [Graphed(self._prefill, traffic), Graphed(self._decode, traffic)]
+        self._prefill, self._decode = self.graphs
+
+    def step(self, index: int) -> Tensor:
+        """Writes new token `index`, and returns the logits that it was drawn from, until the next step."""
+        if index == 0:
+            return self._prefill()
+        # Set from outside, so that a step may run twice, as it does when it is captured.
+        self._position.fill_(self.start + index - 1)
+        return self._decode()
+
+    def _advance(self, positions: Tensor, blocks: Sequence[Callable[..., Tensor]]) -> Tensor:
+        logits = self.model(self.tokens.index_select(1, positions), positions, self.caches, blocks)
+        following = positions[-1:] + 1
+        drawn = self.sampler(logits, self.uniforms.index_select(1, following - self.start))
+        self.tokens.index_copy_(1, following, drawn)
+        return logits

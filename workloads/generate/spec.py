@@ -1,0 +1,67 @@
+"""The text generation workload's keys."""
+
+from dataclasses import dataclass
+
+from parallel.rules import Limits
+from workloads.generate import checkpoint
+from workloads.spec import (
+    ONE_PASS,
+    BadInput,
+    Config,
+    Work,
+    WorkloadSpec,
+    compile_on_gpu,
+    fill,
+    require_at_least,
+)
+
+
+@dataclass
+class GenerateSpec(WorkloadSpec):
+    name: str = "generate"
+    target: str = "workloads.generate.workload.Generate"
+    checkpoint: str = "openai-community/gpt2"
+    revision: str | None = None  # the hub commit that `checkpoint` resolved to
+    prompt: str = "The quickest way to find out is"
+    max_tokens: int = 100
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int = 50  # 0 keeps every token
+    top_p: float = 0.9
+    batch_size: int = 1
+
+    @classmethod
+    def describe(cls, config: Config) -> Work:
+        workload = config["workload"]
+        require_at_least(config, 1, "workload.max_tokens", "workload.batch_size")
+        require_at_least(config, 0, "workload.temperature", "workload.top_k")
+        if not 0 < workload["top_p"] <= 1:
+            raise BadInput(f"workload.top_p={workload['top_p']} is out of range: it must be in (0, 1]")
+        fill(config, **cls.DEFAULTS | {"compile": None})
+        compile_on_gpu(config)
+        config["model"] = None
+
+        source = checkpoint.resolve(workload["checkpoint"], workload["revision"])
+        workload["checkpoint"], workload["revision"] = source
+        net = checkpoint.read_config(checkpoint.folder(*source))
+        prompt = len(checkpoint.prompt_ids(checkpoint.folder(*source), workload["prompt"]))
+        too_long = (
+            f"the prompt's {prompt} tokens and workload.max_tokens={workload['max_tokens']} "
+            f"pass the model's context of {net['n_positions']}"
+        )
+        return Work(
+            Limits(
+                axes=("tensor", "data"),
+                heads=net["n_head"],
+                mlp_width=net["n_inner"],
+                batch=workload["batch_size"],
+            ),
+            # Rounding can tip one draw, and from there the token ids have nothing in common.
+            {"logits": ONE_PASS[config["dtype"]]},
+            model="gpt2",
+            weights=workload["checkpoint"],
+            skipped=too_long if prompt + workload["max_tokens"] > net["n_positions"] else None,
+        )
+
+    @classmethod
+    def fetch(cls, config: Config) -> None:
+        checkpoint.fetch(config["workload"]["checkpoint"], config["workload"]["revision"])
