@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -88,14 +87,15 @@ class Group:
         """Every rank's `x`, where rank i's is `sizes[i]` long in `dim`."""
         if self.size == 1:
             return Transfer(self.traffic, None, [x])
-        if short := max(sizes) - x.shape[dim]:  # gloo gathers equal sizes only
-            x = torch.cat([x, x.new_zeros(*x.shape[:dim], short, *x.shape[dim + 1 :])], dim)
-        x = x.contiguous()
-        out = x.new_empty(self.size, *x.shape)
+        # gloo gathers equal sizes only, so shorter parts travel with padding that nobody reads.
+        out = x.new_empty(self.size, *x.shape[:dim], max(sizes), *x.shape[dim + 1 :])
+        parts = [out[rank].narrow(dim, 0, size) for rank, size in enumerate(sizes)]
+        parts[self.rank].copy_(x)  # in place, so a gather left in flight holds no second copy
+        own = out[self.rank].view(-1)
         return self._start(
-            (self.size - 1) * x.nbytes,
-            [part.narrow(dim, 0, size) for part, size in zip(out, sizes, strict=True)],
-            lambda: _all_gather(out.view(-1), x.view(-1), self.process_group, overlap),
+            (self.size - 1) * own.nbytes,
+            parts,
+            lambda: _all_gather(out.view(-1), own, self.process_group, overlap),
         )
 
     def all_reduce(self, x: Tensor) -> Tensor:

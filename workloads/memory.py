@@ -4,6 +4,7 @@ import ctypes
 import gc
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -11,11 +12,18 @@ import torch
 
 def release() -> None:
     """Give back whatever nothing refers to, so that an earlier point does not count against this one."""
+    _set_imports_aside()
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     with suppress(AttributeError):  # glibc only
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@cache
+def _set_imports_aside() -> None:
+    """What is alive before the first point stays so. Not walking it saves 0.2 s of every collection."""
+    gc.freeze()
 
 
 def reset_peak(device: torch.device) -> None:
