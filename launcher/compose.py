@@ -5,6 +5,7 @@ import difflib
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -68,11 +69,27 @@ class Composer:
         config = copy.deepcopy(self._composed[choices])
         for line in lines:
             if line not in choices:
-                try:
-                    ConfigLoaderImpl._apply_overrides_to_config([parse(line)], config)
-                except (HydraException, OmegaConfBaseException) as error:
-                    raise BadInput(self._explain(parse(line), config, error)) from None
+                self._apply(parse(line), config)
         return config
+
+    def _apply(self, override: Override, config: DictConfig) -> None:
+        key = override.key_or_group
+        parent = OmegaConf.select(config, key.rpartition(".")[0], throw_on_resolution_failure=False)
+        # Hydra lets `+` and `~` change a typed schema, where a mistyped key would then pass in silence.
+        if isinstance(parent, DictConfig) and is_dataclass(OmegaConf.get_type(parent)):
+            if key.rpartition(".")[2] not in parent.keys():  # noqa: SIM118 (`in` would resolve the value)
+                raise BadInput(self._unknown_key(key, config))
+            if override.is_delete():
+                raise BadInput(
+                    f"{override.input_line}: {key} cannot be removed; leave it out for its default"
+                )
+        try:
+            ConfigLoaderImpl._apply_overrides_to_config([override], config)
+        except (HydraException, OmegaConfBaseException, ValueError, TypeError) as error:
+            if isinstance(error.__cause__, ConfigAttributeError | ConfigKeyError):
+                can_add = isinstance(parent, DictConfig)
+                raise BadInput(self._unknown_key(key, config) + f" (+{key} adds it)" * can_add) from None
+            raise BadInput(f"{override.input_line}: {_cause(error)}") from None
 
     def _chooses_group(self, override: Override) -> bool:
         return override.key_or_group in self.groups and not isinstance(override.value(), dict)
@@ -92,20 +109,13 @@ class Composer:
             del config["hydra"]
         return config
 
-    def _explain(self, override: Override, config: DictConfig, error: Exception) -> str:
-        key, cause = override.key_or_group, error.__cause__ or error.__context__
-        if isinstance(cause, ConfigAttributeError | ConfigKeyError):
-            keys = [*flatten(OmegaConf.to_container(config)), *self.groups, "experiment"]
-            parent = key.rpartition(".")[0]
-            siblings = [known for known in keys if known.rpartition(".")[0] == parent]
-            elsewhere = [known for known in keys if known.endswith(f".{key}")]
-            if elsewhere:
-                return (
-                    f"{key} is not a key; did you mean {min(elsewhere, key=lambda k: 'workload' not in k)}?"
-                )
-            hint = _suggest(key, sorted(set(siblings or keys)))
-            return f"{key} is not a key; {hint}" + (f" (+{key} adds it)" if parent.count(".") else "")
-        return f"{override.input_line}: {_cause(error)}"
+    def _unknown_key(self, key: str, config: DictConfig) -> str:
+        keys = sorted({*flatten(OmegaConf.to_container(config)), *self.groups, "experiment"})
+        if nested := [known for known in keys if known.endswith(f".{key}")]:
+            return f"{key} is not a key; did you mean {nested[-1]}?"  # `workload.` sorts last
+        siblings = [known for known in keys if known.rpartition(".")[0] == key.rpartition(".")[0]]
+        close_by = siblings or difflib.get_close_matches(key, keys, 3) or sorted(self.groups)
+        return f"{key} is not a key; {_suggest(key, close_by)}"
 
 
 def resolve(config: DictConfig) -> Config:

@@ -59,7 +59,8 @@ def read(name: str, directories: list[Path]) -> list[list[str]]:
     common, grids = data.get("common") or {}, data.get("grids")
     if not (isinstance(grids, list) and grids and all(isinstance(one, dict) for one in [common, *grids])):
         raise BadInput(f"{path}: {_SHAPE}")
-    return [[_override(path, key, value) for key, value in (_flat(common) | _flat(g)).items()] for g in grids]
+    joined = [_flat(path, common) | _flat(path, grid) for grid in grids]
+    return [[_override(path, key, value) for key, value in grid.items()] for grid in joined]
 
 
 def _parse(path: Path) -> Any:
@@ -77,11 +78,16 @@ def _parse(path: Path) -> Any:
         raise BadInput(f"{path} cannot be read: {error}") from None
 
 
-def _flat(mapping: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+def _flat(path: Path, mapping: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     """`workload: {steps: 4}` means `workload.steps: 4`."""
     flat: dict[str, Any] = {}
     for key, value in mapping.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        leaves = (
+            _flat(path, value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        )
+        if twice := flat.keys() & leaves.keys():
+            raise BadInput(f"{path}: {min(twice)} is given twice")
+        flat |= leaves
     return flat
 
 
