@@ -1,0 +1,101 @@
+"""What a user sees for good input and bad."""
+
+import pandas as pd
+import pytest
+import yaml
+
+from launcher.cli import main
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("argv", "said"),
+    [
+        (["degree=0"], ["degree=0", "1 or more"]),
+        (["degree=two"], ["degree=two", "Integer"]),
+        (["degree=100000"], ["100000 ranks"]),
+        (["paralel=ring"], ["paralel is not a key", "did you mean parallel?"]),
+        (["workload.hieght=64"], ["did you mean workload.height?"]),
+        (["steps=3"], ["did you mean workload.steps?"]),
+        (["+paralel=ring"], ["paralel is not a key"]),
+        (["+workload.step=3"], ["did you mean workload.steps?"]),
+        (["~seed"], ["seed"]),
+        (["parallel=Ulysses"], ["did you mean parallel=ulysses?"]),
+        (["parallel=all"], ["n_gpus"]),
+        (["parallel.warmup_steps=0"], ["parallel.warmup_steps=0"]),
+        (["parallel.sync_mode=async"], ["parallel.sync_mode=async", "full_sync"]),
+        (["hydra/launcher=submitit_slurm"], ["hydra/launcher", "launcher=slurm"]),
+        (["degree=1,2"], ["degree=1,2", "add -m"]),
+        (["-m", "degree=range(4,1)"], ["has no values"]),
+        (["-m", "degree=interval(1,4)"], ["list them"]),
+        (["-m", "out=a,b"], ["out", "one value"]),
+        (["dtype=fp16"], ["dtype=fp16", "float16"]),
+        (["workload.height=100"], ["workload.height=100", "96 or 112"]),
+        (["workload.prompt=a cat, sitting"], ["add -m", "\"workload.prompt='a cat, sitting'\""]),
+        (["workload.prompt=a cat's hat"], ["workload.prompt", "quote"]),
+        (["workload.prompt=a [red] cat"], ["workload.prompt", "quote"]),
+        (["workload.prompt=a", "cat"], ["'cat' is not KEY=VALUE"]),
+        (["workload.prompt='costs ${price}'"], ["workload.prompt", "interpolation"]),
+        (["model.checkpoint=./nowhere"], ["./nowhere"]),
+        (["experiment=xdit"], ["experiment=xdit", "xdit_pixart"]),
+        (["--config-dir", "nowhere"], ["nowhere is not a folder"]),
+        (["--multi"], ["--multi"]),
+        (["n_gpus=2", "parallel.ulysses=2", "parallel.cfg=2"], ["no point can run", "2 × 2 = 4"]),
+        (["-m", "seed=range(1000)", "workload.steps=range(1,1001)"], ["1,000,000", "10,000", "max_points="]),
+        (["-m", "seed=range(1000000000000)"], ["max_points="]),
+    ],
+    ids=lambda value: " ".join(value),
+)
+def test_bad_input_gets_one_line_and_leaves_nothing_behind(argv, said, capsys, tmp_path):
+    assert main([*argv, "dry_run=true"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    for part in said:
+        assert part in line
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_dry_run_prints_the_plan_and_writes_pending_rows(capsys, tmp_path):
+    assert main(["-m", "degree=2,3", "dry_run=true"]) == 0
+    (csv,) = tmp_path.glob("sweeps/*/results.csv")
+    assert list(pd.read_csv(csv)["status"]) == ["pending", "pending", "skipped"]
+    out = capsys.readouterr().out
+    for part in ("3 points", "baseline (added)", "3 does not divide 8", str(csv)):
+        assert part in out
+    assert "\x1b" not in out
+
+
+def test_a_prompt_split_at_its_comma_is_shown_with_how_to_quote_it(capsys):
+    assert main(["-m", "workload.prompt=a cat, sitting", "dry_run=true"]) == 0
+    plan, note = capsys.readouterr().out.split("note: workload.prompt")
+    assert "'a cat'" in plan
+    assert "sitting" in plan
+    assert "\"workload.prompt='a cat, sitting'\"" in note
+
+
+def test_the_quoting_that_is_advised_works(capsys):
+    assert main(["-m", "workload.prompt='a cat\\'s [hat], é'", "--cfg", "job"]) == 0
+    assert yaml.safe_load(capsys.readouterr().out)["workload"]["prompt"] == "a cat's [hat], é"
+
+
+@pytest.mark.parametrize("first", ["sweep", "other files"])
+def test_out_never_overwrites(first, capsys, tmp_path):
+    if first == "sweep":
+        assert main(["dry_run=true", "out=taken"]) == 0
+    else:
+        (tmp_path / "taken").mkdir()
+        (tmp_path / "taken/results.csv").write_text("mine")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert main(["degree=2", "out=taken"]) == 2
+    assert "out=taken" in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+def test_help_lists_the_choices_and_keys(capsys):
+    assert main(["--help"]) == 0
+    out = capsys.readouterr().out
+    for part in ("--config-dir", "pipefusion", "xdit_pixart_mini", "warmup_runs"):
+        assert part in out
