@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from parallel.comm import Transfer
+from parallel.kernel import Kernel
 from workloads.base import Workload
 from workloads.diffusion.workload import Diffusion
 
@@ -36,18 +37,14 @@ class Inspected(Diffusion):
         super().__init__(config, rank)
         attention, kernel = self.denoiser.attention, self.denoiser.attention.kernel
         self.in_flight, self.left_behind, self.firsts = [], [], []
-        outer = self
+        in_flight = self.in_flight
 
-        class Spy:
-            def __call__(self, *qkv):
-                outer.in_flight.append(len(rank.mesh.traffic.in_flight))
-                return kernel(*qkv)
+        class Spy(Kernel):
+            def _run(self, *args):
+                in_flight.append(len(rank.mesh.traffic.in_flight))
+                return super()._run(*args)
 
-            def with_lse(self, *qkv):
-                outer.in_flight.append(len(rank.mesh.traffic.in_flight))
-                return kernel.with_lse(*qkv)
-
-        attention.kernel = Spy()
+        attention.kernel = Spy(kernel.backend)
 
     def run(self):
         self.result = {}

@@ -1,0 +1,77 @@
+"""PixArt through diffusers' own pipeline, in one process. It uses nothing of `parallel`."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from diffusers import PixArtAlphaPipeline
+
+from workloads.diffusion.text import stand_in_words
+from workloads.diffusion.weights import build, random_weight
+
+
+def randomise(net):
+    cpu = torch.device("cpu")
+    net.load_state_dict({name: random_weight(name, p.shape, cpu) for name, p in net.named_parameters()})
+    return net.eval()
+
+
+def call(pipeline, config, **text):
+    workload = config["workload"]
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline(
+        **text,
+        height=workload["height"],
+        width=workload["width"],
+        num_inference_steps=workload["steps"],
+        guidance_scale=workload["guidance"],
+        num_images_per_prompt=workload["batch_size"],
+        generator=torch.Generator().manual_seed(config["seed"]),
+        use_resolution_binning=False,
+        output_type="latent",
+    ).images
+
+
+def simulate(config):
+    """The final latent of a point on random weights, with the staleness that its layout should have."""
+    net = randomise(build(config["model"]["transformer"]))
+    layout = config["parallel"]
+    if layout["warmup_steps"]:
+        for block in net.transformer_blocks:
+            block.attn1.set_processor(StaleAttention(layout, config["workload"]["height"] // 16))
+    pipeline = PixArtAlphaPipeline(None, None, None, net, build(config["model"]["scheduler"]))
+    words, mask = stand_in_words(config["workload"]["prompt"], 120, net.config.caption_channels)
+    return call(
+        pipeline,
+        config,
+        negative_prompt=None,
+        prompt_embeds=words[1:],
+        prompt_attention_mask=mask[1:],
+        negative_prompt_embeds=words[:1],
+        negative_prompt_attention_mask=mask[:1],
+    )
+
+
+class StaleAttention:
+    """Bands meet only in self-attention, so one pass over the whole image can play every rank and patch."""
+
+    def __init__(self, layout, rows):
+        self.layout, self.step, self.old = layout, 0, None
+        bands = np.array_split(range(rows), layout["num_patches"] or layout["patch"])
+        self.band_of_row = torch.tensor([number for number, band in enumerate(bands) for _ in band])
+
+    def __call__(self, attn, hidden_states, **_):
+        q, k, v = (
+            layer(hidden_states).unflatten(-1, (attn.heads, -1)).transpose(1, 2)
+            for layer in (attn.to_q, attn.to_k, attn.to_v)
+        )
+        band = self.band_of_row.repeat_interleave(q.shape[2] // len(self.band_of_row))
+        warm = self.step < self.layout["warmup_steps"]
+        fresh, out = torch.stack([k, v]), torch.empty_like(q)
+        for own in band.unique():
+            is_fresh = band <= own if self.layout["pipefusion"] > 1 else band == own
+            seen = fresh if warm else torch.where(is_fresh[:, None], fresh, self.old)
+            out[:, :, band == own] = F.scaled_dot_product_attention(q[:, :, band == own], *seen)
+        if warm or self.layout["sync_mode"] != "no_sync":
+            self.old = fresh
+        self.step += 1
+        return attn.to_out[0](out.transpose(1, 2).flatten(2))
