@@ -5,4 +5,5 @@ defaults:
   - model: pixart_mini
   - parallel: ulysses
   - launcher: local
+  - site: null
   - _self_

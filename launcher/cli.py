@@ -25,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         return runner.main(*argv[1:])
 
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # SIGINT too: a shell starts its background jobs with that ignored.
+    previous = {s: signal.signal(s, signal.default_int_handler) for s in (signal.SIGINT, signal.SIGTERM)}
     try:
         if argv and argv[0] in verbs.NAMES:
             return verbs.run(argv[0], argv[1:])
@@ -39,8 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except OSError as error:  # a full disk, most often
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _sweep(argv: Sequence[str]) -> int:

@@ -3,12 +3,14 @@
 import time
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from types import TracebackType
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from launcher.control import Cancelled
 from launcher.jobs import Job
 from results import units
 from results.folder import SweepFolder
@@ -42,18 +44,25 @@ class Follower:
         if self.console.is_terminal:
             self._bar.stop()
         self.merge = Merge(self.folder)
-        self.merge.write()
+        self.folder.insist(self.merge.write)
 
     def watch(self, points: Iterable[str]) -> None:
         """These run in turn, so only the first that is unfinished needs looking at."""
         self._queues.append(deque(points))
 
     def poll(self) -> None:
+        if self.folder.cancel_request.exists():
+            raise Cancelled
         for queue in self._queues:
             while queue and self._refresh(queue[0]):
                 queue.popleft()
         if self._unwritten and time.monotonic() >= self._next_write:
             self._write()
+
+    @property
+    def done(self) -> bool:
+        """Whether every point that is watched has finished."""
+        return not any(self._queues)
 
     def status(self, point: Point) -> str:
         return self.merge.states[point.id].status
@@ -94,6 +103,7 @@ class Follower:
 
     def _write(self) -> None:
         start = time.monotonic()
-        self.merge.write()
+        with suppress(OSError):  # a full disk is for the jobs, and the last write, to report
+            self.merge.write()
         self._unwritten = False
         self._next_write = start + (time.monotonic() - start) / _WRITE_SHARE

@@ -1,37 +1,72 @@
-"""The process that owns the ranks. It imports torch once, and forks every rank of its jobs from that."""
+"""The process that owns a node's ranks. It imports torch once, and forks every rank of its jobs from that."""
 
-import json
 import multiprocessing
 import multiprocessing.forkserver
 import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
+from launcher import processes
 from results.folder import SweepFolder
-from results.records import Point
+from results.records import JobRecord, Point
+from results.state import read_state
 from workloads.registry import spec_for
 
+DISK_FULL = os.EX_IOERR  # its exit status
 
-def command(folder: SweepFolder) -> list[str]:
+
+def command(folder: SweepFolder, job: JobRecord, python: str | None = None) -> list[str]:
     """`-P` keeps users' modules from shadowing ours. PYTHONSAFEPATH would also break their scripts."""
-    return [sys.executable, "-P", str(Path(__file__).with_name("__main__.py")), "_run", str(folder.path)]
+    main = Path(__file__).with_name("__main__.py")
+    return [python or sys.executable, "-P", str(main), "_run", str(folder.path), job.name]
 
 
-def main(path: str) -> int:
-    """Reads its jobs, as lists of point ids, from one line of standard input; ends when that closes."""
+def main(path: str, name: str) -> int:
+    """Exits with 0 only if every point of the job ran, and none failed."""
     folder = SweepFolder(path)
+    job = next(job for job in folder.jobs() if job.name == name)
     by_id = {point.id: point for point in folder.plan.points}
-    jobs = [[by_id[point] for point in job] for job in json.loads(sys.stdin.readline())]
-    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    tasks = [[by_id[point] for point in task] for task in job.tasks]
+    if job.kind == "batch":
+        tasks = [tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]]
+    else:
+        threading.Thread(target=_end_with_launcher, daemon=True).start()
+    processes.adopt_orphans()
+    with suppress(OSError):  # the folder may have moved to another machine
+        os.chdir(folder.plan.directory)
     sys.path.append(folder.plan.directory)  # last, for workloads of the user's own
-    _start_forkserver([point for job in jobs for point in job])
+    os.environ.update(tasks[0][0].config["env"])
+    _start_forkserver([point for task in tasks for point in task])
 
-    from launcher.agent import run_job
+    from torch.distributed.elastic.multiprocessing import SignalException
 
-    outcomes = [run_job(folder, job) for job in jobs]
-    return 0 if all(outcomes) else 1
+    from launcher.crew import Crew
+    from launcher.warm import DiskFull, run_points
+
+    try:
+        if job.kind == "local":
+            outcomes = [run_points(folder, task, Crew())[0] for task in tasks]
+            return 0 if all(outcomes) else 1
+
+        from launcher.slurm import node
+
+        return node.run(folder, job, tasks[0])
+    except DiskFull:
+        return DISK_FULL
+    except SignalException as stop:  # not the point's fault: whoever sent it says what became of the job
+        return 128 + stop.sigval
+
+
+def claim(folder: SweepFolder, job: JobRecord, points: list[Point]) -> list[Point]:
+    """The points that are still this job's to run. A requeued job finds some done, and one half done."""
+    owners = folder.owners()
+    ours = [p for p in points if owners[p.id][0].name == job.name and not read_state(folder, p).final]
+    for point in ours:
+        folder.set_aside(point.id)
+    return ours
 
 
 def _start_forkserver(points: list[Point]) -> None:
@@ -51,7 +86,8 @@ def _start_forkserver(points: list[Point]) -> None:
 
 
 def _end_with_launcher() -> None:
-    """The pipe closes however the launcher ends, SIGKILL included."""
+    """Standard input closes however the launcher ends, SIGKILL included."""
     while os.read(0, 1):
         pass
+    processes.end_descendants(signal.SIGKILL, 0)
     os.killpg(0, signal.SIGKILL)

@@ -5,6 +5,7 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
+from launcher.slurm.settings import SlurmSchema
 from parallel.layout import AXES, SYNC_MODES
 from workloads.diffusion.spec import ModelSpec
 from workloads.registry import SPECS
@@ -68,7 +69,7 @@ class Schema:
 
 
 SWEEP_KEYS = ("out", "dry_run", "baseline", "isolate", "max_points")
-LAUNCHERS: dict[str, type] = {"local": LocalSchema}
+LAUNCHERS: dict[str, type] = {"local": LocalSchema, "slurm": SlurmSchema}
 
 
 def register() -> None:
@@ -95,6 +96,9 @@ def validate(config: Config) -> None:
         raise BadInput(f"seed={config['seed']} is out of range: it must be below 2**63")
     require_one_of("dtype", config["dtype"], ONE_PASS)
     require_one_of("device", config["device"], ("auto", "cuda", "cpu"))
+    require_one_of("launcher.name", config["launcher"]["name"], LAUNCHERS)
+    if config["launcher"]["name"] == "slurm":
+        SlurmSchema.validate(config)
     config["env"] = {
         name: _env_text(name, value) for name, value in config["env"].items() if value is not None
     }

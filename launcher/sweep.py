@@ -7,17 +7,19 @@ from pathlib import Path
 
 from rich.console import Console
 
-from launcher import jobs, local
+from launcher import control, jobs
 from launcher.compose import Composer
-from launcher.follow import Follower
+from launcher.drive import drive, prepare
 from launcher.grids import read_request
 from launcher.plan import make_plan
+from launcher.slurm import arrays, batch
+from launcher.slurm.settings import WHOLE_SWEEP
+from launcher.words import counted
 from results import terminal
 from results.folder import SweepFolder
 from results.merge import Merge
 from results.records import Plan, Point
-from workloads.registry import spec_for
-from workloads.spec import BadInput
+from workloads.spec import BadInput, Config
 
 _PLAN_ROWS = 100
 
@@ -31,34 +33,42 @@ def sweep(
     if not runnable:
         reasons = list(dict.fromkeys(str(point.skipped) for point in plan.points))
         raise BadInput("no point can run: " + "\n  ".join(["", *reasons] if len(reasons) > 1 else reasons))
-    if not request.settings.dry_run:
-        local.check_machine(runnable)
-        for point in runnable:
-            spec_for(point.config["workload"]["name"]).fetch(point.config)
-    folder = SweepFolder.create(request.settings.out or _new_folder(), plan)
+    out, site = request.settings.out, _launcher_of(runnable)
+    on_slurm = site["name"] == "slurm"
+    if on_slurm:
+        batch.check_path(str(SweepFolder(out or "sweeps").path))
+    if request.settings.dry_run:
+        grouped = jobs.group(runnable, plan.isolate)
+        grouped = arrays.pack(grouped) if on_slurm else grouped
+    else:
+        launch = prepare(runnable, plan.isolate, site.get("detach", False))
+        grouped = launch.jobs
+    folder = SweepFolder.create(out or _new_folder(), plan)
 
-    grouped = jobs.group(runnable, plan.isolate)
     _print_plan(console, plan, len(grouped))
     for note in request.notes:
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
     console.print()
     if request.settings.dry_run:
+        if on_slurm:
+            batch.show(console, folder, grouped)
         Merge(folder).write()
         console.print(f"Dry run: nothing was started.\nResults: {folder.results_csv}", soft_wrap=True)
         return 0
-
-    follower = Follower(folder, console)
     try:
-        with follower:
-            local.run(follower, grouped)
-    finally:
-        console.print()
-        terminal.print_results(console, follower.merge)
-    return exit_status(follower.merge)
+        with control.lock(folder):
+            return drive(console, folder, launch)
+    except batch.Refused:
+        folder.discard()  # so that the corrected command can have the same `out`
+        raise
 
 
-def exit_status(merge: Merge) -> int:
-    return 0 if all(row["status"] in ("ok", "skipped", "oom") for row in merge.rows.values()) else 1
+def _launcher_of(points: list[Point]) -> Config:
+    sites = [point.config["launcher"] for point in points]
+    for key in WHOLE_SWEEP:
+        if len({site.get(key) for site in sites}) > 1:
+            raise BadInput(f"launcher.{key} belongs to the whole sweep, and takes one value")
+    return dict(sites[0])
 
 
 def _new_folder() -> Path:
@@ -78,8 +88,8 @@ def _new_folder() -> Path:
 def _print_plan(console: Console, plan: Plan, n_jobs: int) -> None:
     skipped = [point for point in plan.points if point.skipped]
     added = sum(point.added for point in plan.points)
-    summary = f"Plan: {_counted(len(plan.points), 'point')} in {_counted(n_jobs, 'job')}"
-    summary += f", {_counted(added, 'baseline')} added" if added else ""
+    summary = f"Plan: {counted(len(plan.points), 'point')} in {counted(n_jobs, 'job')}"
+    summary += f", {counted(added, 'baseline')} added" if added else ""
     console.print(summary + (f", {len(skipped)} skipped" if skipped else ""), style="bold")
     terminal.print_table(console, [_plan_row(point, plan.swept) for point in plan.points[:_PLAN_ROWS]])
     if len(plan.points) > _PLAN_ROWS:
@@ -96,7 +106,3 @@ def _plan_row(point: Point, swept: Sequence[str]) -> dict[str, str]:
         **{key: terminal.label(point.labels.get(key)) for key in swept},
         "note": note + (" (added)" if point.added else "") or ("" if point.exact else "approximate"),
     }
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,18 +1,23 @@
 """The one owner of a sweep folder's file names. Files appear by rename, so none is ever seen half-written."""
 
+import errno
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-from results.records import FORMAT, Ending, Plan, Point, RankRecord
+from results.records import FORMAT, Ending, JobRecord, Plan, Point, RankRecord
 
 T = TypeVar("T")
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class FolderError(Exception):
@@ -25,6 +30,9 @@ class SweepFolder:
         self.plan_file = self.path / "plan.json"
         self.results_csv = self.path / "results.csv"
         self.ranks_csv = self.path / "ranks.csv"
+        self.lock_file = self.path / ".lock"
+        self.cancel_request = self.path / ".cancel"
+        self.reserve = self.path / ".reserve"
 
     @classmethod
     def create(cls, path: str | os.PathLike[str], plan: Plan) -> "SweepFolder":
@@ -36,22 +44,51 @@ class SweepFolder:
             (folder.path / "points").mkdir()  # of two launchers that got this far, one fails here
             write_json(folder.plan_file, vars(plan) | {"points": [vars(point) for point in plan.points]})
         except FileExistsError:
-            holds = "holds another sweep" if folder.plan_file.exists() else "is not an empty folder"
-            raise FolderError(f"out={path} {holds}; name a new one") from None
+            if folder.plan_file.exists():
+                raise FolderError(f"out={path} holds another sweep; name a new one, or resume it") from None
+            raise FolderError(f"out={path} is not an empty folder; name a new one") from None
         except OSError as error:
             raise FolderError(f"out={path} cannot be written: {error.strerror}") from None
         return folder
+
+    def discard(self) -> None:
+        """Undoes `create`, for a sweep of which nothing has started."""
+        for directory in ("points", "jobs"):
+            shutil.rmtree(self.path / directory, ignore_errors=True)
+        for file in (self.plan_file, self.results_csv, self.ranks_csv, self.lock_file, self.reserve):
+            file.unlink(missing_ok=True)
+        with suppress(OSError):
+            if self.path != Path.cwd():
+                self.path.rmdir()
 
     @cached_property
     def plan(self) -> Plan:
         data = read_json(self.plan_file)
         if data is None:
             raise FolderError(f"{self.path} is not a sweep folder: it has no plan.json")
-        points = [_build(Point, point, self.plan_file) for point in data.get("points", [])]
+        if not (isinstance(data.get("points"), list) and data["points"]):
+            raise FolderError("plan.json is damaged: it lists no points")
+        points = [_build(Point, point, self.plan_file) for point in data["points"]]
         return _build(Plan, data | {"points": points}, self.plan_file)
 
     def point_dir(self, point: str) -> Path:
         return self.path / "points" / point
+
+    def started(self, point: str) -> bool:
+        """Opening a directory also makes an NFS client look again for files that it has missed before."""
+        try:
+            for directory in (self.path / "points", self.point_dir(point)):
+                os.close(os.open(directory, os.O_RDONLY))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def set_aside(self, point: str) -> None:
+        """Makes a point pending again. What its last attempt left, logs included, moves to attempts/."""
+        if self.started(point):
+            (self.path / "attempts").mkdir(exist_ok=True)
+            names = (self.path / "attempts" / f"{point}.{number}" for number in count(1))
+            self.point_dir(point).rename(next(name for name in names if not name.exists()))
 
     def job_dir(self, job: str) -> Path:
         return self.path / "jobs" / job
@@ -69,10 +106,60 @@ class SweepFolder:
         return _read(RankRecord, self.point_dir(point) / f"rank{rank}.json")
 
     def write_ending(self, point: str, ending: Ending) -> None:
-        write_json(self.point_dir(point) / "ending.json", vars(ending))
+        self.insist(lambda: write_json(self.point_dir(point) / "ending.json", vars(ending)))
 
     def ending(self, point: str) -> Ending | None:
         return _read(Ending, self.point_dir(point) / "ending.json")
+
+    def new_job(self, kind: str, tasks: list[list[str]], **details: Any) -> JobRecord:
+        number = max((_job_number(path) for path in self._job_dirs()), default=0) + 1
+        job = JobRecord(f"{number:03}-{kind}", kind, tasks, **details)
+        self.write_job(job)
+        return job
+
+    def write_job(self, job: JobRecord) -> None:
+        write_json(self.job_dir(job.name) / "job.json", vars(job))
+
+    def jobs(self) -> list[JobRecord]:
+        """Oldest first."""
+        return [job for path in self._job_dirs() if (job := _read(JobRecord, path / "job.json"))]
+
+    def owners(self) -> dict[str, tuple[JobRecord, int]]:
+        """The job and the task that each point was last given to."""
+        return {p: (job, n) for job in self.jobs() for n, task in enumerate(job.tasks) for p in task}
+
+    def _job_dirs(self) -> list[Path]:
+        return sorted(self.path.glob("jobs/[0-9]*-*"), key=_job_number)
+
+    def keep_reserve(self) -> None:
+        """Holds back enough room to say, once the disk is full, that it is."""
+        with suppress(OSError), atomically(self.reserve) as scratch:
+            scratch.write_bytes(os.urandom(2**18 + 2**10 * len(self.plan.points)))  # zeros might compress
+
+    def insist(self, write: Callable[[], None]) -> None:
+        """Gives up the reserve if the write needs it."""
+        try:
+            write()
+        except OSError as error:
+            if error.errno not in _DISK_FULL:
+                raise
+            self.reserve.unlink(missing_ok=True)
+            write()
+
+    def has_room(self) -> bool:
+        """Whether a little more can be written. Only trying tells, where there are quotas."""
+        probe = self.path / f".probe.{uuid.uuid4().hex[:8]}"
+        try:
+            probe.write_bytes(os.urandom(2**16))
+        except OSError as error:
+            return error.errno not in _DISK_FULL
+        finally:
+            probe.unlink(missing_ok=True)
+        return True
+
+
+def _job_number(directory: Path) -> int:
+    return int(directory.name.partition("-")[0])
 
 
 @contextmanager

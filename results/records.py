@@ -46,7 +46,7 @@ class RankRecord:
     rank: int
     host: str
     started: float
-    status: str = "running"  # then ok, skipped, oom or failed
+    status: str = "running"  # then ok, skipped, oom, wrong or failed
     reason: str = ""
     ended: float | None = None
     device: str = ""
@@ -69,8 +69,22 @@ class RankRecord:
 class Ending:
     """The last word on a point whose ranks did not all finish, from whoever watched them."""
 
-    status: str  # skipped, oom, timeout, failed or cancelled
+    status: str  # skipped, oom, wrong, timeout, failed or cancelled
     reason: str
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    """Points that were handed to one runner, or to one sbatch. A point belongs to the last that lists it."""
+
+    name: str  # its folder under jobs/
+    kind: str  # local, step (of an allocation) or batch
+    tasks: list[list[str]]  # points that share warm ranks; in a batch, one list an array element
+    nodes: int = 1
+    slurm_name: str = ""
+    slurm_id: str = ""  # empty until sbatch has taken it
+    cluster: str = ""
+    user: str = ""
 
 
 def one_line(text: str, limit: int = 400) -> str:

@@ -28,7 +28,7 @@ class State:
 def read_state(folder: SweepFolder, point: Point) -> State:
     if point.skipped:
         return State("skipped", point.skipped)
-    if not folder.point_dir(point.id).exists():
+    if not folder.started(point.id):
         return State("pending")
     try:
         ending = folder.ending(point.id)
@@ -55,6 +55,8 @@ def read_records(folder: SweepFolder, point: Point) -> tuple[list[RankRecord], l
     for rank in range(point.n_gpus):
         try:
             if record := folder.record(point.id, rank):
+                if record.rank != rank or (record.status == "ok" and not record.latencies_s):
+                    raise FolderError(f"rank{rank}.json is damaged")
                 records.append(record)
         except FolderError as error:
             damage.append(f"rank {rank}: {error}")

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import socket
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,6 +11,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -40,10 +42,16 @@ def join(config: Config) -> Place:
     shared = local_size > gpus if gpus else local_size * config["threads"] > _cores()
 
     settings: dict[str, str] = {}
-    if local_size == world_size:
+    ours = _own_address(os.environ["MASTER_ADDR"])
+    if ours.startswith("127."):
         # NCCL's RAS service would listen on a fixed port.
         loopback = "lo0" if platform.system() == "Darwin" else "lo"
         settings |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "NCCL_RAS_ENABLE": "0"}
+    elif "GLOO_SOCKET_IFNAME" not in os.environ:
+        # gloo would go by the host's name, which may resolve to loopback or not at all.
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(address.address == ours for address in addresses):
+                settings["GLOO_SOCKET_IFNAME"] = name
     if gpus and shared:
         # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
         settings |= {"NCCL_HOSTID": f"shardsweep-{rank}", "NCCL_IB_DISABLE": "1"}
@@ -58,6 +66,14 @@ def join(config: Config) -> Place:
     control = dist.new_group(backend="gloo", timeout=patience)
     assert isinstance(control, dist.ProcessGroup)
     return Place(device, torch.cuda.get_device_name(device) if gpus else _cpu_name(), shared, control)
+
+
+def _own_address(master: str) -> str:
+    """The address from which this machine reaches the first node. Connecting over UDP sends nothing."""
+    family, kind, _, _, target = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)
+        return str(probe.getsockname()[0])
 
 
 def _cores() -> int:

@@ -1,16 +1,14 @@
 """The rank loop: one process, running a job's points in turn."""
 
-import faulthandler
 import math
-import multiprocessing
 import os
-import signal
 import socket
 import sys
-import threading
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import replace
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -23,37 +21,39 @@ from results.folder import SweepFolder, atomically
 from results.records import Point, RankRecord, one_line
 from results.stats import slowest
 from workloads import machine, memory
-from workloads.base import Rank, Shelf, Unavailable, Workload
+from workloads.base import Rank, Shelf, Unavailable, Workload, Wrong
+from workloads.link import Link
 from workloads.profiling import profile
 from workloads.spec import locate
 from workloads.timer import measure
 
-DUMP_STACKS = signal.SIGUSR1
 
-
-def main(path: str, points: list[Point]) -> None:
+def main(path: str, points: list[Point], agent: socket.socket) -> NoReturn:
     """After an error the ranks may be out of step, so the process ends and the agent starts new ones."""
-    _die_with_agent()
-    faulthandler.enable()
-    faulthandler.register(DUMP_STACKS)
     folder, index, shelf = SweepFolder(path), int(os.environ["RANK"]), Shelf()
-    place = None
-    for point in points:
+    link, place = Link(agent, index), None
+    for number, point in enumerate(points, 1):
+        link.tell(begun=number)
         record = RankRecord(index, socket.gethostname(), time.time())
         try:
             folder.write_record(point.id, record)
             _log_to(folder, point, index)
             place = place or machine.join(point.config)
+            link.device = place.device
             record = replace(record, device=place.name, shared=place.shared)
             record.environment = machine.environment(place.device)
             folder.write_record(point.id, record)
             folder.write_record(point.id, run_point(folder, point, record, place, shelf))
+            link.tell(saved=number)
             # No rank may start the next point, and perhaps die in it, before this one is on disk.
             dist.barrier(place.control)
         except (Exception, SystemExit) as error:
-            _give_up(folder, point, record, error)
+            _give_up(folder, point, record, error, link)
+    link.tell(begun=len(points) + 1)
     memory.release()  # a live CUDA graph would keep its communicator from closing
     dist.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)  # a thread that a workload left running must not hold the job
 
 
 def run_point(
@@ -136,32 +136,27 @@ def _log_to(folder: SweepFolder, point: Point, index: int) -> None:
         os.dup2(log.fileno(), 2)
 
 
-def _give_up(folder: SweepFolder, point: Point, record: RankRecord, error: BaseException) -> None:
+def _give_up(
+    folder: SweepFolder, point: Point, record: RankRecord, error: BaseException, link: Link
+) -> NoReturn:
     try:
         status, reason = "failed", f"rank {record.rank}: {type(error).__name__}: {error}"
         if isinstance(error, Unavailable):
             status, reason = "skipped", str(error)
+        elif isinstance(error, Wrong):
+            status, reason = "wrong", f"rank {record.rank}: {error}"
         elif _out_of_memory(error):
             status = "oom"
         record = replace(record, status=status, reason=one_line(reason), ended=time.time())
-        traceback.print_exception(error)
-        sys.stdout.flush()
-    finally:
-        try:
+        with suppress(OSError):  # the error may be that the disk is full
+            traceback.print_exception(error)
+            sys.stdout.flush()
             folder.write_record(point.id, record)
-        finally:
-            os._exit(1)  # a clean exit would wait for collectives that will never end
+        link.tell(status=status, reason=record.reason, ended=record.ended)
+    finally:
+        os._exit(1)  # a clean exit would wait for collectives that will never end
 
 
 def _out_of_memory(error: BaseException) -> bool:
     said = ("CUDA error: out of memory", "DefaultCPUAllocator: can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in said)
-
-
-def _die_with_agent() -> None:
-    def watch(agent: multiprocessing.process.BaseProcess) -> None:
-        agent.join()
-        os._exit(1)
-
-    if agent := multiprocessing.parent_process():
-        threading.Thread(target=watch, args=(agent,), daemon=True).start()

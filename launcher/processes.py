@@ -1,0 +1,55 @@
+"""The processes under a runner: ranks, and whatever they start."""
+
+import ctypes
+import re
+import signal
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_WAIT_S = 30  # a process may take a while to give its GPU back
+
+
+def adopt_orphans() -> None:
+    """A dead rank's children pass to this process, not to init, so that `end_descendants` finds them."""
+    with suppress(AttributeError):  # Linux only
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def descendants() -> list[psutil.Process]:
+    return list(psutil.Process().children(recursive=True))
+
+
+def end_descendants(sent: signal.Signals, wait_s: float, spare: Collection[psutil.Process] = ()) -> bool:
+    """Whether there were any, and all have gone."""
+    doomed = [process for process in descendants() if process not in spare]
+    for process in doomed:
+        with suppress(psutil.Error):
+            process.send_signal(sent)
+    return bool(doomed) and not psutil.wait_procs(doomed, wait_s)[1]
+
+
+def kill_descendants(spare: Collection[psutil.Process] = ()) -> None:
+    while end_descendants(signal.SIGKILL, _KILL_WAIT_S, spare):
+        pass  # one of them may have forked meanwhile
+
+
+def oom_kills(root: Path = Path("/")) -> int:
+    """How many processes of this cgroup the kernel has killed for memory; 0 where it does not say."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            mount = root / "sys/fs/cgroup" / controllers
+            name = "memory.oom_control" if controllers else "memory.events"
+            # A container may see its own group as the root, and a leaf may have no memory controller.
+            leaf = Path(group.lstrip("/"))
+            for directory in (leaf, *leaf.parents):
+                with suppress(OSError):
+                    if found := re.search(r"^oom_kill (\d+)", (mount / directory / name).read_text(), re.M):
+                        return int(found[1])
+    return 0

@@ -1,0 +1,1 @@
+"""Slurm: a sweep's jobs as batch arrays, or as steps of the allocation that the launcher is in."""

@@ -1,0 +1,61 @@
+"""Slurm's commands, and the environment that they are run in."""
+
+import os
+import re
+import subprocess
+from collections.abc import Collection
+from functools import cache
+
+from results.records import one_line
+
+# What an enclosing job, MPI or torchrun leaves behind, and defaults that would outrank our options.
+_INHERITED = re.compile(
+    r"(SLURM|SLURMD|SRUN|SBATCH|SALLOC|SQUEUE|SCANCEL|SACCT|SUBMITIT|PMI|PMIX|TORCHELASTIC)_.*"
+    r"|MASTER_(ADDR|PORT)|((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)"
+    r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
+)
+# How to reach Slurm. submitit's own `clean_env` drops these too.
+_ACCESS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_TIMEOUT_S = 120
+
+
+class SlurmError(Exception):
+    """Slurm could not be asked, or said no. That is no news of any job."""
+
+
+def environment(keep: Collection[str] = ()) -> dict[str, str]:
+    env = {k: v for k, v in os.environ.items() if k in _ACCESS or k in keep or not _INHERITED.fullmatch(k)}
+    if (job := os.environ.get("SLURM_JOB_ID")) and job in re.findall(r"\d+", env.get("TMPDIR", "")):
+        del env["TMPDIR"]  # it goes when that job does
+    return env
+
+
+def ask(*command: str) -> str:
+    try:
+        done = subprocess.run(
+            command,
+            env=environment(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_S,
+        )
+    except FileNotFoundError:
+        raise SlurmError(f"{command[0]} is not on this machine's PATH") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{command[0]} gave no answer in {_TIMEOUT_S} s") from None
+    if done.returncode:
+        raise SlurmError(one_line(done.stderr or done.stdout or f"{command[0]} failed"))
+    return done.stdout
+
+
+@cache
+def config() -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) += (.*)$", ask("scontrol", "show", "config"), re.M))
+
+
+def max_array_size() -> int:
+    """A site that allows no arrays gets single jobs."""
+    tasks = re.findall(r"max_array_tasks=(\d+)", config().get("SchedulerParameters", ""))
+    return max(1, min(map(int, [config()["MaxArraySize"], *tasks])))

@@ -1,0 +1,100 @@
+"""The keys of `launcher=slurm`. docs/slurm.md explains them."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from workloads.spec import BadInput, Config, require_at_least, require_one_of
+
+GPU_REQUESTS = ("gres", "gpus_per_node", "gpus_per_task", "none")
+MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
+AS_GIVEN = ("partition", "account", "qos", "constraint", *MEMORY)
+WHOLE_SWEEP = ("name", "detach", "in_allocation", "max_jobs", "max_array_size")
+
+# Options that `launcher.sbatch` may not hold, and what to use instead.
+_TAKEN = {
+    **{key.replace("_", "-"): f"use launcher.{key}" for key in (*AS_GIVEN, "time", "exclusive")},
+    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node"), "use launcher.gpus_per_node"),
+    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task"), "use launcher.gpu_request"),
+    **dict.fromkeys(("cpus-per-task", "cpus-per-gpu"), "use launcher.cpus_per_rank"),
+    **dict.fromkeys(("job-name", "output", "error", "wait", "wrap", "parsable"), "leave it out"),
+    "array": "use launcher.max_jobs or launcher.max_array_size",
+    "clusters": "export SLURM_CLUSTERS, which squeue and scancel also read",
+}
+
+
+@dataclass
+class SlurmSchema:
+    name: str = "slurm"
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    time: Any = 60  # minutes, or any of sbatch's formats
+    mem: str | None = None
+    mem_per_cpu: str | None = None
+    mem_per_gpu: str | None = None
+    cpus_per_rank: int | None = None
+    exclusive: Any = False  # or `user`, say
+    gpus_per_node: int | None = None  # the most ranks on one node
+    gpu_request: str = "gres"
+    gpu_type: str | None = None
+    setup: list[str] = field(default_factory=list)
+    python: str | None = None
+    srun_args: list[str] = field(default_factory=list)
+    sbatch: dict[str, Any] = field(default_factory=dict)
+    point_s: float = 300  # what packing allows for a point, unless its timeout is less
+    max_requeues: int = 5
+    connect_timeout: float = 300
+    max_jobs: int | None = None
+    max_array_size: int | None = None
+    in_allocation: bool | None = None
+    detach: bool = False
+
+    @staticmethod
+    def validate(config: Config) -> None:
+        site = config["launcher"]
+        counts = (
+            "cpus_per_rank",
+            "gpus_per_node",
+            "max_jobs",
+            "max_array_size",
+            "point_s",
+            "connect_timeout",
+        )
+        require_at_least(config, 1, *(f"launcher.{key}" for key in counts))
+        require_at_least(config, 0, "launcher.max_requeues")
+        site["gpu_request"] = site["gpu_request"].replace("-", "_")
+        require_one_of("launcher.gpu_request", site["gpu_request"], GPU_REQUESTS)
+        minutes(site["time"])
+        if len(given := [f"launcher.{key}" for key in MEMORY if site[key] is not None]) > 1:
+            raise BadInput(f"{' and '.join(given)} exclude each other; set all but one to null")
+
+        site["sbatch"] = {str(key).lstrip("-").replace("_", "-"): v for key, v in site["sbatch"].items()}
+        for option in site["sbatch"]:
+            if not re.fullmatch(r"[a-z][a-z0-9-]+", option):
+                raise BadInput(f"launcher.sbatch has {option!r}, which is not the long name of an option")
+            if option in _TAKEN:
+                raise BadInput(f"launcher.sbatch.{option} is shardsweep's to set; {_TAKEN[option]}")
+        options = {key: site[key] for key in (*AS_GIVEN, "exclusive", "gpu_type")}
+        for key, value in (options | {f"sbatch.{key}": v for key, v in site["sbatch"].items()}).items():
+            if isinstance(value, list | dict) or not str(value).isprintable():
+                raise BadInput(f"launcher.{key}={value!r} must be one plain value on one line")
+
+
+def minutes(limit: Any) -> int:
+    """A time limit in one of sbatch's formats, rounded up as Slurm rounds it."""
+    if isinstance(limit, int) and limit >= 3600:
+        raise BadInput(
+            f"launcher.time={limit} is {limit / 1440:.1f} days. YAML reads an unquoted 12:00:00 as one "
+            'number, so write a long limit in quotes: "12:00:00", or "3-00:00:00" for days'
+        )
+    if found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(limit)):
+        parts = [int(part) for part in found[2].split(":")]
+        units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+        if seconds := int(found[1] or 0) * 86400 + sum(
+            n * unit for n, unit in zip(parts, units, strict=False)
+        ):
+            return math.ceil(seconds / 60)
+    raise BadInput(f"launcher.time={limit} is not a time limit: give minutes, H:MM:SS or D-HH:MM:SS, above 0")

@@ -1,0 +1,51 @@
+"""Brings results.csv up to date and shows every point, with the reason why Slurm keeps a job waiting."""
+
+import argparse
+from contextlib import ExitStack
+
+from launcher import control
+from launcher.drive import advise, exit_status
+from launcher.slurm import client, queue
+from results import terminal
+from results.folder import SweepFolder
+from results.merge import Merge
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="a sweep folder")
+
+
+def main(args: argparse.Namespace) -> int:
+    folder, console = SweepFolder(args.folder), terminal.make_console()
+    tasks, notes, driven = queue.submitted(folder), [], False
+    with ExitStack() as stack:
+        # Only the holder of the lock may end points. Anyone else just looks.
+        try:
+            stack.enter_context(control.lock(folder, patience_s=0))
+            control.settle_attached(folder)
+            ours = True
+        except control.Busy as busy:
+            notes.append(str(busy))
+            ours, driven = False, True
+        except OSError:
+            ours = False
+        try:
+            tasks = queue.settle(folder, tasks) if ours else queue.look_up(tasks)
+        except client.SlurmError as error:
+            notes.append(f"Slurm cannot be asked, so unfinished rows may be out of date: {error}")
+
+    merge = Merge(folder)
+    for task in tasks:
+        for point in task.points:
+            if task.state and not merge.states[point.id].final:
+                merge.rows[point.id]["reason"] = str(task)
+    try:
+        merge.write()
+    except OSError as error:
+        notes.append(f"results.csv cannot be written: {error.strerror}")
+    terminal.print_results(console, merge)
+    for note in notes:
+        console.print(f"note: {note}", style="yellow", soft_wrap=True)
+    if not driven:
+        advise(console, merge, tasks)
+    return exit_status(merge, waiting=True)

@@ -1,0 +1,79 @@
+"""What a rank tells its agent. It goes through a socket, which a full disk or a slow one cannot hold up."""
+
+import faulthandler
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from parallel import comm
+
+DUMP_STACKS = signal.SIGUSR1
+
+_TORCH = Path(torch.__file__).parent
+_WAITS = (str(_TORCH / "distributed"), str(_TORCH / "cuda"), comm.__file__)
+_PACKAGES = sysconfig.get_path("purelib")
+
+
+class Link:
+    """The facts are fields of the agent's `Report`. Anything from the agent asks where the rank stands."""
+
+    def __init__(self, agent: socket.socket, rank: int) -> None:
+        self.agent, self.rank = agent, rank
+        self.device = torch.device("cpu")
+        faulthandler.enable()
+        faulthandler.register(DUMP_STACKS)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def tell(self, **facts: Any) -> None:
+        self.agent.send(json.dumps({"rank": self.rank, **facts}).encode())
+
+    def _listen(self) -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        # The question is left unread: the ranks of a node share the socket.
+        if self.agent in wait([parent.sentinel, self.agent]):
+            with suppress(Exception):  # an answer cut short is still an answer
+                self._answer()
+        parent.join()
+        os._exit(1)
+
+    def _answer(self) -> None:
+        before = _collectives()
+        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        frame = next((frame for frame in reversed(stack) if not _in_library(frame.filename)), stack[-1])
+        waiting = stack[-1].filename.startswith(_WAITS) or ".wait(" in (stack[-1].line or "")
+        where = f"{Path(frame.filename).name}:{frame.lineno} in {frame.name}"
+        self.tell(where=where, waiting=waiting, collectives=before)
+        # On a GPU, a rank that waits for a peer does so in whichever call next needs the device.
+        if self.device.type == "cuda" and not torch.cuda.default_stream(self.device).query():
+            self.tell(waiting=True)
+        time.sleep(0.5)
+        self.tell(moving=_collectives() != before)
+
+
+def _in_library(filename: str) -> bool:
+    standard = filename.startswith(sysconfig.get_path("stdlib")) and not filename.startswith(_PACKAGES)
+    return standard or filename.startswith((str(_TORCH), "<"))
+
+
+def _collectives() -> dict[str, int]:
+    """How many collectives this rank has started in each of its groups."""
+    counts = {}
+    for group, ranks in list(dist.distributed_c10d._world.pg_group_ranks.items()):
+        with suppress(RuntimeError, AttributeError):  # not every backend counts
+            counts[f"{group.group_name}@{min(ranks)}"] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts
