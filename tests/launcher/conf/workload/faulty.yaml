@@ -1,0 +1,8 @@
+name: faulty
+target: tests.launcher.faulty.Faulty
+axes: [ulysses]
+fault: none
+rank: -1  # the one that goes wrong
+tag: 0  # tells equal points apart
+notes: null  # a folder, for a gate and for process ids
+amount: 0

@@ -1,0 +1,127 @@
+"""A workload that goes wrong on one rank, in the way asked, while the others wait for it in a collective."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from workloads.base import Workload
+
+
+class Faulty(Workload):
+    def run(self):
+        self.asked = self.config["workload"]
+        self.group, fault = self.rank.mesh.ulysses, self.asked["fault"]
+        self.culprit = self.asked["rank"] % self.rank.world_size
+        if fault in ("deaf", "chain", "slow"):
+            getattr(self, f"all_{fault}")()
+        elif self.rank.index == self.culprit:
+            getattr(self, fault)()
+        self.total = self.group.all_reduce(torch.ones(1, device=self.rank.device))
+        self.total.item()  # on a GPU, this is where the others wait
+
+    def outputs(self):
+        size = self.asked["amount"] if self.asked["fault"] == "large" else 1
+        return {"output": (self.total / self.rank.world_size).expand(size)}
+
+    def columns(self, latencies):
+        seen = ("SLURM_JOB_ID", "SLURM_JOB_NUM_NODES", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
+        columns = {name: os.environ.get(name) for name in (*seen, "CUDA_VISIBLE_DEVICES", "SEEN")}
+        return columns | {"pid": os.getpid(), "ranks": int(self.total)}
+
+    def none(self):
+        pass
+
+    large = none
+
+    def error(self):
+        raise ValueError("the real cause")
+
+    def error_at_gate(self):
+        if not Path(self.asked["notes"], "open").exists():
+            self.error()
+
+    def kill(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def segfault(self):
+        os.kill(os.getpid(), signal.SIGSEGV)
+
+    def exit(self):
+        os._exit(0)
+
+    def allocate(self):
+        torch.ones(self.asked["amount"], dtype=torch.uint8, device=self.rank.device)
+
+    def fill_gpu(self):
+        hoard = []
+        while True:
+            hoard.append(torch.empty(2**30, dtype=torch.uint8, device=self.rank.device))
+
+    def flood(self):
+        with (self.rank.directory / "flood").open("wb", buffering=0) as file:
+            for _ in range(1000):
+                file.write(bytes(2**12))
+
+    def sleep(self):
+        time.sleep(self.asked["amount"])
+
+    def hang(self):
+        time.sleep(3600)
+
+    def freeze(self):
+        """A deadlock in C code, with the interpreter lock held."""
+        mutex = ctypes.create_string_buffer(128)
+        ctypes.PyDLL(None).pthread_mutex_init(mutex, None)
+        ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+        ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+
+    def kill_runner(self):
+        os.kill(os.getsid(0), signal.SIGKILL)
+        self.hang()
+
+    def orphan(self):
+        self.start_child()
+        self.kill()
+
+    def gate(self):
+        self.start_child()
+        while not Path(self.asked["notes"], "open").exists():
+            time.sleep(0.1)
+
+    def all_deaf(self):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self.note(os.getpid())
+        dist.barrier(self.rank.control)
+        self.error() if self.rank.index == self.culprit else self.hang()
+
+    def all_chain(self):
+        """Each rank waits for the next, as the stages of a pipeline do."""
+        if self.rank.index == self.culprit:
+            self.hang()
+        source = (self.rank.index + 1) % self.rank.world_size
+        self.group.receive(torch.ones(1, device=self.rank.device), source).wait()
+
+    def all_slow(self):
+        while True:
+            time.sleep(0.02 * (self.rank.index == self.culprit))
+            self.group.all_reduce(torch.ones(1, device=self.rank.device))
+
+    def start_child(self):
+        """As hard to end as a user's script can be: in a session of its own, and deaf to SIGTERM."""
+        previous = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        child = subprocess.Popen(
+            [sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True
+        )
+        signal.signal(signal.SIGTERM, previous)
+        self.note(os.getpid(), child.pid)
+
+    def note(self, *pids):
+        with Path(self.asked["notes"], f"{self.asked['fault']}.pids").open("a") as file:
+            file.write("".join(f"{pid}\n" for pid in pids))

@@ -1,0 +1,61 @@
+"""Sweeps of the faulty workload, and launchers that a test can interrupt."""
+
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from results.folder import SweepFolder
+from results.state import read_state
+from tests.support import ROOT, write_experiment
+
+FAULTY = ("--config-dir", str(Path(__file__).with_name("conf")), "workload=faulty")
+QUICK = ("warmup_runs=0", "repeats=1", "baseline=false")
+
+
+def faults(folder, *points, out="sweep"):
+    """Arguments for a sweep of these points in this order. A point is a fault's name, or a grid."""
+    grids = [{"workload.fault": point} if isinstance(point, str) else point for point in points]
+    grids = [{"workload.tag": tag} | grid for tag, grid in enumerate(grids)]
+    common = {"workload": "faulty", "workload.notes": str(folder), "n_gpus": 2, "device": "cpu"}
+    write_experiment(folder / "conf", grids, common)
+    path = str(folder / out).replace("'", "\\'")
+    return (*FAULTY, "--config-dir", folder / "conf", "experiment=test", *QUICK, f"out='{path}'")
+
+
+@contextmanager
+def background(*args, env=None):
+    command = [sys.executable, "-m", "launcher", *map(str, args)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, cwd=ROOT, env=env, text=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.2)
+    return result
+
+
+def statuses(path):
+    folder = SweepFolder(path)
+    return [read_state(folder, point).status for point in folder.plan.points]
+
+
+def pids(folder, fault):
+    file = folder / f"{fault}.pids"
+    return [int(pid) for pid in file.read_text().split()] if file.exists() else []
+
+
+def alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
