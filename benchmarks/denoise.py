@@ -1,0 +1,112 @@
+"""PixArt or Flux on one device, beside diffusers' own pipeline with the same weights, text and noise.
+
+python -m benchmarks.denoise model=pixart workload.height=512,1024 --peers eager blocks graphs
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from diffusers import FluxPipeline, PixArtAlphaPipeline
+from torch import Tensor
+
+from benchmarks import harness
+from benchmarks.harness import DEVICE
+from workloads import memory
+from workloads.diffusion.adapter import Adapter
+from workloads.diffusion.text import stand_in_words
+from workloads.diffusion.weights import build, random_weight
+from workloads.spec import Config
+
+PEERS = {
+    "eager": "diffusers, eager",
+    "blocks": "diffusers, blocks compiled",
+    "graphs": "diffusers, fused QKV, compiled whole, CUDA graphs",
+}
+
+
+def diffusers_call(ours: Adapter, peer: str) -> Callable[[], Tensor]:
+    config, workload = ours.config, ours.config["workload"]
+    with init_empty_weights(include_buffers=False):
+        net = build(config["model"]["transformer"]).eval()
+    weights = {
+        name: random_weight(name, p.shape, DEVICE).to(ours.dtype) for name, p in net.named_parameters()
+    }
+    net.load_state_dict(weights, assign=True)
+    net.to(DEVICE)
+    if peer == "blocks":
+        for block in ours.blocks_of(net):
+            block.compile(fullgraph=True, dynamic=False)
+    elif peer == "graphs":
+        net.fuse_qkv_projections()
+        net.compile(mode="reduce-overhead", fullgraph=True, dynamic=False)
+
+    packed = config["model"]["packing"] > 1  # Flux's pipeline takes and gives tokens
+    prepare = _flux if packed else _pixart
+    pipeline, text = prepare(ours, net, build(config["model"]["scheduler"]))
+    pipeline.set_progress_bar_config(disable=True)
+    noise = ours.noise(torch.Generator().manual_seed(config["seed"]), 1).to(DEVICE)
+    call = partial(
+        pipeline,
+        **text,
+        latents=ours.to_tokens(noise) if packed else noise,
+        height=workload["height"],
+        width=workload["width"],
+        num_inference_steps=workload["steps"],
+        guidance_scale=workload["guidance"],
+        output_type="latent",
+    )
+    return lambda: ours.to_latent(call().images) if packed else call().images
+
+
+def _pixart(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]:
+    workload = ours.config["workload"]
+    words, mask = stand_in_words(workload["prompt"], workload["text_tokens"], net.config.caption_channels)
+    words, mask = words.to(DEVICE, ours.dtype), mask.to(DEVICE)
+    return PixArtAlphaPipeline(None, None, None, net, scheduler), {
+        "prompt_embeds": words[1:],
+        "prompt_attention_mask": mask[1:],
+        "negative_prompt": None,
+        "negative_prompt_embeds": words[:1],
+        "negative_prompt_attention_mask": mask[:1],
+        "use_resolution_binning": False,
+    }
+
+
+def _flux(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]:
+    text = {name: both[1:].to(DEVICE, ours.dtype) for name, both in ours.stand_in(ours.config).items()}
+    pipeline = FluxPipeline(scheduler, None, None, None, None, None, net)
+    return pipeline, {"prompt_embeds": text["words"], "pooled_prompt_embeds": text["pooled"]}
+
+
+def measure(config: Config, peers: list[str]) -> None:
+    ours, outputs = harness.build(config), {}
+    calls = {PEERS[peer]: diffusers_call(ours.model, peer) for peer in peers}
+
+    def keep(name: str) -> None:
+        outputs[name] = calls[name]().float()
+
+    seconds = harness.race({"shardsweep": ours.run} | {name: partial(keep, name) for name in calls}, config)
+    mine = ours.result["output"].float()
+    notes = {
+        name: f"output {(mine - out).norm() / out.norm():.1e} from ours" for name, out in outputs.items()
+    }
+    columns = ours.columns([seconds["shardsweep"]])
+    notes["shardsweep"] = f"{columns['tflops']:.0f} TFLOP/s, {columns['attention_backend']} attention"
+    harness.show(f"{config['model']['name']}, {config['workload']['height']} px", seconds, notes)
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--peers", choices=PEERS, nargs="+", default=["blocks"])
+    args = parser.parse_args()
+    for config in harness.configs("model=pixart", "warmup_runs=2", *args.overrides):
+        measure(config, args.peers)
+        torch.compiler.reset()
+        memory.release()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Workloads in this process, and a fair race between them and their peers."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from launcher.compose import Composer
+from launcher.grids import read_request
+from launcher.plan import make_plan
+from parallel.layout import Layout
+from parallel.mesh import Mesh
+from results.records import Plan
+from workloads.base import Rank, Shelf
+from workloads.spec import Config, locate
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    made.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for a sweep")
+    return made
+
+
+def plan(*overrides: str) -> Plan:
+    composer = Composer()
+    return make_plan(composer, read_request(composer, overrides, multirun=True))
+
+
+def configs(*overrides: str) -> list[Config]:
+    return [point.config for point in plan("baseline=false", *overrides).points if not point.skipped]
+
+
+def build(config: Config) -> Any:
+    """The workload as a rank builds it. With several ranks, a process group must stand in for the others."""
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    assert dist.group.WORLD is not None
+    rank = Rank(
+        index=dist.get_rank(),
+        world_size=config["n_gpus"],
+        device=DEVICE,
+        dtype=getattr(torch, config["dtype"]),
+        mesh=Mesh(Layout(**config["parallel"]), DEVICE.type),
+        control=dist.group.WORLD,
+        shelf=Shelf(),
+        directory=Path(tempfile.gettempdir()),
+    )
+    return locate(config["workload"]["target"])(config, rank)
+
+
+def race(runs: Mapping[str, Callable[[], object]], config: Config) -> dict[str, float]:
+    """Median seconds of each. They take turns, so that a card that heats up slows them all alike."""
+    for run in runs.values():
+        for _ in range(config["warmup_runs"]):
+            _seconds(run)
+    return _take_turns(runs, config["repeats"])
+
+
+def _take_turns(runs: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    rounds = [[_seconds(run) for run in runs.values()] for _ in range(repeats)]
+    return dict(zip(runs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def show(title: str, seconds: Mapping[str, float], notes: Mapping[str, str] | None = None) -> None:
+    """Each time as a multiple of the first."""
+    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "the CPU"
+    print(f"{title}, on {name}, torch {torch.__version__}")
+    first = next(iter(seconds.values()))
+    for who, taken in seconds.items():
+        print(f"  {who:50} {taken:9.4f} s {taken / first:7.3f}×  {(notes or {}).get(who, '')}".rstrip())

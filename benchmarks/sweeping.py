@@ -1,0 +1,63 @@
+"""A sweep's wall time, beside a loop that starts torchrun for each of the same points.
+
+python -m benchmarks.sweeping degree=1,2,4,8 workload.steps=3 warmup_runs=0 repeats=1
+python -m benchmarks.sweeping experiment=xdit_pixart_mini
+"""
+
+import argparse
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from results.folder import SweepFolder
+from results.records import RankRecord
+
+
+def run_one_point(path: str, point_id: str) -> None:
+    """What torchrun starts: the same work, timer and record as a warm rank's."""
+    from workloads import machine
+    from workloads.base import Shelf
+    from workloads.rank import run_point
+
+    folder = SweepFolder(path)
+    point = next(point for point in folder.plan.points if point.id == point_id)
+    record = RankRecord(int(os.environ["RANK"]), socket.gethostname(), time.time())
+    folder.write_record(point.id, record)
+    folder.write_record(point.id, run_point(folder, point, record, machine.join(point.config), Shelf()))
+    os._exit(0)  # as warm ranks do, so that the loop does not pay for a slower exit
+
+
+def seconds(*arguments: str) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", *arguments], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--point", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.point:
+        return run_one_point(*args.point)
+
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    with tempfile.TemporaryDirectory() as scratch:
+        ours = seconds("launcher", "-m", *args.overrides, f"out='{scratch}/ours'")
+        folder = SweepFolder.create(Path(scratch, "loop"), SweepFolder(Path(scratch, "ours")).plan)
+        points = [point for point in folder.plan.points if not point.skipped]
+        print(f"shardsweep: {len(points)} points in {ours:.1f} s", flush=True)
+        loop = 0.0
+        for done, point in enumerate(points, 1):
+            torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+            script = ["-m", "benchmarks.sweeping", "--point", str(folder.path), point.id]
+            loop += seconds(*torchrun, f"--nproc-per-node={point.n_gpus}", *script)
+            print(f"a loop of torchrun: {done} points in {loop:.1f} s, {loop / ours:.2f}× ours", flush=True)
+
+
+if __name__ == "__main__":
+    main()
