@@ -4,6 +4,7 @@ from workloads.attention.spec import AttentionSpec
 from workloads.audio_train.spec import AudioTrainSpec
 from workloads.diffusion.spec import DiffusionSpec
 from workloads.generate.spec import GenerateSpec
+from workloads.probe.spec import ProbeSpec
 from workloads.spec import WorkloadSpec
 
 SPECS: dict[str, type[WorkloadSpec]] = {
@@ -11,6 +12,7 @@ SPECS: dict[str, type[WorkloadSpec]] = {
     "audio_train": AudioTrainSpec,
     "attention": AttentionSpec,
     "generate": GenerateSpec,
+    "probe": ProbeSpec,
 }
 
 

@@ -1,0 +1,124 @@
+import os
+import sys
+
+import pandas as pd
+import pytest
+import torch
+
+from tests.support import plan, run_sweep
+from workloads.probe.isolated import run_isolated
+from workloads.probe.software import coverage
+
+TOO_BIG = 3 * 2**50
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("probe")
+    (folder / "ffmpeg").write_text("#!/bin/sh\necho 'ffmpeg version 7.1-test Copyright'\n")
+    (folder / "ffmpeg").chmod(0o755)
+    keys = "matmul_size=64", "iterations=2", "packages=[torch,not_installed]"
+    keys += (f"message_bytes=[1000,{TOO_BIG},12000]",)
+    env = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+    lines = "workload=probe", "n_gpus=3", "device=cpu", *(f"workload.{key}" for key in keys)
+    return run_sweep(folder, *lines, env=env)
+
+
+@pytest.fixture(scope="module")
+def found(sweep):
+    return pd.read_csv(sweep.path / "probe.csv").set_index(["section", "check"]).sort_index()
+
+
+def one(found, section, check):
+    (row,) = found.loc[[(section, check)]].to_dict("records")  # three ranks share one node and one device
+    return row
+
+
+def test_failed_checks_leave_the_point_ok(sweep, found):
+    row = sweep.row()
+    assert sweep.process.returncode == 0 and row["status"] == "ok"
+    assert row["checks_failed"] == (found["status"] == "fail").sum() > 0
+
+
+def test_versions(found):
+    assert one(found, "versions", "torch")["detail"] == torch.__version__
+    assert torch.__version__.startswith(one(found, "packages", "torch")["detail"])
+    assert one(found, "packages", "not_installed")["status"] == "missing"
+    assert one(found, "packages", "ffmpeg")["detail"] == "7.1-test"
+
+
+def test_each_backend_and_dtype_passes_or_says_why(found):
+    assert list(found.loc["operations", "status"]) == ["pass"] * 3
+    for dtype in ("float32", "float16", "bfloat16"):
+        for backend in ("auto", "flash", "math"):
+            assert one(found, "sdpa", f"{backend} {dtype}")["status"] == "pass"
+        for backend in ("cudnn", "efficient"):
+            row = one(found, "sdpa", f"{backend} {dtype}")
+            assert row["status"] == "fail" and "GPU" in row["detail"]
+        speed = one(found, "speed", f"matmul {dtype}")
+        assert speed["tflops"] * 1e12 * speed["latency_s"] == pytest.approx(2 * 64**3)
+
+
+@pytest.mark.parametrize(
+    ("name", "share"),
+    [("all_reduce", 4 / 3), ("all_gather", 2 / 3), ("all_to_all", 2 / 3), ("send_receive", 1)],
+)
+def test_links_by_message_size(found, name, share):
+    rows = found.loc[[("links", name)]].set_index("message_bytes")
+    assert dict(rows["status"]) == {1008: "pass", TOO_BIG: "fail", 12000: "pass"}
+    assert rows["bytes_per_s"][12000] * rows["latency_s"][12000] == pytest.approx(12000 * share)
+
+
+def test_the_report_is_printed(sweep):
+    lines = [" ".join(line.split()) for line in sweep.process.stdout.splitlines()]
+    assert "flash bfloat16 pass" in lines and "cudnn float16 FAIL: it needs a GPU" in lines
+
+
+CHECKS = """
+import os, signal
+
+def checks():
+    return [
+        ("a", "noisy", lambda: print("{not json")),
+        ("a", "crashes", lambda: os.kill(os.getpid(), signal.SIGKILL)),
+        ("a", "raises", lambda: 1 / 0),
+        ("a", "last", lambda: "fine"),
+    ]
+"""
+
+
+def test_a_check_that_kills_its_process_does_not_stop_the_others(tmp_path, monkeypatch):
+    (tmp_path / "rough_checks.py").write_text(CHECKS)
+    monkeypatch.syspath_prepend(tmp_path)
+    findings = run_isolated(__import__("rough_checks").checks)
+    del sys.modules["rough_checks"]
+    assert [row["status"] for row in findings] == ["pass", "fail", "fail", "pass"]
+    assert "killed" in findings[1]["detail"] and "ZeroDivisionError" in findings[2]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("built", "card", "said"),
+    [
+        ("sm_80 sm_90", "sm_90", "compiled in"),
+        ("sm_90a", "sm_90", "compiled in"),
+        ("sm_80 sm_86 sm_90", "sm_89", "sm_86"),
+        ("sm_90 sm_100f", "sm_103", "sm_100"),
+        ("sm_90 compute_90", "sm_120", "compute_90"),
+        ("gfx90a gfx942", "gfx942", "compiled in"),
+        ("sm_80 sm_90", "sm_120", None),
+        ("sm_75 compute_90", "sm_70", None),
+        ("sm_100a", "sm_103", None),
+        ("gfx90a", "gfx1100", None),
+    ],
+)
+def test_whether_a_build_covers_a_card(built, card, said):
+    if said:
+        assert said in coverage(built.split(), card)
+    else:
+        with pytest.raises(RuntimeError, match=card):
+            coverage(built.split(), card)
+
+
+def test_a_layout_is_only_a_number_of_ranks():
+    (point,) = plan("experiment=probe", "parallel=all", "n_gpus=4").points
+    assert (point.labels["data"], point.baseline) == (4, None)

@@ -1,0 +1,1 @@
+"""What each node can do, before GPU hours are spent on it."""

@@ -1,0 +1,36 @@
+"""The probe's keys."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from parallel.layout import AXES
+from parallel.rules import Limits
+from workloads.spec import BadInput, Config, Work, WorkloadSpec, fill, require_at_least
+
+_PACKAGES = (
+    *("transformers", "diffusers", "accelerate", "flash_attn", "xformers", "torchao"),
+    *("triton", "torchaudio", "torchvision", "bitsandbytes", "xfuser"),
+)
+
+
+@dataclass
+class ProbeSpec(WorkloadSpec):
+    name: str = "probe"
+    target: str = "workloads.probe.workload.Probe"
+    packages: list[str] = field(default_factory=lambda: list(_PACKAGES))
+    matmul_size: int | None = None  # null: 8192 on a GPU, 512 on a CPU
+    message_bytes: list[int] = field(default_factory=lambda: [1 << 10, 1 << 16, 1 << 20, 1 << 24])
+    iterations: int = 10  # timed, of each product and each message
+
+    DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
+    SPLITS_WORK: ClassVar[bool] = False
+
+    @classmethod
+    def describe(cls, config: Config) -> Work:
+        require_at_least(config, 1, "workload.matmul_size", "workload.iterations")
+        sizes = config["workload"]["message_bytes"]
+        if not all(isinstance(size, int) and size >= 1 for size in sizes):
+            raise BadInput(f"workload.message_bytes={sizes} must list sizes of 1 or more")
+        fill(config, **cls.DEFAULTS)
+        config["model"] = None
+        return Work(Limits(axes=AXES, unsupported_pairs=frozenset()))

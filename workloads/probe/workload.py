@@ -1,0 +1,43 @@
+"""The probe: a run is every check, once for each node, each device, or the whole job."""
+
+import socket
+
+from results.records import Cell
+from workloads.base import Rank, Workload
+from workloads.probe import device, findings, links, software
+from workloads.probe.isolated import run_isolated
+from workloads.spec import Config
+
+
+class Probe(Workload):
+    def __init__(self, config: Config, rank: Rank) -> None:
+        super().__init__(config, rank)
+        self.host = socket.gethostname()
+        self.findings: list[findings.Finding] = []
+
+    def run(self) -> None:
+        rank, keys, here = self.rank, self.config["workload"], (self.host, str(self.rank.device))
+        earlier = rank.gather(here)[: rank.index]
+        leads_node = all(host != self.host for host, _ in earlier)
+        self.findings = software.survey(keys["packages"]) if leads_node else []
+        if here not in earlier:
+            options = str(rank.device), leads_node, keys["matmul_size"], keys["iterations"]
+            self.findings += run_isolated(device.checks, *options)
+        if rank.world_size > 1:
+            between = links.survey(rank, keys["message_bytes"], keys["iterations"])
+            self.findings += between if rank.index == 0 else []
+
+    def columns(self, latencies: list[float]) -> dict[str, Cell]:
+        everyone = [one for found in self.rank.gather(self.findings) for one in found]
+        rates = [one["tflops"] for one in everyone if one["check"] == "matmul bfloat16"]
+        return {
+            "checks_passed": sum(one["status"] == "pass" for one in everyone),
+            "checks_failed": sum(one["status"] == "fail" for one in everyone),
+            "tflops": min((float(rate) for rate in rates if rate), default=None),
+        }
+
+    def tables(self) -> dict[str, list[dict[str, Cell]]]:
+        return {"probe": [{"host": self.host, "device": str(self.rank.device), **f} for f in self.findings]}
+
+    def report(self) -> str:
+        return f"{self.host}, {self.rank.device}\n{findings.report(self.findings)}" if self.findings else ""
