@@ -5,6 +5,7 @@ from workloads.audio_train.spec import AudioTrainSpec
 from workloads.diffusion.spec import DiffusionSpec
 from workloads.generate.spec import GenerateSpec
 from workloads.probe.spec import ProbeSpec
+from workloads.script.spec import ScriptSpec
 from workloads.spec import WorkloadSpec
 
 SPECS: dict[str, type[WorkloadSpec]] = {
@@ -13,6 +14,7 @@ SPECS: dict[str, type[WorkloadSpec]] = {
     "attention": AttentionSpec,
     "generate": GenerateSpec,
     "probe": ProbeSpec,
+    "script": ScriptSpec,
 }
 
 

@@ -1,0 +1,164 @@
+import json
+import os
+import subprocess
+import sys
+
+import pandas as pd
+import psutil
+import pytest
+
+from tests.support import ROOT, plan, run_grids
+from workloads.spec import BadInput
+
+CASE = "workload.vars.case"
+TEXT = "a b; $(touch x) 'é' *"
+
+# It does what its first argument says. Only `sum` imports torch, which takes seconds.
+SCRIPT = """
+import json, os, subprocess, sys, time
+import neighbour
+
+mode, rank, size = sys.argv[1], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+if mode == "sum":
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    total = torch.tensor(rank + 1)
+    dist.all_reduce(total)
+    if rank == size - 1:
+        print("total", int(total), "of", sys.argv[2], file=sys.stderr)
+elif mode == "env":
+    with open(f"{sys.argv[2]}-{size}-{rank}.json", "w") as file:
+        json.dump({"env": dict(os.environ), "argv": sys.argv[3:]}, file)
+elif mode == "time":
+    print("took 99 s, warming up")
+    print(f"took \\x1b[1m{(8 + rank) / size}\\x1b[0m s on cpu, peak {1000 + rank}")
+elif mode == "hang":
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    print("pids", os.getpid(), child.pid)
+    time.sleep(600)
+elif mode == "full":
+    raise MemoryError
+elif mode == "raise" and size > 1:
+    time.sleep(600 * (1 - rank))
+    raise ValueError("no such shard")
+"""
+
+
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my scripts")
+    (folder / "neighbour.py").touch()
+    (folder / "train.py").write_text(SCRIPT)
+    return folder / "train.py"
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory, script):
+    def grid(case, *args, degree=1, **patterns):
+        keys = {f"+workload.patterns.{name}": pattern for name, pattern in patterns.items()}
+        return {f"+{CASE}": case, "workload.args": [list(args)], "degree": degree} | keys
+
+    timed = {"latency_s": r"took (\S+) s", "place": r"on (\w+)", "peak_memory_bytes": r"peak (\d+)"}
+    grids = [
+        grid("hang", "hang") | {"timeout": 10},
+        grid("sum", "sum", "${parallel.ulysses}", degree=2, total=r"total (\d+)", degree_seen=r"of (\d+)$"),
+        grid("env", "env", str(script.parent / "ours"), TEXT, 3, True, degree=2),
+        grid("time", "time", degree=2, **timed) | {"repeats": 2},
+        grid("unmatched", "time", loss=r"loss (\S+)"),
+        grid("not a number", "time", latency_s=r"on (\w+)"),
+        grid("full", "full"),
+        grid("raise", "raise", degree=2),
+    ]
+    common = {"workload": "script", "workload.path": str(script), "device": "cpu", "+env.MINE": "yes"}
+    return run_grids(tmp_path_factory.mktemp("script"), grids, common, env=os.environ)
+
+
+def test_the_script_has_a_process_group_of_its_own_and_the_baseline_its_own_arguments(sweep):
+    rows = sweep.rows({CASE: "sum"})
+    assert rows[["n_gpus", "degree_seen", "total"]].to_numpy().tolist() == [[1, 1, 1], [2, 2, 3]]
+
+
+def test_the_environment_is_torchruns(sweep, script):
+    assert sweep.row({CASE: "env"}, n_gpus=2)["status"] == "ok"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--standalone"]
+    command = [*torchrun, "--local-addr=127.0.0.1", script, "env", script.parent / "theirs"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"MINE": "yes"}, check=True, capture_output=True)
+    ours, theirs = (json.loads((script.parent / f"{who}-2-1.json").read_text()) for who in ("ours", "theirs"))
+    assert ours["argv"] == [TEXT, "3", "true"]
+    differ = {name for name, _ in ours["env"].items() ^ theirs["env"].items()}
+    a_runs_own = {"MASTER_PORT", "ROLE_NAME", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"}
+    assert differ <= a_runs_own | {"PYTEST_CURRENT_TEST", "TORCHELASTIC_SIGNALS_TO_HANDLE"}  # not for scripts
+    assert a_runs_own <= ours["env"].keys()
+
+
+def test_patterns_fill_columns_and_the_latency(sweep):
+    row = sweep.row({CASE: "time"}, n_gpus=2)
+    assert (row["latency_s"], row["latency_source"], row["repeats"]) == (4.5, "pattern", 2)
+    assert (row["place"], row["peak_memory_bytes"]) == ("cpu", 1001)
+    assert row["shared"] or row["speedup"] == pytest.approx(8 / 4.5)
+
+
+def test_without_a_pattern_the_latency_is_wall_time_and_nothing_else_is_claimed(sweep):
+    row = sweep.row({CASE: "env"}, n_gpus=2)
+    assert row["latency_source"] == "wall time" and row["latency_s"] == row["wall_s"]
+    assert not row["checked"] and "unchecked" in row["reason"]
+    assert pd.isna(row["sent_bytes"]) and pd.isna(row["peak_memory_bytes"])
+
+
+@pytest.mark.parametrize(
+    ("case", "n_gpus", "status", "said"),
+    [
+        ("unmatched", 1, "failed", "workload.patterns.loss matched no"),
+        ("not a number", 1, "failed", "'cpu', which is not a number"),
+        ("full", 1, "oom", "MemoryError"),
+        (
+            "raise",
+            2,
+            "failed",
+            "rank 1: ScriptError: the script exited with code 1: ValueError: no such shard",
+        ),
+    ],
+)
+def test_failures_name_their_cause(sweep, case, n_gpus, status, said):
+    row = sweep.row({CASE: case}, n_gpus=n_gpus)
+    assert row["status"] == status and said in row["reason"]
+
+
+def test_a_script_that_hangs_is_ended_with_its_children(sweep):
+    row = sweep.row({CASE: "hang"})
+    assert row["status"] == "timeout"
+    log = (sweep.path / "points" / row["point"] / "rank0.log").read_text()
+    for pid in map(int, log.partition("pids ")[2].split()[:2]):
+        assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    assert "pids " in log
+
+
+def test_the_xdit_example_gives_each_layout_its_flags(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    points = plan("experiment=xdit_flags", config_dir=ROOT / "examples/xdit/conf").points
+    flags = {point.id.partition("-")[2]: point.config["workload"]["args"][-6:] for point in points}
+    assert len(points) == 10 and {point.baseline for point in points} == {points[0].id}
+    assert flags["single"][3:] == ["--ulysses_degree=1", "--ring_degree=1", "--pipefusion_parallel_degree=1"]
+    assert flags["ulysses2-ring4"][3:5] == ["--ulysses_degree=2", "--ring_degree=4"]
+    assert " ".join(flags["pipefusion4-cfg2-m8-w2"][2:]) == (
+        "--pipefusion_parallel_degree=4 --use_cfg_parallel --num_pipeline_patch=8 --warmup_steps=2"
+    )
+    assert [point.exact for point in points] == [True] * 6 + [False] * 4
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("workload.path=null", "needs workload.path"),
+        ("workload.path=gone.py", "gone.py is not a file"),
+        ("workload.args=[a,null]", "holds null"),
+        ("workload.args=[[a]]", "no argument"),
+        ("+workload.axis_args.rings=[a]", "rings"),
+        ("+workload.patterns.loss='(a'", "not a regular expression"),
+        ("+workload.patterns.loss='(a)(b)'", "2 groups"),
+        ("+workload.patterns.status=a", "already use"),
+    ],
+)
+def test_bad_keys_are_named(script, line, said):
+    with pytest.raises(BadInput, match=said):
+        plan("workload=script", f"workload.path='{script}'", line)

@@ -1,0 +1,1 @@
+"""Any torchrun script, unchanged."""

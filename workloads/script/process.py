@@ -1,0 +1,69 @@
+"""Starts a script on each rank as torchrun would have, with a rendezvous of its own."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+from torch.distributed import TCPStore
+
+from workloads.base import Rank
+
+# Taken before the ranks are forked, and so without a rank's own settings for gloo and NCCL.
+_INHERITED = dict(os.environ)
+_FROM_AGENT = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "TORCH_NCCL_")
+
+# Its input closes however the rank ends, SIGKILL included.
+_GUARD = "import os; os.read(0, 1); os.killpg(0, 9)"
+
+
+def environment(asked: dict[str, str], port: int) -> dict[str, str]:
+    """The user's, and what the elastic agent adds; not what shardsweep set for its own ranks."""
+    env = _INHERITED | {name: value for name, value in os.environ.items() if name.startswith(_FROM_AGENT)}
+    env.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    first, _, rest = env.pop("PYTHONPATH", "").partition(os.pathsep)
+    ours = first == str(Path(__file__).resolve().parents[2])
+    if path := rest if ours else os.pathsep.join(filter(None, [first, rest])):
+        env["PYTHONPATH"] = path
+    return env | asked | {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+
+
+@contextmanager
+def rendezvous(rank: Rank) -> Iterator[int]:
+    """The port of an empty store on rank 0. The job's own store still holds the keys of its groups."""
+    store = _serve() if rank.index == 0 else None
+    yield rank.broadcast(store.port if store else None)
+    rank.gather(None)  # other ranks' scripts may need the store after rank 0's has ended
+
+
+def _serve() -> TCPStore:
+    """On the job's own address, if this node has it: left to itself, a store listens on every interface."""
+    address = os.environ["MASTER_ADDR"]
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        listener = socket.create_server((address, 0), family=family)
+    except OSError:
+        listener, address = socket.create_server(("", 0), family=family), "localhost"
+    port = listener.getsockname()[1]
+    return TCPStore(
+        address,
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=60),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def run(path: str, args: list[str], directory: str, env: dict[str, str]) -> int:
+    """The exit code. The output goes where this rank's does, and no process of the script's outlives it."""
+    guard = [sys.executable, "-I", "-S", "-c", _GUARD]
+    with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
+        command = [sys.executable, "-u", path, *args]
+        return subprocess.call(
+            command, stdin=subprocess.DEVNULL, cwd=directory, env=env, process_group=leader.pid
+        )

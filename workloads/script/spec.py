@@ -1,0 +1,82 @@
+"""The script workload's keys."""
+
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from parallel.layout import AXES
+from parallel.rules import Limits
+from workloads.spec import BadInput, Config, Work, WorkloadSpec, fill, require_one_of
+
+# A pattern may fill these of the table's own columns, and no other.
+MEASURES = ("latency_s", "peak_memory_bytes")
+_TAKEN = ("point", "workload", "model", "parallel", "n_gpus", *AXES, "latency_source", "wall_s")
+
+
+@dataclass
+class ScriptSpec(WorkloadSpec):
+    name: str = "script"
+    target: str = "workloads.script.workload.Script"
+    path: str | None = None
+    args: list[Any] = field(default_factory=list)
+    axis_args: dict[str, Any] = field(default_factory=dict)  # more of them, for each axis that is in use
+    vars: dict[str, Any] = field(default_factory=dict)  # the user's own, to sweep and to name in `args`
+    patterns: dict[str, Any] = field(default_factory=dict)  # by column
+    directory: str = "."  # the script's working directory
+
+    DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
+    KEYS_NAME_LAYOUT: ClassVar[bool] = True
+
+    @classmethod
+    def describe(cls, config: Config) -> Work:
+        workload = config["workload"]
+        if not workload["path"]:
+            raise BadInput("workload=script needs workload.path, the file that you would give to torchrun")
+        for key, exists, kind in (("path", Path.is_file, "file"), ("directory", Path.is_dir, "folder")):
+            if not exists(path := Path(workload[key]).expanduser().absolute()):
+                raise BadInput(f"workload.{key}={workload[key]} is not a {kind}")
+            workload[key] = str(path)
+
+        # Folded in, so that points with one command line are one point.
+        workload["args"] = _arguments("workload.args", workload["args"])
+        for axis, args in workload["axis_args"].items():
+            require_one_of("a key of workload.axis_args", axis, AXES)
+            more = _arguments(f"workload.axis_args.{axis}", args)
+            workload["args"] += more if config["parallel"][axis] > 1 else []
+        workload["axis_args"] = {}
+
+        for column, pattern in workload["patterns"].items():
+            _check_pattern(column, pattern)
+        fill(config, **cls.DEFAULTS)
+        config["model"] = None
+        # The script knows its own limits. Its steps are unknown, so a stale layout is never exact.
+        return Work(Limits(axes=AXES, unsupported_pairs=frozenset()), steps=sys.maxsize)
+
+
+def _arguments(key: str, values: Any) -> list[str]:
+    if not isinstance(values, list):
+        raise BadInput(f"{key} must be a list, such as [--steps,20]")
+    for value in values:
+        if not isinstance(value, str | int | float) or "\0" in str(value):
+            raise BadInput(f"{key} holds {'null' if value is None else repr(value)}, which is no argument")
+    return [str(value).lower() if isinstance(value, bool) else str(value) for value in values]
+
+
+def _check_pattern(column: str, pattern: Any) -> None:
+    from results.rows import COLUMNS  # it imports NumPy, which the process that starts the ranks can spare
+
+    key = f"workload.patterns.{column}"
+    if not column.isidentifier() or (column in (*_TAKEN, *COLUMNS) and column not in MEASURES):
+        raise BadInput(f"{key}: name the column with a plain word that the table does not already use")
+    if not isinstance(pattern, str):
+        raise BadInput(f"{key}={pattern} must be a regular expression, in quotes")
+    try:
+        groups = re.compile(pattern).groups
+    except re.error as error:
+        raise BadInput(f"{key} is not a regular expression: {error}") from None
+    if groups > 1:
+        raise BadInput(
+            f"{key} has {groups} groups; keep the one around the value, and write (?:…) for the rest"
+        )
