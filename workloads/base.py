@@ -96,6 +96,11 @@ class Workload(ABC):
         """A switch such as `compile`, which the plan may have left for the rank to decide."""
         return default if self.config[key] is None else bool(self.config[key])
 
+    def sent_bytes(self, counted: int | None) -> int | None:
+        """A class of the user's own may go round the counted groups, so 0 would prove nothing."""
+        built_in = type(self).__module__.startswith("workloads.")
+        return counted if counted or built_in or self.rank.world_size == 1 else None
+
     def outputs(self) -> dict[str, Tensor]:
         """The last run's results, whole and the same on every rank. Untimed."""
         return {}

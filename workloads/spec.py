@@ -62,7 +62,8 @@ class WorkloadSpec:
         workload.setdefault("name", workload["target"].rpartition(".")[2])
         fill(config, **cls.DEFAULTS)
         config["model"] = None
-        return Work(Limits(axes=tuple(axes)), {"output": ONE_PASS[config["dtype"]]})
+        checked = ["output"] if workload.get("check", True) else []
+        return Work(Limits(axes=tuple(axes)), dict.fromkeys(checked, ONE_PASS[config["dtype"]]))
 
     @classmethod
     def modules(cls, config: Config) -> list[str]:

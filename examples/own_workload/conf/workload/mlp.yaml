@@ -1,0 +1,3 @@
+target: my_workloads.mlp.SplitMLP
+axes: [tensor]
+width: 1024

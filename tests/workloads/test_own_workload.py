@@ -1,0 +1,45 @@
+import os
+
+import pytest
+
+from tests.support import ROOT, plan, run_sweep
+from workloads.spec import BadInput
+
+EXAMPLE = ROOT / "examples" / "own_workload"
+
+
+def test_the_example_runs_as_documented(tmp_path):
+    command = "--config-dir conf -m workload=mlp parallel=tensor degree=1,3"
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "1"}
+    sweep = run_sweep(tmp_path, *command.split(), "workload.width=48", "device=cpu", cwd=EXAMPLE, env=env)
+    assert sweep.process.returncode == 0, sweep.process.stdout + sweep.process.stderr
+    row = sweep.row(tensor=3)
+    assert row["status"] == "ok" and row["checked"] and 0 < row["rel_error"] < 1e-5
+    assert row["workload"] == "SplitMLP" and row["rows_per_s"] > 0
+    assert row["sent_bytes"] == 2 * 48 * 48 * 4 * 2 // 3
+
+    page = (ROOT / "docs" / "own-workload.md").read_text()
+    assert command in page
+    for file in ("my_workloads/mlp.py", "conf/workload/mlp.yaml"):
+        assert (EXAMPLE / file).read_text() in page
+
+
+def test_a_layout_that_it_does_not_name_is_skipped():
+    (point,) = plan("workload=mlp", "parallel=ring", "degree=2", config_dir=EXAMPLE / "conf").points
+    assert "no ring axis" in point.skipped
+
+
+def test_the_baseline_does_the_same_work_when_a_key_grows_with_the_ranks():
+    lines = "workload=mlp", "parallel=tensor", "degree=4", "workload.width='${product:8,${n_gpus}}'"
+    points = plan(*lines, config_dir=EXAMPLE / "conf").points
+    assert [(point.n_gpus, point.config["workload"]["width"]) for point in points] == [(1, 32), (4, 32)]
+
+
+def test_a_workload_may_have_nothing_to_check():
+    (point,) = plan("workload=mlp", "+workload.check=false", config_dir=EXAMPLE / "conf").points
+    assert point.tolerances == {}
+
+
+def test_a_misspelt_axis_is_refused():
+    with pytest.raises(BadInput, match=r"workload\.axes"):
+        plan("workload=mlp", "workload.axes=[tensors]", config_dir=EXAMPLE / "conf")
