@@ -53,16 +53,20 @@ def folder(model: Config) -> Path:
     return hub.download(name, revision, _INDEX, offline=True).parent if revision else Path(name)
 
 
-def components(model: Config) -> dict[str, str]:
-    """The class of each part that the pipeline has."""
+def components(model: Config) -> dict[str, str | None]:
+    """The class of each part of the pipeline, or None for one that the checkpoint leaves out."""
     index = _read(model["checkpoint"], model["revision"], _INDEX)
-    return {part: kind[-1] for part, kind in index.items() if isinstance(kind, list) and kind and kind[-1]}
+    return {part: kind[-1] for part, kind in index.items() if isinstance(kind, list) and kind}
 
 
 def fetch(model: Config, models: tuple[str, ...]) -> None:
     """See that `models` and the text encoders are on disk and whole. Of each, one copy is downloaded."""
     name, revision, root = model["checkpoint"], model["revision"], folder(model)
-    text = [part for part in components(model) if part.startswith(("tokenizer", "text_encoder"))]
+    text = [
+        part
+        for part, kind in components(model).items()
+        if kind and part.startswith(("tokenizer", "text_encoder"))
+    ]
     try:
         for part in (*models, *text):
             if revision and not _is_whole(root / part):
@@ -114,9 +118,7 @@ def _as_built(name: str, part: str, theirs: Config, ours: Config) -> Config:
     kind = ours["_class_name"]
     # PixArt and DiT were published before they had classes of their own.
     if theirs.get("_class_name") not in (kind, "Transformer2DModel"):
-        raise BadInput(
-            f"model.checkpoint={name} has a {theirs.get('_class_name')} as its {part}, not a {kind}"
-        )
+        raise BadInput(f"model.checkpoint={name} has {theirs.get('_class_name')} as its {part}, not {kind}")
     if theirs.get("quantization_config"):
         raise BadInput(f"model.checkpoint={name} has a quantized {part}; only plain weights can be split")
     if omitted := [key for key in _PLANNED if key in ours and key not in theirs]:

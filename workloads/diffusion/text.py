@@ -32,12 +32,12 @@ def _text_pipeline(model: Config, rank: Rank) -> Any:
     folder = checkpoint.folder(model)
     given: dict[str, Any] = {}
     for part, kind in checkpoint.components(model).items():
-        if part.startswith("text_encoder"):  # one by one, as they need not be of one variant
+        if kind and part.startswith("text_encoder"):  # one by one, as they need not be of one variant
             copy = parts.whole_weights(folder / part)
             given[part] = getattr(transformers, kind).from_pretrained(
                 folder / part, variant=copy.variant, use_safetensors=copy.safetensors, dtype=rank.dtype
             )
-        elif not part.startswith("tokenizer"):
+        elif not (kind and part.startswith("tokenizer")):
             given[part] = None
     return getattr(diffusers, model["pipelines"][0]).from_pretrained(folder, **given).to(rank.device)
 

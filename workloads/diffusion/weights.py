@@ -1,7 +1,6 @@
 """Builds a rank's part of a transformer, one block at a time: the whole is never in memory."""
 
 import math
-import pickle
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,7 +19,6 @@ from workloads import seeded
 from workloads.base import Rank
 from workloads.diffusion import checkpoint
 from workloads.diffusion.adapter import Adapter
-from workloads.diffusion.parts import Incomplete
 from workloads.diffusion.stored import Stored
 from workloads.spec import BadInput, Config
 
@@ -67,11 +65,12 @@ def check(model: Config, part: str) -> None:
         return
     try:
         stored = Stored(folder)
+        build(model["scheduler"])
         with torch.device("meta"):
             net = _empty(model, part)
         for name, empty in net.state_dict().items():
             stored.require(name, empty.shape)
-    except (Incomplete, pickle.UnpicklingError, EOFError, RuntimeError, TypeError, ValueError) as fault:
+    except Exception as fault:  # whatever it is, every rank would meet it too
         reason = one_line(str(fault), 200)
         raise BadInput(f"model.checkpoint={model['checkpoint']} does not load: {reason}") from None
 
