@@ -6,8 +6,9 @@ from workloads.spec import BadInput, Config
 def vae_scale(model: Config) -> int:
     """Pixels to a latent cell, each way."""
     vae = model["vae"]
-    halvings = len(vae["temperal_downsample"]) if model["frames"] else len(vae["block_out_channels"]) - 1
-    return int(2**halvings)
+    if "temperal_downsample" in vae:  # a video VAE: one entry a halving, true where it halves time too
+        return int(2 ** len(vae["temperal_downsample"]))
+    return int(2 ** (len(vae["block_out_channels"]) - 1))
 
 
 def patch_side(model: Config) -> int:

@@ -77,9 +77,7 @@ class DiffusionSpec(WorkloadSpec):
         if model["checkpoint"] is not None:
             checkpoint.adopt(model)
         net = model["transformer"]
-        for key in ("num_layers", "num_attention_heads", "attention_head_dim"):
-            if type(net.get(key)) is not int or net[key] < 1:
-                raise BadInput(f"model.transformer.{key}={net.get(key)} must be a whole number, 1 or more")
+        _require_sizes(model)
         require_one_of("model.balance_stages", model["balance_stages"], ("blocks", "weights"))
         _settle_workload(config)
 
@@ -131,6 +129,19 @@ def _fetch(model_json: str, decode: bool) -> None:
 
     for part in parts:
         weights.check(model, part)
+
+
+def _require_sizes(model: Config) -> None:
+    net = {"num_single_layers": 0} | model["transformer"]
+    for key in ("num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "patch_size"):
+        value, minimum = net.get(key), 0 if key == "num_single_layers" else 1
+        sizes = value if key == "patch_size" and isinstance(value, list) and value else [value]
+        if any(type(size) is not int or size < minimum for size in sizes):
+            raise BadInput(f"model.transformer.{key}={value} must be a whole number, {minimum} or more")
+    if model["frames"] is not None and "temperal_downsample" not in model["vae"]:
+        raise BadInput(f"model.frames={model['frames']}: {model['name']} makes no video")
+    if model["class_label"] is not None and "num_embeds_ada_norm" not in net:
+        raise BadInput(f"model.class_label={model['class_label']}: {model['name']} has no classes")
 
 
 def _settle_workload(config: Config) -> None:

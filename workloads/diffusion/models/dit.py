@@ -47,7 +47,7 @@ class DiT(Adapter):
         return dict(prompt)
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
-        return {"timestep": timestep}  # each block embeds it
+        return {"timestep": timestep.clone()}  # each block embeds it, and compiled ones want it aligned
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return layers.embed_patches(self.net.pos_embed.proj, tokens) + positions
