@@ -17,7 +17,7 @@ def label(case):
     return "-".join(f"{key.rpartition('.')[2]}={value}" for key, value in case.items() if "model." not in key)
 
 
-# Saved pipelines, by folder. All but DiT, which diffusers runs at one size, have 5 × 3 tokens a frame.
+# Saved pipelines, by folder. Those that run stale layouts have 5 × 3 tokens a frame.
 _TEXT = {"workload.prompt": PROMPT, "workload.guidance": 3.0, "workload.batch_size": 2}
 SAVED = {
     "flux": {"model": "flux", **size(20, 12, text_tokens=7), **_TEXT},
@@ -26,7 +26,7 @@ SAVED = {
     "sd35": {"model": "sd3", **size(20, 12, text_tokens=13), **_TEXT},
     "wan": {"model": "wan", **size(80, 48, text_tokens=7, frames=5), **_TEXT},
     "dit": {"model": "dit", "workload.class_label": 3, **_TEXT},
-    "sigma": {"model": "pixart", **size(20, 12), **_TEXT},
+    "sigma": {"model": "pixart", **size(24, 16), **_TEXT},
 }
 
 
@@ -92,7 +92,7 @@ STALE = [
     *((name, layout(pipefusion=4, num_patches=3)) for name in ("flux", "sd35")),
     *((name, layout(pipefusion=2, num_patches=3, ulysses=2)) for name in ("flux", "sd35")),
     ("flux", layout(pipefusion=2, num_patches=3, ring=2)),
-    ("sd35", layout(pipefusion=2, num_patches=2, warmup_steps=2, cfg=2)),
+    ("wan", layout(pipefusion=2, num_patches=2, warmup_steps=2, cfg=2)),
     ("flux", layout(pipefusion=2, num_patches=3) | {"model.balance_stages": "weights"}),
 ]
 SD35_EXACT = [layout(tensor=2), layout(ulysses=2, ring=2)]

@@ -1,5 +1,6 @@
 """One rank in this process: compiling, dtypes, operation counts, tiles, and the keys that a model takes."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from tests.support import plan, rel_error
 from tests.workloads.models.local import config_of, rank_of
-from workloads.diffusion import decode, weights
+from workloads.base import Rank
+from workloads.diffusion import decode, text, weights
+from workloads.diffusion.models.flux import Flux
 from workloads.diffusion.models.wan import Wan
 from workloads.diffusion.workload import Diffusion
 from workloads.spec import BadInput
@@ -57,6 +60,36 @@ def test_flops_are_those_that_torch_counts_in_the_blocks(model):
     workload.run()
     ours = workload.denoiser.branches * workload.model.flops(workload.denoiser.prompt)
     assert ours == pytest.approx(sum(counts), rel=0.02)  # modulation is left out
+
+
+@pytest.mark.parametrize("axis", ["tensor", "pipefusion"])
+def test_a_rank_never_holds_the_whole_model_while_it_loads(axis, monkeypatch):
+    config = config_of("model=flux_mini", "model.transformer.num_layers=8", "model.balance_stages=weights")
+    nets, held, build, draw = [], [], weights.build, weights.random_weight
+
+    def watched(name, shape, device):
+        if name.endswith("weight"):
+            held.append(shape.numel() + sum(w.numel() for w in nets[0].parameters() if not w.is_meta))
+        return draw(name, shape, device)
+
+    monkeypatch.setattr(weights, "build", lambda part: nets.append(build(part)) or nets[0])
+    monkeypatch.setattr(weights, "random_weight", watched)
+    weights.load(Flux, config["model"], rank_of(config, **{axis: (0, 2)}))
+    whole = sum(weight.numel() for weight in build(config["model"]["transformer"]).parameters())
+    assert 0.45 < max(held) / whole < 0.6
+
+
+def test_rank_0_alone_encodes_and_only_for_a_new_prompt(saved, monkeypatch):
+    loads, load = [], text._text_pipeline
+    monkeypatch.setattr(text, "_text_pipeline", lambda *args: loads.append(args[1].index) or load(*args))
+    monkeypatch.setattr(Rank, "broadcast", lambda self, thing: thing)
+    wan = ["model=wan", f"model.checkpoint={saved.root / 'wan'}"]
+    configs = [config_of(*wan, other) for other in ("seed=0", "workload.height=32", "workload.prompt=fox")]
+    for index in (0, 1):
+        rank = replace(rank_of(configs[0]), index=index)
+        for config in configs:
+            text.encode_prompt(Wan, config, rank)
+    assert loads == [0, 0]
 
 
 def test_wan_keeps_in_float32_what_diffusers_does(saved):
@@ -114,6 +147,9 @@ def test_width_follows_a_height_that_is_given():
         ("flux", "workload.width=1000", "not a multiple of 16.*try 992 or 1008"),
         ("flux", "workload.text_tokens=0", "workload.text_tokens=0 is out of range"),
         ("flux", "model.balance_stages=even", "not one of: blocks, weights"),
+        ("flux", "model.transformer.patch_size=0", "patch_size=0 must be a whole number, 1 or more"),
+        ("flux", "model.frames=5", "flux makes no video"),
+        ("flux", "model.class_label=5", "flux has no classes"),
         ("dit", "workload.class_label=1000", "it must be 0 to 999"),
     ],
 )

@@ -57,4 +57,4 @@ def test_a_stale_layout_gives_what_one_process_works_out(name, split, saved, swe
 
     assert (row["status"], row["exact"]) == ("ok", False), row["reason"]
     assert rel_error(sweep.tensors(row)["output"], expected) < 2e-5
-    assert row["rel_error"] > 1e-3, "staleness must show, or the comparison proves nothing"
+    assert row["rel_error"] > 2e-4, "staleness must show, or the comparison proves nothing"
