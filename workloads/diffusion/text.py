@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from workloads import seeded
+from workloads import memory, seeded
 from workloads.base import Rank
 from workloads.diffusion import checkpoint, parts
 from workloads.diffusion.adapter import Adapter, Tensors
@@ -22,6 +22,7 @@ def encode_prompt(adapter: type[Adapter], config: Config, rank: Rank) -> Tensors
 
     def encode() -> Tensors:
         prompt = adapter.encode(_text_pipeline(model, rank), config) if rank.index == 0 else {}
+        memory.release()
         return rank.broadcast({name: tensor.cpu() for name, tensor in prompt.items()})
 
     text = [config["workload"][key] for key in ("prompt", "text_tokens")]
