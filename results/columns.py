@@ -31,8 +31,8 @@ MAIN = {
     "generate": Figure("tokens_per_s", "tokens/s", "Tokens per second", units.rate),
 }
 
-# Any other workload is a user's own, or their script: its first few figures are shown as they are named.
-_BUILT_IN = ("diffusion", "probe", *MAIN)
+# Of any other workload, such as a user's script, the first few figures are shown as they are named.
+_WITH_MAIN = ("diffusion", *MAIN)
 _MOST_OWN = 3
 
 # The column of `results.csv` behind each heading that stands for a number.
@@ -57,7 +57,7 @@ def own_figures(merge: Merge) -> list[str]:
     names = [
         name
         for point, state in merge.states.items()
-        if state.status == "ok" and merge.rows[point]["workload"] not in _BUILT_IN
+        if state.status == "ok" and merge.rows[point]["workload"] not in _WITH_MAIN
         for name, value in state.records[0].columns.items()
         if type(value) in (int, float)
     ]

@@ -19,6 +19,7 @@ from results.records import Point
 from results.report import drawing, gallery, table
 from results.report.drawing import Chart
 from results.report.layout_charts import layout_charts
+from results.report.probe_charts import probe_charts
 from results.report.sweep_charts import sweep_charts
 from results.rows import Row
 from results.stats import CONFIDENCE
@@ -101,6 +102,9 @@ def _sections(merge: Merge, work: list[Piece]) -> list[Section]:
         for name, family in families.items()
     ]
     charted = list(filter(_has_rivals, work))[:_MOST_CHARTED]
+    for point, state in merge.states.items():
+        if merge.rows[point]["workload"] == "probe":
+            sections.append(Section(f"probe, {point}", probe_charts(state)))
     for piece in work:
         charts = layout_charts(merge, piece) if piece in charted else []
         sections.append(Section(piece.title, charts, gallery.cards(merge, piece)))
