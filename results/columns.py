@@ -1,5 +1,6 @@
 """The columns that people are shown, in the terminal, the page and Markdown alike."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -53,25 +54,28 @@ def main_figure(row: Row) -> str:
     return f"{main.show(row[main.column])} {main.heading}" if main and row.get(main.column) else ""
 
 
-def own_figures(merge: Merge) -> list[str]:
-    names = [
-        name
-        for point, state in merge.states.items()
-        if state.status == "ok" and merge.rows[point]["workload"] not in _WITH_MAIN
-        for name, value in state.records[0].columns.items()
-        if type(value) in (int, float)
-    ]
+def own_figures(merge: Merge) -> dict[Cell, list[str]]:
+    """By workload."""
     taken = {*COLUMNS, *NUMBERS, "profiled_s", COMMUNICATION.column}
-    return [name for name in dict.fromkeys(names) if name not in taken][:_MOST_OWN]
+    found: dict[Cell, list[str]] = defaultdict(list)
+    for point, state in merge.states.items():
+        if state.status == "ok" and (workload := merge.rows[point]["workload"]) not in _WITH_MAIN:
+            names = [name for name, value in state.records[0].columns.items() if type(value) in (int, float)]
+            found[workload] += [name for name in names if name not in taken and name not in found[workload]]
+    return {workload: names[:_MOST_OWN] for workload, names in found.items()}
 
 
 def table(merge: Merge) -> list[dict[str, str]]:
     """A row a point, by heading. Every row has every heading, so that columns keep their order."""
-    swept, own = merge.folder.plan.swept, own_figures(merge)
-    return [_cells(merge.rows[point], swept, own) for point in merge.points]
+    own, rows = own_figures(merge), [merge.rows[point] for point in merge.points]
+    blank = {name: "" for names in own.values() for name in names}
+    figures = [{name: units.rate(row.get(name)) for name in own.get(row["workload"], [])} for row in rows]
+    return [
+        _cells(row, merge.folder.plan.swept, blank | more) for row, more in zip(rows, figures, strict=True)
+    ]
 
 
-def _cells(row: Row, swept: Sequence[str], own: Sequence[str]) -> dict[str, str]:
+def _cells(row: Row, swept: Sequence[str], own: dict[str, str]) -> dict[str, str]:
     reference = row["baseline"] == row["point"]
     error = "reference" if reference else units.error(row.get("rel_error"))
     main = MAIN.get(str(row["workload"]))
@@ -84,7 +88,7 @@ def _cells(row: Row, swept: Sequence[str], own: Sequence[str]) -> dict[str, str]
         "interval": interval if row.get("repeats") != 1 else "",
         "speedup": "shared" if row.get("shared") else units.ratio(row.get("speedup")),
         **{one.heading: one.show(row.get(one.column)) if one == main else "" for one in MAIN.values()},
-        **{name: units.rate(row.get(name)) for name in own},
+        **own,
         **{one.heading: one.show(row.get(one.column)) for one in (MEMORY, SENT, COMMUNICATION)},
         "error": error + ("" if row.get("exact") else " (stale)") if row.get("checked") else "",
         "PSNR": "" if reference else units.decibels(row.get("psnr_db")),

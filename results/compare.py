@@ -16,7 +16,14 @@ Side = dict[str, Flat]  # by point
 
 # The keys that say what is computed and how it is split. The rest say where, and how it is timed.
 _IDENTITY = ("workload.*", "model.name", "model.transformer.*", "parallel.*", "n_gpus", "dtype")
-_INCIDENTAL = ("workload.target", "workload.decode", "workload.revision", "*._*")
+_INCIDENTAL = (
+    "workload.target",
+    "workload.decode",
+    "workload.revision",
+    "workload.path",
+    "workload.directory",
+    "*._*",
+)
 
 
 @dataclass(frozen=True)

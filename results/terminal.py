@@ -11,8 +11,9 @@ from rich.text import Text
 from results import columns, verdict
 from results.merge import Merge
 from results.records import one_line
+from results.rows import Row
 from results.units import label as label
-from results.work import pieces
+from results.work import by_name, pieces, varying
 
 STYLES = {"ok": "green", "skipped": "dim", "pending": "dim", "running": "cyan", "oom": "yellow"}
 
@@ -51,11 +52,8 @@ def print_results(console: Console, merge: Merge) -> None:
         for record in state.records:
             if record.report:
                 console.print(f"{point}, rank {record.rank}\n{record.report}\n", soft_wrap=True)
-    rows, swept = [merge.rows[point] for point in merge.points], merge.folder.plan.swept
-    for table in _ever_narrower(columns.table(merge), swept):
-        if _fits(console, table):
-            break
-    print_table(console, table, columns.own_figures(merge))
+    rows = [merge.rows[point] for point in merge.points]
+    _print_tables(console, merge, rows)
     notes = [f"{row['point']}: {row['reason']}" for row in rows if row["reason"]]
     if notes := notes + verdict.cautions(rows, _NAMED):
         console.print("\n".join(["", *notes]), soft_wrap=True)
@@ -64,26 +62,44 @@ def print_results(console: Console, merge: Merge) -> None:
 
 
 def print_verdict(console: Console, merge: Merge) -> None:
-    swept = merge.folder.plan.swept
-    judged = [(piece, found) for piece in pieces(merge) if (found := verdict.contests(piece))]
-    if len(judged) > 1 and all(len(p.rows) == 1 and found[0].ranks == 1 for p, found in judged):
-        console.print("\nVerdict: each piece of work ran on one rank alone, so there is no layout to choose")
-        return
-    for piece, contests in judged:
-        console.print(f"\nVerdict for {piece.title}", style="bold", soft_wrap=True)
-        width = max(len(contest.title) for contest in contests)
-        for contest in contests:
-            for index, line in enumerate(_contest_lines(contest, swept)):
-                title = "" if index else contest.title
-                console.print(Text.assemble(f"  {title:{width}}  ", line), soft_wrap=True)
+    for name, family in by_name(pieces(merge)).items():
+        judged = [(piece, found) for piece in family if (found := verdict.contests(piece))]
+        if len(judged) > 1 and all(len(piece.rows) == 1 and found[0].ranks == 1 for piece, found in judged):
+            console.print(f"\nVerdict for {name}: only one rank was tried, so there is no layout to choose")
+            continue
+        for piece, contests in judged:
+            console.print(f"\nVerdict for {piece.title}", style="bold", soft_wrap=True)
+            width = max(len(contest.title) for contest in contests)
+            for contest in contests:
+                for index, line in enumerate(_contest_lines(contest, piece.settings)):
+                    title = "" if index else contest.title
+                    console.print(Text.assemble(f"  {title:{width}}  ", line), soft_wrap=True)
 
 
-def _contest_lines(contest: verdict.Contest, swept: Sequence[str]) -> Iterator[Text]:
+def _print_tables(console: Console, merge: Merge, rows: list[Row]) -> None:
+    """One a workload: they have few columns in common."""
+    swept, own, cells = merge.folder.plan.swept, columns.own_figures(merge), columns.table(merge)
+    workloads = list(dict.fromkeys(row["workload"] for row in rows))
+    for index, workload in enumerate(workloads):
+        table = [one for row, one in zip(rows, cells, strict=True) if row["workload"] == workload]
+        if len(workloads) > 1:
+            console.print(f"\n{workload}" if index else str(workload), style="bold")
+            same = set(swept).difference(varying([row for row in rows if row["workload"] == workload], swept))
+            table = [one | dict.fromkeys(same, "") for one in table]
+        tries = list(_ever_narrower(table, swept))
+        print_table(
+            console, next((one for one in tries if _fits(console, one)), tries[-1]), own.get(workload, ())
+        )
+
+
+def _contest_lines(contest: verdict.Contest, settings: Sequence[str]) -> Iterator[Text]:
     width = max(map(len, verdict.KINDS)) + 2
     for choice in contest.choices:
         style = "green" if choice.kind == "exact" else "yellow"
-        yield Text.assemble((choice.kind.ljust(width), style), verdict.describe(choice, swept))
-        for more in filter(None, [verdict.describe_ties(choice, swept, _NAMED), "; ".join(choice.remarks)]):
+        yield Text.assemble((choice.kind.ljust(width), style), verdict.describe(choice, settings))
+        for more in filter(
+            None, [verdict.describe_ties(choice, settings, _NAMED), "; ".join(choice.remarks)]
+        ):
             yield Text(" " * width + more, "dim")
     if contest.absent:
         yield Text(contest.absent, "dim")

@@ -110,16 +110,16 @@ def _beats(row: Row, other: Row) -> bool:
     return number(row, "latency_high_s") < number(other, "latency_low_s")
 
 
-def describe(choice: Choice, swept: Sequence[str]) -> str:
+def describe(choice: Choice, settings: Sequence[str]) -> str:
     row = choice.row
     speedup = units.ratio(row.get("speedup")) if row["baseline"] != row["point"] else ""
     memory = units.size(row["peak_memory_bytes"])
     figures = [units.seconds(row["latency_s"]), speedup and f"speedup {speedup}", main_figure(row), memory]
-    return f"{row_name(row, swept)}: {', '.join(filter(None, [*figures, quality(row)]))}"
+    return f"{row_name(row, settings)}: {', '.join(filter(None, [*figures, quality(row)]))}"
 
 
-def describe_ties(choice: Choice, swept: Sequence[str], limit: int | None = None) -> str:
-    names = [row_name(row, swept) + (f" ({quality(row)})" if quality(row) else "") for row in choice.ties]
+def describe_ties(choice: Choice, settings: Sequence[str], limit: int | None = None) -> str:
+    names = [row_name(row, settings) + (f" ({quality(row)})" if quality(row) else "") for row in choice.ties]
     return f"a tie with {_listed(names, limit)}" if names else ""
 
 

@@ -21,13 +21,10 @@ _OWN_SETTINGS = {"attention": ("workload.backend", "compile")}  # only some back
 @dataclass(frozen=True)
 class Piece:
     workload: str
-    model: str | None
+    name: str  # of its workload and model
     keys: Row  # the swept keys that tell it from the other pieces of its workload and model
+    settings: list[str]  # the swept keys, layout aside, that tell its rows apart
     rows: list[Row]
-
-    @property
-    def name(self) -> str:
-        return f"{self.workload}, {self.model}" if self.model else self.workload
 
     @property
     def title(self) -> str:
@@ -41,33 +38,43 @@ def pieces(merge: Merge) -> list[Piece]:
     for point in merge.points.values():
         # A script's arguments may spell out the layout, so the baseline's config speaks for the point.
         source = merge.points.get(point.baseline or "", point)
-        keys, workload = flatten(source.config), source.labels["workload"]
-        work = repr(sorted((key, text) for key, text in keys.items() if _is_work(key, workload)))
+        config, workload = flatten(source.config), source.labels["workload"]
+        work = repr(sorted((key, text) for key, text in config.items() if _is_work(key, workload)))
         groups[work].append(merge.rows[point.id])
         labels.setdefault(work, source.labels)
 
-    swept = merge.folder.plan.swept
-    seen: dict[tuple[object, ...], set[str]] = defaultdict(set)
-    for own in labels.values():
-        for key in swept:
-            seen[own["workload"], own.get("model"), key].add(repr(own.get(key)))
-    found = []
-    for work, rows in groups.items():
-        own = labels[work]
-        workload, model = own["workload"], own.get("model")
-        telling = [key for key in swept if _is_work(key, workload) and len(seen[workload, model, key]) > 1]
-        name = str(model) if model else None
-        found.append(Piece(str(workload), name, {key: own.get(key) for key in telling}, rows))
+    families: dict[tuple[Cell, Cell], list[str]] = defaultdict(list)
+    for work, own in labels.items():
+        families[own["workload"], own.get("model")].append(work)
+    found = {}
+    for (workload, model), works in families.items():
+        swept = varying([labels[work] for work in works], merge.folder.plan.swept)
+        keys = [key for key in swept if _is_work(key, workload)]
+        swept = varying([row for work in works for row in groups[work]], merge.folder.plan.swept)
+        settings = [key for key in swept if not _is_work(key, workload)]
+        name = f"{workload}, {model}" if model else str(workload)
+        for work in works:
+            found[work] = Piece(str(workload), name, pick(labels[work], keys), settings, groups[work])
+    return [found[work] for work in groups]
+
+
+def by_name(work: Sequence[Piece]) -> dict[str, list[Piece]]:
+    found = defaultdict(list)
+    for piece in work:
+        found[piece.name].append(piece)
     return found
 
 
-def settings(row: Row, swept: Sequence[str]) -> Row:
-    """What, besides its layout, tells a row from others of its piece of work."""
-    return {key: row.get(key) for key in swept if not _is_work(key, row["workload"])}
+def varying(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
+    return [key for key in keys if len({row.get(key) for row in rows}) > 1]
 
 
-def row_name(row: Row, swept: Sequence[str]) -> str:
-    return f"{row['point']} {assignments(settings(row, swept))}".strip()
+def pick(row: Row, keys: Sequence[str]) -> Row:
+    return {key: row.get(key) for key in keys}
+
+
+def row_name(row: Row, settings: Sequence[str]) -> str:
+    return f"{row['point']} {assignments(pick(row, settings))}".strip()
 
 
 def assignments(keys: Row) -> str:

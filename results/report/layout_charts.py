@@ -48,7 +48,7 @@ def layout_charts(merge: Merge, piece: Piece) -> list[Chart]:
     if len(measured) < 2 or piece.workload == "probe":
         return []
     sound = [row for row in measured if kind(row) in KINDS and row["latency_low_s"]]
-    charts = _scaling(sound), _error(measured), _bars(merge, measured)
+    charts = _scaling(sound), _error(measured), _bars(merge, measured, piece.settings)
     return [chart for chart in charts if chart]
 
 
@@ -162,7 +162,7 @@ def _frontier(rows: list[Row]) -> list[Row]:
     return front
 
 
-def _bars(merge: Merge, measured: list[Row]) -> Chart:
+def _bars(merge: Merge, measured: list[Row], settings: Sequence[str]) -> Chart:
     rows = sorted(sorted(measured, key=latency)[:_MOST_BARS], key=_ranks)
     others = columns.MAIN.get(str(rows[0]["workload"])), columns.MEMORY, columns.SENT, columns.COMMUNICATION
     panels = [columns.LATENCY, *(p for p in others if p and any(row.get(p.column) for row in rows))]
@@ -175,7 +175,7 @@ def _bars(merge: Merge, measured: list[Row]) -> Chart:
     grid = figure.subplots(1, len(panels), squeeze=False)[0]
     for axes, panel in zip(grid, panels, strict=True):
         _panel(axes, merge, rows, places, panel)
-    grid[0].set_yticks(places, [clipped(row_name(row, merge.folder.plan.swept)) for row in rows])
+    grid[0].set_yticks(places, [clipped(row_name(row, settings)) for row in rows])
     counts = {_ranks(row): place for row, place in reversed(list(zip(rows, places, strict=True)))}
     side = grid[-1].secondary_yaxis("right")
     side.set_ticks(list(counts.values()), [units.counted(count, "rank") for count in counts], weight="bold")

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shlex
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from results.report.probe_charts import probe_charts
 from results.report.sweep_charts import sweep_charts
 from results.rows import Row
 from results.stats import CONFIDENCE
-from results.work import Piece, assignments, pieces, row_name
+from results.work import Piece, assignments, by_name, pieces, row_name
 
 _MOST_CHARTED = 24  # pieces of work; each takes about a second to draw
 _MOST_LOGS = 8  # of one point
@@ -37,6 +37,7 @@ class Section:
     title: str
     charts: list[Chart]
     cards: list[gallery.Card] = field(default_factory=list)
+    settings: list[str] = field(default_factory=list)  # for the names on the cards
 
 
 @dataclass(frozen=True)
@@ -94,12 +95,8 @@ def write_report(merge: Merge) -> list[Path]:
 
 
 def _sections(merge: Merge, work: list[Piece]) -> list[Section]:
-    families = defaultdict(list)
-    for piece in work:
-        families[piece.name].append(piece)
     sections = [
-        Section(f"{name}: across the sweep", sweep_charts(family, merge.folder.plan.swept))
-        for name, family in families.items()
+        Section(f"{name}: across the sweep", sweep_charts(family)) for name, family in by_name(work).items()
     ]
     charted = list(filter(_has_rivals, work))[:_MOST_CHARTED]
     for point, state in merge.states.items():
@@ -107,7 +104,7 @@ def _sections(merge: Merge, work: list[Piece]) -> list[Section]:
             sections.append(Section(f"probe, {point}", probe_charts(state)))
     for piece in work:
         charts = layout_charts(merge, piece) if piece in charted else []
-        sections.append(Section(piece.title, charts, gallery.cards(merge, piece)))
+        sections.append(Section(piece.title, charts, gallery.cards(merge, piece), piece.settings))
     return [section for section in sections if section.charts or section.cards]
 
 

@@ -11,7 +11,7 @@ from results import columns, units
 from results.report.drawing import HALF, MARKERS, PALETTE, WIDE, Chart, clipped, doubling_x, finish, show_as
 from results.rows import Row, number
 from results.verdict import KINDS, kind, latency
-from results.work import Piece, assignments, settings
+from results.work import Piece, assignments, pick
 
 # Of several swept numbers, the first of these goes along the x axis.
 _SIZES = ("seq", "max_tokens", "height", "batch", "steps")
@@ -20,9 +20,9 @@ _MOST_BARS = 60
 Best = list[tuple[Row, Row]]  # the swept keys of a row, and the row
 
 
-def sweep_charts(family: Sequence[Piece], swept: Sequence[str]) -> list[Chart]:
+def sweep_charts(family: Sequence[Piece]) -> list[Chart]:
     """`family` is the pieces of one workload and model."""
-    best = [(piece.keys | settings(row, swept), row) for piece in family for row in _fastest(piece, swept)]
+    best = [(piece.keys | pick(row, piece.settings), row) for piece in family for row in _fastest(piece)]
     if len(family) < 2 or len(best) < 2 or family[0].workload == "probe":
         return []
     main = columns.MAIN.get(family[0].workload, columns.LATENCY)
@@ -51,10 +51,10 @@ def sweep_charts(family: Sequence[Piece], swept: Sequence[str]) -> list[Chart]:
     return [finish(figure, "sweep", caption)]
 
 
-def _fastest(piece: Piece, swept: Sequence[str]) -> list[Row]:
+def _fastest(piece: Piece) -> list[Row]:
     found: dict[object, Row] = {}
     for row in sorted((row for row in piece.rows if kind(row) in KINDS), key=latency):
-        found.setdefault((row["n_gpus"], kind(row), *settings(row, swept).values()), row)
+        found.setdefault((row["n_gpus"], kind(row), *pick(row, piece.settings).values()), row)
     return sorted(
         found.values(), key=lambda row: (number(row, "n_gpus"), KINDS.index(kind(row)), row["point"])
     )
@@ -94,6 +94,8 @@ def _draw_lines(
     along = {value for line in lines.values() for value, _ in line}
     if min(along) > 0 and max(along) >= 4 * min(along) and len(along) <= 12:
         doubling_x(axes, along)
+    elif len(along) <= 12:
+        axes.set_xticks(sorted(along), [f"{value:g}" for value in sorted(along)])
     axes.set(title=panel.title, xlabel=key, ylim=(0, 1.05 * axes.get_ylim()[1]))
     show_as(axes.yaxis, panel.show)
 

@@ -9,10 +9,11 @@ import pytest
 from PIL import Image
 
 from launcher.cli import main
-from results.report import layout_charts, sweep_charts
+from results.report import layout_charts, probe_charts, sweep_charts
 from results.report.drawing import styled
 from results.work import pieces
 from tests.results.made_up import MadeUp
+from workloads.probe.findings import finding
 
 PROMPT = "<script>alert(1)</script> $x^{ | *猫*"
 ERROR = 'rank 1: <img src="x"> & more'
@@ -65,7 +66,7 @@ def page(sweep):
 def figures(monkeypatch):
     """The figures that charts are made of, by name, unrendered."""
     drawn = {}
-    for module in (layout_charts, sweep_charts):
+    for module in (layout_charts, probe_charts, sweep_charts):
         monkeypatch.setattr(module, "finish", lambda figure, name, caption: drawn.update({name: figure}))
     with styled():
         yield drawn
@@ -152,11 +153,25 @@ def test_a_swept_number_goes_along_the_x_axis(tmp_path, figures):
     sweep = MadeUp(tmp_path / "sweep", "workload.guidance=2,3", "workload.height=128,64")
     for point in sweep.points:
         sweep.finish(point.id, point.labels["workload.height"] * point.labels["workload.guidance"])
-    sweep_charts.sweep_charts(pieces(sweep.merge()), sweep.folder.plan.swept)
+    sweep_charts.sweep_charts(pieces(sweep.merge()))
     assert lines(figures["sweep"].axes[0]) == {
         "guidance=2.0": [[64, 128], [128, 256]],
         "guidance=3.0": [[64, 192], [128, 384]],
     }
+
+
+def test_a_probe_charts_what_it_could_measure(tmp_path, figures):
+    sweep = MadeUp(tmp_path / "sweep", "workload=probe")
+    found = [
+        finding("speed", "matmul bfloat16", tflops=700.0),
+        finding("links", "all_reduce", message_bytes=4096, latency_s=0.002, bytes_per_s=2e6),
+        finding("links", "all_reduce", message_bytes=1024, latency_s=0.001, bytes_per_s=1e6),
+        finding("links", "all_gather", message_bytes=1024, status="fail"),
+    ]
+    point = sweep.finish("single", 1, tables={"probe": found})
+    probe_charts.probe_charts(sweep.merge().states[point])
+    assert [bar.get_height() for bar in figures["matmul"].axes[0].patches] == [700]
+    assert lines(figures["links"].axes[1]) == {"all_reduce": [[1024, 1e6], [4096, 2e6]]}
 
 
 def test_a_sweep_that_has_not_run_has_a_report_too(tmp_path):

@@ -159,3 +159,29 @@ def test_the_table_gives_up_detail_to_fit_100_columns(tmp_path):
     assert len(table) == 5 and max(map(len, table)) <= 100
     assert {"prompt", "latency", "speedup", "error"} <= set(table[0].split())
     assert "a very long prompt" in table[-1]
+
+
+def test_a_script_is_one_piece_of_work_though_its_arguments_spell_the_layout(tmp_path):
+    overrides = f"workload.path='{__file__}'", "workload.args=['${parallel.ring}']", "parallel=ulysses,ring"
+    sweep = MadeUp(tmp_path / "sweep", "workload=script", *overrides, "degree=2")
+    for slug, seconds in (("single", 1), ("ulysses2", 0.7), ("ring2", 0.6)):
+        last = sweep.finish(slug, seconds, columns={"rate": 1234, "version": "text"})
+
+    assert winners(contest(sweep, 2)) == {"unchecked": last}
+    heading, first, *_ = printed(sweep).splitlines()
+    assert "rate" in heading and "1,234" in first and "version" not in heading
+
+
+def test_each_workload_has_its_own_table(tmp_path):
+    sweep = MadeUp(tmp_path / "sweep", "workload=attention,audio_train,probe", "seed=0,1")
+    for point in sweep.points:
+        sweep.finish(point.id, 1, columns={"tflops": 5.0, "samples_per_s": 2.0})
+
+    text = printed(sweep)
+    headings = [line.split() for line in text.splitlines() if line.startswith("point")]
+    assert [{"TFLOP/s", "samples/s", "tflops"}.intersection(line) for line in headings] == [
+        {"TFLOP/s"},
+        {"samples/s"},
+        {"tflops"},
+    ]
+    assert text.count("Verdict") == text.count("there is no layout to choose") == 2
