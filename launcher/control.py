@@ -35,6 +35,7 @@ def lock(folder: SweepFolder, patience_s: float = 3) -> Iterator[None]:
                 holder = os.pread(descriptor, 200, 0).decode(errors="replace") or "starting"
                 raise Busy(f"another launcher ({holder}) is driving {folder.path}")
             time.sleep(0.1)
+        folder.cancel_request.unlink(missing_ok=True)  # it was meant for an earlier holder
         os.ftruncate(descriptor, 0)
         with suppress(OSError):  # a full disk
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())

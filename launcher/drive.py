@@ -53,7 +53,6 @@ def prepare(points: list[Point], isolate: bool, detach: bool) -> Launch:
 
 def drive(console: Console, folder: SweepFolder, launch: Launch) -> int:
     """For the holder of the folder's lock. Also follows the jobs that an earlier launcher left queued."""
-    folder.cancel_request.unlink(missing_ok=True)
     folder.keep_reserve()
     follower = Follower(folder, console)
     try:
@@ -83,7 +82,7 @@ def advise(console: Console, merge: Merge, queued: list[queue.Task]) -> None:
         ids = ", ".join(dict.fromkeys(task.job.slurm_id for task in queued))
         points = sum(len(task.points) for task in queued)
         lines = [
-            f"Still queued or running in Slurm: {counted(points, 'point')}, in job {ids}",
+            f"Still queued or running in Slurm: {counted(points, 'point')} (job ids: {ids})",
             f"  look:    shardsweep status {path}",
             f"  follow:  shardsweep resume {path}",
             f"  cancel:  shardsweep cancel {path}",

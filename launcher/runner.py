@@ -32,13 +32,13 @@ def main(path: str, name: str) -> int:
     tasks = [[by_id[point] for point in task] for task in job.tasks]
     if job.kind == "batch":
         tasks = [tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]]
-    else:
+    _start_over_with(tasks[0][0].config["env"])
+    if job.kind != "batch":
         threading.Thread(target=_end_with_launcher, daemon=True).start()
     processes.adopt_orphans()
     with suppress(OSError):  # the folder may have moved to another machine
         os.chdir(folder.plan.directory)
     sys.path.append(folder.plan.directory)  # last, for workloads of the user's own
-    os.environ.update(tasks[0][0].config["env"])
     _start_forkserver([point for task in tasks for point in task])
 
     from torch.distributed.elastic.multiprocessing import SignalException
@@ -67,6 +67,12 @@ def claim(folder: SweepFolder, job: JobRecord, points: list[Point]) -> list[Poin
     for point in ours:
         folder.set_aside(point.id)
     return ours
+
+
+def _start_over_with(env: dict[str, str]) -> None:
+    """Variables such as LD_PRELOAD and PYTHONPATH count only as a process starts."""
+    if env and not os.environ.pop("SHARDSWEEP_ENV_SET", None):
+        os.execve(sys.executable, sys.orig_argv, os.environ | env | {"SHARDSWEEP_ENV_SET": "1"})
 
 
 def _start_forkserver(points: list[Point]) -> None:

@@ -26,6 +26,10 @@ def run(folder: SweepFolder, job: JobRecord, points: list[Point]) -> int:
     crew = Crew(_names(slurm, job.nodes), slurm.global_rank, site["connect_timeout"])
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     watched = crew.leads and job.kind == "batch"
+    # A failure from before a requeue still counts.
+    failed = crew.leads and any(
+        read_state(folder, p).status in ("failed", "timeout", "wrong") for p in points
+    )
     points = claim(folder, job, points) if crew.leads else []
     too_often = Ending(
         "cancelled", f"Slurm job {slurm.job_id} used up launcher.max_requeues={site['max_requeues']}"
@@ -42,7 +46,7 @@ def run(folder: SweepFolder, job: JobRecord, points: list[Point]) -> int:
         return _lose_peer(folder, points, lost)
     crew.part()
     if not (crew.leads and left):
-        return 0 if clean else 1
+        return 0 if clean and not failed else 1
 
     if restarts >= site["max_requeues"]:
         return _give_up(folder, left, Ending("cancelled", f"{too_often.reason}, and is at its time limit"))

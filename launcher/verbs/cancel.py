@@ -35,7 +35,6 @@ def main(args: argparse.Namespace) -> int:
             left = [point for point in points if not read_state(folder, point).final]
             for point in left:
                 folder.write_ending(point.id, Ending("cancelled", "by shardsweep cancel"))
-            folder.cancel_request.unlink(missing_ok=True)
             folder.reserve.unlink(missing_ok=True)
             merge = Merge(folder)
             merge.write()
@@ -45,7 +44,7 @@ def main(args: argparse.Namespace) -> int:
     except control.Busy as busy:
         raise BadInput(f"{busy} and does not respond; it will stop when it does") from None
 
-    jobs = f", in Slurm job {', '.join(dict.fromkeys(ids))}" if ids else ""
+    jobs = f" (job ids: {', '.join(dict.fromkeys(ids))})" if ids else ""
     console.print(
         f"Cancelled {counted(len(left), 'point')}{jobs}." if left else "Nothing to cancel.", soft_wrap=True
     )

@@ -80,7 +80,7 @@ def test_waiting_jobs_say_why_and_only_this_sweeps_are_cancelled(slurm, tmp_path
         said = process.stdout.read()
         assert process.wait() == 130
     ours = [job.slurm_id for job in SweepFolder(path).jobs() if job.slurm_id]
-    assert f"Still queued or running in Slurm: 4 points, in job {', '.join(ours)}" in said
+    assert f"Still queued or running in Slurm: 4 points (job ids: {', '.join(ours)})" in said
     assert f"shardsweep cancel {path}" in said and f"shardsweep resume {path}" in said
     assert [slurm.states(job) for job in ours] == [["PENDING"] * 3, ["PENDING"]]  # MaxArraySize is 3
 

@@ -1,6 +1,7 @@
 """The cases that take minutes: time limits, requeues, lost nodes, accounting, allocations."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -134,9 +135,9 @@ def test_inside_salloc_jobs_are_steps_that_end_with_the_launcher(slurm, tmp_path
         "launcher=slurm",
         "device=auto",
     ]
-    shell = '"$@" & echo $! > "$0/launcher.pids"; wait; exec sleep 600'
+    shell = '"$@" & echo $! > "$0/launcher.pids"; wait; exec cat'
     salloc = ["salloc", "--nodes=2", "--gres=gpu:2", "sh", "-c", shell, tmp_path, *command]
-    with subprocess.Popen(salloc, cwd=ROOT, env=slurm.env, stdin=subprocess.DEVNULL) as process:
+    with subprocess.Popen(salloc, cwd=ROOT, env=slurm.env, stdin=subprocess.PIPE):
         try:
             wait_until(lambda: pids(tmp_path, "gate") or not all(map(alive, pids(tmp_path, "launcher"))))
             (allocation,) = slurm.run("squeue", "-h", "-o", "%i").split()
@@ -145,11 +146,32 @@ def test_inside_salloc_jobs_are_steps_that_end_with_the_launcher(slurm, tmp_path
             assert slurm.states(allocation) == ["RUNNING"]
         finally:
             slurm.clear()
-            process.terminate()
     table = results.load(tmp_path / "sweep")
     assert table["SLURM_JOB_ID"][0] == allocation and table["CUDA_VISIBLE_DEVICES"][0] == "0,1"
     assert table["reason"][1] == "rank 3: ValueError: the real cause"
     assert [job.nodes for job in SweepFolder(tmp_path / "sweep").jobs()] == [1, 2]
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["submits", "runs-in-it"])
+def test_inside_a_batch_job(slurm, tmp_path, own):
+    ways = ["gres"] if own else ["gpus_per_node", "gpus_per_task"]
+    args = faults(tmp_path, {"device": "auto", "launcher.gpu_request": ways, "+env.SEEN": "a b"})
+    command = [sys.executable, "-m", "launcher", *map(str, args), "launcher=slurm"]
+    command += ["launcher.in_allocation=true"] if own else []
+    asks = ["--gres=gpu:2", "--mem=100"] if own else ["--ntasks=3", "--mem-per-cpu=10"]
+    outer = slurm.run(
+        "sbatch",
+        "--parsable",
+        f"--chdir={ROOT}",
+        f"--output={tmp_path}/outer.log",
+        *asks,
+        f"--wrap={shlex.join(command)}",
+    )
+    assert slurm.await_end(outer) == ["COMPLETED"], (tmp_path / "outer.log").read_text()
+    table = results.load(tmp_path / "sweep")
+    assert list(table["SLURM_JOB_ID"] == outer) == [own] * len(ways)
+    assert all(len(devices.split(",")) == 2 for devices in table["CUDA_VISIBLE_DEVICES"])
+    assert set(table["SEEN"]) == {"a b"}
 
 
 @pytest.mark.parametrize(("accounting", "end"), [(False, "left the queue"), (True, "ended as CANCELLED")])
