@@ -55,12 +55,13 @@ def read_records(folder: SweepFolder, point: Point) -> tuple[list[RankRecord], l
     for rank in range(point.n_gpus):
         try:
             if record := folder.record(point.id, rank):
-                if record.rank != rank or (record.status == "ok" and not record.latencies_s):
-                    raise FolderError(f"rank{rank}.json is damaged")
                 records.append(record)
         except FolderError as error:
             damage.append(f"rank {rank}: {error}")
-    return records, damage
+    repeats = max([1, *(len(record.latencies_s) for record in records)])
+    short = [record for record in records if record.status == "ok" and len(record.latencies_s) < repeats]
+    damage += [f"rank {record.rank}: its record lacks timings" for record in short]
+    return [record for record in records if record not in short], damage
 
 
 def first_fault(records: list[RankRecord]) -> RankRecord | None:
