@@ -39,7 +39,7 @@ def simulate(config):
         for block in net.transformer_blocks:
             block.attn1.set_processor(StaleAttention(layout, config["workload"]["height"] // 16))
     pipeline = PixArtAlphaPipeline(None, None, None, net, build(config["model"]["scheduler"]))
-    words, mask = stand_in_words(config["workload"]["prompt"], 120, net.config.caption_channels)
+    words, mask = stand_in_words(config["workload"]["prompt"], 16, net.config.caption_channels)
     return call(
         pipeline,
         config,

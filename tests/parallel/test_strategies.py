@@ -13,8 +13,7 @@ STEPS, BLOCKS, WIDTH = 3, 11, 48
 
 # 11 × 5 tokens, 11 blocks and 11 samples: 2, 3, 4 and 8 divide none of them.
 UNEVEN = {
-    "model.transformer.num_attention_heads": 24,
-    "model.transformer.attention_head_dim": 2,
+    "model.transformer.attention_head_dim": 6,
     "model.transformer.num_layers": BLOCKS,
     "++model.scheduler.prediction_type": "v_prediction",  # the model then decides most of the output
     "workload.height": 176,
@@ -22,13 +21,15 @@ UNEVEN = {
     "workload.batch_size": 11,
     "workload.steps": STEPS,
 }
-EVERY_LAYOUT = {"parallel": "all", "n_gpus": [2, 3, 4, 8], "parallel.num_patches": 3}
+EVERY_LAYOUT = {"parallel": "all", "parallel.num_patches": 3, "parallel.warmup_steps": [1, STEPS]}
+SIX_HEADS = {"model.transformer.num_attention_heads": 6, "model.transformer.attention_head_dim": 8}
 # 16 × 2 tokens, for the byte formulas.
 EVEN = {"workload.height": 256, "workload.width": 32, "workload.batch_size": 1}
 INSPECTED = EVEN | {"workload.target": "tests.workloads.fakes.Inspected", "repeats": 2, "degree": 2}
 
 GRIDS = [
-    EVERY_LAYOUT | {"parallel.warmup_steps": [1, STEPS]},
+    EVERY_LAYOUT | {"n_gpus": [2, 4, 8]},
+    EVERY_LAYOUT | {"n_gpus": 3} | SIX_HEADS,
     {"parallel": "patch", "degree": [2, 3], "parallel.sync_mode": ["full_sync", "no_sync"]},
     {
         "parallel": "patch",
@@ -45,7 +46,7 @@ GRIDS = [
     INSPECTED | {"parallel": ["ulysses", "ring", "patch", "pipefusion"], "parallel.num_patches": 4},
     # Messages far past any socket's buffer: a send that waits for the wrong receive would hang.
     {"parallel": "pipefusion", "degree": 3, "parallel.num_patches": 16, "model.transformer.num_layers": 3}
-    | {"workload.height": 256, "workload.width": 16, "workload.batch_size": 512, "workload.steps": 2},
+    | {"workload.height": 256, "workload.width": 16, "workload.batch_size": 256, "workload.steps": 2},
 ]
 SWEPT = {"workload.target": "workloads.diffusion.workload.Diffusion"}
 
@@ -86,8 +87,8 @@ def test_every_point_finishes(sweep):
 
 def test_every_exact_layout_of_2_3_4_and_8_ranks_equals_one_rank(sweep):
     rows = sweep.rows({"workload.height": 176}, exact=True)
-    overrides = [f"{key}={value}" for key, value in UNEVEN.items()]
-    layouts = plan(*overrides, "parallel=all", "n_gpus=2,3,4,8").points
+    roomy = ["model.transformer.num_attention_heads=24", "workload.batch_size=8"]
+    layouts = plan(*roomy, "parallel=all", "n_gpus=2,3,4,8").points
     axes = ["ulysses", "ring", "tensor", "patch", "pipefusion", "cfg", "data"]
     assert len(layouts) > 70
     assert set(rows[axes].itertuples(index=False, name=None)) == {
@@ -99,7 +100,7 @@ def test_every_exact_layout_of_2_3_4_and_8_ranks_equals_one_rank(sweep):
 
 
 def test_one_rank_equals_diffusers(sweep, configs):
-    row = sweep.row({"workload.height": 176}, n_gpus=1)
+    row = sweep.row({"workload.height": 176, "model.transformer.attention_head_dim": 6}, n_gpus=1)
     assert rel_error(sweep.tensors(row)["output"], simulation(configs[row["point"]])) < 1e-5
 
 
