@@ -156,9 +156,8 @@ class _Agent(LocalElasticAgent):
         with suppress(BlockingIOError):
             while message := self.link.recv(2**16, socket.MSG_DONTWAIT):
                 facts = json.loads(message)
-                vars(self.reports[facts["rank"]]).update(
-                    {k: v for k, v in facts.items() if k in (only or facts)}
-                )
+                for name in facts.keys() & (only or facts):
+                    setattr(self.reports[facts["rank"]], name, facts[name])
 
     def _ranks(self) -> list[Any]:
         context: Any = self._pcontext

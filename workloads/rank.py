@@ -6,8 +6,10 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -44,11 +46,14 @@ def main(path: str, points: list[Point], agent: socket.socket) -> NoReturn:
             record.environment = machine.environment(place.device)
             folder.write_record(point.id, record)
             folder.write_record(point.id, run_point(folder, point, record, place, shelf))
-            link.tell(saved=number)
+        except (Exception, SystemExit) as error:
+            _give_up(error, record, link, partial(folder.write_record, point.id))
+        link.tell(saved=number)
+        try:
             # No rank may start the next point, and perhaps die in it, before this one is on disk.
             dist.barrier(place.control)
-        except (Exception, SystemExit) as error:
-            _give_up(folder, point, record, error, link)
+        except RuntimeError as error:  # a peer has died, which does not undo this rank's record
+            _give_up(error, record, link, lambda _: None)
     link.tell(begun=len(points) + 1)
     memory.release()  # a live CUDA graph would keep its communicator from closing
     dist.destroy_process_group()
@@ -137,7 +142,7 @@ def _log_to(folder: SweepFolder, point: Point, index: int) -> None:
 
 
 def _give_up(
-    folder: SweepFolder, point: Point, record: RankRecord, error: BaseException, link: Link
+    error: BaseException, record: RankRecord, link: Link, save: Callable[[RankRecord], None]
 ) -> NoReturn:
     try:
         status, reason = "failed", f"rank {record.rank}: {type(error).__name__}: {error}"
@@ -151,7 +156,7 @@ def _give_up(
         with suppress(OSError):  # the error may be that the disk is full
             traceback.print_exception(error)
             sys.stdout.flush()
-            folder.write_record(point.id, record)
+            save(record)
         link.tell(status=status, reason=record.reason, ended=record.ended)
     finally:
         os._exit(1)  # a clean exit would wait for collectives that will never end
