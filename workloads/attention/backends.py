@@ -142,6 +142,8 @@ def _flex(kernel: Kernel, like: list[Tensor], ring: bool, compile_it: bool) -> K
         raise Unavailable("FlexAttention needs a head size of 16 or more")
     mask = None
     if kernel.causal:
-        mask = create_block_mask(lambda b, h, row, key: row >= key, None, None, tokens, tokens, q.device)
+        # Uncompiled, it holds the whole mask at once.
+        create: Any = torch.compile(create_block_mask) if compile_it and tokens > 2**14 else create_block_mask
+        mask = create(lambda b, h, row, key: row >= key, None, None, tokens, tokens, q.device)
     function: Any = compiled(flex_attention) if compile_it else flex_attention
     return _Flex("flex", kernel.causal, kernel.scale, function=function, mask=mask)

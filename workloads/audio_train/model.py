@@ -47,7 +47,8 @@ class AudioDiT(nn.Module):
         condition = F.silu(self.time(_waves(1000 * t, _TIME_FEATURES)) + self.pooled(pooled))[:, None]
         for block in self.blocks:
             x = block(x, condition, text)
-        return self.head(_modulate(x, *self.modulation(condition).chunk(2, dim=-1)))
+        velocity = self.head(_modulate(x, *self.modulation(condition).chunk(2, dim=-1)))
+        return velocity.to(torch.float32, copy=True)  # FSDP warns of an output that is a view
 
     def flops(self) -> int:
         """Of one sample's forward pass: matrix products and attention, less the few once-a-sample layers."""

@@ -68,7 +68,7 @@ class AudioTrain(Workload):
         noisy = torch.lerp(batch.noise, batch.data, batch.t.view(-1, 1, 1, 1))
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             velocity = self.replica(noisy, batch.t, batch.text, batch.pooled)
-        error = velocity.float() - self.model.patches(batch.data - batch.noise)
+        error = velocity - self.model.patches(batch.data - batch.noise)
         return error.square().sum() / (keys["batch_size"] * keys["y_res"] * keys["x_res"])
 
     @contextmanager

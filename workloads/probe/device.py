@@ -25,16 +25,21 @@ _DTYPES = ("float32", "float16", "bfloat16")
 def checks(name: str, every_gpu: bool, matmul_size: int | None, iterations: int) -> list[Check]:
     """Listing them touches no device."""
     device, found = torch.device(name), list[Check]()
+
+    def add(section: str, check: str, function: Callable[..., Finding | str | None], *args: object) -> None:
+        def run() -> Finding | str | None:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            return function(device, *args)
+
+        found.append((section, check, run))
+
     if device.type == "cpu":
         found += [("hardware", "gpu", _no_gpu), ("hardware", "memory", _host_memory)]
     else:
         for index in range(torch.cuda.device_count()) if every_gpu else []:
             found.append(("hardware", f"gpu {index}", partial(_gpu, index)))
-        found.append(("hardware", f"architecture of gpu {device.index}", partial(_covered, device)))
-
-    def add(section: str, check: str, function: Callable[..., Finding | str | None], *args: object) -> None:
-        found.append((section, check, partial(function, device, *args)))
-
+        add("hardware", f"architecture of gpu {device.index}", _covered)
     for dtype in _DTYPES[1:]:
         add("operations", f"matmul {dtype}", _matmul, dtype)
     add("operations", "layer_norm bfloat16", _layer_norm, "bfloat16")

@@ -56,7 +56,7 @@ class Script(Workload):
             env, start = process.environment(self.config["env"], port), time.perf_counter()
             code = process.run(keys["path"], keys["args"], keys["directory"], env)
             wall_s = time.perf_counter() - start
-            output = _COLOUR.sub("", log.read().decode(errors="replace")).replace("\r\n", "\n")
+            output = "\n".join(_COLOUR.sub("", log.read().decode(errors="replace")).splitlines())
             if code:
                 raise _failure(code, output)
         return wall_s, output
