@@ -135,7 +135,7 @@ def test_a_function_of_the_users_own(sweep):
 
 def test_a_wrong_kernel_is_caught_on_one_rank(sweep):
     found = row(sweep, backend="my_kernels.forgets_the_mask", causal=True)
-    assert found["status"] in ("wrong", "failed") and "float32 reference" in found["reason"]
+    assert found["status"] == "wrong" and "float32 reference" in found["reason"]
 
 
 def test_ring_is_skipped_for_a_function_without_a_log_sum_exp():

@@ -1,8 +1,10 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import ROOT, plan, run_sweep
+from workloads.base import Workload
 from workloads.spec import BadInput
 
 EXAMPLE = ROOT / "examples" / "own_workload"
@@ -22,6 +24,14 @@ def test_the_example_runs_as_documented(tmp_path):
     assert command in page
     for file in ("my_workloads/mlp.py", "conf/workload/mlp.yaml"):
         assert (EXAMPLE / file).read_text() in page
+
+
+@pytest.mark.parametrize(("ranks", "counted", "reported"), [(1, 0, 0), (2, 0, None), (2, 64, 64)])
+def test_no_bytes_are_claimed_for_collectives_that_were_not_counted(ranks, counted, reported):
+    class Mine(Workload):
+        def run(self): ...
+
+    assert Mine({}, SimpleNamespace(world_size=ranks)).sent_bytes(counted) == reported
 
 
 def test_a_layout_that_it_does_not_name_is_skipped():

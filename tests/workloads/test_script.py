@@ -146,6 +146,12 @@ def test_the_xdit_example_gives_each_layout_its_flags(monkeypatch):
     assert [point.exact for point in points] == [True] * 6 + [False] * 4
 
 
+@pytest.mark.parametrize("line", ["workload.patterns={loss:a}", "+workload.patterns={loss:a}"])
+def test_patterns_may_be_given_whole(script, line):
+    (point,) = plan("workload=script", f"workload.path='{script}'", line, "+workload.patterns.step=b").points
+    assert point.config["workload"]["patterns"] == {"loss": "a", "step": "b"}
+
+
 @pytest.mark.parametrize(
     ("line", "said"),
     [
@@ -153,6 +159,7 @@ def test_the_xdit_example_gives_each_layout_its_flags(monkeypatch):
         ("workload.path=gone.py", "gone.py is not a file"),
         ("workload.args=[a,null]", "holds null"),
         ("workload.args=[[a]]", "no argument"),
+        ("workload.patterns=loss", "must be a mapping"),
         ("+workload.axis_args.rings=[a]", "rings"),
         ("+workload.patterns.loss='(a'", "not a regular expression"),
         ("+workload.patterns.loss='(a)(b)'", "2 groups"),

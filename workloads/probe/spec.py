@@ -32,5 +32,5 @@ class ProbeSpec(WorkloadSpec):
         if not all(isinstance(size, int) and size >= 1 for size in sizes):
             raise BadInput(f"workload.message_bytes={sizes} must list sizes of 1 or more")
         fill(config, **cls.DEFAULTS)
-        config["model"] = None
+        config |= {"model": None, "profile": False}
         return Work(Limits(axes=AXES, unsupported_pairs=frozenset()))

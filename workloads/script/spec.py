@@ -21,9 +21,10 @@ class ScriptSpec(WorkloadSpec):
     target: str = "workloads.script.workload.Script"
     path: str | None = None
     args: list[Any] = field(default_factory=list)
-    axis_args: dict[str, Any] = field(default_factory=dict)  # more of them, for each axis that is in use
-    vars: dict[str, Any] = field(default_factory=dict)  # the user's own, to sweep and to name in `args`
-    patterns: dict[str, Any] = field(default_factory=dict)  # by column
+    # Mappings. An empty one would refuse `workload.patterns={...}`, whose keys are all new to Hydra.
+    axis_args: Any = None  # more arguments, for each axis that is in use
+    vars: Any = None  # values of the user's own, to sweep and to name in `args`
+    patterns: Any = None  # by column
     directory: str = "."  # the script's working directory
 
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
@@ -39,6 +40,11 @@ class ScriptSpec(WorkloadSpec):
                 raise BadInput(f"workload.{key}={workload[key]} is not a {kind}")
             workload[key] = str(path)
 
+        for key in ("axis_args", "vars", "patterns"):
+            fill(workload, **{key: {}})
+            if not isinstance(workload[key], dict):
+                raise BadInput(f"workload.{key} must be a mapping; add to it with +workload.{key}.NAME=VALUE")
+
         # Folded in, so that points with one command line are one point.
         workload["args"] = _arguments("workload.args", workload["args"])
         for axis, args in workload["axis_args"].items():
@@ -50,7 +56,7 @@ class ScriptSpec(WorkloadSpec):
         for column, pattern in workload["patterns"].items():
             _check_pattern(column, pattern)
         fill(config, **cls.DEFAULTS)
-        config["model"] = None
+        config |= {"model": None, "profile": False}  # the profiler cannot see into another process
         # The script knows its own limits. Its steps are unknown, so a stale layout is never exact.
         return Work(Limits(axes=AXES, unsupported_pairs=frozenset()), steps=sys.maxsize)
 
@@ -68,7 +74,7 @@ def _check_pattern(column: str, pattern: Any) -> None:
     from results.rows import COLUMNS  # it imports NumPy, which the process that starts the ranks can spare
 
     key = f"workload.patterns.{column}"
-    if not column.isidentifier() or (column in (*_TAKEN, *COLUMNS) and column not in MEASURES):
+    if not str(column).isidentifier() or (column in (*_TAKEN, *COLUMNS) and column not in MEASURES):
         raise BadInput(f"{key}: name the column with a plain word that the table does not already use")
     if not isinstance(pattern, str):
         raise BadInput(f"{key}={pattern} must be a regular expression, in quotes")
