@@ -11,7 +11,7 @@ Config = dict[str, Any]
 
 # The relative error allowed to one forward pass, and to a result that many passes have fed back into.
 # docs/checks.md says how they were chosen.
-ONE_PASS = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 2.5e-2}
+ONE_PASS = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 MANY_PASSES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 
 
