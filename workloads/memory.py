@@ -39,7 +39,9 @@ def peak_bytes(device: torch.device) -> int | None:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     with suppress(OSError):
-        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+        kilobytes = dict(re.findall(r"(\w+):\s*(\d+) kB", Path("/proc/self/status").read_text()))
+        if "VmHWM" in kilobytes:
             Path("/proc/self/clear_refs").write_text("5")  # a peak that cannot be reset is not this point's
-            return int(found[1]) * 1024
+            # Less the pages of libraries, which stay mapped once any point has used them.
+            return (int(kilobytes["VmHWM"]) - int(kilobytes.get("RssFile", 0))) * 1024
     return None
