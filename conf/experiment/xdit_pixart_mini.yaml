@@ -5,6 +5,7 @@ common:
   workload.steps: 6
   workload.height: 512
   workload.width: 32
+  workload.decode: false
   warmup_runs: 0
   repeats: 1
   n_gpus: 8

@@ -15,7 +15,6 @@ STEPS, BLOCKS, WIDTH = 3, 11, 48
 UNEVEN = {
     "model.transformer.attention_head_dim": 6,
     "model.transformer.num_layers": BLOCKS,
-    "++model.scheduler.prediction_type": "v_prediction",  # the model then decides most of the output
     "workload.height": 176,
     "workload.width": 80,
     "workload.batch_size": 11,

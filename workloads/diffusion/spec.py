@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from parallel.rules import Limits
-from workloads.diffusion import checkpoint
+from workloads.diffusion import checkpoint, scenes
 from workloads.diffusion.grid import token_grid, vae_scale
 from workloads.spec import (
     MANY_PASSES,
@@ -15,6 +15,7 @@ from workloads.spec import (
     Config,
     Work,
     WorkloadSpec,
+    compile_on_gpu,
     fill,
     require_at_least,
     require_one_of,
@@ -35,6 +36,7 @@ class ModelSpec:
     unsupported: list[str] = field(default_factory=list)  # what a checkpoint's pipeline must leave unset
     checkpoint: str | None = None
     revision: str | None = None  # a branch, tag or commit on the hub; the plan holds the commit
+    trained: bool = False  # use the shipped weights, if there is no checkpoint and they fit the configs below
     # diffusers' own configs: `_class_name` and the arguments of that class.
     transformer: dict[str, Any] = field(default_factory=dict)
     scheduler: dict[str, Any] = field(default_factory=dict)
@@ -69,23 +71,22 @@ class DiffusionSpec(WorkloadSpec):
     class_label: int | None = None
     frames: int | None = None
     batch_size: int = 1
-    decode: bool = False
+    decode: bool | None = None  # null: only with the shipped weights
 
     @classmethod
     def describe(cls, config: Config) -> Work:
         model, workload = config["model"], config["workload"]
         if model["checkpoint"] is not None:
             checkpoint.adopt(model)
+        model["trained"] = model["trained"] and model["checkpoint"] is None and scenes.fit(model)
         net = model["transformer"]
         _require_sizes(model)
         require_one_of("model.balance_stages", model["balance_stages"], ("blocks", "weights"))
         _settle_workload(config)
 
         width = net["num_attention_heads"] * net["attention_head_dim"]
-        # Only a rank knows what `device=auto` finds, so a full-size model's `compile` stays null.
         fill(config, **cls.DEFAULTS | {"dtype": model["dtype"], "compile": None})
-        if width < _FULL_SIZE_WIDTH or config["device"] == "cpu":
-            fill(config, compile=False)
+        compile_on_gpu(config, worthwhile=width >= _FULL_SIZE_WIDTH)
 
         rows, columns = token_grid(config)
         limits = Limits(
@@ -106,7 +107,7 @@ class DiffusionSpec(WorkloadSpec):
             steps=workload["steps"],
             always_exact=("first_step",),
             model=model["name"],
-            weights=model["checkpoint"] or "random",
+            weights=model["checkpoint"] or (scenes.NAME if model["trained"] else "random"),
         )
 
     @classmethod
@@ -154,6 +155,7 @@ def _settle_workload(config: Config) -> None:
         height = model["height"] or model["transformer"]["sample_size"] * vae_scale(model)
         fill(workload, height=height, width=model["width"])
     fill(workload, width=workload["height"], steps=model["steps"], guidance=model["guidance"])
+    fill(workload, decode=model["trained"])
     for key in ("text_tokens", "class_label", "frames"):
         if model[key] is None or workload[key] is None:
             workload[key] = model[key]

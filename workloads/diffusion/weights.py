@@ -17,7 +17,7 @@ from parallel.pipefusion import stages_by_size
 from results.records import one_line
 from workloads import seeded
 from workloads.base import Rank
-from workloads.diffusion import checkpoint
+from workloads.diffusion import checkpoint, scenes
 from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.stored import Stored
 from workloads.spec import BadInput, Config
@@ -77,14 +77,16 @@ def check(model: Config, part: str) -> None:
 
 def _folder(model: Config, part: str) -> Path | None:
     """Where the weights of the transformer or the VAE lie. With no folder, they are random."""
-    return None if model["checkpoint"] is None else checkpoint.folder(model) / part
+    if model["checkpoint"] is not None:
+        return checkpoint.folder(model) / part
+    return scenes.FOLDER / part if model["trained"] else None
 
 
 def _empty(model: Config, part: str) -> Any:
     with init_empty_weights(include_buffers=False):
         net = build(model[part]).eval()
     if part == "vae":
-        net.encoder = None
+        net.encoder = net.quant_conv = None
     return net
 
 

@@ -41,11 +41,10 @@ class Diffusion(Workload):
         self.whole: Tensors = {}
 
         on_gpu = rank.device.type == "cuda"
-        self.compiled = on_gpu if config["compile"] is None else config["compile"]
+        self.compiled = self.wants("compile", on_gpu)
         if self.compiled:
             self.model.blocks = [compiled(block.forward) for block in self.model.blocks]
-        wants_graph = self.compiled if config["cuda_graph"] is None else config["cuda_graph"]
-        if wants_graph and on_gpu and self.denoiser.sampler.capturable:
+        if on_gpu and self.wants("cuda_graph", self.compiled) and self.denoiser.sampler.capturable:
             self.generate = Graphed(self.denoiser, mesh.traffic)
 
     @torch.no_grad()
