@@ -29,7 +29,8 @@ def group(points: Iterable[Point], isolate: bool) -> list[Job]:
         config = point.config
         # One kind of workload to a job: what one keeps warm must not count in another's peak memory.
         shared = [config[key] for key in ("n_gpus", "env", "device", "threads", "launcher")]
-        key = point.id if isolate else json.dumps([*shared, config["workload"]["target"]], sort_keys=True)
+        alone = isolate or config["profile"]  # the profiler leaves memory and hooks behind
+        key = point.id if alone else json.dumps([*shared, config["workload"]["target"]], sort_keys=True)
         jobs.setdefault(key, []).append(point)
     return sorted((Job(_by_weights(members)) for members in jobs.values()), key=lambda job: job.n_gpus)
 

@@ -19,6 +19,7 @@ from workloads.spec import Config, Work, WorkloadSpec
 
 # The layout's own columns say these.
 _LAYOUT_KEYS = {"parallel", "parallel.preset", "n_gpus", *(f"parallel.{axis}" for axis in AXES)}
+_PACKAGES = {"site": "launcher"}  # a group whose keys land under another name
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ def _swept_keys(request: Request, flats: list[dict[str, Any]]) -> list[str]:
     listed = {axis.key for axis in axes if axis.size > 1}
     leaves = dict.fromkeys(key for flat in flats for key in flat)
     # A group, or a dict given whole, stands for the keys under it.
-    given = dict.fromkeys(axis.key for axis in axes if axis.key not in ("workload", "model"))
+    given = dict.fromkeys(_PACKAGES.get(a.key, a.key) for a in axes if a.key not in ("workload", "model"))
     keys = dict.fromkeys(leaf for key in given for leaf in leaves if f"{leaf}.".startswith(f"{key}."))
     differ = {key for key in keys if key != "degree" and len({repr(flat.get(key)) for flat in flats}) > 1}
     return [key for key in keys if key in listed or key in differ]

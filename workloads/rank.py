@@ -98,7 +98,7 @@ def run_point(
         warmup_s=timing.warmup_s,
         latencies_s=timing.latencies_s,
         peak_memory_bytes=max(timing.peak_memory_bytes or 0, workload.graph_peak_bytes) or None,
-        sent_bytes=timing.sent_bytes,
+        sent_bytes=workload.sent_bytes(timing.sent_bytes),
         weight_bytes=workload.weight_bytes,
         finite=all(bool(tensor.isfinite().all()) for tensor in outputs.values()),
         disagreement=max((_distance(outputs[name], first[name]) for name in first), default=0.0),
