@@ -9,6 +9,7 @@ from typing import Any
 import diffusers
 import torch
 from accelerate import init_empty_weights
+from diffusers.models.activations import GELU
 from torch import Tensor, nn
 
 from parallel import tensor
@@ -21,6 +22,7 @@ from workloads.diffusion import checkpoint, scenes
 from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.stored import Stored
 from workloads.spec import BadInput, Config
+from workloads.tuning import LinearGelu
 
 Read = Callable[[str, torch.Size], Tensor]
 
@@ -48,6 +50,9 @@ def load(adapter: type[Adapter], model: Config, rank: Rank) -> Any:
         tensor.split(blocks[index], adapter.tensor_plan, rank.mesh.tensor)
         for path, parts in adapter.fused.items():
             _fuse(blocks[index], path, parts)
+        for path, layer in list(blocks[index].named_modules()):
+            if isinstance(layer, GELU) and layer.approximate == "tanh":
+                blocks[index].set_submodule(path, LinearGelu(layer.proj))
     fill(net)
     return net  # buffers stay on the CPU: an adapter takes what it needs of them in `positions`
 
