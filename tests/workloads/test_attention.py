@@ -25,6 +25,9 @@ def needs_transposed_v(q, k, v, is_causal, scale):
 
 def forgets_the_mask(q, k, v, is_causal, scale):
     return sdpa(q, k, v, scale=scale)
+
+def spoils_a_token(q, k, v, is_causal, scale):
+    return sdpa(q, k, v, scale=scale).index_fill(2, torch.tensor([1]), torch.nan)
 """
 
 
@@ -46,6 +49,12 @@ def sweep(tmp_path_factory):
         causal
         | {"workload.backend": "my_kernels:needs_transposed_v", "workload.v_transposed": True, "degree": 4},
         {"workload.backend": "my_kernels.forgets_the_mask", "workload.causal": True},
+        # So wide that only every other token is saved.
+        {
+            "workload.backend": "my_kernels.spoils_a_token",
+            "workload.seq_len": 127,
+            "workload.head_size": 2730,
+        },
     ]
     return run_grids(folder, grids, COMMON, env=os.environ | {"PYTHONPATH": str(folder)})
 
@@ -136,6 +145,11 @@ def test_a_function_of_the_users_own(sweep):
 def test_a_wrong_kernel_is_caught_on_one_rank(sweep):
     found = row(sweep, backend="my_kernels.forgets_the_mask", causal=True)
     assert found["status"] == "wrong" and "float32 reference" in found["reason"]
+
+
+def test_a_nan_is_caught_in_a_token_that_is_not_saved(sweep):
+    found = row(sweep, backend="my_kernels.spoils_a_token", seq_len=127)
+    assert found["status"] == "wrong" and "returned NaN" in found["reason"]
 
 
 def test_ring_is_skipped_for_a_function_without_a_log_sum_exp():

@@ -139,6 +139,8 @@ class Attention(Workload):
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
         keys, (relative, largest) = self.keys, self._errors()
+        if math.isnan(relative):  # torch's max, unlike Python's, keeps a NaN
+            raise Wrong(f"{self.kernel.backend} returned NaN")
         if relative > keys["tolerance"]:
             raise Wrong(
                 f"{self.kernel.backend} differs from the float32 reference by {relative:.1e}, "
