@@ -1,5 +1,6 @@
 """The columns that people are shown, in the terminal, the page and Markdown alike."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ MAIN = {
 # Of any other workload, such as a user's script, the first few figures are shown as they are named.
 _WITH_MAIN = ("diffusion", *MAIN)
 _MOST_OWN = 3
+_NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.I)  # records hold these as text
 
 # The column of `results.csv` behind each heading that stands for a number.
 NUMBERS = {
@@ -60,16 +62,24 @@ def own_figures(merge: Merge) -> dict[Cell, list[str]]:
     found: dict[Cell, list[str]] = defaultdict(list)
     for point, state in merge.states.items():
         if state.status == "ok" and (workload := merge.rows[point]["workload"]) not in _WITH_MAIN:
-            names = [name for name, value in state.records[0].columns.items() if type(value) in (int, float)]
+            names = [name for name, value in state.records[0].columns.items() if _is_figure(value)]
             found[workload] += [name for name in names if name not in taken and name not in found[workload]]
     return {workload: names[:_MOST_OWN] for workload, names in found.items()}
+
+
+def _is_figure(cell: Cell) -> bool:
+    return type(cell) in (int, float) or bool(_NOT_FINITE.fullmatch(str(cell)))
+
+
+def _own_cell(cell: Cell) -> str:
+    return units.label(cell) if isinstance(cell, str) else units.rate(cell)
 
 
 def table(merge: Merge) -> list[dict[str, str]]:
     """A row a point, by heading. Every row has every heading, so that columns keep their order."""
     own, rows = own_figures(merge), [merge.rows[point] for point in merge.points]
     blank = {name: "" for names in own.values() for name in names}
-    figures = [{name: units.rate(row.get(name)) for name in own.get(row["workload"], [])} for row in rows]
+    figures = [{name: _own_cell(row.get(name)) for name in own.get(row["workload"], [])} for row in rows]
     return [
         _cells(row, merge.folder.plan.swept, blank | more) for row, more in zip(rows, figures, strict=True)
     ]

@@ -7,6 +7,9 @@ import pandas as pd
 import psutil
 import pytest
 
+from results import columns
+from results.folder import SweepFolder
+from results.merge import Merge
 from tests.support import ROOT, plan, run_grids
 from workloads.spec import BadInput
 
@@ -25,6 +28,7 @@ if mode == "sum":
     total = torch.tensor(rank + 1)
     dist.all_reduce(total)
     if rank == size - 1:
+        print("norm nan")
         print("total", int(total), "of", sys.argv[2], file=sys.stderr)
 elif mode == "env":
     with open(f"{sys.argv[2]}-{size}-{rank}.json", "w") as file:
@@ -59,10 +63,11 @@ def sweep(tmp_path_factory, script):
         return {f"+{CASE}": case, "workload.args": [list(args)], "degree": degree} | keys
 
     timed = {"latency_s": r"took (\S+) s", "place": r"on (\w+)", "peak_memory_bytes": r"peak (\d+)"}
+    summed = {"total": r"total (\d+)", "degree_seen": r"of (\d+)$", "norm": r"norm (\S+)"}
     grids = [
         grid("hang", "hang") | {"timeout": 10},
-        grid("sum", "sum", "${parallel.ulysses}", degree=2, total=r"total (\d+)", degree_seen=r"of (\d+)$"),
-        grid("env", "env", str(script.parent / "ours"), TEXT, 3, True, degree=2),
+        grid("sum", "sum", "${parallel.ulysses}", degree=2, **summed),
+        grid("env", "env", str(script.parent / "ours"), TEXT, 3, "True", "1.10", "${profile}", degree=2),
         grid("time", "time", degree=2, **timed) | {"repeats": 2},
         grid("unmatched", "time", loss=r"loss (\S+)"),
         grid("not a number", "time", latency_s=r"on (\w+)"),
@@ -84,7 +89,7 @@ def test_the_environment_is_torchruns(sweep, script):
     command = [*torchrun, "--local-addr=127.0.0.1", script, "env", script.parent / "theirs"]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"MINE": "yes"}, check=True, capture_output=True)
     ours, theirs = (json.loads((script.parent / f"{who}-2-1.json").read_text()) for who in ("ours", "theirs"))
-    assert ours["argv"] == [TEXT, "3", "true"]
+    assert ours["argv"] == [TEXT, "3", "True", "1.10", "false"]
     differ = {name for name, _ in ours["env"].items() ^ theirs["env"].items()}
     a_runs_own = {"MASTER_PORT", "ROLE_NAME", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"}
     assert differ <= a_runs_own | {"PYTEST_CURRENT_TEST", "TORCHELASTIC_SIGNALS_TO_HANDLE"}  # not for scripts
@@ -96,6 +101,11 @@ def test_patterns_fill_columns_and_the_latency(sweep):
     assert (row["latency_s"], row["latency_source"], row["repeats"]) == (4.5, "pattern", 2)
     assert (row["place"], row["peak_memory_bytes"]) == ("cpu", 1001)
     assert row["shared"] or row["speedup"] == pytest.approx(8 / 4.5)
+
+
+def test_a_captured_nan_is_shown(sweep):
+    shown = [row["norm"] for row in columns.table(Merge(SweepFolder(sweep.path))) if row[CASE] == "sum"]
+    assert shown == ["nan", "nan"]
 
 
 def test_without_a_pattern_the_latency_is_wall_time_and_nothing_else_is_claimed(sweep):
@@ -141,7 +151,7 @@ def test_the_xdit_example_gives_each_layout_its_flags(monkeypatch):
     assert flags["single"][3:] == ["--ulysses_degree=1", "--ring_degree=1", "--pipefusion_parallel_degree=1"]
     assert flags["ulysses2-ring4"][3:5] == ["--ulysses_degree=2", "--ring_degree=4"]
     assert " ".join(flags["pipefusion4-cfg2-m8-w2"][2:]) == (
-        "--pipefusion_parallel_degree=4 --use_cfg_parallel --num_pipeline_patch=8 --warmup_steps=2"
+        "--pipefusion_parallel_degree=4 --num_pipeline_patch=8 --warmup_steps=2 --use_cfg_parallel"
     )
     assert [point.exact for point in points] == [True] * 6 + [False] * 4
 
@@ -159,6 +169,9 @@ def test_patterns_may_be_given_whole(script, line):
         ("workload.path=gone.py", "gone.py is not a file"),
         ("workload.args=[a,null]", "holds null"),
         ("workload.args=[[a]]", "no argument"),
+        ("workload.args=[a,True]", "'True' of type 'bool'"),
+        ("workload.args=[1.10]", "of type 'float'"),
+        ("+workload.axis_args.cfg=[1e3]", "of type 'float'"),
         ("workload.patterns=loss", "must be a mapping"),
         ("+workload.axis_args.rings=[a]", "rings"),
         ("+workload.patterns.loss='(a'", "not a regular expression"),

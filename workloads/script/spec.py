@@ -14,15 +14,20 @@ from workloads.spec import BadInput, Config, Work, WorkloadSpec, fill, require_o
 MEASURES = ("latency_s", "peak_memory_bytes")
 _TAKEN = ("point", "workload", "model", "parallel", "n_gpus", *AXES, "latency_source", "wall_s")
 
+# Hydra has made 1.1 of an unquoted 1.10, and True of true, before we see them, so the type refuses those.
+# An interpolation is not held to it.
+Arguments = list[str | int | None]
+
 
 @dataclass
 class ScriptSpec(WorkloadSpec):
     name: str = "script"
     target: str = "workloads.script.workload.Script"
     path: str | None = None
-    args: list[Any] = field(default_factory=list)
+    args: Arguments = field(default_factory=list)
+    # More arguments, for each axis that is in use.
+    axis_args: dict[str, Arguments] = field(default_factory=lambda: {axis: [] for axis in AXES})
     # Mappings. An empty one would refuse `workload.patterns={...}`, whose keys are all new to Hydra.
-    axis_args: Any = None  # more arguments, for each axis that is in use
     vars: Any = None  # values of the user's own, to sweep and to name in `args`
     patterns: Any = None  # by column
     directory: str = "."  # the script's working directory
@@ -40,7 +45,7 @@ class ScriptSpec(WorkloadSpec):
                 raise BadInput(f"workload.{key}={workload[key]} is not a {kind}")
             workload[key] = str(path)
 
-        for key in ("axis_args", "vars", "patterns"):
+        for key in ("vars", "patterns"):
             fill(workload, **{key: {}})
             if not isinstance(workload[key], dict):
                 raise BadInput(f"workload.{key} must be a mapping; add to it with +workload.{key}.NAME=VALUE")
