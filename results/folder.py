@@ -83,12 +83,17 @@ class SweepFolder:
             return False
         return True
 
-    def set_aside(self, point: str) -> None:
+    def set_aside(self, point: str) -> Path | None:
         """Makes a point pending again. What its last attempt left, logs included, moves to attempts/."""
-        if self.started(point):
-            (self.path / "attempts").mkdir(exist_ok=True)
-            names = (self.path / "attempts" / f"{point}.{number}" for number in count(1))
-            self.point_dir(point).rename(next(name for name in names if not name.exists()))
+        if not self.started(point):
+            return None
+        (self.path / "attempts").mkdir(exist_ok=True)
+        names = (self.path / "attempts" / f"{point}.{number}" for number in count(1))
+        return self.point_dir(point).rename(next(name for name in names if not name.exists()))
+
+    def put_back(self, point: str, attempt: Path) -> None:
+        """Undoes `set_aside`, for a point that has not started again."""
+        attempt.rename(self.point_dir(point))
 
     def job_dir(self, job: str) -> Path:
         return self.path / "jobs" / job

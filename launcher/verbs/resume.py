@@ -40,8 +40,7 @@ def main(args: argparse.Namespace) -> int:
         wanted = _NOT_RUN + (_FAILED if args.retry_failed else ())
         points = [p for p in plan.points if rows[p.id]["status"] in wanted and p.id not in queued]
         launch = prepare(points, plan.isolate, args.detach)
-        for point in points:
-            folder.set_aside(point.id)
+        attempts = {point.id: attempt for point in points if (attempt := folder.set_aside(point.id))}
 
         news = [f"{counted(len(points), 'point')} to run"] + [f"{len(queued)} already in Slurm"] * bool(
             queued
@@ -49,4 +48,10 @@ def main(args: argparse.Namespace) -> int:
         if (failed := sum(row["status"] in _FAILED for row in rows.values())) and not args.retry_failed:
             news.append(f"{failed} that went wrong, which --retry-failed would run again")
         console.print(f"Resuming: {'; '.join(news)}", style="bold", soft_wrap=True)
-        return drive(console, folder, launch)
+        try:
+            return drive(console, folder, launch)
+        except batch.Refused:
+            for point, attempt in attempts.items():
+                folder.put_back(point, attempt)
+            Merge(folder).write()
+            raise

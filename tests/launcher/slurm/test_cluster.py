@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from results.folder import SweepFolder
+from results.records import Ending
 from tests.launcher.harness import background, faults, statuses
 from tests.support import Sweep, launcher
 
@@ -66,6 +67,17 @@ def test_a_refusal_is_sbatchs_own_message(slurm, tmp_path):
     assert done.returncode == 2
     assert "invalid partition specified: nowhere" in done.stderr and len(done.stderr.splitlines()) == 1
     assert not (tmp_path / "sweep").exists()
+
+
+def test_a_refused_retry_leaves_every_row_as_it_was(slurm, tmp_path):
+    path, args = tmp_path / "sweep", faults(tmp_path, "none", "none", "none")
+    assert launcher(*args, *SLURM, "launcher.partition=nowhere", "dry_run=true").returncode == 0
+    folder = SweepFolder(path)
+    for point, status in zip(folder.plan.points, ("timeout", "oom"), strict=False):
+        folder.write_ending(point.id, Ending(status, "as before"))
+    done = launcher("resume", path, "--retry-failed", env=slurm.env)
+    assert done.returncode == 2 and "invalid partition" in done.stderr
+    assert statuses(path) == list(pd.read_csv(folder.results_csv)["status"]) == ["timeout", "oom", "pending"]
 
 
 def test_waiting_jobs_say_why_and_only_this_sweeps_are_cancelled(slurm, tmp_path):
