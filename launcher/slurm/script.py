@@ -22,6 +22,11 @@ from workloads.spec import Config
 
 # A user's standing defaults, which count where the site file is silent.
 _DEFAULTS = ("account", "partition", "qos", "reservation")
+# Not `set -e`, which would also reach into the scripts of module and conda, and break them.
+_CHECK = (
+    'shardsweep_check() { [ "$1" = 0 ] && return; '
+    """printf 'error: the set-up line "%s" ended with code %s\\n' "$2" "$1" >&2; exit 1; }"""
+)
 
 
 def log(folder: SweepFolder, job: JobRecord, task: int) -> Path:
@@ -35,11 +40,19 @@ def commands(folder: SweepFolder, job: JobRecord, site: Config, srun_args: list[
     directory = folder.plan.directory
     return [
         *([f"cd {shlex.quote(directory)}"] if Path(directory).is_dir() else []),
-        *site["setup"],
+        *_checked(site["setup"]),
         # Newer releases of srun stop if these two disagree, as they do when a site adds CPUs for memory.
         "unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK",
         "exec " + shlex.join([*srun, *runner.command(folder, job, site["python"])]),
     ]
+
+
+def _checked(setup: list[str]) -> list[str]:
+    """Each check has a line to itself, as an entry may end in a comment or a here-document."""
+    lines = [_CHECK] if setup else []
+    for entry in setup:
+        lines += [entry, f"shardsweep_check $? {shlex.quote(one_line(entry, 120))}"]
+    return lines
 
 
 class Script(SlurmExecutor):

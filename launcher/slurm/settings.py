@@ -5,6 +5,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from yaml import ScalarNode
+from yaml.constructor import SafeConstructor
+
 from workloads.spec import BadInput, Config, require_at_least, require_one_of
 
 GPU_REQUESTS = ("gres", "gpus_per_node", "gpus_per_task", "none")
@@ -22,6 +25,15 @@ _TAKEN = {
     "array": "use launcher.max_jobs or launcher.max_array_size",
     "clusters": "export SLURM_CLUSTERS, which squeue and scancel also read",
 }
+
+
+def _int_or_time(loader: SafeConstructor, node: ScalarNode) -> int | str:
+    return str(node.value) if ":" in node.value else loader.construct_yaml_int(node)
+
+
+# PyYAML reads an unquoted 30:00 as 1800, which nothing could then tell from minutes. YAML 1.2 keeps it as
+# text. Hydra takes no loader of ours, so this goes for every file that the launcher reads.
+SafeConstructor.add_constructor("tag:yaml.org,2002:int", _int_or_time)  # type: ignore[type-var]
 
 
 @dataclass
@@ -77,6 +89,11 @@ class SlurmSchema:
                 raise BadInput(f"launcher.sbatch has {option!r}, which is not the long name of an option")
             if option in _TAKEN:
                 raise BadInput(f"launcher.sbatch.{option} is shardsweep's to set; {_TAKEN[option]}")
+        if re.search(r"(^|,)(gres[:/])?gpu([:,]|$)", gres := str(site["sbatch"].get("gres"))):
+            raise BadInput(
+                f"launcher.sbatch.gres={gres} asks for GPUs, which shardsweep counts for each job; "
+                "name their kind with launcher.gpu_type"
+            )
         options = {key: site[key] for key in (*AS_GIVEN, "exclusive", "gpu_type")}
         for key, value in (options | {f"sbatch.{key}": v for key, v in site["sbatch"].items()}).items():
             if isinstance(value, list | dict) or not str(value).isprintable():
@@ -85,11 +102,6 @@ class SlurmSchema:
 
 def minutes(limit: Any) -> int:
     """A time limit in one of sbatch's formats, rounded up as Slurm rounds it."""
-    if isinstance(limit, int) and limit >= 3600:
-        raise BadInput(
-            f"launcher.time={limit} is {limit / 1440:.1f} days. YAML reads an unquoted 12:00:00 as one "
-            'number, so write a long limit in quotes: "12:00:00", or "3-00:00:00" for days'
-        )
     if found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(limit)):
         parts = [int(part) for part in found[2].split(":")]
         units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)

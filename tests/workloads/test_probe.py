@@ -1,5 +1,6 @@
 import os
 import sys
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -8,6 +9,7 @@ import torch
 from tests.support import plan, run_sweep
 from workloads.probe.isolated import run_isolated
 from workloads.probe.software import coverage
+from workloads.probe.workload import Probe
 
 TOO_BIG = 3 * 2**50
 
@@ -54,7 +56,7 @@ def test_each_backend_and_dtype_passes_or_says_why(found):
             assert one(found, "sdpa", f"{backend} {dtype}")["status"] == "pass"
         for backend in ("cudnn", "efficient"):
             row = one(found, "sdpa", f"{backend} {dtype}")
-            assert row["status"] == "fail" and "GPU" in row["detail"]
+            assert row["status"] == "missing" and "GPU" in row["detail"]
         speed = one(found, "speed", f"matmul {dtype}")
         assert speed["tflops"] * 1e12 * speed["latency_s"] == pytest.approx(2 * 64**3)
 
@@ -71,28 +73,44 @@ def test_links_by_message_size(found, name, share):
 
 def test_the_report_is_printed(sweep):
     lines = [" ".join(line.split()) for line in sweep.process.stdout.splitlines()]
-    assert "flash bfloat16 pass" in lines and "cudnn float16 FAIL: it needs a GPU" in lines
+    assert "flash bfloat16 pass" in lines and "cudnn float16 it needs a GPU" in lines
+
+
+def test_a_nodes_findings_are_in_the_log_before_the_links_are_tried(sweep):
+    log = (sweep.path / "points" / sweep.row()["point"] / "rank0.log").read_text()
+    assert "flash bfloat16" in log and "all_reduce" not in log
+
+
+def test_reserved_gpus_that_torch_does_not_see_are_a_finding(monkeypatch):
+    monkeypatch.setattr("workloads.probe.workload.run_isolated", lambda *args, limit_s: [])
+    (point,) = plan("workload=probe", "launcher=slurm", "workload.packages=[]").points
+    rank = SimpleNamespace(index=0, world_size=1, device=torch.device("cpu"), gather=lambda one: [one])
+    probe = Probe(point.config, rank)
+    probe.run()
+    assert "FAIL: the job reserved GPUs, but torch" in probe.report()
 
 
 CHECKS = """
-import os, signal
+import os, signal, time
 
 def checks():
     return [
         ("a", "noisy", lambda: print("{not json")),
         ("a", "crashes", lambda: os.kill(os.getpid(), signal.SIGKILL)),
         ("a", "raises", lambda: 1 / 0),
+        ("a", "hangs", lambda: time.sleep(600)),
         ("a", "last", lambda: "fine"),
     ]
 """
 
 
-def test_a_check_that_kills_its_process_does_not_stop_the_others(tmp_path, monkeypatch):
+def test_a_check_that_crashes_or_hangs_does_not_stop_the_others(tmp_path, monkeypatch):
     (tmp_path / "rough_checks.py").write_text(CHECKS)
     monkeypatch.syspath_prepend(tmp_path)
-    findings = run_isolated(__import__("rough_checks").checks)
+    findings = run_isolated(__import__("rough_checks").checks, limit_s=5)
     del sys.modules["rough_checks"]
-    assert [row["status"] for row in findings] == ["pass", "fail", "fail", "pass"]
+    assert [row["status"] for row in findings] == ["pass", "fail", "fail", "fail", "pass"]
+    assert findings[3]["detail"] == "no result within workload.check_timeout=5 s"
     assert "killed" in findings[1]["detail"] and "ZeroDivisionError" in findings[2]["detail"]
 
 

@@ -99,6 +99,8 @@ def _layer_norm(device: torch.device, dtype: str) -> None:
 
 
 def _sdpa(device: torch.device, dtype: str, backend: str) -> Finding | str | None:
+    if device.type == "cpu" and backend in ("cudnn", "efficient"):
+        raise Missing("it needs a GPU")
     q, k, v = _inputs(device, dtype, 3, 2, 4, 128, 64)
     try:
         chosen = backends.sdpa_choice(backend, q, k, v)

@@ -21,13 +21,14 @@ class ProbeSpec(WorkloadSpec):
     matmul_size: int | None = None  # null: 8192 on a GPU, 512 on a CPU
     message_bytes: list[int] = field(default_factory=lambda: [1 << 10, 1 << 16, 1 << 20, 1 << 24])
     iterations: int = 10  # timed, of each product and each message
+    check_timeout: float = 30  # seconds for each; if all of a device's hang, they still fit in `timeout`
 
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
     SPLITS_WORK: ClassVar[bool] = False
 
     @classmethod
     def describe(cls, config: Config) -> Work:
-        require_at_least(config, 1, "workload.matmul_size", "workload.iterations")
+        require_at_least(config, 1, "workload.matmul_size", "workload.iterations", "workload.check_timeout")
         sizes = config["workload"]["message_bytes"]
         if not all(isinstance(size, int) and size >= 1 for size in sizes):
             raise BadInput(f"workload.message_bytes={sizes} must list sizes of 1 or more")

@@ -3,6 +3,7 @@
 import socket
 
 from results.records import Cell
+from workloads import machine
 from workloads.base import Rank, Workload
 from workloads.probe import device, findings, links, software
 from workloads.probe.isolated import run_isolated
@@ -10,6 +11,8 @@ from workloads.spec import Config
 
 
 class Probe(Workload):
+    RUNS_WITHOUT_RESERVED_GPUS = True  # to report on just such a node
+
     def __init__(self, config: Config, rank: Rank) -> None:
         super().__init__(config, rank)
         self.host = socket.gethostname()
@@ -21,9 +24,14 @@ class Probe(Workload):
         leads_node = all(host != self.host for host, _ in earlier)
         self.findings = software.survey(keys["packages"]) if leads_node else []
         if here not in earlier:
+            if rank.device.type == "cpu" and (problem := machine.unseen_gpus(self.config)):
+                self.findings.append(
+                    findings.finding("hardware", "reserved gpus", status="fail", detail=problem)
+                )
             options = str(rank.device), leads_node, keys["matmul_size"], keys["iterations"]
-            self.findings += run_isolated(device.checks, *options)
+            self.findings += run_isolated(device.checks, *options, limit_s=keys["check_timeout"])
         if rank.world_size > 1:
+            print(self.report(), flush=True)  # a link that hangs costs the point, but not its log
             between = links.survey(rank, keys["message_bytes"], keys["iterations"])
             self.findings += between if rank.index == 0 else []
 

@@ -1,6 +1,7 @@
 """What is asked of Slurm. None of this needs one."""
 
 import shlex
+import subprocess
 from collections import Counter
 
 import pytest
@@ -9,11 +10,13 @@ from hypothesis import strategies as st
 
 from launcher import jobs
 from launcher.cli import main
+from launcher.control import last_words
 from launcher.slurm import arrays, client
 from launcher.slurm.settings import minutes
 from results.folder import SweepFolder
 from tests.launcher.harness import FAULTY, QUICK, statuses
 from tests.support import plan
+from workloads import machine
 
 SLURM = (*FAULTY, *QUICK, "launcher=slurm")
 
@@ -86,6 +89,44 @@ def test_a_site_file_chooses_slurm_and_the_command_line_outranks_it(tmp_path, mo
     assert script.read_text().index("\nmodule load cuda\n") < script.read_text().index("\nexec srun ")
 
 
+@pytest.mark.parametrize(("written", "expected"), [("30:00", "30"), ("2:00:00", "120"), ("1800", "1800")])
+def test_an_unquoted_time_in_a_site_file_means_what_it_does_to_sbatch(dry_run, tmp_path, written, expected):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "ours.yaml").write_text(f"# @package launcher\ntime: {written}\n")
+    (options,) = dry_run("--config-dir", str(tmp_path), "site=ours")
+    assert options["time"] == expected
+
+
+def test_a_failing_setup_line_ends_the_job_and_is_named(dry_run, tmp_path):
+    lines = ["load() { false; SEEN=loaded; }", "load  # as module does", "echo $SEEN", "(exit 3)", "echo on"]
+    dry_run(f"launcher.setup={lines}")
+    (script,), log = tmp_path.glob("sweep/jobs/*/sbatch.sh"), tmp_path / "sweep" / "log"
+    done = subprocess.run(["/bin/bash", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "loaded\n")
+    log.write_text(done.stderr)
+    assert 'the set-up line "(exit 3)" ended with code 3' in last_words(SweepFolder(log.parent), log)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fails"),
+    [
+        (("launcher=slurm",), True),
+        (("launcher=slurm", "workload=probe"), False),
+        (("launcher=slurm", "device=cpu"), False),
+        (("launcher=slurm", "launcher.gpu_request=none"), False),
+        (("launcher=local",), False),
+    ],
+)
+def test_a_job_that_reserved_gpus_does_not_fall_back_to_the_cpu(monkeypatch, overrides, fails):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    (point,) = plan("workload=attention", *overrides).points
+    if fails:
+        with pytest.raises(RuntimeError, match=r"the job reserved GPUs, but torch .* sees none"):
+            machine.count_gpus(point.config)
+    else:
+        assert machine.count_gpus(point.config) == 0
+
+
 def test_points_are_packed_within_the_time_limit_and_the_array_size(dry_run, tmp_path):
     scripts = dry_run(
         "workload.tag=range(14)", "timeout=180", "launcher.time=10", "launcher.max_array_size=4"
@@ -124,7 +165,8 @@ def test_time_limits_are_read_as_sbatch_reads_them(limit, expected):
     ("overrides", "message"),
     [
         (("launcher.time=soon",), "launcher.time=soon is not a time limit"),
-        (("launcher.time=43200",), "in quotes"),
+        (("+launcher.sbatch.gres=gpu:h100:2",), "launcher.gpu_type"),
+        (("+launcher.sbatch.gres='nvme:1,gpu'",), "launcher.gpu_type"),
         (("launcher.gpus_per_node=0",), "launcher.gpus_per_node=0 is out of range"),
         (("launcher.gpu_request=all",), "is not one of: gres"),
         (("launcher.mem=1G", "launcher.mem_per_cpu=1G"), "exclude each other"),

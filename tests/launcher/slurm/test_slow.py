@@ -33,7 +33,7 @@ def hurry(cluster, job):
 
 
 def test_a_real_sweep_on_one_node_and_two(slurm, tmp_path):
-    small = ("workload.steps=2", "warmup_runs=0", "repeats=1", "launcher.partition=gpu")
+    small = ("workload.steps=2", "warmup_runs=0", "repeats=1", "launcher.partition=gpu", "device=cpu")
     sweep = run_sweep(tmp_path, "-m", *SLURM, "parallel=ulysses", "degree=1,2,4,8", *small, env=slurm.env)
     assert sweep.process.returncode == 0, sweep.process.stdout + sweep.process.stderr
     assert list(sweep.table["n_gpus"]) == [1, 2, 4, 8]
@@ -102,13 +102,13 @@ def test_a_hang_and_a_missing_peer_on_two_nodes(slurm, tmp_path):
     two = {"launcher.gpus_per_node": 1}
     hang = two | {"workload.fault": "hang", "timeout": 8}
     alone = two | {"launcher.srun_args": [["--nodes=1", "--ntasks=1"]], "launcher.connect_timeout": 3}
-    broken = {"launcher.setup": [["echo 'error: no such module' >&2; exit 3"]]}
+    broken = {"launcher.setup": [["no-such-command"]]}
     process = launcher(*faults(tmp_path, two, hang, two, alone, broken), "launcher=slurm", env=slurm.env)
     table = Sweep(tmp_path / "sweep", process).table
     assert list(table["status"]) == ["ok", "timeout", "ok", "failed", "failed"], process.stdout
     assert table["reason"][1].startswith("rank 1: no result within timeout=8 s; it is at faulty.py")
     assert table["reason"][3] == "node n2 did not answer within launcher.connect_timeout=3 s"
-    assert "ended as FAILED before this point started: error: no such module" in table["reason"][4]
+    assert 'before this point started: error: the set-up line "no-such-command" ended' in table["reason"][4]
 
 
 def test_the_cap_holds_across_arrays_and_partitions(slurm, tmp_path):
