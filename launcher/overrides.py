@@ -1,6 +1,7 @@
 """Hydra's override grammar: from `degree=1,2,4` to the choices on each axis of a grid."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
@@ -21,6 +22,12 @@ _HYDRA_KEYS = {
     "hydra.searchpath": "use --config-dir DIR",
     "hydra.job.env_set": "use +env.NAME=VALUE",
 }
+
+_ARGUMENT_KEYS = re.compile(r"\+*workload\.(args|axis_args)\b")
+# A bare item of a list. What is quoted or interpolated is matched only to be passed over.
+_LIST_ITEM = re.compile(
+    r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\$\{.*?\}|(?<=[\[,])\s*([\w.+-]+)\s*(?=[,\]])"""
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,7 @@ def parse(line: str) -> Override:
 
 def parse_axis(line: str, options: Callable[[str], list[str]]) -> Axis:
     """`options(group)` lists a config group, for `glob`."""
-    override = parse(line)
+    override = parse(_with_quoted_arguments(line))
     key, value = override.key_or_group, override.value()
     if override.is_hydra_override():
         fix = next((fix for start, fix in _HYDRA_KEYS.items() if key.startswith(start)), "leave it out")
@@ -91,3 +98,11 @@ def parse_axis(line: str, options: Callable[[str], list[str]]) -> Axis:
     if not size:
         raise BadInput(f"{line} has no values")
     return Axis(override, size)
+
+
+def _with_quoted_arguments(line: str) -> str:
+    """A script's arguments stay as they were typed, where Hydra would make 1.1 of 1.10."""
+    key, equals, value = line.partition("=")
+    if not (_ARGUMENT_KEYS.match(key) and value.startswith(("[", "{"))):
+        return line
+    return key + equals + _LIST_ITEM.sub(lambda m: m[0] if m[1] in (None, "null") else f"'{m[1]}'", value)

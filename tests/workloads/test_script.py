@@ -30,6 +30,7 @@ if mode == "sum":
     if rank == size - 1:
         print("norm nan")
         print("total", int(total), "of", sys.argv[2], file=sys.stderr)
+    dist.destroy_process_group()  # or gloo's threads may abort the process as it exits
 elif mode == "env":
     with open(f"{sys.argv[2]}-{size}-{rank}.json", "w") as file:
         json.dump({"env": dict(os.environ), "argv": sys.argv[3:]}, file)
@@ -80,6 +81,7 @@ def sweep(tmp_path_factory, script):
 
 def test_the_script_has_a_process_group_of_its_own_and_the_baseline_its_own_arguments(sweep):
     rows = sweep.rows({CASE: "sum"})
+    assert list(rows["status"]) == ["ok", "ok"], list(rows["reason"])
     assert rows[["n_gpus", "degree_seen", "total"]].to_numpy().tolist() == [[1, 1, 1], [2, 2, 3]]
 
 
@@ -101,6 +103,13 @@ def test_patterns_fill_columns_and_the_latency(sweep):
     assert (row["latency_s"], row["latency_source"], row["repeats"]) == (4.5, "pattern", 2)
     assert (row["place"], row["peak_memory_bytes"]) == ("cpu", 1001)
     assert row["shared"] or row["speedup"] == pytest.approx(8 / 4.5)
+
+
+def test_arguments_reach_the_script_as_they_were_typed(script):
+    typed = "workload.args=[True,1.10, 1e3,1_000,'a,1.0,b',-n${n_gpus}],[2.50]"
+    points = plan("workload=script", f"workload.path='{script}'", typed).points
+    arguments = [point.config["workload"]["args"] for point in points]
+    assert arguments == [["True", "1.10", "1e3", "1_000", "a,1.0,b", "-n1"], ["2.50"]]
 
 
 def test_a_captured_nan_is_shown(sweep):
@@ -169,9 +178,6 @@ def test_patterns_may_be_given_whole(script, line):
         ("workload.path=gone.py", "gone.py is not a file"),
         ("workload.args=[a,null]", "holds null"),
         ("workload.args=[[a]]", "no argument"),
-        ("workload.args=[a,True]", "'True' of type 'bool'"),
-        ("workload.args=[1.10]", "of type 'float'"),
-        ("+workload.axis_args.cfg=[1e3]", "of type 'float'"),
         ("workload.patterns=loss", "must be a mapping"),
         ("+workload.axis_args.rings=[a]", "rings"),
         ("+workload.patterns.loss='(a'", "not a regular expression"),
