@@ -56,6 +56,7 @@ def build_row(folder: SweepFolder, point: Point, state: State, baseline: Row | N
         return row
 
     row |= _measurements(state.records) | _proof(folder, point, state.records, baseline)
+    row["reason"] = "; ".join(filter(None, [state.records[0].reason, str(row["reason"] or "")])) or None
     # A pipeline's stages end one after another by design.
     if not row.get("shared") and point.labels.get("pipefusion") in (None, 1):
         row["straggler"] = straggler([record.latencies_s for record in state.records])

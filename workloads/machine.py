@@ -15,7 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from workloads.spec import Config, locate
+from workloads.spec import Config
 
 _PACKAGES = ("shardsweep", "diffusers", "transformers", "triton")
 
@@ -36,7 +36,9 @@ def join(config: Config) -> Place:
         raise RuntimeError(f"the job has {world_size} ranks, but the plan asks for {config['n_gpus']}")
 
     torch.set_num_threads(config["threads"])
-    gpus = count_gpus(config)
+    gpus = 0 if config["device"] == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
+    if config["device"] == "cuda" and not gpus:
+        raise RuntimeError(f"device=cuda, but torch {torch.__version__} sees no GPU")
     shared = local_size > gpus if gpus else local_size * config["threads"] > _cores()
 
     settings: dict[str, str] = {}
@@ -64,20 +66,6 @@ def join(config: Config) -> Place:
     control = dist.new_group(backend="gloo", timeout=patience)
     assert isinstance(control, dist.ProcessGroup)
     return Place(device, torch.cuda.get_device_name(device) if gpus else _cpu_name(), shared, control)
-
-
-def count_gpus(config: Config) -> int:
-    """Those that this node's ranks will use. Reserved GPUs must not stand idle while a CPU is timed."""
-    gpus = 0 if config["device"] == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
-    if config["device"] == "cuda" and not gpus:
-        raise RuntimeError(f"device=cuda, but torch {torch.__version__} sees no GPU")
-    if not gpus and (problem := unseen_gpus(config)):
-        workload = locate(config["workload"]["target"])
-        if not getattr(workload, "RUNS_WITHOUT_RESERVED_GPUS", False):
-            raise RuntimeError(
-                f"{problem}; workload=probe shows what the node has, and device=cpu asks for none"
-            )
-    return gpus
 
 
 def unseen_gpus(config: Config) -> str | None:

@@ -91,9 +91,11 @@ def run_point(
     columns = workload.columns(slowest(rank.gather(timing.latencies_s)))
     if config["profile"]:
         columns |= profile(workload.run, rank)
+    unseen = place.device.type == "cpu" and machine.unseen_gpus(config)
     return replace(
         record,
         status="ok",
+        reason=f"ran on the CPU: {unseen}" if unseen else "",
         setup_s=setup_s,
         warmup_s=timing.warmup_s,
         latencies_s=timing.latencies_s,

@@ -7,7 +7,7 @@ defaults:
 launcher:
   partition: gpu
   account: my-project
-  time: "2:00:00"  # quoted, or YAML reads it as one number
+  time: "2:00:00"
   gpus_per_node: 4
   gpu_request: gres
   gpu_type: h100

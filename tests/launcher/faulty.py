@@ -15,8 +15,6 @@ from workloads.base import Workload
 
 
 class Faulty(Workload):
-    RUNS_WITHOUT_RESERVED_GPUS = True  # those of the tests' Slurm are stand-ins
-
     def run(self):
         self.asked = self.config["workload"]
         self.group, fault = self.rank.mesh.ulysses, self.asked["fault"]

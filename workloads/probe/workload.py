@@ -11,8 +11,6 @@ from workloads.spec import Config
 
 
 class Probe(Workload):
-    RUNS_WITHOUT_RESERVED_GPUS = True  # to report on just such a node
-
     def __init__(self, config: Config, rank: Rank) -> None:
         super().__init__(config, rank)
         self.host = socket.gethostname()

@@ -108,23 +108,16 @@ def test_a_failing_setup_line_ends_the_job_and_is_named(dry_run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "fails"),
+    ("overrides", "amiss"),
     [
-        (("launcher=slurm",), True),
-        (("launcher=slurm", "workload=probe"), False),
-        (("launcher=slurm", "device=cpu"), False),
-        (("launcher=slurm", "launcher.gpu_request=none"), False),
-        (("launcher=local",), False),
+        (["launcher=slurm"], True),
+        (["launcher=slurm", "device=cpu"], False),
+        (["launcher=slurm", "launcher.gpu_request=none"], False),
+        (["launcher=local"], False),
     ],
 )
-def test_a_job_that_reserved_gpus_does_not_fall_back_to_the_cpu(monkeypatch, overrides, fails):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    (point,) = plan("workload=attention", *overrides).points
-    if fails:
-        with pytest.raises(RuntimeError, match=r"the job reserved GPUs, but torch .* sees none"):
-            machine.count_gpus(point.config)
-    else:
-        assert machine.count_gpus(point.config) == 0
+def test_a_cpu_is_amiss_only_where_gpus_were_reserved(overrides, amiss):
+    assert bool(machine.unseen_gpus(plan(*overrides).points[0].config)) == amiss
 
 
 def test_points_are_packed_within_the_time_limit_and_the_array_size(dry_run, tmp_path):

@@ -33,10 +33,11 @@ def hurry(cluster, job):
 
 
 def test_a_real_sweep_on_one_node_and_two(slurm, tmp_path):
-    small = ("workload.steps=2", "warmup_runs=0", "repeats=1", "launcher.partition=gpu", "device=cpu")
+    small = ("workload.steps=2", "warmup_runs=0", "repeats=1", "launcher.partition=gpu")
     sweep = run_sweep(tmp_path, "-m", *SLURM, "parallel=ulysses", "degree=1,2,4,8", *small, env=slurm.env)
     assert sweep.process.returncode == 0, sweep.process.stdout + sweep.process.stderr
     assert list(sweep.table["n_gpus"]) == [1, 2, 4, 8]
+    assert sweep.table["reason"].str.startswith("ran on the CPU: the job reserved GPUs").all()
     assert sweep.table["checked"].all() and sweep.table["rel_error"].max() < 1e-4
 
 
