@@ -3,7 +3,7 @@
 import copy
 import difflib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from datetime import datetime
@@ -64,13 +64,32 @@ class Composer:
     def compose(self, lines: Sequence[str]) -> DictConfig:
         """The config for overrides of one value each, with its interpolations unresolved."""
         choices = tuple(line for line in lines if self._chooses_group(parse(line)))
+        values = [parse(line) for line in lines if line not in choices]
+        config = self._copy_of(choices)
+        if _typed(values).get("model.checkpoint") is not None:
+            config = self._at_full_size(config, choices)
+        for override in values:
+            self._apply(override, config)
+        with readable_errors():
+            if config.model.checkpoint is not None:
+                _defer_to_checkpoint(config.model, values)
+        return config
+
+    def _copy_of(self, choices: tuple[str, ...]) -> DictConfig:
         if choices not in self._composed:
             self._composed[choices] = self._compose_groups(choices)
-        config = copy.deepcopy(self._composed[choices])
-        for line in lines:
-            if line not in choices:
-                self._apply(parse(line), config)
-        return config
+        return copy.deepcopy(self._composed[choices])
+
+    def _at_full_size(self, config: DictConfig, choices: tuple[str, ...]) -> DictConfig:
+        """A checkpoint is no mini model, so it gets the full one's name and defaults, except the dtype."""
+        chosen = str(_typed(map(parse, choices)).get("model") or config.model.name)
+        full = chosen.removesuffix("_mini")
+        if full == chosen or full not in self.options("model"):
+            return config
+        others = (line for line in choices if parse(line).key_or_group != "model")
+        at_full_size = self._copy_of((*others, f"model={full}"))
+        at_full_size.model.dtype = config.model.dtype
+        return at_full_size
 
     def _apply(self, override: Override, config: DictConfig) -> None:
         key = override.key_or_group
@@ -116,6 +135,25 @@ class Composer:
         siblings = [known for known in keys if known.rpartition(".")[0] == key.rpartition(".")[0]]
         close_by = siblings or difflib.get_close_matches(key, keys, 3) or sorted(self.groups)
         return f"{key} is not a key; {_suggest(key, close_by)}"
+
+
+def _typed(overrides: Iterable[Override]) -> dict[str, Any]:
+    return flatten({override.key_or_group: override.value() for override in overrides})
+
+
+def _defer_to_checkpoint(model: DictConfig, overrides: list[Override]) -> None:
+    """Leave in `model.scheduler` only what was typed, which will go over the checkpoint's own config."""
+    kept = set()
+    for override in overrides:
+        for key in _typed([override]):
+            if f"{key}.".startswith(("model.transformer.", "model.vae.")):
+                raise BadInput(f"{key} cannot be changed with model.checkpoint, whose weights fix it")
+            if f"{key}.".startswith("model.scheduler."):
+                if override.is_delete():
+                    raise BadInput(f"{key} cannot be removed from a checkpoint's config; give it a value")
+                kept.add(key.removeprefix("model.scheduler."))
+    scheduler: Any = OmegaConf.to_container(model.scheduler)
+    model.scheduler = {key: value for key, value in scheduler.items() if key in kept}
 
 
 def resolve(config: DictConfig) -> Config:

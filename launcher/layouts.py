@@ -34,7 +34,7 @@ def asked_for(config: Config, limits: Limits) -> list[tuple[Layout, str | None]]
 
 def refusal(layout: Layout, limits: Limits) -> str | None:
     rule = rules.why_not(layout, limits)
-    return rule and f"{rule}; nearest layouts that can run: {_listed(rules.nearest(layout, limits))}"
+    return rule and f"{rule}; nearest layouts that can run: {_listed(rules.nearest(layout, limits), layout)}"
 
 
 def _all(
@@ -51,20 +51,25 @@ def _all(
     if fitting:
         return [(one, None) for one in fitting]
     kept = "".join(f" with {axis}={value}" for axis, value in given.items())
-    others = _listed(rules.closest_of_size(layout, size, limits)[:4])
+    others = _listed(rules.closest_of_size(layout, size, limits)[:4], layout)
     return [(layout, f"no layout of {size} ranks{kept} can run this work; layouts that fit {size}: {others}")]
 
 
 def _mismatch(layout: Layout, n_gpus: int, limits: Limits) -> str:
     degrees = layout.degrees
     product = " × ".join(map(str, degrees.values())) + " = " if len(degrees) > 1 else ""
-    fitting = _listed(rules.closest_of_size(layout, n_gpus, limits)[:4])
+    fitting = _listed(rules.closest_of_size(layout, n_gpus, limits)[:4], layout)
     return (
         f"{' × '.join(degrees) or 'the layout'} is {product}{layout.world_size} ranks, but n_gpus={n_gpus}; "
         f"layouts that fit {n_gpus}: {fitting}"
     )
 
 
-def _listed(layouts: list[Layout]) -> str:
-    names = (" ".join(f"{axis}={n}" for axis, n in one.degrees.items()) or "one rank" for one in layouts)
-    return ", ".join(names) or "none"
+def _listed(layouts: list[Layout], asked: Layout) -> str:
+    def name(layout: Layout) -> str:
+        keys = layout.degrees
+        if asked.num_patches and layout.num_patches and layout.num_patches != asked.num_patches:
+            keys["num_patches"] = layout.num_patches
+        return " ".join(f"{key}={n}" for key, n in keys.items()) or "one rank"
+
+    return ", ".join(map(name, layouts)) or "none"

@@ -87,15 +87,17 @@ def _drafts(composed: DictConfig) -> Iterator[_Draft]:
     asked = _asked_layout_keys(composed)
     # Which layouts can run depends on the work, and the work may refer to the layout: start from one rank.
     one_rank = _settle(composed, Layout(), 1, asked)
-    for layout, skipped in layouts.asked_for(asked, one_rank.work.limits):
-        layout = layout.canonical()
-        preset = asked["parallel"]["preset"]
+    preset, limits = asked["parallel"]["preset"], one_rank.work.limits
+    if preset == "all" and 1 < (size := asked["n_gpus"] or asked["degree"] or 1) <= schema.MAX_RANKS:
+        limits = _settle(composed, Layout(data=size), size, asked).work.limits  # as `${n_gpus}` makes them
+    for named, skipped in layouts.asked_for(asked, limits):
+        layout = named.canonical()
         degree = asked["degree"] or (layout.world_size if preset == "all" else getattr(layout, preset))
         if not (skipped or one_rank.spec.SPLITS_WORK):
-            layout = Layout(data=layout.world_size)
+            layout = named = Layout(data=layout.world_size)
         draft = _settle(composed, layout, degree, asked) if layout.degrees else one_rank
-        if skipped == layouts.refusal(layout, one_rank.work.limits):
-            skipped = layouts.refusal(layout, draft.work.limits)
+        if skipped == layouts.refusal(named, limits):
+            skipped = layouts.refusal(named, draft.work.limits)
         if skipped and asked["n_gpus"]:
             draft = replace(draft, config=draft.config | {"n_gpus": asked["n_gpus"]})
         skipped = draft.work.skipped or skipped or _too_many_ranks(draft.config)

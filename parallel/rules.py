@@ -95,7 +95,10 @@ def _batch_rules(layout: Layout, limits: Limits) -> Iterator[str]:
         yield f"cfg splits two guidance branches, so it is 1 or 2, not {layout.cfg}"
     replicas = layout.data * layout.fsdp
     if limits.batch and replicas > limits.batch:
-        yield f"a replica needs a sample: {replicas} replicas for a batch of {limits.batch}"
+        yield (
+            f"a replica needs a sample: {replicas} replicas for a batch of {limits.batch} "
+            f"(set workload.batch_size={replicas} or more)"
+        )
     if replicas > 1 and limits.whole_latent:
         yield f"{limits.whole_latent}, so {replicas} replicas would not give one rank's result"
 

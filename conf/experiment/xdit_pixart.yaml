@@ -5,6 +5,8 @@ common:
   workload.steps: 20
   workload.height: 1024
   n_gpus: 8
+  repeats: 3
+  timeout: 7200  # one H100 needs roughly 1000 s a generation at 8192 px
 grids:
   - parallel: ulysses  # ring takes the rest
     degree: [8, 4, 2, 1]

@@ -79,10 +79,11 @@ def test_degree_and_n_gpus_give_the_layout(overrides, layout):
         ("parallel=cfg degree=2 workload.guidance=1", ["workload.guidance=1 turns guidance off"]),
         ("parallel=cfg degree=2 model.cfg=false", ["has no classifier-free guidance"]),
         ("parallel=cfg degree=4", ["1 or 2, not 4", "cfg=2"]),
-        ("parallel=pipefusion degree=9", ["9 stages for 8 blocks", "pipefusion=8"]),
+        ("parallel=pipefusion degree=9", ["9 stages for 8 blocks", "pipefusion=8, "]),
         ("parallel=pipefusion degree=2 parallel.num_patches=17", ["17 patches for 16 rows"]),
+        ("parallel=pipefusion degree=2 parallel.num_patches=64", ["pipefusion=2 num_patches=2"]),
         ("parallel=pipefusion degree=2 parallel.tensor=2", ["tensor cannot be combined with pipefusion"]),
-        ("parallel=data degree=2", ["2 replicas for a batch of 1"]),
+        ("parallel=data degree=2", ["2 replicas for a batch of 1", "workload.batch_size=2"]),
         ("parallel=fsdp degree=2", ["no fsdp axis"]),
         ("parallel=ring degree=8 workload.height=32", ["8 ranks for 4 tokens"]),
         ("parallel=ring degree=128", ["launcher.max_ranks=64"]),
@@ -100,6 +101,24 @@ def test_all_is_every_valid_layout_and_keeps_an_axis_that_is_given():
     assert not any(point.skipped or point.n_gpus != 8 for point in every)
     pinned = plan("parallel=all", "n_gpus=8", "parallel.cfg=2", "baseline=false").points
     assert [p.config for p in pinned] == [p.config for p in every if p.labels["cfg"] == 2]
+
+
+@pytest.mark.parametrize("key", ["n_gpus", "degree"])
+def test_all_sees_a_batch_that_grows_with_the_ranks(key):
+    assert "data=2" in layouts("parallel=all", f"{key}=2", "workload.batch_size=${n_gpus}")
+
+
+def test_in_16_bits_the_final_latent_is_judged_on_random_weights_only():
+    points = plan("model.trained=true,false", "dtype=float32,float16,bfloat16", "degree=2").points
+    unjudged = {(p.weights, p.config["dtype"]) for p in points if p.tolerances["output"] is None}
+    assert unjudged == {("scenes", "float16"), ("scenes", "bfloat16")}
+    assert all(point.tolerances["first_step"] for point in points)
+
+
+def test_the_xdit_benchmark_leaves_its_largest_baseline_time_to_finish():
+    config = plan("experiment=xdit_pixart", "workload.height=8192").points[0].config
+    generations = 1 + config["warmup_runs"] + config["repeats"]  # one more comes before a graph's capture
+    assert config["timeout"] > 1000 * generations
 
 
 def test_interpolations_see_the_layout_that_will_run_and_the_baseline_does_the_same_work():
@@ -164,7 +183,8 @@ def test_points_are_the_configs_that_hydra_composes(points):
             assert OmegaConf.to_container(ours) == OmegaConf.to_container(compose("config", lines))
 
 
-def test_a_dry_run_imports_no_torch(tmp_path):
+@pytest.mark.parametrize("sweep", ["experiment=xdit_pixart", "model=glob(*)"])
+def test_a_dry_run_imports_no_torch(sweep, tmp_path):
     code = "import sys, launcher.cli as cli; sys.exit(cli.main(sys.argv[1:]) or 'torch' in sys.modules)"
-    arguments = ["experiment=xdit_pixart", "dry_run=true", f"out={tmp_path}"]
+    arguments = ["-m", sweep, "dry_run=true", f"out={tmp_path}"]
     subprocess.run([sys.executable, "-c", code, *arguments], cwd=ROOT, check=True, capture_output=True)

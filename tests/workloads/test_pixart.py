@@ -5,6 +5,7 @@ import torch
 from diffusers import (
     AutoencoderKL,
     DPMSolverMultistepScheduler,
+    HeunDiscreteScheduler,
     PixArtAlphaPipeline,
     PixArtTransformer2DModel,
 )
@@ -18,6 +19,7 @@ WORDS = ["one", "two", "three", "four", "five", "six", "seven"]
 # With the end token: 1, 7 and 8 tokens.
 PROMPTS = ["", " ".join(WORDS[:6]), " ".join(WORDS)]
 BROKEN = "tests.workloads.fakes.BrokenExchange"
+HEUN = {"model.scheduler._class_name": "HeunDiscreteScheduler"}
 STRATEGIES = ["ulysses", "ring", "tensor", "patch", "pipefusion", "cfg"]
 
 
@@ -61,6 +63,7 @@ def sweep(tmp_path_factory, saved):
         {"workload.width": 48, "workload.batch_size": 2, "workload.guidance": [1, 3], "seed": 7},
         {"degree": 2, "parallel": STRATEGIES, "workload.target": BROKEN, "dtype": ["float32", "bfloat16"]},
         {"degree": 2, "parallel": ["ring", "tensor"], "dtype": ["bfloat16", "float16"]},
+        HEUN | {"degree": 2, "parallel": ["patch", "pipefusion"], "parallel.warmup_steps": 4},
         {"model.checkpoint": saved["noisy"], "workload.batch_size": 2, "degree": 2}
         | {"parallel": ["ulysses", "cfg", "data", "pipefusion"], "warmup_runs": 1},
     ]
@@ -75,9 +78,11 @@ def sound(sweep):
 def test_one_rank_equals_the_pipeline(sweep):
     baselines = [p for p in SweepFolder(sweep.path).plan.points if p.n_gpus == 1]
     baselines = [point for point in baselines if point.config["dtype"] == "float32"]
-    assert len(baselines) == 7
+    assert len(baselines) == 8
     for point in baselines:
         pipeline = PixArtAlphaPipeline.from_pretrained(point.config["model"]["checkpoint"])
+        if HEUN.items() <= point.labels.items():
+            pipeline.scheduler = HeunDiscreteScheduler.from_config(pipeline.scheduler.config)
         expected = reference.call(pipeline, point.config, prompt=point.config["workload"]["prompt"])
         row = sweep.row(point=point.id)
         assert rel_error(sweep.tensors(row)["output"], expected) < 1e-4, point.config["workload"]
@@ -92,7 +97,7 @@ def test_the_prompts_have_1_7_and_8_tokens(saved):
 def test_25_tokens_over_2_4_and_8_ranks_equal_one_rank(sweep, saved):
     rows = sound(sweep).query("dtype == 'float32' and n_gpus > 1")
     rows = rows[rows["weights"] == saved["plain"]]
-    assert len(rows) == 13
+    assert len(rows) == 15
     assert set(rows["status"]) == {"ok"}
     assert (rows["rel_error"] < 1e-4).all()
 
@@ -111,6 +116,11 @@ def test_rounding_alone_is_not_wrong(sweep):
     rows = sound(sweep).query("dtype != 'float32' and n_gpus > 1")
     assert list(rows["status"]) == ["ok"] * 4
     assert (rows["rel_error"] > 1e-5).all()
+
+
+def test_a_warm_up_of_every_step_covers_a_second_order_schedulers_timesteps(sweep):
+    rows = sweep.rows(HEUN, n_gpus=2, exact=True)
+    assert list(rows["status"]) == ["ok"] * 2
 
 
 def test_a_sampler_that_draws_noise_is_replayed_or_skipped(sweep, saved):

@@ -27,7 +27,10 @@ _PLANNED = (
 
 
 def adopt(model: Config) -> None:
-    """Put the checkpoint's own configs in `model`, and pin it to an absolute path or a commit."""
+    """Put the checkpoint's own configs in `model`, and pin it to an absolute path or a commit.
+
+    What `model` says of its scheduler goes over the checkpoint's.
+    """
     name, revision = _locate(model["checkpoint"], model["revision"])
     index = _read(name, revision, _INDEX)
     pipeline = index.get("_class_name")
@@ -40,10 +43,13 @@ def adopt(model: Config) -> None:
     for key in model["unsupported"]:
         if index.get(key):
             raise BadInput(f"model.checkpoint={name} sets {key}, which model={model['name']} does not run")
+    if model["text_tokens"] is not None:
+        _require_text_parts(name, _classes(index))
     for part in ("transformer", "vae"):
         configs[part] = _as_built(name, part, configs[part], model[part])
     if "_class_name" not in configs["scheduler"]:
         raise BadInput(f"model.checkpoint={name}: {_CONFIGS['scheduler']} has no _class_name")
+    configs["scheduler"] |= model["scheduler"]
     model |= configs | {"checkpoint": name, "revision": revision, "pipelines": [pipeline]}
 
 
@@ -55,8 +61,7 @@ def folder(model: Config) -> Path:
 
 def components(model: Config) -> dict[str, str | None]:
     """The class of each part of the pipeline, or None for one that the checkpoint leaves out."""
-    index = _read(model["checkpoint"], model["revision"], _INDEX)
-    return {part: kind[-1] for part, kind in index.items() if isinstance(kind, list) and kind}
+    return _classes(_read(model["checkpoint"], model["revision"], _INDEX))
 
 
 def fetch(model: Config, models: tuple[str, ...]) -> None:
@@ -74,6 +79,26 @@ def fetch(model: Config, models: tuple[str, ...]) -> None:
             parts.require_whole(root / part)
     except parts.Incomplete as fault:
         raise BadInput(f"model.checkpoint={name} is not a whole diffusers pipeline: {fault}") from None
+
+
+@cache
+def shipped_models() -> dict[str, Config]:
+    """Each built-in model's own file, without what it inherits."""
+    return {file.stem: yaml.safe_load(file.read_bytes()) for file in sorted(_MODELS.glob("*.yaml"))}
+
+
+def _classes(index: Config) -> dict[str, str | None]:
+    return {part: kind[-1] for part, kind in index.items() if isinstance(kind, list) and kind}
+
+
+def _require_text_parts(name: str, classes: dict[str, str | None]) -> None:
+    """Only a third encoder, SD3's T5, may be left out."""
+    suffixes = [""]
+    suffixes += ["_2"] if {"text_encoder_2", "tokenizer_2"} & classes.keys() else []
+    suffixes += ["_3"] if classes.get("text_encoder_3") else []
+    for part in (kind + suffix for suffix in suffixes for kind in ("text_encoder", "tokenizer")):
+        if not classes.get(part):
+            raise BadInput(f"model.checkpoint={name} cannot encode a prompt: {_INDEX} names no {part}")
 
 
 def _locate(name: str, revision: str | None) -> tuple[str, str | None]:
@@ -107,9 +132,9 @@ def _read(name: str, revision: str | None, file: str) -> Config:
 
 
 def _model_for(pipeline: Any) -> str:
-    for file in sorted(_MODELS.glob("*.yaml")):
-        if pipeline in yaml.safe_load(file.read_bytes()).get("pipelines", ()):
-            return f"use model={file.stem}"
+    for name, model in shipped_models().items():
+        if pipeline in model.get("pipelines", ()):
+            return f"use model={name}"
     return "no built-in model loads it"
 
 

@@ -33,7 +33,11 @@ class Denoiser:
         self.prompt = {name: self._batched(x) for name, x in (prompt | model.constants()).items()}
 
         self.steps = len(self.sampler.timesteps)
+        # A second-order scheduler takes more timesteps than the steps by which the plan calls a point exact.
+        planned = model.config["workload"]["steps"]
         exact_steps = mesh.layout.exact_steps(self.steps)
+        if mesh.layout.exact_steps(planned) == planned:
+            exact_steps = self.steps
         self.attention = Attention(self.tokens, kernel, self.steps, exact_steps)
         for block in model.blocks:
             model.attach(block, self.attention.layer)

@@ -67,6 +67,11 @@ def require_whole(folder: Path) -> None:
     # transformers would make an empty tokenizer and say nothing.
     if not any(all((folder / name).is_file() for name in names) for names in _VOCABULARIES):
         raise Incomplete(f"no vocabulary in {folder.name}/")
+    for file in sorted(folder.glob("[!.]*.json")):
+        try:
+            json.loads(file.read_bytes())
+        except (OSError, ValueError):
+            raise _damaged(file) from None
 
 
 def _require_file(file: Path) -> None:
@@ -86,4 +91,8 @@ def _require_readable(file: Path) -> None:
                 return
     except (OSError, SafetensorError):
         pass
-    raise Incomplete(f"{file.parent.name}/{file.name} is cut short, unreadable or a Git LFS pointer")
+    raise _damaged(file)
+
+
+def _damaged(file: Path) -> Incomplete:
+    return Incomplete(f"{file.parent.name}/{file.name} is cut short, unreadable or a Git LFS pointer")

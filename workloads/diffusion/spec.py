@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from parallel.rules import Limits
-from workloads.diffusion import checkpoint, scenes
+from workloads.diffusion import checkpoint, scenes, schedulers
 from workloads.diffusion.grid import token_grid, vae_scale
 from workloads.spec import (
     MANY_PASSES,
@@ -28,7 +28,7 @@ _NOISY_SCHEDULERS = ("Ancestral", "SDE", "DDPM", "LCM", "TCD", "SASolver")
 
 @dataclass
 class ModelSpec:
-    """The schema of `model`. A checkpoint replaces `transformer`, `scheduler` and `vae` with its own."""
+    """The schema of `model`. A checkpoint brings its own `transformer`, `scheduler` and `vae`."""
 
     name: str = "???"
     adapter: str = "???"  # the `Adapter` class
@@ -76,8 +76,10 @@ class DiffusionSpec(WorkloadSpec):
     @classmethod
     def describe(cls, config: Config) -> Work:
         model, workload = config["model"], config["workload"]
+        given = model["scheduler"]
         if model["checkpoint"] is not None:
             checkpoint.adopt(model)
+        schedulers.check(model, given)
         model["trained"] = model["trained"] and model["checkpoint"] is None and scenes.fit(model)
         net = model["transformer"]
         _require_sizes(model)
@@ -101,13 +103,16 @@ class DiffusionSpec(WorkloadSpec):
             whole_latent=needs_whole_latent(model["scheduler"]),
         )
         dtype = config["dtype"]
+        weights = model["checkpoint"] or (scenes.NAME if model["trained"] else "random")
+        # A trained model can turn 16-bit rounding into another picture.
+        judged = dtype == "float32" or weights == "random"
         return Work(
             limits,
-            tolerances={"output": MANY_PASSES[dtype], "first_step": ONE_PASS[dtype]},
+            tolerances={"output": MANY_PASSES[dtype] if judged else None, "first_step": ONE_PASS[dtype]},
             steps=workload["steps"],
             always_exact=("first_step",),
             model=model["name"],
-            weights=model["checkpoint"] or (scenes.NAME if model["trained"] else "random"),
+            weights=weights,
         )
 
     @classmethod
@@ -134,11 +139,17 @@ def _fetch(model_json: str, decode: bool) -> None:
 
 def _require_sizes(model: Config) -> None:
     net = {"num_single_layers": 0} | model["transformer"]
-    for key in ("num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "patch_size"):
+    keys = ["num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "patch_size"]
+    keys += [key for key in ("sample_size", "ffn_dim") if key in net]
+    keys += [key for key in ("pos_embed_max_size", "rope_max_seq_len", "num_embeds_ada_norm") if net.get(key)]
+    for key in keys:
         value, minimum = net.get(key), 0 if key == "num_single_layers" else 1
         sizes = value if key == "patch_size" and isinstance(value, list) and value else [value]
         if any(type(size) is not int or size < minimum for size in sizes):
             raise BadInput(f"model.transformer.{key}={value} must be a whole number, {minimum} or more")
+    for key in ("block_out_channels", "temperal_downsample"):
+        if not isinstance(value := model["vae"].get(key, []), list):
+            raise BadInput(f"model.vae.{key}={value} must be a list")
     if model["frames"] is not None and "temperal_downsample" not in model["vae"]:
         raise BadInput(f"model.frames={model['frames']}: {model['name']} makes no video")
     if model["class_label"] is not None and "num_embeds_ada_norm" not in net:

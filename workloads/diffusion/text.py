@@ -1,5 +1,6 @@
 """From a prompt to the tensors that condition a model, outside the timed region."""
 
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -34,13 +35,20 @@ def _text_pipeline(model: Config, rank: Rank) -> Any:
     given: dict[str, Any] = {}
     for part, kind in checkpoint.components(model).items():
         if kind and part.startswith("text_encoder"):  # one by one, as they need not be of one variant
-            copy = parts.whole_weights(folder / part)
-            given[part] = getattr(transformers, kind).from_pretrained(
-                folder / part, variant=copy.variant, use_safetensors=copy.safetensors, dtype=rank.dtype
-            )
+            given[part] = _text_encoder(kind, folder / part, rank.dtype)
         elif not (kind and part.startswith("tokenizer")):
             given[part] = None
     return getattr(diffusers, model["pipelines"][0]).from_pretrained(folder, **given).to(rank.device)
+
+
+def _text_encoder(kind: str, folder: Path, dtype: torch.dtype) -> Any:
+    copy = parts.whole_weights(folder)
+    encoder, loading = getattr(transformers, kind).from_pretrained(
+        folder, variant=copy.variant, use_safetensors=copy.safetensors, dtype=dtype, output_loading_info=True
+    )
+    if missing := sorted(loading["missing_keys"]):  # transformers has made them up
+        raise parts.Incomplete(f"{folder} has no tensor {missing[0]} ({len(missing)} missing in all)")
+    return encoder
 
 
 def stand_in_text(config: Config, width: int, pooled_width: int | None = None) -> Tensors:

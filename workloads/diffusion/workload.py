@@ -1,6 +1,7 @@
 """The diffusion workload: a run is one generation, from noise to the final latent."""
 
 import statistics
+import traceback
 from collections.abc import Callable
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from parallel import tensor
 from parallel.data import all_samples
 from parallel.kernel import choose_kernel
-from results.records import Cell
+from results.records import Cell, one_line
 from workloads.base import Rank, Workload
 from workloads.diffusion import weights
 from workloads.diffusion.adapter import Adapter, Tensors
@@ -39,6 +40,7 @@ class Diffusion(Workload):
         self.generate: Callable[[], Tensors] = self.denoiser
         self.result: Tensors = {}
         self.whole: Tensors = {}
+        self.decode_error = ""
 
         on_gpu = rank.device.type == "cuda"
         self.compiled = self.wants("compile", on_gpu)
@@ -77,5 +79,16 @@ class Diffusion(Workload):
             "attention_backend": self.kernel.backend,
             "compiled": self.compiled,
             "graphed": isinstance(self.generate, Graphed),
-            **(decode(self.model, self.whole["output"], self.rank) if decodes else {}),
+            **(self._decode() if decodes else {}),
         }
+
+    def _decode(self) -> dict[str, Cell]:
+        try:
+            return decode(self.model, self.whole["output"], self.rank)
+        except Exception as error:  # the timings stand without a picture
+            traceback.print_exception(error)
+            self.decode_error = one_line(f"{type(error).__name__}: {error}")
+            return {"decode_error": self.decode_error}
+
+    def report(self) -> str:
+        return self.decode_error and f"Decoding failed: {self.decode_error}"

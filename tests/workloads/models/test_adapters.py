@@ -125,6 +125,17 @@ def test_a_picture_larger_than_a_tile_is_decoded_in_tiles(model, monkeypatch, tm
     assert np.corrcoef(tiled.ravel(), whole.ravel())[0, 1] > 0.8
 
 
+def test_a_decode_that_fails_keeps_the_row(tmp_path, capsys):
+    mismatched = ["workload.decode=true", "model.vae.latent_channels=8"]
+    workload = ran("dit_mini", *mismatched, directory=tmp_path / "points/0")
+    workload.outputs()
+    columns = workload.columns([0.5])
+    assert columns["samples_per_s"] == 2
+    assert "8 channels" in columns["decode_error"]
+    assert columns["decode_error"] in workload.report()
+    assert "Traceback" in capsys.readouterr().err
+
+
 def test_a_key_that_a_model_does_not_take_makes_no_more_points():
     points = plan("model=wan_mini,flux_mini,dit_mini", "workload.frames=5,9", "workload.prompt=a,b").points
     assert [point.labels["model"] for point in points].count("wan_mini") == 4

@@ -7,10 +7,12 @@ import sys
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.support import ROOT, run_sweep
-from tests.workloads.models.local import config_of
+from tests.support import ROOT, plan, run_sweep
+from tests.workloads.models.local import config_of, rank_of
 from tests.workloads.models.pipelines import edit_json
+from workloads.diffusion.parts import Incomplete
 from workloads.diffusion.spec import DiffusionSpec
+from workloads.diffusion.workload import Diffusion
 from workloads.spec import BadInput
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -38,6 +40,28 @@ def prepare(model, folder, *overrides):
 )
 def test_the_checkpoints_own_config_rules(name, model, expected, saved):
     assert prepare(model, saved.root / name)["workload"].items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "full", "mini"), [("sigma", "pixart", []), ("wan", "wan", ["model=wan_mini"])]
+)
+def test_a_checkpoint_under_a_mini_model_is_the_full_model_in_float32(name, full, mini, saved):
+    checkpoint = f"model.checkpoint={saved.root / name}"
+    assert config_of(*mini, checkpoint) == config_of(f"model={full}", checkpoint, "model.dtype=float32")
+    assert config_of(*mini, checkpoint, "model.steps=7")["workload"]["steps"] == 7
+
+
+def test_only_typed_scheduler_keys_go_over_the_checkpoints(copy_of):
+    folder = copy_of("wan")
+    edit_json(folder / "scheduler/scheduler_config.json", flow_shift=5.0)
+    wan = ["model=wan", f"model.checkpoint={folder}"]
+    classes = ["UniPCMultistepScheduler", "DPMSolverMultistepScheduler"]
+    points = plan(*wan, f"model.scheduler._class_name={','.join(classes)}").points
+    schedulers = [point.config["model"]["scheduler"] for point in points]
+    assert [(one["_class_name"], one["flow_shift"]) for one in schedulers] == [(c, 5.0) for c in classes]
+    assert config_of(*wan, "model.scheduler.flow_shift=3.0")["model"]["scheduler"]["flow_shift"] == 3.0
+    with pytest.raises(BadInput, match="did you mean solver_order"):
+        plan(*wan, "+model.scheduler.solver_ordr=3")
 
 
 def test_an_omitted_argument_has_diffusers_default_not_the_presets(copy_of):
@@ -110,6 +134,10 @@ def drop_a_tensor(folder):
         ("wan", drop_a_tensor, "transformer/ has no tensor proj_out.bias"),
         ("wan", remove("text_encoder/*.safetensors"), "no weights in text_encoder/"),
         ("wan", remove("tokenizer/tokenizer.json"), "no vocabulary in tokenizer/"),
+        ("wan", write("tokenizer/tokenizer.json", '{"version": "1'), "tokenizer/tokenizer.json is cut short"),
+        ("wan", change("model_index.json", text_encoder=[None, None]), "names no text_encoder"),
+        ("wan", change("model_index.json", tokenizer=None), "names no tokenizer"),
+        ("flux", change("model_index.json", text_encoder_2=[None, None]), "names no text_encoder_2"),
         ("flux", remove("transformer/*-00002-of-*"), "no transformer/diffusion_pytorch_model-00002-of-"),
         ("flux", write(f"{WEIGHTS}.index.json", "{}"), "index.json is damaged"),
         ("dit", halve("transformer/diffusion_pytorch_model.bin"), "model.bin is cut short"),
@@ -122,6 +150,15 @@ def test_a_checkpoint_that_will_not_do_is_named_with_its_fault(name, damage, mes
         prepare(name, folder)
     assert str(error.value).startswith(f"model.checkpoint={folder}")
     assert "\n" not in str(error.value)
+
+
+def test_a_text_encoder_that_lacks_tensors_does_not_run_on_random_ones(copy_of):
+    folder = copy_of("wan")
+    file = folder / "text_encoder/model.safetensors"
+    save_file({key: x.clone() for key, x in load_file(file).items() if "final_layer_norm" not in key}, file)
+    config = prepare("wan", folder)
+    with pytest.raises(Incomplete, match=r"text_encoder has no tensor encoder\.final_layer_norm"):
+        Diffusion(config, rank_of(config))
 
 
 def test_the_vaes_weights_are_needed_only_to_decode(copy_of):

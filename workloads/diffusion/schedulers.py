@@ -1,0 +1,59 @@
+"""A scheduler's config, checked before any job. That takes torch, so what is shipped is taken on trust."""
+
+import difflib
+import inspect
+import json
+from functools import cache
+from typing import Any
+
+from results.records import one_line
+from workloads.diffusion.checkpoint import shipped_models
+from workloads.spec import BadInput, Config
+
+
+def check(model: Config, given: Config) -> None:
+    """`given` is the part of the model's scheduler config that no checkpoint supplied."""
+    shipped = _shipped(model["adapter"])
+    changed = tuple(key for key, value in given.items() if (key, value) not in shipped)
+    if changed or "_class_name" not in model["scheduler"]:
+        _check(json.dumps(model["scheduler"]), changed)
+
+
+@cache
+def _shipped(adapter: str) -> list[tuple[str, Any]]:
+    """The scheduler settings of an adapter's built-in model and of its variants, such as the mini one."""
+    models = shipped_models()
+    family = tuple(name for name, model in models.items() if model.get("adapter") == adapter)
+    schedulers = (model.get("scheduler", {}) for name, model in models.items() if name.startswith(family))
+    return [setting for scheduler in schedulers for setting in scheduler.items()]
+
+
+@cache
+def _check(config_json: str, changed: tuple[str, ...]) -> None:
+    import diffusers
+
+    config = json.loads(config_json)
+    name = config.get("_class_name")
+    classes = [known for known in dir(diffusers) if "Scheduler" in known and "Mixin" not in known]
+    if name not in classes:
+        hint = _hint(str(name), classes)
+        raise BadInput(f"model.scheduler._class_name={name} is not a scheduler of diffusers{hint}")
+
+    kind = getattr(diffusers, name)
+    arguments = list(inspect.signature(kind).parameters)
+    try:
+        kind(**{key: value for key, value in config.items() if key in arguments})
+    except Exception as fault:  # whatever it is, every rank would meet it too
+        raise BadInput(f"model.scheduler does not make a {name}: {one_line(str(fault), 200)}") from None
+    for key in changed:
+        if key not in ("_class_name", *arguments):  # diffusers would drop it
+            raise BadInput(f"model.scheduler.{key} is not an argument of {name}{_hint(key, arguments)}")
+
+
+def _hint(word: str, known: list[str]) -> str:
+    def stem(name: str) -> str:
+        return name.lower().removesuffix("scheduler")
+
+    by_stem = {stem(name): name for name in known}
+    close = difflib.get_close_matches(stem(word), by_stem, 1, cutoff=0.45)
+    return f"; did you mean {by_stem[close[0]]}?" if close else ""
