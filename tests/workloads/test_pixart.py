@@ -63,7 +63,9 @@ def sweep(tmp_path_factory, saved):
         {"workload.width": 48, "workload.batch_size": 2, "workload.guidance": [1, 3], "seed": 7},
         {"degree": 2, "parallel": STRATEGIES, "workload.target": BROKEN, "dtype": ["float32", "bfloat16"]},
         {"degree": 2, "parallel": ["ring", "tensor"], "dtype": ["bfloat16", "float16"]},
-        HEUN | {"degree": 2, "parallel": ["patch", "pipefusion"], "parallel.warmup_steps": 4},
+        # Predicting noise, these weights would move the latent too little for a stale step to show.
+        {**HEUN, "+model.scheduler.prediction_type": "v_prediction", "parallel.warmup_steps": 4}
+        | {"degree": 2, "parallel": ["patch", "pipefusion"]},
         {"model.checkpoint": saved["noisy"], "workload.batch_size": 2, "degree": 2}
         | {"parallel": ["ulysses", "cfg", "data", "pipefusion"], "warmup_runs": 1},
     ]
@@ -82,7 +84,8 @@ def test_one_rank_equals_the_pipeline(sweep):
     for point in baselines:
         pipeline = PixArtAlphaPipeline.from_pretrained(point.config["model"]["checkpoint"])
         if HEUN.items() <= point.labels.items():
-            pipeline.scheduler = HeunDiscreteScheduler.from_config(pipeline.scheduler.config)
+            own = pipeline.scheduler.config
+            pipeline.scheduler = HeunDiscreteScheduler.from_config(own, prediction_type="v_prediction")
         expected = reference.call(pipeline, point.config, prompt=point.config["workload"]["prompt"])
         row = sweep.row(point=point.id)
         assert rel_error(sweep.tensors(row)["output"], expected) < 1e-4, point.config["workload"]
