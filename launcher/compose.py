@@ -191,4 +191,6 @@ def _cause(error: BaseException) -> str:
     message = one_line(str(error).split("\n    full_key")[0].split("\nConfig search path")[0])
     if isinstance(error, GrammarParseError) or "Interpolation key" in message:
         return f"{message}; ${{...}} is an interpolation, and \\${{ is the plain text"
+    if "incompatible with type hint" in message and "Union[" in message:  # a script's arguments
+        return f"{message.partition(' is incompatible')[0]} must be text; quote it to keep its spelling"
     return message

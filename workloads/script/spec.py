@@ -14,7 +14,7 @@ from workloads.spec import BadInput, Config, Work, WorkloadSpec, fill, require_o
 MEASURES = ("latency_s", "peak_memory_bytes")
 _TAKEN = ("point", "workload", "model", "parallel", "n_gpus", *AXES, "latency_source", "wall_s")
 
-# Hydra has made 1.1 of an unquoted 1.10, and True of true, before we see them, so the type refuses those.
+# YAML has made 1.1 of an unquoted 1.10, and True of true, before we see them, so the type refuses those.
 # An interpolation is not held to it.
 Arguments = list[str | int | None]
 

@@ -1,0 +1,52 @@
+"""The commands and links in the README and the docs."""
+
+import re
+import shlex
+
+import pytest
+
+from launcher import verbs
+from launcher.cli import main
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# These need the user's own files or a download; the tests of each feature run their like.
+ELSEWHERE = ("checkpoint=", "vars.model=", "train.py", "site=NAME", "model=mine", "own_workload", "generate")
+
+
+def blocks(page, language):
+    return re.findall(rf"^ *```{language}\n(.*?)^ *```", page.read_text(), re.M | re.S)
+
+
+def sweeps():
+    for page in PAGES:
+        for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+            command = re.match(r"\s*(?:\S*python -m launcher|shardsweep) ([^>]*)$", line)
+            if command and "KEY=VALUE" not in line and not any(part in line for part in ELSEWHERE):
+                argv = shlex.split(command[1], comments=True)
+                if argv[0] not in verbs.NAMES:
+                    yield pytest.param(argv, id=f"{page.stem}: {command[1]}")
+
+
+@pytest.mark.parametrize("argv", list(sweeps()))
+def test_a_documented_sweep_plans(argv, tmp_path, monkeypatch, capsys):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "my_conf/experiment").mkdir(parents=True)
+    (tmp_path / "my_conf/experiment/split.yaml").write_text(blocks(ROOT / "docs/config.md", "yaml")[0])
+    monkeypatch.chdir(tmp_path)
+    assert main([*argv, "dry_run=true"]) == 0, capsys.readouterr().err
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []

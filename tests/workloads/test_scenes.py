@@ -1,0 +1,78 @@
+"""The trained mini model, as `make demo` runs it."""
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+from safetensors import safe_open
+
+from tests.support import ONCE, plan, run_grids
+from workloads.diffusion import scenes
+from workloads.diffusion.scenes import train
+from workloads.diffusion.scenes.draw import COLOURS
+
+OTHER_PROMPT = "a green triangle left of a yellow circle"
+DEFAULT = {"workload.prompt": "a red circle above a blue square"}
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    grids = [
+        {"parallel": "patch", "degree": 2, "parallel.sync_mode": ["corrected_async_gn", "no_sync"]},
+        {"workload.prompt": OTHER_PROMPT},
+    ]
+    return run_grids(tmp_path_factory.mktemp("scenes"), grids, ONCE)
+
+
+def shape_of(picture, colour):
+    """Its centre as (x, y) from 0 to 1, and how much of its bounding box it fills."""
+    ys, xs = np.nonzero(np.abs(picture - COLOURS[colour]).max(axis=-1) < 0.2)
+    assert len(xs) > 2000
+    return xs.mean() / 256, ys.mean() / 256, len(xs) / ((np.ptp(xs) + 1) * (np.ptp(ys) + 1))
+
+
+def picture(sweep, where):
+    return np.asarray(Image.open(sweep.path / sweep.row(where, n_gpus=1)["image"])) / 255
+
+
+def test_it_draws_what_the_prompt_says(sweep):
+    default, other = picture(sweep, DEFAULT), picture(sweep, {"workload.prompt": OTHER_PROMPT})
+    red, blue, green, yellow = (
+        shape_of(*pair) for pair in [(default, "red"), (default, "blue"), (other, "green"), (other, "yellow")]
+    )
+    assert red[1] < 0.5 < blue[1]
+    assert green[0] < 0.5 < yellow[0]
+    circle, square, triangle = np.pi / 4, 1, 0.5
+    assert [red[2], blue[2], green[2], yellow[2]] == pytest.approx(
+        [circle, square, triangle, circle], abs=0.08
+    )
+
+
+def test_staleness_has_a_real_cost(sweep):
+    rows = sweep.rows(patch=2).set_index("parallel.sync_mode")
+    assert 15 < rows.loc["no_sync", "psnr_db"] < rows.loc["corrected_async_gn", "psnr_db"] < 60
+    assert set(sweep.table["weights"]) == {"scenes"}
+    assert sweep.table["quality_note"].isna().all()
+
+
+@pytest.mark.parametrize("change", ["model.trained=false", "model.transformer.num_layers=4", "model=pixart"])
+def test_any_other_architecture_has_random_weights_and_no_pictures(change):
+    (point,) = plan(change).points
+    assert (point.weights, point.config["workload"]["decode"]) == ("random", False)
+
+
+def test_the_script_makes_files_like_the_shipped_ones(tmp_path, monkeypatch):
+    def contents(path):
+        with safe_open(path, "numpy") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+            return shapes, yaml.safe_load(file.metadata()["config"])["_class_name"]
+
+    config = tmp_path / "mini.yaml"
+    config.write_text(yaml.safe_dump(plan().points[0].config))
+    monkeypatch.setattr("sys.argv", ["train", str(config), "--steps=1", "--batch=1", f"--out={tmp_path}"])
+    train.main()
+    shipped = [scenes.FOLDER / part / scenes.FILE for part in scenes.PARTS]
+    assert [contents(tmp_path / path.relative_to(scenes.FOLDER)) for path in shipped] == list(
+        map(contents, shipped)
+    )
+    assert sum(path.stat().st_size for path in shipped) <= 6e6
