@@ -1,7 +1,7 @@
 """The tuned path: compiled blocks, a GELU inside its matrix product, and a CUDA graph over a whole run."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +12,15 @@ from workloads import memory
 
 T = TypeVar("T")
 
+# Inductor reads a row wider than 1,024 twice to normalise it. With this, it also tries once.
+WIDE_NORMS = {"triton.multi_kernel": 1}
 
-def compiled(function: Callable[..., T]) -> Callable[..., T]:
+
+def compiled(function: Callable[..., T], options: dict[str, Any] | None = None) -> Callable[..., T]:
     """Blocks of one class share their compiled code, so a model compiles in the time of one block."""
     # Each patch shape compiles once more, and past this limit dynamo would give up.
     torch._dynamo.config.recompile_limit = 64
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 class LinearGelu(nn.Module):

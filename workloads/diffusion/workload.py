@@ -17,7 +17,7 @@ from workloads.diffusion.decode import decode
 from workloads.diffusion.denoise import Denoiser
 from workloads.diffusion.text import encode_prompt
 from workloads.spec import Config, locate
-from workloads.tuning import Graphed, compiled
+from workloads.tuning import WIDE_NORMS, Graphed, compiled
 
 
 class Diffusion(Workload):
@@ -45,7 +45,8 @@ class Diffusion(Workload):
         on_gpu = rank.device.type == "cuda"
         self.compiled = self.wants("compile", on_gpu)
         if self.compiled:
-            self.model.blocks = [compiled(block.forward) for block in self.model.blocks]
+            options = WIDE_NORMS if on_gpu else None
+            self.model.blocks = [compiled(block.forward, options) for block in self.model.blocks]
         if on_gpu and self.wants("cuda_graph", self.compiled) and self.denoiser.sampler.capturable:
             self.generate = Graphed(self.denoiser, mesh.traffic)
 
