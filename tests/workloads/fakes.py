@@ -52,7 +52,11 @@ class Inspected(Diffusion):
         super().run()
         self.firsts.append(self.result["output"].clone())
         kept = sum(x.untyped_storage().nbytes() for x in [*self.result.values(), self.firsts[-1]])
-        self.left_behind.append(_live_tensor_bytes() - before - kept)
+        # gloo's thread lets go of a finished collective's tensors a moment after `wait` returns.
+        deadline = time.monotonic() + 5
+        while (extra := _live_tensor_bytes() - before - kept) > 0 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self.left_behind.append(extra)
 
     def columns(self, latencies):
         return {
