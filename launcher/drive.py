@@ -12,12 +12,12 @@ from launcher.follow import Follower
 from launcher.jobs import Job
 from launcher.slurm import arrays, batch, client, queue
 from launcher.slurm.allocation import Allocation
-from launcher.words import counted
 from results import terminal
 from results.folder import SweepFolder
 from results.merge import Merge
 from results.records import Point
 from results.state import UNFINISHED
+from results.units import counted
 from workloads.registry import spec_for
 from workloads.spec import BadInput
 

@@ -14,11 +14,11 @@ from launcher.grids import read_request
 from launcher.plan import make_plan
 from launcher.slurm import arrays, batch
 from launcher.slurm.settings import WHOLE_SWEEP
-from launcher.words import counted
 from results import terminal
 from results.folder import SweepFolder
 from results.merge import Merge
 from results.records import Plan, Point
+from results.units import counted
 from workloads.spec import BadInput, Config
 
 _PLAN_ROWS = 100

@@ -14,9 +14,9 @@ from launcher.jobs import Job
 from launcher.slurm import client
 from launcher.slurm.arrays import Array, arrange, site_of
 from launcher.slurm.script import Script
-from launcher.words import counted
 from results.folder import SweepFolder
 from results.records import Ending, JobRecord
+from results.units import counted
 from workloads.spec import BadInput
 
 _USUAL_ARRAY_SIZE = 1000

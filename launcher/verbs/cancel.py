@@ -5,12 +5,12 @@ import argparse
 from launcher import control
 from launcher.drive import advise
 from launcher.slurm import client, queue
-from launcher.words import counted
 from results import terminal
 from results.folder import SweepFolder
 from results.merge import Merge
 from results.records import Ending
 from results.state import read_state
+from results.units import counted
 from workloads.spec import BadInput
 
 _WAIT_S = 60

@@ -5,10 +5,10 @@ import argparse
 from launcher import control
 from launcher.drive import drive, prepare
 from launcher.slurm import batch, client, queue
-from launcher.words import counted
 from results import terminal
 from results.folder import SweepFolder
 from results.merge import Merge
+from results.units import counted
 from workloads.spec import BadInput
 
 _NOT_RUN = ("pending", "running", "cancelled")

@@ -1,5 +1,0 @@
-"""Wording that several messages share."""
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
