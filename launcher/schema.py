@@ -39,6 +39,16 @@ class LocalSchema:
 
 
 @dataclass
+class ForecastSchema:
+    name: str = "forecast"
+    link: str | None = None  # within a node: a profile, or a probe's folder. Null measures this machine
+    network: str | None = None  # between nodes. Null goes with `link`
+    gpus_per_node: int | None = None  # null: as in the probe, or 8
+    card_gib: float | None = None  # the memory that a rank must fit in. Null is this device's
+    headroom_gib: float = 2  # of a card, for what torch's allocator does not count
+
+
+@dataclass
 class Schema:
     workload: Any = None
     model: ModelSpec = field(default_factory=ModelSpec)
@@ -69,7 +79,7 @@ class Schema:
 
 
 SWEEP_KEYS = ("out", "dry_run", "baseline", "isolate", "max_points")
-LAUNCHERS: dict[str, type] = {"local": LocalSchema, "slurm": SlurmSchema}
+LAUNCHERS: dict[str, type] = {"local": LocalSchema, "slurm": SlurmSchema, "forecast": ForecastSchema}
 
 
 def register() -> None:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from results.folder import SweepFolder
 from results.records import Cell, Point
-from results.rows import COLUMNS, Row, build_row
+from results.rows import COLUMNS, FORECAST_COLUMNS, Row, build_row
 from results.spreadsheet import write_csv
 from results.state import State, read_state
 
@@ -47,7 +47,9 @@ class Merge:
     def results(self) -> pd.DataFrame:
         rows = [self.rows[point] for point in self.points]
         labels = [name for point in self.points.values() for name in point.labels]
-        return _frame(rows, ["point", *labels, *COLUMNS])
+        return _frame(
+            rows, ["point", *labels, *COLUMNS, *(FORECAST_COLUMNS if self.folder.plan.forecast else ())]
+        )
 
     def ranks(self) -> pd.DataFrame:
         table = pd.DataFrame(
@@ -78,7 +80,8 @@ class Merge:
 
 def _frame(rows: list[Row], leading: list[str]) -> pd.DataFrame:
     names = dict.fromkeys([*leading, *(name for row in rows for name in row)])
-    return pd.DataFrame({name: _column([row.get(name) for row in rows], COLUMNS.get(name)) for name in names})
+    dtypes = COLUMNS | FORECAST_COLUMNS
+    return pd.DataFrame({name: _column([row.get(name) for row in rows], dtypes.get(name)) for name in names})
 
 
 def _column(cells: list[Cell], dtype: Any) -> pd.Series:

@@ -28,6 +28,15 @@ class Point:
     def n_gpus(self) -> int:
         return int(self.config["n_gpus"])
 
+    @property
+    def forecast(self) -> bool:
+        return self.config.get("launcher", {}).get("name") == "forecast"
+
+    @property
+    def processes(self) -> int:
+        """How many run the point and write a record. One plays every rank of a forecast."""
+        return 1 if self.forecast else self.n_gpus
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -37,6 +46,11 @@ class Plan:
     created: str
     isolate: bool = False
     directory: str = ""  # where the command ran: relative paths and users' own modules start here
+
+    @property
+    def forecast(self) -> bool:
+        """A sweep has one launcher, so its points are all forecasts or none is."""
+        return self.points[0].forecast
 
 
 @dataclass

@@ -42,6 +42,21 @@ COLUMNS = {
     "warmup_s": "float64",
 }
 
+# A forecast's table has these next.
+FORECAST_COLUMNS = {
+    "forecast_latency_s": "float64",
+    "forecast_compute_s": "float64",
+    "forecast_comm_s": "float64",
+    "forecast_bubble_s": "float64",
+    "forecast_speedup": "float64",
+    "forecast_peak_memory_bytes": "Int64",
+    "forecast_sent_bytes": "Int64",
+    "forecast_card_bytes": "Int64",
+    "forecast_fits": "boolean",
+    "forecast_link": "string",
+    "forecast_roles": "Int64",
+}
+
 
 def build_row(folder: SweepFolder, point: Point, state: State, baseline: Row | None) -> Row:
     """`baseline` is the row of the point's baseline, unless it has none or is one."""
@@ -52,6 +67,8 @@ def build_row(folder: SweepFolder, point: Point, state: State, baseline: Row | N
     if placed := [record for record in state.records if record.device]:
         row["device"] = ", ".join(sorted({record.device for record in placed}))
         row["shared"] = any(record.shared for record in placed)
+    if point.forecast:
+        return row | _forecast(state, None if point.baseline == point.id else baseline or {})
     if state.status != "ok":
         return row
 
@@ -72,6 +89,14 @@ def number(row: Row, column: str) -> float:
     """A figure for arithmetic: NaN where it does not apply."""
     cell = row.get(column)
     return float(cell) if isinstance(cell, int | float) else math.nan
+
+
+def _forecast(state: State, baseline: Row | None) -> Row:
+    """No measured column is filled. A point that ran out of memory may still say that it does not fit."""
+    row: Row = dict(state.records[0].columns) if state.records and state.status in ("ok", "oom") else {}
+    alone = number(row if baseline is None else baseline, "forecast_latency_s")
+    speedup = alone / number(row, "forecast_latency_s")
+    return row | {"shared": None, "forecast_speedup": speedup if math.isfinite(speedup) else None}
 
 
 def _measurements(records: list[RankRecord]) -> Row:

@@ -36,7 +36,7 @@ def read_state(folder: SweepFolder, point: Point) -> State:
         return State("failed", str(error))
     records, damage = read_records(folder, point)
     finished = {record.rank for record in records if record.status == "ok"}
-    if len(finished) == point.n_gpus:
+    if len(finished) == point.processes:
         return State("ok", records=records)
     if ending:
         return State(ending.status, ending.reason, records)
@@ -44,7 +44,7 @@ def read_state(folder: SweepFolder, point: Point) -> State:
         return State("failed", damage[0], records)
     if records and len(finished) == len(records):
         # No rank finishes before all have written their first record, so this one was lost.
-        missing = min(set(range(point.n_gpus)) - finished)
+        missing = min(set(range(point.processes)) - finished)
         return State("failed", f"rank {missing}: its record is missing", records)
     return State("running" if records else "pending", records=records)
 
@@ -52,13 +52,13 @@ def read_state(folder: SweepFolder, point: Point) -> State:
 def read_records(folder: SweepFolder, point: Point) -> tuple[list[RankRecord], list[str]]:
     """The records that can be read, and a line for each that cannot."""
     records, damage = [], []
-    for rank in range(point.n_gpus):
+    for rank in range(point.processes):
         try:
             if record := folder.record(point.id, rank):
                 records.append(record)
         except FolderError as error:
             damage.append(f"rank {rank}: {error}")
-    repeats = max([1, *(len(record.latencies_s) for record in records)])
+    repeats = max([0 if point.forecast else 1, *(len(record.latencies_s) for record in records)])
     short = [record for record in records if record.status == "ok" and len(record.latencies_s) < repeats]
     damage += [f"rank {record.rank}: its record lacks timings" for record in short]
     return [record for record in records if record not in short], damage

@@ -1,0 +1,2 @@
+defaults:
+  - /schema/launcher@_here_: forecast
