@@ -58,9 +58,7 @@ def build(config: Config) -> Any:
 
 def race(runs: Mapping[str, Callable[[], object]], config: Config) -> dict[str, float]:
     """Median seconds of each. They take turns, so that a card that heats up slows them all alike."""
-    # Ours is first, and warms up last: as torch.compile records a peer's CUDA graphs, it frees the cuBLAS
-    # workspace that any earlier graph points at.
-    for run in reversed(list(runs.values())):
+    for run in runs.values():
         for _ in range(config["warmup_runs"]):
             _seconds(run)
     return _take_turns(runs, config["repeats"])

@@ -19,7 +19,7 @@ WIDE_NORMS = {"triton.multi_kernel": 1}
 def compiled(function: Callable[..., T], options: dict[str, Any] | None = None) -> Callable[..., T]:
     """Blocks of one class share their compiled code, so a model compiles in the time of one block."""
     # Each patch shape compiles once more, and past this limit dynamo would give up.
-    torch._dynamo.config.recompile_limit = 64
+    torch._dynamo.config.recompile_limit = 256
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
@@ -77,6 +77,8 @@ class Graphed(Generic[T]):
             self._run()
             traffic.drain()
         torch.cuda.synchronize()
+        # The graph gets a cuBLAS workspace in its own pool. torch.compile would free a shared one under it.
+        torch._C._cuda_clearCublasWorkspaces()
         memory.release()
         torch.cuda.reset_peak_memory_stats()
         traffic.sent_bytes = before
@@ -85,5 +87,6 @@ class Graphed(Generic[T]):
             self._result = self._run()
             traffic.drain()
         self.peak_bytes = torch.cuda.max_memory_allocated()
+        torch._C._cuda_clearCublasWorkspaces()
         self._sent_bytes, traffic.sent_bytes = traffic.sent_bytes - before, before
         return graph
