@@ -17,21 +17,24 @@ class Probe(Workload):
         self.findings: list[findings.Finding] = []
 
     def run(self) -> None:
-        rank, keys, here = self.rank, self.config["workload"], (self.host, str(self.rank.device))
-        earlier = rank.gather(here)[: rank.index]
-        leads_node = all(host != self.host for host, _ in earlier)
-        self.findings = software.survey(keys["packages"]) if leads_node else []
-        if here not in earlier:
-            if rank.device.type == "cpu" and (problem := machine.unseen_gpus(self.config)):
-                self.findings.append(
-                    findings.finding("hardware", "reserved gpus", status="fail", detail=problem)
-                )
-            options = str(rank.device), leads_node, keys["matmul_size"], keys["iterations"]
-            self.findings += run_isolated(device.checks, *options, limit_s=keys["check_timeout"])
+        rank, keys = self.rank, self.config["workload"]
+        self.findings = [] if keys["links_only"] else self._own_checks()
         if rank.world_size > 1:
             print(self.report(), flush=True)  # a link that hangs costs the point, but not its log
             between = links.survey(rank, keys["message_bytes"], keys["iterations"])
             self.findings += between if rank.index == 0 else []
+
+    def _own_checks(self) -> list[findings.Finding]:
+        rank, keys, here = self.rank, self.config["workload"], (self.host, str(self.rank.device))
+        earlier = rank.gather(here)[: rank.index]
+        leads_node = all(host != self.host for host, _ in earlier)
+        found = software.survey(keys["packages"]) if leads_node else []
+        if here not in earlier:
+            if rank.device.type == "cpu" and (problem := machine.unseen_gpus(self.config)):
+                found.append(findings.finding("hardware", "reserved gpus", status="fail", detail=problem))
+            options = str(rank.device), leads_node, keys["matmul_size"], keys["iterations"]
+            found += run_isolated(device.checks, *options, limit_s=keys["check_timeout"])
+        return found
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
         everyone = [one for found in self.rank.gather(self.findings) for one in found]
