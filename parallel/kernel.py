@@ -17,14 +17,16 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Kernel:
-    """One of SDPA's fused backends, called directly: ring needs the log-sum-exp that SDPA drops.
-
-    Every strategy uses the same one, so that rows differ by their layout alone.
-    """
+    """One of SDPA's fused backends, called directly: ring needs the log-sum-exp that SDPA drops."""
 
     backend: str
     causal: bool = False
     scale: float | None = None  # None is 1 / sqrt(head size)
+
+    @property
+    def name(self) -> str:
+        """What has run."""
+        return self.backend
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         needs_lse = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
@@ -35,6 +37,11 @@ class Kernel:
         out, lse = self._run(q, k, v, True)[:2]
         lse = lse.flatten(2)[..., : q.shape[1]]  # the efficient backend pads it
         return out.transpose(1, 2), lse.transpose(1, 2).unsqueeze(-1)
+
+    def merge(self, out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
+        """Attention over two sets of keys together, in float32, from the result for each."""
+        weight = torch.sigmoid(other_lse - lse)
+        return torch.lerp(out.float(), other.float(), weight), torch.logaddexp(lse, other_lse)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
@@ -80,17 +87,22 @@ def _spare_outputs(backend: str, device: torch.device, dtype: torch.dtype, size:
     return Kernel(backend)._run(x, x, x, True)
 
 
-def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
-    """The first backend that this device, dtype and head size can use."""
+def usable_backends(device: torch.device, dtype: torch.dtype, head_size: int) -> list[str]:
+    """The one that is usually fastest comes first."""
     if device.type != "cuda":
-        return Kernel("flash")
+        return ["flash"]
     x = torch.empty(1, 1, 128, head_size, device=device, dtype=dtype)
     params = cuda.SDPAParams(x, x, x, None, 0.0, False, False)
     # cuDNN leads from Hopper on. SDPA pads odd head sizes for flash; the operator itself does not.
-    if torch.cuda.get_device_capability(device)[0] >= 9 and cuda.can_use_cudnn_attention(params):
-        return Kernel("cudnn")
-    if head_size % 8 == 0 and cuda.can_use_flash_attention(params):
-        return Kernel("flash")
-    if cuda.can_use_efficient_attention(params):
-        return Kernel("efficient")
+    usable = {
+        "cudnn": torch.cuda.get_device_capability(device)[0] >= 9 and cuda.can_use_cudnn_attention(params),
+        "flash": head_size % 8 == 0 and cuda.can_use_flash_attention(params),
+        "efficient": cuda.can_use_efficient_attention(params),
+    }
+    return [backend for backend, can in usable.items() if can]
+
+
+def choose_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel:
+    if usable := usable_backends(device, dtype, head_size):
+        return Kernel(usable[0])
     raise ValueError(f"no fused attention backend on this GPU takes head size {head_size} in {dtype}")

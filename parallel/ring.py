@@ -30,12 +30,6 @@ def zigzag(tokens: int, ranks: int) -> list[tuple[range, range]]:
     return [(stretches[rank], stretches[-1 - rank]) for rank in range(ranks)]
 
 
-def merge(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over two sets of keys together, in float32, from the result for each."""
-    weight = torch.sigmoid(other_lse - lse)
-    return torch.lerp(out.float(), other.float(), weight), torch.logaddexp(lse, other_lse)
-
-
 class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -49,10 +43,10 @@ class _Ring(torch.autograd.Function):
             if source == group.rank:
                 out, lse = part
             elif rows == _ALL:
-                out, lse = merge(out, lse, *part)
+                out, lse = kernel.merge(out, lse, *part)
             else:
                 out = out.float()
-                out[:, rows], lse[:, rows] = merge(out[:, rows], lse[:, rows], *part)
+                out[:, rows], lse[:, rows] = kernel.merge(out[:, rows], lse[:, rows], *part)
         out = out.to(q.dtype)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.ring = group, sizes, kernel

@@ -22,6 +22,7 @@ from workloads.spec import (
 )
 
 _AXES = ("ulysses", "ring", "tensor", "patch", "pipefusion", "cfg", "data")
+_ATTENTION = ("auto", "cudnn", "flash", "efficient", "head72")
 _FULL_SIZE_WIDTH = 1024
 _NOISY_SCHEDULERS = ("Ancestral", "SDE", "DDPM", "LCM", "TCD", "SASolver")
 
@@ -71,6 +72,7 @@ class DiffusionSpec(WorkloadSpec):
     class_label: int | None = None
     frames: int | None = None
     batch_size: int = 1
+    attention: str = "auto"  # the backend of self-attention
     decode: bool | None = None  # null: only with the shipped weights
 
     @classmethod
@@ -84,6 +86,7 @@ class DiffusionSpec(WorkloadSpec):
         net = model["transformer"]
         _require_sizes(model)
         require_one_of("model.balance_stages", model["balance_stages"], ("blocks", "weights"))
+        require_one_of("workload.attention", workload["attention"], _ATTENTION)
         _settle_workload(config)
 
         width = net["num_attention_heads"] * net["attention_head_dim"]

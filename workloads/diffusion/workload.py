@@ -8,7 +8,6 @@ import torch
 
 from parallel import tensor
 from parallel.data import all_samples
-from parallel.kernel import choose_kernel
 from results.records import Cell, one_line
 from workloads.base import Rank, Workload
 from workloads.diffusion import weights
@@ -16,6 +15,7 @@ from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.decode import decode
 from workloads.diffusion.denoise import Denoiser
 from workloads.diffusion.text import encode_prompt
+from workloads.kernels.choice import attention_kernel
 from workloads.spec import Config, locate
 from workloads.tuning import WIDE_NORMS, Graphed, compiled
 
@@ -34,16 +34,22 @@ class Diffusion(Workload):
         tensor.connect(net, mesh.tensor)
         self.weight_bytes = sum(parameter.nbytes for parameter in net.parameters())
 
+        on_gpu = rank.device.type == "cuda"
+        self.compiled = self.wants("compile", on_gpu)
         self.model = adapter(net, config, rank.device, rank.dtype)
-        self.kernel = choose_kernel(rank.device, rank.dtype, net.config.attention_head_dim)
+        self.kernel = attention_kernel(
+            config["workload"].get("attention", "auto"),
+            self.compiled,
+            rank.device,
+            rank.dtype,
+            net.config.attention_head_dim,
+        )
         self.denoiser = Denoiser(self.model, prompt, mesh, self.kernel)
         self.generate: Callable[[], Tensors] = self.denoiser
         self.result: Tensors = {}
         self.whole: Tensors = {}
         self.decode_error = ""
 
-        on_gpu = rank.device.type == "cuda"
-        self.compiled = self.wants("compile", on_gpu)
         if self.compiled:
             options = WIDE_NORMS if on_gpu else None
             self.model.blocks = [compiled(block.forward, options) for block in self.model.blocks]
@@ -77,10 +83,15 @@ class Diffusion(Workload):
         return {
             "samples_per_s": samples / latency,
             "tflops": predictions * self.model.flops(self.denoiser.prompt) / latency / 1e12,
-            "attention_backend": self.kernel.backend,
+            **self.tuning(),
+            **(self._decode() if decodes else {}),
+        }
+
+    def tuning(self) -> dict[str, Cell]:
+        return {
+            "attention_backend": self.kernel.name,
             "compiled": self.compiled,
             "graphed": isinstance(self.generate, Graphed),
-            **(self._decode() if decodes else {}),
         }
 
     def _decode(self) -> dict[str, Cell]:

@@ -1,0 +1,104 @@
+"""A generation's attention backend: the one asked for, or the fastest on each shape that it meets."""
+
+import math
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from parallel.kernel import Kernel, choose_kernel, usable_backends
+from workloads.base import Unavailable
+
+_LEAD = 1.05  # what a backend must win by, so that near ties do not change the output from run to run
+
+
+def attention_kernel(asked: str, tuned: bool, device: torch.device, dtype: torch.dtype, size: int) -> Kernel:
+    usable = usable_backends(device, dtype, size)
+    hopper = device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device)[0] == 9
+    usable += ["head72"] if hopper and size == 72 and dtype.itemsize == 2 else []
+    if asked == "auto":
+        first = choose_kernel(device, dtype, size)
+    elif asked in usable:
+        first, usable = _named(asked), [asked]
+    else:
+        raise Unavailable(
+            f"workload.attention={asked} cannot run heads of size {size} in {dtype} on this device "
+            f"(these can: {', '.join(usable)})"
+        )
+    return Tuned(first.backend, backends=usable) if tuned and device.type == "cuda" else first
+
+
+@dataclass(frozen=True)
+class Tuned(Kernel):
+    """Times `backends` when it first meets a shape. That waits for the device, so it belongs in a warm-up."""
+
+    backends: list[str] = field(default_factory=list)
+    chosen: dict[tuple[int, ...], Kernel] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return "+".join(sorted({kernel.backend for kernel in self.chosen.values()})) or self.backend
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self._fastest(q, k, v)(q, k, v)
+
+    def with_lse(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return self._fastest(q, k, v).with_lse(q, k, v)
+
+    def merge(self, out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
+        from workloads.kernels.merge import merge  # only torch's GPU builds bring Triton
+
+        return merge(out, lse, other, other_lse)
+
+    def _fastest(self, q: Tensor, k: Tensor, v: Tensor) -> Kernel:
+        if (shape := (*q.shape, k.shape[1])) not in self.chosen:
+            self.chosen[shape] = self._race(q, k, v)
+        return self.chosen[shape]
+
+    def _race(self, q: Tensor, k: Tensor, v: Tensor) -> Kernel:
+        first, *rivals = map(_named, self.backends)
+        if not rivals:
+            return first
+        expected = first(q, k, v)
+        seconds = {first: _seconds(partial(first, q, k, v)) / _LEAD}
+        for rival in rivals:
+            try:
+                if (error := float((rival(q, k, v) - expected).norm() / expected.norm())) > 0.02:
+                    raise ArithmeticError(f"its output is {error:.1e} from {first.backend}'s")
+                seconds[rival] = _seconds(partial(rival, q, k, v))
+            except Exception:  # ours is written in a part of Triton that changes between releases
+                print(f"The attention backend {rival.backend} is left out:\n{traceback.format_exc()}")
+        return min(seconds, key=seconds.__getitem__)
+
+
+class _Head72(Kernel):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self.with_lse(q, k, v)[0]
+
+    def with_lse(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        from workloads.kernels.head72 import attend
+
+        return attend(q, k, v)
+
+
+def _named(backend: str) -> Kernel:
+    return _Head72(backend) if backend == "head72" else Kernel(backend)
+
+
+def _seconds(call: Callable[[], object], calls: int = 4) -> float:
+    """The device's own time, as in a graph: it is held up until all the calls are queued."""
+    best = math.inf
+    for _ in range(3):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(4_000_000)
+        start.record()
+        for _ in range(calls):
+            call()
+        end.record()
+        end.synchronize()
+        if (best := min(best, start.elapsed_time(end) / 1e3)) > 0.1:  # long enough to trust at once
+            break
+    return best / calls
