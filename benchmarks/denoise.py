@@ -1,6 +1,6 @@
-"""PixArt or Flux on one device, beside diffusers' own pipeline with the same weights, text and noise.
+"""PixArt or Flux on one device, beside diffusers and xfuser with the same weights, text and noise.
 
-python -m benchmarks.denoise model=pixart workload.height=512,1024 --peers eager blocks graphs
+python -m benchmarks.denoise model=pixart workload.height=512,1024 --peers eager blocks graphs xfuser
 """
 
 from collections.abc import Callable
@@ -24,10 +24,12 @@ PEERS = {
     "eager": "diffusers, eager",
     "blocks": "diffusers, blocks compiled",
     "graphs": "diffusers, fused QKV, compiled whole, CUDA graphs",
+    "xfuser": "xfuser, eager",
+    "xfuser-compiled": "xfuser, compiled",
 }
 
 
-def diffusers_call(ours: Adapter, peer: str) -> Callable[[], Tensor]:
+def peer_call(ours: Adapter, peer: str) -> Callable[[], Tensor]:
     config, workload = ours.config, ours.config["workload"]
     with init_empty_weights(include_buffers=False):
         net = build(config["model"]["transformer"]).eval()
@@ -47,6 +49,8 @@ def diffusers_call(ours: Adapter, peer: str) -> Callable[[], Tensor]:
     prepare = _flux if packed else _pixart
     pipeline, text = prepare(ours, net, build(config["model"]["scheduler"]))
     pipeline.set_progress_bar_config(disable=True)
+    if peer.startswith("xfuser"):
+        pipeline = _under_xfuser(pipeline, compile_it=peer == "xfuser-compiled")
     noise = ours.noise(torch.Generator().manual_seed(config["seed"]), 1).to(DEVICE)
     call = partial(
         pipeline,
@@ -59,6 +63,16 @@ def diffusers_call(ours: Adapter, peer: str) -> Callable[[], Tensor]:
         output_type="latent",
     )
     return lambda: ours.to_latent(call().images) if packed else call().images
+
+
+def _under_xfuser(pipeline: Any, compile_it: bool) -> Any:
+    """xfuser is no dependency of ours: `pip install xfuser` first."""
+    import xfuser
+    from xfuser.core.distributed import init_distributed_environment
+
+    init_distributed_environment(local_rank=0)
+    engine, _ = xfuser.xFuserArgs(model="random", use_torch_compile=compile_it).create_config()
+    return getattr(xfuser, f"xFuser{type(pipeline).__name__}")(pipeline, engine)
 
 
 def _pixart(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]:
@@ -83,7 +97,7 @@ def _flux(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]
 
 def measure(config: Config, peers: list[str]) -> None:
     ours, outputs = harness.build(config), {}
-    calls = {PEERS[peer]: diffusers_call(ours.model, peer) for peer in peers}
+    calls = {PEERS[peer]: peer_call(ours.model, peer) for peer in peers}
 
     def keep(name: str) -> None:
         outputs[name] = calls[name]().float()
