@@ -27,7 +27,7 @@ def run_one_point(path: str, point_id: str) -> None:
     point = next(point for point in folder.plan.points if point.id == point_id)
     record = RankRecord(int(os.environ["RANK"]), socket.gethostname(), time.time())
     folder.write_record(point.id, record)
-    folder.write_record(point.id, run_point(folder, point, record, machine.join(point.config), Shelf()))
+    folder.write_record(point.id, run_point(folder, point, record, machine.join(point), Shelf()))
     os._exit(0)  # as warm ranks do, so that the loop does not pay for a slower exit
 
 

@@ -49,7 +49,7 @@ def launch(folder: SweepFolder, points: list[Point], crew: Crew, out_of_time: Ca
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
     spec = WorkerSpec(
         role="rank",
-        local_world_size=points[0].n_gpus // crew.size,
+        local_world_size=points[0].processes // crew.size,
         entrypoint=rank.main,
         args=(str(folder.path), points, theirs),
         rdzv_handler=StaticTCPRendezvous(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rich.console import Console
 
-from launcher import jobs, local
+from launcher import forecast, jobs, local
 from launcher.control import Cancelled
 from launcher.follow import Follower
 from launcher.jobs import Job
@@ -31,7 +31,7 @@ class Launch:
     detach: bool = False
 
 
-def prepare(points: list[Point], isolate: bool, detach: bool) -> Launch:
+def prepare(points: list[Point], isolate: bool, detach: bool, resumed: SweepFolder | None = None) -> Launch:
     """Everything that can be checked, or must be downloaded, before the first job."""
     launch = Launch(jobs.group(points, isolate), local.run, detach)
     if points and points[0].config["launcher"]["name"] == "slurm":
@@ -46,6 +46,9 @@ def prepare(points: list[Point], isolate: bool, detach: bool) -> Launch:
             launch = Launch(arrays.pack(launch.jobs), batch.submit, detach)
     else:
         local.check_machine(points)
+    if points and points[0].forecast:
+        forecast.check(points, resumed)
+        launch = Launch(launch.jobs, forecast.run)
     for point in points:
         spec_for(point.config["workload"]["name"]).fetch(point.config)
     return launch

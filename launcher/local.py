@@ -23,10 +23,12 @@ _STOP_S = 10
 Start = Callable[[list[list[str]]], tuple[JobRecord, list[str], Mapping[str, str]]]
 
 
+def has_gpu_driver() -> bool:
+    return any(map(os.path.exists, _GPU_DRIVERS))
+
+
 def check_machine(points: list[Point]) -> None:
-    if any(point.config["device"] == "cuda" for point in points) and not any(
-        map(os.path.exists, _GPU_DRIVERS)
-    ):
+    if any(point.config["device"] == "cuda" for point in points) and not has_gpu_driver():
         raise BadInput("device=cuda, but this machine has no GPU; use device=cpu, or launcher=slurm")
 
 

@@ -100,7 +100,7 @@ def _drafts(composed: DictConfig) -> Iterator[_Draft]:
             skipped = layouts.refusal(named, draft.work.limits)
         if skipped and asked["n_gpus"]:
             draft = replace(draft, config=draft.config | {"n_gpus": asked["n_gpus"]})
-        skipped = draft.work.skipped or skipped or _too_many_ranks(draft.config)
+        skipped = draft.work.skipped or skipped or _beyond_launcher(draft.config)
         yield replace(draft, skipped=skipped, degree=degree, alone=one_rank.config)
 
 
@@ -127,7 +127,9 @@ def _layout_keys(layout: Layout) -> Config:
     return {"n_gpus": layout.world_size, "parallel": dict(vars(layout))}
 
 
-def _too_many_ranks(config: Config) -> str | None:
+def _beyond_launcher(config: Config) -> str | None:
+    if config["launcher"]["name"] == "forecast" and (name := config["workload"]["name"]) != "diffusion":
+        return f"launcher=forecast takes the diffusion workload only, not {name}"
     limit = config["launcher"].get("max_ranks")
     if limit is not None and config["n_gpus"] > limit:
         return f"{config['n_gpus']} ranks on one machine is over launcher.max_ranks={limit}"

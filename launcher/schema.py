@@ -109,6 +109,12 @@ def validate(config: Config) -> None:
     require_one_of("launcher.name", config["launcher"]["name"], LAUNCHERS)
     if config["launcher"]["name"] == "slurm":
         SlurmSchema.validate(config)
+    elif config["launcher"]["name"] == "forecast":
+        require_at_least(config, 1, "launcher.gpus_per_node")
+        require_at_least(config, 0.001, "launcher.card_gib")
+        require_at_least(config, 0, "launcher.headroom_gib")
+        if config["profile"]:
+            raise BadInput("profile=true needs real ranks, and launcher=forecast starts none")
     config["env"] = {
         name: _env_text(name, value) for name, value in config["env"].items() if value is not None
     }

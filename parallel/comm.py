@@ -51,9 +51,11 @@ class Group:
         self.process_group = process_group
         self.size = process_group.size() if process_group else 1
         self.rank = process_group.rank() if process_group else 0
+        self.next = (self.rank + 1) % self.size
 
-    def _start(self, sent_bytes: int, result: T, issue: Callable[[], Any]) -> Transfer[T]:
-        self.traffic.sent_bytes += sent_bytes
+    def _start(self, kind: str, to: dict[int, int], result: T, issue: Callable[[], Any]) -> Transfer[T]:
+        """`to` holds the bytes that leave for each peer."""
+        self.traffic.sent_bytes += sum(to.values())
         return Transfer(self.traffic, issue(), result)
 
     def all_to_all(
@@ -64,9 +66,10 @@ class Group:
             return Transfer(self.traffic, None, x)
         x = x.contiguous()
         out = x.new_empty(sum(receive), *x.shape[1:])
-        sent = (sum(send) - send[self.rank]) * x.shape[1:].numel() * x.element_size()
+        row_bytes = x.shape[1:].numel() * x.element_size()
         return self._start(
-            sent,
+            "all_to_all",
+            {peer: rows * row_bytes for peer, rows in enumerate(send) if rows and peer != self.rank},
             out,
             lambda: dist.all_to_all_single(out, x, list(receive), list(send), self.process_group, overlap),
         )
@@ -77,7 +80,7 @@ class Group:
         An all-to-all with one peer each way has no send/receive order to get wrong.
         """
         send, receive = [0] * self.size, [0] * self.size
-        send[(self.rank + 1) % self.size] = len(x)
+        send[self.next] = len(x)
         receive[(self.rank - 1) % self.size] = rows
         return self.all_to_all(x, send, receive, overlap=True)
 
@@ -93,7 +96,8 @@ class Group:
         parts[self.rank].copy_(x)  # in place, so a gather left in flight holds no second copy
         own = out[self.rank].view(-1)
         return self._start(
-            (self.size - 1) * own.nbytes,
+            "all_gather",
+            {self.next: (self.size - 1) * own.nbytes},
             parts,
             lambda: _all_gather(out.view(-1), own, self.process_group, overlap),
         )
@@ -102,11 +106,15 @@ class Group:
         """The sum of every rank's `x`, in place. Bytes are counted as a ring all-reduce sends them."""
         if self.size == 1:
             return x
-        sent = 2 * (self.size - 1) * x.nbytes // self.size
-        return self._start(sent, x, lambda: dist.all_reduce(x, group=self.process_group)).wait()
+        to = {self.next: 2 * (self.size - 1) * x.nbytes // self.size}
+        return self._start("all_reduce", to, x, lambda: dist.all_reduce(x, group=self.process_group)).wait()
 
     def send(self, x: Tensor, to: int) -> Transfer[Tensor]:
-        return self._start(x.nbytes, x, lambda: dist.isend(x, group=self.process_group, group_dst=to))
+        return self._start(
+            "send", {to: x.nbytes}, x, lambda: dist.isend(x, group=self.process_group, group_dst=to)
+        )
 
     def receive(self, into: Tensor, source: int) -> Transfer[Tensor]:
-        return self._start(0, into, lambda: dist.irecv(into, group=self.process_group, group_src=source))
+        return self._start(
+            "receive", {}, into, lambda: dist.irecv(into, group=self.process_group, group_src=source)
+        )

@@ -68,6 +68,11 @@ def shares(total: int, parts: int) -> list[int]:
     return [size + (part < extra) for part in range(parts)]
 
 
+def ranks_per_node(ranks: int, most: int) -> int:
+    """On the fewest nodes that all get the same number: 6 ranks at 4 a node is 2 × 3."""
+    return max(count for count in range(1, min(most, ranks) + 1) if ranks % count == 0)
+
+
 def cut(whole: range, parts: int, unit: int = 1) -> list[range]:
     """Consecutive near-equal ranges, each a multiple of `unit` long."""
     edges = accumulate((unit * size for size in shares(len(whole) // unit, parts)), initial=whole.start)

@@ -17,19 +17,26 @@ def _device_mesh(device_type: str, shape: tuple[int, ...]) -> DeviceMesh:
     return init_device_mesh(device_type, shape)
 
 
+def shape_of(layout: Layout) -> dict[str, int]:
+    """The axes in use. Ranks count through them as the elements of an array of this shape do."""
+    return {axis: layout.degrees[axis] for axis in ORDER if axis in layout.degrees}
+
+
 class Mesh:
     """One `Group` an axis, all counted in one `Traffic`. Every rank must build it at the same time."""
 
     def __init__(self, layout: Layout, device_type: str) -> None:
-        self.layout = layout.canonical()
+        self.layout, self.device_type = layout.canonical(), device_type
         self.traffic = Traffic()
-        used = [axis for axis in ORDER if axis in layout.degrees]
-        shape = tuple(layout.degrees[axis] for axis in used)
-        groups = {axis: _device_mesh(device_type, shape).get_group(dim) for dim, axis in enumerate(used)}
 
         def group(axis: str) -> Group:
-            return Group(self.traffic, groups.get(axis))
+            return self._connect(axis) if axis in layout.degrees else Group(self.traffic)
 
         self.ulysses, self.ring, self.tensor = group("ulysses"), group("ring"), group("tensor")
         self.patch, self.pipefusion = group("patch"), group("pipefusion")
         self.cfg, self.data, self.fsdp = group("cfg"), group("data"), group("fsdp")
+
+    def _connect(self, axis: str) -> Group:
+        shape = shape_of(self.layout)
+        mesh = _device_mesh(self.device_type, tuple(shape.values()))
+        return Group(self.traffic, mesh.get_group(list(shape).index(axis)))

@@ -1,5 +1,6 @@
 """Which rank holds which tokens."""
 
+from collections.abc import Hashable
 from functools import cached_property
 from itertools import chain
 
@@ -37,6 +38,14 @@ class Tokens:
     @cached_property
     def without_text(self) -> "Tokens":
         return Tokens(self.mesh, self.rows, self.columns, 0, self.device)
+
+    def sizes(self) -> Hashable:
+        """Ranks for which this is equal compute on the same shapes, and send the same numbers of bytes."""
+        pieces, turn = [*self.pieces.values(), *self.without_text.pieces.values()], self.mesh.ring.rank
+        return len(self.text), *(
+            (*piece.patch_sizes, *piece.ulysses_sizes, *piece.ring_sizes[turn:], *piece.ring_sizes[:turn])
+            for piece in pieces
+        )
 
     def index(self, ranges: list[range]) -> Tensor:
         return torch.cat([torch.arange(r.start, r.stop) for r in ranges]).to(self.device)

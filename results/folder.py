@@ -30,6 +30,7 @@ class SweepFolder:
         self.plan_file = self.path / "plan.json"
         self.results_csv = self.path / "results.csv"
         self.ranks_csv = self.path / "ranks.csv"
+        self.links_file = self.path / "links.json"
         self.lock_file = self.path / ".lock"
         self.cancel_request = self.path / ".cancel"
         self.reserve = self.path / ".reserve"

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import socket
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,6 +16,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from results.records import Point
+from workloads import memory
 from workloads.spec import Config
 
 _PACKAGES = ("shardsweep", "diffusers", "transformers", "triton")
@@ -28,13 +31,14 @@ class Place:
     control: dist.ProcessGroup
 
 
-def join(config: Config) -> Place:
+def join(point: Point) -> Place:
     """Take a device and join the process group that the elastic agent describes in the environment."""
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-    if world_size != config["n_gpus"]:
-        raise RuntimeError(f"the job has {world_size} ranks, but the plan asks for {config['n_gpus']}")
+    if world_size != point.processes:
+        raise RuntimeError(f"the job has {world_size} ranks, but the plan asks for {point.processes}")
 
+    config = point.config
     torch.set_num_threads(config["threads"])
     gpus = 0 if config["device"] == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
     if config["device"] == "cuda" and not gpus:
@@ -66,6 +70,20 @@ def join(config: Config) -> Place:
     control = dist.new_group(backend="gloo", timeout=patience)
     assert isinstance(control, dist.ProcessGroup)
     return Place(device, torch.cuda.get_device_name(device) if gpus else _cpu_name(), shared, control)
+
+
+def start_clean(device: torch.device, seed: int) -> None:
+    """Undo what an earlier point may have left behind, its compiled code aside."""
+    torch.set_float32_matmul_precision("highest")
+    torch.manual_seed(seed)
+    memory.release()
+    if device.type == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+def forget_compiled() -> None:
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
 
 
 def unseen_gpus(config: Config) -> str | None:

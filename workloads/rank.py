@@ -24,6 +24,7 @@ from results.records import Point, RankRecord, one_line
 from results.stats import slowest
 from workloads import machine, memory
 from workloads.base import Rank, Shelf, Unavailable, Workload, Wrong
+from workloads.forecast.point import forecast_point
 from workloads.link import Link
 from workloads.profiling import profile
 from workloads.spec import locate
@@ -40,12 +41,13 @@ def main(path: str, points: list[Point], agent: socket.socket) -> NoReturn:
         try:
             folder.write_record(point.id, record)
             _log_to(folder, point, index)
-            place = place or machine.join(point.config)
+            place = place or machine.join(point)
             link.device = place.device
             record = replace(record, device=place.name, shared=place.shared)
             record.environment = machine.environment(place.device)
             folder.write_record(point.id, record)
-            folder.write_record(point.id, run_point(folder, point, record, place, shelf))
+            run = forecast_point if point.forecast else run_point
+            folder.write_record(point.id, run(folder, point, record, place, shelf))
         except (Exception, SystemExit) as error:
             _give_up(error, record, link, partial(folder.write_record, point.id))
         link.tell(saved=number)
@@ -65,7 +67,8 @@ def run_point(
     folder: SweepFolder, point: Point, record: RankRecord, place: machine.Place, shelf: Shelf
 ) -> RankRecord:
     config, started = point.config, time.perf_counter()
-    _start_clean(place.device, config["seed"])
+    machine.forget_compiled()
+    machine.start_clean(place.device, config["seed"])
     rank = Rank(
         index=record.rank,
         world_size=point.n_gpus,
@@ -109,17 +112,6 @@ def run_point(
         report=workload.report(),
         ended=time.time(),
     )
-
-
-def _start_clean(device: torch.device, seed: int) -> None:
-    """Undo what an earlier point may have left behind."""
-    if "torch._dynamo" in sys.modules:
-        torch.compiler.reset()
-    torch.set_float32_matmul_precision("highest")
-    torch.manual_seed(seed)
-    memory.release()
-    if device.type == "cuda":
-        torch._C._cuda_clearCublasWorkspaces()
 
 
 def _portable(tensor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.jobs import Job
 from launcher.slurm.settings import AS_GIVEN, minutes
+from parallel.layout import ranks_per_node
 from workloads.spec import Config
 
 _START_S = 60  # allowed for imports, and for stopping in good order
@@ -25,8 +26,7 @@ class Shape:
         """The fewest nodes that take an equal share of the ranks."""
         config = job.points[0].config
         site, total = config["launcher"], job.n_gpus
-        most = min(site["gpus_per_node"] or per_node or total, total)
-        ranks = next(ranks for ranks in range(most, 0, -1) if total % ranks == 0)
+        ranks = ranks_per_node(total, site["gpus_per_node"] or per_node or total)
         on_gpus = config["device"] != "cpu"
         cpus = site["cpus_per_rank"] or config["threads"] + on_gpus  # NCCL keeps a thread of its own busy
         gpus = {}

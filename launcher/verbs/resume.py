@@ -39,7 +39,7 @@ def main(args: argparse.Namespace) -> int:
         rows = Merge(folder).rows
         wanted = _NOT_RUN + (_FAILED if args.retry_failed else ())
         points = [p for p in plan.points if rows[p.id]["status"] in wanted and p.id not in queued]
-        launch = prepare(points, plan.isolate, args.detach)
+        launch = prepare(points, plan.isolate, args.detach, folder)
         attempts = {point.id: attempt for point in points if (attempt := folder.set_aside(point.id))}
 
         news = [f"{counted(len(points), 'point')} to run"] + [f"{len(queued)} already in Slurm"] * bool(

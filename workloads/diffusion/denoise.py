@@ -1,5 +1,7 @@
 """The one denoising loop, for every model and layout. Without PipeFusion it has one stage and one patch."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from parallel.attention import Attention
 from parallel.kernel import Kernel
 from parallel.mesh import Mesh
 from parallel.pipefusion import Pipe
-from parallel.schedule import Pass, passes, program
+from parallel.schedule import Action, Pass, passes, program
 from parallel.tokens import Tokens
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.sampler import Sampler
@@ -43,7 +45,15 @@ class Denoiser:
             model.attach(block, self.attention.layer)
         stage, stages = mesh.pipefusion.rank, mesh.pipefusion.size
         self.first, self.last = stage == 0, stage == stages - 1
-        self.program = program(stage, stages, passes(self.steps, exact_steps, len(self.tokens.patches)))
+        self.program: Iterable[Action] = ()
+        self.schedule(self.steps, exact_steps)
+
+    def schedule(self, steps: int, exact_steps: int) -> None:
+        """Take the sampler's first `steps`, of which the first `exact_steps` use nothing stale."""
+        self.steps = self.attention.steps = steps
+        self.attention.exact_steps = exact_steps
+        pipeline, work = self.mesh.pipefusion, passes(steps, exact_steps, len(self.tokens.patches))
+        self.program = program(pipeline.rank, pipeline.size, work)
 
     def _batched(self, x: Tensor) -> Tensor:
         x = x.to(self.model.device, self.model.dtype if x.is_floating_point() else x.dtype)

@@ -1,0 +1,118 @@
+"""Links as a probe sweep measured them: one of the user's own, or one run here for the purpose."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from rich.console import Console
+
+from launcher import jobs, local
+from launcher.compose import Composer
+from launcher.follow import Follower
+from launcher.grids import read_request
+from launcher.plan import make_plan
+from results.folder import FolderError, SweepFolder
+from results.records import RankRecord
+from results.rows import number
+from results.state import read_state
+from workloads.forecast.links import PROFILES, Curve, Measured
+from workloads.spec import BadInput, Config
+
+_MESSAGE_BYTES = [4**power for power in range(5, 13)]  # 1 KiB to 16 MiB
+
+
+@dataclass(frozen=True)
+class Probe:
+    within: Measured | None
+    between: Measured | None
+    per_node: int | None  # of the points that crossed nodes
+
+
+def read(key: str, path: str) -> Probe:
+    if not SweepFolder(path).plan_file.exists():
+        raise BadInput(f"{key}={path} is neither a sweep folder nor one of: {', '.join(PROFILES)}")
+    try:
+        return _read(SweepFolder(path), path)
+    except (BadInput, FolderError) as error:
+        raise BadInput(f"{key}={path}: {error}") from None
+
+
+def measure(path: Path, config: Config, largest: int) -> Measured:
+    """Probes groups of 2, 4, 8, ... ranks, as far as each can have a device of its own."""
+    most = min(devices(config["device"], config["threads"]), largest)
+    sizes = sorted({most, *(2**power for power in range(1, most.bit_length()))})
+    lines = [f"n_gpus={','.join(map(str, sizes))}", f"launcher.max_ranks={most}"]
+    lines += ["workload=probe", "workload.links_only=true", "workload.iterations=40"]
+    lines += [f"workload.message_bytes={_MESSAGE_BYTES}"]
+    composer = Composer()
+    plan = make_plan(composer, read_request(composer, lines, multirun=True))
+    same = {key: config[key] for key in ("device", "threads", "env")}
+    points = [replace(point, config=point.config | same) for point in plan.points]
+    folder = SweepFolder.create(path, replace(plan, points=points))
+    with Follower(folder, Console(quiet=True)) as follower:
+        local.run(follower, jobs.group(points, isolate=False))
+    try:
+        link = _read(folder, "this machine").within
+    except BadInput as error:
+        raise BadInput(f"this machine's links could not be measured ({error}); see {path}") from None
+    assert link is not None
+    return link
+
+
+@cache
+def devices(device: str, threads: int) -> int:
+    """How many ranks this machine can run without sharing. torch counts GPUs in a process of its own."""
+    if device != "cpu" and local.has_gpu_driver():
+        ask = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+        if gpus := int(subprocess.run(ask, capture_output=True, text=True).stdout.rpartition("\n")[0] or 0):
+            return gpus
+    return len(os.sched_getaffinity(0)) // threads
+
+
+def _read(folder: SweepFolder, name: str) -> Probe:
+    probes = [point for point in folder.plan.points if point.labels["workload"] == "probe"]
+    if not probes:
+        raise BadInput("it is no probe sweep; make one with workload=probe n_gpus=2,4,8")
+    states = [(point, read_state(folder, point)) for point in probes if point.n_gpus > 1]
+    usable = [(p, s.records) for p, s in states if s.status == "ok" and not any(r.shared for r in s.records)]
+    if len({json.dumps([p.config["env"], records[0].device], sort_keys=True) for p, records in usable}) > 1:
+        raise BadInput(
+            "its points differ in env or device; probe with the one setting that you will run with"
+        )
+
+    within = [records for _, records in usable if _nodes(records) == 1]
+    between = [records for _, records in usable if _nodes(records) > 1]
+    # Across nodes the collectives mix the link with the network. Sends cross it alone.
+    links = [
+        Measured(name, curves) if curves else None for curves in (_curves(within), _curves(between, "send"))
+    ]
+    if not any(links):
+        raise BadInput("it has no ok point of two or more ranks with a device each, so no link was timed")
+    per_node = max((len(records) // _nodes(records) for records in between), default=None)
+    if links[0] is None and per_node != 1:
+        raise BadInput(f"it timed no link within a node; add a point with n_gpus={per_node}")
+    return Probe(links[0], links[1], per_node)
+
+
+def _nodes(records: list[RankRecord]) -> int:
+    return len({record.host for record in records})
+
+
+def _curves(points: list[list[RankRecord]], only: str | None = None) -> list[Curve]:
+    timings: dict[tuple[str, int], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for records in points:
+        for row in records[0].tables.get("probe", []):
+            kind = str(row["check"]).removesuffix("_receive")
+            if row["section"] == "links" and row["status"] == "pass" and only in (None, kind):
+                seconds = number(row, "latency_s")
+                timings[kind, len(records)][round(number(row, "bytes_per_s") * seconds)].append(seconds)
+    return [
+        Curve(kind, ranks, sorted(by_size), [statistics.median(by_size[size]) for size in sorted(by_size)])
+        for (kind, ranks), by_size in timings.items()
+    ]

@@ -1,0 +1,65 @@
+"""A forecast point, from its rehearsals to its record."""
+
+import time
+from dataclasses import replace
+
+import psutil
+import torch
+
+from parallel.layout import Layout, ranks_per_node
+from parallel.mesh import Mesh, shape_of
+from results.folder import SweepFolder, read_json
+from results.records import Cell, Point, RankRecord
+from workloads import machine
+from workloads.base import Rank, Shelf
+from workloads.forecast.links import Cluster, link_from, site_key
+from workloads.forecast.rehearsal import rehearse
+from workloads.forecast.simulation import simulate
+
+_GIB = 2**30
+
+
+def forecast_point(
+    folder: SweepFolder, point: Point, record: RankRecord, place: machine.Place, shelf: Shelf
+) -> RankRecord:
+    config, site, device = point.config, point.config["launcher"], place.device
+    own = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    card = int(site["card_gib"] * _GIB) if site["card_gib"] else own
+    # In place, for the record of a point that runs out of memory.
+    record.columns |= {"forecast_card_bytes": card, "forecast_fits": False if card <= own else None}
+
+    # Layouts of one piece of work have many blocks of the same shape, and compiling is most of the time.
+    shelf.get("compiled", repr({**config, "parallel": None}), machine.forget_compiled)
+    mesh, dtype = Mesh(Layout(), device.type), getattr(torch, config["dtype"])
+    roles = rehearse(
+        config, Rank(0, 1, device, dtype, mesh, place.control, shelf, folder.point_dir(point.id))
+    )
+
+    traces, shape = [role.trace for role in roles], shape_of(Layout(**config["parallel"]))
+    distinct = {id(role): role for role in roles}.values()
+    free = priced = simulate(traces, shape, lambda *_: 0.0)
+    link = None
+    if point.n_gpus > 1:
+        cluster = _cluster(folder, point)
+        priced, link = simulate(traces, shape, cluster.seconds), cluster.name(point.n_gpus)
+    peak = max(role.peak_memory_bytes or 0 for role in distinct) or None
+    columns: dict[str, Cell] = {
+        "forecast_latency_s": priced.latency_s,
+        "forecast_compute_s": free.latency_s,
+        "forecast_comm_s": priced.latency_s - free.latency_s,
+        "forecast_bubble_s": max(free.latency_s - free.busiest_s, 0.0) if "pipefusion" in shape else 0.0,
+        "forecast_peak_memory_bytes": peak,
+        "forecast_sent_bytes": max(role.trace.sent_bytes for role in distinct),
+        "forecast_fits": peak + site["headroom_gib"] * _GIB <= card if peak else None,
+        "forecast_link": link,
+        "forecast_roles": len(distinct),
+    }
+    return replace(
+        record, status="ok", columns=record.columns | columns | roles[0].columns, ended=time.time()
+    )
+
+
+def _cluster(folder: SweepFolder, point: Point) -> Cluster:
+    stored = (read_json(folder.links_file) or {})["sites"][site_key(point.config)]
+    per_node = ranks_per_node(point.n_gpus, stored["gpus_per_node"])
+    return Cluster(link_from(stored["link"]), link_from(stored["network"]), per_node)
