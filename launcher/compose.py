@@ -24,6 +24,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, GrammarParseE
 
 from launcher import schema
 from launcher.overrides import parse
+from results.keys import flatten
 from results.records import one_line
 from workloads.spec import BadInput, Config
 
@@ -168,13 +169,6 @@ def readable_errors() -> Iterator[None]:
         yield
     except OmegaConfBaseException as error:
         raise BadInput(f"{error.full_key}: {_cause(error)}") from None
-
-
-def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
 
 
 def _suggest(word: str, known: Sequence[str], prefix: str = "") -> str:

@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from itertools import product
 
 from results.environment import environment
+from results.keys import as_text
 from results.merge import Merge
 from results.rows import Row, number
-from results.work import flatten
 
 Flat = dict[str, str]
 Side = dict[str, Flat]  # by point
@@ -68,7 +68,7 @@ class Comparison:
         """Points may differ in the keys in `ignore`, and in any key under them, and still match."""
         self.a, self.b = a, b
         self._ignored = [*_INCIDENTAL, *ignore, *(f"{key}.*" for key in ignore)]
-        self._a, self._b = ({p.id: flatten(p.config) for p in side.points.values()} for side in (a, b))
+        self._a, self._b = ({p.id: as_text(p.config) for p in side.points.values()} for side in (a, b))
         partners = dict(self._match())
         self.pairs = [Pair(a.rows[point], b.rows[partners[point]]) for point in a.points if point in partners]
         self.only_a = [point for point in a.points if point not in partners]

@@ -1,12 +1,11 @@
 """Pieces of work: the rows that compute the same thing, and so can be set against each other."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from results import units
+from results.keys import as_text
 from results.merge import Merge
 from results.records import Cell
 from results.rows import Row
@@ -38,7 +37,7 @@ def pieces(merge: Merge) -> list[Piece]:
     for point in merge.points.values():
         # A script's arguments may spell out the layout, so the baseline's config speaks for the point.
         source = merge.points.get(point.baseline or "", point)
-        config, workload = flatten(source.config), source.labels["workload"]
+        config, workload = as_text(source.config), source.labels["workload"]
         work = repr(sorted((key, text) for key, text in config.items() if _is_work(key, workload)))
         groups[work].append(merge.rows[point.id])
         labels.setdefault(work, source.labels)
@@ -79,17 +78,6 @@ def row_name(row: Row, settings: Sequence[str]) -> str:
 
 def assignments(keys: Row) -> str:
     return " ".join(f"{key}={units.label(value)}" for key, value in keys.items() if value is not None)
-
-
-def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    """Dotted keys, and their values as text."""
-    flat: dict[str, str] = {}
-    for key, value in config.items():
-        if isinstance(value, dict):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = units.label(value) if isinstance(value, str) else json.dumps(value)
-    return flat
 
 
 def _is_work(key: str, workload: Cell) -> bool:

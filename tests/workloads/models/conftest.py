@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from launcher.compose import flatten
 from parallel.layout import AXES
 from results.folder import SweepFolder
+from results.keys import flatten
 from tests.support import ONCE, run_grids
 from tests.workloads.models import cases, pipelines
 
