@@ -1,19 +1,19 @@
 """Pieces of work: the rows that compute the same thing, and so can be set against each other."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from results import units
 from results.keys import as_text
 from results.merge import Merge
-from results.records import Cell
+from results.records import Cell, Point
 from results.rows import Row
 
 _LAYOUT = ("parallel", "n_gpus")
 # These change how a point is run or timed, not what it computes. Who sweeps NCCL's settings wants them to
 # compete, as layouts do.
-_SETTINGS = ("env", "repeats", "warmup_runs", "timeout", "profile")
+SETTINGS = ("env", "repeats", "warmup_runs", "timeout", "profile")
 _OWN_SETTINGS = {"attention": ("workload.backend", "compile")}  # only some backends are compiled
 
 
@@ -35,12 +35,9 @@ def pieces(merge: Merge) -> list[Piece]:
     groups: dict[str, list[Row]] = defaultdict(list)
     labels: dict[str, Row] = {}
     for point in merge.points.values():
-        # A script's arguments may spell out the layout, so the baseline's config speaks for the point.
-        source = merge.points.get(point.baseline or "", point)
-        config, workload = as_text(source.config), source.labels["workload"]
-        work = repr(sorted((key, text) for key, text in config.items() if _is_work(key, workload)))
+        work = work_of(point, merge.points)
         groups[work].append(merge.rows[point.id])
-        labels.setdefault(work, source.labels)
+        labels.setdefault(work, _source(point, merge.points).labels)
 
     families: dict[tuple[Cell, Cell], list[str]] = defaultdict(list)
     for work, own in labels.items():
@@ -55,6 +52,18 @@ def pieces(merge: Merge) -> list[Piece]:
         for work in works:
             found[work] = Piece(str(workload), name, pick(labels[work], keys), settings, groups[work])
     return [found[work] for work in groups]
+
+
+def work_of(point: Point, points: Mapping[str, Point]) -> str:
+    """Equal for the points of one piece of work. `points` is the whole plan, by id."""
+    source = _source(point, points)
+    config, workload = as_text(source.config), source.labels["workload"]
+    return repr(sorted((key, text) for key, text in config.items() if _is_work(key, workload)))
+
+
+def _source(point: Point, points: Mapping[str, Point]) -> Point:
+    """A script's arguments may spell out the layout, so the baseline's config speaks for the point."""
+    return points.get(point.baseline or "", point)
 
 
 def by_name(work: Sequence[Piece]) -> dict[str, list[Piece]]:
@@ -81,6 +90,4 @@ def assignments(keys: Row) -> str:
 
 
 def _is_work(key: str, workload: Cell) -> bool:
-    return key.partition(".")[0] not in _LAYOUT + _SETTINGS and key not in _OWN_SETTINGS.get(
-        str(workload), ()
-    )
+    return key.partition(".")[0] not in _LAYOUT + SETTINGS and key not in _OWN_SETTINGS.get(str(workload), ())

@@ -38,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
     comparison = Comparison(a, b, args.ignore)
     pairs, threshold = comparison.pairs, args.threshold
     if not pairs:
-        keys = ", ".join(comparison.obstacles())
+        keys = ", ".join(comparison.matching.obstacles())
         raise BadInput(f"no point of {args.a} is in {args.b}: they differ in {keys}; see --ignore")
     if not any(pair.a["status"] == "ok" for pair in pairs):
         raise BadInput(
