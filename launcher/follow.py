@@ -16,6 +16,7 @@ from results import units
 from results.folder import SweepFolder
 from results.merge import Merge
 from results.records import Ending, Point
+from results.rows import Row
 from results.terminal import STYLES
 
 # Rewriting the CSV after every point of a huge sweep would be quadratic. It gets this share of the time.
@@ -97,7 +98,7 @@ class Follower:
         self._done += 1
         self._bar.update(self._task, completed=self._done)
         status = str(row["status"])
-        detail = units.seconds(row.get("latency_s")) if status == "ok" else str(row["reason"])
+        detail = _latency(row) if status == "ok" else str(row["reason"])
         line = f"[{self._done}/{self._total}] {point}  ", (status, STYLES.get(status, "red")), f"  {detail}"
         self.console.print(Text.assemble(*line), soft_wrap=True)
 
@@ -107,3 +108,9 @@ class Follower:
             self.merge.write()
         self._unwritten = False
         self._next_write = start + (time.monotonic() - start) / _WRITE_SHARE
+
+
+def _latency(row: Row) -> str:
+    if forecast := units.seconds(row.get("forecast_latency_s")):
+        return f"forecast {forecast}" + (", would not fit" if row.get("forecast_fits") is False else "")
+    return units.seconds(row.get("latency_s"))

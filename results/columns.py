@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from results import units
 from results.merge import Merge
 from results.records import Cell
-from results.rows import COLUMNS, Row
+from results.rows import COLUMNS, FORECAST_COLUMNS, Row
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def main_figure(row: Row) -> str:
 
 def own_figures(merge: Merge) -> dict[Cell, list[str]]:
     """By workload."""
-    taken = {*COLUMNS, *NUMBERS, "profiled_s", COMMUNICATION.column}
+    taken = {*COLUMNS, *FORECAST_COLUMNS, *NUMBERS, "profiled_s", COMMUNICATION.column}
     found: dict[Cell, list[str]] = defaultdict(list)
     for point, state in merge.states.items():
         if state.status == "ok" and (workload := merge.rows[point]["workload"]) not in _WITH_MAIN:

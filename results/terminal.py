@@ -9,7 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from results import columns, verdict
+from results.forecast.sequel import INVITATION
 from results.merge import Merge
+from results.reading import Reading, reading_of
 from results.records import one_line
 from results.rows import Row
 from results.units import label as label
@@ -17,7 +19,6 @@ from results.work import by_name, pieces, varying
 
 STYLES = {"ok": "green", "skipped": "dim", "pending": "dim", "running": "cyan", "oom": "yellow"}
 
-_WIDTH = 100  # what the table aims for in a log file
 _LABEL_WIDTH = 24
 _NAMED = 3  # points in one line of the verdict
 
@@ -47,38 +48,51 @@ def print_table(console: Console, rows: Sequence[Cells], figures: Sequence[str] 
         console.print(text)
 
 
+def print_lines(console: Console, lines: Sequence[str]) -> None:
+    """A paragraph, unless there is nothing to say."""
+    if lines:
+        console.print("\n".join(["", *lines]), soft_wrap=True)
+
+
 def print_results(console: Console, merge: Merge) -> None:
     for point, state in merge.states.items():
         for record in state.records:
             if record.report:
                 console.print(f"{point}, rank {record.rank}\n{record.report}\n", soft_wrap=True)
-    rows = [merge.rows[point] for point in merge.points]
-    _print_tables(console, merge, rows)
+    rows, reading = [merge.rows[point] for point in merge.points], reading_of(merge)
+    if preface := reading.preface(rows):
+        console.print("\n".join([*preface, ""]), style="bold", soft_wrap=True)
+    _print_tables(console, merge, rows, reading)
     notes = [f"{row['point']}: {row['reason']}" for row in rows if row["reason"]]
-    if notes := notes + verdict.cautions(rows, _NAMED):
-        console.print("\n".join(["", *notes]), soft_wrap=True)
+    print_lines(console, notes + reading.cautions(rows, _NAMED))
     print_verdict(console, merge)
     console.print(f"\nResults: {merge.folder.results_csv}", soft_wrap=True)
 
 
 def print_verdict(console: Console, merge: Merge) -> None:
+    reading = reading_of(merge)
     for name, family in by_name(pieces(merge)).items():
-        judged = [(piece, found) for piece in family if (found := verdict.contests(piece))]
+        judged = [(piece, found) for piece in family if (found := reading.contests(piece))]
         if len(judged) > 1 and all(len(piece.rows) == 1 and found[0].ranks == 1 for piece, found in judged):
-            console.print(f"\nVerdict for {name}: only one rank was tried, so there is no layout to choose")
+            console.print(
+                f"\n{reading.verdict_title} for {name}: "
+                "only one rank was tried, so there is no layout to choose"
+            )
             continue
         for piece, contests in judged:
-            console.print(f"\nVerdict for {piece.title}", style="bold", soft_wrap=True)
+            console.print(f"\n{reading.verdict_title} for {piece.title}", style="bold", soft_wrap=True)
             width = max(len(contest.title) for contest in contests)
             for contest in contests:
-                for index, line in enumerate(_contest_lines(contest, piece.settings)):
+                for index, line in enumerate(_contest_lines(contest, piece.settings, reading)):
                     title = "" if index else contest.title
                     console.print(Text.assemble(f"  {title:{width}}  ", line), soft_wrap=True)
+    if command := reading.sequel(merge):
+        print_lines(console, [INVITATION, f"  {command}"])
 
 
-def _print_tables(console: Console, merge: Merge, rows: list[Row]) -> None:
+def _print_tables(console: Console, merge: Merge, rows: list[Row], reading: Reading) -> None:
     """One a workload: they have few columns in common."""
-    swept, own, cells = merge.folder.plan.swept, columns.own_figures(merge), columns.table(merge)
+    swept, own, cells = merge.folder.plan.swept, columns.own_figures(merge), reading.table(merge)
     workloads = list(dict.fromkeys(row["workload"] for row in rows))
     for index, workload in enumerate(workloads):
         table = [one for row, one in zip(rows, cells, strict=True) if row["workload"] == workload]
@@ -86,17 +100,16 @@ def _print_tables(console: Console, merge: Merge, rows: list[Row]) -> None:
             console.print(f"\n{workload}" if index else str(workload), style="bold")
             same = set(swept).difference(varying([row for row in rows if row["workload"] == workload], swept))
             table = [one | dict.fromkeys(same, "") for one in table]
-        tries = list(_ever_narrower(table, swept))
-        print_table(
-            console, next((one for one in tries if _fits(console, one)), tries[-1]), own.get(workload, ())
-        )
+        tries = list(_ever_narrower(table, swept, reading.spare))
+        fitting = next((one for one in tries if _fits(console, one, reading.log_width)), tries[-1])
+        print_table(console, fitting, [*reading.numbers, *own.get(workload, ())])
 
 
-def _contest_lines(contest: verdict.Contest, settings: Sequence[str]) -> Iterator[Text]:
+def _contest_lines(contest: verdict.Contest, settings: Sequence[str], reading: Reading) -> Iterator[Text]:
     width = max(map(len, verdict.KINDS)) + 2
     for choice in contest.choices:
         style = "green" if choice.kind == "exact" else "yellow"
-        yield Text.assemble((choice.kind.ljust(width), style), verdict.describe(choice, settings))
+        yield Text.assemble((choice.kind.ljust(width), style), reading.describe(choice, settings))
         for more in filter(
             None, [verdict.describe_ties(choice, settings, _NAMED), "; ".join(choice.remarks)]
         ):
@@ -105,7 +118,7 @@ def _contest_lines(contest: verdict.Contest, settings: Sequence[str]) -> Iterato
         yield Text(contest.absent, "dim")
 
 
-def _ever_narrower(table: list[Cells], swept: Sequence[str]) -> Iterator[list[Cells]]:
+def _ever_narrower(table: list[Cells], swept: Sequence[str], spare: Sequence[str]) -> Iterator[list[Cells]]:
     """The table, giving up what is missed least. `results.csv` has it all."""
     yield table
     short = {key: key.removeprefix("workload.") for key in swept}
@@ -118,12 +131,12 @@ def _ever_narrower(table: list[Cells], swept: Sequence[str]) -> Iterator[list[Ce
         for row in table
     ]
     yield table
-    for spare in ("sent", "interval"):
-        table = [row | {spare: ""} for row in table]
+    for heading in spare:
+        table = [row | {heading: ""} for row in table]
         yield table
 
 
-def _fits(console: Console, table: list[Cells]) -> bool:
-    room, gap = (console.width, 3) if console.is_terminal else (_WIDTH, 2)
+def _fits(console: Console, table: list[Cells], log_width: int) -> bool:
+    room, gap = (console.width, 3) if console.is_terminal else (log_width, 2)
     widths = [max(map(cell_len, [name, *(row[name] for row in table)])) for name in columns.filled(table)]
     return sum(widths) + gap * (len(widths) - 1) <= room

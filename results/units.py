@@ -16,6 +16,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def listed(names: list[str], limit: int | None) -> str:
+    more = len(names) - len(names[:limit])
+    return ", ".join(names[:limit]) + (f" and {more} more" if more else "")
+
+
 def seconds(value: Cell) -> str:
     if not isinstance(value, int | float):
         return ""

@@ -45,9 +45,11 @@ class Contest:
 
 
 def kind(row: Row) -> str:
-    """One of `KINDS`, `shared`, or the status of a row that is not ok."""
+    """One of `KINDS`, `shared`, `forecast`, or the status of a row that is not ok."""
     if row["status"] != "ok":
         return str(row["status"])
+    if row.get("latency_s") is None:
+        return "forecast"
     if row.get("shared"):
         return "shared"
     if not row.get("checked"):
@@ -120,7 +122,7 @@ def describe(choice: Choice, settings: Sequence[str]) -> str:
 
 def describe_ties(choice: Choice, settings: Sequence[str], limit: int | None = None) -> str:
     names = [row_name(row, settings) + (f" ({quality(row)})" if quality(row) else "") for row in choice.ties]
-    return f"a tie with {_listed(names, limit)}" if names else ""
+    return f"a tie with {units.listed(names, limit)}" if names else ""
 
 
 def quality(row: Row) -> str:
@@ -138,17 +140,14 @@ def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
     if any(row.get("shared") for row in rows):
         notes.append("shared: ranks outnumbered the devices, so the row checks the output but has no speedup")
     if noisy := [str(row["point"]) for row in sound if row.get("noisy")]:
-        notes.append(f"noisy (an interval wider than {NOISE:.0%} of the latency): {_listed(noisy, limit)}")
+        notes.append(
+            f"noisy (an interval wider than {NOISE:.0%} of the latency): {units.listed(noisy, limit)}"
+        )
     lagging = [row for row in sound if row.get("straggler") is not None]
     if names := [f"rank {row['straggler']} of {row['point']}" for row in lagging]:
         notes.append(
-            f"straggling (over {LAG:.0%} behind the others in every repeat): {_listed(names, limit)}"
+            f"straggling (over {LAG:.0%} behind the others in every repeat): {units.listed(names, limit)}"
         )
     if any(row.get("quality_note") for row in rows):
         notes.append(f"{RANDOM_WEIGHTS} (PSNR, and the error of approximate layouts)")
     return notes
-
-
-def _listed(names: list[str], limit: int | None) -> str:
-    more = len(names) - len(names[:limit])
-    return ", ".join(names[:limit]) + (f" and {more} more" if more else "")

@@ -13,6 +13,8 @@ from results.merge import Merge
 from results.records import Ending, RankRecord
 from tests.support import plan
 
+CARD = 80 * 10**9
+
 _plan = cache(plan)
 
 
@@ -21,7 +23,8 @@ class MadeUp:
 
     def __init__(self, path, *overrides, edit=None, weights="trained"):
         planned = deepcopy(_plan(*overrides))
-        planned = replace(planned, points=[replace(point, weights=weights) for point in planned.points])
+        points = [replace(point, weights=weights) for point in planned.points]
+        planned = replace(planned, points=points, command=["-m", *overrides])
         for point in planned.points if edit else ():
             edit(point.config)
         self.folder = SweepFolder.create(path, planned)
@@ -57,6 +60,34 @@ class MadeUp:
             self.folder.write_record(point.id, RankRecord(rank, "node0", 0.0, **record | fields))
         tensors = {name: np.full(4, 1 if n else 1 + error, "f4") for n, name in enumerate(point.tolerances)}
         save_file(tensors, self.folder.output(point.id))
+        return point.id
+
+    def foretell(self, slug, seconds, where=None, *, comm=0.0, bubble=0.0, peak=10**9, **columns):
+        """The record of a forecast, for a card of 80 GB."""
+        point = self.point(slug, where)
+        figures = {
+            "latency_s": seconds,
+            "compute_s": seconds - comm,
+            "comm_s": comm,
+            "bubble_s": bubble,
+            "peak_memory_bytes": peak,
+            "sent_bytes": 10**6 * (point.n_gpus - 1),
+            "card_bytes": CARD,
+            "fits": peak + 2 * 2**30 <= CARD,
+            "link": (point.config["launcher"]["link"] or "nvlink") if point.n_gpus > 1 else None,
+            "roles": 1,
+        }
+        return self._forecast(point, "ok", figures | columns)
+
+    def overflow(self, slug, where=None, fits=False):
+        """A forecast that ran out of memory."""
+        self._forecast(self.point(slug, where), "oom", {"card_bytes": CARD, "fits": fits})
+        return self.fail(slug, "oom", "rank 0: out of memory", where)
+
+    def _forecast(self, point, status, figures):
+        columns = {f"forecast_{name}": value for name, value in figures.items()}
+        record = RankRecord(0, "node0", 0.0, status, device="Card", columns=columns)
+        self.folder.write_record(point.id, record)
         return point.id
 
     def fail(self, slug, status, reason, where=None, log=""):

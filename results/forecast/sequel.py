@@ -1,0 +1,51 @@
+"""The real sweep that follows a forecast."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+
+from results.forecast.verdict import KINDS, kind
+from results.matching import Matching
+from results.merge import Merge
+from results.records import Point
+from results.state import UNFINISHED
+from results.work import SETTINGS
+
+BEST = 3
+INVITATION = f"To run the best {BEST} for real:"
+
+# The keys that said how the forecast was made and where it went.
+_OWN_KEY = re.compile(r"[+~]*(launcher|out|dry_run)([.=]|$)")
+
+
+def is_own(override: str) -> bool:
+    """Whether an override, or its key, belongs to the forecast and not to the sweep that it foretells."""
+    return bool(_OWN_KEY.match(override))
+
+
+def match(points: Iterable[Point], forecast: Merge, ignore: Sequence[str] = ()) -> Matching:
+    """Real points to their forecasts, which hold however a point is launched, timed or seeded."""
+    return Matching(points, forecast.points.values(), [*SETTINGS, "seed", "launcher", *ignore])
+
+
+def unfinished(forecast: Merge) -> int:
+    return sum(state.status in (*UNFINISHED, "cancelled") for state in forecast.states.values())
+
+
+def command(forecast: Merge) -> str:
+    """What runs the best layouts for real. Empty if that would be refused."""
+    asked = [forecast.rows[point.id] for point in forecast.points.values() if not point.added]
+    if unfinished(forecast) or not any(kind(row) in KINDS for row in asked):
+        return ""
+    kept = [word for word in forecast.folder.plan.command if not is_own(word)]
+    return shlex.join(
+        ["shardsweep", *kept, f"forecast={_for_hydra(str(forecast.folder.path))}", f"best={BEST}"]
+    )
+
+
+def _for_hydra(path: str) -> str:
+    if re.fullmatch(r"[\w/.+-]+", path, re.ASCII):
+        return path
+    # Backslashes are plain, except before an interpolation (to OmegaConf) or a quote (to Hydra).
+    path = re.sub(r"(\\*)\$\{", r"\1\1\\${", path)
+    return "'" + re.sub(r"(\\*)'", r"\1\1\\'", re.sub(r"(\\+)$", r"\1\1", path)) + "'"
