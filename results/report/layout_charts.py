@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import cycle, pairwise
+from itertools import cycle
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,19 +13,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from results import columns, units
 from results.merge import Merge
-from results.report.drawing import (
-    GREY,
-    HALF,
-    INK,
-    MARKERS,
-    PALETTE,
-    WIDE,
-    Chart,
-    clipped,
-    doubling_x,
-    finish,
-    show_as,
-)
+from results.report.bars import MOST_BARS, THICKNESS, Bars, ranks
+from results.report.drawing import GREY, HALF, INK, MARKERS, PALETTE, Chart, doubling_x, finish, show_as
 from results.rows import RANDOM_WEIGHTS, Row, number
 from results.verdict import KINDS, kind, latency
 from results.work import Piece, row_name
@@ -39,7 +28,6 @@ _KIND_COLOURS = {
 }
 _STRATEGIES = ("ulysses", "pipefusion", "ring", "patch", "tensor", "cfg", "data", "fsdp")
 _COLOURS = dict(zip(_STRATEGIES, PALETTE, strict=False)) | {"hybrid": INK}
-_MOST_BARS = 120
 _MOST_NAMED = 12
 
 
@@ -56,35 +44,31 @@ def _strategy(row: Row) -> str:
     return str(row["parallel"]) if row["parallel"] in _COLOURS else "hybrid"
 
 
-def _ranks(row: Row) -> int:
-    return int(number(row, "n_gpus"))
-
-
 def _scaling(rows: list[Row]) -> Chart | None:
     """Where one rank cannot do the work, the fewest ranks that can stand in for it."""
     if not rows:
         return None
-    start = min(rows, key=lambda row: (_ranks(row), not row["exact"], latency(row)))
+    start = min(rows, key=lambda row: (ranks(row), not row["exact"], latency(row)))
     rows = [row for row in rows if row.get("device") == start.get("device")]
-    counts = sorted({_ranks(row) for row in rows})
+    counts = sorted({ranks(row) for row in rows})
     if len(counts) < 2:
         return None
     lines: dict[tuple[str, str], dict[int, Row]] = defaultdict(dict)
     for row in sorted(rows, key=latency):
-        if _ranks(row) > 1:
+        if ranks(row) > 1:
             marks = ["" if row["exact"] else "approximate", "" if row.get("checked") else "unchecked"]
-            lines[_strategy(row), ", ".join(filter(None, marks))].setdefault(_ranks(row), row)
+            lines[_strategy(row), ", ".join(filter(None, marks))].setdefault(ranks(row), row)
 
     figure = Figure(HALF)
     axes = figure.subplots()
     axes.plot(counts, [count / counts[0] for count in counts], color=GREY, linestyle=":", label="ideal")
     for (strategy, doubts), best in lines.items():
-        line = sorted([*best.values(), *([start] if counts[0] == 1 else [])], key=_ranks)
+        line = sorted([*best.values(), *([start] if counts[0] == 1 else [])], key=ranks)
         middle, top, bottom = (
             [latency(start) / number(row, column) for row in line]
             for column in ("latency_s", "latency_low_s", "latency_high_s")
         )
-        x, colour = [_ranks(row) for row in line], _COLOURS[strategy]
+        x, colour = [ranks(row) for row in line], _COLOURS[strategy]
         label = f"{strategy}\n({doubts})" if doubts else strategy
         axes.plot(x, middle, "o--" if doubts else "o-", color=colour, label=label)
         axes.vlines(x, bottom, top, color=colour, linewidth=1)
@@ -110,20 +94,20 @@ def _error(rows: list[Row]) -> Chart | None:
     if not stale:
         return None
     shared = bool(stale[0].get("shared"))
-    counts = sorted({_ranks(row) for row in stale})
+    counts = sorted({ranks(row) for row in stale})
     markers = dict(zip(counts, cycle(MARKERS), strict=False))
 
     figure = Figure(HALF)
     axes = figure.subplots()
     for row in stale:
         colour = _COLOURS["patch" if number(row, "patch") > 1 else "pipefusion"]
-        axes.plot(latency(row), number(row, "rel_error"), markers[_ranks(row)], color=colour, alpha=0.8)
+        axes.plot(latency(row), number(row, "rel_error"), markers[ranks(row)], color=colour, alpha=0.8)
     used = [axis for axis in ("patch", "pipefusion") if any(number(row, axis) > 1 for row in stale)]
     keys = [Patch(color=_COLOURS[axis], label=axis) for axis in used] + [
         Line2D([], [], linestyle="", marker=markers[n], color=GREY, label=units.counted(n, "rank"))
         for n in counts
     ]
-    exact = [latency(row) for row in rows if kind(row) == "exact" and _ranks(row) <= counts[-1]]
+    exact = [latency(row) for row in rows if kind(row) == "exact" and ranks(row) <= counts[-1]]
     if exact and not shared:
         keys.append(axes.axvline(min(exact), color=INK, linestyle=":", label="fastest exact"))
     few = len(stale) <= _MOST_NAMED
@@ -163,37 +147,27 @@ def _frontier(rows: list[Row]) -> list[Row]:
 
 
 def _bars(merge: Merge, measured: list[Row], settings: Sequence[str]) -> Chart:
-    rows = sorted(sorted(measured, key=latency)[:_MOST_BARS], key=_ranks)
+    rows = sorted(sorted(measured, key=latency)[:MOST_BARS], key=ranks)
     others = columns.MAIN.get(str(rows[0]["workload"])), columns.MEMORY, columns.SENT, columns.COMMUNICATION
     panels = [columns.LATENCY, *(p for p in others if p and any(row.get(p.column) for row in rows))]
-    # A blank line sets each number of ranks apart.
-    places = [0.0]
-    for before, row in pairwise(rows):
-        places.append(places[-1] + (1 if _ranks(before) == _ranks(row) else 1.6))
-
-    figure = Figure((WIDE, 1.15 + 0.2 * places[-1] + (0.5 if len(rows) < 10 else 0)))
-    grid = figure.subplots(1, len(panels), squeeze=False)[0]
-    for axes, panel in zip(grid, panels, strict=True):
-        _panel(axes, merge, rows, places, panel)
-    grid[0].set_yticks(places, [clipped(row_name(row, settings)) for row in rows])
-    counts = {_ranks(row): place for row, place in reversed(list(zip(rows, places, strict=True)))}
-    side = grid[-1].secondary_yaxis("right")
-    side.set_ticks(list(counts.values()), [units.counted(count, "rank") for count in counts], weight="bold")
-    side.tick_params(length=0)
-    side.spines["right"].set_visible(False)
+    bars = Bars(rows, len(panels))
+    for axes, panel in zip(bars.panels, panels, strict=True):
+        _panel(bars, axes, merge, panel)
+    bars.name_rows([row_name(row, settings) for row in rows])
     kinds = {kind(row) for row in rows}
     keys = [Patch(color=colour, label=name) for name, colour in _KIND_COLOURS.items() if name in kinds]
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+    bars.figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
     caption = (
         "Bars show the largest figure over ranks. Whiskers are latency intervals; ticks, each rank's memory."
     )
     cut = f" These are the {len(rows)} fastest of {len(measured)} rows." if len(rows) < len(measured) else ""
-    return finish(figure, "layouts", caption + cut)
+    return finish(bars.figure, "layouts", caption + cut)
 
 
-def _panel(axes: Axes, merge: Merge, rows: list[Row], places: Sequence[float], panel: columns.Figure) -> None:
+def _panel(bars: Bars, axes: Axes, merge: Merge, panel: columns.Figure) -> None:
+    rows, places = bars.rows, bars.places
     values = [number(row, panel.column) for row in rows]
-    axes.barh(places, values, 0.75, color=[_KIND_COLOURS[kind(row)] for row in rows])
+    axes.barh(places, values, THICKNESS, color=[_KIND_COLOURS[kind(row)] for row in rows])
     ends = values
     if panel == columns.LATENCY:
         ends = [number(row, "latency_high_s") for row in rows]
@@ -206,13 +180,4 @@ def _panel(axes: Axes, merge: Merge, rows: list[Row], places: Sequence[float], p
             if record.peak_memory_bytes
         ]
         axes.plot(*zip(*ticks, strict=True), "|", color=INK, markersize=6)
-    right = (1.1 + 0.07 * len(axes.figure.axes)) * max((end for end in ends if end > 0), default=1)
-    for row, end, place in zip(rows, ends, places, strict=True):
-        if not math.isnan(end):
-            text = panel.show(row[panel.column])
-            axes.text(end + right / 60, place, text, va="center", fontsize=8, in_layout=False)
-    axes.set(title=panel.title, xlim=(0, right), ylim=(places[-1] + 0.7, -0.7), yticks=[])
-    axes.grid(False, axis="y")
-    axes.tick_params(axis="y", length=0)
-    axes.xaxis.set_major_locator(MaxNLocator(4, steps=(1, 2, 5)))
-    show_as(axes.xaxis, panel.show)
+    bars.label(axes, panel, ends)

@@ -14,10 +14,13 @@ from results import units, verdict
 from results.columns import main_figure
 from results.environment import environment
 from results.folder import atomically
+from results.forecast.sequel import INVITATION
 from results.merge import Merge
+from results.reading import reading_of
 from results.records import Point
 from results.report import drawing, gallery, table
 from results.report.drawing import Chart
+from results.report.forecast_charts import forecast_charts
 from results.report.layout_charts import layout_charts
 from results.report.probe_charts import probe_charts
 from results.report.sweep_charts import sweep_charts
@@ -26,6 +29,7 @@ from results.stats import CONFIDENCE
 from results.work import Piece, assignments, by_name, pieces, row_name
 
 _MOST_CHARTED = 24  # pieces of work; each takes about a second to draw
+_MOST_NAMED = 6  # points in one caution
 _MOST_LOGS = 8  # of one point
 _MOST_ROWS = 200  # of a workload's own table
 _LOG_BYTES = 6000
@@ -49,9 +53,10 @@ class Log:
 
 def write_report(merge: Merge) -> list[Path]:
     """Writes the page, the Markdown and the charts into the sweep folder, and returns their paths."""
-    work, root = pieces(merge), merge.folder.path
+    work, root, reading = pieces(merge), merge.folder.path, reading_of(merge)
+    page, gather = ("forecast", _forecast_sections) if merge.folder.plan.forecast else ("report", _sections)
     with drawing.styled():
-        sections = _sections(merge, work)
+        sections = gather(merge, work)
     charts = {
         f"{number}-{chart.name}.png": chart
         for number, section in enumerate(sections, 1)
@@ -60,11 +65,14 @@ def write_report(merge: Merge) -> list[Path]:
     rows = [merge.rows[point] for point in merge.points]
     facts = {
         "name": root.name,
+        "reading": reading,
+        "preface": reading.preface(rows),
+        "sequel": reading.sequel(merge),
         "plan": merge.folder.plan,
         "command": shlex.join(["shardsweep", *merge.folder.plan.command]),
         "statuses": Counter(row["status"] for row in rows),
-        "verdicts": [(piece, contests) for piece in work if (contests := verdict.contests(piece))],
-        "cautions": verdict.cautions(rows, limit=6),
+        "verdicts": [(piece, contests) for piece in work if (contests := reading.contests(piece))],
+        "cautions": reading.cautions(rows, _MOST_NAMED),
         "sections": sections,
         "uncharted": _MOST_CHARTED if sum(map(_has_rivals, work)) > _MOST_CHARTED else None,
         "table": table.points_table(merge),
@@ -81,8 +89,8 @@ def write_report(merge: Merge) -> list[Path]:
         "overrides": {point.id: _overrides(point) for point in merge.points.values()},
     }
     files = {
-        root / name: _templates().get_template(f"{name}.jinja").render(facts).encode(errors="replace")
-        for name in ("report.html", "report.md")
+        root / name: _templates().get_template(template).render(facts).encode(errors="replace")
+        for name, template in (("report.html", f"{page}.html.jinja"), ("report.md", "report.md.jinja"))
     }
     files |= {root / "charts" / name: chart.png for name, chart in charts.items()}
     for path, content in files.items():
@@ -106,6 +114,11 @@ def _sections(merge: Merge, work: list[Piece]) -> list[Section]:
         charts = layout_charts(merge, piece) if piece in charted else []
         sections.append(Section(piece.title, charts, gallery.cards(merge, piece), piece.settings))
     return [section for section in sections if section.charts or section.cards]
+
+
+def _forecast_sections(merge: Merge, work: list[Piece]) -> list[Section]:
+    charted = list(filter(_has_rivals, work))[:_MOST_CHARTED]
+    return [Section(piece.title, forecast_charts(merge, piece)) for piece in charted]
 
 
 def _has_rivals(piece: Piece) -> bool:
@@ -157,6 +170,7 @@ def _templates() -> jinja2.Environment:
         "verdict": verdict,
         "row_name": row_name,
         "main_figure": main_figure,
+        "SEQUEL": INVITATION,
     }
     templates.globals |= {"CONFIDENCE": CONFIDENCE, "GAIN": gallery.GAIN, "MOST_ROWS": _MOST_ROWS}
     templates.filters |= {"data_uri": gallery.data_uri, "shown": table.shown}

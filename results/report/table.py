@@ -9,6 +9,7 @@ import pandas as pd
 
 from results import columns, units
 from results.merge import Merge
+from results.reading import reading_of
 from results.rows import RANDOM_WEIGHTS, Row, number
 
 DAGGER = "†"
@@ -35,13 +36,13 @@ class Table:
 
 
 def points_table(merge: Merge) -> Table:
-    rows = [merge.rows[point] for point in merge.points]
-    shown = [_widened(row, cells) for row, cells in zip(rows, columns.table(merge), strict=True)]
+    rows, reading = [merge.rows[point] for point in merge.points], reading_of(merge)
+    shown = [_widened(row, cells) for row, cells in zip(rows, reading.table(merge), strict=True)]
     headings = columns.filled(shown)
     return Table(
         headings,
         [
-            {name: _entry(cells.get(name, ""), row, columns.NUMBERS.get(name, name)) for name in headings}
+            {name: _entry(cells.get(name, ""), row, reading.numbers.get(name, name)) for name in headings}
             for row, cells in zip(rows, shown, strict=True)
         ],
     )
@@ -58,7 +59,7 @@ def _widened(row: Row, narrow: dict[str, str]) -> dict[str, str]:
         doubtful = ["PSNR"] if row["exact"] else ["PSNR", "error"]
         cells |= {heading: f"{cells[heading]}{DAGGER}" for heading in doubtful if cells[heading]}
     notes = {
-        "unchecked": row["status"] == "ok" and not row.get("checked"),
+        "unchecked": row["status"] == "ok" and row.get("checked") is False,
         "noisy": row.get("noisy") and not row.get("shared"),
         f"rank {row.get('straggler')} straggles": row.get("straggler") is not None,
     }

@@ -1,0 +1,74 @@
+"""One piece of work as it is forecast: where each layout's time would go, and whether it fits."""
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+
+from results import units
+from results.forecast.columns import BUBBLE, COMMUNICATION, COMPUTE, LATENCY, MEMORY
+from results.forecast.verdict import TOO_LARGE, kind, latency
+from results.merge import Merge
+from results.report.bars import MOST_BARS, THICKNESS, Bars, ranks
+from results.report.drawing import INK, Chart, finish
+from results.rows import number
+from results.work import Piece, row_name
+
+_PARTS = {"compute, less the bubble": "#4a97c9", "pipeline bubble": "#b99ad0", "communication": "#eeb84a"}
+_FITS, _TOO_LARGE, _HEADROOM = "#6dbf9e", "#e0745a", "#dde1e6"
+_FADED = 0.4
+_DWARFS = 2  # a one-rank bar this many times the next would leave the others' parts too thin to read
+
+
+def forecast_charts(merge: Merge, piece: Piece) -> list[Chart]:
+    """`piece` has two or more rows that are ok."""
+    forecast = sorted((row for row in piece.rows if row["status"] == "ok"), key=latency)
+    caption = "A forecast, not a measurement. Communication is what transfers add after overlap."
+    *others, slowest = forecast
+    if ranks(slowest) == 1 and latency(slowest) > _DWARFS * latency(others[-1]):
+        forecast = others
+        caption += f" One rank, at {units.seconds(latency(slowest))}, is off the scale."
+    rows = sorted(forecast[:MOST_BARS], key=ranks)
+    headroom = merge.points[str(rows[0]["point"])].config["launcher"]["headroom_gib"] * 2**30
+    bars = Bars(rows, panels=2)
+    keys = _latency(bars, bars.panels[0]) + _memory(bars, bars.panels[1], headroom)
+    bars.name_rows([("" if row["exact"] else "(stale) ") + row_name(row, piece.settings) for row in rows])
+    bars.figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+
+    if any(kind(row) == TOO_LARGE for row in rows):
+        caption += " Faded layouts would not fit."
+    if oom := sum(row["status"] == "oom" for row in piece.rows):
+        caption += f" Not drawn: {units.counted(oom, 'point')} that ran out of memory."
+    if len(rows) < len(forecast):
+        caption += f" These are the {len(rows)} fastest of {len(forecast)} rows."
+    return [finish(bars.figure, "forecast", caption)]
+
+
+def _latency(bars: Bars, axes: Axes) -> list[Artist]:
+    compute, bubble, communication = (
+        np.nan_to_num([number(row, part.column) for row in bars.rows])
+        for part in (COMPUTE, BUBBLE, COMMUNICATION)
+    )
+    start = np.zeros(len(bars.rows))
+    for colour, widths in zip(_PARTS.values(), (compute - bubble, bubble, communication), strict=True):
+        colours = [(colour, _FADED if kind(row) == TOO_LARGE else 1) for row in bars.rows]
+        axes.barh(bars.places, widths, THICKNESS, left=start, color=colours)
+        start = start + widths
+    bars.label(axes, LATENCY, list(map(latency, bars.rows)))
+    return [Patch(color=colour, label=name) for name, colour in _PARTS.items()]
+
+
+def _memory(bars: Bars, axes: Axes, headroom: float) -> list[Artist]:
+    peaks = [number(row, MEMORY.column) for row in bars.rows]
+    colours = [_TOO_LARGE if kind(row) == TOO_LARGE else _FITS for row in bars.rows]
+    axes.barh(bars.places, peaks, THICKNESS, color=colours)
+    names = {_FITS: "fits", _TOO_LARGE: TOO_LARGE}
+    keys: list[Artist] = [
+        Patch(color=colour, label=name) for colour, name in names.items() if colour in colours
+    ]
+    cards = [number(row, "forecast_card_bytes") for row in bars.rows if row.get("forecast_card_bytes")]
+    if card := min(cards, default=0):
+        keys.append(axes.axvspan(max(card - headroom, 0), card, color=_HEADROOM, zorder=0, label="headroom"))
+        keys.append(axes.axvline(card, color=INK, linestyle=":", label=f"card, {units.size(card)}"))
+    bars.label(axes, MEMORY, peaks, reach=1.04 * card)
+    return keys
