@@ -1,12 +1,21 @@
-"""Match the points of two sweeps, and exit 1 if one that was ok in A is slower or no longer ok in B."""
+"""Match the points of two sweeps, and exit 1 if one that was ok in A is slower or no longer ok in B.
+
+If either is a forecast, show it beside the other and exit 0.
+"""
 
 import argparse
 import math
 from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Console
 
 from results import terminal, units
+from results.accuracy import Accuracy
 from results.compare import Comparison, Pair
 from results.folder import SweepFolder
+from results.forecast import side_by_side
+from results.matching import Matching
 from results.merge import Merge
 from results.rows import Row, number
 from workloads.spec import BadInput
@@ -35,30 +44,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     a, b = Merge(SweepFolder(args.a)), Merge(SweepFolder(args.b))
+    console = terminal.make_console()
+    if a.folder.plan.forecast != b.folder.plan.forecast:
+        forecast, measured = (a, b) if a.folder.plan.forecast else (b, a)
+        accuracy = Accuracy(forecast, measured, args.ignore)
+        if not accuracy.matched:
+            raise _unmatched(args, accuracy.matching)
+        if not accuracy.trials:
+            raise BadInput(f"none of the matching points has finished in both {args.a} and {args.b}")
+        side_by_side.print_accuracy(console, accuracy)
+        return 0
+
     comparison = Comparison(a, b, args.ignore)
-    pairs, threshold = comparison.pairs, args.threshold
-    if not pairs:
-        keys = ", ".join(comparison.matching.obstacles())
-        raise BadInput(f"no point of {args.a} is in {args.b}: they differ in {keys}; see --ignore")
-    if not any(pair.a["status"] == "ok" for pair in pairs):
+    if not comparison.pairs:
+        raise _unmatched(args, comparison.matching)
+    if not any(pair.a["status"] == "ok" for pair in comparison.pairs):
         raise BadInput(
             f"none of the matching points is ok in {args.a}, so there is nothing to measure against"
         )
+    if a.folder.plan.forecast:
+        side_by_side.print_forecasts(console, comparison)
+        _print_notes(console, comparison)
+        return 0
+    return _judge(console, comparison, args.threshold)
 
-    console = terminal.make_console()
-    console.print(f"A: {a.folder.path}\nB: {b.folder.path}\n", soft_wrap=True)
-    terminal.print_table(console, [_cells(pair, a.folder.plan.swept, threshold) for pair in pairs], _FIGURES)
+
+def _unmatched(args: argparse.Namespace, matching: Matching) -> BadInput:
+    keys = ", ".join(matching.obstacles())
+    return BadInput(f"no point of {args.a} is in {args.b}: they differ in {keys}; see --ignore")
+
+
+def _print_notes(console: Console, comparison: Comparison, faults: Sequence[str] = ()) -> None:
     unmatched = {"A": comparison.only_a, "B": comparison.only_b}
     notes = [f"only in {side}: {', '.join(points)}" for side, points in unmatched.items() if points]
-    broken = [pair.b for pair in pairs if pair.outcome(threshold) == "broken"]
-    notes += [f"{row['point']} in B: {row['reason'] or row['status']}" for row in broken]
-    if notes:
-        console.print("\n".join(["", *notes]), soft_wrap=True)
-
+    terminal.print_lines(console, [*notes, *faults])
     differences = comparison.differences()
     console.print("\nWhat differs:" if differences else "\nThe environments and the configs are the same.")
     for name, (ours, theirs) in differences.items():
         console.print(f"  {name}: {ours or 'none'} → {theirs or 'none'}", soft_wrap=True)
+
+
+def _judge(console: Console, comparison: Comparison, threshold: float) -> int:
+    a, b, pairs = comparison.a.folder, comparison.b.folder, comparison.pairs
+    console.print(f"A: {a.path}\nB: {b.path}\n", soft_wrap=True)
+    terminal.print_table(console, [_cells(pair, a.plan.swept, threshold) for pair in pairs], _FIGURES)
+    broken = [pair.b for pair in pairs if pair.outcome(threshold) == "broken"]
+    faults = [f"{row['point']} in B: {row['reason'] or row['status']}" for row in broken]
+    _print_notes(console, comparison, faults)
 
     regressions = sum(pair.regressed(threshold) for pair in pairs)
     outcomes = Counter(pair.outcome(threshold) or "not judged" for pair in pairs)
