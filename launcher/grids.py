@@ -8,7 +8,8 @@ from launcher import experiment
 from launcher.compose import Composer, readable_errors
 from launcher.overrides import Axis, Grid, grid_size, parse, parse_axis, quoting_hint
 from launcher.schema import SWEEP_KEYS
-from workloads.spec import BadInput
+from results.forecast import sequel
+from workloads.spec import BadInput, require_at_least
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Settings:
     baseline: bool
     isolate: bool
     max_points: int
+    forecast: str | None
+    best: int | None
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,22 @@ def read_request(composer: Composer, lines: Sequence[str], multirun: bool) -> Re
     grids = [typed]
     if chosen := typed.pop("experiment", None):
         names = [str(parse(line).value()) for line in chosen.choices()]
-        grids = [
-            grid_of(grid) | typed for name in names for grid in experiment.read(name, composer.directories)
-        ]
+        grids = [grid_of(grid) for name in names for grid in experiment.read(name, composer.directories)]
+        grids = [(_for_real(grid) if _value(typed, "forecast") else grid) | typed for grid in grids]
     request = Request(grids, _settings(composer, grids), notes)
     request.require_room_for(sum(map(grid_size, grids)))
     return request
+
+
+def _value(grid: Grid, key: str) -> object:
+    return grid[key].override.value() if key in grid else None
+
+
+def _for_real(grid: Grid) -> Grid:
+    """An experiment that makes a forecast also describes the real sweep, less the forecast's own keys."""
+    if _value(grid, "launcher") != "forecast":
+        return grid
+    return {key: axis for key, axis in grid.items() if not sequel.is_own(key)}
 
 
 def _is_prose(axis: Axis) -> bool:
@@ -80,4 +93,13 @@ def _settings(composer: Composer, grids: list[Grid]) -> Settings:
             raise BadInput(f"{key} belongs to the whole sweep, and takes one value")
     first = composer.compose([next(axis.choices()) for axis in grids[0].values()])
     with readable_errors():
-        return Settings(**{key: first[key] for key in SWEEP_KEYS})
+        settings = Settings(**{key: first[key] for key in SWEEP_KEYS})
+        forecasting = first.launcher.name == "forecast"
+    require_at_least(vars(settings), 1, "best")
+    if settings.forecast is None and settings.best is not None:
+        raise BadInput(f"best={settings.best} needs a forecast to choose by: add forecast=DIR")
+    if settings.forecast is not None and forecasting:
+        raise BadInput(
+            "forecast=DIR chooses what a real sweep runs; leave out either it or launcher=forecast"
+        )
+    return settings

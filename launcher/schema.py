@@ -76,9 +76,11 @@ class Schema:
     baseline: bool = True
     isolate: bool = False
     max_points: int = 10_000
+    forecast: str | None = None  # a forecast's folder: only the layouts that it puts first will run
+    best: int | None = None  # how many of them, for each piece of work and number of ranks. Null is 3
 
 
-SWEEP_KEYS = ("out", "dry_run", "baseline", "isolate", "max_points")
+SWEEP_KEYS = ("out", "dry_run", "baseline", "isolate", "max_points", "forecast", "best")
 LAUNCHERS: dict[str, type] = {"local": LocalSchema, "slurm": SlurmSchema, "forecast": ForecastSchema}
 
 

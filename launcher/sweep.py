@@ -12,12 +12,14 @@ from launcher.compose import Composer
 from launcher.drive import drive, prepare
 from launcher.grids import read_request
 from launcher.plan import make_plan
+from launcher.shortlist import Shortlist, shortlist
 from launcher.slurm import arrays, batch
 from launcher.slurm.settings import WHOLE_SWEEP
 from results import terminal
 from results.folder import SweepFolder
+from results.forecast.sequel import BEST
 from results.merge import Merge
-from results.records import Plan, Point
+from results.records import Point
 from results.units import counted
 from workloads.spec import BadInput, Config
 
@@ -29,10 +31,14 @@ def sweep(
 ) -> int:
     request = read_request(composer, lines, multirun)
     plan = make_plan(composer, request, argv)
-    runnable = [point for point in plan.points if not point.skipped]
-    if not runnable:
+    if all(point.skipped for point in plan.points):
         reasons = list(dict.fromkeys(str(point.skipped) for point in plan.points))
         raise BadInput("no point can run: " + "\n  ".join(["", *reasons] if len(reasons) > 1 else reasons))
+    chosen = Shortlist(plan)
+    if request.settings.forecast is not None:
+        chosen = shortlist(plan, request.settings.forecast, request.settings.best or BEST)
+    plan = chosen.plan
+    runnable = [point for point in plan.points if not point.skipped]
     out, site = request.settings.out, _launcher_of(runnable)
     on_slurm = site["name"] == "slurm"
     if on_slurm:
@@ -45,8 +51,8 @@ def sweep(
         grouped = launch.jobs
     folder = SweepFolder.create(out or _new_folder(), plan)
 
-    _print_plan(console, plan, len(grouped))
-    for note in request.notes:
+    _print_plan(console, chosen, len(grouped))
+    for note in (*request.notes, *chosen.notes):
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
     console.print()
     if request.settings.dry_run:
@@ -85,16 +91,19 @@ def _new_folder() -> Path:
     return path
 
 
-def _print_plan(console: Console, plan: Plan, n_jobs: int) -> None:
+def _print_plan(console: Console, chosen: Shortlist, n_jobs: int) -> None:
+    """What a forecast leaves out is counted, not listed."""
+    plan = chosen.plan
+    shown = [point for point in plan.points if point.id not in chosen.left_out]
     skipped = [point for point in plan.points if point.skipped]
     added = sum(point.added for point in plan.points)
     summary = f"Plan: {counted(len(plan.points), 'point')} in {counted(n_jobs, 'job')}"
     summary += f", {counted(added, 'baseline')} added" if added else ""
     console.print(summary + (f", {len(skipped)} skipped" if skipped else ""), style="bold")
-    terminal.print_table(console, [_plan_row(point, plan.swept) for point in plan.points[:_PLAN_ROWS]])
-    if len(plan.points) > _PLAN_ROWS:
-        console.print(f"… and {len(plan.points) - _PLAN_ROWS} more, which results.csv lists")
-    for point in skipped[:_PLAN_ROWS]:
+    terminal.print_table(console, [_plan_row(point, plan.swept) for point in shown[:_PLAN_ROWS]])
+    if len(shown) > _PLAN_ROWS:
+        console.print(f"… and {len(shown) - _PLAN_ROWS} more, which results.csv lists")
+    for point in [point for point in shown if point.skipped][:_PLAN_ROWS]:
         console.print(f"{point.id}: {point.skipped}", soft_wrap=True)
 
 
