@@ -1,5 +1,6 @@
 """The tuned path: compiled blocks, a GELU inside its matrix product, and a CUDA graph over a whole run."""
 
+import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +21,8 @@ def compiled(function: Callable[..., T], options: dict[str, Any] | None = None) 
     """Blocks of one class share their compiled code, so a model compiles in the time of one block."""
     # Each patch shape compiles once more, and past this limit dynamo would give up.
     torch._dynamo.config.recompile_limit = 256
+    # torch 2.11 fails to look up its choice for `WIDE_NORMS` in code that it loaded from its cache.
+    os.environ["TORCHINDUCTOR_DISABLE_MULTI_KERNEL_CACHE"] = "1"
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
