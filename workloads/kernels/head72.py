@@ -3,8 +3,8 @@
 A head lies within 80 aligned columns of its row, which are taken as a tile of 64 and a tile of 16. The
 queries are zero in the 8 columns that belong to a neighbour, and those columns of the output are not stored.
 
-The schedule is FlashAttention-3's. One warp loads keys and values. Two warpgroups of 64 queries take turns at
-the tensor cores, and each takes the softmax of one block while the previous block's values are multiplied.
+The schedule is FlashAttention-3's. One warp loads keys and values. Each of two warpgroups has 64 queries,
+and takes the softmax of one block while the previous block's values are multiplied.
 """
 
 import math
@@ -60,13 +60,13 @@ def _kernel(
     tasks: gl.tensor,
 ) -> None:
     tiles = _slots(k), _slots(k_tail), _slots(v), _slots(v_tail)
-    filled, emptied, turn = _barriers(SLOTS, 1), _barriers(SLOTS, GROUPS), _barriers(GROUPS, 1)
+    filled, emptied = _barriers(1), _barriers(GROUPS)
     hopper.fence_async_shared()
     tensors, sizes = (q, batch_stride, row_stride, out, lse), (heads, queries, keys, tasks)
     gl.warp_specialize(
         [
-            (_compute, (tensors, tiles, filled, emptied, turn, sizes, 0)),
-            (_compute, (tensors, tiles, filled, emptied, turn, sizes, 1)),
+            (_compute, (tensors, tiles, filled, emptied, sizes, 0)),
+            (_compute, (tensors, tiles, filled, emptied, sizes, 1)),
             (_load, ((k, k_tail, v, v_tail), tiles, filled, emptied, sizes)),
         ],
         worker_num_warps=[4, 1],
@@ -105,7 +105,6 @@ def _compute(
     tiles: gl.tuple,
     filled: gl.shared_memory_descriptor,
     emptied: gl.shared_memory_descriptor,
-    turn: gl.shared_memory_descriptor,
     sizes: gl.tuple,
     group: gl.constexpr,
 ) -> None:
@@ -113,7 +112,7 @@ def _compute(
     heads, queries, keys, tasks = sizes
     dtype: gl.constexpr = q.dtype.element_ty
     scale: gl.constexpr = 1.4426950408889634 / HEAD.value**0.5  # exponents are to base 2
-    blocks, count, turns = gl.cdiv(keys, KEYS), 0, 0
+    blocks, count = gl.cdiv(keys, KEYS), 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
         batch, head, row = _place(task, sizes)
         row += group * ROWS
@@ -136,12 +135,8 @@ def _compute(
         _await(filled, count)
 
         for _block in range(1, blocks):
-            mbarrier.wait(turn.index(group), (turns & 1) ^ (group == 0))
             scoring = _start_scores(query, tiles, count)
             summing, summing_tail = _start_sums(weights, sums, tail, tiles, count)
-            mbarrier.arrive(turn.index((group + 1) % GROUPS))
-            turns += 1
-
             scores = warpgroup_mma_wait(2, deps=[scoring])
             new_top = gl.maximum(top, gl.max(scores, 1) * scale)
             fresh, shrink = gl.exp2(scores * scale - new_top[:, None]), gl.exp2(top - new_top)
@@ -240,9 +235,9 @@ def _tile(slots: gl.shared_memory_descriptor, count: gl.tensor) -> gl.shared_mem
 
 
 @gluon.jit
-def _barriers(number: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [number, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(number):
+def _barriers(arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(SLOTS):
         mbarrier.init(barriers.index(index), arrivals)
     return barriers
 
