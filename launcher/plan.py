@@ -10,9 +10,10 @@ from typing import Any
 from omegaconf import DictConfig
 
 from launcher import layouts, schema
-from launcher.compose import Composer, flatten, readable_errors, resolve
+from launcher.compose import Composer, readable_errors, resolve
 from launcher.grids import Request
 from parallel.layout import AXES, KNOBS, Layout
+from results.keys import flatten
 from results.records import Cell, Plan, Point
 from workloads.registry import spec_for
 from workloads.spec import Config, Work, WorkloadSpec

@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 from collections import defaultdict
@@ -19,12 +18,12 @@ from launcher.grids import read_request
 from launcher.plan import make_plan
 from results.folder import FolderError, SweepFolder
 from results.records import RankRecord
-from results.rows import number
+from results.rows import Row, number
 from results.state import read_state
 from workloads.forecast.links import PROFILES, Curve, Measured
 from workloads.spec import BadInput, Config
 
-_MESSAGE_BYTES = [4**power for power in range(5, 13)]  # 1 KiB to 16 MiB
+_MESSAGE_BYTES = [1 << 10, 1 << 15, 1 << 18, 1 << 20, 1 << 22, 1 << 24]
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def measure(path: Path, config: Config, largest: int) -> Measured:
     most = min(devices(config["device"], config["threads"]), largest)
     sizes = sorted({most, *(2**power for power in range(1, most.bit_length()))})
     lines = [f"n_gpus={','.join(map(str, sizes))}", f"launcher.max_ranks={most}"]
-    lines += ["workload=probe", "workload.links_only=true", "workload.iterations=40"]
+    lines += ["workload=probe", "workload.links_only=true", "workload.iterations=20"]
     lines += [f"workload.message_bytes={_MESSAGE_BYTES}"]
     composer = Composer()
     plan = make_plan(composer, read_request(composer, lines, multirun=True))
@@ -105,14 +104,21 @@ def _nodes(records: list[RankRecord]) -> int:
 
 
 def _curves(points: list[list[RankRecord]], only: str | None = None) -> list[Curve]:
-    timings: dict[tuple[str, int], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    timed: dict[tuple[str, int], dict[int, Row]] = defaultdict(dict)
     for records in points:
         for row in records[0].tables.get("probe", []):
             kind = str(row["check"]).removesuffix("_receive")
             if row["section"] == "links" and row["status"] == "pass" and only in (None, kind):
-                seconds = number(row, "latency_s")
-                timings[kind, len(records)][round(number(row, "bytes_per_s") * seconds)].append(seconds)
+                timed[kind, len(records)][round(number(row, "bytes_per_s") * number(row, "latency_s"))] = row
     return [
-        Curve(kind, ranks, sorted(by_size), [statistics.median(by_size[size]) for size in sorted(by_size)])
-        for (kind, ranks), by_size in timings.items()
+        Curve(
+            kind,
+            ranks,
+            sorted(rows),
+            seconds=[
+                float(row.get("blocking_s") or row["latency_s"] or 0) for _, row in sorted(rows.items())
+            ],
+            drag_s=[float(row.get("overlapped_s") or 0) for _, row in sorted(rows.items())],
+        )
+        for (kind, ranks), rows in timed.items()
     ]

@@ -58,17 +58,20 @@ class Group:
         self.traffic.sent_bytes += sum(to.values())
         return Transfer(self.traffic, issue(), result)
 
-    def all_to_all(
-        self, x: Tensor, send: Sequence[int], receive: Sequence[int], overlap: bool = False
-    ) -> Transfer[Tensor]:
+    def all_to_all(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Transfer[Tensor]:
         """Send `send[i]` rows of `x` to rank i, and stack the `receive[i]` rows that come from each."""
+        return self._trade("all_to_all", x, send, receive, overlap=False)
+
+    def _trade(
+        self, kind: str, x: Tensor, send: Sequence[int], receive: Sequence[int], overlap: bool
+    ) -> Transfer[Tensor]:
         if self.size == 1:
             return Transfer(self.traffic, None, x)
         x = x.contiguous()
         out = x.new_empty(sum(receive), *x.shape[1:])
         row_bytes = x.shape[1:].numel() * x.element_size()
         return self._start(
-            "all_to_all",
+            kind,
             {peer: rows * row_bytes for peer, rows in enumerate(send) if rows and peer != self.rank},
             out,
             lambda: dist.all_to_all_single(out, x, list(receive), list(send), self.process_group, overlap),
@@ -82,7 +85,7 @@ class Group:
         send, receive = [0] * self.size, [0] * self.size
         send[self.next] = len(x)
         receive[(self.rank - 1) % self.size] = rows
-        return self.all_to_all(x, send, receive, overlap=True)
+        return self._trade("shift", x, send, receive, overlap=True)
 
     def all_gather(
         self, x: Tensor, sizes: Sequence[int], dim: int = 0, overlap: bool = False

@@ -14,7 +14,10 @@ _LAYOUT = ("parallel", "n_gpus")
 # These change how a point is run or timed, not what it computes. Who sweeps NCCL's settings wants them to
 # compete, as layouts do.
 SETTINGS = ("env", "repeats", "warmup_runs", "timeout", "profile")
-_OWN_SETTINGS = {"attention": ("workload.backend", "compile")}  # only some backends are compiled
+_OWN_SETTINGS = {
+    "diffusion": ("workload.attention",),
+    "attention": ("workload.backend", "compile"),  # only some backends are compiled
+}
 
 
 @dataclass(frozen=True)

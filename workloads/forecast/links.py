@@ -1,10 +1,16 @@
 """What a transfer costs, within a node and between nodes. No torch."""
 
 import json
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Cost(NamedTuple):
+    seconds: float = 0.0  # from when every rank has started it, until it ends
+    drag_s: float = 0.0  # what it takes from the computing beside it
 
 
 def hops(kind: str, ranks: int) -> int:
@@ -23,8 +29,8 @@ class Profile:
     one_port_a_node: bool = False
     start_s: float = 10e-6
 
-    def seconds(self, kind: str, ranks: int, sent: float) -> float:
-        return self.start_s + hops(kind, ranks) * self.hop_s + sent / self.bytes_per_s
+    def cost(self, kind: str, ranks: int, sent: float) -> Cost:
+        return Cost(self.start_s + hops(kind, ranks) * self.hop_s + sent / self.bytes_per_s)
 
 
 PROFILES = {
@@ -44,17 +50,13 @@ class Curve:
 
     kind: str
     ranks: int
-    sent: list[float]
+    sent: list[int]
     seconds: list[float]
+    drag_s: list[float]
 
-    def at(self, sent: float) -> float:
-        above = bisect_left(self.sent, sent)
-        if above == 0:
-            return self.seconds[0]
-        if above == len(self.sent):  # bandwidth rules from here on
-            return self.seconds[-1] * sent / self.sent[-1]
-        (x0, x1), (y0, y1) = self.sent[above - 1 : above + 1], self.seconds[above - 1 : above + 1]
-        return y0 + (y1 - y0) * (sent - x0) / (x1 - x0)
+    def at(self, sent: float) -> Cost:
+        beyond = max(sent / self.sent[-1], 1)  # bandwidth rules past the largest message
+        return Cost(*(float(np.interp(sent, self.sent, y)) * beyond for y in (self.seconds, self.drag_s)))
 
 
 @dataclass(frozen=True)
@@ -65,10 +67,11 @@ class Measured:
     curves: list[Curve]
     one_port_a_node = False  # the probe's ranks all send at once, so any sharing is in its figures
 
-    def seconds(self, kind: str, ranks: int, sent: float) -> float:
+    def cost(self, kind: str, ranks: int, sent: float) -> Cost:
         curve = min(self.curves, key=lambda c: (c.kind != kind, max(c.ranks / ranks, ranks / c.ranks)))
-        hop_s = min(curve.seconds) / hops(curve.kind, curve.ranks)
-        return curve.at(sent) + hop_s * (hops(kind, ranks) - hops(curve.kind, curve.ranks))
+        more_hops = hops(kind, ranks) / hops(curve.kind, curve.ranks) - 1
+        seconds, drag_s = curve.at(sent)
+        return Cost(seconds + more_hops * min(curve.seconds), drag_s)
 
 
 Link = Profile | Measured
@@ -95,7 +98,7 @@ class Cluster:
         )
         return " + ".join(dict.fromkeys(used))
 
-    def seconds(self, kind: str, group: Sequence[int], rank: int, to: Mapping[int, int]) -> float:
+    def cost(self, kind: str, group: Sequence[int], rank: int, to: Mapping[int, int]) -> Cost:
         """For `rank` to do its part of a transfer in `group`. The link and the network work side by side."""
         nodes = [member // self.ranks_per_node for member in group]
         home, sent = rank // self.ranks_per_node, sum(to.values())
@@ -108,8 +111,8 @@ class Cluster:
             crossing = sent - inside
         if self.network.one_port_a_node:
             crossing *= self.ranks_per_node
-        within = self.link.seconds(kind, len(group), inside) if inside or not crossing else 0
-        return max(within, self.network.seconds(kind, len(set(nodes)), crossing) if crossing else 0)
+        within = self.link.cost(kind, len(group), inside) if inside or not crossing else Cost()
+        return max(within, self.network.cost(kind, len(set(nodes)), crossing) if crossing else Cost())
 
 
 def site_key(config: Mapping[str, Any]) -> str:

@@ -12,7 +12,7 @@ from results.folder import SweepFolder, read_json
 from results.records import Cell, Point, RankRecord
 from workloads import machine
 from workloads.base import Rank, Shelf
-from workloads.forecast.links import Cluster, link_from, site_key
+from workloads.forecast.links import Cluster, Cost, link_from, site_key
 from workloads.forecast.rehearsal import rehearse
 from workloads.forecast.simulation import simulate
 
@@ -37,11 +37,11 @@ def forecast_point(
 
     traces, shape = [role.trace for role in roles], shape_of(Layout(**config["parallel"]))
     distinct = {id(role): role for role in roles}.values()
-    free = priced = simulate(traces, shape, lambda *_: 0.0)
+    free = priced = simulate(traces, shape, lambda *_: Cost())
     link = None
     if point.n_gpus > 1:
         cluster = _cluster(folder, point)
-        priced, link = simulate(traces, shape, cluster.seconds), cluster.name(point.n_gpus)
+        priced, link = simulate(traces, shape, cluster.cost), cluster.name(point.n_gpus)
     peak = max(role.peak_memory_bytes or 0 for role in distinct) or None
     columns: dict[str, Cell] = {
         "forecast_latency_s": priced.latency_s,

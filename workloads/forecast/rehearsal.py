@@ -1,6 +1,7 @@
 """Runs the real program of each distinct rank of a point, for a few steps, on this device."""
 
 import itertools
+import statistics
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -16,7 +17,8 @@ from parallel.tokens import Tokens
 from results.records import Cell
 from workloads import machine
 from workloads.base import Rank
-from workloads.forecast.stand_in import StandInMesh, Tape
+from workloads.forecast.stand_in import StandInMesh
+from workloads.forecast.tape import Tape
 from workloads.forecast.trace import Boundary, Trace, abridge
 from workloads.spec import Config, locate
 from workloads.timer import measure, time_once
@@ -86,8 +88,7 @@ def _play(config: Config, alone: Rank, place: Place) -> Role:
     repeats = []
     for _ in range(config["repeats"]):
         time_once(workload.run, rank)
-        overhead_s = tape.overhead_s(float(np.median(plain.latencies_s))) if graphed else 0
-        repeats.append(np.maximum(np.array(tape.seconds()) - overhead_s, 0))
+        repeats.append(tape.seconds(statistics.median(plain.latencies_s) if graphed else None))
 
     tokens = denoiser.tokens
     grid = tokens.rows, tokens.columns, tokens.text_shards[-1].stop

@@ -11,10 +11,11 @@ from typing import cast
 
 import numpy as np
 
+from workloads.forecast.links import Cost
 from workloads.forecast.trace import Start, Trace, Wait
 
 # Of a transfer's kind, its group, the rank, and the bytes for each peer.
-Price = Callable[[str, Sequence[int], int, Mapping[int, int]], float]
+Price = Callable[[str, Sequence[int], int, Mapping[int, int]], Cost]
 
 _RUNS = 15
 _PIPELINE = "pipefusion"
@@ -111,14 +112,18 @@ class _Stage:
         if event.kind == "receive":
             self.inbound.receives.append(self.now)
             self.inbound.settle()
-        elif event.kind == "send":
-            self.outbound.sends.append((self.now, self._seconds(index)))
+            return
+        seconds, drag_s = self._costs(index)
+        if event.kind == "send":
+            self.outbound.sends.append((self.now, seconds))
             self.outbound.settle()
         else:
-            along = 1 + list(self.shape).index(event.axis)
+            along = list(self.shape).index(event.axis) - len(self.shape)
             begins = np.maximum(self.now, self.free.get(event.axis, 0)).max(along, keepdims=True)
-            self.free[event.axis] = begins + self._seconds(index).max(along, keepdims=True)
+            self.free[event.axis] = begins + seconds.max(along, keepdims=True)
             self.ends[event.axis, event.kind].append(self.free[event.axis])
+            drag_s = np.minimum(drag_s, seconds)  # one that is waited for at once costs its time and no more
+        self.now = self.now + drag_s
 
     def _wait(self, event: Wait) -> Iterator[bool]:
         if event.kind == "send":
@@ -132,16 +137,15 @@ class _Stage:
             yield True
         self.now = np.maximum(self.now, ends[started - event.back])
 
-    def _seconds(self, index: int) -> np.ndarray:
+    def _costs(self, index: int) -> np.ndarray:
+        """The two parts of a `Cost`, each for every rank."""
         starts = tuple(cast(Start, trace.events[index]) for trace in self.traces)
         if starts not in self._prices:
-            seconds = [
-                self._price(int(rank), start) for rank, start in zip(self.ranks.flat, starts, strict=True)
-            ]
-            self._prices[starts] = np.reshape(seconds, (1, *self.ranks.shape))
+            costs = [self._price(int(rank), one) for rank, one in zip(self.ranks.flat, starts, strict=True)]
+            self._prices[starts] = np.transpose(costs).reshape(2, *self.ranks.shape)
         return self._prices[starts]
 
-    def _price(self, rank: int, start: Start) -> float:
+    def _price(self, rank: int, start: Start) -> Cost:
         size, axes = self.shape[start.axis], list(self.shape)
         stride = int(np.prod([self.shape[axis] for axis in axes[axes.index(start.axis) + 1 :]]))
         own = rank // stride % size

@@ -1,6 +1,5 @@
 """A rank's mesh without peers: torch's fake process group takes the collectives, and a tape notes them."""
 
-import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,59 +11,10 @@ from torch._C._distributed_c10d import FakeProcessGroup
 from parallel.comm import Group, Traffic, Transfer
 from parallel.layout import Layout
 from parallel.mesh import Mesh
-from workloads.forecast.trace import Boundary, Event, Start, Wait
+from workloads.forecast.tape import Tape
+from workloads.forecast.trace import Start, Wait
 
 T = TypeVar("T")
-
-
-class Tape:
-    """Events, and the device's time at each. In a CUDA graph, every replay takes the times anew."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.on_gpu, self.rolling = device.type == "cuda", False
-        self.events: list[Event] = []
-        self._stretches: list[tuple[Any, Any]] = []
-        self._since: Any = None
-
-    def record(self, run: Callable[[], T]) -> T:
-        self.events, self._stretches, self.rolling = [], [], True
-        self._since = self._now()
-        result = run()
-        self.note(Boundary())
-        self.rolling = False
-        return result
-
-    def note(self, event: Event, timed: bool = True) -> None:
-        """Without `timed`, nothing was computed since the last event."""
-        if self.rolling:
-            now = self._now() if timed else self._since
-            self.events.append(event)
-            self._stretches.append((self._since, now))
-            self._since = now
-
-    def skip(self) -> None:
-        """What was done since the last event is no part of the rank's program."""
-        if self.rolling:
-            self._since = self._now()
-
-    def seconds(self) -> list[float]:
-        """The computing before each event. The device must have finished."""
-        return [self._between(*stretch) for stretch in self._stretches]
-
-    def overhead_s(self, untaped_s: float) -> float:
-        """What one reading of the clock cost, given how long the same run takes without any."""
-        readings = len({id(reading) for stretch in self._stretches for reading in stretch})
-        return max(self._between(self._stretches[0][0], self._since) - untaped_s, 0) / readings
-
-    def _now(self) -> Any:
-        if not self.on_gpu:
-            return time.perf_counter()
-        now = torch.cuda.Event(enable_timing=True, external=True)
-        now.record()
-        return now
-
-    def _between(self, start: Any, end: Any) -> float:
-        return float(start.elapsed_time(end) / 1e3 if self.on_gpu else end - start)
 
 
 class StandInMesh(Mesh):
@@ -112,7 +62,7 @@ class _StandIn(Group):
         if kind == "all_gather":
             for part in result[: self.rank] + result[self.rank + 1 :]:
                 part.normal_()
-        elif kind in ("all_to_all", "receive"):
+        elif kind in ("all_to_all", "shift", "receive"):
             result.normal_()
 
 

@@ -8,7 +8,8 @@ from results.records import Cell, one_line
 
 Finding = dict[str, Cell]
 
-FIELDS = ("section", "check", "status", "detail", "tflops", "message_bytes", "latency_s", "bytes_per_s")
+FIELDS: tuple[str, ...] = ("section", "check", "status", "detail", "tflops")
+FIELDS += ("message_bytes", "latency_s", "bytes_per_s", "blocking_s", "overlapped_s")
 
 
 class Missing(Exception):

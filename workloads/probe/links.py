@@ -1,49 +1,76 @@
-"""Latency and bandwidth between the ranks, through the collectives that the layouts use."""
+"""Latency and bandwidth between the ranks, through the collectives that the layouts use.
 
+Each is timed back to back, and then amid computing, as a layout meets it: threads have gone to sleep, caches
+have gone cold, and a transfer in the background takes cores or multiprocessors from the work beside it.
+"""
+
+import math
+import statistics
 from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from parallel.comm import Group
+from parallel.comm import Group, Transfer
 from workloads.base import Rank
 from workloads.probe.findings import Finding, attempt
 from workloads.timer import time_once
 
+# Starts a transfer, in the background if asked to, and returns a function that waits for what arrives.
+Exchange = Callable[[Group, Tensor, bool], Callable[[], list[Tensor]]]
 
-def _all_reduce(group: Group, x: Tensor) -> None:
-    group.all_reduce(x)
+_BATCH_S = 0.03  # how long a batch of calls amid computing should take
+_BATCHES = 3
 
 
-def _all_gather(group: Group, x: Tensor) -> None:
+def _all_reduce(group: Group, x: Tensor, overlap: bool) -> Callable[[], list[Tensor]]:
+    total = group.all_reduce(x)
+    return lambda: [total]
+
+
+def _all_gather(group: Group, x: Tensor, overlap: bool) -> Callable[[], list[Tensor]]:
     share = x.chunk(group.size)[group.rank]
-    group.all_gather(share, [len(share)] * group.size).wait()
+    return group.all_gather(share, [len(share)] * group.size, overlap=overlap).wait
 
 
-def _all_to_all(group: Group, x: Tensor) -> None:
+def _all_to_all(group: Group, x: Tensor, overlap: bool) -> Callable[[], list[Tensor]]:
     shares = [len(x) // group.size] * group.size
-    group.all_to_all(x, shares, shares).wait()
+    return partial(_wait, group.all_to_all(x, shares, shares))
 
 
-def _there_and_back(group: Group, x: Tensor) -> None:
+def _shift(group: Group, x: Tensor, overlap: bool) -> Callable[[], list[Tensor]]:
+    return partial(_wait, group.shift(x, len(x)))
+
+
+def _there_and_back(group: Group, x: Tensor, overlap: bool) -> Callable[[], list[Tensor]]:
     """Ranks half the world apart pair up: on several nodes, that crosses the network. An odd one waits."""
     half = group.size // 2
-    if group.rank < half:
-        group.send(x, group.rank + half).wait()
-        group.receive(x, group.rank + half).wait()
-    elif group.rank < 2 * half:
-        group.receive(x, group.rank - half).wait()
-        group.send(x, group.rank - half).wait()
+    if group.rank >= 2 * half:
+        return lambda: [x]
+    peer = (group.rank + half) % (2 * half)
+    legs = [partial(group.send, x, peer), partial(group.receive, torch.empty_like(x), peer)]
+    first, second = legs if group.rank < half else reversed(legs)
+    there = first()
+    if not overlap:
+        there.wait()
+    back = second()
+    return lambda: _wait(there, back)[:1]
 
 
-Exchange = Callable[[Group, Tensor], None]
+def _wait(*transfers: Transfer[Tensor]) -> list[Tensor]:
+    return [transfer.wait() for transfer in transfers]
+
+
 _EXCHANGES: dict[str, Exchange] = {
     "all_reduce": _all_reduce,
     "all_gather": _all_gather,
     "all_to_all": _all_to_all,
+    "shift": _shift,
     "send_receive": _there_and_back,
 }
+_OVERLAPPED = (_all_gather, _shift, _there_and_back)  # no strategy runs the others in the background
 
 
 def survey(rank: Rank, sizes: list[int], iterations: int) -> list[Finding]:
@@ -67,13 +94,51 @@ def _measure(rank: Rank, exchange: Exchange, size: int, iterations: int) -> Find
     if problem := next(filter(None, rank.gather(problem)), None):
         raise RuntimeError(problem)
 
-    def repeat(count: int) -> None:
-        for _ in range(count):
-            exchange(group, x)
+    def alone() -> None:
+        exchange(group, x, False)()
 
-    repeat(2)  # the first connects
+    _seconds(rank, alone, 2)  # the first connects
     before = group.traffic.sent_bytes
-    seconds = max(rank.gather(time_once(partial(repeat, iterations), rank)))
-    sent = max(rank.gather(group.traffic.sent_bytes - before))
-    one_way = seconds / 2 if exchange is _there_and_back else seconds
-    return {"latency_s": one_way / iterations, "bytes_per_s": sent / one_way}
+    seconds = _seconds(rank, alone, iterations)
+    sent = max(rank.gather(group.traffic.sent_bytes - before)) / iterations
+    ways = 2 if exchange is _there_and_back else 1
+    found: Finding = {"latency_s": seconds / ways, "bytes_per_s": sent / seconds * ways}
+    found["blocking_s"] = _added(rank, exchange, x, iterations, None) / ways
+    if exchange in _OVERLAPPED:
+        found["overlapped_s"] = _added(rank, exchange, x, iterations, seconds)
+    return found
+
+
+def _added(rank: Rank, exchange: Exchange, x: Tensor, iterations: int, behind_s: float | None) -> float:
+    """What the exchange adds to a loop that computes. With `behind_s`, twice that much runs beside it."""
+    on_gpu = rank.device.type == "cuda"
+    side, dtype = (4096, torch.float16) if on_gpu else (384, torch.float32)
+    matrix = torch.randn(side, side, dtype=dtype, device=rank.device) / side**0.5
+
+    def compute() -> None:
+        F.gelu(matrix @ matrix)
+
+    def loop(exchange: Exchange, products: int) -> None:
+        wait = exchange(rank.mesh.data, x.zero_(), behind_s is not None)
+        arrived = None if behind_s else wait()
+        for _ in range(products):
+            compute()
+        for part in arrived or wait():
+            part.sum()
+
+    compute()
+    products = math.ceil(2 * behind_s / _seconds(rank, compute, 2)) if behind_s else 1
+    busy, idle = partial(loop, exchange, products), partial(loop, lambda *_: lambda: [x], products)
+    count = min(iterations, math.ceil(_BATCH_S / _seconds(rank, busy, 1)))
+    added = [_seconds(rank, busy, count) - _seconds(rank, idle, count) for _ in range(_BATCHES)]
+    return max(statistics.median(added), 0.0)
+
+
+def _seconds(rank: Rank, call: Callable[[], None], count: int) -> float:
+    """Of one call, on the slowest rank."""
+
+    def calls() -> None:
+        for _ in range(count):
+            call()
+
+    return max(rank.gather(time_once(calls, rank))) / count
