@@ -29,13 +29,14 @@ PEERS = {
 }
 
 
-def peer_call(ours: Adapter, peer: str) -> Callable[[], Tensor]:
+def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[[], Tensor]:
+    """The first peer fills `weights`, and the others share them: a card holds Flux only twice."""
     config, workload = ours.config, ours.config["workload"]
     with init_empty_weights(include_buffers=False):
         net = build(config["model"]["transformer"]).eval()
-    weights = {
-        name: random_weight(name, p.shape, DEVICE).to(ours.dtype) for name, p in net.named_parameters()
-    }
+    for name, empty in net.named_parameters():
+        if name not in weights:
+            weights[name] = random_weight(name, empty.shape, DEVICE).to(ours.dtype)
     net.load_state_dict(weights, assign=True)
     net.to(DEVICE)
     if peer == "blocks":
@@ -97,7 +98,8 @@ def _flux(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]
 
 def measure(config: Config, peers: list[str]) -> None:
     ours, outputs = harness.build(config), {}
-    calls = {PEERS[peer]: peer_call(ours.model, peer) for peer in peers}
+    weights: dict[str, Tensor] = {}
+    calls = {PEERS[peer]: peer_call(ours.model, peer, weights) for peer in peers}
 
     def keep(name: str) -> None:
         outputs[name] = calls[name]().float()
