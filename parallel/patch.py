@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from parallel.comm import Group, Transfer
+from parallel.moves import moved
 
 
 class Bands:
@@ -20,12 +21,12 @@ class Bands:
 
     def update(self, k: Tensor, v: Tensor, stale: bool, for_later: bool) -> tuple[Tensor, Tensor]:
         """Keys and values to attend to. `for_later` says that a later step reads this one's."""
-        local = torch.stack([k, v])
+        local = moved(lambda *kv: torch.stack(kv), k, v)
         text, band = local[:, :, : self.text], local[:, :, self.text :]
         bands = self.kept if stale else self.group.all_gather(band, self.sizes, dim=2)
         assert bands is not None, "a stale step follows a warm-up step"
         parts = [band if rank == self.group.rank else part for rank, part in enumerate(bands.wait())]
-        k, v = torch.cat([text, *parts], dim=2)
+        k, v = moved(lambda *all_parts: torch.cat(all_parts, dim=2), text, *parts)
         if for_later:
             # Nothing waits for this gather until the layer's next step.
             self.kept = self.group.all_gather(band, self.sizes, dim=2, overlap=True) if stale else bands

@@ -10,6 +10,7 @@ from torch import Tensor
 from parallel.comm import Group
 from parallel.kernel import Kernel
 from parallel.layout import cut
+from parallel.moves import moved
 
 _ALL = slice(None)
 
@@ -73,7 +74,7 @@ class _Ring(torch.autograd.Function):
 
 def _blocks(group: Group, sizes: Sequence[int], k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each rank's number, keys and values, starting with this rank's own."""
-    block = torch.stack([k.transpose(0, 1), v.transpose(0, 1)], dim=1)
+    block = moved(lambda *kv: torch.stack(kv, dim=1), k.transpose(0, 1), v.transpose(0, 1))
     for hop in range(group.size):
         source = (group.rank - hop) % group.size
         # The next block travels while this one is attended to.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from parallel.comm import Group
 from parallel.kernel import Attend
+from parallel.moves import moved
 
 
 def ulysses(group: Group, sizes: Sequence[int], attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -16,13 +17,17 @@ def ulysses(group: Group, sizes: Sequence[int], attend: Attend, q: Tensor, k: Te
         return attend(q, k, v)
     mine = [sizes[group.rank]] * group.size
 
-    # Tokens lead, so uneven shards need no padding, and q, k and v travel as one message.
-    by_peer = [x.unflatten(2, (group.size, -1)).permute(2, 1, 0, 3, 4) for x in (q, k, v)]
-    packed = torch.stack(by_peer, dim=2).flatten(0, 1)  # [peer × token, 3, batch, head, size]
-    q, k, v = _AllToAll.apply(packed, group, mine, sizes).permute(1, 2, 0, 3, 4)
+    def pack(*qkv: Tensor) -> Tensor:
+        # Tokens lead, so uneven shards need no padding, and q, k and v travel as one message.
+        by_peer = [x.unflatten(2, (group.size, -1)).permute(2, 1, 0, 3, 4) for x in qkv]
+        return torch.stack(by_peer, dim=2).flatten(0, 1)  # [peer × token, 3, batch, head, size]
 
-    out = _AllToAll.apply(attend(q, k, v).transpose(0, 1), group, sizes, mine)
-    return out.unflatten(0, (group.size, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3)
+    def unpack(out: Tensor) -> Tensor:
+        return out.unflatten(0, (group.size, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3)
+
+    q, k, v = _AllToAll.apply(moved(pack, q, k, v), group, mine, sizes).permute(1, 2, 0, 3, 4)
+    out = moved(lambda x: x.transpose(0, 1).contiguous(), attend(q, k, v))
+    return moved(unpack, _AllToAll.apply(out, group, sizes, mine))
 
 
 class _AllToAll(torch.autograd.Function):
