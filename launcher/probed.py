@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 from collections import defaultdict
@@ -110,15 +111,20 @@ def _curves(points: list[list[RankRecord]], only: str | None = None) -> list[Cur
             kind = str(row["check"]).removesuffix("_receive")
             if row["section"] == "links" and row["status"] == "pass" and only in (None, kind):
                 timed[kind, len(records)][round(number(row, "bytes_per_s") * number(row, "latency_s"))] = row
-    return [
-        Curve(
-            kind,
-            ranks,
-            sorted(rows),
-            seconds=[
-                float(row.get("blocking_s") or row["latency_s"] or 0) for _, row in sorted(rows.items())
-            ],
-            drag_s=[float(row.get("overlapped_s") or 0) for _, row in sorted(rows.items())],
-        )
-        for (kind, ranks), rows in timed.items()
-    ]
+    curves = []
+    for (kind, ranks), by_size in timed.items():
+        rows = [by_size[sent] for sent in sorted(by_size)]
+        seconds = [float(row.get("blocking_s") or row["latency_s"] or 0) for row in rows]
+        drag_s = [float(row.get("overlapped_s") or 0) for row in rows]
+        curves.append(Curve(kind, ranks, sorted(by_size), rising(seconds), rising(drag_s)))
+    return curves
+
+
+def rising(timings: list[float]) -> list[float]:
+    """More bytes take no less time, so timings that say otherwise are noise, and share their mean."""
+    pools: list[list[float]] = []
+    for timing in timings:
+        pools.append([timing])
+        while len(pools) > 1 and statistics.mean(pools[-2]) > statistics.mean(pools[-1]):
+            pools[-2:] = [pools[-2] + pools[-1]]
+    return [statistics.mean(pool) for pool in pools for _ in pool]
