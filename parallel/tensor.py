@@ -62,6 +62,14 @@ def connect(model: nn.Module, group: Group) -> None:
             layer.total = Opaque(lambda x: group.all_reduce(x.clone(memory_format=torch.contiguous_format)))
 
 
+def side_by_side(layer: Any, *parts: Tensor) -> Tensor:
+    """A linear layer, split by rows or not, of `parts` joined along their features. No copy joins them."""
+    weights = layer.weight.split([part.shape[-1] for part in parts], dim=1)
+    first, *others = (F.linear(part, weight) for part, weight in zip(parts, weights, strict=True))
+    out = sum(others, first)
+    return (layer.total(out) if isinstance(layer, _Row) else out) + layer.bias
+
+
 def _slice(whole: Tensor, dim: int, group: Group, parts: tuple[int, ...] = (1,)) -> nn.Parameter:
     unit = whole.shape[dim] // sum(parts)
     sections = whole.split([unit * part for part in parts], dim)

@@ -1,12 +1,10 @@
-"""The tuned path: compiled blocks, a GELU inside its matrix product, and a CUDA graph over a whole run."""
+"""The tuned path: compiled blocks, and a CUDA graph over a whole run."""
 
 import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 
 from parallel.comm import Traffic
 from workloads import memory
@@ -24,33 +22,6 @@ def compiled(function: Callable[..., T], options: dict[str, Any] | None = None) 
     # torch 2.11 fails to look up its choice for `WIDE_NORMS` in code that it loaded from its cache.
     os.environ["TORCHINDUCTOR_DISABLE_MULTI_KERNEL_CACHE"] = "1"
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
-
-
-class LinearGelu(nn.Module):
-    """A linear layer and a tanh GELU. Compiled for a GPU, the GELU is the product's epilogue.
-
-    That saves writing and reading a block's widest activation once more. It has no backward pass.
-    """
-
-    def __init__(self, proj: nn.Linear) -> None:
-        super().__init__()
-        self.proj = proj
-
-    def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() and x.is_cuda and x.numel() and self.proj.bias is not None:
-            return _linear_gelu(x, self.proj.weight, self.proj.bias)
-        return F.gelu(self.proj(x), approximate="tanh")
-
-
-# An operator of our own, because the compiler would take torch's apart again.
-@torch.library.custom_op("shardsweep::linear_gelu", mutates_args=(), device_types="cuda")
-def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).unflatten(0, x.shape[:-1])
-
-
-@_linear_gelu.register_fake
-def _(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return x.new_empty(*x.shape[:-1], len(weight))
 
 
 class Graphed(Generic[T]):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from parallel.opaque import Opaque
 from parallel.tensor import Column, Plan, Row
+from workloads.kernels.fused import fusing, norm_and_rotate
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, [token, head size]
 
@@ -56,21 +57,33 @@ class JointAttention:
         attention_mask: None = None,
         image_rotary_emb: Rotation | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        q, k, v = self._heads(attn.to_qkv(hidden_states), attn.norm_q, attn.norm_k)
+        streams, norms = [attn.to_qkv(hidden_states)], [attn.norm_q, attn.norm_k]
         if encoder_hidden_states is not None:
-            text = self._heads(attn.add_qkv(encoder_hidden_states), attn.norm_added_q, attn.norm_added_k)
-            q, k, v = (torch.cat(pair, dim=1) for pair in zip(text, (q, k, v), strict=True))
-        if image_rotary_emb is not None:
-            q, k = rotate(q, image_rotary_emb), rotate(k, image_rotary_emb)
+            streams.insert(0, attn.add_qkv(encoder_hidden_states))
+            norms = [attn.norm_added_q, attn.norm_added_k, *norms]
+        q, k, v = self._heads(streams, norms, image_rotary_emb)
         out = self.attend(q, k, v).flatten(2)
         if encoder_hidden_states is None:
             return out if attn.pre_only else attn.to_out[0](out)
         words, image = out.split([encoder_hidden_states.shape[1], hidden_states.shape[1]], dim=1)
         return attn.to_out[0](image), words if attn.context_pre_only else attn.to_add_out(words)
 
-    def _heads(self, qkv: Tensor, norm_q: Any, norm_k: Any) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = qkv.unflatten(-1, (3, -1, self.head_size)).unbind(2)
-        return (q, k, v) if norm_q is None else (norm_q(q), norm_k(k), v)
+    def _heads(self, streams: list[Tensor], norms: list[Any], rotation: Rotation | None) -> list[Tensor]:
+        """q, k and v of all the streams' tokens. `norms` has each stream's for q and for k, or Nones."""
+        size = self.head_size
+        streams = [qkv.unflatten(-1, (3, -1, size)) for qkv in streams]
+
+        def joined(part: int, by_stream: list[Any]) -> Tensor:
+            own = [x[:, :, part] for x in streams]
+            own = [x if norm is None else norm(x) for x, norm in zip(own, by_stream, strict=True)]
+            return torch.cat(own, dim=1) if len(own) > 1 else own[0]
+
+        v = joined(2, [None] * len(streams))
+        if rotation is not None and fusing(v) and size & (size - 1) == 0:
+            gains = [norm.weight for norm in norms]
+            return [*norm_and_rotate(streams, gains, *rotation, norms[0].eps).unbind(2), v]
+        q, k = joined(0, norms[::2]), joined(1, norms[1::2])
+        return [q, k, v] if rotation is None else [rotate(q, rotation), rotate(k, rotation), v]
 
 
 class CrossAttention:

@@ -21,8 +21,8 @@ from workloads.base import Rank
 from workloads.diffusion import checkpoint, scenes
 from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.stored import Stored
+from workloads.kernels.fused import LinearGelu
 from workloads.spec import BadInput, Config
-from workloads.tuning import LinearGelu
 
 Read = Callable[[str, torch.Size], Tensor]
 

@@ -1,1 +1,1 @@
-"""The tuned path's attention: GPU kernels of our own, and the choice among backends."""
+"""The tuned path's GPU kernels, and the choice among attention backends."""

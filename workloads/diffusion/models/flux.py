@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from diffusers import FluxTransformer2DModel
-from torch import Tensor
+from torch import Tensor, nn
 
-from parallel.tensor import Column, Plan, Row
+from parallel.tensor import Column, Plan, Row, side_by_side
 from workloads.diffusion.adapter import NewAttention, Tensors
 from workloads.diffusion.joint import Joint
 from workloads.diffusion.layers import JointAttention, Rotation, block_flops
+from workloads.kernels.fused import linear_gelu
 from workloads.spec import Config
 
 
@@ -24,6 +25,10 @@ class Flux(Joint):
         "proj_mlp": Column(),
         "proj_out": Row(parts=(1, 4)),  # it takes the attention's output and the MLP's, side by side
     }
+
+    @classmethod
+    def rearrange(cls, net: Any) -> None:
+        net.single_transformer_blocks = nn.ModuleList(map(_OneStream, net.single_transformer_blocks))
 
     @classmethod
     def encode(cls, pipeline: Any, config: Config) -> Tensors:
@@ -72,3 +77,27 @@ class Flux(Joint):
 
     def head(self, hidden: Tensor, context: Tensors) -> Tensor:
         return self.net.proj_out(self.net.norm_out(hidden, context["time"]))
+
+
+class _OneStream(nn.Module):
+    """A one-stream block's layers. diffusers' forward copies the MLP's wide output next to attention's."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.norm, self.attn, self.proj_mlp, self.proj_out = (
+            block.norm,
+            block.attn,
+            block.proj_mlp,
+            block.proj_out,
+        )
+
+    def forward(
+        self, hidden: Tensor, text: Tensor, time: Tensor, rotation: Rotation
+    ) -> tuple[Tensor, Tensor]:
+        both = torch.cat([text, hidden], dim=1)
+        normed, gate = self.norm(both, emb=time)
+        branches = self.attn(normed, image_rotary_emb=rotation), linear_gelu(self.proj_mlp, normed)
+        both = both + gate[:, None] * side_by_side(self.proj_out, *branches)
+        if both.dtype == torch.float16:
+            both = both.clip(-65504, 65504)
+        return both[:, : text.shape[1]], both[:, text.shape[1] :]

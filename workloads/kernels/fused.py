@@ -1,0 +1,55 @@
+"""Steps of a block that are one kernel when it is compiled for a GPU, and plain torch otherwise.
+
+They are operators of our own, because the compiler would take torch's apart again. None has a backward pass.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def fusing(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() and x.is_cuda
+
+
+def linear_gelu(layer: Any, x: Tensor) -> Tensor:
+    """As the product's epilogue, a tanh GELU saves writing and reading a block's widest activation again."""
+    if fusing(x) and x.numel() and layer.bias is not None:
+        return _linear_gelu(x, layer.weight, layer.bias)
+    return F.gelu(layer(x), approximate="tanh")
+
+
+class LinearGelu(nn.Module):
+    def __init__(self, proj: nn.Linear) -> None:
+        super().__init__()
+        self.proj = proj
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear_gelu(self.proj, x)
+
+
+@torch.library.custom_op("shardsweep::linear_gelu", mutates_args=(), device_types="cuda")
+def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).unflatten(0, x.shape[:-1])
+
+
+@_linear_gelu.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:-1], len(weight))
+
+
+@torch.library.custom_op("shardsweep::norm_and_rotate", mutates_args=())
+def norm_and_rotate(
+    streams: list[Tensor], gains: list[Tensor], cos: Tensor, sin: Tensor, eps: float
+) -> Tensor:
+    """The head size must be a power of two."""
+    from workloads.kernels import rotary  # only torch's GPU builds bring Triton
+
+    return rotary.norm_and_rotate(streams, gains, cos, sin, eps)
+
+
+@norm_and_rotate.register_fake
+def _(streams: list[Tensor], gains: list[Tensor], cos: Tensor, sin: Tensor, eps: float) -> Tensor:
+    return streams[0].new_empty(len(streams[0]), len(cos), 2, *streams[0].shape[3:])
