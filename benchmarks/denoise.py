@@ -20,6 +20,7 @@ from workloads.diffusion.text import stand_in_words
 from workloads.diffusion.weights import build, random_weight
 from workloads.spec import Config
 
+_RANDOM_WEIGHTS = "model.checkpoint=null", "model.trained=false", "workload.decode=false"
 PEERS = {
     "eager": "diffusers, eager",
     "blocks": "diffusers, blocks compiled",
@@ -118,7 +119,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--peers", choices=PEERS, nargs="+", default=["blocks"])
     args = parser.parse_args()
-    for config in harness.configs("model=pixart", "warmup_runs=2", *args.overrides):
+    for config in harness.configs("model=pixart", "warmup_runs=2", *args.overrides, *_RANDOM_WEIGHTS):
         measure(config, args.peers)
         torch.compiler.reset()
         memory.release()
