@@ -1,10 +1,8 @@
 """Runs the real program of each distinct rank of a point, for a few steps, on this device."""
 
 import itertools
-import os
 import statistics
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING
@@ -30,8 +28,6 @@ if TYPE_CHECKING:  # ranks of other workloads should not import diffusers
     from workloads.diffusion.workload import Diffusion
 
 Place = dict[str, int]  # a rank's index along each axis
-
-_turns = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -91,24 +87,18 @@ def _play(config: Config, alone: Rank, place: Place) -> Role:
         workload.run()
     repeats = []
     for _ in range(config["repeats"]):
-        with _on_core() if rank.device.type == "cpu" and config["threads"] == 1 else nullcontext():
-            time_once(workload.run, rank)
+        time_once(workload.run, rank)
         repeats.append(tape.seconds(statistics.median(plain.latencies_s) if graphed else None))
 
     tokens = denoiser.tokens
     grid = tokens.rows, tokens.columns, tokens.text_shards[-1].stop
-    return Role(Trace(tape.events, np.array(repeats), exact + stale), peak, workload.tuning(), grid)
+    return Role(Trace(tape.events, _typical(repeats), exact + stale), peak, workload.tuning(), grid)
 
 
-@contextmanager
-def _on_core() -> Iterator[None]:
-    """Real ranks would each have a core, and the cores of a shared or virtual machine differ in speed."""
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[next(_turns) % len(cores)]])
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
+def _typical(repeats: list[list[float]]) -> list[float]:
+    """Each stretch's median, so that one stall does not count, scaled to add up to the median repeat."""
+    medians = np.median(repeats, axis=0)
+    return list(medians * np.median(np.sum(repeats, axis=1)) / medians.sum())
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,9 @@
 """What a rank did in a generation: its transfers in order, and the computing between them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
-
-import numpy as np
 
 
 class Start(NamedTuple):
@@ -32,18 +30,19 @@ Event = Start | Wait | Boundary
 @dataclass(frozen=True)
 class Trace:
     events: list[Event]
-    compute_s: np.ndarray  # [repeat, event]: the computing before each
+    compute_s: Sequence[float]  # before each event
     stands_for: Sequence[int]  # for each step that ran, how many of the real generation's it is
 
-    def parts(self) -> list[range]:
-        """The real generation, as stretches of `events`: what comes before the steps, and then each step."""
+    def order(self) -> Iterator[int]:
+        """The real generation, as places in `events`: what comes before the steps, and then each step."""
         ends = [index + 1 for index, event in enumerate(self.events) if isinstance(event, Boundary)]
-        counts = zip(pairwise([0, *ends]), [1, *self.stands_for], strict=True)
-        return [range(start, stop) for (start, stop), count in counts for _ in range(count)]
+        for (start, stop), count in zip(pairwise([0, *ends]), [1, *self.stands_for], strict=True):
+            for _ in range(count):
+                yield from range(start, stop)
 
     @property
     def sent_bytes(self) -> int:
-        events = (self.events[index] for part in self.parts() for index in part)
+        events = map(self.events.__getitem__, self.order())
         return sum(size for event in events if isinstance(event, Start) for _, size in event.to)
 
 

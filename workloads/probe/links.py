@@ -22,7 +22,7 @@ from workloads.timer import time_once
 Exchange = Callable[[Group, Tensor, bool], Callable[[], list[Tensor]]]
 
 _BATCH_S = 0.03  # how long a batch of calls amid computing should take
-_BATCHES = 3
+_BATCHES = 5
 
 
 def _all_reduce(group: Group, x: Tensor, overlap: bool) -> Callable[[], list[Tensor]]:
