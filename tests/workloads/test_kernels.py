@@ -10,7 +10,7 @@ from tests.support import rel_error
 from workloads.base import Unavailable
 from workloads.diffusion.layers import rotate
 from workloads.kernels import choice
-from workloads.kernels.fused import norm_and_rotate
+from workloads.kernels.fused import is_short, norm_and_rotate, short_attention
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_hopper = pytest.mark.skipif(
@@ -87,3 +87,16 @@ def test_the_fused_norm_and_rotation(lengths):
         pairs = zip(streams, gains[part::2], strict=True)
         normed = [F.rms_norm(x[:, :, part].float(), [128], gain.float(), 1e-6) for x, gain in pairs]
         assert rel_error(out[:, :, part], rotate(torch.cat(normed, dim=1), rotation)) < ROUNDING
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("queries", "words", "heads", "size"), [(4096, 16, 16, 72), (77, 8, 3, 72), (5, 56, 1, 80)]
+)
+def test_cross_attention_to_a_short_text(queries, words, heads, size):
+    q, kv = noise(2, queries, heads, size), noise(2, words, 2, heads, size)
+    bias = q.new_zeros(2, 1, 1, words)
+    bias[0, ..., 1:], bias[1, ..., -3:] = -10000, -10000
+    qkv = (x.float().transpose(1, 2) for x in (q, *kv.unbind(2)))
+    expected = F.scaled_dot_product_attention(*qkv, bias.float()).transpose(1, 2)
+    assert is_short(q, kv) and rel_error(short_attention(q, kv, bias), expected) < ROUNDING

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from parallel.opaque import Opaque
 from parallel.tensor import Column, Plan, Row
-from workloads.kernels.fused import fusing, norm_and_rotate
+from workloads.kernels.fused import fusing, is_short, norm_and_rotate, short_attention
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, [token, head size]
 
@@ -102,9 +102,12 @@ class CrossAttention:
     ) -> Tensor:
         q = attn.to_q(hidden_states)
         q = q if attn.norm_q is None else attn.norm_q(q)
-        q = q.unflatten(-1, (-1, self.head_size)).transpose(1, 2)
-        k, v = encoder_hidden_states.unflatten(-1, (2, -1, self.head_size)).permute(2, 0, 3, 1, 4)
-        out = F.scaled_dot_product_attention(q, k, v, attention_mask)
+        q = q.unflatten(-1, (-1, self.head_size))
+        kv = encoder_hidden_states.unflatten(-1, (2, -1, self.head_size))
+        if attention_mask is not None and fusing(q) and is_short(q, kv):
+            return attn.to_out[0](short_attention(q, kv, attention_mask).flatten(2))
+        k, v = kv.permute(2, 0, 3, 1, 4)
+        out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, attention_mask)
         return attn.to_out[0](out.transpose(1, 2).flatten(2))
 
 

@@ -53,3 +53,20 @@ def norm_and_rotate(
 @norm_and_rotate.register_fake
 def _(streams: list[Tensor], gains: list[Tensor], cos: Tensor, sin: Tensor, eps: float) -> Tensor:
     return streams[0].new_empty(len(streams[0]), len(cos), 2, *streams[0].shape[3:])
+
+
+def is_short(q: Tensor, kv: Tensor) -> bool:
+    return q.element_size() == 2 and 64 < q.shape[-1] <= 80 and kv.shape[1] <= 64
+
+
+@torch.library.custom_op("shardsweep::short_attention", mutates_args=())
+def short_attention(q: Tensor, kv: Tensor, bias: Tensor) -> Tensor:
+    """For what `is_short`: `kv` is [batch, word, (k, v), head, size], and `bias` has one value a word."""
+    from workloads.kernels import cross
+
+    return cross.attend(q, kv, bias)
+
+
+@short_attention.register_fake
+def _(q: Tensor, kv: Tensor, bias: Tensor) -> Tensor:
+    return q.new_empty(q.shape)
