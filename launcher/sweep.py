@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from launcher import control, jobs
+from launcher import control, forecast, jobs
 from launcher.compose import Composer
 from launcher.drive import drive, prepare
 from launcher.grids import read_request
@@ -44,6 +44,8 @@ def sweep(
     if on_slurm:
         batch.check_path(str(SweepFolder(out or "sweeps").path))
     if request.settings.dry_run:
+        if plan.forecast:
+            forecast.check(runnable)
         grouped = jobs.group(runnable, plan.isolate)
         grouped = arrays.pack(grouped) if on_slurm else grouped
     else:

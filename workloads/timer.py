@@ -42,7 +42,8 @@ def measure(run: Callable[[], object], rank: Rank, warmup_runs: int, repeats: in
 def time_once(run: Callable[[], object], rank: Rank) -> float:
     """From a start that all ranks share until this rank has nothing left in flight."""
     _finish(rank)
-    dist.barrier(rank.control)
+    if rank.world_size > 1:
+        dist.barrier(rank.control)
     start = time.perf_counter()
     run()
     _finish(rank)

@@ -8,6 +8,8 @@ import pytest
 from results.folder import SweepFolder
 from tests import reference
 from tests.support import ONCE, plan, rel_error, run_grids
+from tests.workloads.models.local import rank_of
+from workloads.forecast.rehearsal import rehearse
 
 STEPS, BLOCKS, WIDTH = 3, 11, 48
 
@@ -120,6 +122,15 @@ def test_a_stale_layout_is_exact_when_every_step_is_warm_up_or_there_is_one_patc
         assert len(rows) >= 2
         assert rows["exact"].all()
         assert (rows["rel_error"] < 1e-5).all()
+
+
+def test_a_forecast_gives_each_ranks_bytes_exactly(sweep, configs):
+    folder, rows = SweepFolder(sweep.path), sweep.rows(SWEPT | {"workload.height": 176}, status="ok")
+    rows = rows[rows["parallel.warmup_steps"].ne(STEPS).fillna(True) & (rows["data"] == 1)]
+    for point in rows.drop_duplicates(["parallel", "parallel.sync_mode"])["point"]:
+        roles = rehearse(configs[point], rank_of(configs[point]))
+        counted = [folder.record(point, rank).sent_bytes for rank in range(len(roles))]
+        assert [role.trace.sent_bytes for role in roles] == counted, point
 
 
 A = 2 * 32 * WIDTH * 4  # one activation: both branches, 32 tokens, float32

@@ -115,3 +115,8 @@ def _listening_addresses():
     """Of this rank, the server that forked it and the agent."""
     family = [psutil.Process(), *psutil.Process().parents()[:2]]
     return {c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"}
+
+
+class TooLarge(Diffusion):
+    def run(self):
+        torch.empty(2**60, dtype=torch.uint8)

@@ -63,12 +63,14 @@ def test_each_backend_and_dtype_passes_or_says_why(found):
 
 @pytest.mark.parametrize(
     ("name", "share"),
-    [("all_reduce", 4 / 3), ("all_gather", 2 / 3), ("all_to_all", 2 / 3), ("send_receive", 1)],
+    [("all_reduce", 4 / 3), ("all_gather", 2 / 3), ("all_to_all", 2 / 3), ("shift", 1), ("send_receive", 1)],
 )
 def test_links_by_message_size(found, name, share):
     rows = found.loc[[("links", name)]].set_index("message_bytes")
     assert dict(rows["status"]) == {1008: "pass", TOO_BIG: "fail", 12000: "pass"}
     assert rows["bytes_per_s"][12000] * rows["latency_s"][12000] == pytest.approx(12000 * share)
+    assert rows["blocking_s"][12000] >= 0
+    assert (rows["overlapped_s"][12000] >= 0) == (name in ("all_gather", "shift", "send_receive"))
 
 
 def test_the_report_is_printed(sweep):

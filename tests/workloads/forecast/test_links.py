@@ -1,0 +1,66 @@
+import json
+from dataclasses import asdict
+
+import pytest
+
+from workloads.forecast.links import PROFILES, Cluster, Curve, Measured, Profile, link_from
+
+FAST, SLOW = Profile("fast", 1000, 0, start_s=0), Profile("slow", 10, 0, start_s=0)
+PROBED = Measured(
+    "probed",
+    [
+        Curve("all_reduce", 2, [100, 300], [2, 4], [0, 0]),
+        Curve("all_reduce", 8, [100, 300], [14, 20], [0, 0]),
+        Curve("send", 2, [100, 300], [1, 3], [0.5, 1.5]),
+    ],
+)
+
+
+def test_a_profile_pays_for_each_hop_of_a_ring():
+    profile = Profile("", bytes_per_s=10, hop_s=1, start_s=100)
+    seconds = [profile.cost(kind, 8, 50).seconds for kind in ("all_to_all", "all_gather", "all_reduce")]
+    assert seconds == [106, 112, 119]
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "sent", "cost"),
+    [
+        ("send", 2, 1, (1, 0.5)),
+        ("send", 2, 200, (2, 1)),
+        ("send", 2, 3000, (30, 15)),
+        ("all_reduce", 8, 200, (17, 0)),
+        ("all_reduce", 16, 200, (17 + 16, 0)),  # 16 hops more than among 8, at a second each
+    ],
+)
+def test_a_probe_is_read_between_and_beyond_what_it_timed(kind, ranks, sent, cost):
+    assert PROBED.cost(kind, ranks, sent) == pytest.approx(cost)
+
+
+@pytest.mark.parametrize(
+    ("kind", "group", "to", "seconds"),
+    [
+        ("all_to_all", [0, 1, 2, 3], {1: 100, 2: 100, 3: 100}, 0.3),
+        ("all_to_all", [0, 2, 4, 6], {2: 100, 4: 100, 6: 100}, 20),  # two of the three cross
+        ("send", [0, 4], {4: 100}, 10),
+        ("all_reduce", [0, 1, 2, 3], {1: 100}, 0.1),
+        ("all_reduce", list(range(8)), {1: 100}, 2.5),  # four ports share the crossing
+        ("all_reduce", [0, 4], {4: 100}, 10),
+    ],
+)
+def test_only_what_leaves_a_node_pays_for_the_network(kind, group, to, seconds):
+    assert Cluster(FAST, SLOW, 4).cost(kind, group, 0, to).seconds == pytest.approx(seconds)
+
+
+def test_the_ranks_of_a_node_share_its_one_port():
+    network = Profile("", 10, 0, one_port_a_node=True, start_s=0)
+    assert Cluster(FAST, network, 4).cost("send", [0, 4], 0, {4: 100}).seconds == 40
+
+
+def test_a_cluster_is_named_by_what_a_point_uses():
+    assert [Cluster(FAST, SLOW, 4).name(ranks) for ranks in (4, 8)] == ["fast", "fast + slow"]
+    assert Cluster(FAST, SLOW, 1).name(2) == Cluster(SLOW, SLOW, 4).name(8) == "slow"
+
+
+@pytest.mark.parametrize("link", [PROBED, PROFILES["ethernet"]])
+def test_a_link_survives_being_stored(link):
+    assert link_from(json.loads(json.dumps(asdict(link)))) == link
