@@ -12,6 +12,7 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need the user's own files or a download; the tests of each feature run their like.
 ELSEWHERE = ("checkpoint=", "vars.model=", "train.py", "site=NAME", "model=mine", "workload=mlp", "generate")
+ELSEWHERE += ("forecast=sweeps", "link=sweeps")
 
 
 def blocks(page, language):
