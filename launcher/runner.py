@@ -82,7 +82,8 @@ def _start_forkserver(points: list[Point]) -> None:
     modules = {"workloads.rank", "torch.distributed.elastic.multiprocessing"}
     for point in points:
         modules.update(spec_for(point.config["workload"]["name"]).modules(point.config))
-    multiprocessing.set_forkserver_preload(sorted(modules))
+    os.environ["SHARDSWEEP_PRELOAD"] = " ".join(sorted(modules))
+    multiprocessing.set_forkserver_preload(["launcher.preload"])
 
     # Older Pythons do not pass `sys.path` to the server, which matters when we run from a bare checkout.
     root = str(Path(__file__).resolve().parent.parent)
