@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from parallel.kernel import Kernel
 from parallel.moves import moved
 from tests.support import rel_error
+from tests.workloads.models.local import rank_of
 from workloads.base import Unavailable
 from workloads.diffusion.layers import rotate
 from workloads.kernels import choice
@@ -26,9 +27,15 @@ def noise(*shape, dtype=torch.bfloat16):
     )
 
 
+def kernel_for(backend, tuned=False, device="cuda", in_flight=()):
+    rank = rank_of({"dtype": "bfloat16"}, device)
+    rank.mesh.traffic.in_flight = dict.fromkeys(in_flight)
+    return choice.attention_kernel(backend, tuned, 72, rank)
+
+
 def test_a_backend_that_this_device_lacks_is_refused_with_those_that_it_has():
     with pytest.raises(Unavailable, match=r"workload.attention=head72 .* size 72 .*these can: flash\)"):
-        choice.attention_kernel("head72", True, torch.device("cpu"), torch.bfloat16, 72)
+        kernel_for("head72", device="cpu")
 
 
 @pytest.mark.parametrize(("size", "start", "dtype"), [(8, 0, torch.int64), (6, 0, None), (8, 1, None)])
@@ -43,27 +50,29 @@ def test_heads_are_moved_in_words_only_where_they_are_aligned(size, start, dtype
 
 
 @needs_hopper
+@pytest.mark.parametrize("in_flight", [[], ["a transfer"]])
 @pytest.mark.parametrize("tokens_lead", [False, True])  # as a projection leaves them, and as Ulysses does
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "heads", "dtype"),
     [(2, 2048, 2048, 16, torch.bfloat16), (3, 77, 333, 3, torch.float16), (1, 300, 5, 1, torch.bfloat16)],
 )
-def test_head72(batch, queries, keys, heads, dtype, tokens_lead):
+def test_head72(batch, queries, keys, heads, dtype, tokens_lead, in_flight):
     whole = 1.5 * noise(batch, max(queries, keys), 3, heads, 72, dtype=dtype)
     q, k, v = (
         whole.permute(1, 2, 0, 3, 4).contiguous().permute(2, 0, 1, 3, 4) if tokens_lead else whole
     ).unbind(2)
     qkv = q[:, :queries], k[:, :keys], v[:, :keys]
-    out, lse = choice.attention_kernel("head72", False, q.device, dtype, 72).with_lse(*qkv)
+    out, lse = kernel_for("head72", in_flight=in_flight).with_lse(*qkv)
     expected, expected_lse = Kernel("efficient").with_lse(*(x.float() for x in qkv))
     assert rel_error(out, expected) < ROUNDING and rel_error(lse, expected_lse) < 1e-5
 
 
 @needs_hopper
-def test_a_backend_that_is_fast_but_wrong_is_not_chosen(monkeypatch, capsys):
+@pytest.mark.parametrize("wrong", [0, torch.nan])
+def test_a_backend_that_is_fast_but_wrong_is_not_chosen(monkeypatch, capsys, wrong):
     q, k, v = noise(3, 2, 4096, 16, 72)
-    monkeypatch.setattr(choice._Head72, "with_lse", lambda self, q, k, v: (v, None))
-    kernel = choice.attention_kernel("auto", True, q.device, q.dtype, 72)
+    monkeypatch.setattr(choice._Head72, "with_lse", lambda self, q, k, v: (v * wrong, v[..., :1]))
+    kernel = kernel_for("auto", tuned=True)
     assert rel_error(kernel(q, k, v), Kernel("efficient")(q.float(), k.float(), v.float())) < ROUNDING
     assert kernel.name != "head72" and "head72 is left out" in capsys.readouterr().out
 
@@ -71,7 +80,7 @@ def test_a_backend_that_is_fast_but_wrong_is_not_chosen(monkeypatch, capsys):
 @needs_gpu
 def test_the_fused_merge():
     q, k, v = noise(3, 2, 77, 3, 72)
-    plain, tuned = (choice.attention_kernel("flash", one, q.device, q.dtype, 72) for one in (False, True))
+    plain, tuned = (kernel_for("flash", one) for one in (False, True))
     parts = *plain.with_lse(q, k[:, :30], v[:, :30]), *plain.with_lse(q, k[:, 30:], v[:, 30:])
     for ours, expected in zip(tuned.merge(*parts), plain.merge(*parts), strict=True):
         assert rel_error(ours, expected) < 1e-6

@@ -37,13 +37,8 @@ class Diffusion(Workload):
         on_gpu = rank.device.type == "cuda"
         self.compiled = self.wants("compile", on_gpu)
         self.model = adapter(net, config, rank.device, rank.dtype)
-        self.kernel = attention_kernel(
-            config["workload"].get("attention", "auto"),
-            self.compiled,
-            rank.device,
-            rank.dtype,
-            net.config.attention_head_dim,
-        )
+        backend = config["workload"].get("attention", "auto")
+        self.kernel = attention_kernel(backend, self.compiled, net.config.attention_head_dim, rank)
         self.denoiser = Denoiser(self.model, prompt, mesh, self.kernel)
         self.generate: Callable[[], Tensors] = self.denoiser
         self.result: Tensors = {}

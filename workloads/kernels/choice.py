@@ -9,33 +9,33 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from parallel.kernel import Kernel, choose_kernel, usable_backends
-from workloads.base import Unavailable
+from parallel.comm import Traffic
+from parallel.kernel import Kernel, usable_backends
+from workloads.base import Rank, Unavailable
 
 _LEAD = 1.05  # what a backend must win by, so that near ties do not change the output from run to run
 
 
-def attention_kernel(asked: str, tuned: bool, device: torch.device, dtype: torch.dtype, size: int) -> Kernel:
-    usable = usable_backends(device, dtype, size)
+def attention_kernel(asked: str, tuned: bool, size: int, rank: Rank) -> Kernel:
+    """For heads of this `size`."""
+    device, dtype = rank.device, rank.dtype
+    usable = [Kernel(backend) for backend in usable_backends(device, dtype, size)]
     hopper = device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device)[0] == 9
-    usable += ["head72"] if hopper and size == 72 and dtype.itemsize == 2 else []
-    if asked == "auto":
-        first = choose_kernel(device, dtype, size)
-    elif asked in usable:
-        first, usable = _named(asked), [asked]
-    else:
+    if hopper and size == 72 and dtype.itemsize == 2:
+        usable.append(_Head72("head72", traffic=rank.mesh.traffic))
+    if not (kernels := [kernel for kernel in usable if asked in ("auto", kernel.backend)]):
         raise Unavailable(
             f"workload.attention={asked} cannot run heads of size {size} in {dtype} on this device "
-            f"(these can: {', '.join(usable)})"
+            f"(these can: {', '.join(kernel.backend for kernel in usable) or 'none'})"
         )
-    return Tuned(first.backend, backends=usable) if tuned and device.type == "cuda" else first
+    return Tuned(kernels[0].backend, kernels=kernels) if tuned and device.type == "cuda" else kernels[0]
 
 
 @dataclass(frozen=True)
 class Tuned(Kernel):
-    """Times `backends` when it first meets a shape. That waits for the device, so it belongs in a warm-up."""
+    """Times `kernels` when it first meets a shape. That waits for the device, so it belongs in a warm-up."""
 
-    backends: list[str] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
     chosen: dict[tuple[int, ...], Kernel] = field(default_factory=dict)
 
     @property
@@ -59,33 +59,33 @@ class Tuned(Kernel):
         return self.chosen[shape]
 
     def _race(self, q: Tensor, k: Tensor, v: Tensor) -> Kernel:
-        first, *rivals = map(_named, self.backends)
+        first, *rivals = self.kernels
         if not rivals:
             return first
-        expected = first(q, k, v)
+        expected = first.with_lse(q, k, v)
         seconds = {first: _seconds(partial(first, q, k, v)) / _LEAD}
         for rival in rivals:
             try:
-                if (error := float((rival(q, k, v) - expected).norm() / expected.norm())) > 0.02:
-                    raise ArithmeticError(f"its output is {error:.1e} from {first.backend}'s")
+                for ours, theirs in zip(rival.with_lse(q, k, v), expected, strict=True):
+                    if not (error := float((ours - theirs).norm() / theirs.norm())) <= 0.02:  # nor a NaN
+                        raise ArithmeticError(f"its output is {error:.1e} from {first.backend}'s")
                 seconds[rival] = _seconds(partial(rival, q, k, v))
             except Exception:  # ours is written in a part of Triton that changes between releases
                 print(f"The attention backend {rival.backend} is left out:\n{traceback.format_exc()}")
         return min(seconds, key=seconds.__getitem__)
 
 
+@dataclass(frozen=True)
 class _Head72(Kernel):
+    traffic: Traffic = field(kw_only=True)
+
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self.with_lse(q, k, v)[0]
 
     def with_lse(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         from workloads.kernels.head72 import attend
 
-        return attend(q, k, v)
-
-
-def _named(backend: str) -> Kernel:
-    return _Head72(backend) if backend == "head72" else Kernel(backend)
+        return attend(q, k, v, alone=not self.traffic.in_flight)
 
 
 def _seconds(call: Callable[[], object], calls: int = 4) -> float:

@@ -25,8 +25,12 @@ KEYS = gl.constexpr(128)  # in a block
 SLOTS = gl.constexpr(4)  # blocks that shared memory holds
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """As `Kernel.with_lse`, for 16-bit tensors."""
+def attend(q: Tensor, k: Tensor, v: Tensor, alone: bool) -> tuple[Tensor, Tensor]:
+    """As `Kernel.with_lse`, for 16-bit tensors. `alone` says that no transfer is under way.
+
+    Then each multiprocessor is dealt its tasks beforehand, and loads the next while it ends the last. Beside
+    NCCL some multiprocessors are taken, so each task is a program that goes to whichever is free.
+    """
     batch, queries, heads, _ = q.shape
     q, k, v = (x.flatten(2) for x in (q, k, v))
     sources = [
@@ -37,7 +41,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     out = q.new_empty(batch, queries, heads, HEAD.value)
     lse = q.new_empty(batch, queries, heads, 1, dtype=torch.float32)
     tasks = batch * heads * math.ceil(queries / (GROUPS.value * ROWS.value))
-    programs = min(tasks, torch.cuda.get_device_properties(q.device).multi_processor_count)
+    programs = min(
+        tasks, torch.cuda.get_device_properties(q.device).multi_processor_count if alone else tasks
+    )
     sizes = heads, queries, k.shape[1], tasks
     _kernel[programs,](q, *q.stride()[:2], *sources, out, lse, *sizes, num_warps=4, maxnreg=168)
     return out, lse
