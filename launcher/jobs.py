@@ -28,7 +28,8 @@ def group(points: Iterable[Point], isolate: bool) -> list[Job]:
     for point in points:
         config = point.config
         # One kind of workload to a job: what one keeps warm must not count in another's peak memory.
-        shared = [point.processes, *(config[key] for key in ("env", "device", "threads", "launcher"))]
+        shared = [point.processes, *(config[key] for key in ("env", "device", "threads"))]
+        shared += [] if point.forecast else [config["launcher"]]  # a forecast's keys ask for no resources
         alone = isolate or config["profile"]  # the profiler leaves memory and hooks behind
         key = point.id if alone else json.dumps([*shared, config["workload"]["target"]], sort_keys=True)
         jobs.setdefault(key, []).append(point)

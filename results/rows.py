@@ -54,6 +54,7 @@ FORECAST_COLUMNS = {
     "forecast_card_bytes": "Int64",
     "forecast_fits": "boolean",
     "forecast_link": "string",
+    "forecast_nodes": "Int64",
     "forecast_roles": "Int64",
 }
 

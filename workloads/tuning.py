@@ -17,8 +17,8 @@ WIDE_NORMS = {"triton.multi_kernel": 1}
 
 def compiled(function: Callable[..., T], options: dict[str, Any] | None = None) -> Callable[..., T]:
     """Blocks of one class share their compiled code, so a model compiles in the time of one block."""
-    # Each patch shape compiles once more, and past this limit dynamo would give up.
-    torch._dynamo.config.recompile_limit = 256
+    # Each shape compiles once more, a forecast meets hundreds, and past these limits dynamo would give up.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
     # torch 2.11 fails to look up its choice for `WIDE_NORMS` in code that it loaded from its cache.
     os.environ["TORCHINDUCTOR_DISABLE_MULTI_KERNEL_CACHE"] = "1"
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)

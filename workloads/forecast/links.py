@@ -110,7 +110,9 @@ class Cluster:
             inside = sum(size for peer, size in to.items() if peer // self.ranks_per_node == home)
             crossing = sent - inside
         if self.network.one_port_a_node:
-            crossing *= self.ranks_per_node
+            # In a ring or a pipeline, only the ranks at the edge of a node send to the next.
+            at_once = group[1] - group[0] if kind in ("shift", "send") else self.ranks_per_node
+            crossing *= min(at_once, self.ranks_per_node)
         within = self.link.cost(kind, len(group), inside) if inside or not crossing else Cost()
         return max(within, self.network.cost(kind, len(set(nodes)), crossing) if crossing else Cost())
 

@@ -13,7 +13,7 @@ from results.records import Cell, Point, RankRecord
 from workloads import machine
 from workloads.base import Rank, Shelf
 from workloads.forecast.links import Cluster, Cost, link_from, site_key
-from workloads.forecast.rehearsal import rehearse
+from workloads.forecast.rehearsal import Role, rehearse
 from workloads.forecast.simulation import simulate
 
 _GIB = 2**30
@@ -29,19 +29,24 @@ def forecast_point(
     record.columns |= {"forecast_card_bytes": card, "forecast_fits": False if card <= own else None}
 
     # Layouts of one piece of work have many blocks of the same shape, and compiling is most of the time.
-    shelf.get("compiled", repr({**config, "parallel": None}), machine.forget_compiled)
-    mesh, dtype = Mesh(Layout(), device.type), getattr(torch, config["dtype"])
-    roles = rehearse(
-        config, Rank(0, 1, device, dtype, mesh, place.control, shelf, folder.point_dir(point.id))
-    )
+    work = {key: value for key, value in config.items() if key not in ("launcher", "parallel", "n_gpus")}
+    shelf.get("compiled", repr(work), machine.forget_compiled)
+    # Points that differ in their links or card alone are priced from the same rehearsal.
+    rehearsed: dict[str, list[Role]] = shelf.get("roles", None, dict)
+    if (key := repr([work, config["parallel"]])) not in rehearsed:
+        mesh, dtype = Mesh(Layout(), device.type), getattr(torch, config["dtype"])
+        alone = Rank(0, 1, device, dtype, mesh, place.control, shelf, folder.point_dir(point.id))
+        rehearsed[key] = rehearse(config, alone)
+    roles = rehearsed[key]
 
     traces, shape = [role.trace for role in roles], shape_of(Layout(**config["parallel"]))
     distinct = {id(role): role for role in roles}.values()
     free = priced = simulate(traces, shape, lambda *_: Cost())
-    link = None
+    link, nodes = None, 1
     if point.n_gpus > 1:
         cluster = _cluster(folder, point)
         priced, link = simulate(traces, shape, cluster.cost), cluster.name(point.n_gpus)
+        nodes = point.n_gpus // cluster.ranks_per_node
     peak = max(role.peak_memory_bytes or 0 for role in distinct) or None
     columns: dict[str, Cell] = {
         "forecast_latency_s": priced.latency_s,
@@ -52,6 +57,7 @@ def forecast_point(
         "forecast_sent_bytes": max(role.trace.sent_bytes for role in distinct),
         "forecast_fits": peak + site["headroom_gib"] * _GIB <= card if peak else None,
         "forecast_link": link,
+        "forecast_nodes": nodes,
         "forecast_roles": len(distinct),
     }
     return replace(

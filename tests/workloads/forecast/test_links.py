@@ -51,9 +51,14 @@ def test_only_what_leaves_a_node_pays_for_the_network(kind, group, to, seconds):
     assert Cluster(FAST, SLOW, 4).cost(kind, group, 0, to).seconds == pytest.approx(seconds)
 
 
-def test_the_ranks_of_a_node_share_its_one_port():
+@pytest.mark.parametrize(
+    ("kind", "group", "senders"),
+    [("send", [3, 7], 4), ("shift", [1, 3, 5, 7], 2), ("shift", range(8), 1), ("all_gather", range(8), 1)],
+)
+def test_the_ranks_that_leave_a_node_at_once_share_its_one_port(kind, group, senders):
     network = Profile("", 10, 0, one_port_a_node=True, start_s=0)
-    assert Cluster(FAST, network, 4).cost("send", [0, 4], 0, {4: 100}).seconds == 40
+    peer = group[group.index(3) + 1]
+    assert Cluster(FAST, network, 4).cost(kind, group, 3, {peer: 100}).seconds == 10 * senders
 
 
 def test_a_cluster_is_named_by_what_a_point_uses():
