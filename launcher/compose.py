@@ -124,6 +124,10 @@ class Composer:
         try:
             config = self._loader.load_configuration("config", list(choices), RunMode.RUN)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+            if "launcher=forecast" in choices and any(line.startswith("site=") for line in choices):
+                raise BadInput(
+                    "launcher=forecast runs here and takes no site=; set launcher.gpus_per_node"
+                ) from None
             raise BadInput(f"{' '.join(choices) or 'config'} does not compose: {_cause(error)}") from None
         with open_dict(config):
             del config["hydra"]

@@ -1,8 +1,6 @@
 """`launcher=forecast`: finds the links that price a forecast, keeps them in its folder, and runs it."""
 
-import shutil
 from dataclasses import asdict, dataclass
-from functools import cache
 from typing import Any
 
 from launcher import local, probed
@@ -20,8 +18,8 @@ def check(points: list[Point], folder: SweepFolder | None = None) -> None:
     """Refuses links that cannot be had. A sweep that is resumed may have them in its `folder` already."""
     for config in _unpriced(points, folder).values():
         site = config["launcher"]
-        _given(site["link"], site["network"])
-        if site["link"] is None and probed.devices(config["device"], config["threads"]) < 2:
+        link, _, _ = _given(site["link"], site["network"], folder.plan.directory if folder else "")
+        if link is None and probed.devices(config["device"], config["threads"]) < 2:
             raise BadInput(
                 "this machine has only one device, so no link of its own to measure: name one with "
                 f"launcher.link= ({', '.join(PROFILES)}, or the folder of a probe sweep)"
@@ -55,29 +53,27 @@ def _unpriced(points: list[Point], folder: SweepFolder | None) -> dict[str, Conf
 
 def _site(follower: Follower, config: Config) -> _Site:
     site = config["launcher"]
-    link, network, probed_per_node = _given(site["link"], site["network"])
+    link, network, probed_per_node = _given(site["link"], site["network"], follower.folder.plan.directory)
     if link is None:
         follower.console.print("Measuring this machine's links, as launcher.link names none")
-        path = follower.folder.path / "probe"
-        shutil.rmtree(path, ignore_errors=True)  # what an interrupted launcher left
-        largest = max(point.n_gpus for point in follower.folder.plan.points if not point.skipped)
-        link = probed.measure(path, config, largest)
+        link = probed.measure(follower.folder, config)
     if network is None:
         network = link if isinstance(link, Profile) and link.joins_nodes else PROFILES["infiniband"]
     return _Site(link, network, site["gpus_per_node"] or probed_per_node or _GPUS_PER_NODE)
 
 
-@cache
-def _given(link: str | None, network: str | None) -> tuple[Link | None, Link | None, int | None]:
+def _given(
+    link: str | None, network: str | None, directory: str
+) -> tuple[Link | None, Link | None, int | None]:
     """The link and the network that these keys give, and the GPUs a node of a probe that crossed nodes."""
     within: Link | None = PROFILES.get(link or "")
     between: Link | None = PROFILES.get(network or "")
     per_node = None
     if link and not within:
-        probe = probed.read("launcher.link", link)
+        probe = probed.read("launcher.link", link, directory)
         within, between, per_node = probe.within or probe.between, between or probe.between, probe.per_node
     if network and network not in PROFILES:
-        probe = probed.read("launcher.network", network)
+        probe = probed.read("launcher.network", network, directory)
         if probe.between is None:
             raise BadInput(f"launcher.network={network} probed one node only; probe two or more")
         between, per_node = probe.between, probe.per_node

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -34,17 +35,20 @@ class Probe:
     per_node: int | None  # of the points that crossed nodes
 
 
-def read(key: str, path: str) -> Probe:
-    if not SweepFolder(path).plan_file.exists():
+def read(key: str, path: str, directory: str) -> Probe:
+    """A relative `path` starts at `directory`."""
+    folder = SweepFolder(Path(directory, Path(path).expanduser()))
+    if not folder.plan_file.exists():
         raise BadInput(f"{key}={path} is neither a sweep folder nor one of: {', '.join(PROFILES)}")
     try:
-        return _read(SweepFolder(path), path)
+        return _read(folder, path)
     except (BadInput, FolderError) as error:
         raise BadInput(f"{key}={path}: {error}") from None
 
 
-def measure(path: Path, config: Config, largest: int) -> Measured:
+def measure(forecast: SweepFolder, config: Config) -> Measured:
     """Probes groups of 2, 4, 8, ... ranks, as far as each can have a device of its own."""
+    largest = max(point.n_gpus for point in forecast.plan.points if not point.skipped)
     most = min(devices(config["device"], config["threads"]), largest)
     sizes = sorted({most, *(2**power for power in range(1, most.bit_length()))})
     lines = [f"n_gpus={','.join(map(str, sizes))}", f"launcher.max_ranks={most}"]
@@ -54,7 +58,9 @@ def measure(path: Path, config: Config, largest: int) -> Measured:
     plan = make_plan(composer, read_request(composer, lines, multirun=True))
     same = {key: config[key] for key in ("device", "threads", "env")}
     points = [replace(point, config=point.config | same) for point in plan.points]
+    shutil.rmtree(path := forecast.own_probe, ignore_errors=True)  # what an interrupted launcher left
     folder = SweepFolder.create(path, replace(plan, points=points))
+    folder.cancel_request = forecast.cancel_request
     with Follower(folder, Console(quiet=True)) as follower:
         local.run(follower, jobs.group(points, isolate=False))
     try:

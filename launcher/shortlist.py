@@ -9,6 +9,7 @@ from results.folder import FolderError, SweepFolder
 from results.forecast import sequel
 from results.forecast.verdict import KINDS, TOO_LARGE, kind, latency
 from results.keys import as_text
+from results.matching import Matching
 from results.merge import Merge
 from results.records import Plan, Point
 from results.rows import Row, number
@@ -55,7 +56,7 @@ def shortlist(plan: Plan, folder: str, best: int) -> Shortlist:
     notes = [
         f"the forecast leaves out {units.counted(len(reasons), 'point')} (best={best}); results.csv says why"
     ]
-    notes = notes if reasons else []
+    notes = (notes if reasons else []) + _provenance(folder, asked, forecast, matching, matches)
     if unknown := [p.id for p in asked if p.id in reasons and not any(map(_is_judged, rows[p.id]))]:
         notes.append(f"left out for want of a forecast: {units.listed(unknown, 3)}")
     if any(
@@ -81,6 +82,33 @@ def _open(folder: str) -> Merge:
             f"wait for it, or run: shardsweep resume {shlex.quote(folder)}"
         )
     return forecast
+
+
+def _provenance(
+    folder: str, asked: list[Point], forecast: Merge, matching: Matching, matches: dict[str, list[str]]
+) -> list[str]:
+    """What the forecast assumed. One made on a login node's CPU says nothing of the order on GPUs."""
+    pairs = [(ours, theirs) for ours, found in matches.items() for theirs in found]
+    rows = [forecast.rows[theirs] for _, theirs in pairs]
+    devices, links = (
+        sorted({str(row[key]) for row in rows if row.get(key)}) for key in ("device", "forecast_link")
+    )
+    if any(name.startswith("cpu") for name in devices) and any(map(_wants_gpus, asked)):
+        raise BadInput(
+            f"forecast={folder} was made on a CPU, and this sweep asks for GPUs; forecast on one of them"
+        )
+    notes = [
+        f"the forecast was made on {', '.join(devices)}" + (f", for {', '.join(links)}" if links else "")
+    ]
+    apart = {key: sides for key, sides in matching.differences(pairs).items() if not matching.ignores(key)}
+    return notes + [
+        f"{key} is {ours} here, but {theirs} in the forecast" for key, (ours, theirs) in apart.items()
+    ]
+
+
+def _wants_gpus(point: Point) -> bool:
+    device, reserves = point.config["device"], point.config["launcher"].get("gpu_request", "none") != "none"
+    return bool(device == "cuda" or (device == "auto" and reserves))
 
 
 def _places(plan: Plan, forecast: Merge, matches: dict[str, list[str]]) -> dict[str, _Place]:

@@ -136,7 +136,7 @@ def _choices(work: str, ranks: int, trials: list[Trial]) -> Iterator[FirstChoice
     for kind, field in ({"all": trials} | apart).items():
         fitting = [trial for trial in field if foretold.kind(trial.forecast) in foretold.KINDS]
         best = min(field, key=_took)
-        if fitting and math.isfinite(_took(best)):
+        if len(field) > 1 and fitting and math.isfinite(_took(best)):
             chosen = min(fitting, key=lambda trial: (foretold.latency(trial.forecast), _took(trial)))
             yield FirstChoice(work, ranks, kind, len(field), chosen, best)
 

@@ -31,6 +31,7 @@ class SweepFolder:
         self.results_csv = self.path / "results.csv"
         self.ranks_csv = self.path / "ranks.csv"
         self.links_file = self.path / "links.json"
+        self.own_probe = self.path / "probe"
         self.lock_file = self.path / ".lock"
         self.cancel_request = self.path / ".cancel"
         self.reserve = self.path / ".reserve"

@@ -8,6 +8,7 @@ from results.forecast.verdict import KINDS, kind
 from results.matching import Matching
 from results.merge import Merge
 from results.records import Point
+from results.rows import number
 from results.state import UNFINISHED
 from results.work import SETTINGS
 
@@ -25,7 +26,8 @@ def is_own(override: str) -> bool:
 
 def match(points: Iterable[Point], forecast: Merge, ignore: Sequence[str] = ()) -> Matching:
     """Real points to their forecasts, which hold however a point is launched, timed or seeded."""
-    return Matching(points, forecast.points.values(), [*SETTINGS, "seed", "launcher", *ignore])
+    free = [*SETTINGS, "seed", "launcher", "workload.attention", *ignore]
+    return Matching(points, forecast.points.values(), free)
 
 
 def unfinished(forecast: Merge) -> int:
@@ -38,6 +40,10 @@ def command(forecast: Merge) -> str:
     if unfinished(forecast) or not any(kind(row) in KINDS for row in asked):
         return ""
     kept = [word for word in forecast.folder.plan.command if not is_own(word)]
+    crossing = [row for row in asked if number(row, "forecast_nodes") > 1]
+    if per_node := [int(number(row, "n_gpus") / number(row, "forecast_nodes")) for row in crossing]:
+        kept += ["launcher=slurm", f"launcher.gpus_per_node={max(per_node)}"]
+        kept += ["device=cpu"] if str(crossing[0]["device"]).startswith("cpu") else []
     return shlex.join(
         ["shardsweep", *kept, f"forecast={_for_hydra(str(forecast.folder.path))}", f"best={BEST}"]
     )

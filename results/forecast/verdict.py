@@ -83,7 +83,10 @@ def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
         )
     if too_large := kinds[TOO_LARGE]:
         judged = too_large + sum(kinds[name] for name in KINDS)
-        notes.append(f"{TOO_LARGE}: {too_large} of {units.counted(judged, 'point')} would not fit the card")
+        notes.append(
+            f"{TOO_LARGE}: {too_large} of {units.counted(judged, 'point')} would not fit the card, "
+            "less launcher.headroom_gib"
+        )
     if unknown := kinds["oom"]:
         notes.append(f"oom: {unknown} did not fit the device that made the forecast, but may fit the card")
     return notes

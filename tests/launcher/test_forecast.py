@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import results
 from launcher import probed
 from launcher.cli import main
+from launcher.control import Cancelled
 from results.folder import SweepFolder
 from results.records import RankRecord
 from results.rows import COLUMNS
@@ -70,6 +71,7 @@ def test_a_forecast_fills_its_own_columns_and_no_measured_one(sweep):
 def test_a_slower_link_costs_more_for_the_same_bytes(sweep):
     fast, slow = (sweep.row(ulysses=8, ring=1, forecast_link=link) for link in ("nvlink", "ethernet"))
     assert fast["forecast_sent_bytes"] == slow["forecast_sent_bytes"]
+    assert fast["forecast_compute_s"] == slow["forecast_compute_s"]  # one rehearsal serves both
     assert fast["forecast_comm_s"] < slow["forecast_comm_s"]
 
 
@@ -82,7 +84,7 @@ def test_a_probe_prices_transfers_within_its_nodes_and_between_them(sweep, ranks
 
 def test_64_ranks_are_one_role_on_several_nodes(sweep):
     row = sweep.row(n_gpus=64)
-    assert (row["forecast_roles"], row["forecast_link"]) == (1, "nvlink + infiniband")
+    assert list(row[["forecast_roles", "forecast_nodes", "forecast_link"]]) == [1, 8, "nvlink + infiniband"]
 
 
 def test_only_a_pipeline_has_a_bubble(sweep):
@@ -132,6 +134,7 @@ def refusal(capsys, tmp_path, *overrides):
         ("launcher.gpus_per_node=0", "launcher.gpus_per_node=0 is out of range"),
         ("profile=true", "profile=true needs real ranks"),
         ("workload=attention", "takes the diffusion workload only, not attention"),
+        ("site=example", "takes no site="),
         ("threads=1000", "only one device, so no link of its own to measure"),
     ],
 )
@@ -151,6 +154,23 @@ def test_bad_input(capsys, tmp_path, override, message, dry_run):
 def test_a_probe_that_cannot_price_a_link(capsys, tmp_path, key, points, options, message):
     probe = probe_folder(tmp_path / "probe", *points, **options)
     assert message in refusal(capsys, tmp_path, "launcher.link=nvlink", f"launcher.{key}={probe}")
+
+
+def test_a_relative_link_starts_where_the_sweep_was_planned(tmp_path, monkeypatch):
+    probe_folder(tmp_path / "links", (2, 1, 1.0))
+    monkeypatch.chdir(tmp_path)
+    assert main(["launcher=forecast", "degree=2", "launcher.link=links", "dry_run=true", "out=f"]) == 0
+    monkeypatch.chdir("links")
+    monkeypatch.setattr("launcher.local.run", lambda *_: None)
+    main(["resume", "../f"])
+    assert '"name": "links"' in (tmp_path / "f/links.json").read_text()
+
+
+def test_cancel_reaches_the_measuring_of_links(tmp_path):
+    folder = SweepFolder.create(tmp_path / "f", plan("launcher=forecast", "degree=2", "device=cpu"))
+    folder.cancel_request.touch()
+    with pytest.raises(Cancelled):
+        probed.measure(folder, folder.plan.points[-1].config)
 
 
 def test_a_sweep_that_is_no_probe(capsys, tmp_path, sweep):

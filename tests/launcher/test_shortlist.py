@@ -52,6 +52,25 @@ def test_only_the_best_that_fit_run_and_the_rest_say_why(capsys):
     assert "the forecast leaves out 3 points" in shown and "02-ring2" in shown and "tensor2" not in shown
 
 
+def test_what_the_forecast_assumed_is_said(capsys):
+    foretold()
+    planned(*LAYOUTS, "forecast=f", "threads=4", "seed=3", "workload.attention=flash")
+    notes = [line for line in capsys.readouterr().out.splitlines() if line.startswith("note:")]
+    assert notes[1:] == [
+        "note: the forecast was made on Card, for nvlink",
+        "note: threads is 4 here, but 1 in the forecast",
+    ]
+
+
+@pytest.mark.parametrize("asks", ["device=cuda", "launcher=slurm"])
+def test_a_forecast_from_a_cpu_does_not_choose_for_gpus(capsys, asks):
+    made = foretold()
+    for point in made.points:
+        made.folder.write_record(point.id, replace(made.folder.record(point.id, 0), device="cpu (Xeon)"))
+    assert main(["-m", *LAYOUTS, "forecast=f", asks, "dry_run=true"]) == 2
+    assert "was made on a CPU, and this sweep asks for GPUs" in capsys.readouterr().err
+
+
 def test_three_is_the_default_on_slurm_too():
     foretold()
     assert kept(*LAYOUTS, "forecast=f", "launcher=slurm") == ["single", "ulysses2", "ring2", "patch2-w1"]

@@ -47,7 +47,7 @@ def test_the_table_says_that_it_is_a_forecast_and_of_what(tmp_path, status):
     ]
     assert "02-ring2 ok 1.10 s 1.10 s 1.82× 79.0 GB 1.0 MB no" in lines
     assert "04-patch2-w1 ok 1.00 s 900.0 ms 300.0 ms 100.0 ms 2.00× 1.0 GB 1.0 MB yes stale" in lines
-    assert "too large: 2 of 5 points would not fit the card" in lines
+    assert "too large: 2 of 5 points would not fit the card, less launcher.headroom_gib" in lines
     assert "oom: 1 did not fit the device that made the forecast, but may fit the card" in lines
 
 
@@ -80,6 +80,14 @@ def test_the_command_drops_only_the_keys_of_the_forecast(tmp_path, status):
         *("shardsweep", "-m", *LAYOUTS[1:], "workload.prompt='out=a cat'"),
         *(f"forecast={made.path}", "best=3"),
     ]
+
+
+def test_the_command_asks_slurm_for_the_nodes_that_the_forecast_assumed(tmp_path, status):
+    made = MadeUp(tmp_path / "f", "launcher=forecast", "n_gpus=8", "baseline=false")
+    made.foretell("ulysses8", 1.0, nodes=2)
+    assert " n_gpus=8 baseline=false launcher=slurm launcher.gpus_per_node=4 forecast=" in "\n".join(
+        status(made)
+    )
 
 
 def test_no_command_is_offered_that_would_be_refused(tmp_path, status):
