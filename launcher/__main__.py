@@ -1,5 +1,6 @@
 """`python -m launcher`. Jobs run this file by its path, so they find the same code installed or not."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -13,4 +14,6 @@ if __name__ == "__main__":
 
     from launcher.cli import main
 
-    sys.exit(main())
+    status = main()
+    gc.freeze()  # or Python would walk all of torch or pandas for garbage on its way out
+    sys.exit(status)

@@ -36,7 +36,6 @@ class Follower:
         self._task = self._bar.add_task("starting ranks", total=self._total)
 
     def __enter__(self) -> "Follower":
-        self._write()
         if self.console.is_terminal:
             self._bar.start()
         return self

@@ -56,6 +56,7 @@ def _site(follower: Follower, config: Config) -> _Site:
     link, network, probed_per_node = _given(site["link"], site["network"], follower.folder.plan.directory)
     if link is None:
         follower.console.print("Measuring this machine's links, as launcher.link names none")
+        follower.poll()  # so that results.csv is there meanwhile
         link = probed.measure(follower.folder, config)
     if network is None:
         network = link if isinstance(link, Profile) and link.joins_nodes else PROFILES["infiniband"]

@@ -1,15 +1,16 @@
 """From the plan and the ranks' records to `results.csv` and `ranks.csv`."""
 
 from collections import defaultdict
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING
 
 from results.folder import SweepFolder
-from results.records import Cell, Point
+from results.records import Point
 from results.rows import COLUMNS, FORECAST_COLUMNS, Row, build_row
-from results.spreadsheet import write_csv
 from results.state import State, read_state
+
+# pandas takes half a second to import, which a sweep spends better once its ranks are starting.
+if TYPE_CHECKING:
+    import pandas as pd
 
 _PER_RANK = ("host", "device", "peak_memory_bytes", "sent_bytes", "weight_bytes")
 
@@ -44,14 +45,18 @@ class Merge:
         baseline = self.rows[point.baseline] if point.baseline and point.baseline != point.id else None
         self.rows[point.id] = build_row(self.folder, point, self.states[point.id], baseline)
 
-    def results(self) -> pd.DataFrame:
+    def results(self) -> "pd.DataFrame":
+        from results.frames import frame
+
         rows = [self.rows[point] for point in self.points]
         labels = [name for point in self.points.values() for name in point.labels]
-        return _frame(
+        return frame(
             rows, ["point", *labels, *COLUMNS, *(FORECAST_COLUMNS if self.folder.plan.forecast else ())]
         )
 
-    def ranks(self) -> pd.DataFrame:
+    def ranks(self) -> "pd.DataFrame":
+        import pandas as pd
+
         table = pd.DataFrame(
             [
                 (point, record.rank, repeat, latency, *(getattr(record, name) for name in _PER_RANK))
@@ -63,31 +68,20 @@ class Merge:
         )
         return table.astype({name: "Int64" for name in _PER_RANK if name.endswith("_bytes")})
 
-    def workload_tables(self) -> dict[str, pd.DataFrame]:
+    def workload_tables(self) -> dict[str, "pd.DataFrame"]:
+        from results.frames import frame
+
         tables: dict[str, list[Row]] = defaultdict(list)
         for point, state in self.states.items():
             for record in state.records:
                 for name, rows in record.tables.items():
                     tables[name] += [{"point": point, "rank": record.rank, **row} for row in rows]
-        return {name: _frame(rows, []) for name, rows in tables.items() if name.isidentifier()}
+        return {name: frame(rows, []) for name, rows in tables.items() if name.isidentifier()}
 
     def write(self) -> None:
+        from results.spreadsheet import write_csv
+
         for name, table in self.workload_tables().items():
             write_csv(table, self.folder.path / f"{name}.csv")
         write_csv(self.ranks(), self.folder.ranks_csv)
         write_csv(self.results(), self.folder.results_csv)
-
-
-def _frame(rows: list[Row], leading: list[str]) -> pd.DataFrame:
-    names = dict.fromkeys([*leading, *(name for row in rows for name in row)])
-    dtypes = COLUMNS | FORECAST_COLUMNS
-    return pd.DataFrame({name: _column([row.get(name) for row in rows], dtypes.get(name)) for name in names})
-
-
-def _column(cells: list[Cell], dtype: Any) -> pd.Series:
-    """Whole numbers and booleans stay so beside empty cells."""
-    if dtype is None:
-        kinds = frozenset(type(cell) for cell in cells if cell is not None)
-        nullable = {frozenset({bool}): "boolean", frozenset({int}): "Int64", frozenset({str}): "string"}
-        dtype = nullable.get(kinds, "float64" if kinds and kinds <= {int, float} else object)
-    return pd.Series(cells, dtype=dtype)

@@ -121,7 +121,9 @@ class DiffusionSpec(WorkloadSpec):
     @classmethod
     def modules(cls, config: Config) -> list[str]:
         adapter = config["model"]["adapter"].rpartition(".")[0]
-        return super().modules(config) + ([adapter] if adapter.startswith("workloads.") else [])
+        ours = [adapter] if adapter.startswith("workloads.") else []
+        vaes = ["diffusers.models.autoencoders"] if config["workload"]["decode"] else []
+        return super().modules(config) + ours + vaes
 
     @classmethod
     def fetch(cls, config: Config) -> None:
