@@ -1,4 +1,5 @@
 # Every strategy at full size. Ranks may share one GPU; NCCL is slow then, so the steps are few.
+# With no warm-up, the measured latency includes compiling, and says nothing of the forecast's.
 common: {model: pixart, warmup_runs: 0, repeats: 1, workload.steps: 5}
 grids:
   - {parallel: [ulysses, ring, patch, pipefusion, cfg], degree: 2}
