@@ -1,8 +1,24 @@
+import gc
 import os
 
+import pytest
 from hypothesis import settings
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and diffusers
+
+
+@pytest.fixture
+def quick_rehearsals(monkeypatch):
+    """For tests of a trace alone: no runs for the memory, and no tidying between roles."""
+    from workloads.timer import Timing
+
+    monkeypatch.setattr("workloads.forecast.rehearsal.measure", lambda *_: Timing(0, [], 0, 0))
+    monkeypatch.setattr("workloads.memory.release", lambda: None)
+    monkeypatch.setattr("workloads.base.release", lambda: None)

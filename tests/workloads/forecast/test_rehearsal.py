@@ -11,6 +11,8 @@ from tests.workloads.models.local import rank_of
 from workloads.forecast import rehearsal
 from workloads.forecast.trace import Start, Wait
 
+pytestmark = pytest.mark.usefixtures("quick_rehearsals")
+
 SMALL = "device=cpu", "repeats=1", "baseline=false", "workload.height=176", "workload.width=80"
 
 
