@@ -6,18 +6,10 @@ python -m benchmarks.forecasting model=pixart parallel=all n_gpus=8 --link nvlin
 """
 
 import argparse
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
-
-def launcher(*arguments: object, quiet: bool = False) -> float:
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "launcher", *map(str, arguments)]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL if quiet else None)
-    return time.perf_counter() - start
+from benchmarks.sweeping import seconds
 
 
 def main() -> None:
@@ -27,19 +19,17 @@ def main() -> None:
     parser.add_argument("--forecast-only", action="store_true")
     parser.add_argument("--out", type=Path, help="keep both sweep folders in this one")
     args = parser.parse_args()
-    sweep = ["-m", "--config-dir", Path(__file__).with_name("conf"), *args.overrides]
+    sweep = ["launcher", "-m", "--config-dir", Path(__file__).with_name("conf"), *args.overrides]
     link = [f"launcher.link='{args.link}'"] if args.link else []
 
     with tempfile.TemporaryDirectory() as scratch:
         forecast, real = (Path(args.out or scratch, name) for name in ("forecast", "real"))
-        seconds = launcher(
-            *sweep, "launcher=forecast", *link, f"out='{forecast}'", quiet=not args.forecast_only
-        )
-        print(f"The forecast took {seconds:.0f} s", flush=True)
+        took = seconds(*sweep, "launcher=forecast", *link, f"out='{forecast}'", quiet=not args.forecast_only)
+        print(f"The forecast took {took:.0f} s", flush=True)
         if not args.forecast_only:
-            seconds = launcher(*sweep, f"out='{real}'", quiet=True)
-            print(f"The real sweep took {seconds:.0f} s", flush=True)
-            launcher("compare", forecast, real)
+            took = seconds(*sweep, f"out='{real}'")
+            print(f"The real sweep took {took:.0f} s", flush=True)
+            seconds("launcher", "compare", forecast, real, quiet=False)
 
 
 if __name__ == "__main__":

@@ -31,9 +31,10 @@ def run_one_point(path: str, point_id: str) -> None:
     os._exit(0)  # as warm ranks do, so that the loop does not pay for a slower exit
 
 
-def seconds(*arguments: str) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", *arguments], check=True, stdout=subprocess.DEVNULL)
+def seconds(*arguments: object, quiet: bool = True) -> float:
+    """Of `python -m` with these arguments."""
+    start, command = time.perf_counter(), [sys.executable, "-m", *map(str, arguments)]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL if quiet else None)
     return time.perf_counter() - start
 
 

@@ -100,7 +100,7 @@ def _provenance(
     notes = [
         f"the forecast was made on {', '.join(devices)}" + (f", for {', '.join(links)}" if links else "")
     ]
-    apart = {key: sides for key, sides in matching.differences(pairs).items() if not matching.ignores(key)}
+    apart = matching.notable(pairs)
     return notes + [
         f"{key} is {ours} here, but {theirs} in the forecast" for key, (ours, theirs) in apart.items()
     ]

@@ -68,4 +68,4 @@ class Pipe:
     def send(self, work: Pass, x: Tensor) -> None:
         earlier = self._outbox.get(work.patch)
         buffer = earlier.wait() if earlier else torch.empty(x.shape, dtype=self.dtype, device=self.device)
-        self._outbox[work.patch] = self.group.send(buffer.copy_(x), (self.group.rank + 1) % self.group.size)
+        self._outbox[work.patch] = self.group.send(buffer.copy_(x), self.group.next)

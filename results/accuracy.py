@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from results.forecast import sequel
 from results.forecast import verdict as foretold
 from results.merge import Merge
-from results.rows import Row, number
+from results.rows import Row, number, ranks
 from results.state import UNFINISHED
 from results.verdict import latency
 from results.work import assignments, pieces
@@ -26,7 +26,7 @@ class Trial:
 
     @property
     def ranks(self) -> int:
-        return int(number(self.measured, "n_gpus"))
+        return ranks(self.measured)
 
     @property
     def untimed(self) -> str:

@@ -59,6 +59,10 @@ class Matching:
                 values[key][1].add(theirs.get(key, "unset"))
         return {key: (", ".join(sorted(a)), ", ".join(sorted(b))) for key, (a, b) in values.items() if a != b}
 
+    def notable(self, pairs: Iterable[tuple[str, str]]) -> dict[str, tuple[str, str]]:
+        """The `differences`, less those that are ignored."""
+        return {key: sides for key, sides in self.differences(pairs).items() if not self.ignores(key)}
+
     def obstacles(self) -> list[str]:
         """The keys that keep A's first point from matching the point of B that is most like it."""
         ours = next(iter(self._a.values()))

@@ -92,6 +92,10 @@ def number(row: Row, column: str) -> float:
     return float(cell) if isinstance(cell, int | float) else math.nan
 
 
+def ranks(row: Row) -> int:
+    return int(number(row, "n_gpus"))
+
+
 def _forecast(state: State, baseline: Row | None) -> Row:
     """No measured column is filled. A point that ran out of memory may still say that it does not fit."""
     row: Row = dict(state.records[0].columns) if state.records and state.status in ("ok", "oom") else {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from results import units
 from results.columns import main_figure
 from results.records import Cell
-from results.rows import RANDOM_WEIGHTS, Row, number
+from results.rows import RANDOM_WEIGHTS, Row, number, ranks
 from results.stats import LAG, NOISE
 from results.work import Piece, row_name
 
@@ -68,10 +68,10 @@ def contests(piece: Piece) -> list[Contest]:
     groups: dict[tuple[int, str], list[Row]] = defaultdict(list)
     for row in piece.rows:
         if row["status"] != "skipped":
-            groups[int(number(row, "n_gpus")), str(row.get("device") or "") if several else ""].append(row)
+            groups[ranks(row), str(row.get("device") or "") if several else ""].append(row)
     baselines = {row["point"]: row for row in piece.rows if row["point"] == row["baseline"]}
     return [
-        _contest(ranks, device or None, rows, baselines) for (ranks, device), rows in sorted(groups.items())
+        _contest(count, device or None, rows, baselines) for (count, device), rows in sorted(groups.items())
     ]
 
 

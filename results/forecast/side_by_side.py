@@ -30,11 +30,9 @@ def print_accuracy(console: Console, accuracy: Accuracy) -> None:
     terminal.print_lines(console, list(_notes(accuracy)))
 
     pairs = [(str(trial.measured["point"]), str(trial.forecast["point"])) for trial in trials]
-    differences = accuracy.matching.differences(pairs).items()
     lines = [
         f"  {key}: forecast with {theirs}, measured with {ours}"
-        for key, (ours, theirs) in differences
-        if not accuracy.matching.ignores(key)
+        for key, (ours, theirs) in accuracy.matching.notable(pairs).items()
     ]
     terminal.print_lines(console, lines and ["What differs:", *lines])
     terminal.print_lines(console, list(_summary(accuracy)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from results import units
 from results.records import Cell
-from results.rows import Row, number
+from results.rows import Row, number, ranks
 from results.verdict import Choice, Contest
 from results.work import Piece, row_name
 
@@ -30,8 +30,8 @@ def contests(piece: Piece) -> list[Contest]:
     groups: dict[int, list[Row]] = defaultdict(list)
     for row in piece.rows:
         if row["status"] != "skipped":
-            groups[int(number(row, "n_gpus"))].append(row)
-    return [_contest(ranks, rows) for ranks, rows in sorted(groups.items())]
+            groups[ranks(row)].append(row)
+    return [_contest(count, rows) for count, rows in sorted(groups.items())]
 
 
 def _contest(ranks: int, rows: list[Row]) -> Contest:

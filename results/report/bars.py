@@ -10,15 +10,11 @@ from matplotlib.ticker import MaxNLocator
 
 from results import columns, units
 from results.report.drawing import WIDE, clipped, show_as
-from results.rows import Row, number
+from results.rows import Row, ranks
 
 MOST_BARS = 120
 THICKNESS = 0.75
 _BACKING = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # so that no line strikes a figure through
-
-
-def ranks(row: Row) -> int:
-    return int(number(row, "n_gpus"))
 
 
 class Bars:

@@ -9,9 +9,9 @@ from results import units
 from results.forecast.columns import BUBBLE, COMMUNICATION, COMPUTE, LATENCY, MEMORY
 from results.forecast.verdict import TOO_LARGE, kind, latency
 from results.merge import Merge
-from results.report.bars import MOST_BARS, THICKNESS, Bars, ranks
+from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import INK, Chart, finish
-from results.rows import number
+from results.rows import number, ranks
 from results.work import Piece, row_name
 
 _PARTS = {"compute, less the bubble": "#4a97c9", "pipeline bubble": "#b99ad0", "communication": "#eeb84a"}

@@ -13,9 +13,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from results import columns, units
 from results.merge import Merge
-from results.report.bars import MOST_BARS, THICKNESS, Bars, ranks
+from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import GREY, HALF, INK, MARKERS, PALETTE, Chart, doubling_x, finish, show_as
-from results.rows import RANDOM_WEIGHTS, Row, number
+from results.rows import RANDOM_WEIGHTS, Row, number, ranks
 from results.verdict import KINDS, kind, latency
 from results.work import Piece, row_name
 

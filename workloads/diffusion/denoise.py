@@ -45,7 +45,6 @@ class Denoiser:
             model.attach(block, self.attention.layer)
         stage, stages = mesh.pipefusion.rank, mesh.pipefusion.size
         self.first, self.last = stage == 0, stage == stages - 1
-        self.program: Iterable[Action] = ()
         self.schedule(self.steps, exact_steps)
 
     def schedule(self, steps: int, exact_steps: int) -> None:
@@ -53,7 +52,7 @@ class Denoiser:
         self.steps = self.attention.steps = steps
         self.attention.exact_steps = exact_steps
         pipeline, work = self.mesh.pipefusion, passes(steps, exact_steps, len(self.tokens.patches))
-        self.program = program(pipeline.rank, pipeline.size, work)
+        self.program: Iterable[Action] = program(pipeline.rank, pipeline.size, work)
 
     def _batched(self, x: Tensor) -> Tensor:
         x = x.to(self.model.device, self.model.dtype if x.is_floating_point() else x.dtype)
