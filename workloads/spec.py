@@ -72,6 +72,16 @@ class WorkloadSpec:
         return [target.rpartition(".")[0]] if target == cls.target else []
 
     @classmethod
+    def flops(cls, config: Config) -> float | None:
+        """Roughly the arithmetic of one run, over all ranks. None if unknown."""
+        return None
+
+    @classmethod
+    def host_memory(cls, config: Config) -> int | None:
+        """Roughly the most bytes of host memory that each rank needs. None if unknown."""
+        return None
+
+    @classmethod
     def fetch(cls, config: Config) -> None:
         """Download what the point needs. The launcher calls it before any job, so ranks need no network."""
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from parallel.rules import Limits
-from workloads.diffusion import checkpoint, scenes, schedulers
+from workloads.diffusion import checkpoint, estimate, scenes, schedulers
 from workloads.diffusion.grid import token_grid, vae_scale
 from workloads.spec import (
     MANY_PASSES,
@@ -89,7 +89,7 @@ class DiffusionSpec(WorkloadSpec):
         require_one_of("workload.attention", workload["attention"], _ATTENTION)
         _settle_workload(config)
 
-        width = net["num_attention_heads"] * net["attention_head_dim"]
+        width, mlp_width, blocks = estimate.sizes(net)
         fill(config, **cls.DEFAULTS | {"dtype": model["dtype"], "compile": None})
         compile_on_gpu(config, worthwhile=width >= _FULL_SIZE_WIDTH)
 
@@ -97,8 +97,8 @@ class DiffusionSpec(WorkloadSpec):
         limits = Limits(
             axes=_AXES,
             heads=net["num_attention_heads"],
-            mlp_width=net.get("ffn_dim", 4 * width),
-            blocks=net["num_layers"] + net.get("num_single_layers", 0),
+            mlp_width=mlp_width,
+            blocks=blocks,
             rows=rows,
             columns=columns,
             batch=workload["batch_size"],
@@ -117,6 +117,14 @@ class DiffusionSpec(WorkloadSpec):
             model=model["name"],
             weights=weights,
         )
+
+    @classmethod
+    def flops(cls, config: Config) -> float:
+        return estimate.flops(config, branches=1 if without_cfg(config) else 2)
+
+    @classmethod
+    def host_memory(cls, config: Config) -> int:
+        return estimate.host_memory(config)
 
     @classmethod
     def modules(cls, config: Config) -> list[str]:
