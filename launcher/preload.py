@@ -1,13 +1,73 @@
-"""What the fork server imports first. Collecting garbage meanwhile would add a quarter to the time."""
+"""Imports the ranks' modules in the fork server, except those after which forking is unsafe.
 
+A process that has initialised CUDA cannot hand a GPU to its children, and a module may do that as it is
+imported: torchao, bitsandbytes and xformers do, and diffusers imports them where they are installed. There
+is no undoing it, so each import is made in a fork. If it does no harm, that fork carries on as the server.
+Otherwise its parent does, and each rank imports the remaining modules for itself.
+"""
+
+import ctypes
 import gc
 import importlib
 import os
-from contextlib import suppress
+import sys
+import threading
 
-gc.disable()
-for module in os.environ.pop("SHARDSWEEP_PRELOAD", "").split():
-    with suppress(ImportError):  # the rank that needs it meets the error again, and reports it
+VARIABLE = "SHARDSWEEP_PRELOAD"  # the modules, in order
+
+_CUDA_ERROR_NOT_INITIALIZED = 3
+
+
+def preload(modules: list[str]) -> None:
+    gc.disable()  # collecting meanwhile would add a quarter to the time
+    for module in modules:
+        if not _go_on_with(module):
+            print(f"Each rank imports {module} for itself", flush=True)
+            break
+    gc.freeze()
+    gc.enable()
+
+
+def _go_on_with(module: str) -> bool:
+    """Return in one process only: in a child that has imported the module safely, or else in this one."""
+    verdict, tell = os.pipe()
+    if not (child := os.fork()):
+        if hazard := _import(module):
+            print(f"Importing {module} {hazard}", flush=True)
+            os._exit(0)
+        os.write(tell, b"safe")
+    os.close(tell)
+    safe = not child or bool(os.read(verdict, 4))
+    os.close(verdict)
+    if child:
+        os.waitpid(child, 0)  # multiprocessing takes the server for alive as long as this process is
+        if safe:
+            os._exit(0)
+    return safe
+
+
+def _import(module: str) -> str | None:
+    """Import a module, and return what it did that a forked rank must not inherit, if anything."""
+    threads = threading.active_count()
+    try:
         importlib.import_module(module)
-gc.freeze()
-gc.enable()
+    except (Exception, SystemExit) as error:  # the rank that needs it meets this again, and reports it
+        return f"raised {type(error).__name__}"
+    if _cuda_initialised():
+        return "initialised CUDA"
+    return "started a thread" if threading.active_count() > threads else None
+
+
+def _cuda_initialised() -> bool:
+    """Ask the driver as well as torch, since a library may have gone to it directly."""
+    if "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized():
+        return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED)
+
+
+if VARIABLE in os.environ:  # the server can only import, not call
+    preload(os.environ.pop(VARIABLE).split())

@@ -9,7 +9,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from launcher import processes
+from launcher import preload, processes
 from results.folder import SweepFolder
 from results.records import JobRecord, Point
 from results.state import read_state
@@ -79,17 +79,18 @@ def _start_forkserver(points: list[Point]) -> None:
     # Asking CUDA itself whether there is a GPU would leave forked ranks unable to use it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     os.environ.setdefault("OMP_NUM_THREADS", str(max(point.config["threads"] for point in points)))
-    modules = {"workloads.rank", "torch.distributed.elastic.multiprocessing"}
+    modules = ["torch.distributed.elastic.multiprocessing", "workloads.rank"]
     for point in points:
-        modules.update(spec_for(point.config["workload"]["name"]).modules(point.config))
-    os.environ["SHARDSWEEP_PRELOAD"] = " ".join(sorted(modules))
-    multiprocessing.set_forkserver_preload(["launcher.preload"])
+        modules += spec_for(point.config["workload"]["name"]).modules(point.config)
+    os.environ[preload.VARIABLE] = " ".join(dict.fromkeys(modules))
+    multiprocessing.set_forkserver_preload([preload.__name__])
 
     # Older Pythons do not pass `sys.path` to the server, which matters when we run from a bare checkout.
     root = str(Path(__file__).resolve().parent.parent)
     if sys.path[0] == root:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
     multiprocessing.forkserver.ensure_running()  # it imports while this process does
+    del os.environ[preload.VARIABLE]
 
 
 def _end_with_launcher() -> None:
