@@ -10,7 +10,7 @@ from torch import Tensor
 from parallel.data import own_samples
 from parallel.tokens import Tokens
 from workloads.diffusion.adapter import Adapter
-from workloads.diffusion.spec import needs_whole_latent
+from workloads.diffusion.schedulers import needs_whole_latent
 from workloads.diffusion.weights import build
 
 # These never copy to the device or wait for it in `step`.
@@ -23,7 +23,9 @@ class Sampler:
     def __init__(self, model: Adapter, tokens: Tokens) -> None:
         config = model.config
         self.model, self.patches = model, tokens.patches
-        self.whole_latent = needs_whole_latent(config["model"]["scheduler"]) is not None
+        self.whole_latent = bool(
+            needs_whole_latent(config["model"]["scheduler"], config["workload"]["steps"])
+        )
 
         # Its tables stay on the CPU, where reading them does not stall the device.
         self._fresh = build(config["model"]["scheduler"])

@@ -10,6 +10,27 @@ from results.records import one_line
 from workloads.diffusion.checkpoint import shipped_models
 from workloads.spec import BadInput, Config
 
+# The shipped classes. They step each value by itself unless a setting says otherwise, as a test checks.
+ELEMENTWISE = (
+    "DDIMScheduler",
+    "DPMSolverMultistepScheduler",
+    "FlowMatchEulerDiscreteScheduler",
+    "UniPCMultistepScheduler",
+)
+
+
+def needs_whole_latent(scheduler: Config, steps: int = 4) -> str | None:
+    """Why stepping parts of the latent apart would change the result, if it would."""
+    name = scheduler["_class_name"]
+    if scheduler.get("thresholding"):  # whether that shows depends on the values, so a trial could miss it
+        return f"{name} thresholds the whole latent"
+    noisy = scheduler.get("stochastic_sampling") or "sde" in str(scheduler.get("algorithm_type"))
+    if name in ELEMENTWISE and not noisy:
+        return None
+    from workloads.diffusion.scheduler_trial import try_scheduler  # torch
+
+    return try_scheduler(json.dumps(scheduler), steps)
+
 
 def check(model: Config, given: Config) -> None:
     """`given` is the part of the model's scheduler config that no checkpoint supplied."""

@@ -24,7 +24,6 @@ from workloads.spec import (
 _AXES = ("ulysses", "ring", "tensor", "patch", "pipefusion", "cfg", "data")
 _ATTENTION = ("auto", "cudnn", "flash", "efficient", "head72")
 _FULL_SIZE_WIDTH = 1024
-_NOISY_SCHEDULERS = ("Ancestral", "SDE", "DDPM", "LCM", "TCD", "SASolver")
 
 
 @dataclass
@@ -103,7 +102,7 @@ class DiffusionSpec(WorkloadSpec):
             columns=columns,
             batch=workload["batch_size"],
             without_cfg=without_cfg(config),
-            whole_latent=needs_whole_latent(model["scheduler"]),
+            whole_latent=schedulers.needs_whole_latent(model["scheduler"], workload["steps"]),
         )
         dtype = config["dtype"]
         weights = model["checkpoint"] or (scenes.NAME if model["trained"] else "random")
@@ -131,7 +130,8 @@ class DiffusionSpec(WorkloadSpec):
         adapter = config["model"]["adapter"].rpartition(".")[0]
         ours = [adapter] if adapter.startswith("workloads.") else []
         vaes = ["diffusers.models.autoencoders"] if config["workload"]["decode"] else []
-        return super().modules(config) + ours + vaes
+        # diffusers imports the compiler, which stays preloaded where diffusers itself cannot be.
+        return ["torch._dynamo", *super().modules(config), *ours, *vaes]
 
     @classmethod
     def fetch(cls, config: Config) -> None:
@@ -209,15 +209,3 @@ def without_cfg(config: Config) -> str | None:
     return (
         f"workload.guidance={guidance:g} turns guidance off (it needs more than 1)" if guidance <= 1 else None
     )
-
-
-def needs_whole_latent(scheduler: Config) -> str | None:
-    """Why stepping parts of the latent apart would change the result, if it would."""
-    name = scheduler["_class_name"]
-    if (
-        any(mark in name for mark in _NOISY_SCHEDULERS)
-        or str(scheduler.get("algorithm_type")).startswith("sde")
-        or scheduler.get("stochastic_sampling")
-    ):
-        return f"{name} draws noise for the whole latent at each step"
-    return f"{name} thresholds the whole latent" if scheduler.get("thresholding") else None
