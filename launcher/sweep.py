@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from launcher import control, forecast, jobs
+from launcher import control, forecast, jobs, timeouts
 from launcher.compose import Composer
 from launcher.drive import drive, prepare
 from launcher.grids import read_request
@@ -54,7 +54,7 @@ def sweep(
     folder = SweepFolder.create(out or _new_folder(), plan)
 
     _print_plan(console, chosen, len(grouped))
-    for note in (*request.notes, *chosen.notes):
+    for note in (*request.notes, *chosen.notes, *timeouts.warnings(runnable)):
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
     console.print()
     if request.settings.dry_run:
