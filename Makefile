@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint setup
+.PHONY: demo test test-gpu lint setup
 
 demo: setup
 	$(BIN)/python -m launcher -m parallel=ulysses degree=1,2,4,8
 
 test: setup
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-gpu: setup
+	$(BIN)/python -m pytest -m gpu --capture=no $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

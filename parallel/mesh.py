@@ -1,8 +1,10 @@
 """A layout's process groups."""
 
-from functools import cache
+import math
+from datetime import timedelta
 
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+import torch
+import torch.distributed as dist
 
 from parallel.comm import Group, Traffic
 from parallel.layout import Layout
@@ -11,23 +13,47 @@ from parallel.layout import Layout
 ORDER = ("data", "fsdp", "cfg", "pipefusion", "patch", "ring", "ulysses", "tensor")
 
 
-@cache
-def _device_mesh(device_type: str, shape: tuple[int, ...]) -> DeviceMesh:
-    """Layouts of one shape share their groups: making an NCCL communicator takes seconds."""
-    return init_device_mesh(device_type, shape)
-
-
 def shape_of(layout: Layout) -> dict[str, int]:
     """The axes in use. Ranks count through them as the elements of an array of this shape do."""
     return {axis: layout.degrees[axis] for axis in ORDER if axis in layout.degrees}
 
 
+class ProcessGroups:
+    """Opens the process groups of one layout at a time. All ranks must make the same calls.
+
+    An NCCL communicator takes seconds to make, so the groups stay while the degrees do. It also holds up to
+    gigabytes outside torch's allocator, so they are destroyed when the degrees change.
+    """
+
+    def __init__(self, timeout: timedelta | None = None) -> None:
+        self.timeout = timeout
+        self._shape: dict[str, int] = {}
+        self._open: dict[tuple[str, ...], dist.ProcessGroup] = {}
+
+    def switch_to(self, shape: dict[str, int]) -> None:
+        """No CUDA graph that uses the old groups may be alive: it would keep them from closing."""
+        if shape != self._shape:
+            for group in self._open.values():
+                dist.destroy_process_group(group)
+            self._shape, self._open = shape, {}
+
+    def along(self, *axes: str) -> dist.ProcessGroup:
+        """This rank and those whose place differs from it in these axes only."""
+        if axes not in self._open:
+            sizes, dims = list(self._shape.values()), [list(self._shape).index(axis) for axis in axes]
+            ranks = torch.arange(math.prod(sizes)).view(sizes).movedim(dims, list(range(-len(dims), 0)))
+            members = ranks.reshape(-1, math.prod(sizes[dim] for dim in dims)).tolist()
+            self._open[axes] = dist.new_subgroups_by_enumeration(members, self.timeout)[0]
+        return self._open[axes]
+
+
 class Mesh:
     """One `Group` an axis, all counted in one `Traffic`. Every rank must build it at the same time."""
 
-    def __init__(self, layout: Layout, device_type: str) -> None:
+    def __init__(self, layout: Layout, device_type: str, groups: ProcessGroups | None = None) -> None:
         self.layout, self.device_type = layout.canonical(), device_type
-        self.traffic = Traffic()
+        self.traffic, self._groups = Traffic(), groups or ProcessGroups()
+        self._groups.switch_to(shape_of(self.layout))
 
         def group(axis: str) -> Group:
             return self._connect(axis) if axis in layout.degrees else Group(self.traffic)
@@ -36,7 +62,9 @@ class Mesh:
         self.patch, self.pipefusion = group("patch"), group("pipefusion")
         self.cfg, self.data, self.fsdp = group("cfg"), group("data"), group("fsdp")
 
+    def everyone(self) -> dist.ProcessGroup:
+        """A group of all ranks. Unlike the default group, it goes when the layout does."""
+        return self._groups.along(*shape_of(self.layout))
+
     def _connect(self, axis: str) -> Group:
-        shape = shape_of(self.layout)
-        mesh = _device_mesh(self.device_type, tuple(shape.values()))
-        return Group(self.traffic, mesh.get_group(list(shape).index(axis)))
+        return Group(self.traffic, self._groups.along(axis))

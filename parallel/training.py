@@ -15,7 +15,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from parallel.comm import Traffic
 from parallel.mesh import Mesh
 
 # torch 2.13 renamed them.
@@ -29,7 +28,7 @@ def distribute(
     """`model` must start with the same weights on every rank. It computes in `dtype`, under autocast."""
     if mesh.fsdp.process_group is None:
         model.to(device)
-        return model if mesh.layout.world_size == 1 else _replicate(model, mesh.traffic)
+        return model if mesh.layout.world_size == 1 else _replicate(model, mesh)
 
     shards = DeviceMesh.from_group(mesh.fsdp.process_group, device.type)
     # Weights travel as autocast would round them anyway; gradients are summed in float32.
@@ -52,15 +51,18 @@ def local_bytes(x: Tensor) -> int:
     return (x.to_local() if isinstance(x, DTensor) else x).nbytes
 
 
-def _replicate(model: nn.Module, traffic: Traffic) -> nn.Module:
+def _replicate(model: nn.Module, mesh: Mesh) -> nn.Module:
     """Ulysses ranks hold whole weights too, so all ranks are one group of replicas."""
-    size = dist.get_world_size()
+    group, size = mesh.everyone(), mesh.layout.world_size
 
     def all_reduce(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        traffic.sent_bytes += 2 * (size - 1) * bucket.buffer().nbytes // size
-        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+        mesh.traffic.sent_bytes += 2 * (size - 1) * bucket.buffer().nbytes // size
+        work = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
 
-    replica = DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True)
+    replica = DistributedDataParallel(
+        model, process_group=group, init_sync=False, gradient_as_bucket_view=True
+    )
     replica.register_comm_hook(None, all_reduce)
     return replica
 

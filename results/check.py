@@ -44,14 +44,14 @@ def compare(folder: SweepFolder, point: Point, baseline: str) -> Check:
         return Check()
     ours = read_output(folder, point.id)
     theirs = ours if baseline == point.id else read_output(folder, baseline)
-    errors, wrong = {}, None
+    errors, wrong, whose = {}, None, "one rank" if baseline == point.baseline else baseline
     for number, (name, tolerance) in enumerate(point.tolerances.items()):
         if name not in ours or name not in theirs:
             raise FolderError(f"the saved output has no tensor {name!r}")
         error = relative_error(ours[name], theirs[name])
         errors[f"{name}_rel_error" if number else "rel_error"] = error
         if tolerance is not None and not error <= tolerance:
-            wrong = wrong or f"{name} differs from one rank's by {error:.1e}; the tolerance is {tolerance:g}"
+            wrong = wrong or f"{name} differs from {whose}'s by {error:.1e}; the tolerance is {tolerance:g}"
     return Check(errors, wrong, any(tolerance is not None for tolerance in point.tolerances.values()))
 
 

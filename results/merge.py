@@ -3,16 +3,25 @@
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
+from results import check
 from results.folder import SweepFolder
 from results.records import Point
-from results.rows import COLUMNS, FORECAST_COLUMNS, Row, build_row
+from results.rows import COLUMNS, FORECAST_COLUMNS, MACHINE_COLUMNS, TOO_LARGE, Row, build_row
 from results.state import State, read_state
 
 # pandas takes half a second to import, which a sweep spends better once its ranks are starting.
 if TYPE_CHECKING:
     import pandas as pd
 
-_PER_RANK = ("host", "device", "peak_memory_bytes", "sent_bytes", "weight_bytes")
+_PER_RANK = (
+    "host",
+    "device",
+    "peak_memory_bytes",
+    "sent_bytes",
+    "weight_bytes",
+    "device_memory_bytes",
+    "bus_id",
+)
 
 
 class Merge:
@@ -24,26 +33,47 @@ class Merge:
         self.states: dict[str, State] = {p.id: read_state(folder, p) for p in self.points.values()}
         self.rows: dict[str, Row] = {}
         self._dependants: dict[str | None, list[Point]] = defaultdict(list)
-        for point in sorted(self.points.values(), key=lambda point: point.baseline != point.id):
+        for point in self.points.values():
             if point.baseline != point.id:
                 self._dependants[point.baseline].append(point)
+        self._substitute_ids = {baseline: self._substitutes(baseline) for baseline in self._dependants}
+        for point in sorted(self.points.values(), key=lambda point: point.baseline != point.id):
             self._build(point)
 
     def refresh(self, point_id: str) -> bool:
-        """Whether anything about the point has changed."""
+        """Read one point again, and return whether anything about it has changed."""
         point = self.points[point_id]
         state = read_state(self.folder, point)
         if state == self.states[point_id]:
             return False
         moved = state.status != self.states[point_id].status
         self.states[point_id] = state
-        for stale in [point, *(self._dependants[point_id] if moved else [])]:
+        substitutes = self._substitutes(point.baseline)
+        moved = (moved and point.baseline == point_id) or substitutes != self._substitute_ids.get(
+            point.baseline, []
+        )
+        self._substitute_ids[point.baseline] = substitutes
+        for stale in [point, *(self._dependants[point.baseline] if moved else [])]:
             self._build(stale)
         return True
 
+    def _substitutes(self, baseline: str | None) -> list[str]:
+        """The two smallest exact layouts that ran, if one rank was too little for their work."""
+        if baseline is None or self.states[baseline].status not in TOO_LARGE:
+            return []
+        ran = [
+            point
+            for point in self._dependants[baseline]
+            if point.exact
+            and self.states[point.id].status == "ok"
+            and not check.own_fault(point, self.states[point.id].records)
+        ]
+        return [point.id for point in sorted(ran, key=lambda point: point.n_gpus)[:2]]
+
     def _build(self, point: Point) -> None:
         baseline = self.rows[point.baseline] if point.baseline and point.baseline != point.id else None
-        self.rows[point.id] = build_row(self.folder, point, self.states[point.id], baseline)
+        substitutes = self._substitute_ids.get(point.baseline, [])
+        self.rows[point.id] = build_row(self.folder, point, self.states[point.id], baseline, substitutes)
 
     def results(self) -> "pd.DataFrame":
         from results.frames import frame
@@ -51,7 +81,14 @@ class Merge:
         rows = [self.rows[point] for point in self.points]
         labels = [name for point in self.points.values() for name in point.labels]
         return frame(
-            rows, ["point", *labels, *COLUMNS, *(FORECAST_COLUMNS if self.folder.plan.forecast else ())]
+            rows,
+            [
+                "point",
+                *labels,
+                *COLUMNS,
+                *(FORECAST_COLUMNS if self.folder.plan.forecast else ()),
+                *MACHINE_COLUMNS,
+            ],
         )
 
     def ranks(self) -> "pd.DataFrame":

@@ -77,6 +77,9 @@ class RankRecord:
     tables: dict[str, list[dict[str, Cell]]] = field(default_factory=dict)  # rows for NAME.csv
     report: str = ""  # printed under the table
     environment: dict[str, str] = field(default_factory=dict)
+    bus_id: str = ""  # its GPU's PCI address
+    transports: list[str] = field(default_factory=list)  # to its peers: gloo, or those that NCCL chose
+    device_memory_bytes: int | None = None  # all that was in use on its GPU after the timed runs
 
 
 @dataclass(frozen=True)

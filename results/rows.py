@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 
 from results import check, pictures
 from results.folder import FolderError, SweepFolder
@@ -12,6 +13,7 @@ from results.stats import NOISE, median_interval, slowest, straggler
 Row = dict[str, Cell]
 
 RANDOM_WEIGHTS = "random weights: quality figures are not meaningful"
+TOO_LARGE = ("oom", "timeout")  # the statuses of a baseline whose work needs more ranks
 
 # Every table has these, in this order, between the columns that say what ran and the workload's own.
 COLUMNS = {
@@ -42,6 +44,9 @@ COLUMNS = {
     "warmup_s": "float64",
 }
 
+# Then these, unless a workload has a column of its own by the same name.
+MACHINE_COLUMNS = ("checked_against", "device_memory_bytes", "transport", "bus_ids")
+
 # A forecast's table has these next.
 FORECAST_COLUMNS = {
     "forecast_latency_s": "float64",
@@ -59,8 +64,13 @@ FORECAST_COLUMNS = {
 }
 
 
-def build_row(folder: SweepFolder, point: Point, state: State, baseline: Row | None) -> Row:
-    """`baseline` is the row of the point's baseline, unless it has none or is one."""
+def build_row(
+    folder: SweepFolder, point: Point, state: State, baseline: Row | None, substitutes: Sequence[str] = ()
+) -> Row:
+    """`baseline` is the row of the point's baseline, unless it has none or is one.
+
+    If one rank was too little for the work, `substitutes` are its two smallest exact layouts that ran.
+    """
     row: Row = {"point": point.id, **point.labels, "status": state.status, "reason": state.reason or None}
     row |= {"weights": point.weights, "baseline": point.baseline}
     if not point.skipped:
@@ -73,12 +83,16 @@ def build_row(folder: SweepFolder, point: Point, state: State, baseline: Row | N
     if state.status != "ok":
         return row
 
-    row |= _measurements(state.records) | _proof(folder, point, state.records, baseline)
+    row |= _measurements(state.records) | _proof(folder, point, state.records, baseline, substitutes)
     row["reason"] = "; ".join(filter(None, [state.records[0].reason, str(row["reason"] or "")])) or None
     # A pipeline's stages end one after another by design.
     if not row.get("shared") and point.labels.get("pipefusion") in (None, 1):
         row["straggler"] = straggler([record.latencies_s for record in state.records])
-    row |= {name: value for name, value in state.records[0].columns.items() if name not in row}
+    row |= {
+        name: value
+        for name, value in state.records[0].columns.items()
+        if name not in row or name in MACHINE_COLUMNS
+    }
     baseline = row if point.baseline == point.id else baseline
     if baseline and _comparable(row, baseline):
         speedup = float(baseline["latency_s"] or 0) / float(row["latency_s"] or "nan")
@@ -111,12 +125,27 @@ def _measurements(records: list[RankRecord]) -> Row:
     row["repeats"] = len(repeats)
     if len(repeats) > 1:
         row["noisy"] = high - low > NOISE * statistics.median(repeats)
-    for name in ("peak_memory_bytes", "sent_bytes", "weight_bytes", "setup_s", "warmup_s"):
+    row["transport"] = "+".join(sorted({name for record in records for name in record.transports})) or None
+    row["bus_ids"] = " ".join(record.bus_id for record in records).strip() or None
+    for name in (
+        "peak_memory_bytes",
+        "device_memory_bytes",
+        "sent_bytes",
+        "weight_bytes",
+        "setup_s",
+        "warmup_s",
+    ):
         row[name] = max((value for r in records if (value := getattr(r, name)) is not None), default=None)
     return row
 
 
-def _proof(folder: SweepFolder, point: Point, records: list[RankRecord], baseline: Row | None) -> Row:
+def _proof(
+    folder: SweepFolder,
+    point: Point,
+    records: list[RankRecord],
+    baseline: Row | None,
+    substitutes: Sequence[str],
+) -> Row:
     row: Row = {"checked": False}
     if folder.output(point.id).exists():
         row["output"] = folder.output(point.id).relative_to(folder.path).as_posix()
@@ -126,15 +155,20 @@ def _proof(folder: SweepFolder, point: Point, records: list[RankRecord], baselin
         return row | {"reason": "unchecked: this workload saves no output to compare"}
 
     usable = point.baseline == point.id or (baseline is not None and baseline["status"] == "ok")
+    against = point.baseline if usable else next((one for one in substitutes if one != point.id), None)
     try:
-        # With no baseline to use, comparing the output with itself still shows that it is there.
-        result = check.compare(folder, point, point.baseline if usable and point.baseline else point.id)
+        # With nothing else to use, comparing the output with itself still shows that it is there.
+        result = check.compare(folder, point, against or point.id)
     except FolderError as error:
         return row | {"status": "failed", "reason": str(error)}
-    if not usable:
+    if baseline and baseline["status"] in TOO_LARGE and not against:
+        return row  # the baseline's own row says why, once
+    if not against:
         why = f"its baseline is {baseline['status']}" if baseline else "the sweep has no one-rank point"
         return row | {"reason": f"unchecked: {why}"}
-    row |= {"checked": result.checked, **result.errors}
+    if result.wrong and point.id in substitutes[:1]:  # the other is judged by this one
+        return row | {"reason": f"unchecked: {result.wrong}"}
+    row |= {"checked": result.checked, "checked_against": against, **result.errors}
     return row | {"status": "wrong", "reason": result.wrong} if result.wrong else row
 
 

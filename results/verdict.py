@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from results import units
 from results.columns import main_figure
 from results.records import Cell
-from results.rows import RANDOM_WEIGHTS, Row, number, ranks
+from results.rows import RANDOM_WEIGHTS, TOO_LARGE, Row, number, ranks
 from results.stats import LAG, NOISE
 from results.work import Piece, row_name
 
@@ -94,6 +94,7 @@ def _choice(field: list[Row], exact: Row | None, baseline: Row | None) -> Choice
         _doubt(best, exact, "exact"): exact is not best,
         _doubt(best, baseline, "one rank"): baseline is not best and best.get("speedup"),
         "noisy": best.get("noisy"),
+        "NCCL went over sockets": any(map(_over_sockets, field)),
         f"rank {best.get('straggler')} straggles": best.get("straggler") is not None,
         "timed once, so the order is unsure": others and best["repeats"] == 1,
         "random weights": name == "approximate" and best.get("quality_note"),
@@ -110,6 +111,10 @@ def _doubt(row: Row, rival: Row | None, name: str) -> str:
 
 def _beats(row: Row, other: Row) -> bool:
     return number(row, "latency_high_s") < number(other, "latency_low_s")
+
+
+def _over_sockets(row: Row) -> bool:
+    return "NET/Socket" in str(row.get("transport"))
 
 
 def describe(choice: Choice, settings: Sequence[str]) -> str:
@@ -136,12 +141,17 @@ def quality(row: Row) -> str:
 def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
     """What a reader of these rows' figures should know. `limit` is the most points that a line names."""
     sound = [row for row in rows if kind(row) in KINDS]
-    notes = []
+    notes = _without_baseline(rows, limit)
     if any(row.get("shared") for row in rows):
         notes.append("shared: ranks outnumbered the devices, so the row checks the output but has no speedup")
     if noisy := [str(row["point"]) for row in sound if row.get("noisy")]:
         notes.append(
             f"noisy (an interval wider than {NOISE:.0%} of the latency): {units.listed(noisy, limit)}"
+        )
+    if slow := [str(row["point"]) for row in sound if _over_sockets(row)]:
+        notes.append(
+            "NCCL went over sockets, not InfiniBand or NVLink, so a faster link would change these times "
+            f"and their order (the ranks' logs say why): {units.listed(slow, limit)}"
         )
     lagging = [row for row in sound if row.get("straggler") is not None]
     if names := [f"rank {row['straggler']} of {row['point']}" for row in lagging]:
@@ -151,3 +161,21 @@ def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
     if any(row.get("quality_note") for row in rows):
         notes.append(f"{RANDOM_WEIGHTS} (PSNR, and the error of approximate layouts)")
     return notes
+
+
+def _without_baseline(rows: Sequence[Row], limit: int | None) -> list[str]:
+    """Which works were too large for one rank, and what their rows were checked against instead."""
+    ran: dict[Cell, list[Row]] = defaultdict(list)
+    for row in sorted((row for row in rows if row["status"] == "ok"), key=ranks):
+        ran[row["baseline"]].append(row)
+    notes = []
+    for row in rows:
+        if row["status"] in TOO_LARGE and (others := ran.get(row["point"])):
+            checks = any(other.get("checked") for other in others)
+            smallest = next((other["point"] for other in others if other["exact"]), None)
+            notes.append(
+                f"the baseline {row['point']} is {row['status']}, so its rows have no speedup, and "
+                + (f"are checked against {smallest}" if checks else "none is checked: that takes two layouts")
+            )
+    more = len(notes) - len(notes[:limit])
+    return notes[:limit] + [f"and likewise for {units.counted(more, 'more baseline')}"] * bool(more)

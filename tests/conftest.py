@@ -2,12 +2,21 @@ import gc
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if mark := item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            (pytest.fail if item.config.option.markexpr == "gpu" else pytest.skip)("torch sees no GPU")
+        if (wanted := mark.kwargs.get("capability")) not in (None, torch.cuda.get_device_capability()[0]):
+            pytest.skip(f"needs a GPU of compute capability {wanted}")
 
 
 def pytest_collection_finish():

@@ -31,15 +31,16 @@ def call(pipeline, config, **text):
     ).images
 
 
-def simulate(config):
+def simulate(config, device="cpu", dtype=torch.float32):
     """The final latent of a point on random weights, with the staleness that its layout should have."""
-    net = randomise(build(config["model"]["transformer"]))
+    net = randomise(build(config["model"]["transformer"])).to(device, dtype)
     layout = config["parallel"]
     if layout["warmup_steps"]:
         for block in net.transformer_blocks:
             block.attn1.set_processor(StaleAttention(layout, config["workload"]["height"] // 16))
     pipeline = PixArtAlphaPipeline(None, None, None, net, build(config["model"]["scheduler"]))
     words, mask = stand_in_words(config["workload"]["prompt"], 16, net.config.caption_channels)
+    words, mask = words.to(device, dtype), mask.to(device)
     return call(
         pipeline,
         config,

@@ -105,6 +105,13 @@ class Workload(ABC):
         """The last run's results, whole and the same on every rank. Untimed."""
         return {}
 
+    def plain_outputs(self) -> dict[str, Tensor]:
+        """Some of `outputs`, computed with no compiling, graph or special kernel. Empty if the run has none.
+
+        On one rank there is no baseline, so the tuned path is checked against these. Called before any run.
+        """
+        return {}
+
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
         """Columns of this workload's own, given each repeat's latency on its slowest rank. Untimed."""
         return {}

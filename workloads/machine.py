@@ -6,21 +6,25 @@ import re
 import socket
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
 
+from parallel.mesh import ProcessGroups
 from results.records import Point
-from workloads import memory
+from workloads import memory, transport
 from workloads.spec import Config
 
 _PACKAGES = ("shardsweep", "diffusers", "transformers", "triton")
+
+INHERITED = dict(os.environ)  # before `join` adds a rank's own settings for gloo and NCCL
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Place:
     name: str
     shared: bool
     control: dist.ProcessGroup
+    groups: ProcessGroups = field(default_factory=ProcessGroups)
 
 
 def join(point: Point) -> Place:
@@ -45,7 +50,7 @@ def join(point: Point) -> Place:
         raise RuntimeError(f"device=cuda, but torch {torch.__version__} sees no GPU")
     shared = local_size > gpus if gpus else local_size * config["threads"] > _cores()
 
-    settings: dict[str, str] = {}
+    settings = transport.log_settings() if gpus and world_size > 1 else {}
     ours = _own_address(os.environ["MASTER_ADDR"])
     if ours.startswith("127."):
         # NCCL's RAS service would listen on a fixed port.
@@ -69,7 +74,16 @@ def join(point: Point) -> Place:
     dist.init_process_group("nccl" if gpus else "gloo", timeout=patience)
     control = dist.new_group(backend="gloo", timeout=patience)
     assert isinstance(control, dist.ProcessGroup)
-    return Place(device, torch.cuda.get_device_name(device) if gpus else _cpu_name(), shared, control)
+    name = torch.cuda.get_device_name(device) if gpus else _cpu_name()
+    return Place(device, name, shared, control, ProcessGroups(patience))
+
+
+def bus_id(device: torch.device) -> str:
+    """A GPU's PCI address, which unlike its index does not depend on CUDA_VISIBLE_DEVICES."""
+    if device.type != "cuda":
+        return ""
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
 
 def start_clean(device: torch.device, seed: int) -> None:

@@ -45,3 +45,11 @@ def peak_bytes(device: torch.device) -> int | None:
             # Less the pages of libraries, which stay mapped once any point has used them.
             return (int(kilobytes["VmHWM"]) - int(kilobytes.get("RssFile", 0))) * 1024
     return None
+
+
+def device_bytes(device: torch.device) -> int | None:
+    """All that is in use on a GPU: torch's cache, the CUDA context, NCCL's buffers and other processes."""
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free

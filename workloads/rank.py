@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -20,10 +21,10 @@ from torch import Tensor
 from parallel.layout import Layout
 from parallel.mesh import Mesh
 from results.folder import SweepFolder, atomically
-from results.records import Point, RankRecord, one_line
+from results.records import Cell, Point, RankRecord, one_line
 from results.stats import slowest
-from workloads import machine, memory
-from workloads.base import Rank, Shelf, Unavailable, Workload, Wrong
+from workloads import failures, machine, memory, transport
+from workloads.base import Rank, Shelf, Workload, Wrong
 from workloads.forecast.point import forecast_point
 from workloads.link import Link
 from workloads.profiling import profile
@@ -43,7 +44,9 @@ def main(path: str, points: list[Point], agent: socket.socket) -> NoReturn:
             _log_to(folder, point, index)
             place = place or machine.join(point)
             link.device = place.device
-            record = replace(record, device=place.name, shared=place.shared)
+            record = replace(
+                record, device=place.name, shared=place.shared, bus_id=machine.bus_id(place.device)
+            )
             record.environment = machine.environment(place.device)
             folder.write_record(point.id, record)
             run = forecast_point if point.forecast else run_point
@@ -74,12 +77,13 @@ def run_point(
         world_size=point.n_gpus,
         device=place.device,
         dtype=getattr(torch, config["dtype"]),
-        mesh=Mesh(Layout(**config["parallel"]), place.device.type),
+        mesh=Mesh(Layout(**config["parallel"]), place.device.type, place.groups),
         control=place.control,
         shelf=shelf,
         directory=folder.point_dir(point.id),
     )
     workload: Workload = locate(config["workload"]["target"])(config, rank)
+    plain = _plain_outputs(workload) if point.n_gpus == 1 else {}
     memory.release()
     setup_s = time.perf_counter() - started
 
@@ -92,6 +96,7 @@ def run_point(
     judged = [name for name, tolerance in point.tolerances.items() if tolerance is not None]
     first = rank.broadcast({name: outputs[name] for name in judged if name in outputs})
     columns = workload.columns(slowest(rank.gather(timing.latencies_s)))
+    columns |= _check_tuning(point, outputs, plain)
     if config["profile"]:
         columns |= profile(workload.run, rank)
     unseen = place.device.type == "cpu" and machine.unseen_gpus(config)
@@ -103,6 +108,8 @@ def run_point(
         warmup_s=timing.warmup_s,
         latencies_s=timing.latencies_s,
         peak_memory_bytes=max(timing.peak_memory_bytes or 0, workload.graph_peak_bytes) or None,
+        device_memory_bytes=timing.device_memory_bytes,
+        transports=_transports(rank, folder.log(point.id, rank.index)),
         sent_bytes=workload.sent_bytes(timing.sent_bytes),
         weight_bytes=workload.weight_bytes,
         finite=all(bool(tensor.isfinite().all()) for tensor in outputs.values()),
@@ -112,6 +119,37 @@ def run_point(
         report=workload.report(),
         ended=time.time(),
     )
+
+
+def _plain_outputs(workload: Workload) -> dict[str, Tensor]:
+    try:
+        return {name: _portable(tensor) for name, tensor in workload.plain_outputs().items()}
+    except torch.OutOfMemoryError:  # fused kernels need less, so the point itself may fit
+        print("The plain path does not fit in memory, so the tuned path is not checked against it")
+        return {}
+
+
+def _check_tuning(point: Point, outputs: dict[str, Tensor], plain: dict[str, Tensor]) -> dict[str, Cell]:
+    """Raise `Wrong` if the tuned path strays from the plain one, and otherwise return its error's column."""
+    errors = {name: _distance(outputs[name], plain[name]) for name in plain}
+    for name, error in errors.items():
+        if (tolerance := point.tolerances.get(name)) is not None and error > tolerance:
+            raise Wrong(
+                f"{name} on the tuned path differs from the plain path's by {error:.1e}; "
+                f"the tolerance is {tolerance:g}"
+            )
+    return {"plain_rel_error": max(errors.values())} if errors else {}
+
+
+def _transports(rank: Rank, log: Path) -> list[str]:
+    if rank.world_size == 1:
+        return []
+    if rank.device.type == "cpu":
+        return ["gloo"]
+    # NCCL logs a connection only as it makes it, which may have been in an earlier point of this layout.
+    seen: set[str] = rank.shelf.get("transports", str(rank.mesh.layout.degrees), set)
+    seen |= transport.logged(log)
+    return sorted(seen)
 
 
 def _portable(tensor: Tensor) -> Tensor:
@@ -139,13 +177,7 @@ def _give_up(
     error: BaseException, record: RankRecord, link: Link, save: Callable[[RankRecord], None]
 ) -> NoReturn:
     try:
-        status, reason = "failed", f"rank {record.rank}: {type(error).__name__}: {error}"
-        if isinstance(error, Unavailable):
-            status, reason = "skipped", str(error)
-        elif isinstance(error, Wrong):
-            status, reason = "wrong", f"rank {record.rank}: {error}"
-        elif _out_of_memory(error):
-            status = "oom"
+        status, reason = failures.classify(error, record.rank)
         record = replace(record, status=status, reason=one_line(reason), ended=time.time())
         with suppress(OSError):  # the error may be that the disk is full
             traceback.print_exception(error)
@@ -154,8 +186,3 @@ def _give_up(
         link.tell(status=status, reason=record.reason, ended=record.ended)
     finally:
         os._exit(1)  # a clean exit would wait for collectives that will never end
-
-
-def _out_of_memory(error: BaseException) -> bool:
-    said = ("CUDA error: out of memory", "DefaultCPUAllocator: can't allocate memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in said)

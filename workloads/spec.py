@@ -67,7 +67,7 @@ class WorkloadSpec:
 
     @classmethod
     def modules(cls, config: Config) -> list[str]:
-        """What to import once, before ranks are forked. A user's module is not: it might start CUDA."""
+        """What to import once, before ranks are forked: the least likely to initialise CUDA first."""
         target = config["workload"]["target"]
         return [target.rpartition(".")[0]] if target == cls.target else []
 

@@ -18,6 +18,7 @@ class Timing:
     latencies_s: list[float]
     sent_bytes: int | None  # in one run
     peak_memory_bytes: int | None  # over the timed runs
+    device_memory_bytes: int | None = None  # after them
 
 
 def measure(run: Callable[[], object], rank: Rank, warmup_runs: int, repeats: int) -> Timing:
@@ -36,7 +37,7 @@ def measure(run: Callable[[], object], rank: Rank, warmup_runs: int, repeats: in
         peak = max(reading.peak_memory_bytes or 0 for reading in readings) or None
         return Timing(warmup_s, [reading.latency_s for reading in readings], None, peak)
     sent = (rank.mesh.traffic.sent_bytes - sent_before) // repeats
-    return Timing(warmup_s, latencies, sent, memory.peak_bytes(rank.device))
+    return Timing(warmup_s, latencies, sent, memory.peak_bytes(rank.device), memory.device_bytes(rank.device))
 
 
 def time_once(run: Callable[[], object], rank: Rank) -> float:

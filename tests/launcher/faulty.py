@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -18,12 +19,14 @@ class Faulty(Workload):
     def run(self):
         self.asked = self.config["workload"]
         self.group, fault = self.rank.mesh.ulysses, self.asked["fault"]
+        self.groups = len(dist.distributed_c10d._world.pg_map)
         self.culprit = self.asked["rank"] % self.rank.world_size
         if fault in ("deaf", "chain", "slow"):
             getattr(self, f"all_{fault}")()
         elif self.rank.index == self.culprit:
             getattr(self, fault)()
         self.total = self.group.all_reduce(torch.ones(1, device=self.rank.device))
+        self.rank.mesh.ring.all_reduce(self.total)
         self.total.item()  # on a GPU, this is where the others wait
 
     def outputs(self):
@@ -33,12 +36,19 @@ class Faulty(Workload):
     def columns(self, latencies):
         seen = ("SLURM_JOB_ID", "SLURM_JOB_NUM_NODES", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
         columns = {name: os.environ.get(name) for name in (*seen, "CUDA_VISIBLE_DEVICES", "SEEN")}
-        return columns | {"pid": os.getpid(), "ranks": int(self.total)}
+        return columns | {"pid": os.getpid(), "ranks": int(self.total), "groups": self.groups}
 
     def none(self):
         pass
 
     large = none
+
+    def impatient(self):
+        """Groups that are made from now on with no timeout of their own give up after a second."""
+        dist.distributed_c10d.default_pg_timeout = timedelta(seconds=1)
+
+    def nccl_error(self):
+        raise dist.DistBackendError("NCCL error in: NCCLUtils.cpp:77\nCuda failure 2 'out of memory'")
 
     def error(self):
         raise ValueError("the real cause")

@@ -14,8 +14,6 @@ from launcher.verdict import Report
 from tests.launcher.harness import alive, faults, pids
 from tests.support import ROOT, Sweep, launcher
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def late(fault):
     """After a sound point, so that the short timeout does not have to cover the start of new ranks."""
@@ -26,7 +24,7 @@ def late(fault):
 def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     points = [
-        *("error", "kill", "segfault", "exit", "deaf", "orphan"),
+        *("error", "kill", "segfault", "exit", "deaf", "orphan", "nccl_error"),
         {"workload.fault": "allocate", "workload.amount": 2**60},
         *(*late("hang"), *late("freeze"), *late("chain"), *late("slow")),
         *("kill_runner", "none"),
@@ -48,6 +46,7 @@ def row_of(sweep, fault):
         ("segfault", "failed", "rank 1: killed by SIGSEGV"),
         ("exit", "failed", "rank 1: exited with code 0"),
         ("allocate", "oom", "rank 1: RuntimeError"),
+        ("nccl_error", "oom", "rank 1: DistBackendError"),
         ("hang", "timeout", "rank 1: no result within timeout=6 s; it is at faulty.py:"),
         ("chain", "timeout", "rank 1: no result within timeout=6 s; it is at faulty.py:"),
         ("freeze", "timeout", "rank 1: no result within timeout=6 s; it does not respond"),
@@ -83,6 +82,26 @@ def test_ranks_get_the_visible_devices_untouched(sweep):
     assert set(sweep.rows(status="ok")["CUDA_VISIBLE_DEVICES"]) == {"2,3,5,7"}
 
 
+@pytest.fixture(scope="module")
+def hybrids(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hybrids")
+    hybrid = {"degree": 2, "parallel.ring": 2}
+    points = [hybrid, {"parallel": "ring"}, {"workload.fault": "impatient", "workload.rank": 0}]
+    points += [hybrid | {"workload.fault": "hang", "timeout": 6}]
+    return Sweep(folder / "sweep", launcher(*faults(folder, *points), "n_gpus=4")).table
+
+
+def test_process_groups_go_with_their_layout(hybrids):
+    assert hybrids["pid"][:3].nunique() == 1
+    assert list(hybrids["groups"][:3]) == [4, 3, 3]  # with the default group and the one for control
+    assert set(hybrids["transport"][:3]) == {"gloo"}
+
+
+def test_a_hybrid_that_hangs_names_the_late_rank(hybrids):
+    assert hybrids["status"][3] == "timeout"
+    assert hybrids["reason"][3].startswith("rank 3: no result within timeout=6 s; it is at faulty.py")
+
+
 def test_a_full_disk_says_so_and_keeps_finished_rows(tmp_path):
     small = tmp_path / "small"
     small.mkdir()
@@ -104,7 +123,7 @@ def test_a_full_disk_says_so_and_keeps_finished_rows(tmp_path):
     assert "is full; make room, then resume" in process.stderr and "Traceback" not in process.stderr
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_gpu_faults_cost_one_point_each(tmp_path):
     def holding(size):
         return {"workload.fault": "allocate", "workload.amount": size, "n_gpus": 1}

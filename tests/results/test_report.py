@@ -146,7 +146,7 @@ def test_work_too_large_for_one_rank_scales_from_the_fewest_that_fit(tmp_path, f
     layout_charts.layout_charts(merge, *pieces(merge))
     [axes] = figures["scaling"].axes
     assert axes.get_ylabel() == "speedup over 2 ranks"
-    assert lines(axes) == {"ideal": [[2, 1], [4, 2]], "ulysses\n(unchecked)": [[2, 1], [4, 1.5]]}
+    assert lines(axes) == {"ideal": [[2, 1], [4, 2]], "ulysses": [[2, 1], [4, 1.5]]}
 
 
 def test_a_swept_number_goes_along_the_x_axis(tmp_path, figures):

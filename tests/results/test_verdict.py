@@ -185,3 +185,40 @@ def test_each_workload_has_its_own_table(tmp_path):
         {"tflops"},
     ]
     assert text.count("Verdict") == text.count("there is no layout to choose") == 2
+
+
+def test_with_a_baseline_that_does_not_fit_rows_are_checked_against_the_smallest_exact_layout(tmp_path):
+    sweep = MadeUp(tmp_path / "sweep", "parallel=ulysses,ring,patch", "degree=4,2")
+    sweep.fail("single", "oom", "rank 0: out of memory")
+    merge = sweep.merge()
+    merge.refresh(first := sweep.finish("ulysses4", 1))
+    assert not merge.rows[first]["checked"] and "none is checked" in printed(sweep)
+
+    for slug, error in (("patch2-w1", 0.5), ("ring4", 0.5), ("ring2", 0), ("ulysses2", 0)):
+        merge.refresh(sweep.finish(slug, 1, error=error))
+        assert merge.rows == sweep.merge().rows
+    found = {
+        point.partition("-")[2]: (row["status"], row["checked_against"].partition("-")[2])
+        for point, row in merge.rows.items()
+        if row.get("checked")
+    }
+    assert found == {
+        "ulysses2": ("ok", "ring2"),
+        **dict.fromkeys(["ring2", "ulysses4", "patch2-w1"], ("ok", "ulysses2")),
+        "ring4": ("wrong", "ulysses2"),
+    }
+    text = printed(sweep)
+    assert text.count("is oom") == 1
+    assert "00-single is oom, so its rows have no speedup, and are checked against 02-ulysses2" in text
+
+
+def test_sockets_are_remarked_on_unless_ranks_share_a_gpu(tmp_path):
+    sweep = MadeUp(tmp_path / "sweep", "degree=2,4,8")
+    sweep.finish("single", 1)
+    sweep.finish("ulysses2", 0.6, transports=["P2P", "NET/IB"])
+    slow = sweep.finish("ulysses4", 0.5, transports=["P2P", "NET/Socket"], bus_id="0000:19:00.0")
+    sweep.finish("ulysses8", 2, transports=["NET/Socket"], shared=True)
+    row = sweep.merge().rows[slow]
+    assert (row["transport"], row["bus_ids"].split()) == ("NET/Socket+P2P", ["0000:19:00.0"] * 4)
+    assert f"logs say why): {slow}\n" in printed(sweep)
+    assert [contest(sweep, n).choices[0].remarks for n in (2, 4)] == [[], ["NCCL went over sockets"]]

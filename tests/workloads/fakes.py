@@ -3,6 +3,7 @@
 import gc
 import os
 import time
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -113,10 +114,30 @@ class Scripted(Workload):
 
 def _listening_addresses():
     """Of this rank, the server that forked it and the agent."""
-    family = [psutil.Process(), *psutil.Process().parents()[:2]]
+    family = [
+        one
+        for one in (psutil.Process(), *psutil.Process().parents())
+        if one.pid and os.getsid(one.pid) == os.getsid(0)
+    ]
     return {c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"}
 
 
 class TooLarge(Diffusion):
     def run(self):
         torch.empty(2**60, dtype=torch.uint8)
+
+
+class BrokenKernel(Diffusion):
+    """Its tuned attention has the wrong scale, on every rank alike."""
+
+    def __init__(self, config, rank):
+        super().__init__(config, rank)
+        self.kernel = self.denoiser.attention.kernel = Kernel("flash", scale=0.02)
+
+
+class BrokenFusion(Diffusion):
+    """Its compiled MLP forgets the GELU. Eager blocks never take that path."""
+
+    def run(self):
+        with patch("workloads.kernels.fused._linear_gelu", lambda x, weight, bias: x @ weight.T + bias):
+            super().run()

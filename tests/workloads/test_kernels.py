@@ -13,11 +13,7 @@ from workloads.diffusion.layers import rotate
 from workloads.kernels import choice
 from workloads.kernels.fused import is_short, norm_and_rotate, short_attention
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-needs_hopper = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9,
-    reason="needs an H100 or H200",
-)
+needs_hopper = pytest.mark.gpu(capability=9)
 ROUNDING = 5e-3  # of bfloat16
 
 
@@ -77,7 +73,7 @@ def test_a_backend_that_is_fast_but_wrong_is_not_chosen(monkeypatch, capsys, wro
     assert kernel.name != "head72" and "head72 is left out" in capsys.readouterr().out
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_the_fused_merge():
     q, k, v = noise(3, 2, 77, 3, 72)
     plain, tuned = (kernel_for("flash", one) for one in (False, True))
@@ -86,7 +82,7 @@ def test_the_fused_merge():
         assert rel_error(ours, expected) < 1e-6
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("lengths", [(37,), (5, 32), (0, 37)])
 def test_the_fused_norm_and_rotation(lengths):
     streams = [noise(2, length, 3, 6, 128) for length in lengths]
@@ -98,7 +94,7 @@ def test_the_fused_norm_and_rotation(lengths):
         assert rel_error(out[:, :, part], rotate(torch.cat(normed, dim=1), rotation)) < ROUNDING
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("queries", "words", "heads", "size"), [(4096, 16, 16, 72), (77, 8, 3, 72), (5, 56, 1, 80)]
 )

@@ -24,6 +24,8 @@ def sweep(tmp_path_factory):
         scripted | {"workload.act": ["leave_a_gather_pending", "nan", "disagree", "raise"], "degree": 2},
         scripted | {"degree": [2, 4]},
         {"parallel": "tensor", "degree": 2, "workload.batch_size": 4, "workload.height": 32},
+        {"workload.target": "tests.workloads.fakes.BrokenKernel", "workload.height": 64, "workload.steps": 2},
+        {"compile": True, "env.CXX": "/no/such/compiler", "workload.height": 48, "workload.steps": 1},
     ]
     return run_grids(folder, grids, ONCE | {"env.STAMP": "${now:%H:%M:%S.%f}"})
 
@@ -73,6 +75,17 @@ def test_a_bad_output_on_one_rank_is_wrong_and_has_no_speedup(sweep, name, cause
     assert row["reason"].startswith("rank 1")
     assert cause in row["reason"]
     assert pd.isna(row["speedup"])
+
+
+def test_a_broken_kernel_on_one_rank_is_wrong(sweep):
+    row = sweep.row({"workload.height": 64})
+    assert row["status"] == "wrong"
+    assert row["reason"].startswith("rank 0: first_step on the tuned path differs from the plain path's by")
+
+
+def test_a_node_with_no_compiler_is_told_the_way_round(sweep):
+    row = sweep.row({"workload.height": 48})
+    assert row["status"] == "failed" and "no C compiler" in row["reason"] and "compile=false" in row["reason"]
 
 
 def test_a_failed_point_has_its_reason_and_the_sweep_goes_on(sweep):

@@ -56,11 +56,27 @@ class AudioTrain(Workload):
             loss = self._loss(next(self.batches))
             loss.backward()
         if not self.losses:  # before any update, rounding has not yet moved the layouts apart
-            gradients = (training.whole(p.grad) for p in self.parameters if p.grad is not None)
-            self.first_gradients = torch.cat([_thinned(gradient).cpu() for gradient in gradients])
+            self.first_gradients = self._gradients()
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.losses.append(loss.detach())
+
+    def plain_outputs(self) -> dict[str, Tensor]:
+        if not self.compiled:
+            return {}
+        before = self.batches.generator.get_state()
+        try:
+            with self._settings(), torch.compiler.set_stance("force_eager"):
+                loss = self._loss(next(self.batches))
+                loss.backward()
+            return {"output": self._gradients(), "loss": loss.detach()[None]}
+        finally:
+            self.optimizer.zero_grad()
+            self.batches.generator.set_state(before)
+
+    def _gradients(self) -> Tensor:
+        gradients = (training.whole(p.grad) for p in self.parameters if p.grad is not None)
+        return torch.cat([_thinned(gradient).cpu() for gradient in gradients])
 
     def _loss(self, batch: Batch) -> Tensor:
         """This rank's share of the mean over the global batch."""

@@ -41,11 +41,16 @@ class Denoiser:
         if mesh.layout.exact_steps(planned) == planned:
             exact_steps = self.steps
         self.attention = Attention(self.tokens, kernel, self.steps, exact_steps)
-        for block in model.blocks:
-            model.attach(block, self.attention.layer)
+        self._blocks = list(model.blocks)  # before any is compiled
+        self.attach()
         stage, stages = mesh.pipefusion.rank, mesh.pipefusion.size
         self.first, self.last = stage == 0, stage == stages - 1
         self.schedule(self.steps, exact_steps)
+
+    def attach(self) -> None:
+        """Route the blocks' self-attention through this denoiser. The blocks serve one at a time."""
+        for block in self._blocks:
+            self.model.attach(block, self.attention.layer)
 
     def schedule(self, steps: int, exact_steps: int) -> None:
         """Take the sampler's first `steps`, of which the first `exact_steps` use nothing stale."""

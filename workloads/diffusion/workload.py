@@ -1,5 +1,6 @@
 """The diffusion workload: a run is one generation, from noise to the final latent."""
 
+import copy
 import statistics
 import traceback
 from collections.abc import Callable
@@ -8,6 +9,7 @@ import torch
 
 from parallel import tensor
 from parallel.data import all_samples
+from parallel.kernel import choose_kernel
 from results.records import Cell, one_line
 from workloads.base import Rank, Workload
 from workloads.diffusion import weights
@@ -39,6 +41,7 @@ class Diffusion(Workload):
         self.model = adapter(net, config, rank.device, rank.dtype)
         backend = config["workload"].get("attention", "auto")
         self.kernel = attention_kernel(backend, self.compiled, net.config.attention_head_dim, rank)
+        self.prompt, self.plain_model = prompt, copy.copy(self.model)  # its blocks stay uncompiled
         self.denoiser = Denoiser(self.model, prompt, mesh, self.kernel)
         self.generate: Callable[[], Tensors] = self.denoiser
         self.result: Tensors = {}
@@ -57,6 +60,19 @@ class Diffusion(Workload):
         self.result = self.generate()
         if isinstance(self.generate, Graphed):
             self.graph_peak_bytes = self.generate.peak_bytes
+
+    @torch.no_grad()
+    def plain_outputs(self) -> Tensors:
+        rank = self.rank
+        kernel = choose_kernel(rank.device, rank.dtype, self.model.net.config.attention_head_dim)
+        if not (self.compiled or isinstance(self.generate, Graphed) or self.kernel != kernel):
+            return {}
+        try:
+            plain = Denoiser(self.plain_model, self.prompt, rank.mesh, kernel)
+            plain.schedule(steps=1, exact_steps=1)
+            return {"first_step": plain()["first_step"]}
+        finally:
+            self.denoiser.attach()
 
     def outputs(self) -> Tensors:
         mesh, batch_size = self.rank.mesh, self.config["workload"]["batch_size"]

@@ -67,17 +67,24 @@ class Generate(Workload):
             held = self.rank.gather((torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)))
             self.memory = dict(zip(self.memory, map(max, zip(*held, strict=True)), strict=True))
         self.ids = self._whole(self.decoder.new_tokens)
-        return {"output": self.ids, **self._check()}
+        return {"output": self.ids, **self._check(self.decoder)}
 
-    def _check(self) -> dict[str, Tensor]:
+    @torch.no_grad()
+    def plain_outputs(self) -> dict[str, Tensor]:
+        if not (self.compiled or self.decoder.graphs):
+            return {}
+        plain = Decoder(self.net, self.prompt, self.decoder.uniforms, self.decoder.sampler)
+        return {"logits": self._check(plain)["logits"]}
+
+    def _check(self, decoder: Decoder) -> dict[str, Tensor]:
         """The timed steps again, but fed tokens that are the same in every layout, whatever it sampled."""
         steps = min(self.keys["max_tokens"], _CHECKED_STEPS[-1] + 1)
         generator = torch.Generator().manual_seed(self.config["seed"])
         fed = torch.randint(self.net.wte.out_features, (self.keys["batch_size"], steps), generator=generator)
         own, kept = self._own(fed), []
         for index in range(steps):
-            logits = self.decoder.step(index)
-            self.decoder.new_tokens[:, index] = own[:, index]
+            logits = decoder.step(index)
+            decoder.new_tokens[:, index] = own[:, index]
             if index in _CHECKED_STEPS:
                 kept.append(logits.clone())
         return {"logits": self._whole(torch.stack(kept, dim=1)), "fed": fed}

@@ -12,9 +12,8 @@ from pathlib import Path
 from torch.distributed import TCPStore
 
 from workloads.base import Rank
+from workloads.machine import INHERITED
 
-# Taken before the ranks are forked, and so without a rank's own settings for gloo and NCCL.
-_INHERITED = dict(os.environ)
 _FROM_AGENT = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "TORCH_NCCL_")
 
 # Its input closes however the rank ends, SIGKILL included.
@@ -23,7 +22,7 @@ _GUARD = "import os; os.read(0, 1); os.killpg(0, 9)"
 
 def environment(asked: dict[str, str], port: int) -> dict[str, str]:
     """The user's, and what the elastic agent adds; not what shardsweep set for its own ranks."""
-    env = _INHERITED | {name: value for name, value in os.environ.items() if name.startswith(_FROM_AGENT)}
+    env = INHERITED | {name: value for name, value in os.environ.items() if name.startswith(_FROM_AGENT)}
     env.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     first, _, rest = env.pop("PYTHONPATH", "").partition(os.pathsep)
     ours = first == str(Path(__file__).resolve().parents[2])

@@ -9,13 +9,13 @@ import time
 from results.folder import SweepFolder
 from results.records import Cell
 from workloads.base import Rank, Reading, Workload
+from workloads.failures import OUT_OF_MEMORY
 from workloads.script import process
 from workloads.script.spec import MEASURES
 from workloads.spec import Config
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ERROR = re.compile(r"\b\w*(Error|Exception)\b|: error: ")
-_OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory")
 
 
 class ScriptError(Exception):
@@ -103,5 +103,5 @@ def _failure(code: int, output: str) -> Exception:
     if code < 0:
         return ScriptError(f"the script was killed by {signal.Signals(-code).name}")
     said = next(filter(_ERROR.search, reversed(lines)), lines[-1] if lines else "it printed nothing")
-    kind = MemoryError if _OUT_OF_MEMORY.search(said) else ScriptError
+    kind = MemoryError if OUT_OF_MEMORY.search(said) else ScriptError
     return kind(f"the script exited with code {code}: {said}")

@@ -1,6 +1,6 @@
 name: faulty
 target: tests.launcher.faulty.Faulty
-axes: [ulysses]
+axes: [ulysses, ring]
 fault: none
 rank: -1  # the one that goes wrong
 tag: 0  # tells equal points apart

@@ -1,0 +1,87 @@
+"""The default GPU path from end to end: compiled, graphed and over NCCL.
+
+With several GPUs, layouts get one a rank, and the last test prints their scaling and the forecast's error.
+With one, two ranks share it, which checks everything but speed.
+"""
+
+import pytest
+import torch
+
+from results.folder import SweepFolder
+from tests import reference
+from tests.support import launcher, rel_error, run_grids
+
+pytestmark = pytest.mark.gpu
+
+GPUS = torch.cuda.device_count()
+DEGREES = [degree for degree in (2, 4, 8) if degree <= max(GPUS, 2)]
+# At their full width, and cut to a few blocks.
+PIXART = {"model": "pixart", "model.transformer.num_layers": 8, "workload.height": 1024 if GPUS > 1 else 512}
+FLUX = {"model": "flux", "model.transformer.num_layers": 1, "model.transformer.num_single_layers": 2}
+COMMON = {"device": "cuda", "workload.steps": 4}
+LAYOUTS = [
+    PIXART | {"parallel": "ulysses", "degree": DEGREES},
+    PIXART | {"parallel": ["ring", "tensor", "patch", "pipefusion"], "degree": DEGREES[-1]},
+    PIXART | {"parallel": "ulysses", "parallel.cfg": 2, "degree": DEGREES[-1] // 2},
+]
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    return run_grids(tmp_path_factory.mktemp("layouts"), LAYOUTS, COMMON, timeout=3600)
+
+
+@pytest.fixture(scope="module")
+def others(tmp_path_factory):
+    broken = PIXART | {"workload.target": "tests.workloads.fakes.BrokenFusion"}
+    grids = [FLUX | {"workload.height": 512, "degree": 2}, broken]
+    return run_grids(tmp_path_factory.mktemp("others"), grids, COMMON, timeout=3600)
+
+
+def assert_tuned_and_right(rows):
+    assert list(rows["status"]) == ["ok"] * len(rows), list(rows["reason"])
+    assert rows["checked"].all() and rows["compiled"].all() and rows["graphed"].all()
+    assert 0 < rows["plain_rel_error"].iloc[0] < 3e-2
+
+
+def test_every_strategy_is_compiled_graphed_and_right(sweep):
+    assert sweep.process.returncode == 0, sweep.process.stdout + sweep.process.stderr
+    assert len(sweep.table) == len(DEGREES) + 6
+    assert_tuned_and_right(sweep.table)
+
+
+def test_one_rank_gives_what_diffusers_pipeline_does(sweep):
+    config = SweepFolder(sweep.path).plan.points[0].config
+    expected = reference.simulate(config, "cuda", torch.bfloat16)
+    assert rel_error(sweep.tensors(sweep.row(n_gpus=1))["output"], expected.cpu()) < 5e-2
+
+
+def test_rows_say_where_they_ran(sweep):
+    for _, row in sweep.table.iterrows():
+        assert len(set(row["bus_ids"].split())) == min(row["n_gpus"], GPUS)
+        assert row["device_memory_bytes"] > row["peak_memory_bytes"]
+    split = sweep.table.query("n_gpus > 1")
+    assert split["transport"].notna().all()
+    assert list(split["shared"]) == [GPUS == 1] * len(split)
+    assert GPUS > 1 or set(split["transport"]) == {"NET/Socket"}
+
+
+def test_joint_text_is_compiled_graphed_and_right(others):
+    assert_tuned_and_right(others.rows(model="flux"))
+
+
+def test_a_broken_fused_kernel_is_wrong_on_one_rank(others):
+    row = others.row(model="pixart")
+    assert row["status"] == "wrong" and "differs from the plain path's" in row["reason"]
+
+
+def test_a_forecast_has_the_bytes_and_memory_of_the_real_sweep(sweep, tmp_path):
+    link = [] if GPUS > 1 else ["launcher.link=nvlink"]  # one GPU has no link to measure
+    forecast = run_grids(tmp_path, LAYOUTS, COMMON, "launcher=forecast", *link, timeout=3600)
+    compared = launcher("compare", forecast.path, sweep.path)
+    print(f"\n{launcher('status', sweep.path).stdout}\n{compared.stdout}{compared.stderr}")
+
+    assert compared.returncode == 0, forecast.process.stdout + forecast.process.stderr
+    assert list(forecast.table["forecast_sent_bytes"]) == list(sweep.table["sent_bytes"])
+    peaks = list(sweep.table["peak_memory_bytes"])
+    assert list(forecast.table["forecast_peak_memory_bytes"]) == pytest.approx(peaks, rel=0.05)

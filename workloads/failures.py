@@ -1,0 +1,37 @@
+"""Classifies a rank's error: the row's status, and a reason that says what to do."""
+
+import re
+from collections.abc import Iterator
+
+from workloads.base import Unavailable, Wrong
+
+# Only torch's own allocator raises a typed error. NCCL, cuBLAS, cuDNN and the driver each have their words.
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|OUT_OF_MEMORY|OutOfMemory|MemoryError|can't allocate memory|std::bad_alloc"
+    r"|Failed to CUDA (host )?c?alloc|_ALLOC(ATION)?_FAILED"
+)
+_NO_COMPILER = re.compile(r"Failed to find C compiler|No working C\+\+ compiler")
+
+
+def classify(error: BaseException, rank: int) -> tuple[str, str]:
+    """The status and the reason."""
+    if isinstance(error, Unavailable):
+        return "skipped", str(error)
+    if isinstance(error, Wrong):
+        return "wrong", f"rank {rank}: {error}"
+    said = [f"{type(one).__name__}: {one}" for one in _causes(error)]
+    if cause := next(filter(OUT_OF_MEMORY.search, said), None):
+        return "oom", f"rank {rank}: {cause}"
+    if any(map(_NO_COMPILER.search, said)):
+        advice = "this node has no C compiler, which compiling needs; load one, or run with compile=false"
+        return "failed", f"rank {rank}: {advice}"
+    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        return "failed", f"rank {rank}: compiling failed, and compile=false runs without it: {said[0]}"
+    return "failed", f"rank {rank}: {said[0]}"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that it was raised from."""
+    while error is not None:
+        yield error
+        error = error.__cause__
