@@ -22,7 +22,7 @@ from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, GrammarParseError, OmegaConfBaseException
 
-from launcher import schema
+from launcher import schema, yaml_files
 from launcher.overrides import parse
 from results.keys import flatten
 from results.records import one_line
@@ -51,9 +51,9 @@ class Composer:
         OmegaConf.register_new_resolver("now", lambda pattern: started.strftime(pattern), replace=True)
         OmegaConf.register_new_resolver("product", lambda *factors: math.prod(factors), replace=True)
 
-        search_path = create_config_search_path(str(CONF))
+        search_path = create_config_search_path(yaml_files.search_path_entry(CONF))
         for directory in self.directories[1:]:
-            search_path.prepend("command-line", f"file://{directory}", anchor=None)
+            search_path.prepend("command-line", yaml_files.search_path_entry(directory), anchor=None)
         self.directories.reverse()  # now in the order in which they are searched
         self._loader = ConfigLoaderImpl(search_path)
         self.groups = set(self._loader.list_groups("")) - {"hydra", "schema", "experiment"}

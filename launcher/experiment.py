@@ -15,12 +15,13 @@ from typing import Any
 import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from launcher import yaml_files
 from workloads.spec import BadInput
 
 _SHAPE = "an experiment has `grids`, a list of KEY: VALUE mappings, and may have `common`, one such mapping"
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml_files.Loader):
     """PyYAML lets the last of two equal keys win in silence."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:

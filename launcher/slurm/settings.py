@@ -5,9 +5,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from yaml import ScalarNode
-from yaml.constructor import SafeConstructor
-
 from workloads.spec import BadInput, Config, require_at_least, require_one_of
 
 GPU_REQUESTS = ("gres", "gpus_per_node", "gpus_per_task", "none")
@@ -25,15 +22,6 @@ _TAKEN = {
     "array": "use launcher.max_jobs or launcher.max_array_size",
     "clusters": "export SLURM_CLUSTERS, which squeue and scancel also read",
 }
-
-
-def _int_or_time(loader: SafeConstructor, node: ScalarNode) -> int | str:
-    return str(node.value) if ":" in node.value else loader.construct_yaml_int(node)
-
-
-# PyYAML reads an unquoted 30:00 as 1800, which nothing could then tell from minutes. YAML 1.2 keeps it as
-# text. Hydra takes no loader of ours, so this goes for every file that the launcher reads.
-SafeConstructor.add_constructor("tag:yaml.org,2002:int", _int_or_time)  # type: ignore[type-var]
 
 
 @dataclass
