@@ -14,6 +14,7 @@ from results.merge import Merge
 from results.reading import Reading, reading_of
 from results.records import one_line
 from results.rows import Row
+from results.units import counted
 from results.units import label as label
 from results.work import by_name, pieces, varying
 
@@ -67,6 +68,10 @@ def print_results(console: Console, merge: Merge) -> None:
     print_lines(console, notes + reading.cautions(rows, _NAMED))
     print_verdict(console, merge)
     console.print(f"\nResults: {merge.folder.results_csv}", soft_wrap=True)
+    if on_cpu := [row for row in rows if str(row["reason"]).startswith("ran on the CPU: ")]:
+        cause = merge.states[str(on_cpu[0]["point"])].records[0].reason
+        warning = f"warning: {len(on_cpu)} of {counted(len(rows), 'point')} {cause}"
+        console.print(warning, style="bold yellow", soft_wrap=True)
 
 
 def print_verdict(console: Console, merge: Merge) -> None:

@@ -101,10 +101,16 @@ def forget_compiled() -> None:
 
 
 def unseen_gpus(config: Config) -> str | None:
-    """For a rank that found no GPU: what is amiss, if its job asked Slurm for some."""
-    if config["device"] != "cpu" and config["launcher"].get("gpu_request", "none") != "none":
-        return f"the job reserved GPUs, but torch {torch.__version__} sees none"
-    return None
+    """For a rank that found no GPU: what is amiss, if its Slurm job was meant to have some."""
+    request = config["launcher"].get("gpu_request")
+    if config["device"] == "cpu" or request is None:
+        return None
+    if request == "none":
+        return (
+            f"launcher.gpu_request=none leaves GPUs to the partition, but torch {torch.__version__} sees "
+            "none; ask for them with launcher.gpu_request=gres, or set device=cpu"
+        )
+    return f"the job reserved GPUs, but torch {torch.__version__} sees none"
 
 
 def _own_address(master: str) -> str:

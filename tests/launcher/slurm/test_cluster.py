@@ -54,6 +54,11 @@ def test_a_fault_on_the_second_node_costs_one_point_and_fails_the_job(sweep, clu
     assert [cluster.await_end(job) for job in ids] == [["COMPLETED"], ["FAILED"]]
 
 
+def test_the_last_line_says_that_points_ran_on_the_cpu(sweep):
+    last = sweep.process.stdout.splitlines()[-1]
+    assert last.startswith("warning: 2 of 4 points ran on the CPU: the job reserved GPUs, but torch")
+
+
 def test_logs_and_scripts_stay_in_the_folder(sweep):
     assert (
         len(list(sweep.path.glob("jobs/*/task0.log"))) == len(list(sweep.path.glob("jobs/*/sbatch.sh"))) == 2

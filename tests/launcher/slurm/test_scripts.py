@@ -110,14 +110,16 @@ def test_a_failing_setup_line_ends_the_job_and_is_named(dry_run, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "amiss"),
     [
-        (["launcher=slurm"], True),
-        (["launcher=slurm", "device=cpu"], False),
-        (["launcher=slurm", "launcher.gpu_request=none"], False),
-        (["launcher=local"], False),
+        (["launcher=slurm"], "the job reserved GPUs"),
+        (["launcher=slurm", "launcher.gpu_request=none"], "launcher.gpu_request=none leaves GPUs"),
+        (["launcher=slurm", "device=cpu"], None),
+        (["launcher=slurm", "device=cpu", "launcher.gpu_request=none"], None),
+        (["launcher=local"], None),
     ],
 )
-def test_a_cpu_is_amiss_only_where_gpus_were_reserved(overrides, amiss):
-    assert bool(machine.unseen_gpus(plan(*overrides).points[0].config)) == amiss
+def test_a_cpu_is_amiss_only_where_slurm_was_to_give_gpus(overrides, amiss):
+    said = machine.unseen_gpus(plan(*overrides).points[0].config)
+    assert said.startswith(amiss) if amiss else said is None
 
 
 def test_points_are_packed_within_the_time_limit_and_the_array_size(dry_run, tmp_path):
