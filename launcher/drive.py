@@ -1,7 +1,7 @@
 """Takes points to their results, for a new sweep and a resumed one alike."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -10,7 +10,7 @@ from launcher import forecast, jobs, local
 from launcher.control import Cancelled
 from launcher.follow import Follower
 from launcher.jobs import Job
-from launcher.slurm import arrays, batch, client, queue
+from launcher.slurm import arrays, batch, client, memory, queue
 from launcher.slurm.allocation import Allocation
 from results import terminal
 from results.folder import SweepFolder
@@ -29,6 +29,7 @@ class Launch:
     jobs: list[Job]
     start: Callable[[Follower, list[Job]], None]
     detach: bool = False
+    notes: Sequence[str] = ()  # for the user, before the jobs start
 
 
 def prepare(points: list[Point], isolate: bool, detach: bool, resumed: SweepFolder | None = None) -> Launch:
@@ -40,10 +41,10 @@ def prepare(points: list[Point], isolate: bool, detach: bool, resumed: SweepFold
         except client.SlurmError as error:
             raise BadInput(f"launcher=slurm, but {error}; dry_run=true needs no Slurm") from None
         if allocation := Allocation.find(points[0].config["launcher"]["in_allocation"]):
-            allocation.check(launch.jobs, detach)
-            launch = Launch(launch.jobs, allocation.run)
+            launch = Launch(launch.jobs, allocation.run, notes=allocation.check(launch.jobs, detach))
         else:
-            launch = Launch(arrays.pack(launch.jobs), batch.submit, detach)
+            sized, notes = memory.request(arrays.pack(launch.jobs))
+            launch = Launch(sized, batch.submit, detach, notes)
     else:
         local.check_machine(points)
     if points and points[0].forecast:
@@ -56,6 +57,8 @@ def prepare(points: list[Point], isolate: bool, detach: bool, resumed: SweepFold
 
 def drive(console: Console, folder: SweepFolder, launch: Launch) -> int:
     """For the holder of the folder's lock. Also follows the jobs that an earlier launcher left queued."""
+    for note in launch.notes:
+        console.print(f"note: {note}", style="yellow", soft_wrap=True)
     folder.keep_reserve()
     follower = Follower(folder, console)
     try:

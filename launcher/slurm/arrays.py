@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.jobs import Job
+from launcher.slurm import requeue
 from launcher.slurm.settings import AS_GIVEN, minutes
 from parallel.layout import ranks_per_node
 from workloads.spec import Config
@@ -22,17 +23,15 @@ class Shape:
     gpus: dict[str, str]  # the option that asks for them, if any
 
     @classmethod
-    def of(cls, job: Job, per_node: int | None = None) -> "Shape":
+    def of(cls, job: Job) -> "Shape":
         """The fewest nodes that take an equal share of the ranks."""
         config = job.points[0].config
         site, total = config["launcher"], job.n_gpus
-        ranks = ranks_per_node(total, site["gpus_per_node"] or per_node or total)
+        ranks = ranks_per_node(total, site["gpus_per_node"] or total)
         on_gpus = config["device"] != "cpu"
         cpus = site["cpus_per_rank"] or config["threads"] + on_gpus  # NCCL keeps a thread of its own busy
-        gpus = {}
-        if on_gpus and (option := site["gpu_request"]) != "none":
-            count = ":".join(filter(None, ["gpu" if option == "gres" else "", site["gpu_type"], str(ranks)]))
-            gpus[option.replace("_", "-")] = count
+        asks = on_gpus and site["gpu_request"] != "none"
+        gpus = gpu_option(site["gpu_request"], site["gpu_type"], ranks) if asks else {}
         return cls(total // ranks, ranks, ranks * cpus, gpus)
 
 
@@ -53,6 +52,12 @@ class Array:
         return Shape.of(self.jobs[0])
 
 
+def gpu_option(way: str, gpu_type: str | None, count: int) -> dict[str, str]:
+    """The option of sbatch or srun that asks for GPUs, as {"gres": "gpu:h100:4"}."""
+    parts = ["gpu" if way == "gres" else "", gpu_type, str(count)]
+    return {way.replace("_", "-"): ":".join(filter(None, parts))}
+
+
 def site_of(job: Job) -> Config:
     return dict(job.points[0].config["launcher"])
 
@@ -67,6 +72,7 @@ def sbatch_options(job: Job) -> dict[str, Any]:
     options |= {"time": minutes(site["time"]), **shape.gpus}
     for option, value in site["sbatch"].items():
         options[option] = f"{options[option]},{value}" if option in options and value else value
+    options |= requeue.option(site)
     return {option: value for option, value in options.items() if value is not None and value is not False}
 
 
@@ -88,7 +94,8 @@ def pack(jobs: list[Job]) -> list[Job]:
 def arrange(jobs: list[Job], max_size: int, max_jobs: int | None) -> list[Array]:
     alike: dict[str, list[Job]] = {}
     for job in jobs:
-        script = [sbatch_options(job), *(site_of(job)[key] for key in ("setup", "srun_args", "python"))]
+        keys = ("setup", "srun_args", "python", "max_requeues")
+        script = [sbatch_options(job), *(site_of(job)[key] for key in keys)]
         alike.setdefault(json.dumps(script), []).append(job)
     chunks = [some[n : n + max_size] for some in alike.values() for n in range(0, len(some), max_size)]
     if max_jobs is None or max_jobs >= len(jobs):

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from launcher.follow import Follower
 from launcher.jobs import Job
-from launcher.slurm import client
+from launcher.slurm import client, memory
 from launcher.slurm.arrays import Array, arrange, site_of
 from launcher.slurm.script import Script
 from results.folder import SweepFolder
@@ -33,6 +33,8 @@ def check_path(path: str) -> None:
 
 
 def show(console: Console, folder: SweepFolder, jobs: list[Job]) -> None:
+    for note in memory.preview(jobs):
+        console.print(f"note: {note}", style="yellow", soft_wrap=True)
     size = site_of(jobs[0])["max_array_size"] or _USUAL_ARRAY_SIZE
     for number, (array, record, script) in enumerate(_prepare(folder, jobs, size)):
         console.print(f"{script.file}: {_summary(array)}", style="bold", soft_wrap=True)

@@ -30,21 +30,24 @@ def environment(keep: Collection[str] = ()) -> dict[str, str]:
     return env
 
 
-def ask(*command: str) -> str:
+def ask(*command: str, keep: Collection[str] = (), timeout_s: float | None = _TIMEOUT_S) -> str:
+    """Runs one of Slurm's commands, and returns its output. `keep` names more variables to pass on."""
     try:
         done = subprocess.run(
             command,
-            env=environment(),
+            env=environment(keep),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_TIMEOUT_S,
+            timeout=timeout_s,
         )
     except FileNotFoundError:
         raise SlurmError(f"{command[0]} is not on this machine's PATH") from None
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{command[0]} gave no answer in {_TIMEOUT_S} s") from None
+        raise SlurmError(f"{command[0]} gave no answer in {timeout_s} s") from None
+    except OSError as error:
+        raise SlurmError(f"{command[0]} cannot be run: {error.strerror}") from None
     if done.returncode:
         raise SlurmError(one_line(done.stderr or done.stdout or f"{command[0]} failed"))
     return done.stdout
@@ -53,6 +56,16 @@ def ask(*command: str) -> str:
 @cache
 def config() -> dict[str, str]:
     return dict(re.findall(r"^(\w+) += (.*)$", ask("scontrol", "show", "config"), re.M))
+
+
+def version() -> tuple[int, ...]:
+    """The release, as (22, 5)."""
+    return tuple(map(int, re.findall(r"\d+", config()["SLURM_VERSION"])[:2]))
+
+
+def fields(text: str) -> dict[str, str]:
+    """The KEY=VALUE words of `scontrol show`. Of two with one key, the first counts."""
+    return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", text)))
 
 
 def max_array_size() -> int:

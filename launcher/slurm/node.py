@@ -1,6 +1,5 @@
 """A runner on a node of a Slurm job: finding its peers, and stopping in time to go on later."""
 
-import math
 import os
 import re
 import socket
@@ -8,22 +7,19 @@ import sys
 import time
 from contextlib import suppress
 
-from submitit.slurm.slurm import SlurmJobEnvironment
-
 from launcher.crew import Crew, PeerLost
 from launcher.runner import claim
-from launcher.slurm import client
+from launcher.slurm import client, requeue
+from launcher.slurm.submitit_internals import TaskPlace, task_place
 from launcher.warm import run_points
 from results.folder import SweepFolder
 from results.records import Ending, JobRecord, Point
 from results.state import read_state
 
-_STOP_S = 20  # before the time limit: enough to end the ranks and requeue
-
 
 def run(folder: SweepFolder, job: JobRecord, points: list[Point]) -> int:
-    slurm, site = SlurmJobEnvironment(), points[0].config["launcher"]
-    crew = Crew(_names(slurm, job.nodes), slurm.global_rank, site["connect_timeout"])
+    slurm, site = task_place(), points[0].config["launcher"]
+    crew = Crew(_names(slurm, job.nodes), slurm.index, site["connect_timeout"])
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     watched = crew.leads and job.kind == "batch"
     # A failure from before a requeue still counts.
@@ -41,7 +37,8 @@ def run(folder: SweepFolder, job: JobRecord, points: list[Point]) -> int:
         if crew.size > 1:
             card = f".leader-{slurm.raw_job_id}.{restarts}.{os.environ['SLURM_STEP_ID']}.json"
             crew.meet(folder.job_dir(job.name) / card, _own_address() if crew.leads else "")
-        clean, left = run_points(folder, points, crew, _Clock(slurm.job_id) if watched else lambda: False)
+        out_of_time = requeue.Clock(slurm.job_id) if watched else lambda: False
+        clean, left = run_points(folder, points, crew, out_of_time)
     except PeerLost as lost:
         return _lose_peer(folder, points, lost)
     crew.part()
@@ -51,7 +48,7 @@ def run(folder: SweepFolder, job: JobRecord, points: list[Point]) -> int:
     if restarts >= site["max_requeues"]:
         return _give_up(folder, left, Ending("cancelled", f"{too_often.reason}, and is at its time limit"))
     try:
-        client.ask("scontrol", "requeue", slurm.job_id)
+        requeue.request(slurm.job_id)
     except client.SlurmError as error:
         reason = f"Slurm job {slurm.job_id} is at its time limit, and cannot be requeued: {error}"
         return _give_up(folder, left, Ending("cancelled", reason))
@@ -72,7 +69,7 @@ def _give_up(folder: SweepFolder, points: list[Point], ending: Ending) -> int:
     return 1
 
 
-def _names(slurm: SlurmJobEnvironment, nodes: int) -> list[str]:
+def _names(slurm: TaskPlace, nodes: int) -> list[str]:
     """For messages. A step that has only some of its job's nodes knows them by number."""
     names = slurm.hostnames
     return names if len(names) == nodes else [str(index) for index in range(nodes)]
@@ -85,27 +82,3 @@ def _own_address() -> str:
         if found := re.search(r"NodeAddr=(\S+)", node):
             return found[1]
     return socket.gethostname()
-
-
-class _Clock:
-    """Whether the job must stop now. Slurm's warning signal may come a minute early, and to every rank."""
-
-    def __init__(self, job: str) -> None:
-        self.job, self.stop_at, self.stopping = job, 0.0, False
-
-    def __call__(self) -> bool:
-        if not self.stopping and time.monotonic() >= self.stop_at:
-            spare = self._seconds_left() - _STOP_S  # asked again, as the limit may have been raised
-            self.stopping = spare < 1
-            self.stop_at = time.monotonic() + spare
-        return self.stopping
-
-    def _seconds_left(self) -> float:
-        try:
-            left = client.ask("squeue", "--noheader", "--format=%L", f"--jobs={self.job}").strip()
-        except client.SlurmError:
-            return _STOP_S + 60  # ask again then
-        if not re.fullmatch(r"[\d:-]+", left):  # UNLIMITED, or INVALID once it is overdue
-            return 0 if left == "INVALID" else math.inf
-        parts = reversed(re.split("[-:]", left))
-        return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))

@@ -4,11 +4,9 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from submitit.slurm.slurm import SlurmInfoWatcher
-
 from launcher.control import last_words
 from launcher.follow import Follower
-from launcher.slurm import client, script
+from launcher.slurm import client, script, submitit_internals
 from results.folder import SweepFolder
 from results.records import Ending, JobRecord, Point
 from results.state import first_fault, read_state
@@ -78,7 +76,7 @@ def look_up(tasks: list[Task]) -> list[Task]:
         with suppress(client.SlurmError):  # no accounting
             ids = ",".join({task.job.slurm_id for task in gone})
             columns = "--format=JobID,JobName,State"
-            accounts = SlurmInfoWatcher().read_info(
+            accounts = submitit_internals.accounts(
                 client.ask("sacct", "-X", "--parsable2", columns, "-j", ids)
             )
             for task in gone:

@@ -1,20 +1,13 @@
-"""The sbatch script, and its submission, by submitit.
+"""The sbatch script, and its submission. submitit_internals.py says why submitit does not send it."""
 
-Jobs run a command on a stored plan, not a pickled function. submitit's job side is therefore left out: it
-would ignore SIGTERM, requeue without end, and fail in a folder whose name holds `%j`.
-"""
-
-import io
+import re
 import shlex
-from contextlib import redirect_stderr
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from submitit import SlurmExecutor
-from submitit.core.utils import CommandFunction, FailedJobError, FailedSubmissionError
-
 from launcher import runner
-from launcher.slurm import client
+from launcher.slurm import client, requeue, submitit_internals
 from launcher.slurm.arrays import Array, sbatch_options
 from results.folder import SweepFolder
 from results.records import JobRecord, one_line
@@ -34,7 +27,7 @@ def log(folder: SweepFolder, job: JobRecord, task: int) -> Path:
 
 
 def commands(folder: SweepFolder, job: JobRecord, site: Config, srun_args: list[str]) -> list[str]:
-    """Shell lines that start a runner on each node. The last is srun, so its exit status is theirs."""
+    """Shell lines that start a runner on each node. The last is srun."""
     srun = ["srun", f"--nodes={job.nodes}", f"--ntasks={job.nodes}", "--ntasks-per-node=1", *srun_args]
     srun += ["--cpu-bind=none", "--export=ALL", "--kill-on-bad-exit=1", *site["srun_args"]]
     directory = folder.plan.directory
@@ -43,7 +36,7 @@ def commands(folder: SweepFolder, job: JobRecord, site: Config, srun_args: list[
         *_checked(site["setup"]),
         # Newer releases of srun stop if these two disagree, as they do when a site adds CPUs for memory.
         "unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK",
-        "exec " + shlex.join([*srun, *runner.command(folder, job, site["python"])]),
+        shlex.join([*srun, *runner.command(folder, job, site["python"])]),
     ]
 
 
@@ -55,12 +48,11 @@ def _checked(setup: list[str]) -> list[str]:
     return lines
 
 
-class Script(SlurmExecutor):
-    """Needs no Slurm until it is submitted."""
+class Script:
+    """One array's script, written to the folder. It needs no Slurm until it is submitted."""
 
     def __init__(self, folder: SweepFolder, job: JobRecord, array: Array) -> None:
         self.file = folder.job_dir(job.name) / "sbatch.sh"
-        super().__init__(self.file.parent)
         self.options: dict[str, Any] = sbatch_options(array.jobs[0]) | {"job-name": job.slurm_name}
         directory = str(self.file.parent).replace("%", "%%")
         self.options["output"] = f"{directory}/task{'%a' if len(array.jobs) > 1 else 0}.log"
@@ -72,32 +64,28 @@ class Script(SlurmExecutor):
         # srun has not inherited the count since Slurm 22.05. A job with whole nodes keeps all their CPUs.
         cpus = [] if array.site["exclusive"] is True else [f"--cpus-per-task={array.shape.cpus_per_node}"]
         *setup, srun = commands(folder, job, array.site, cpus)
-        self.update_parameters(
-            job_name=None,
-            wckey=None,
-            stderr_to_stdout=True,
-            use_srun=False,
-            setup=setup,
-            additional_parameters=self.options,
-        )
-        self.text = self._make_submission_file_text(srun, job.name)
-        if "signal" not in self.options:  # the runner watches the clock itself
-            lines = self.text.splitlines(keepends=True)
-            lines.remove(next(line for line in lines if line.startswith("#SBATCH --signal=")))
-            self.text = "".join(lines)
+        run = requeue.around(srun, self.file.parent, array.site, in_array=len(array.jobs) > 1)
+        self.text = submitit_internals.sbatch_script(self.options, [*setup, "\n".join(run)])
         self.file.write_text(self.text, encoding="utf-8", errors="surrogateescape")
 
-    @classmethod
-    def affinity(cls) -> int:
-        return 1
-
     def send(self) -> str:
-        """Returns the job's id."""
-        keep = [f"SBATCH_{option.upper()}" for option in _DEFAULTS if option not in self.options]
-        command = self._make_submission_command(self.file)
-        try:
-            with redirect_stderr(io.StringIO()):  # it would print sbatch's message as well as raise it
-                said = CommandFunction(command, verbose=False, env=client.environment(keep))()
-            return self._get_job_id_from_submission_command(said)
-        except (FailedJobError, FailedSubmissionError, OSError) as error:
-            raise client.SlurmError(one_line(str(error))) from None
+        """Submits the script, and returns the job's id."""
+        # No time limit: an sbatch that is killed may have left a job whose id no one knows.
+        said = client.ask("sbatch", str(self.file), keep=_standing_defaults(self.options), timeout_s=None)
+        if found := re.search(r"Submitted batch job (\d+)", said) or re.search(r"job (\d+)", said):
+            return found[1]
+        raise client.SlurmError(f"sbatch named no job: {one_line(said)}")
+
+
+def trial(options: Mapping[str, Any]) -> str:
+    """Why sbatch would refuse a job with these options, or nothing. No job is submitted."""
+    flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
+    try:
+        client.ask("sbatch", "--test-only", *flags, "--wrap=true", keep=_standing_defaults(options))
+    except client.SlurmError as error:
+        return str(error)
+    return ""
+
+
+def _standing_defaults(options: Mapping[str, Any]) -> list[str]:
+    return [f"SBATCH_{option.upper()}" for option in _DEFAULTS if option not in options]

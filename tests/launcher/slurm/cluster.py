@@ -17,6 +17,7 @@ from tests.launcher.harness import wait_until
 PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"])
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
 ACCOUNTING_PROGRAMS = ("slurmdbd", "mariadbd", "mariadb-install-db")
+VARIABLES = ("SLURM", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SCANCEL_")
 
 COMMON = """\
 AuthType=auth/munge
@@ -38,7 +39,8 @@ TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters={selection}
+JobRequeue=0
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
@@ -48,12 +50,13 @@ MinJobAge={min_job_age}
 MessageTimeout=60
 KillWait=5
 ReturnToService=2
-NodeName=DEFAULT CPUs=8 RealMemory=8000 Gres=gpu:toy:4
+NodeName=DEFAULT CPUs=8 RealMemory=32768 Gres=gpu:{gpu_type}:4
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]}
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]}
 PartitionName=gpu Nodes=ALL Default=YES
 PartitionName=other Nodes=ALL
 PartitionName=urgent Nodes=ALL PriorityTier=2
+PartitionName=grace Nodes=ALL GraceTime=600
 """
 ACCOUNTING = """\
 AccountingStorageType=accounting_storage/slurmdbd
@@ -88,8 +91,7 @@ def why_not(accounting=False):
 class Cluster:
     def __init__(self, home):
         self.home = home
-        theirs = ("SLURM", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SCANCEL_")
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(VARIABLES)}
         self.env |= {"SLURM_CONF": str(home / "slurm.conf"), "PATH": PATH}
 
     def run(self, *command, check=True):
@@ -128,17 +130,24 @@ class Cluster:
 
 
 @contextmanager
-def start(accounting=False, min_job_age=3600):
-    """`min_job_age` is how many seconds Slurm remembers a job that has ended."""
+def start(accounting=False, min_job_age=3600, selection="CR_CPU", gpu_type="toy", more="", job_submit=None):
+    """`min_job_age` is how many seconds Slurm remembers a job that has ended.
+
+    `more` is added to slurm.conf, and `job_submit` is the text of a site's Lua filter.
+    """
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))  # short, for sockets
         cluster, ports = Cluster(home), _free_ports(4)
         fields = {"home": home, "ports": ports, "min_job_age": min_job_age}
+        fields |= {"selection": selection, "gpu_type": gpu_type}
+        if job_submit:
+            (home / "job_submit.lua").write_text(job_submit)
+            more += "JobSubmitPlugins=lua\n"
         fields["host"] = socket.gethostname().partition(".")[0]
         for name, text in (
-            ("slurm.conf", COMMON + SLURM + ACCOUNTING * accounting),
+            ("slurm.conf", COMMON + SLURM + ACCOUNTING * accounting + more),
             ("slurmdbd.conf", COMMON + DATABASE),
-            ("gres.conf", "Name=gpu Type=toy File={home}/gpu[0-3]\n"),
+            ("gres.conf", "Name=gpu Type={gpu_type} File={home}/gpu[0-3]\n"),
             ("munge.key", os.urandom(64).hex()),
         ):
             (home / name).touch(0o600)

@@ -65,6 +65,7 @@ def test_each_job_asks_for_what_its_points_need(dry_run, tmp_path, capsys):
 def test_the_script_holds_only_the_sites_options(dry_run, overrides, expected):
     (options,) = dry_run("degree=2", *overrides)
     always = {"nodes", "ntasks-per-node", "cpus-per-task", "time", "job-name", "output", "open-mode"}
+    always.add("requeue")
     assert {name: value for name, value in options.items() if name not in always} == expected
 
 
@@ -86,7 +87,7 @@ def test_a_site_file_chooses_slurm_and_the_command_line_outranks_it(tmp_path, mo
     (script,) = tmp_path.glob("jobs/*/sbatch.sh")
     expected = {"partition": "gpu", "qos": "long", "account": "mine", "time": "120", "mail-type": "FAIL"}
     assert options_of(script).items() >= expected.items()
-    assert script.read_text().index("\nmodule load cuda\n") < script.read_text().index("\nexec srun ")
+    assert script.read_text().index("\nmodule load cuda\n") < script.read_text().index("\nsrun ")
 
 
 @pytest.mark.parametrize(("written", "expected"), [("30:00", "30"), ("2:00:00", "120"), ("1800", "1800")])
@@ -120,6 +121,21 @@ def test_a_failing_setup_line_ends_the_job_and_is_named(dry_run, tmp_path):
 def test_a_cpu_is_amiss_only_where_slurm_was_to_give_gpus(overrides, amiss):
     said = machine.unseen_gpus(plan(*overrides).points[0].config)
     assert said.startswith(amiss) if amiss else said is None
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ((), {"requeue"}),
+        (("+launcher.sbatch.no_requeue=true",), {"no-requeue"}),
+        (("+launcher.sbatch.no_requeue=false",), {"requeue"}),
+        (("+launcher.sbatch.requeue=false",), set()),
+        (("launcher.max_requeues=0",), set()),
+    ],
+)
+def test_a_job_may_be_requeued_unless_the_user_says_otherwise(dry_run, overrides, expected):
+    (options,) = dry_run(*overrides)
+    assert options.keys() & {"requeue", "no-requeue"} == expected
 
 
 def test_points_are_packed_within_the_time_limit_and_the_array_size(dry_run, tmp_path):

@@ -28,7 +28,8 @@ def detach(cluster, folder, *points, more=()):
 
 def hurry(cluster, job):
     """Slurm keeps a requeued job waiting for two minutes."""
-    wait_until(lambda: cluster.states(job) == ["PENDING"], 400)
+    wait_until(lambda: cluster.states(job) not in (["RUNNING"], ["COMPLETING"]), 400)
+    assert cluster.states(job) == ["PENDING"]
     cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")
 
 
@@ -42,12 +43,18 @@ def test_a_real_sweep_on_one_node_and_two(slurm, tmp_path):
 
 
 def test_time_limits(slurm, tmp_path):
-    """Three sweeps side by side, to wait for them once."""
-    fits, overruns, gives_up = (tmp_path / name for name in ("fits", "overruns", "gives_up"))
+    """Four sweeps side by side, to wait for them once. The site has JobRequeue=0."""
+    fits, overruns, gives_up, barred = (
+        tmp_path / name for name in ("fits", "overruns", "gives_up", "barred")
+    )
+    container = tmp_path / "container"  # an interpreter that finds none of Slurm's commands
+    container.write_text(f'#!/bin/sh\nPATH=/nowhere exec {shlex.quote(sys.executable)} "$@"\n')
+    container.chmod(0o755)
     limit = ("launcher.time=2", "launcher.point_s=1", "n_gpus=1")
     fitting = detach(slurm, fits, {"workload.fault": "sleep", "workload.amount": 45}, more=limit)
-    requeued = detach(slurm, overruns, "none", "gate", "none", more=limit)
+    requeued = detach(slurm, overruns, "none", "gate", "none", more=(*limit, f"launcher.python={container}"))
     spent = detach(slurm, gives_up, "hang", "none", more=(*limit, "launcher.max_requeues=0"))
+    refused = detach(slurm, barred, "hang", "none", more=(*limit, "+launcher.sbatch.no-requeue=true"))
     assert slurm.await_end(fitting) == ["COMPLETED"] and statuses(fits / "sweep") == ["ok"]
 
     hurry(slurm, requeued)
@@ -60,6 +67,32 @@ def test_time_limits(slurm, tmp_path):
     table = results.load(gives_up / "sweep")
     assert list(table["status"]) == ["timeout", "cancelled"]
     assert "the job's time limit" in table["reason"][0] and "max_requeues=0" in table["reason"][1]
+
+    assert slurm.await_end(refused) == ["FAILED"]
+    launcher("status", barred / "sweep", env=slurm.env)
+    table = results.load(barred / "sweep")
+    assert list(table["status"]) == ["timeout", "cancelled"]
+    assert "at its time limit, and cannot be requeued: Requested operation is" in table["reason"][1]
+
+
+def test_a_warning_of_preemption_costs_no_point(slurm, tmp_path):
+    """On two nodes, and with a GPU request that gets no GPU."""
+    more = ("launcher.partition=grace", "launcher.gpus_per_node=1", "launcher.gpu_request=none")
+    points = ({"workload.fault": fault, "device": "auto"} for fault in ("none", "gate", "none"))
+    args = (*faults(tmp_path, *points), "launcher=slurm", *more)
+    with background(*args, env=slurm.env) as process:
+        wait_until(lambda: pids(tmp_path, "gate"))
+        job = SweepFolder(tmp_path / "sweep").jobs()[0].slurm_id
+        slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true")
+        hurry(slurm, job)
+        (tmp_path / "open").touch()
+        said = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, said
+    table = results.load(tmp_path / "sweep")
+    assert list(table["status"]) == ["ok"] * 3 and table["pid"][0] != table["pid"][1] == table["pid"][2]
+    cause = "ran on the CPU: launcher.gpu_request=none"
+    assert table["reason"].str.startswith(cause).all()
+    assert said.splitlines()[-1].startswith(f"warning: 3 of 3 points {cause}")
 
 
 def test_preemption_keeps_finished_points_and_requeues_have_an_end(slurm, tmp_path):

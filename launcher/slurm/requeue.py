@@ -1,0 +1,99 @@
+"""Puts a batch job back in the queue when it nears its time limit, or is warned of pre-emption.
+
+The batch script does the requeueing. The runner may be in a container without Slurm's commands, and the
+warning, a SIGTERM to the tasks alone, may end it at any moment.
+"""
+
+import math
+import os
+import re
+import shlex
+import time
+from pathlib import Path
+
+from launcher.slurm import client
+from workloads.spec import Config
+
+_STOP_S = 20  # before the time limit: enough to end the ranks and requeue
+_RETRY_S = 60
+_REQUEST = "SHARDSWEEP_REQUEUE_FILE"  # the runner makes this file to ask; srun's status may be any node's
+
+# `scontrol requeue` would also revive a cancelled job, so the state is checked first. A pre-empted job that
+# cannot be requeued cancels itself, as before Slurm 24.05 it would count as FAILED.
+_FUNCTIONS = """\
+shardsweep_ask() { SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$shardsweep_job" --Format="$1"; }
+shardsweep_requeue_if_due() {
+  case $(shardsweep_ask 'State:|,PreemptTime:') in
+    RUNNING\\|[0-9]*)
+      echo "Slurm job $shardsweep_job is being pre-empted" >&2
+      [ "${SLURM_RESTART_COUNT:-0}" -lt "$shardsweep_max_requeues" ] && scontrol requeue "$shardsweep_job" ||
+        scancel "$shardsweep_job"
+      exit 1 ;;
+    RUNNING*)
+      : <"${SHARDSWEEP_REQUEUE_FILE%/*}"  # or NFS may remember that the file was not there
+      [ -e "$SHARDSWEEP_REQUEUE_FILE" ] || return 0
+      rm -f "$SHARDSWEEP_REQUEUE_FILE"
+      said=$(scontrol requeue "$shardsweep_job" 2>&1) ||
+        echo "error: the job is at its time limit, and cannot be requeued: $said" >&2
+      exit 1 ;;
+  esac
+}"""
+
+
+def option(site: Config) -> dict[str, bool]:
+    """`--requeue`, which overrules a site's JobRequeue=0, unless the user has chosen."""
+    chosen = site["sbatch"].get("no-requeue") or site["sbatch"].get("requeue") is not None
+    return {} if chosen or not site["max_requeues"] else {"requeue": True}
+
+
+def around(srun: str, directory: Path, site: Config, in_array: bool) -> list[str]:
+    """The end of a batch script: runs srun, and requeues the job if it should go on later."""
+    # In an array, one job's SLURM_JOB_ID also names the whole array.
+    job = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if in_array else "$SLURM_JOB_ID"
+    file = shlex.quote(str(directory)) + "/.requeue-$shardsweep_job.${SLURM_RESTART_COUNT:-0}"
+    return [
+        f"shardsweep_job={job} shardsweep_max_requeues={site['max_requeues']}",
+        f"export {_REQUEST}={file}",
+        _FUNCTIONS,
+        "shardsweep_requeue_if_due  # a warning that came during set-up reached no task",
+        'export SLURM_JOB_END_TIME="${SLURM_JOB_END_TIME:-$(shardsweep_ask EndTime:)}"  # new in Slurm 23.02',
+        f"{srun} && exit",
+        "shardsweep_status=$?",
+        "shardsweep_requeue_if_due",
+        'exit "$shardsweep_status"',
+    ]
+
+
+def request(job_id: str) -> None:
+    """Has the job requeued. The runner should then exit, with a status other than 0."""
+    if file := os.environ.get(_REQUEST):
+        Path(file).touch()
+    else:  # queued by a release whose scripts ended with srun
+        client.ask("scontrol", "requeue", job_id)
+
+
+class Clock:
+    """Tells whether the job must stop now. Slurm's own signal may come a minute early, and to every rank."""
+
+    def __init__(self, job_id: str) -> None:
+        self.job_id, self.next_look, self.stopping = job_id, 0.0, False
+        end = os.environ.get("SLURM_JOB_END_TIME", "").strip()
+        self.end = time.monotonic() + int(end) - time.time() if end.isdecimal() else math.inf
+
+    def __call__(self) -> bool:
+        if not self.stopping and time.monotonic() >= self.next_look:
+            try:
+                # squeue comes first, as the limit may have been raised since the job started.
+                self.end, retry = self._seconds_left() + time.monotonic(), math.inf
+            except client.SlurmError:
+                retry = time.monotonic() + _RETRY_S if self.end == math.inf else math.inf
+            self.next_look = min(self.end - _STOP_S, retry)
+            self.stopping = self.next_look - time.monotonic() < 1
+        return self.stopping
+
+    def _seconds_left(self) -> float:
+        left = client.ask("squeue", "--noheader", "--format=%L", f"--jobs={self.job_id}").strip()
+        if not re.fullmatch(r"[\d:-]+", left):  # UNLIMITED, or INVALID once it is overdue
+            return 0 if left == "INVALID" else math.inf
+        parts = reversed(re.split("[-:]", left))
+        return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
