@@ -63,7 +63,7 @@ def _decide(policy: Policy, job: Job, shape: Shape, need: int) -> tuple[int | No
     if (note := _check_own_key(job, shape, need)) is not None:
         return None, note
     try:
-        offer = policy.offer(sbatch_options(job), shape)
+        offer = policy.offer(job)
     except client.SlurmError as error:
         return (
             None,

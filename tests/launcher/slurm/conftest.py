@@ -8,7 +8,7 @@ from tests.launcher.slurm import cluster as private
 MEMORY = """\
 DefMemPerCPU=2048
 PartitionName=roomy Nodes=ALL DefMemPerCPU=4096
-PartitionName=per_gpu Nodes=ALL DefMemPerGPU=10000
+PartitionName=per_gpu Nodes=ALL DefMemPerGPU=8000
 PartitionName=per_node Nodes=ALL DefMemPerNode=6000
 PartitionName=node_cap Nodes=ALL MaxMemPerNode=6144
 PartitionName=cpu_cap Nodes=ALL DefMemPerCPU=512 MaxMemPerCPU=512

@@ -27,10 +27,10 @@ def detach(cluster, folder, *points, more=()):
 
 
 def hurry(cluster, job):
-    """Slurm keeps a requeued job waiting for two minutes."""
+    """Slurm keeps a requeued job waiting for two minutes. In the second that it ended, it would not start."""
     wait_until(lambda: cluster.states(job) not in (["RUNNING"], ["COMPLETING"]), 400)
     assert cluster.states(job) == ["PENDING"]
-    cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now+3")
 
 
 def test_a_real_sweep_on_one_node_and_two(slurm, tmp_path):
