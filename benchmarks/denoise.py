@@ -16,8 +16,8 @@ from benchmarks import harness
 from benchmarks.harness import DEVICE
 from workloads import memory
 from workloads.diffusion.adapter import Adapter
+from workloads.diffusion.loading.weights import build, random_weight
 from workloads.diffusion.text import stand_in_words
-from workloads.diffusion.weights import build, random_weight
 from workloads.spec import Config
 
 _RANDOM_WEIGHTS = "model.checkpoint=null", "model.trained=false", "workload.decode=false"

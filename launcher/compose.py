@@ -26,6 +26,7 @@ from launcher import schema, yaml_files
 from launcher.overrides import parse
 from results.keys import flatten
 from results.records import one_line
+from workloads.diffusion.loading import transformer_from
 from workloads.spec import BadInput, Config
 
 CONF = Path(__file__).resolve().parent.parent / "conf"
@@ -67,13 +68,16 @@ class Composer:
         choices = tuple(line for line in lines if self._chooses_group(parse(line)))
         values = [parse(line) for line in lines if line not in choices]
         config = self._copy_of(choices)
-        if _typed(values).get("model.checkpoint") is not None:
+        typed = _typed(values)
+        if any(typed.get(key) is not None for key in ("model.checkpoint", transformer_from.KEY)):
             config = self._at_full_size(config, choices)
         for override in values:
             self._apply(override, config)
         with readable_errors():
             if config.model.checkpoint is not None:
                 _defer_to_checkpoint(config.model, values)
+            elif config.model.transformer_from is not None:
+                _defer_to_transformer(config.model.transformer_from, typed)
         return config
 
     def _copy_of(self, choices: tuple[str, ...]) -> DictConfig:
@@ -159,6 +163,13 @@ def _defer_to_checkpoint(model: DictConfig, overrides: list[Override]) -> None:
                 kept.add(key.removeprefix("model.scheduler."))
     scheduler: Any = OmegaConf.to_container(model.scheduler)
     model.scheduler = {key: value for key, value in scheduler.items() if key in kept}
+
+
+def _defer_to_transformer(source: str, typed: Iterable[str]) -> None:
+    """A folder brings its own config. A single file has none, so `model.transformer` may describe it."""
+    for key in typed:
+        if f"{key}.".startswith("model.transformer.") and not transformer_from.is_single_file(source):
+            raise BadInput(f"{key} cannot be changed with {transformer_from.KEY}, whose config fixes it")
 
 
 def resolve(config: DictConfig) -> Config:

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from diffusers import PixArtAlphaPipeline
 
+from workloads.diffusion.loading.weights import build, random_weight
 from workloads.diffusion.text import stand_in_words
-from workloads.diffusion.weights import build, random_weight
 
 
 def randomise(net):

@@ -1,9 +1,11 @@
 import json
+import shutil
 
 import pandas as pd
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from parallel.comm import Group, Traffic
 from tests.support import ONCE, plan, rel_error, run_grids
@@ -137,6 +139,19 @@ def test_a_length_past_the_context_is_refused(tiny):
     lines = "workload=generate", f"workload.checkpoint={tiny[0]}", "workload.prompt=one"
     fits, too_long = plan(*lines, "workload.max_tokens=31,32").points
     assert not fits.skipped and "context of 32" in too_long.skipped
+
+
+def test_a_stored_tensor_that_is_not_read_is_named(tiny, tmp_path, capsys):
+    file = shutil.copytree(tiny[0], tmp_path / "classifier") / "model.safetensors"
+    save_file(load_file(file, backend="pread") | {"score.weight": torch.ones(2, 2)}, file)
+    checkpoint.fetch(str(file.parent), None)
+    assert capsys.readouterr().err.endswith("stored tensors: score.weight\n")
+
+    file = shutil.copytree(tiny[0], tmp_path / "scaled") / "model.safetensors"
+    scale = {"transformer.h.0.mlp.c_fc.weight_scale": torch.ones(())}
+    save_file(load_file(file, backend="pread") | scale, file)
+    with pytest.raises(BadInput, match="weight_scale, which GPT-2 does not read"):
+        checkpoint.fetch(str(file.parent), None)
 
 
 def test_the_experiments():

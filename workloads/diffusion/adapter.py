@@ -27,6 +27,7 @@ class Adapter(ABC):
     tensor_plan: ClassVar[tensor.Plan]
     fused: ClassVar[dict[str, tuple[str, ...]]] = {}
     float32_vae: ClassVar[bool] = False
+    shifted_latent: ClassVar[bool] = True  # whether the pipeline adds the VAE's `shift_factor`
 
     def __init__(self, net: Any, config: Config, device: torch.device, dtype: torch.dtype) -> None:
         self.net, self.config, self.device, self.dtype = net, config, device, dtype
@@ -87,9 +88,13 @@ class Adapter(ABC):
 
     def decode(self, vae: Any, latent: Tensor, tile: int) -> Tensor:
         """Pixels from -1 to 1, in tiles of `tile` pixels each way if there are more."""
-        vae.enable_tiling()
-        vae.tile_sample_min_size, vae.tile_latent_min_size = tile, tile // vae_scale(self.config["model"])
-        return vae.decode(latent / vae.config.scaling_factor + (vae.config.shift_factor or 0)).sample
+        cells = tile // vae_scale(self.config["model"])
+        # A tiny VAE would blend tiles even in a picture that fits one, and an asymmetric VAE has none.
+        if hasattr(vae, "tile_latent_min_size"):
+            vae.use_tiling = max(latent.shape[-2:]) > cells
+            vae.tile_sample_min_size, vae.tile_latent_min_size = tile, cells
+        shift = vae.config.get("shift_factor") if self.shifted_latent else None
+        return vae.decode(latent / vae.config.scaling_factor + (shift or 0)).sample
 
     # Timed.
 

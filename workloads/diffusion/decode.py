@@ -9,8 +9,8 @@ from torch import Tensor
 
 from results.records import Cell
 from workloads.base import Rank
-from workloads.diffusion import weights
 from workloads.diffusion.adapter import Adapter
+from workloads.diffusion.loading import weights
 
 _TILE = 1024  # pixels: a larger picture is decoded in overlapping tiles of this size
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from parallel.data import own_samples
 from parallel.tokens import Tokens
 from workloads.diffusion.adapter import Adapter
+from workloads.diffusion.loading.weights import build
 from workloads.diffusion.schedulers import needs_whole_latent
-from workloads.diffusion.weights import build
 
 # These never copy to the device or wait for it in `step`.
 _CAPTURABLE = ("DPMSolverMultistepScheduler", "DDIMScheduler", "FlowMatchEulerDiscreteScheduler")

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from results.records import one_line
-from workloads.diffusion.checkpoint import shipped_models
+from workloads.diffusion.loading.checkpoint import shipped_models
 from workloads.spec import BadInput, Config
 
 # The shipped classes. They step each value by itself unless a setting says otherwise, as a test checks.

@@ -1,13 +1,12 @@
 """The diffusion workload's keys, and what follows from them before any model is built."""
 
-import json
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 from parallel.rules import Limits
-from workloads.diffusion import checkpoint, estimate, scenes, schedulers
+from workloads.diffusion import estimate, schedulers
 from workloads.diffusion.grid import token_grid, vae_scale
+from workloads.diffusion.loading import origin
 from workloads.spec import (
     MANY_PASSES,
     ONE_PASS,
@@ -36,6 +35,9 @@ class ModelSpec:
     unsupported: list[str] = field(default_factory=list)  # what a checkpoint's pipeline must leave unset
     checkpoint: str | None = None
     revision: str | None = None  # a branch, tag or commit on the hub; the plan holds the commit
+    transformer_from: str | None = None  # a transformer alone, in place of the checkpoint's
+    lora: Any = None  # a file, folder or hub id, or a list of them
+    lora_scale: Any = 1.0  # a number, or one for each LoRA
     trained: bool = False  # use the shipped weights, if there is no checkpoint and they fit the configs below
     # diffusers' own configs: `_class_name` and the arguments of that class.
     transformer: dict[str, Any] = field(default_factory=dict)
@@ -67,6 +69,7 @@ class DiffusionSpec(WorkloadSpec):
     steps: int | None = None
     guidance: float | None = None
     prompt: str = "a red circle above a blue square"
+    negative_prompt: str | None = ""
     text_tokens: int | None = None
     class_label: int | None = None
     frames: int | None = None
@@ -77,16 +80,16 @@ class DiffusionSpec(WorkloadSpec):
     @classmethod
     def describe(cls, config: Config) -> Work:
         model, workload = config["model"], config["workload"]
-        given = model["scheduler"]
-        if model["checkpoint"] is not None:
-            checkpoint.adopt(model)
+        given, own_vae = model["scheduler"], model["vae"].get("_class_name")
+        origin.adopt(model)
         schedulers.check(model, given)
-        model["trained"] = model["trained"] and model["checkpoint"] is None and scenes.fit(model)
         net = model["transformer"]
         _require_sizes(model)
         require_one_of("model.balance_stages", model["balance_stages"], ("blocks", "weights"))
         require_one_of("workload.attention", workload["attention"], _ATTENTION)
         _settle_workload(config)
+        if workload["decode"]:
+            origin.require_decoder(model, own_vae)
 
         width, mlp_width, blocks = estimate.sizes(net)
         fill(config, **cls.DEFAULTS | {"dtype": model["dtype"], "compile": None})
@@ -105,7 +108,7 @@ class DiffusionSpec(WorkloadSpec):
             whole_latent=schedulers.needs_whole_latent(model["scheduler"], workload["steps"]),
         )
         dtype = config["dtype"]
-        weights = model["checkpoint"] or (scenes.NAME if model["trained"] else "random")
+        weights = origin.label(model)
         # A trained model can turn 16-bit rounding into another picture.
         judged = dtype == "float32" or weights == "random"
         return Work(
@@ -135,19 +138,7 @@ class DiffusionSpec(WorkloadSpec):
 
     @classmethod
     def fetch(cls, config: Config) -> None:
-        if config["model"]["checkpoint"]:
-            _fetch(json.dumps(config["model"]), config["workload"]["decode"])
-
-
-@cache
-def _fetch(model_json: str, decode: bool) -> None:
-    """Once for all the points of a model."""
-    model, parts = json.loads(model_json), ("transformer", "vae") if decode else ("transformer",)
-    checkpoint.fetch(model, parts)
-    from workloads.diffusion import weights  # torch, which planning does without
-
-    for part in parts:
-        weights.check(model, part)
+        origin.fetch(config["model"], config["workload"]["decode"])
 
 
 def _require_sizes(model: Config) -> None:
@@ -185,6 +176,9 @@ def _settle_workload(config: Config) -> None:
             workload[key] = model[key]
     if workload["text_tokens"] is None:
         workload["prompt"] = None
+    fill(workload, negative_prompt="")
+    if workload["text_tokens"] is None or without_cfg(config):
+        workload["negative_prompt"] = None
 
     counts = ("height", "width", "steps", "batch_size", "text_tokens", "frames")
     require_at_least(config, 1, *(f"workload.{key}" for key in counts))

@@ -12,10 +12,10 @@ from parallel.data import all_samples
 from parallel.kernel import choose_kernel
 from results.records import Cell, one_line
 from workloads.base import Rank, Workload
-from workloads.diffusion import weights
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.decode import decode
 from workloads.diffusion.denoise import Denoiser
+from workloads.diffusion.loading import weights
 from workloads.diffusion.text import encode_prompt
 from workloads.kernels.choice import attention_kernel
 from workloads.spec import Config, locate

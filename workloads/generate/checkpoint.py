@@ -1,11 +1,16 @@
 """A GPT-2 checkpoint in a folder or on the hub: its config, its tokenizer and its files. No torch."""
 
 import json
+import re
+import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from results.records import one_line
+from workloads import hub
 from workloads.spec import BadInput, Config
 
 ACTIVATIONS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
@@ -24,36 +29,47 @@ _DEFAULTS = {
     "tie_word_embeddings": True,
     "bos_token_id": 50256,
 }
+_KEY = "workload.checkpoint"
+_KNOWN = re.compile(r"(wte|wpe|ln_f|lm_head|h\.(?P<block>\d+)\.(ln_[12]|attn|mlp))\.")
 _SMALL_FILES = ("config.json", "tokenizer.json", "vocab.json", "merges.txt")
 
 
 def resolve(name: str, revision: str | None) -> tuple[str, str | None]:
     """An absolute path; or a hub id, and the commit that every rank will load."""
-    path = Path(name).expanduser()
-    if name and path.is_dir():
-        return str(path.resolve()), None
-    if path.exists() or path.is_absolute() or name.startswith(".") or name.count("/") > 1:
-        raise BadInput(f"workload.checkpoint={name} is neither a folder nor a hub id such as owner/name")
-    return name, _download(name, revision, _SMALL_FILES).name
-
-
-def fetch(name: str, revision: str | None) -> None:
-    where = _download(name, revision, ("model*.safetensors",)) if revision else Path(name)
-    if not weight_files(where):
-        raise BadInput(f"workload.checkpoint={name} has no model.safetensors")
+    source = hub.locate_model(_KEY, name, revision, "config.json")
+    hub.download_matching(source, *_SMALL_FILES)
+    return source.name, source.revision
 
 
 @cache
+def fetch(name: str, revision: str | None) -> None:
+    """Download the weights, and see that they are whole and plain."""
+    files = weight_files(hub.download_matching(hub.Source(_KEY, name, revision), "model*.safetensors"))
+    if not files:
+        raise BadInput(f"{_KEY}={name} has no model.safetensors")
+    keys = [key for path in files for key in _tensor_names(name, path)]
+    layers = tuple(key.removesuffix("weight") for key in keys if key.endswith(".weight"))
+    for key in keys:
+        if key.startswith(layers) and not key.endswith((".weight", ".bias")):  # such as a weight's scale
+            raise BadInput(f"{_KEY}={name} has {key}, which GPT-2 does not read; use plain weights")
+    blocks = read_config(folder(name, revision))["n_layer"]
+    matches = {key: _KNOWN.match(key.removeprefix("transformer.")) for key in keys}
+    if unread := [key for key, match in matches.items() if not match or int(match["block"] or 0) >= blocks]:
+        listed = one_line(", ".join(unread), 200)
+        print(f"note: {_KEY}={name}: GPT-2 has no use for these stored tensors: {listed}", file=sys.stderr)
+
+
+def _tensor_names(name: str, path: Path) -> list[str]:
+    try:
+        with safe_open(path, "np", backend="pread") as file:
+            return file.keys()
+    except (OSError, SafetensorError):
+        raise BadInput(f"{_KEY}={name}: {path.name} is cut short, unreadable or a Git LFS pointer") from None
+
+
 def folder(name: str, revision: str | None) -> Path:
     """Where a resolved checkpoint lies. Needs no network."""
-    if revision is None:
-        return Path(name)
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, "config.json", revision=revision, local_files_only=True)).parent
-    except OSError:
-        raise BadInput(f"workload.checkpoint={name} has no config.json") from None
+    return hub.Source(_KEY, name, revision).local
 
 
 def weight_files(where: Path) -> list[Path]:
@@ -94,16 +110,3 @@ def prompt_ids(where: Path, prompt: str) -> list[int]:
     """As in transformers, an empty prompt starts from the beginning-of-text token."""
     text = prompt.encode(errors="replace").decode()
     return tokenizer(where).encode(text).ids or [read_config(where)["bos_token_id"]]
-
-
-@cache
-def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
-    except (OSError, ValueError) as error:
-        why = one_line(str(error), 200)
-        raise BadInput(
-            f"workload.checkpoint={name} is no folder, and the hub did not give it: {why}"
-        ) from None

@@ -91,7 +91,7 @@ def load(where: Path, group: Group, device: torch.device, dtype: torch.dtype) ->
         model = GPT2(config)
     stored: dict[str, tuple[Any, str]] = {}
     for path in checkpoint.weight_files(where):
-        file = safe_open(path, "pt")
+        file = safe_open(path, "pt", backend="pread")
         stored |= {key.removeprefix("transformer."): (file, key) for key in file.keys()}  # noqa: SIM118
 
     def fill(module: nn.Module, prefix: str) -> None:

@@ -96,6 +96,17 @@ STALE = [
     ("flux", layout(pipefusion=2, num_patches=3) | {"model.balance_stages": "weights"}),
 ]
 SD35_EXACT = [layout(tensor=2), layout(ulysses=2, ring=2)]
+# A LoRA on every layer, with a negative prompt where the model takes one.
+WITH_LORA = {"flux": [split for split in _ALONE if "parallel.cfg" not in split], "wan": _ALONE + _HYBRIDS[:2]}
+LORA = [(name, split) for name, splits in WITH_LORA.items() for split in splits]
+NEGATIVE = "fox a"
+
+
+def with_lora(root, name):
+    lora = {"model.lora": str(root / f"{name}.safetensors"), "model.lora_scale": 0.7}
+    return saved(root, name) | lora | {"workload.negative_prompt": NEGATIVE}
+
+
 DECODE = {"workload.decode": True}
 
 
@@ -106,6 +117,7 @@ def everything(root):
         MINI["wan"] | size(32, 48) | DECODE,
         *(saved(root, name) | split for name, split in STALE),
         *(saved(root, "sd35") | split for split in SD35_EXACT),
+        *(with_lora(root, name) | split for name, split in LORA),
         *EXACT,
         *UNEVEN,
         *BROKEN,

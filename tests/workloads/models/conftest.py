@@ -1,3 +1,4 @@
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -6,13 +7,21 @@ from parallel.layout import AXES
 from results.folder import SweepFolder
 from results.keys import flatten
 from tests.support import ONCE, run_grids
-from tests.workloads.models import cases, pipelines
+from tests.workloads.models import cases, loras, pipelines
 
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("pipelines")
-    return SimpleNamespace(root=root, pipelines=pipelines.save_all(root))
+    made = pipelines.save_all(root)
+    for name in cases.WITH_LORA:
+        loras.save(root / f"{name}.safetensors", loras.everywhere(made[name].transformer))
+    return SimpleNamespace(root=root, pipelines=made)
+
+
+@pytest.fixture
+def copy_of(saved, tmp_path):
+    return lambda name: shutil.copytree(saved.root / name, tmp_path / name)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Plans and fetches each `owner/NAME[@REVISION]` given, and prints what came of it.
 
+`KEY=VALUE` gives another key than the checkpoint, with the saved Flux pipeline that `BASE` names.
+
 The hub's library reads its settings on import, so each environment takes a process.
 """
 
@@ -8,11 +10,37 @@ import os
 import sys
 
 from launcher.compose import Composer, resolve
-from workloads.diffusion import checkpoint
+from workloads.diffusion.loading import checkpoint, lora_files, origin, transformer_from
+from workloads.generate import checkpoint as gpt2
 from workloads.spec import BadInput
 
 
+def attempt_key(composer, line):
+    key, _, value = line.partition("=")
+    try:
+        if key == "workload.checkpoint":
+            return gpt2.resolve(value, None)
+        model = resolve(
+            composer.compose(["model=flux", f"model.checkpoint={os.environ['BASE']}", line]).model
+        )
+        origin.adopt(model)
+        pinned = model[key.removeprefix("model.")]
+        path = lora_files.path(pinned) if key == lora_files.KEY else transformer_from.path(model)
+        snapshot = next(folder for folder in (path, *path.parents) if folder.parent.name == "snapshots")
+        planned = files_in(snapshot)
+        (lora_files if key == lora_files.KEY else transformer_from).fetch(model)
+    except BadInput as error:
+        return str(error)
+    return {"pinned": pinned, "planned": planned, "files": files_in(snapshot), "found": path.exists()}
+
+
+def files_in(folder):
+    return sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
+
+
 def attempt(composer, wanted):
+    if "=" in wanted:
+        return attempt_key(composer, wanted)
     name, _, revision = wanted.partition("@")
     lines = [f"model={'dit' if name == 'dit' else 'flux'}", f"model.checkpoint=owner/{name}"]
     model = resolve(composer.compose([*lines, f"model.revision={revision or 'null'}"]).model)
@@ -22,9 +50,7 @@ def attempt(composer, wanted):
             checkpoint.fetch(model, ("transformer",))
     except BadInput as error:
         return str(error)
-    folder = checkpoint.folder(model)
-    files = sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
-    return {"revision": model["revision"], "files": files}
+    return {"revision": model["revision"], "files": files_in(checkpoint.folder(model))}
 
 
 if __name__ == "__main__":

@@ -19,9 +19,9 @@ _ARGUMENTS = {
 }
 
 
-def generate(name, pipeline):
+def generate(name, pipeline, **more):
     """The final latent, as the VAE would be given it before scaling, and the pixels from 0 to 1."""
-    options = {"num_inference_steps": STEPS, "guidance_scale": 3.0, "output_type": "np"}
+    options = {"num_inference_steps": STEPS, "guidance_scale": 3.0, "output_type": "np", **more}
     if name == "dit":
         options |= {"class_labels": [3, 3]}
     else:

@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from tests.support import plan, rel_error
 from tests.workloads.models.local import config_of, rank_of
-from workloads.base import Rank
-from workloads.diffusion import decode, text, weights
+from workloads.diffusion import decode, text
+from workloads.diffusion.loading import text_encoders, weights
 from workloads.diffusion.models.flux import Flux
 from workloads.diffusion.models.wan import Wan
 from workloads.diffusion.workload import Diffusion
@@ -82,9 +82,8 @@ def test_a_rank_never_holds_the_whole_model_while_it_loads(axis, monkeypatch):
 
 
 def test_rank_0_alone_encodes_and_only_for_a_new_prompt(saved, monkeypatch):
-    loads, load = [], text._text_pipeline
-    monkeypatch.setattr(text, "_text_pipeline", lambda *args: loads.append(args[1].index) or load(*args))
-    monkeypatch.setattr(Rank, "broadcast", lambda self, thing: thing)
+    loads, load = [], text_encoders.load
+    monkeypatch.setattr(text_encoders, "load", lambda *args: loads.append(rank.index) or load(*args))
     wan = ["model=wan", f"model.checkpoint={saved.root / 'wan'}"]
     configs = [config_of(*wan, other) for other in ("seed=0", "workload.height=32", "workload.prompt=fox")]
     for index in (0, 1):

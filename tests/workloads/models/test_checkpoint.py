@@ -10,17 +10,12 @@ from safetensors.torch import load_file, save_file
 from tests.support import ROOT, plan, run_sweep
 from tests.workloads.models.local import config_of, rank_of
 from tests.workloads.models.pipelines import edit_json
-from workloads.diffusion.parts import Incomplete
+from workloads.diffusion.loading.parts import Incomplete
 from workloads.diffusion.spec import DiffusionSpec
 from workloads.diffusion.workload import Diffusion
 from workloads.spec import BadInput
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
-
-
-@pytest.fixture
-def copy_of(saved, tmp_path):
-    return lambda name: shutil.copytree(saved.root / name, tmp_path / name)
 
 
 def prepare(model, folder, *overrides):
@@ -79,6 +74,7 @@ def test_planning_takes_neither_weights_nor_torch(saved, tmp_path):
         "runpy.run_module('launcher', run_name='__main__')"
     )
     args = ["model=wan", f"model.checkpoint={folder}", "dry_run=true", f"out={tmp_path / 'out'}"]
+    args += [f"model.transformer_from={folder}", f"model.lora={saved.root / 'wan.safetensors'}"]
     process = subprocess.run([sys.executable, "-c", script, *args], cwd=ROOT, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
 
@@ -137,6 +133,12 @@ def drop_a_tensor(folder):
         ("wan", write("tokenizer/tokenizer.json", '{"version": "1'), "tokenizer/tokenizer.json is cut short"),
         ("wan", change("model_index.json", text_encoder=[None, None]), "names no text_encoder"),
         ("wan", change("model_index.json", tokenizer=None), "names no tokenizer"),
+        ("wan", change("model_index.json", text_encoder=["mine", "Encoder"]), "needs code of its own, mine"),
+        (
+            "wan",
+            change("vae/config.json", _class_name="Other", drop=["temperal_downsample"]),
+            "Other as its vae",
+        ),
         ("flux", change("model_index.json", text_encoder_2=[None, None]), "names no text_encoder_2"),
         ("flux", remove("transformer/*-00002-of-*"), "no transformer/diffusion_pytorch_model-00002-of-"),
         ("flux", write(f"{WEIGHTS}.index.json", "{}"), "index.json is damaged"),
@@ -170,5 +172,5 @@ def test_the_vaes_weights_are_needed_only_to_decode(copy_of):
 
 
 def test_a_single_file_is_no_checkpoint(saved):
-    with pytest.raises(BadInput, match="is a file; it must be a folder"):
+    with pytest.raises(BadInput, match=r"is a file; it must be a folder.*model\.transformer_from"):
         prepare("wan", saved.root / "wan" / WEIGHTS)

@@ -17,6 +17,38 @@ from tests.support import ROOT
 
 COMMIT = "c0ffee00" * 5
 WEIGHTS = "transformer/diffusion_pytorch_model"
+ONE_FILE = ["style/ink.safetensors", "peft/adapter_model.safetensors", "single/fp8/net.safetensors"]
+ONE_FILE += ["styles/a.safetensors", "styles/b.safetensors"]
+# By what is typed: where it is pinned, and the files that are downloaded once it is planned.
+FETCHED = {
+    "model.lora=owner/style": (f"owner/style@{COMMIT}/ink.safetensors", ["ink.safetensors"]),
+    "model.lora=owner/styles@main/b.safetensors": (f"owner/styles@{COMMIT}/b.safetensors", ["b.safetensors"]),
+    "model.lora=owner/peft": (
+        f"owner/peft@{COMMIT}/adapter_model.safetensors",
+        ["adapter_config.json", "adapter_model.safetensors"],
+    ),
+    "model.transformer_from=https://huggingface.co/owner/single/blob/main/fp8/net.safetensors": (
+        f"owner/single@{COMMIT}/fp8/net.safetensors",
+        ["fp8/net.safetensors"],
+    ),
+}
+FOLDERS = {"model.transformer_from=owner/alone": "transformer/", "model.transformer_from=owner/bare": ""}
+REFUSED = {
+    "gated": "owner/gated is gated: accept its terms at",
+    "forbidden": "refused by the hub (403 Please enable access to public gated repositories); let your token",
+    "absent": "owner/absent is no folder, and the hub has no such model",
+    "language": "is not a whole diffusers pipeline: no model_index.json",
+    "alone": "no model_index.json; to run a transformer alone, give it as model.transformer_from",
+    "short": "is not a whole diffusers pipeline: no transformer/diffusion_pytorch_model-00002-of-",
+    "flux@v9": "owner/flux has no model.revision=v9",
+    "model.lora=owner/styles": "has 2 weights files; name one",
+    "model.lora=owner/style/pen.safetensors": "model.lora=owner/style has no pen.safetensors",
+    "model.lora=owner/style@v9": "model.lora=owner/style has no @v9",
+    "model.lora=owner/forbidden": "model.lora=owner/forbidden was refused by the hub (403",
+    "model.transformer_from=owner/language": "has no config.json or transformer/config.json",
+    "workload.checkpoint=owner/forbidden": "workload.checkpoint=owner/forbidden was refused by the hub (403",
+    "workload.checkpoint=owner/gated": "workload.checkpoint=owner/gated is gated",
+}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -26,10 +58,14 @@ class Hub(BaseHTTPRequestHandler):
         repo = self.server.root / name
         if name == "gated":
             self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
+        elif name == "forbidden":
+            self.answer(403, b"", {"X-Error-Message": "Please enable access to public gated repositories"})
         elif not (name and repo.is_dir()):
             self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
-        elif revision not in ("main", COMMIT):
+        elif revision not in ("", "main", COMMIT):
             self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif verb in ("", "revision"):
+            self.answer(200, json.dumps({"id": f"owner/{name}", "sha": COMMIT}).encode())
         elif verb == "tree":
             files = [str(file.relative_to(repo)) for file in repo.rglob("*") if file.is_file()]
             self.answer(
@@ -64,6 +100,12 @@ def publish(saved, root):
     shutil.copytree(saved / "flux", root / "planned")
     shutil.copytree(saved / "flux", root / "short", ignore=shutil.ignore_patterns("*-00002-of-*"))
     (root / "language").mkdir()
+    shutil.copytree(saved / "flux/transformer", root / "alone/transformer")
+    shutil.copytree(saved / "flux/transformer", root / "bare")
+    for file in ONE_FILE:
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(saved / "flux.safetensors", root / file)
+    (root / "peft/adapter_config.json").write_text("{}")
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +118,7 @@ def hub(saved, tmp_path_factory):
     env = {key: value for key, value in os.environ.items() if not key.upper().endswith("_PROXY")}
     env = {key: value for key, value in env.items() if not key.startswith(("HF_", "HUGGING"))}
     env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(home / "cache")}
-    env |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    env |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "BASE": str(saved.root / "flux")}
 
     def attempts(*names, **more):
         command = [sys.executable, "-m", "tests.workloads.models.hub_client", *names]
@@ -87,11 +129,11 @@ def hub(saved, tmp_path_factory):
         return json.loads(process.stdout)
 
     try:
-        online = attempts(
-            "flux", "schnell", "dit", "planned", "short", "language", "gated", "absent", "flux@v9"
-        )
+        online = attempts("flux", "schnell", "dit", "planned", *FETCHED, *FOLDERS, *REFUSED)
         asked = server.requests
-        offline = attempts("flux", "planned", "absent", HF_HUB_OFFLINE="1")
+        offline = attempts(
+            "flux", "planned", "absent", "model.lora=owner/absent", *FETCHED, *FOLDERS, HF_HUB_OFFLINE="1"
+        )
         yield SimpleNamespace(online=online, offline=offline, asked_offline=server.requests - asked)
     finally:
         server.shutdown()
@@ -116,22 +158,29 @@ def test_one_copy_of_what_is_needed_is_downloaded(name, hub, saved):
     assert set(hub.online[name]["files"]) == needed
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("gated", "owner/gated is gated: accept its terms at"),
-        ("absent", "owner/absent is no folder, and the hub has no such model"),
-        ("language", "is not a whole diffusers pipeline: no model_index.json"),
-        ("short", "is not a whole diffusers pipeline: no transformer/diffusion_pytorch_model-00002-of-"),
-        ("flux@v9", "owner/flux has no model.revision=v9"),
-    ],
-)
+@pytest.mark.parametrize("line", FETCHED)
+def test_one_file_is_pinned_by_the_plan_and_downloaded_after_it(line, hub):
+    pinned, files = FETCHED[line]
+    assert hub.online[line] == {"pinned": pinned, "planned": [], "files": files, "found": True}
+
+
+@pytest.mark.parametrize(("line", "within"), FOLDERS.items())
+def test_a_repository_with_a_transformer_alone_is_downloaded(line, within, hub, saved):
+    assert hub.online[line]["planned"] == [f"{within}config.json"]
+    published = sorted(within + file.name for file in (saved.root / "flux/transformer").iterdir())
+    assert hub.online[line]["files"] == published
+
+
+@pytest.mark.parametrize(("name", "message"), REFUSED.items())
 def test_what_the_hub_will_not_give_is_explained(name, message, hub):
     assert message in hub.online[name]
 
 
 def test_with_no_network_the_cache_serves(hub):
     assert hub.offline["flux"] == hub.online["flux"]
+    for line in (*FETCHED, *FOLDERS):
+        assert hub.offline[line] | {"planned": None} == hub.online[line] | {"planned": None}
     assert hub.asked_offline == 0
+    assert "the hub is out of reach" in hub.offline["model.lora=owner/absent"]
     assert "the hub is out of reach" in hub.offline["absent"]
     assert "does not have all of its weights" in hub.offline["planned"]

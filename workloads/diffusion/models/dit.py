@@ -22,6 +22,7 @@ class DiT(Adapter):
         "norm1.linear": Row(whole_input=True),
     }
     fused: ClassVar = layers.fuse_attention("attn1")
+    shifted_latent = False
 
     @classmethod
     def rearrange(cls, net: Any) -> None:

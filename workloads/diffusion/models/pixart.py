@@ -10,7 +10,7 @@ from parallel.tensor import Plan
 from workloads.diffusion import layers
 from workloads.diffusion.adapter import Adapter, NewAttention, Tensors
 from workloads.diffusion.layers import CrossAttention, SelfAttention, channels_first, embed_patches
-from workloads.diffusion.text import stand_in_words
+from workloads.diffusion.text import negative_prompt, stand_in_words
 from workloads.spec import Config
 
 
@@ -23,11 +23,14 @@ class PixArt(Adapter):
         **layers.split_mlp("ff"),
     }
     fused: ClassVar = layers.fuse_attention("attn1") | {"attn2.to_kv": ("to_k", "to_v")}
+    shifted_latent = False
 
     @classmethod
     def encode(cls, pipeline: Any, config: Config) -> Tensors:
         prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
-        encoded = pipeline.encode_prompt(prompt, clean_caption=True, max_sequence_length=length)
+        encoded = pipeline.encode_prompt(
+            prompt, negative_prompt=negative_prompt(config), clean_caption=True, max_sequence_length=length
+        )
         words, mask, no_words, no_mask = encoded
         return _without_padding(torch.cat([no_words, words]), torch.cat([no_mask, mask]))
 
@@ -35,7 +38,7 @@ class PixArt(Adapter):
     def stand_in(cls, config: Config) -> Tensors:
         width = config["model"]["transformer"]["caption_channels"]
         prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
-        return _without_padding(*stand_in_words(prompt, length, width))
+        return _without_padding(*stand_in_words(prompt, length, width, negative_prompt(config)))
 
     def attach(self, block: Any, new_attention: NewAttention) -> None:
         block.attn1.set_processor(SelfAttention(new_attention(), self.net.config.attention_head_dim))

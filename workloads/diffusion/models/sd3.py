@@ -11,6 +11,7 @@ from parallel.tensor import Plan
 from workloads.diffusion import layers
 from workloads.diffusion.adapter import NewAttention, Tensors
 from workloads.diffusion.joint import Joint
+from workloads.diffusion.text import negative_prompt
 from workloads.spec import Config
 
 
@@ -29,8 +30,9 @@ class SD3(Joint):
         vars(pipeline)["transformer"] = SimpleNamespace(
             config=SimpleNamespace(**config["model"]["transformer"])
         )
+        t5_length = max(length - pipeline.tokenizer_max_length, 1)
         words, no_words, pooled, no_pooled = pipeline.encode_prompt(
-            prompt, None, None, max_sequence_length=max(length - pipeline.tokenizer_max_length, 1)
+            prompt, None, None, negative_prompt=negative_prompt(config), max_sequence_length=t5_length
         )
         return {"words": torch.cat([no_words, words])[:, :length], "pooled": torch.cat([no_pooled, pooled])}
 

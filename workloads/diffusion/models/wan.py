@@ -12,7 +12,7 @@ from workloads.diffusion import layers
 from workloads.diffusion.adapter import Adapter, NewAttention, Tensors
 from workloads.diffusion.grid import latent_frames
 from workloads.diffusion.layers import Rotation
-from workloads.diffusion.text import stand_in_text
+from workloads.diffusion.text import negative_prompt, stand_in_text
 from workloads.spec import Config
 
 
@@ -32,7 +32,7 @@ class Wan(Adapter):
     @classmethod
     def encode(cls, pipeline: Any, config: Config) -> Tensors:
         prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
-        words, no_words = pipeline.encode_prompt(prompt, max_sequence_length=length)
+        words, no_words = pipeline.encode_prompt(prompt, negative_prompt(config), max_sequence_length=length)
         return {"words": torch.cat([no_words, words])}
 
     @classmethod

@@ -20,10 +20,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from parallel.comm import Traffic
+from workloads.diffusion.loading.weights import build
 from workloads.diffusion.scenes import FILE, FOLDER
 from workloads.diffusion.scenes.draw import Scenes
 from workloads.diffusion.text import stand_in_words
-from workloads.diffusion.weights import build
 from workloads.spec import Config
 from workloads.tuning import Graphed, compiled
 

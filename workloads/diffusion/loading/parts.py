@@ -9,14 +9,26 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from workloads import hub
+
 _STEM = r"(?:diffusion_pytorch_model|model|pytorch_model)"
-_WHOLE = re.compile(rf"{_STEM}(?:\.(?P<variant>\w+))?\.(?P<format>safetensors|bin)")
-_INDEX = re.compile(rf"{_STEM}\.(?P<format>safetensors|bin)\.index(?:\.(?P<variant>\w+))?\.json")
+_VARIANT = r"(?:\.(?P<variant>(?![^.]*-of-\d+\.)[\w-]+))?"  # such as fp16, but not a shard of one
+_FORMAT = r"\.(?P<format>safetensors|bin)"
+_NAMES = (
+    re.compile(rf"{_STEM}{_VARIANT}{_FORMAT}"),
+    re.compile(rf"{_STEM}{_FORMAT}\.index{_VARIANT}\.json"),
+    re.compile(rf"{_STEM}{_FORMAT}{_VARIANT}\.index\.json"),  # as diffusers once named a variant's index
+)
+SAFETENSORS = (".safetensors", ".sft")
 _VOCABULARIES = (("tokenizer.json",), ("spiece.model",), ("vocab.json", "merges.txt"))
 
 
 class Incomplete(Exception):
     """Says which file is missing or damaged."""
+
+
+class Mismatch(Incomplete):
+    """The weights are not those of the model that the config describes."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +50,16 @@ class Weights:
 
 
 def copies(names: Iterable[str]) -> list[Weights]:
-    """The weights among a folder's files, the best first: safetensors, then those that are no variant."""
-    matches = (_WHOLE.fullmatch(name) or _INDEX.fullmatch(name) for name in names)
+    """The weights among a folder's files. First is what `from_pretrained` takes, and variants are last."""
+    matches = (next(filter(None, (form.fullmatch(name) for form in _NAMES)), None) for name in names)
     found = [Weights(m[0], m["variant"], m["format"] == "safetensors") for m in matches if m]
-    return sorted(found, key=lambda copy: (not copy.safetensors, copy.variant or "", copy.name))
+
+    def order(copy: Weights) -> tuple[bool, bool, str, bool, str]:
+        # Given both, diffusers takes the shards and transformers the one file.
+        second = copy.name.endswith(".json") != copy.name.startswith("diffusion")
+        return copy.variant is not None, not copy.safetensors, copy.variant or "", second, copy.name
+
+    return sorted(found, key=order)
 
 
 def whole_weights(folder: Path) -> Weights:
@@ -50,16 +68,46 @@ def whole_weights(folder: Path) -> Weights:
     for copy in copies(path.name for path in folder.glob("*")):
         try:
             for file in copy.files(folder):
-                _require_readable(file)
+                require_readable(file)
         except Incomplete as fault:
             faults.append(fault)
         else:
             return copy
-    raise faults[0] if faults else Incomplete(f"no weights in {folder.name}/")
+    raise faults[0] if faults else _no_weights(folder)
+
+
+def fetch(part: hub.Source) -> None:
+    """See that a part is on disk and whole. If it is not, download one copy."""
+    try:
+        require_whole(part.local)
+    except Incomplete:
+        if part.revision is None:
+            raise
+        _download(part)
+        require_whole(part.local)
+
+
+def _download(part: hub.Source) -> None:
+    def get(names: Iterable[str]) -> None:
+        for name in names:
+            (part / name).fetch()
+
+    if _is_tokenizer(part.local):
+        # Its config comes last, so that a broken-off download does not pass for a whole one.
+        get(sorted(part.files(), key=lambda name: name == "tokenizer_config.json"))
+    elif found := copies(part.files()):
+        get(["config.json", found[0].name])
+        get(file.name for file in found[0].files(part.local))
+    else:
+        raise _no_weights(part.local)
+
+
+def _is_tokenizer(folder: Path) -> bool:
+    return re.fullmatch(r"tokenizer(_\d+)?", folder.name) is not None
 
 
 def require_whole(folder: Path) -> None:
-    if not folder.name.startswith("tokenizer"):
+    if not _is_tokenizer(folder):
         _require_file(folder / "config.json")
         whole_weights(folder)
         return
@@ -79,12 +127,12 @@ def _require_file(file: Path) -> None:
         raise Incomplete(f"no {file.parent.name}/{file.name}")
 
 
-def _require_readable(file: Path) -> None:
+def require_readable(file: Path) -> None:
     """Reads the header only."""
     _require_file(file)
     try:
-        if file.suffix == ".safetensors":
-            with safe_open(file, "np"):
+        if file.suffix in SAFETENSORS:
+            with safe_open(file, "np", backend="pread"):
                 return
         with file.open("rb") as stream:
             if stream.read(1) == b"\x80" or zipfile.is_zipfile(stream):  # torch's old format, or its new
@@ -96,3 +144,7 @@ def _require_readable(file: Path) -> None:
 
 def _damaged(file: Path) -> Incomplete:
     return Incomplete(f"{file.parent.name}/{file.name} is cut short, unreadable or a Git LFS pointer")
+
+
+def _no_weights(folder: Path) -> Incomplete:
+    return Incomplete(f"no weights in {folder.name}/, as .safetensors or .bin under diffusers' names")

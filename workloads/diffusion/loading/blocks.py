@@ -1,0 +1,58 @@
+"""The steps that turn a transformer's blocks into a rank's share. They need no loader."""
+
+from typing import Any
+
+import torch
+from diffusers.models.activations import GELU
+from torch import nn
+
+from parallel import tensor
+from parallel.comm import Group
+from parallel.layout import cut
+from parallel.pipefusion import stages_by_size
+from workloads.diffusion.adapter import Adapter
+from workloads.kernels.fused import LinearGelu
+
+
+def keep_stage(net: Any, adapter: type[Adapter], stages: Group, balance: str = "blocks") -> list[nn.Module]:
+    """Set the blocks of other PipeFusion stages to None, and return this stage's."""
+    adapter.rearrange(net)
+    places = [(getattr(net, name), i) for name in adapter.block_lists for i in range(len(getattr(net, name)))]
+    shares = cut(range(len(places)), stages.size)
+    if balance == "weights":
+        sizes = [sum(weight.numel() for weight in blocks[i].parameters()) for blocks, i in places]
+        shares = stages_by_size(sizes, stages.size)
+    for number, (blocks, index) in enumerate(places):
+        if number not in shares[stages.rank]:
+            blocks[index] = None
+    return adapter.blocks_of(net)
+
+
+def shard(block: nn.Module, adapter: type[Adapter], group: Group) -> None:
+    """Keep this rank's tensor slice of a block."""
+    tensor.split(block, adapter.tensor_plan, group)
+
+
+def fuse(block: nn.Module, adapter: type[Adapter]) -> None:
+    """Join a block's linear layers that share an input, and each GELU with the layer before it."""
+    for path, parts in adapter.fused.items():
+        _join(block, path, parts)
+    for path, layer in list(block.named_modules()):
+        if isinstance(layer, GELU) and layer.approximate == "tanh":
+            block.set_submodule(path, LinearGelu(layer.proj))
+
+
+def _join(block: nn.Module, path: str, parts: tuple[str, ...]) -> None:
+    """Replace linear layers of one input with a single one, where the block has them."""
+    parent_path, _, name = path.rpartition(".")
+    parent = dict(block.named_modules()).get(parent_path)
+    layers: list[Any] = [getattr(parent, part, None) for part in parts]
+    if None in layers:
+        return
+    fused = nn.Linear(1, 1, bias=layers[0].bias is not None, device="meta")
+    for key, _ in list(fused.named_parameters()):
+        joined = torch.cat([getattr(layer, key) for layer in layers])
+        setattr(fused, key, nn.Parameter(joined, requires_grad=False))
+    setattr(parent, name, fused)
+    for part in parts:
+        delattr(parent, part)

@@ -1,0 +1,133 @@
+"""A diffusers pipeline in a folder or on the hub. Planning reads its configs; `fetch` gets the rest."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from workloads import hub
+from workloads.diffusion.loading import configs, parts
+from workloads.diffusion.loading.configs import shipped_models
+from workloads.spec import BadInput, Config
+
+_KEY = "model.checkpoint"
+_INDEX = "model_index.json"
+_SCHEDULER = "scheduler/scheduler_config.json"
+_ALONE = "to run a transformer alone, give it as model.transformer_from"
+
+
+def adopt(model: Config) -> None:
+    """Put the checkpoint's own configs in `model`, and pin it to an absolute path or a commit.
+
+    What `model` says of its scheduler goes over the checkpoint's.
+    """
+    name = model["checkpoint"]
+    path = hub.on_disk(name)
+    if path.is_file() if path else name.endswith(hub.WEIGHT_SUFFIXES):
+        raise BadInput(f"{_KEY}={name} is a file; it must be a folder that holds {_INDEX}; {_ALONE}")
+    if not path and "/" not in name:
+        raise BadInput(f"{_KEY}={name} is neither a folder nor a hub id such as owner/name")
+    with _whole(name):
+        source = hub.locate_model(_KEY, name, model["revision"], _INDEX)
+    with _whole(source.name):
+        index = configs.read(source, _INDEX)
+        _require_pipeline(source, index, model)
+        transformer = _transformer_config(source, model)
+        scheduler, vae = configs.read(source, _SCHEDULER), configs.read(source, "vae/config.json")
+    if "_class_name" not in scheduler:
+        raise BadInput(f"{source.setting}: {_SCHEDULER} has no _class_name")
+    model |= {
+        "transformer": transformer,
+        "scheduler": scheduler | model["scheduler"],
+        "vae": configs.vae(source, vae, model["vae"]),
+        "checkpoint": source.name,
+        "revision": source.revision,
+        "pipelines": [index["_class_name"]],
+    }
+
+
+def folder(model: Config) -> Path:
+    """Where a fetched checkpoint lies. Needs no network."""
+    return _source(model).local
+
+
+def components(model: Config) -> dict[str, str | None]:
+    """The class of each part of the pipeline, or None for one that the checkpoint leaves out."""
+    with _whole(model["checkpoint"]):
+        return _classes(configs.read(_source(model), _INDEX))
+
+
+def fetch(model: Config, models: tuple[str, ...]) -> None:
+    """See that `models` and the text encoders are on disk and whole. Of each, one copy is downloaded."""
+    text = [part for part, kind in components(model).items() if kind and _is_text(part)]
+    with _whole(model["checkpoint"]):
+        for part in (*models, *text):
+            parts.fetch(_source(model) / part)
+
+
+def _source(model: Config) -> hub.Source:
+    return hub.Source(_KEY, model["checkpoint"], model["revision"])
+
+
+def _transformer_config(source: hub.Source, model: Config) -> Config:
+    """If another transformer takes its place, the checkpoint's may be quantized or left out."""
+    replaced = model.get("transformer_from") is not None
+    try:
+        theirs = configs.read(source, "transformer/config.json")
+    except parts.Incomplete:
+        if replaced:
+            return model["transformer"]
+        raise
+    if replaced:
+        theirs.pop("quantization_config", None)
+    return configs.transformer(source, theirs, model["transformer"])
+
+
+@contextmanager
+def _whole(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (parts.Incomplete, hub.NoSuchFile) as error:
+        fault = f"no {error.file}" if isinstance(error, hub.NoSuchFile) else str(error)
+        hint = f"; {_ALONE}" if fault in (f"no {_INDEX}", f"no {_SCHEDULER}", "no vae/config.json") else ""
+        raise BadInput(f"{_KEY}={name} is not a whole diffusers pipeline: {fault}{hint}") from None
+
+
+def _is_text(part: str) -> bool:
+    return part.startswith(("tokenizer", "text_encoder"))
+
+
+def _classes(index: Config) -> dict[str, str | None]:
+    return {part: kind[-1] for part, kind in index.items() if isinstance(kind, list) and kind}
+
+
+def _require_pipeline(source: hub.Source, index: Config, model: Config) -> None:
+    if (pipeline := index.get("_class_name")) not in model["pipelines"]:
+        raise BadInput(
+            f"{source.setting} is a {pipeline}, but model={model['name']} loads a "
+            f"{' or a '.join(model['pipelines'])}; {_model_for(pipeline)}"
+        )
+    for key in model["unsupported"]:
+        if index.get(key):
+            raise BadInput(f"{source.setting} sets {key}, which model={model['name']} does not run")
+    if model["text_tokens"] is not None:
+        _require_text_parts(source, index)
+
+
+def _require_text_parts(source: hub.Source, index: Config) -> None:
+    """Only a third encoder, SD3's T5, may be left out."""
+    classes, suffixes = _classes(index), [""]
+    suffixes += ["_2"] if {"text_encoder_2", "tokenizer_2"} & classes.keys() else []
+    suffixes += ["_3"] if classes.get("text_encoder_3") else []
+    for part in (kind + suffix for suffix in suffixes for kind in ("text_encoder", "tokenizer")):
+        if not classes.get(part):
+            raise BadInput(f"{source.setting} cannot encode a prompt: {_INDEX} names no {part}; {_ALONE}")
+        if index[part][0] != "transformers":
+            raise BadInput(f"{source.setting} needs code of its own, {index[part][0]}, for {part}; {_ALONE}")
+
+
+def _model_for(pipeline: Any) -> str:
+    for name, model in shipped_models().items():
+        if pipeline in model.get("pipelines", ()):
+            return f"use model={name}"
+    return f"no built-in model loads it; {_ALONE}"

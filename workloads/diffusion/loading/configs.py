@@ -1,0 +1,81 @@
+"""The config files of a diffusers pipeline, read and checked. No torch."""
+
+import inspect
+import json
+from functools import cache
+from pathlib import Path
+
+import yaml
+
+from workloads import hub
+from workloads.diffusion.loading.parts import Incomplete
+from workloads.spec import BadInput, Config
+
+_MODELS = Path(__file__).resolve().parents[3] / "conf" / "model"
+# The arguments that are read before a model is built.
+_PLANNED = (
+    *("num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "ffn_dim"),
+    *("patch_size", "sample_size", "pos_embed_max_size", "rope_max_seq_len", "num_embeds_ada_norm"),
+    *("guidance_embeds", "joint_attention_dim", "block_out_channels", "temperal_downsample"),
+)
+QUANTIZED = "only float weights can be split, so use the model that it was made from"
+
+
+@cache
+def shipped_models() -> dict[str, Config]:
+    """Each built-in model's own file, without what it inherits."""
+    return {file.stem: yaml.safe_load(file.read_bytes()) for file in sorted(_MODELS.glob("*.yaml"))}
+
+
+def read(folder: hub.Source, file: str) -> Config:
+    """A JSON file of `folder`. Raises `Incomplete` if there is none."""
+    try:
+        config = json.loads((folder / file).fetch().read_bytes())
+    except (OSError, hub.NoSuchFile):
+        raise Incomplete(f"no {file}") from None
+    except ValueError as error:
+        raise BadInput(f"{folder.setting}: {file} is not JSON ({error})") from None
+    if not isinstance(config, dict):
+        raise BadInput(f"{folder.setting}: {file} is not a JSON object")
+    return config
+
+
+def transformer(source: hub.Source, theirs: Config, ours: Config) -> Config:
+    """A stored transformer's config under today's class name, with the defaults that planning needs."""
+    kind, found = ours["_class_name"], theirs.get("_class_name")
+    # PixArt and DiT were published before they had classes of their own.
+    if found not in (kind, "Transformer2DModel"):
+        nets = {name: model.get("transformer", {}) for name, model in shipped_models().items()}
+        fits = (
+            f"use model={name}" for name, net in nets.items() if found and net.get("_class_name") == found
+        )
+        hint = next(fits, "give weights in their original format as model.transformer_from=FILE")
+        raise BadInput(f"{source.setting} has {found} as its transformer, not {kind}; {hint}")
+    if theirs.get("quantization_config"):
+        raise BadInput(f"{source.setting} has a quantized transformer; {QUANTIZED}")
+    return _completed(theirs | {"_class_name": kind}, ours)
+
+
+def vae(source: hub.Source, theirs: Config, ours: Config) -> Config:
+    """A stored VAE's config. Any class will do that says how much it shrinks a picture or a video."""
+    if theirs.get("_class_name") == ours["_class_name"]:
+        return _completed(theirs, ours)
+    if "decoder_block_out_channels" in theirs or theirs.get("_class_name") == "AutoencoderTiny":
+        theirs = {"block_out_channels": theirs.get("decoder_block_out_channels", [64] * 4)} | theirs
+    if "up_block_out_channels" in theirs:
+        theirs = {"block_out_channels": theirs["up_block_out_channels"]} | theirs
+    if ("temperal_downsample" if "temperal_downsample" in ours else "block_out_channels") not in theirs:
+        raise BadInput(
+            f"{source.setting} has {theirs.get('_class_name')} as its vae, not {ours['_class_name']}; give "
+            "it as model.transformer_from, with a model.checkpoint that has the usual VAE"
+        )
+    return theirs
+
+
+def _completed(theirs: Config, ours: Config) -> Config:
+    if omitted := [key for key in _PLANNED if key in ours and key not in theirs]:
+        import diffusers  # slow, but a config that diffusers wrote has all of these
+
+        arguments = inspect.signature(getattr(diffusers, ours["_class_name"])).parameters
+        return theirs | json.loads(json.dumps({key: arguments[key].default for key in omitted}))
+    return theirs

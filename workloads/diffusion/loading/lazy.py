@@ -1,0 +1,61 @@
+"""Tensors that are read when asked for, and diffusers' converters run on them without reading any."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A tensor that has not been read."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+    sources: frozenset[str]  # the stored tensors that it is made from
+    read_range: Callable[[int, int], Tensor] | None = None  # of its flat values, if that reads no others
+
+    def __getitem__(self, index: Any) -> Tensor:
+        """As safetensors' own slices are read, so that transformers takes these in their place."""
+        return self.read()[index]
+
+    def values(self, start: int, stop: int) -> Tensor:
+        """A range of the flattened tensor."""
+        return self.read_range(start, stop) if self.read_range else self.read().flatten()[start:stop]
+
+
+def convert(converter: Callable[[dict[str, Tensor]], Any], stored: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    """Run a converter of state dicts on shapes alone. Reading a result replays the steps that made it."""
+    shapes = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in stored.items()}
+    with Recorder({shapes[name]: stored[name] for name in stored}) as recorder:
+        converted = converter(shapes)
+    return {name: recorder.made[x] for name, x in converted.items()}
+
+
+class Recorder(TorchFunctionMode):
+    """Notes how each tensor is made from the given ones. Holds on to all of them."""
+
+    def __init__(self, given: dict[Tensor, Lazy]) -> None:
+        super().__init__()
+        self.made = given
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = function(*args, **(kwargs or {}))
+        results = [(n, x) for n, x in enumerate(tree_leaves(out)) if isinstance(x, Tensor)]
+        if results:
+            inputs = tree_map_only(Tensor, lambda x: self.made.get(x, x), (args, kwargs or {}))
+            sources = frozenset().union(*(x.sources for x in tree_leaves(inputs) if isinstance(x, Lazy)))
+            for number, x in results:
+                self.made[x] = Lazy(x.shape, x.dtype, partial(_replay, function, inputs, number), sources)
+        return out
+
+
+def _replay(function: Any, inputs: Any, number: int) -> Tensor:
+    args, kwargs = tree_map_only(Lazy, lambda x: x.read(), inputs)
+    return tree_leaves(function(*args, **kwargs))[number]

@@ -1,0 +1,127 @@
+"""A LoRA file in any format that `load_lora_weights` takes, read by diffusers' converters. Needs no PEFT."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from diffusers import utils
+from torch import Tensor
+
+from workloads.diffusion.loading import files, lora_files
+from workloads.diffusion.loading.lazy import Recorder
+from workloads.spec import BadInput, Config
+
+_FACTOR = re.compile(r"(?P<layer>.+)\.(?P<factor>lora_A\.weight|lora_B\.weight|lora_B\.bias)")
+_NO_LORA = "it has no lora_A and lora_B tensors, so it is no LoRA for this model"
+_KINDS = {
+    "dora_scale|lora_magnitude_vector": "DoRA",
+    "^(text_encoder|lora_te)": "for a text encoder",
+    "lokr_|hada_": "LyCORIS",
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A LoRA's change to one layer: `strength` × `up` @ `down`, and `strength` × `bias`."""
+
+    down: Tensor
+    up: Tensor
+    bias: Tensor | None
+    strength: float
+
+
+def read(path: Path, pipeline: Any) -> dict[str, dict[str, Layer]]:
+    """The layers that a LoRA changes in each part of a `pipeline` class. Refuses what would be left out."""
+    stored = files.tensors(path)
+    if not any(re.search("lora|lokr_|hada_", key) for key in stored):  # before a whole model is read
+        raise BadInput(_NO_LORA)
+    state = {key: x.read() for key, x in stored.items()}
+    if path.stem == "adapter_model" and (beside := path.with_name(lora_files.PEFT_CONFIG)).is_file():
+        factors = {key.removeprefix("base_model.model."): x for key, x in state.items()}
+        return {"transformer": _layers("transformer", factors, {}, json.loads(beside.read_bytes()))}
+
+    with Recorder({state[key]: stored[key] for key in state}) as recorder:
+        converted, alphas = _converted(dict(state), pipeline)
+    config = json.loads(files.metadata(path).get("lora_adapter_metadata", "{}"))
+    loadable = getattr(pipeline, "_lora_loadable_modules", [])
+    parts = ["transformer", *(part for part in loadable if part.startswith("text_encoder"))]
+    given = {part: [_under(part, x) for x in (converted, alphas, config)] for part in parts}
+    given = {part: found for part, found in given.items() if found[0]}
+    if not given:  # as a transformer's own `save_lora_adapter` writes it
+        given = {"transformer": [converted, alphas, config]}
+
+    # The converters drop what they do not know, and at most log it.
+    used = {key for found in given.values() for x in found[0].values() for key in recorder.made[x].sources}
+    _refuse_any(key for key, x in state.items() if key not in used and "alpha" not in key and x.float().any())
+    return {part: _layers(part, *found) for part, found in given.items()}
+
+
+def _converted(state: dict[str, Tensor], pipeline: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The tensors under diffusers' names, and the alphas that are not yet folded into them."""
+    if not hasattr(pipeline, "lora_state_dict"):  # PixArt's and DiT's
+        return state, {}
+    converted = pipeline.lora_state_dict(state, return_alphas=True)
+    return (converted[0], converted[1] or {}) if isinstance(converted, tuple) else (converted, {})
+
+
+def _layers(part: str, factors: dict[str, Tensor], alphas: Config, config: Config) -> dict[str, Layer]:
+    """`config` is the saved `LoraConfig`, if there is one."""
+    if part == "transformer":
+        factors = utils.convert_unet_state_dict_to_peft(factors)
+    else:
+        factors = utils.convert_state_dict_to_peft(utils.convert_state_dict_to_diffusers(factors))
+    names = list(dict.fromkeys(match["layer"] for match in map(_FACTOR.fullmatch, factors) if match))
+    if not names:
+        _refuse_any(filter(_kind, factors))
+        raise BadInput(_NO_LORA)
+    for key in (f"{name}.lora_{side}.weight" for name in names for side in "AB"):
+        if key not in factors:
+            raise BadInput(f"it has no tensor {key}")
+    ranks = {name: len(factors[f"{name}.lora_A.weight"]) for name in names}
+
+    def is_idle(key: str) -> bool:
+        """An alpha that diffusers would ignore does no harm if it is the rank."""
+        return key.endswith(".alpha") and float(factors[key]) == ranks.get(key.removesuffix(".alpha"))
+
+    _refuse_any(key for key in factors if not (_FACTOR.fullmatch(key) or is_idle(key)))
+    by_key = {f"{name}.lora_B.weight": rank for name, rank in ranks.items()}
+    if part == "transformer":  # or `proj_out` would match each block's too
+        by_key = {f"^{key}": rank for key, rank in by_key.items()}
+    config = config or utils.get_peft_kwargs(by_key, alphas, factors, is_unet=part == "transformer")
+    return {
+        name: Layer(
+            factors[f"{name}.lora_A.weight"],
+            factors[f"{name}.lora_B.weight"],
+            factors.get(f"{name}.lora_B.bias"),
+            _alpha(config, name) / rank ** (0.5 if config.get("use_rslora") else 1),
+        )
+        for name, rank in ranks.items()
+    }
+
+
+def _alpha(config: Config, layer: str) -> float:
+    """As in PEFT, the first pattern that ends the layer's name gives its alpha, and the default is 8."""
+    patterns = (config.get("alpha_pattern") or {}).items()
+    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
+    return float(next(own, config.get("lora_alpha", 8)))
+
+
+def _refuse_any(keys: Iterable[str]) -> None:
+    if unapplied := sorted(keys):
+        key, others = unapplied[0], len(unapplied) - 1
+        what = key + f" ({_kind(key)})" * bool(_kind(key)) + f" and {others} more" * bool(others)
+        raise BadInput(
+            f"{what} would not be applied; remove such tensors from the file, or fuse it in diffusers "
+            "and give the saved pipeline as model.checkpoint"
+        )
+
+
+def _kind(key: str) -> str | None:
+    return next((kind for pattern, kind in _KINDS.items() if re.search(pattern, key)), None)
+
+
+def _under(part: str, named: Config) -> Config:
+    return {key.removeprefix(f"{part}."): x for key, x in named.items() if key.startswith(f"{part}.")}

@@ -1,0 +1,158 @@
+"""Builds a rank's part of a transformer, one block at a time: the whole is never in memory."""
+
+import math
+import re
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from results.records import one_line
+from workloads import seeded
+from workloads.base import Rank
+from workloads.diffusion import scenes
+from workloads.diffusion.adapter import Adapter
+from workloads.diffusion.loading import blocks, checkpoint, position_table, text_encoders, transformer_from
+from workloads.diffusion.loading.lora import Loras
+from workloads.diffusion.loading.parts import Mismatch
+from workloads.diffusion.loading.stored import Stored
+from workloads.spec import BadInput, Config
+
+Read = Callable[[str, torch.Size], Tensor]
+
+
+def build(config: Config) -> Any:
+    """The diffusers object that a config with a `_class_name` describes."""
+    return getattr(diffusers, config["_class_name"]).from_config(config)
+
+
+def load(adapter: type[Adapter], model: Config, rank: Rank) -> Any:
+    """The transformer, with this rank's tensor slice of its stage's blocks. Other blocks are None."""
+    net = _empty(model["transformer"])
+    materialise = materialiser(net, model, "transformer", rank.device, rank.dtype)
+    for block in blocks.keep_stage(net, adapter, rank.mesh.pipefusion, model["balance_stages"]):
+        materialise(block)
+        blocks.shard(block, adapter, rank.mesh.tensor)
+        blocks.fuse(block, adapter)
+    materialise(net)
+    return net  # buffers stay on the CPU: an adapter takes what it needs of them in `positions`
+
+
+def load_vae(model: Config, device: torch.device, dtype: torch.dtype) -> Any:
+    """The VAE, less its encoder."""
+    vae = _decoder(_empty(model["vae"]))
+    materialiser(vae, model, "vae", device, dtype)(vae)
+    return vae.to(device)
+
+
+def materialiser(
+    net: Any, model: Config, part: str, device: torch.device, dtype: torch.dtype
+) -> Callable[[nn.Module], None]:
+    """A function that gives any module of the empty `net` the weights that it lacks, LoRAs included."""
+    names = {parameter: name for name, parameter in net.named_parameters()}
+    in_float32 = set(net._keep_in_fp32_modules or ())
+    changes = Loras(model).changes(part, net) if part == "transformer" else {}
+    stored = Stored(path, net) if (path := _path(model, part)) else None
+    read: Read = stored or partial(random_weight, device=device)
+    if position_table.is_in(model[part]):
+        position_table.crop_on_demand(net.pos_embed, stored.tensors[position_table.NAME] if stored else None)
+    for name, buffer in net.named_buffers():
+        if stored and name in net.state_dict():
+            buffer.copy_(read(name, buffer.shape))
+
+    def materialise(module: nn.Module) -> None:
+        for layer in module.modules():
+            for own_name, empty in list(layer.named_parameters(recurse=False)):
+                if name := names.pop(empty, None):
+                    value = read(name, empty.shape)
+                    for change in changes.pop(name, ()):
+                        value = change.added_to(value.to(device))
+                    kind = torch.float32 if in_float32.intersection(name.split(".")) else dtype
+                    value = value.to(device, kind, copy=True)
+                    setattr(layer, own_name, nn.Parameter(value, requires_grad=False))
+
+    return materialise
+
+
+def check(model: Config, part: str) -> None:
+    """See that a part's stored weights, and any LoRA, fit the model that its config describes."""
+    path, alone = _path(model, part), part == "transformer" and model.get("transformer_from")
+    key = "transformer_from" if alone else "checkpoint" if model["checkpoint"] else "name"
+    setting = f"model.{key}={model[key]}"
+    try:
+        build(model["scheduler"])
+        with torch.device("meta"):
+            net = build(model[part])
+        if path:
+            _compare(Stored(path, net), net, part, setting)
+        if part == "transformer":
+            loras = Loras(model)
+            for changed in sorted(loras.parts):
+                loras.changes(changed, net if changed == part else text_encoders.empty(model, changed))
+    except BadInput:
+        raise
+    except Exception as fault:  # whatever it is, every rank would meet it too
+        reason = one_line(str(fault), 300)
+        if isinstance(fault, Mismatch) and path and path.is_file():
+            reason += (
+                "; a single file has no config, so give the model.checkpoint that it was made from, "
+                "or the model= and model.transformer.* that fit"
+            )
+        raise BadInput(f"{setting} does not load: {reason}") from None
+
+
+def _compare(stored: Stored, net: Any, part: str, setting: str) -> None:
+    known = net.state_dict().keys() | dict(net.named_buffers()).keys()
+    for name, empty in (_decoder(net) if part == "vae" else net).state_dict().items():
+        stored.require(name, empty.shape)
+    ignored = net._keys_to_ignore_on_load_unexpected or ()
+    unread = [name for name in stored.shapes.keys() - known if not any(re.search(p, name) for p in ignored)]
+    stored.require_read(unread, net)
+    if unread:  # diffusers goes on too: PixArt was published with such a tensor
+        listed = one_line(", ".join(sorted(unread)), 200)
+        _note(f"{setting}: its {part} has no use for {len(unread)} of the stored tensors: {listed}")
+
+
+@cache
+def _note(text: str) -> None:
+    """Once, however many points share the weights."""
+    print(f"note: {text}", file=sys.stderr)
+
+
+def _path(model: Config, part: str) -> Path | None:
+    """Where the weights of the transformer or the VAE lie. With no path, they are random."""
+    if part == "transformer" and model.get("transformer_from"):
+        return transformer_from.path(model)
+    if model["checkpoint"] is not None:
+        return checkpoint.folder(model) / part
+    return scenes.FOLDER / part if model["trained"] else None
+
+
+def _empty(config: Config) -> Any:
+    """The module with no weights. Its buffers are computed, unless they are a table of positions."""
+    with torch.device("meta") if position_table.is_in(config) else init_empty_weights(include_buffers=False):
+        return build(config).eval()
+
+
+def _decoder(vae: Any) -> Any:
+    vae.encoder = vae.quant_conv = None
+    return vae
+
+
+def random_weight(name: str, shape: torch.Size, device: torch.device) -> Tensor:
+    """Scaled so that every branch matters: with small weights, broken attention barely moves the output."""
+    values = seeded.uniform(name, shape, device)
+    if name.endswith("bias"):
+        return values * 0.1
+    if not name.endswith("weight"):  # a table of shifts, scales and gates
+        return values * 0.3
+    if len(shape) == 1:  # a norm's gain
+        return values * 0.1 + 1
+    gain = 1.5 if name.endswith(("to_q.weight", "to_k.weight")) else 1.0  # attention far from uniform
+    return values * (gain / math.sqrt(shape[1:].numel()))
