@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from launcher.compose import Composer
-from launcher.grids import read_request
-from launcher.plan import make_plan
+from launcher.config.compose import Composer
+from launcher.config.grids import read_request
+from launcher.planning.plan import make_plan
 from parallel.layout import Layout
 from parallel.mesh import Mesh
-from results.records import Plan
+from results.store.records import Plan
 from workloads.base import Rank, Shelf
 from workloads.spec import Config, locate
 

@@ -14,10 +14,10 @@ import numpy as np
 from rich.console import Console
 from safetensors.numpy import save_file
 
-from launcher.follow import Follower
-from results.folder import SweepFolder
-from results.merge import Merge
-from results.records import Cell, Plan, Point, RankRecord
+from launcher.monitor.progress import Monitor
+from results.store.folder import SweepFolder
+from results.store.records import Cell, Plan, Point, RankRecord
+from results.tables.merge import Merge
 
 
 def made_up_point(number: int) -> Point:
@@ -35,12 +35,12 @@ def finish(folder: SweepFolder, point: Point) -> None:
 
 def measure(path: Path, size: int) -> None:
     folder = SweepFolder.create(path, Plan([made_up_point(number) for number in range(size)], [], [], ""))
-    follower, following = Follower(folder, Console(file=io.StringIO())), 0.0
-    follower.watch(point.id for point in folder.plan.points)
+    monitor, following = Monitor(folder, Console(file=io.StringIO())), 0.0
+    monitor.watch(point.id for point in folder.plan.points)
     for point in folder.plan.points:
         finish(folder, point)
         start = time.perf_counter()
-        follower.poll()
+        monitor.poll()
         following += time.perf_counter() - start
 
     start = time.perf_counter()

@@ -9,8 +9,8 @@ import tempfile
 import hydra
 
 from benchmarks.sweeping import seconds
-from launcher import schema
-from launcher.compose import CONF
+from launcher.config import schema
+from launcher.config.compose import CONF
 
 GRID = [
     "parallel=ulysses,ring",

@@ -13,15 +13,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from results.folder import SweepFolder
-from results.records import RankRecord
+from results.store.folder import SweepFolder
+from results.store.records import RankRecord
 
 
 def run_one_point(path: str, point_id: str) -> None:
     """What torchrun starts: the same work, timer and record as a warm rank's."""
-    from workloads import machine
     from workloads.base import Shelf
     from workloads.rank import run_point
+    from workloads.runtime import machine
 
     folder = SweepFolder(path)
     point = next(point for point in folder.plan.points if point.id == point_id)

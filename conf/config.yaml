@@ -1,4 +1,4 @@
-# The keys and their defaults are in launcher/schema.py; docs/config.md explains them.
+# The keys and their defaults are in launcher/config/schema.py; docs/config.md explains them.
 defaults:
   - schema
   - workload: diffusion

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from launcher import verbs
-from results.folder import FolderError
+from results.store.folder import FolderError
 from workloads.spec import BadInput
 
 _DESCRIPTION = """\
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 for success, 1 if a point went wrong, 2 for bad input, 130 if interrupted."""
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] == "_run":  # the launcher's own child, which should not wait for Hydra and pandas
-        from launcher import runner
+        from launcher.node import runner
 
         return runner.main(*argv[1:])
 
@@ -51,11 +51,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _sweep(argv: Sequence[str]) -> int:
     from omegaconf import OmegaConf
 
-    from launcher import experiment
-    from launcher.compose import Composer, resolve
-    from launcher.grids import read_request
+    from launcher.config import experiment
+    from launcher.config.compose import Composer, resolve
+    from launcher.config.grids import read_request
     from launcher.sweep import sweep
-    from results.terminal import make_console
+    from results.display.terminal import make_console
 
     parser = verbs.Parser("shardsweep", description=_DESCRIPTION, add_help=False, allow_abbrev=False)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter

@@ -7,19 +7,21 @@ from pathlib import Path
 
 from rich.console import Console
 
-from launcher import control, forecast, jobs, timeouts
-from launcher.compose import Composer
-from launcher.drive import drive, prepare
-from launcher.grids import read_request
-from launcher.plan import make_plan
-from launcher.shortlist import Shortlist, shortlist
-from launcher.slurm import arrays, batch
-from launcher.slurm.settings import WHOLE_SWEEP
-from results import terminal
-from results.folder import SweepFolder
-from results.forecast.sequel import BEST
-from results.merge import Merge
-from results.records import Point
+from launcher.backends import forecast
+from launcher.backends.slurm import arrays, batch
+from launcher.config.compose import Composer
+from launcher.config.grids import read_request
+from launcher.config.slurm import WHOLE_SWEEP
+from launcher.execution import drive, prepare
+from launcher.monitor import locking
+from launcher.planning import jobs, timeouts
+from launcher.planning.plan import make_plan
+from launcher.planning.shortlist import Shortlist, shortlist
+from results.display import terminal
+from results.forecast.real_sweep import BEST
+from results.store.folder import SweepFolder
+from results.store.records import Point
+from results.tables.merge import Merge
 from results.units import counted
 from workloads.spec import BadInput, Config
 
@@ -64,7 +66,7 @@ def sweep(
         console.print(f"Dry run: nothing was started.\nResults: {folder.results_csv}", soft_wrap=True)
         return 0
     try:
-        with control.lock(folder):
+        with locking.lock(folder):
             return drive(console, folder, launch)
     except batch.Refused:
         folder.discard()  # so that the corrected command can have the same `out`

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from parallel.kernel import Kernel
 from parallel.layout import ASYNC
-from parallel.opaque import Opaque
 from parallel.patch import Bands
 from parallel.pipefusion import PatchCache
 from parallel.ring import ring
 from parallel.schedule import Pass
 from parallel.tokens import Tokens
 from parallel.ulysses import ulysses
+from parallel.uncompiled import Uncompiled
 
 
 class Attention:
@@ -27,10 +27,10 @@ class Attention:
         self._bands: dict[int, Bands] = {}
         self._caches: dict[int, PatchCache] = {}
 
-    def layer(self, with_text: bool = True) -> Opaque:
+    def layer(self, with_text: bool = True) -> Uncompiled:
         """A model with joint text may also have layers in which the image attends to itself alone."""
         tokens = self.tokens if with_text else self.tokens.without_text
-        return Opaque(partial(self._attend, next(self._layers), tokens))
+        return Uncompiled(partial(self._attend, next(self._layers), tokens))
 
     def forget(self) -> None:
         self._bands.clear()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 AXES = ("ulysses", "ring", "tensor", "patch", "pipefusion", "cfg", "data", "fsdp")
-KNOBS = ("sync_mode", "num_patches", "warmup_steps")
+OPTIONS = ("sync_mode", "num_patches", "warmup_steps")
 
 ASYNC = "corrected_async_gn"
 # DistriFusion's `_gn` modes differ only in GroupNorm statistics, and a transformer has no GroupNorm.
@@ -58,8 +58,8 @@ class Layout:
         return min(steps, self.canonical().warmup_steps or steps)
 
     def __str__(self) -> str:
-        knobs = {knob: value for knob in KNOBS if (value := getattr(self, knob)) is not None}
-        return " ".join(f"{key}={value}" for key, value in (self.degrees | knobs).items()) or "one rank"
+        options = {option: value for option in OPTIONS if (value := getattr(self, option)) is not None}
+        return " ".join(f"{key}={value}" for key, value in (self.degrees | options).items()) or "one rank"
 
 
 def shares(total: int, parts: int) -> list[int]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from parallel.comm import Group, Transfer
-from parallel.moves import moved
+from parallel.packing import moved
 
 
 class Bands:

@@ -10,7 +10,7 @@ from torch import Tensor
 from parallel.comm import Group
 from parallel.kernel import Kernel
 from parallel.layout import cut
-from parallel.moves import moved
+from parallel.packing import moved
 
 _ALL = slice(None)
 

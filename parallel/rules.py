@@ -104,7 +104,7 @@ def _batch_rules(layout: Layout, limits: Limits) -> Iterator[str]:
 
 
 @lru_cache(maxsize=256)
-def valid_layouts(world_size: int, limits: Limits, knobs: Layout = Layout()) -> tuple[Layout, ...]:  # noqa: B008
+def valid_layouts(world_size: int, limits: Limits, options: Layout = Layout()) -> tuple[Layout, ...]:  # noqa: B008
     """Every layout of `world_size` ranks that can run, with the knobs (not the degrees) of `knobs`."""
 
     def grow(layout: Layout, axes: tuple[str, ...]) -> Iterator[Layout]:
@@ -119,7 +119,7 @@ def valid_layouts(world_size: int, limits: Limits, knobs: Layout = Layout()) -> 
                 if left % degree == 0:
                     yield from grow(with_degrees(layout, {axes[0]: degree}), axes[1:])
 
-    return tuple(grow(with_degrees(knobs, dict.fromkeys(AXES, 1)), AXES))
+    return tuple(grow(with_degrees(options, dict.fromkeys(AXES, 1)), AXES))
 
 
 def with_degrees(layout: Layout, degrees: dict[str, int]) -> Layout:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parallel.comm import Group
-from parallel.opaque import Opaque
+from parallel.uncompiled import Uncompiled
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ def connect(model: nn.Module, group: Group) -> None:
     for layer in model.modules():
         if isinstance(layer, _Summed):
             # The clone keeps the operator from writing to its input.
-            layer.total = Opaque(lambda x: group.all_reduce(x.clone(memory_format=torch.contiguous_format)))
+            layer.total = Uncompiled(
+                lambda x: group.all_reduce(x.clone(memory_format=torch.contiguous_format))
+            )
 
 
 def side_by_side(layer: Any, *parts: Tensor) -> Tensor:
@@ -79,7 +81,7 @@ def _slice(whole: Tensor, dim: int, group: Group, parts: tuple[int, ...] = (1,))
 
 
 class _Summed(nn.Module):
-    total: Opaque
+    total: Uncompiled
 
 
 class _Row(_Summed):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from parallel.comm import Group
 from parallel.kernel import Attend
-from parallel.moves import moved
+from parallel.packing import moved
 
 
 def ulysses(group: Group, sizes: Sequence[int], attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 def load(folder: str | PathLike[str]) -> "pd.DataFrame":
     """The table of `results.csv`, typed, and merged afresh from the folder's records."""
     # Ranks import this package to write their records, and have no use for pandas.
-    from results.folder import SweepFolder
-    from results.merge import Merge
+    from results.store.folder import SweepFolder
+    from results.tables.merge import Merge
 
     return Merge(SweepFolder(folder)).results()

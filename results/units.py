@@ -2,7 +2,7 @@
 
 import math
 
-from results.records import Cell
+from results.store.records import Cell
 
 
 def label(value: Cell) -> str:

@@ -26,8 +26,8 @@ def pytest_collection_finish():
 @pytest.fixture
 def quick_rehearsals(monkeypatch):
     """For tests of a trace alone: no runs for the memory, and no tidying between roles."""
-    from workloads.timer import Timing
+    from workloads.runtime.timer import Timing
 
-    monkeypatch.setattr("workloads.forecast.rehearsal.measure", lambda *_: Timing(0, [], 0, 0))
+    monkeypatch.setattr("workloads.forecast.tracing.measure", lambda *_: Timing(0, [], 0, 0))
     monkeypatch.setattr("workloads.memory.release", lambda: None)
     monkeypatch.setattr("workloads.base.release", lambda: None)

@@ -15,9 +15,9 @@ import yaml
 from safetensors.torch import load_file
 
 import results
-from launcher.compose import Composer
-from launcher.grids import read_request
-from launcher.plan import make_plan
+from launcher.config.compose import Composer
+from launcher.config.grids import read_request
+from launcher.planning.plan import make_plan
 
 ROOT = Path(__file__).resolve().parent.parent
 ONCE = {"warmup_runs": 0, "repeats": 1, "device": "cpu"}

@@ -7,7 +7,7 @@ With one, two ranks share it, which checks everything but speed.
 import pytest
 import torch
 
-from results.folder import SweepFolder
+from results.store.folder import SweepFolder
 from tests import reference
 from tests.support import launcher, rel_error, run_grids
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parallel.mesh import Mesh
-from results.records import Cell
+from results.store.records import Cell
 from workloads.memory import release
 from workloads.spec import Config
 

@@ -20,16 +20,17 @@ from torch import Tensor
 
 from parallel.layout import Layout
 from parallel.mesh import Mesh
-from results.folder import SweepFolder, atomically
-from results.records import Cell, Point, RankRecord, one_line
-from results.stats import slowest
-from workloads import failures, machine, memory, transport
+from results.store.folder import SweepFolder, atomically
+from results.store.records import Cell, Point, RankRecord, one_line
+from results.tables.stats import slowest
+from workloads import memory
 from workloads.base import Rank, Shelf, Workload, Wrong
 from workloads.forecast.point import forecast_point
-from workloads.link import Link
-from workloads.profiling import profile
+from workloads.runtime import failures, machine, transport
+from workloads.runtime.agent_link import Link
+from workloads.runtime.profiling import profile
+from workloads.runtime.timer import measure
 from workloads.spec import locate
-from workloads.timer import measure
 
 
 def main(path: str, points: list[Point], agent: socket.socket) -> NoReturn:

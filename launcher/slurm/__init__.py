@@ -1,1 +1,1 @@
-"""Slurm: a sweep's jobs as batch arrays, or as steps of the allocation that the launcher is in."""
+"""Access to Slurm and submitit, for the login node and compute nodes alike."""

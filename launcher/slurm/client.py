@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Collection
 from functools import cache
 
-from results.records import one_line
+from results.store.records import one_line
 
 # What an enclosing job, MPI or torchrun leaves behind, and defaults that would outrank our options.
 _INHERITED = re.compile(

@@ -2,14 +2,15 @@
 
 import argparse
 
-from launcher import control
-from launcher.drive import advise
-from launcher.slurm import client, queue
-from results import terminal
-from results.folder import SweepFolder
-from results.merge import Merge
-from results.records import Ending
-from results.state import read_state
+from launcher.backends.slurm import queue
+from launcher.execution import advise
+from launcher.monitor import locking
+from launcher.slurm import client
+from results.display import terminal
+from results.store.folder import SweepFolder
+from results.store.records import Ending
+from results.store.state import read_state
+from results.tables.merge import Merge
 from results.units import counted
 from workloads.spec import BadInput
 
@@ -28,7 +29,7 @@ def main(args: argparse.Namespace) -> int:
     try:
         # At once, in case that launcher is suspended; and again, in case it was still submitting.
         ids = queue.cancel(queue.submitted(folder), _WAIT_S)
-        with control.lock(folder, _WAIT_S):
+        with locking.lock(folder, _WAIT_S):
             tasks = queue.submitted(folder)
             ids += queue.cancel(tasks, _WAIT_S)
             queue.settle(folder, [task for task in tasks if task.id not in ids])
@@ -41,7 +42,7 @@ def main(args: argparse.Namespace) -> int:
     except client.SlurmError as error:
         folder.cancel_request.unlink(missing_ok=True)
         raise BadInput(f"the sweep's jobs cannot be cancelled: {error}") from None
-    except control.Busy as busy:
+    except locking.Busy as busy:
         raise BadInput(f"{busy} and does not respond; it will stop when it does") from None
 
     jobs = f" (job ids: {', '.join(dict.fromkeys(ids))})" if ids else ""

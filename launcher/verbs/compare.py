@@ -10,14 +10,14 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from results import terminal, units
-from results.accuracy import Accuracy
-from results.compare import Comparison, Pair
-from results.folder import SweepFolder
-from results.forecast import side_by_side
-from results.matching import Matching
-from results.merge import Merge
-from results.rows import Row, number
+from results import units
+from results.analysis.compare import Comparison, Pair
+from results.analysis.matching import Matching
+from results.display import forecast_comparison, terminal
+from results.forecast.accuracy import Accuracy
+from results.store.folder import SweepFolder
+from results.tables.merge import Merge
+from results.tables.rows import Row, number
 from workloads.spec import BadInput
 
 _FIGURES = ("A", "B", "B/A", "memory B/A")
@@ -52,7 +52,7 @@ def main(args: argparse.Namespace) -> int:
             raise _unmatched(args, accuracy.matching)
         if not accuracy.trials:
             raise BadInput(f"none of the matching points has finished in both {args.a} and {args.b}")
-        side_by_side.print_accuracy(console, accuracy)
+        forecast_comparison.print_accuracy(console, accuracy)
         return 0
 
     comparison = Comparison(a, b, args.ignore)
@@ -63,7 +63,7 @@ def main(args: argparse.Namespace) -> int:
             f"none of the matching points is ok in {args.a}, so there is nothing to measure against"
         )
     if a.folder.plan.forecast:
-        side_by_side.print_forecasts(console, comparison)
+        forecast_comparison.print_forecasts(console, comparison)
         _print_notes(console, comparison)
         return 0
     return _judge(console, comparison, args.threshold)

@@ -2,10 +2,11 @@
 
 import argparse
 
-from results import terminal, units
-from results.folder import FolderError, SweepFolder
-from results.merge import Merge
+from results import units
+from results.display import terminal
 from results.report import write_report
+from results.store.folder import FolderError, SweepFolder
+from results.tables.merge import Merge
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

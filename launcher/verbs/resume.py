@@ -2,12 +2,13 @@
 
 import argparse
 
-from launcher import control
-from launcher.drive import drive, prepare
-from launcher.slurm import batch, client, queue
-from results import terminal
-from results.folder import SweepFolder
-from results.merge import Merge
+from launcher.backends.slurm import batch, queue
+from launcher.execution import drive, prepare
+from launcher.monitor import locking
+from launcher.slurm import client
+from results.display import terminal
+from results.store.folder import SweepFolder
+from results.tables.merge import Merge
 from results.units import counted
 from workloads.spec import BadInput
 
@@ -28,8 +29,8 @@ def main(args: argparse.Namespace) -> int:
         batch.check_path(str(folder.path))
     elif args.detach:
         raise BadInput("--detach needs a sweep on Slurm; local ranks end with their launcher")
-    with control.lock(folder):
-        control.settle_attached(folder)
+    with locking.lock(folder):
+        locking.settle_attached(folder)
         try:
             queued = {
                 point.id for task in queue.settle(folder, queue.submitted(folder)) for point in task.points

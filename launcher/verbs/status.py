@@ -3,12 +3,13 @@
 import argparse
 from contextlib import ExitStack
 
-from launcher import control
-from launcher.drive import advise, exit_status
-from launcher.slurm import client, queue
-from results import terminal
-from results.folder import SweepFolder
-from results.merge import Merge
+from launcher.backends.slurm import queue
+from launcher.execution import advise, exit_status
+from launcher.monitor import locking
+from launcher.slurm import client
+from results.display import terminal
+from results.store.folder import SweepFolder
+from results.tables.merge import Merge
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,10 +22,10 @@ def main(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         # Only the holder of the lock may end points. Anyone else just looks.
         try:
-            stack.enter_context(control.lock(folder, patience_s=0))
-            control.settle_attached(folder)
+            stack.enter_context(locking.lock(folder, patience_s=0))
+            locking.settle_attached(folder)
             ours = True
-        except control.Busy as busy:
+        except locking.Busy as busy:
             notes.append(str(busy))
             ours, driven = False, True
         except OSError:

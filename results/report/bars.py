@@ -8,9 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from results import columns, units
+from results import units
+from results.display import columns
 from results.report.drawing import WIDE, clipped, show_as
-from results.rows import Row, ranks
+from results.tables.rows import Row, ranks
 
 MOST_BARS = 120
 THICKNESS = 0.75

@@ -6,13 +6,13 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from results import units
-from results.forecast.columns import BUBBLE, COMMUNICATION, COMPUTE, LATENCY, MEMORY
-from results.forecast.verdict import TOO_LARGE, kind, latency
-from results.merge import Merge
+from results.analysis.work import WorkGroup, row_name
+from results.display.forecast_columns import BUBBLE, COMMUNICATION, COMPUTE, LATENCY, MEMORY
+from results.forecast.ranking import TOO_LARGE, kind, latency
 from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import INK, Chart, finish
-from results.rows import number, ranks
-from results.work import Piece, row_name
+from results.tables.merge import Merge
+from results.tables.rows import number, ranks
 
 _PARTS = {"compute, less the bubble": "#4a97c9", "pipeline bubble": "#b99ad0", "communication": "#eeb84a"}
 _FITS, _TOO_LARGE, _HEADROOM = "#6dbf9e", "#e0745a", "#dde1e6"
@@ -20,9 +20,9 @@ _FADED = 0.4
 _DWARFS = 2  # a one-rank bar this many times the next would leave the others' parts too thin to read
 
 
-def forecast_charts(merge: Merge, piece: Piece) -> list[Chart]:
+def forecast_charts(merge: Merge, group: WorkGroup) -> list[Chart]:
     """`piece` has two or more rows that are ok."""
-    forecast = sorted((row for row in piece.rows if row["status"] == "ok"), key=latency)
+    forecast = sorted((row for row in group.rows if row["status"] == "ok"), key=latency)
     caption = "A forecast, not a measurement. Communication is what transfers add after overlap."
     *others, slowest = forecast
     if ranks(slowest) == 1 and latency(slowest) > _DWARFS * latency(others[-1]):
@@ -32,12 +32,12 @@ def forecast_charts(merge: Merge, piece: Piece) -> list[Chart]:
     headroom = merge.points[str(rows[0]["point"])].config["launcher"]["headroom_gib"] * 2**30
     bars = Bars(rows, panels=2)
     keys = _latency(bars, bars.panels[0]) + _memory(bars, bars.panels[1], headroom)
-    bars.name_rows([("" if row["exact"] else "(stale) ") + row_name(row, piece.settings) for row in rows])
+    bars.name_rows([("" if row["exact"] else "(stale) ") + row_name(row, group.settings) for row in rows])
     bars.figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
 
     if any(kind(row) == TOO_LARGE for row in rows):
         caption += " Faded layouts would not fit."
-    if oom := sum(row["status"] == "oom" for row in piece.rows):
+    if oom := sum(row["status"] == "oom" for row in group.rows):
         caption += f" Not drawn: {units.counted(oom, 'point')} that ran out of memory."
     if len(rows) < len(forecast):
         caption += f" These are the {len(rows)} fastest of {len(forecast)} rows."

@@ -6,29 +6,29 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from results import pictures
-from results.merge import Merge
-from results.records import Cell
-from results.rows import Row
-from results.work import Piece
+from results.analysis.work import WorkGroup
+from results.store.records import Cell
+from results.tables import pictures
+from results.tables.merge import Merge
+from results.tables.rows import Row
 
 GAIN = 8  # one for all differences, so that a brighter one is a larger one
 _SIDE = 384  # pixels
 
 
 @dataclass(frozen=True)
-class Card:
+class Thumbnail:
     row: Row
     picture: str
     baseline: str | None = None  # the id of the point that it is set beside
     difference: str | None = None
 
 
-def cards(merge: Merge, piece: Piece) -> list[Card]:
-    found: list[Card] = []
+def thumbnails(merge: Merge, group: WorkGroup) -> list[Thumbnail]:
+    found: list[Thumbnail] = []
     baselines: dict[Cell, Image.Image] = {}
     # A baseline comes before the points that need it.
-    for row in piece.rows:
+    for row in group.rows:
         if not (ours := pictures.read(merge.folder, row.get("image"))):
             continue
         theirs = baselines.get(row["baseline"])
@@ -36,9 +36,9 @@ def cards(merge: Merge, piece: Piece) -> list[Card]:
             baselines[row["point"]] = ours
         if theirs and theirs.size == ours.size:
             difference = pictures.difference(ours, theirs).point(lambda level: min(255, GAIN * level))
-            found.append(Card(row, _inline(ours), str(row["baseline"]), _inline(difference)))
+            found.append(Thumbnail(row, _inline(ours), str(row["baseline"]), _inline(difference)))
         else:
-            found.append(Card(row, _inline(ours)))
+            found.append(Thumbnail(row, _inline(ours)))
     return found
 
 

@@ -11,13 +11,14 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from results import columns, units
-from results.merge import Merge
+from results import units
+from results.analysis.verdict import KINDS, kind, latency
+from results.analysis.work import WorkGroup, row_name
+from results.display import columns
 from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import GREY, HALF, INK, MARKERS, PALETTE, Chart, doubling_x, finish, show_as
-from results.rows import RANDOM_WEIGHTS, Row, number, ranks
-from results.verdict import KINDS, kind, latency
-from results.work import Piece, row_name
+from results.tables.merge import Merge
+from results.tables.rows import RANDOM_WEIGHTS, Row, number, ranks
 
 _KIND_COLOURS = {
     "exact": "#4a97c9",
@@ -31,12 +32,12 @@ _COLOURS = dict(zip(_STRATEGIES, PALETTE, strict=False)) | {"hybrid": INK}
 _MOST_NAMED = 12
 
 
-def layout_charts(merge: Merge, piece: Piece) -> list[Chart]:
-    measured = [row for row in piece.rows if kind(row) in _KIND_COLOURS]
-    if len(measured) < 2 or piece.workload == "probe":
+def layout_charts(merge: Merge, group: WorkGroup) -> list[Chart]:
+    measured = [row for row in group.rows if kind(row) in _KIND_COLOURS]
+    if len(measured) < 2 or group.workload == "probe":
         return []
     sound = [row for row in measured if kind(row) in KINDS and row["latency_low_s"]]
-    charts = _scaling(sound), _error(measured), _bars(merge, measured, piece.settings)
+    charts = _scaling(sound), _error(measured), _bars(merge, measured, group.settings)
     return [chart for chart in charts if chart]
 
 

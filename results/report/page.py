@@ -10,23 +10,24 @@ from pathlib import Path
 
 import jinja2
 
-from results import units, verdict
-from results.columns import main_figure
-from results.environment import environment
-from results.folder import atomically
-from results.forecast.sequel import INVITATION
-from results.merge import Merge
-from results.reading import reading_of
-from results.records import Point
+from results import units
+from results.analysis import verdict
+from results.analysis.environment import environment
+from results.analysis.work import WorkGroup, assignments, by_name, row_name, work_groups
+from results.display.columns import main_figure
+from results.display.views import view_of
+from results.forecast.real_sweep import INVITATION
 from results.report import drawing, gallery, table
 from results.report.drawing import Chart
 from results.report.forecast_charts import forecast_charts
 from results.report.layout_charts import layout_charts
 from results.report.probe_charts import probe_charts
 from results.report.sweep_charts import sweep_charts
-from results.rows import Row
-from results.stats import CONFIDENCE
-from results.work import Piece, assignments, by_name, pieces, row_name
+from results.store.folder import atomically
+from results.store.records import Point
+from results.tables.merge import Merge
+from results.tables.rows import Row
+from results.tables.stats import CONFIDENCE
 
 _MOST_CHARTED = 24  # pieces of work; each takes about a second to draw
 _MOST_NAMED = 6  # points in one caution
@@ -40,7 +41,7 @@ _CHART_FILE = re.compile(r"\d+-[a-z]+\.png")
 class Section:
     title: str
     charts: list[Chart]
-    cards: list[gallery.Card] = field(default_factory=list)
+    thumbnails: list[gallery.Thumbnail] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)  # for the names on the cards
 
 
@@ -53,7 +54,7 @@ class Log:
 
 def write_report(merge: Merge) -> list[Path]:
     """Writes the page, the Markdown and the charts into the sweep folder, and returns their paths."""
-    work, root, reading = pieces(merge), merge.folder.path, reading_of(merge)
+    work, root, view = work_groups(merge), merge.folder.path, view_of(merge)
     page, gather = ("forecast", _forecast_sections) if merge.folder.plan.forecast else ("report", _sections)
     with drawing.styled():
         sections = gather(merge, work)
@@ -65,14 +66,14 @@ def write_report(merge: Merge) -> list[Path]:
     rows = [merge.rows[point] for point in merge.points]
     facts = {
         "name": root.name,
-        "reading": reading,
-        "preface": reading.preface(rows),
-        "sequel": reading.sequel(merge),
+        "view": view,
+        "preface": view.preface(rows),
+        "sequel": view.sequel(merge),
         "plan": merge.folder.plan,
         "command": shlex.join(["shardsweep", *merge.folder.plan.command]),
         "statuses": Counter(row["status"] for row in rows),
-        "verdicts": [(piece, contests) for piece in work if (contests := reading.contests(piece))],
-        "cautions": reading.cautions(rows, _MOST_NAMED),
+        "verdicts": [(group, contests) for group in work if (contests := view.contests(group))],
+        "cautions": view.cautions(rows, _MOST_NAMED),
         "sections": sections,
         "uncharted": _MOST_CHARTED if sum(map(_has_rivals, work)) > _MOST_CHARTED else None,
         "table": table.points_table(merge),
@@ -102,7 +103,7 @@ def write_report(merge: Merge) -> list[Path]:
     return list(files)
 
 
-def _sections(merge: Merge, work: list[Piece]) -> list[Section]:
+def _sections(merge: Merge, work: list[WorkGroup]) -> list[Section]:
     sections = [
         Section(f"{name}: across the sweep", sweep_charts(family)) for name, family in by_name(work).items()
     ]
@@ -110,27 +111,27 @@ def _sections(merge: Merge, work: list[Piece]) -> list[Section]:
     for point, state in merge.states.items():
         if merge.rows[point]["workload"] == "probe":
             sections.append(Section(f"probe, {point}", probe_charts(state)))
-    for piece in work:
-        charts = layout_charts(merge, piece) if piece in charted else []
-        sections.append(Section(piece.title, charts, gallery.cards(merge, piece), piece.settings))
-    return [section for section in sections if section.charts or section.cards]
+    for group in work:
+        charts = layout_charts(merge, group) if group in charted else []
+        sections.append(Section(group.title, charts, gallery.thumbnails(merge, group), group.settings))
+    return [section for section in sections if section.charts or section.thumbnails]
 
 
-def _forecast_sections(merge: Merge, work: list[Piece]) -> list[Section]:
+def _forecast_sections(merge: Merge, work: list[WorkGroup]) -> list[Section]:
     charted = list(filter(_has_rivals, work))[:_MOST_CHARTED]
-    return [Section(piece.title, forecast_charts(merge, piece)) for piece in charted]
+    return [Section(group.title, forecast_charts(merge, group)) for group in charted]
 
 
-def _has_rivals(piece: Piece) -> bool:
-    return sum(row["status"] in ("ok", "wrong") for row in piece.rows) > 1
+def _has_rivals(group: WorkGroup) -> bool:
+    return sum(row["status"] in ("ok", "wrong") for row in group.rows) > 1
 
 
 def _overrides(point: Point) -> str:
     """What to type to run the point's layout again."""
     layout = point.config["parallel"]
-    knobs = ("num_patches", "warmup_steps")  # for these, 1 is not the same as unset
+    options = ("num_patches", "warmup_steps")  # for these, 1 is not the same as unset
     return assignments(
-        {f"parallel.{key}": value for key, value in layout.items() if value != 1 or key in knobs}
+        {f"parallel.{key}": value for key, value in layout.items() if value != 1 or key in options}
     )
 
 

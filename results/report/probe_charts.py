@@ -8,8 +8,8 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from results import units
 from results.report.drawing import HALF, PALETTE, WIDE, Chart, doubling_x, finish, show_as
-from results.rows import Row, number
-from results.state import State
+from results.store.state import State
+from results.tables.rows import Row, number
 
 
 def probe_charts(state: State) -> list[Chart]:

@@ -7,11 +7,12 @@ from itertools import cycle
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from results import columns, units
+from results import units
+from results.analysis.verdict import KINDS, kind, latency
+from results.analysis.work import WorkGroup, assignments, pick
+from results.display import columns
 from results.report.drawing import HALF, MARKERS, PALETTE, WIDE, Chart, clipped, doubling_x, finish, show_as
-from results.rows import Row, number
-from results.verdict import KINDS, kind, latency
-from results.work import Piece, assignments, pick
+from results.tables.rows import Row, number
 
 # Of several swept numbers, the first of these goes along the x axis.
 _SIZES = ("seq", "max_tokens", "height", "batch", "steps")
@@ -20,9 +21,9 @@ _MOST_BARS = 60
 Best = list[tuple[Row, Row]]  # the swept keys of a row, and the row
 
 
-def sweep_charts(family: Sequence[Piece]) -> list[Chart]:
+def sweep_charts(family: Sequence[WorkGroup]) -> list[Chart]:
     """`family` is the pieces of one workload and model."""
-    best = [(piece.keys | pick(row, piece.settings), row) for piece in family for row in _fastest(piece)]
+    best = [(group.keys | pick(row, group.settings), row) for group in family for row in _fastest(group)]
     if len(family) < 2 or len(best) < 2 or family[0].workload == "probe":
         return []
     main = columns.MAIN.get(family[0].workload, columns.LATENCY)
@@ -51,10 +52,10 @@ def sweep_charts(family: Sequence[Piece]) -> list[Chart]:
     return [finish(figure, "sweep", caption)]
 
 
-def _fastest(piece: Piece) -> list[Row]:
+def _fastest(group: WorkGroup) -> list[Row]:
     found: dict[object, Row] = {}
-    for row in sorted((row for row in piece.rows if kind(row) in KINDS), key=latency):
-        found.setdefault((row["n_gpus"], kind(row), *pick(row, piece.settings).values()), row)
+    for row in sorted((row for row in group.rows if kind(row) in KINDS), key=latency):
+        found.setdefault((row["n_gpus"], kind(row), *pick(row, group.settings).values()), row)
     return sorted(
         found.values(), key=lambda row: (number(row, "n_gpus"), KINDS.index(kind(row)), row["point"])
     )

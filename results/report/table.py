@@ -7,10 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from results import columns, units
-from results.merge import Merge
-from results.reading import reading_of
-from results.rows import RANDOM_WEIGHTS, Row, number
+from results import units
+from results.display import columns
+from results.display.views import view_of
+from results.tables.merge import Merge
+from results.tables.rows import RANDOM_WEIGHTS, Row, number
 
 DAGGER = "†"
 
@@ -36,13 +37,13 @@ class Table:
 
 
 def points_table(merge: Merge) -> Table:
-    rows, reading = [merge.rows[point] for point in merge.points], reading_of(merge)
-    shown = [_widened(row, cells) for row, cells in zip(rows, reading.table(merge), strict=True)]
+    rows, view = [merge.rows[point] for point in merge.points], view_of(merge)
+    shown = [_widened(row, cells) for row, cells in zip(rows, view.table(merge), strict=True)]
     headings = columns.filled(shown)
     return Table(
         headings,
         [
-            {name: _entry(cells.get(name, ""), row, reading.numbers.get(name, name)) for name in headings}
+            {name: _entry(cells.get(name, ""), row, view.numbers.get(name, name)) for name in headings}
             for row, cells in zip(rows, shown, strict=True)
         ],
     )

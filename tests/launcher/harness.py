@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from results.folder import SweepFolder
-from results.state import read_state
+from results.store.folder import SweepFolder
+from results.store.state import read_state
 from tests.support import ROOT, write_experiment
 
 FAULTY = ("--config-dir", str(Path(__file__).with_name("conf")), "workload=faulty")

@@ -54,9 +54,9 @@ def test_an_unsupported_pair_is_named(other):
 
 
 def test_knobs_that_a_layout_does_not_use_are_dropped():
-    knobs = {"sync_mode": "sync_gn", "num_patches": 4, "warmup_steps": 2}
-    assert Layout(ring=2, **knobs).canonical() == Layout(ring=2)
-    assert Layout(patch=2, **knobs).canonical() == Layout(
+    options = {"sync_mode": "sync_gn", "num_patches": 4, "warmup_steps": 2}
+    assert Layout(ring=2, **options).canonical() == Layout(ring=2)
+    assert Layout(patch=2, **options).canonical() == Layout(
         patch=2, sync_mode="corrected_async_gn", warmup_steps=2
     )
     assert Layout(patch=2, sync_mode="full_sync", warmup_steps=2).canonical().warmup_steps is None

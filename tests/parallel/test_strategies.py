@@ -5,11 +5,11 @@ from json import dumps, loads
 
 import pytest
 
-from results.folder import SweepFolder
+from results.store.folder import SweepFolder
 from tests import reference
 from tests.support import ONCE, plan, rel_error, run_grids
-from tests.workloads.models.local import rank_of
-from workloads.forecast.rehearsal import rehearse
+from tests.workloads.diffusion.models.local import rank_of
+from workloads.forecast.tracing import trace_ranks
 
 STEPS, BLOCKS, WIDTH = 3, 11, 48
 
@@ -128,7 +128,7 @@ def test_a_forecast_gives_each_ranks_bytes_exactly(sweep, configs, quick_rehears
     folder, rows = SweepFolder(sweep.path), sweep.rows(SWEPT | {"workload.height": 176}, status="ok")
     rows = rows[rows["parallel.warmup_steps"].ne(STEPS).fillna(True) & (rows["data"] == 1)]
     for point in rows.drop_duplicates(["parallel", "parallel.sync_mode"])["point"]:
-        roles = rehearse(configs[point], rank_of(configs[point]))
+        roles = trace_ranks(configs[point], rank_of(configs[point]))
         counted = [folder.record(point, rank).sent_bytes for rank in range(len(roles))]
         assert [role.trace.sent_bytes for role in roles] == counted, point
 

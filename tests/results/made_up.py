@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import save_file
 
-from results.folder import SweepFolder
-from results.merge import Merge
-from results.records import Ending, RankRecord
+from results.store.folder import SweepFolder
+from results.store.records import Ending, RankRecord
+from results.tables.merge import Merge
 from tests.support import plan
 
 CARD = 80 * 10**9
@@ -62,7 +62,7 @@ class MadeUp:
         save_file(tensors, self.folder.output(point.id))
         return point.id
 
-    def foretell(self, slug, seconds, where=None, *, comm=0.0, bubble=0.0, peak=10**9, **columns):
+    def predict(self, slug, seconds, where=None, *, comm=0.0, bubble=0.0, peak=10**9, **columns):
         """The record of a forecast, for a card of 80 GB."""
         point = self.point(slug, where)
         figures = {

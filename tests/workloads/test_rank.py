@@ -5,7 +5,7 @@ import os
 import pandas as pd
 import pytest
 
-from results.folder import SweepFolder
+from results.store.folder import SweepFolder
 from tests.support import ONCE, run_grids
 
 SCRIPTED = "target: tests.workloads.fakes.Scripted\naxes: [data]\nact: nothing\n"

@@ -7,9 +7,9 @@ import pandas as pd
 import psutil
 import pytest
 
-from results import columns
-from results.folder import SweepFolder
-from results.merge import Merge
+from results.display import columns
+from results.store.folder import SweepFolder
+from results.tables.merge import Merge
 from tests.support import ROOT, plan, run_grids
 from workloads.spec import BadInput
 

@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parallel.kernel import Kernel
 from workloads.base import Unavailable
+from workloads.runtime.tuning import compiled
 from workloads.spec import locate
-from workloads.tuning import compiled
 
 SDPA = {
     "flash": SDPBackend.FLASH_ATTENTION,

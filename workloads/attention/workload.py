@@ -12,13 +12,13 @@ from parallel.kernel import Kernel
 from parallel.layout import cut, shares
 from parallel.ring import ring, zigzag
 from parallel.ulysses import ulysses
-from results.records import Cell
+from results.store.records import Cell
 from workloads import seeded
 from workloads.attention import backends
 from workloads.attention.spec import BACKENDS, GRADIENTS
 from workloads.base import Rank, Workload, Wrong
+from workloads.runtime.tuning import Graphed
 from workloads.spec import Config
-from workloads.tuning import Graphed
 
 _SAVED_VALUES = 1 << 21  # of each tensor; past this, evenly spaced tokens are saved
 _REFERENCE_SCORES = 1 << 26  # held at once

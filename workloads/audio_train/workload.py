@@ -12,13 +12,13 @@ from parallel import training
 from parallel.kernel import choose_kernel
 from parallel.layout import cut
 from parallel.ulysses import ulysses
-from results.records import Cell
+from results.store.records import Cell
 from workloads.audio_train.data import Batch, Batches
 from workloads.audio_train.model import AudioDiT
 from workloads.audio_train.spec import token_grid
 from workloads.base import Rank, Workload
+from workloads.runtime.tuning import compiled
 from workloads.spec import Config
-from workloads.tuning import compiled
 
 _SAVED_VALUES = 1 << 14  # of each gradient; past this, evenly spaced ones are saved
 

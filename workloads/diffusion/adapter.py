@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from parallel import tensor
-from parallel.opaque import Opaque
+from parallel.uncompiled import Uncompiled
 from workloads.diffusion.grid import patch_side, token_grid, vae_scale
 from workloads.spec import Config
 
 Tensors = dict[str, Tensor]
-NewAttention = Callable[..., Opaque]  # `parallel.attention.Attention.layer`
+NewAttention = Callable[..., Uncompiled]  # `parallel.attention.Attention.layer`
 
 
 class Adapter(ABC):

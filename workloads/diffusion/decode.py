@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from results.records import Cell
+from results.store.records import Cell
 from workloads.base import Rank
 from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.loading import weights

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from diffusers.models.embeddings import apply_rotary_emb, get_2d_sincos_pos_embed
 from torch import Tensor
 
-from parallel.opaque import Opaque
 from parallel.tensor import Column, Plan, Row
+from parallel.uncompiled import Uncompiled
 from workloads.kernels.fused import fusing, is_short, norm_and_rotate, short_attention
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, [token, head size]
@@ -35,7 +35,7 @@ def fuse_attention(path: str) -> dict[str, tuple[str, ...]]:
 class SelfAttention:
     """A processor for diffusers' `Attention`. Heads are found by their size: tensor parallel leaves fewer."""
 
-    def __init__(self, attend: Opaque, head_size: int) -> None:
+    def __init__(self, attend: Uncompiled, head_size: int) -> None:
         self.attend, self.head_size = attend, head_size
 
     def __call__(self, attn: Any, hidden_states: Tensor, **_: Any) -> Tensor:
@@ -46,7 +46,7 @@ class SelfAttention:
 class JointAttention:
     """Text and image attend together, text first. A block with one stream passes both as `hidden_states`."""
 
-    def __init__(self, attend: Opaque, head_size: int) -> None:
+    def __init__(self, attend: Uncompiled, head_size: int) -> None:
         self.attend, self.head_size = attend, head_size
 
     def __call__(

@@ -6,7 +6,7 @@ import json
 from functools import cache
 from typing import Any
 
-from results.records import one_line
+from results.store.records import one_line
 from workloads.diffusion.loading.checkpoint import shipped_models
 from workloads.spec import BadInput, Config
 

@@ -10,7 +10,7 @@ import torch
 from parallel import tensor
 from parallel.data import all_samples
 from parallel.kernel import choose_kernel
-from results.records import Cell, one_line
+from results.store.records import Cell, one_line
 from workloads.base import Rank, Workload
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.decode import decode
@@ -18,8 +18,8 @@ from workloads.diffusion.denoise import Denoiser
 from workloads.diffusion.loading import weights
 from workloads.diffusion.text import encode_prompt
 from workloads.kernels.choice import attention_kernel
+from workloads.runtime.tuning import WIDE_NORMS, Graphed, compiled
 from workloads.spec import Config, locate
-from workloads.tuning import WIDE_NORMS, Graphed, compiled
 
 
 class Diffusion(Workload):

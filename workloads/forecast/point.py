@@ -8,13 +8,13 @@ import torch
 
 from parallel.layout import Layout, ranks_per_node
 from parallel.mesh import Mesh, shape_of
-from results.folder import SweepFolder, read_json
-from results.records import Cell, Point, RankRecord
-from workloads import machine
+from results.store.folder import SweepFolder, read_json
+from results.store.records import Cell, Point, RankRecord
 from workloads.base import Rank, Shelf
 from workloads.forecast.links import Cluster, Cost, link_from, site_key
-from workloads.forecast.rehearsal import Role, rehearse
 from workloads.forecast.simulation import simulate
+from workloads.forecast.tracing import Role, trace_ranks
+from workloads.runtime import machine
 
 _GIB = 2**30
 
@@ -32,12 +32,12 @@ def forecast_point(
     work = {key: value for key, value in config.items() if key not in ("launcher", "parallel", "n_gpus")}
     shelf.get("compiled", repr(work), machine.forget_compiled)
     # Points that differ in their links or card alone are priced from the same rehearsal.
-    rehearsed: dict[str, list[Role]] = shelf.get("roles", None, dict)
-    if (key := repr([work, config["parallel"]])) not in rehearsed:
+    traced: dict[str, list[Role]] = shelf.get("roles", None, dict)
+    if (key := repr([work, config["parallel"]])) not in traced:
         mesh, dtype = Mesh(Layout(), device.type), getattr(torch, config["dtype"])
         alone = Rank(0, 1, device, dtype, mesh, place.control, shelf, folder.point_dir(point.id))
-        rehearsed[key] = rehearse(config, alone)
-    roles = rehearsed[key]
+        traced[key] = trace_ranks(config, alone)
+    roles = traced[key]
 
     traces, shape = [role.trace for role in roles], shape_of(Layout(**config["parallel"]))
     distinct = {id(role): role for role in roles}.values()

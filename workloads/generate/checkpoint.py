@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from results.records import one_line
+from results.store.records import one_line
 from workloads import hub
 from workloads.spec import BadInput, Config
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from parallel.comm import Traffic
 from workloads.generate.model import GPT2
 from workloads.generate.sampling import Sampler
-from workloads.tuning import Graphed, compiled
+from workloads.runtime.tuning import Graphed, compiled
 
 
 class Decoder:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from parallel import tensor
 from parallel.data import all_samples, own_samples
-from results.records import Cell
-from results.stats import slowest
+from results.store.records import Cell
+from results.tables.stats import slowest
 from workloads.base import Rank, Workload
 from workloads.generate import checkpoint, model
 from workloads.generate.decoder import Decoder

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 
 from results import units
-from results.records import Cell, one_line
+from results.store.records import Cell, one_line
 
 Finding = dict[str, Cell]
 

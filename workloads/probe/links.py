@@ -16,7 +16,7 @@ from torch import Tensor
 from parallel.comm import Group, Transfer
 from workloads.base import Rank
 from workloads.probe.findings import Finding, attempt
-from workloads.timer import time_once
+from workloads.runtime.timer import time_once
 
 # Starts a transfer, in the background if asked to, and returns a function that waits for what arrives.
 Exchange = Callable[[Group, Tensor, bool], Callable[[], list[Tensor]]]

@@ -2,11 +2,11 @@
 
 import socket
 
-from results.records import Cell
-from workloads import machine
+from results.store.records import Cell
 from workloads.base import Rank, Workload
 from workloads.probe import device, findings, links, software
 from workloads.probe.isolated import run_isolated
+from workloads.runtime import machine
 from workloads.spec import Config
 
 

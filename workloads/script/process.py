@@ -12,7 +12,7 @@ from pathlib import Path
 from torch.distributed import TCPStore
 
 from workloads.base import Rank
-from workloads.machine import INHERITED
+from workloads.runtime.machine import INHERITED
 
 _FROM_AGENT = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "TORCH_NCCL_")
 

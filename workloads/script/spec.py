@@ -76,7 +76,9 @@ def _arguments(key: str, values: Any) -> list[str]:
 
 
 def _check_pattern(column: str, pattern: Any) -> None:
-    from results.rows import COLUMNS  # it imports NumPy, which the process that starts the ranks can spare
+    from results.tables.rows import (
+        COLUMNS,  # it imports NumPy, which the process that starts the ranks can spare
+    )
 
     key = f"workload.patterns.{column}"
     if not str(column).isidentifier() or (column in (*_TAKEN, *COLUMNS) and column not in MEASURES):

@@ -6,10 +6,10 @@ import signal
 import statistics
 import time
 
-from results.folder import SweepFolder
-from results.records import Cell
+from results.store.folder import SweepFolder
+from results.store.records import Cell
 from workloads.base import Rank, Reading, Workload
-from workloads.failures import OUT_OF_MEMORY
+from workloads.runtime.failures import OUT_OF_MEMORY
 from workloads.script import process
 from workloads.script.spec import MEASURES
 from workloads.spec import Config

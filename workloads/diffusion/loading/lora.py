@@ -10,7 +10,7 @@ import diffusers
 import torch
 from torch import Tensor
 
-from results.records import one_line
+from results.store.records import one_line
 from workloads.diffusion.loading import lora_files, lora_formats
 from workloads.diffusion.loading.parts import Incomplete
 from workloads.spec import BadInput, Config

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from results.records import one_line
+from results.store.records import one_line
 from workloads.diffusion.loading import lazy
 from workloads.diffusion.loading.lazy import Lazy
 from workloads.diffusion.loading.parts import Mismatch

@@ -13,7 +13,7 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from results.records import one_line
+from results.store.records import one_line
 from workloads import seeded
 from workloads.base import Rank
 from workloads.diffusion import scenes

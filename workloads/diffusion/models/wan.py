@@ -6,8 +6,8 @@ import torch
 from diffusers import WanTransformer3DModel
 from torch import Tensor
 
-from parallel.opaque import Opaque
 from parallel.tensor import Norm, Plan
+from parallel.uncompiled import Uncompiled
 from workloads.diffusion import layers
 from workloads.diffusion.adapter import Adapter, NewAttention, Tensors
 from workloads.diffusion.grid import latent_frames
@@ -103,7 +103,7 @@ class Wan(Adapter):
 class _SelfAttention:
     """Queries and keys are normed across heads, and then rotated."""
 
-    def __init__(self, attend: Opaque, head_size: int) -> None:
+    def __init__(self, attend: Uncompiled, head_size: int) -> None:
         self.attend, self.head_size = attend, head_size
 
     def __call__(self, attn: Any, hidden: Tensor, text: None, mask: None, rotation: Rotation) -> Tensor:

@@ -24,8 +24,8 @@ from workloads.diffusion.loading.weights import build
 from workloads.diffusion.scenes import FILE, FOLDER
 from workloads.diffusion.scenes.draw import Scenes
 from workloads.diffusion.text import stand_in_words
+from workloads.runtime.tuning import Graphed, compiled
 from workloads.spec import Config
-from workloads.tuning import Graphed, compiled
 
 _WORDS = 16
 

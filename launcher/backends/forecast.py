@@ -1,0 +1,81 @@
+"""`launcher=forecast`: finds the links that price a forecast, keeps them in its folder, and runs it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from launcher.backends import local, measured_links
+from launcher.monitor.progress import Monitor
+from launcher.planning.jobs import Job
+from results.store.folder import SweepFolder, read_json, write_json
+from results.store.records import Point
+from workloads.forecast.links import PROFILES, Link, Profile, site_key
+from workloads.spec import BadInput, Config
+
+_GPUS_PER_NODE = 8
+
+
+def check(points: list[Point], folder: SweepFolder | None = None) -> None:
+    """Refuses links that cannot be had. A sweep that is resumed may have them in its `folder` already."""
+    for config in _unpriced(points, folder).values():
+        site = config["launcher"]
+        link, _, _ = _given(site["link"], site["network"], folder.plan.directory if folder else "")
+        if link is None and measured_links.devices(config["device"], config["threads"]) < 2:
+            raise BadInput(
+                "this machine has only one device, so no link of its own to measure: name one with "
+                f"launcher.link= ({', '.join(PROFILES)}, or the folder of a probe sweep)"
+            )
+
+
+def run(monitor: Monitor, jobs: list[Job]) -> None:
+    folder, points = monitor.folder, [point for job in jobs for point in job.points]
+    sites = _stored(folder)
+    for key, config in _unpriced(points, folder).items():
+        sites[key] = asdict(_site(monitor, config))
+        write_json(folder.links_file, {"sites": sites})
+    local.run(monitor, jobs)
+
+
+@dataclass(frozen=True)
+class _Site:
+    link: Link
+    network: Link
+    gpus_per_node: int
+
+
+def _stored(folder: SweepFolder | None) -> dict[str, Any]:
+    return dict(((folder and read_json(folder.links_file)) or {}).get("sites", {}))
+
+
+def _unpriced(points: list[Point], folder: SweepFolder | None) -> dict[str, Config]:
+    wanted, stored = {site_key(p.config): p.config for p in points if p.n_gpus > 1}, _stored(folder)
+    return {key: config for key, config in wanted.items() if key not in stored}
+
+
+def _site(monitor: Monitor, config: Config) -> _Site:
+    site = config["launcher"]
+    link, network, probed_per_node = _given(site["link"], site["network"], monitor.folder.plan.directory)
+    if link is None:
+        monitor.console.print("Measuring this machine's links, as launcher.link names none")
+        monitor.poll()  # so that results.csv is there meanwhile
+        link = measured_links.measure(monitor.folder, config)
+    if network is None:
+        network = link if isinstance(link, Profile) and link.joins_nodes else PROFILES["infiniband"]
+    return _Site(link, network, site["gpus_per_node"] or probed_per_node or _GPUS_PER_NODE)
+
+
+def _given(
+    link: str | None, network: str | None, directory: str
+) -> tuple[Link | None, Link | None, int | None]:
+    """The link and the network that these keys give, and the GPUs a node of a probe that crossed nodes."""
+    within: Link | None = PROFILES.get(link or "")
+    between: Link | None = PROFILES.get(network or "")
+    per_node = None
+    if link and not within:
+        probe = measured_links.read("launcher.link", link, directory)
+        within, between, per_node = probe.within or probe.between, between or probe.between, probe.per_node
+    if network and network not in PROFILES:
+        probe = measured_links.read("launcher.network", network, directory)
+        if probe.between is None:
+            raise BadInput(f"launcher.network={network} probed one node only; probe two or more")
+        between, per_node = probe.between, probe.per_node
+    return within, between, per_node

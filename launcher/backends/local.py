@@ -1,0 +1,97 @@
+"""Runs a sweep under the launcher's own eyes, one job at a time: two timed points never share a device."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.monitor.locking import failure_note
+from launcher.monitor.progress import Monitor
+from launcher.node import runner
+from launcher.planning.jobs import Job
+from results.store.records import Ending, JobRecord, Point
+from workloads.spec import BadInput
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_STOP_S = 10
+
+# Records a job for these lists of points, and gives the command that runs it and that command's environment.
+Start = Callable[[list[list[str]]], tuple[JobRecord, list[str], Mapping[str, str]]]
+
+
+def has_gpu_driver() -> bool:
+    return any(map(os.path.exists, _GPU_DRIVERS))
+
+
+def check_machine(points: list[Point]) -> None:
+    if any(point.config["device"] == "cuda" for point in points) and not has_gpu_driver():
+        raise BadInput("device=cuda, but this machine has no GPU; use device=cpu, or launcher=slurm")
+
+
+def run(monitor: Monitor, jobs: list[Job]) -> None:
+    """One runner for each environment: some variables are read only as torch is imported."""
+
+    def start(tasks: list[list[str]]) -> tuple[JobRecord, list[str], Mapping[str, str]]:
+        record = monitor.folder.new_job("local", tasks)
+        return record, runner.command(monitor.folder, record), os.environ
+
+    by_env: dict[str, list[Job]] = {}
+    for job in jobs:
+        by_env.setdefault(json.dumps(job.env, sort_keys=True), []).append(job)
+    for alike in by_env.values():
+        run_attached(monitor, alike, start)
+
+
+def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:
+    """Starts runners, each of which ends with the launcher, until every point of the jobs has finished."""
+    folder = monitor.folder
+    while tasks := [ids for job in jobs if (ids := [point.id for point in monitor.unfinished([job])])]:
+        record, command, env = start(tasks)
+        log = folder.job_dir(record.name) / "runner.log"
+        monitor.watch(point for task in tasks for point in task)
+        try:
+            code = _supervise(monitor, command, env, log)
+        except KeyboardInterrupt:
+            for point in monitor.unfinished(jobs):
+                if monitor.status(point) == "running":
+                    monitor.end(point, Ending("cancelled", "interrupted"))
+            raise
+        if code == runner.DISK_FULL:
+            raise OSError(f"the disk that holds {folder.path} is full; make room, then resume the sweep")
+        if left := monitor.unfinished(jobs):
+            # A runner that died in a point may do better with the next. One that started none will not.
+            started = [point for point in left if monitor.status(point) == "running"]
+            reason = f"the job's runner ended with code {code}{failure_note(folder, log)}"
+            progress = len(left) < sum(map(len, tasks))
+            for point in started or ([] if progress else left):
+                monitor.end(point, Ending("failed", reason))
+
+
+def _supervise(monitor: Monitor, command: list[str], env: Mapping[str, str], log: Path) -> int:
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=env,
+            start_new_session=True,  # its process group holds every rank
+        )
+    assert process.stdin is not None
+    try:
+        while process.poll() is None:
+            monitor.poll()
+            time.sleep(0.1)
+    finally:
+        process.stdin.close()  # the runner then ends all that it started, in its group or not
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_S)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    monitor.poll()
+    return process.returncode

@@ -1,0 +1,137 @@
+"""Links as a probe sweep measured them: one of the user's own, or one run here for the purpose."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from rich.console import Console
+
+from launcher.backends import local
+from launcher.config.compose import Composer
+from launcher.config.grids import read_request
+from launcher.monitor.progress import Monitor
+from launcher.planning import jobs
+from launcher.planning.plan import make_plan
+from results.store.folder import FolderError, SweepFolder
+from results.store.records import RankRecord
+from results.store.state import read_state
+from results.tables.rows import Row, number
+from workloads.forecast.links import PROFILES, Curve, Measured
+from workloads.spec import BadInput, Config
+
+_MESSAGE_BYTES = [1 << 10, 1 << 15, 1 << 18, 1 << 20, 1 << 22, 1 << 24]
+
+
+@dataclass(frozen=True)
+class Probe:
+    within: Measured | None
+    between: Measured | None
+    per_node: int | None  # of the points that crossed nodes
+
+
+def read(key: str, path: str, directory: str) -> Probe:
+    """A relative `path` starts at `directory`."""
+    folder = SweepFolder(Path(directory, Path(path).expanduser()))
+    if not folder.plan_file.exists():
+        raise BadInput(f"{key}={path} is neither a sweep folder nor one of: {', '.join(PROFILES)}")
+    try:
+        return _read(folder, path)
+    except (BadInput, FolderError) as error:
+        raise BadInput(f"{key}={path}: {error}") from None
+
+
+def measure(forecast: SweepFolder, config: Config) -> Measured:
+    """Probes groups of 2, 4, 8, ... ranks, as far as each can have a device of its own."""
+    largest = max(point.n_gpus for point in forecast.plan.points if not point.skipped)
+    most = min(devices(config["device"], config["threads"]), largest)
+    sizes = sorted({most, *(2**power for power in range(1, most.bit_length()))})
+    lines = [f"n_gpus={','.join(map(str, sizes))}", f"launcher.max_ranks={most}"]
+    lines += ["workload=probe", "workload.links_only=true", "workload.iterations=20"]
+    lines += [f"workload.message_bytes={_MESSAGE_BYTES}"]
+    composer = Composer()
+    plan = make_plan(composer, read_request(composer, lines, multirun=True))
+    same = {key: config[key] for key in ("device", "threads", "env")}
+    points = [replace(point, config=point.config | same) for point in plan.points]
+    shutil.rmtree(path := forecast.own_probe, ignore_errors=True)  # what an interrupted launcher left
+    folder = SweepFolder.create(path, replace(plan, points=points))
+    folder.cancel_request = forecast.cancel_request
+    with Monitor(folder, Console(quiet=True)) as monitor:
+        local.run(monitor, jobs.group(points, isolate=False))
+    try:
+        link = _read(folder, "this machine").within
+    except BadInput as error:
+        raise BadInput(f"this machine's links could not be measured ({error}); see {path}") from None
+    assert link is not None
+    return link
+
+
+@cache
+def devices(device: str, threads: int) -> int:
+    """How many ranks this machine can run without sharing. torch counts GPUs in a process of its own."""
+    if device != "cpu" and local.has_gpu_driver():
+        ask = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+        if gpus := int(subprocess.run(ask, capture_output=True, text=True).stdout.rpartition("\n")[0] or 0):
+            return gpus
+    return len(os.sched_getaffinity(0)) // threads
+
+
+def _read(folder: SweepFolder, name: str) -> Probe:
+    probes = [point for point in folder.plan.points if point.labels["workload"] == "probe"]
+    if not probes:
+        raise BadInput("it is no probe sweep; make one with workload=probe n_gpus=2,4,8")
+    states = [(point, read_state(folder, point)) for point in probes if point.n_gpus > 1]
+    usable = [(p, s.records) for p, s in states if s.status == "ok" and not any(r.shared for r in s.records)]
+    if len({json.dumps([p.config["env"], records[0].device], sort_keys=True) for p, records in usable}) > 1:
+        raise BadInput(
+            "its points differ in env or device; probe with the one setting that you will run with"
+        )
+
+    within = [records for _, records in usable if _nodes(records) == 1]
+    between = [records for _, records in usable if _nodes(records) > 1]
+    # Across nodes the collectives mix the link with the network. Sends cross it alone.
+    links = [
+        Measured(name, curves) if curves else None for curves in (_curves(within), _curves(between, "send"))
+    ]
+    if not any(links):
+        raise BadInput("it has no ok point of two or more ranks with a device each, so no link was timed")
+    per_node = max((len(records) // _nodes(records) for records in between), default=None)
+    if links[0] is None and per_node != 1:
+        raise BadInput(f"it timed no link within a node; add a point with n_gpus={per_node}")
+    return Probe(links[0], links[1], per_node)
+
+
+def _nodes(records: list[RankRecord]) -> int:
+    return len({record.host for record in records})
+
+
+def _curves(points: list[list[RankRecord]], only: str | None = None) -> list[Curve]:
+    timed: dict[tuple[str, int], dict[int, Row]] = defaultdict(dict)
+    for records in points:
+        for row in records[0].tables.get("probe", []):
+            kind = str(row["check"]).removesuffix("_receive")
+            if row["section"] == "links" and row["status"] == "pass" and only in (None, kind):
+                timed[kind, len(records)][round(number(row, "bytes_per_s") * number(row, "latency_s"))] = row
+    curves = []
+    for (kind, ranks), by_size in timed.items():
+        rows = [by_size[sent] for sent in sorted(by_size)]
+        seconds = [float(row.get("blocking_s") or row["latency_s"] or 0) for row in rows]
+        drag_s = [float(row.get("overlapped_s") or 0) for row in rows]
+        curves.append(Curve(kind, ranks, sorted(by_size), rising(seconds), rising(drag_s)))
+    return curves
+
+
+def rising(timings: list[float]) -> list[float]:
+    """More bytes take no less time, so timings that say otherwise are noise, and share their mean."""
+    pools: list[list[float]] = []
+    for timing in timings:
+        pools.append([timing])
+        while len(pools) > 1 and statistics.mean(pools[-2]) > statistics.mean(pools[-1]):
+            pools[-2:] = [pools[-2] + pools[-1]]
+    return [statistics.mean(pool) for pool in pools for _ in pool]

@@ -1,0 +1,1 @@
+"""The Slurm backend: jobs as batch arrays, or as steps of the allocation that the launcher is in."""

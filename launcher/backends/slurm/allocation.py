@@ -1,0 +1,167 @@
+"""Inside `salloc`: each job is a step of the allocation, one at a time."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from launcher.backends import local
+from launcher.backends.slurm import memory, script
+from launcher.backends.slurm.arrays import gpu_option, site_of
+from launcher.monitor.progress import Monitor
+from launcher.planning.jobs import Job
+from launcher.slurm import client
+from launcher.slurm.submitit_internals import hostnames
+from parallel.layout import ranks_per_node
+from results.store.folder import SweepFolder
+from results.store.records import JobRecord
+from results.units import counted
+from workloads.spec import BadInput
+
+_ELSEWHERE = "launcher.in_allocation=false submits new jobs instead"
+_GPUS = re.compile(r"(?:^|,)gpu(?::([^:(,]+))?(?::(\d+)\(IDX|\(CNT:(\d+))")
+_SHARES_GPUS = (22, 5)  # from this release, --overlap shares GPUs and memory as well as CPUs
+_SPECIAL_STEPS = 0xFFFFFFF0  # ids from here on, such as that of salloc's own shell, hold no resources
+
+
+@dataclass(frozen=True)
+class Node:
+    """What the allocation holds of one node."""
+
+    name: str
+    gpus: Counter[str]  # by type, which is empty where Slurm names none
+    memory_mib: int  # 0 where Slurm does not schedule memory
+
+    def count(self, gpu_type: str | None) -> int:
+        return sum(n for kind, n in self.gpus.items() if not (gpu_type and kind) or kind == gpu_type)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where a job runs in the allocation."""
+
+    nodes: int
+    srun_args: list[str]
+
+
+@dataclass(frozen=True)
+class Allocation:
+    id: str
+    nodes: list[Node]
+    asked_per_node: bool  # only then does a step that names no GPUs get those of its nodes
+
+    @classmethod
+    def find(cls, wanted: bool | None) -> "Allocation | None":
+        """Unless told, only an interactive job counts. A batch job may be there just to submit others."""
+        job = os.environ.get("SLURM_JOB_ID", "")
+        try:
+            said = client.ask("scontrol", "--details", "show", "job", job) if job else ""
+        except client.SlurmError:
+            said = ""  # the variable has outlived its job
+        # The id of one job of an array also names the others.
+        records = re.split(r"^(?=JobId=)", said, flags=re.M)
+        said = next((record for record in records if record.startswith(f"JobId={job} ")), "")
+        facts = client.fields(said)
+        if facts.get("JobState") == "RUNNING" and (facts["BatchFlag"] == "0" if wanted is None else wanted):
+            nodes = _nodes(said) or [Node(name, Counter(), 0) for name in hostnames(facts["NodeList"])]
+            return cls(job, nodes, "gpu" in facts.get("TresPerNode", ""))
+        if wanted:
+            raise BadInput("launcher.in_allocation=true, but the launcher is not inside a running Slurm job")
+        return None
+
+    def check(self, jobs: list[Job], detach: bool) -> list[str]:
+        """Refuses jobs that cannot run here, and returns warnings about those that may not."""
+        if detach:
+            raise BadInput(f"a sweep in the allocation {self.id} cannot be detached; {_ELSEWHERE}")
+        if held := self._held_by_our_shell():
+            raise BadInput(
+                f"this shell is a step that holds the allocation's {held}, which Slurm before 22.05 cannot "
+                f"share with another step; get a shell from salloc in place of srun --pty, or {_ELSEWHERE}"
+            )
+        need = max(memory.need_mib(job, job.n_gpus // self.place(job).nodes) for job in jobs)
+        if 0 < (have := min(node.memory_mib for node in self.nodes)) < need:
+            return [
+                memory.shortage(need, f"the allocation {self.id} has", have) + "; salloc --mem asks for more"
+            ]
+        return []
+
+    def place(self, job: Job) -> Step:
+        """The fewest nodes that take an equal share of the ranks, and the options that get their GPUs."""
+        site, total = site_of(job), job.n_gpus
+        on_gpus = job.points[0].config["device"] != "cpu"
+        asks = on_gpus and site["gpu_request"] != "none"
+        gpu_type = site["gpu_type"] if asks else None
+        counts = [count for node in self.nodes if (count := node.count(gpu_type))]
+        kinds = {kind for node in self.nodes for kind in node.gpus}
+        if kinds and not counts:
+            raise BadInput(
+                f"the allocation {self.id} has no GPU of launcher.gpu_type={gpu_type}; {_ELSEWHERE}"
+            )
+
+        # Slurm 22.05 gives a step no more GPUs a node than the poorest node has, except on the first alone.
+        first, least = (counts[0], min(counts)) if counts else (total, total)
+        limit = site["gpus_per_node"] or max(counts, default=total)
+        if asks or (on_gpus and not site["gpus_per_node"]):
+            limit = min(limit, first if total <= min(limit, first) else least)
+        ranks = ranks_per_node(total, limit)
+        nodes, usable = total // ranks, len(counts) if asks and counts else len(self.nodes)
+        if nodes > usable:
+            uneven = f" (with {', '.join(map(str, counts))} GPUs; --gpus-per-node makes them even)"
+            raise BadInput(
+                f"{total} ranks need {nodes} nodes of {counted(ranks, 'GPU' if on_gpus else 'rank')}, and "
+                f"the allocation {self.id} has {usable}{uneven if len(set(counts)) > 1 else ''}; {_ELSEWHERE}"
+            )
+
+        if not asks and (self.asked_per_node or not counts):
+            return Step(nodes, [])
+        if not on_gpus:
+            return Step(nodes, ["--gres=none"])
+        gpus = min(ranks, first if nodes == 1 else least)
+        way = "gpus" if gpus > least else site["gpu_request"] if asks else "gres"
+        # A step may name a type only if its job did, and need not where there is just one.
+        option = gpu_option(way, None if len(kinds) == 1 else gpu_type, gpus)
+        return Step(nodes, [f"--{name}={value}" for name, value in option.items()])
+
+    def run(self, monitor: Monitor, jobs: list[Job]) -> None:
+        monitor.console.print(f"Running in the allocation {self.id}")
+        for job in jobs:
+            local.run_attached(monitor, [job], partial(self._start, monitor.folder, job))
+
+    def _start(
+        self, folder: SweepFolder, job: Job, tasks: list[list[str]]
+    ) -> tuple[JobRecord, list[str], Mapping[str, str]]:
+        step = self.place(job)
+        record = folder.new_job("step", tasks, nodes=step.nodes)
+        # The shell that we run in may be a step that holds the whole allocation.
+        args = [f"--jobid={self.id}", "--overlap", *step.srun_args]
+        *setup, srun = script.commands(folder, record, site_of(job), args)
+        file = folder.job_dir(record.name) / "step.sh"
+        file.write_text("\n".join([*setup, f"exec {srun}", ""]), encoding="utf-8")
+        return record, ["bash", str(file)], client.environment()
+
+    def _held_by_our_shell(self) -> str | None:
+        """What our steps would wait for without end, because the step that we run in keeps it."""
+        step = os.environ.get("SLURM_STEP_ID", "")
+        if not step.isdecimal() or int(step) >= _SPECIAL_STEPS or client.version() >= _SHARES_GPUS:
+            return None
+        if os.environ.get("SLURM_STEP_GPUS"):
+            return "GPUs"
+        held = client.fields(client.ask("scontrol", "show", "step", f"{self.id}.{step}")).get("TRES", "")
+        scheduled = any(node.memory_mib for node in self.nodes)
+        return "memory" if scheduled and re.search(r"\bmem=[1-9]", held) else None
+
+
+def _nodes(details: str) -> list[Node]:
+    """From lines such as `Nodes=n[1-2] CPU_IDs=0-7 Mem=4000 GRES=gpu:3090:4(IDX:0-3)`.
+
+    They say what was granted, whichever of salloc's options asked for it.
+    """
+    nodes = []
+    for line in re.findall(r"^ +Nodes=\S+ CPU_IDs=.*", details, re.M):
+        facts, gpus = client.fields(line), Counter[str]()
+        for kind, devices, count in _GPUS.findall(facts.get("GRES", "")):
+            gpus[kind] += int(devices or count)
+        nodes += [Node(name, +gpus, int(facts["Mem"])) for name in hostnames(facts["Nodes"])]
+    return nodes

@@ -1,0 +1,110 @@
+"""From warm jobs to what sbatch is given: jobs that fit the time limit, in arrays of like ones."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.config.slurm import AS_GIVEN, minutes
+from launcher.planning.jobs import Job
+from launcher.slurm import requeue
+from parallel.layout import ranks_per_node
+from workloads.spec import Config
+
+_START_S = 60  # allowed for imports, and for stopping in good order
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a job asks for."""
+
+    nodes: int
+    ranks_per_node: int
+    cpus_per_node: int
+    gpus: dict[str, str]  # the option that asks for them, if any
+
+    @classmethod
+    def of(cls, job: Job) -> "Shape":
+        """The fewest nodes that take an equal share of the ranks."""
+        config = job.points[0].config
+        site, total = config["launcher"], job.n_gpus
+        ranks = ranks_per_node(total, site["gpus_per_node"] or total)
+        on_gpus = config["device"] != "cpu"
+        cpus = site["cpus_per_rank"] or config["threads"] + on_gpus  # NCCL keeps a thread of its own busy
+        asks = on_gpus and site["gpu_request"] != "none"
+        gpus = gpu_option(site["gpu_request"], site["gpu_type"], ranks) if asks else {}
+        return cls(total // ranks, ranks, ranks * cpus, gpus)
+
+
+@dataclass
+class Array:
+    """One call of sbatch."""
+
+    jobs: list[Job]
+    at_once: int  # how many of them may run together
+    lane: int | None = None  # arrays of one lane run one after another
+
+    @property
+    def site(self) -> Config:
+        return site_of(self.jobs[0])
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.of(self.jobs[0])
+
+
+def gpu_option(way: str, gpu_type: str | None, count: int) -> dict[str, str]:
+    """The option of sbatch or srun that asks for GPUs, as {"gres": "gpu:h100:4"}."""
+    parts = ["gpu" if way == "gres" else "", gpu_type, str(count)]
+    return {way.replace("_", "-"): ":".join(filter(None, parts))}
+
+
+def site_of(job: Job) -> Config:
+    return dict(job.points[0].config["launcher"])
+
+
+def sbatch_options(job: Job) -> dict[str, Any]:
+    """One task a node: the runner, which forks that node's ranks."""
+    site, shape = site_of(job), Shape.of(job)
+    options = {key.replace("_", "-"): site[key] for key in (*AS_GIVEN, "exclusive")}
+    if job.points[0].config["device"] == "cpu":
+        del options["mem-per-gpu"]
+    options |= {"nodes": shape.nodes, "ntasks-per-node": 1, "cpus-per-task": shape.cpus_per_node}
+    options |= {"time": minutes(site["time"]), **shape.gpus}
+    for option, value in site["sbatch"].items():
+        options[option] = f"{options[option]},{value}" if option in options and value else value
+    options |= requeue.option(site)
+    return {option: value for option, value in options.items() if value is not None and value is not False}
+
+
+def pack(jobs: list[Job]) -> list[Job]:
+    """Splits jobs to fit their time limit. A point too long for it still gets a job, as it may end sooner."""
+    packed = []
+    for job in jobs:
+        site, left = site_of(job), -1.0
+        for point in job.points:
+            need = min(site["point_s"], point.config["timeout"])
+            if need > left:
+                packed.append(Job([]))
+                left = minutes(site["time"]) * 60 - _START_S
+            packed[-1].points.append(point)
+            left -= need
+    return packed
+
+
+def arrange(jobs: list[Job], max_size: int, max_jobs: int | None) -> list[Array]:
+    alike: dict[str, list[Job]] = {}
+    for job in jobs:
+        keys = ("setup", "srun_args", "python", "max_requeues")
+        script = [sbatch_options(job), *(site_of(job)[key] for key in keys)]
+        alike.setdefault(json.dumps(script), []).append(job)
+    chunks = [some[n : n + max_size] for some in alike.values() for n in range(0, len(some), max_size)]
+    if max_jobs is None or max_jobs >= len(jobs):
+        return [Array(chunk, len(chunk)) for chunk in chunks]
+
+    # Slurm throttles each array by itself, so the cap is shared out, or arrays queue behind one another.
+    if len(chunks) > max_jobs:
+        return [Array(chunk, 1, lane=number % max_jobs) for number, chunk in enumerate(chunks)]
+    arrays = [Array(chunk, 1) for chunk in chunks]
+    for _ in range(max_jobs - len(arrays)):
+        max(arrays, key=lambda array: len(array.jobs) / array.at_once).at_once += 1
+    return arrays

@@ -1,0 +1,115 @@
+"""Has jobs ask for the host memory that their points need, where the site's default would fall short."""
+
+import math
+from dataclasses import replace
+
+from launcher.backends.slurm import script
+from launcher.backends.slurm.arrays import Shape, sbatch_options
+from launcher.backends.slurm.memory_policy import Policy, mebibytes
+from launcher.config.slurm import MEMORY
+from launcher.planning.jobs import Job
+from launcher.slurm import client
+from results.units import counted
+from workloads.registry import spec_for
+from workloads.spec import Config
+
+_OPTIONS = {key.replace("_", "-"): key for key in MEMORY}
+
+
+def need_mib(job: Job, ranks_per_node: int) -> int:
+    """What one node needs for the job's largest point, or 0 if its workload does not say."""
+    needs = (spec_for(point.config["workload"]["name"]).host_memory(point.config) for point in job.points)
+    return math.ceil(ranks_per_node * max(need or 0 for need in needs) / 2**20)
+
+
+def shortage(need: int, who_gives: str, have: int) -> str:
+    return f"a node may need {_gib(need)} of host memory, and {who_gives} {_gib(have)}"
+
+
+def request(jobs: list[Job]) -> tuple[list[Job], list[str]]:
+    """The jobs, with `launcher.mem` filled in where they need it, and notes for the user.
+
+    Only these copies change. The stored plan does not, so a resumed sweep looks at the site again.
+    """
+    policy, decided, sized = Policy(), dict[str, tuple[int | None, str]](), []
+    for job in jobs:
+        shape = Shape.of(job)
+        need = need_mib(job, shape.ranks_per_node)
+        if (key := repr([sbatch_options(job), need])) not in decided:
+            decided[key] = _decide(policy, job, shape, need) if need else (None, "")
+        sized.append(_asking(job, mib) if (mib := decided[key][0]) else job)
+    return sized, list(dict.fromkeys(note for _, note in decided.values() if note))
+
+
+def preview(jobs: list[Job]) -> list[str]:
+    """Notes for a dry run, which does not ask Slurm."""
+    notes, largest = [], 0
+    for job in jobs:
+        shape = Shape.of(job)
+        need = need_mib(job, shape.ranks_per_node)
+        if (note := _check_own_key(job, shape, need)) is None:
+            largest = max(largest, need)
+        elif note:
+            notes.append(note)
+    if largest:
+        notes.append(
+            f"a node may need up to {_gib(largest)} of host memory. At submission, a job also asks for "
+            "what it needs if the site's default is less; launcher.mem sets it"
+        )
+    return list(dict.fromkeys(notes))
+
+
+def _decide(policy: Policy, job: Job, shape: Shape, need: int) -> tuple[int | None, str]:
+    """How much a node of the job should ask for, if anything, and what to tell the user."""
+    if (note := _check_own_key(job, shape, need)) is not None:
+        return None, note
+    try:
+        offer = policy.offer(job)
+    except client.SlurmError as error:
+        return (
+            None,
+            f"a node may need {_gib(need)} of host memory, and the site's default is unknown: {error}",
+        )
+    if offer is None or need <= offer.least_default:
+        return None, ""
+    short = _about(job, shortage(need, "the site's default is", offer.least_default))
+    if not offer.scheduled:
+        return None, f"{short}; Slurm does not schedule memory here, so none is asked for"
+    mib = min(max(need, offer.most_default), offer.limit)
+    if mib <= offer.least_default or mib < offer.most_default:
+        return None, f"{short}; the site allows no request above its defaults"
+    # A trial, and no second submission: sbatch may report an error for a job that Slurm has taken.
+    refusal = script.trial(sbatch_options(_asking(job, mib)))
+    if refusal and refusal != script.trial(sbatch_options(job)):
+        return None, f"{short}; sbatch refuses --mem={mib}M, so none is asked for: {refusal}"
+    if mib < need:
+        return mib, _about(job, shortage(need, "the most that it can ask for is", mib))
+    return mib, f"{short}, so it asks for {_gib(mib)}; launcher.mem sets another amount"
+
+
+def _check_own_key(job: Job, shape: Shape, need: int) -> str | None:
+    """None if the user has set no memory key. Otherwise a warning, which is empty if the key gives enough."""
+    options = sbatch_options(job)
+    times = {"mem": 1, "mem-per-cpu": shape.cpus_per_node, "mem-per-gpu": shape.ranks_per_node}
+    for option in _OPTIONS.keys() & options.keys():
+        have = mebibytes(value := str(options[option])) * times[option]
+        whole_node = option != "mem" and "exclusive" in options  # with more CPUs and GPUs than it asked for
+        if 0 < have < need and not whole_node:
+            return _about(job, shortage(need, f"launcher.{_OPTIONS[option]}={value} gives", have))
+        return ""
+    return None
+
+
+def _asking(job: Job, mib: int) -> Job:
+    def asking(config: Config) -> Config:
+        return config | {"launcher": config["launcher"] | {"mem": f"{mib}M"}}
+
+    return Job([replace(point, config=asking(point.config)) for point in job.points])
+
+
+def _about(job: Job, note: str) -> str:
+    return f"for {counted(job.n_gpus, 'rank')}, {note}"
+
+
+def _gib(mib: int) -> str:
+    return f"{round(mib / 1024, 1):g} GiB"

@@ -1,0 +1,160 @@
+"""What has become of a sweep's batch jobs. squeue is the source, as many clusters keep no accounts."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from launcher.backends.slurm import script
+from launcher.monitor.locking import failure_note
+from launcher.monitor.progress import Monitor
+from launcher.slurm import client, submitit_internals
+from results.store.folder import SweepFolder
+from results.store.records import Ending, JobRecord, Point
+from results.store.state import first_fault, read_state
+
+_GONE = "GONE"  # Slurm has forgotten the job
+# The status of a point that was running when its job ended thus. Any other state is a job's that goes on.
+_ENDED = {
+    **dict.fromkeys(("CANCELLED", "PREEMPTED", _GONE), "cancelled"),
+    **dict.fromkeys(("TIMEOUT", "DEADLINE"), "timeout"),
+    **dict.fromkeys(("FAILED", "COMPLETED", "NODE_FAIL", "BOOT_FAIL", "LAUNCH_FAILED"), "failed"),
+    "OUT_OF_MEMORY": "oom",
+}
+_SLOWEST_POLL_S = 30
+
+
+@dataclass
+class Task:
+    """One job in Slurm's sense, and its unfinished points."""
+
+    job: JobRecord
+    index: int
+    points: list[Point]
+    state: str = ""
+    reason: str = ""
+
+    @property
+    def id(self) -> str:
+        return f"{self.job.slurm_id}_{self.index}" if len(self.job.tasks) > 1 else self.job.slurm_id
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+    def __str__(self) -> str:
+        waits = self.state != "RUNNING" and self.reason not in ("", "None")
+        return f"Slurm job {self.id} is {self.state}" + (f" ({self.reason})" if waits else "")
+
+
+def submitted(folder: SweepFolder) -> list[Task]:
+    """The tasks that still owe a result, by the folder alone."""
+    owners, tasks = folder.owners(), []
+    by_id = {point.id: point for point in folder.plan.points}
+    for job in folder.jobs():
+        for index, ids in enumerate(job.tasks if job.slurm_id else []):
+            ours = [by_id[point] for point in ids if owners[point][0].name == job.name]
+            if points := [point for point in ours if not read_state(folder, point).final]:
+                tasks.append(Task(job, index, points))
+    return tasks
+
+
+def look_up(tasks: list[Task]) -> list[Task]:
+    """Fills in their states, with one call of squeue."""
+    if not tasks:
+        return tasks
+    if other := {task.job.cluster for task in tasks} - {client.config()["ClusterName"]}:
+        raise client.SlurmError(f"its jobs were submitted on another cluster, {min(other)}")
+    names = ",".join({task.job.slurm_name for task in tasks})
+    users = ",".join({task.job.user for task in tasks})
+    options = ("--noheader", "--all", "--array", "--states=all", "--format=%i|%j|%T|%r")
+    listed = client.ask("squeue", *options, f"--name={names}", f"--user={users}")
+    rows = (line.strip().split("|", 3) for line in listed.splitlines() if line.count("|") >= 3)
+    found = {(job, name): (state, reason) for job, name, state, reason in rows}
+    for task in tasks:
+        task.state, task.reason = found.get((task.id, task.job.slurm_name), (_GONE, ""))
+
+    if gone := [task for task in tasks if task.state == _GONE]:
+        with suppress(client.SlurmError):  # no accounting
+            ids = ",".join({task.job.slurm_id for task in gone})
+            columns = "--format=JobID,JobName,State"
+            accounts = submitit_internals.accounts(
+                client.ask("sacct", "-X", "--parsable2", columns, "-j", ids)
+            )
+            for task in gone:
+                account = accounts.get(task.id, {})
+                state = account.get("State", "").partition(" ")[0]  # CANCELLED by 1000
+                if account.get("JobName") == task.job.slurm_name and state in _ENDED:
+                    task.state = state
+    return tasks
+
+
+def settle(folder: SweepFolder, tasks: list[Task]) -> list[Task]:
+    """For the holder of the lock: ends the points whose job has ended, and returns the tasks that go on."""
+    for task in look_up(tasks):
+        if task.ended:
+            _close(folder, task)
+    return [task for task in tasks if not task.ended]
+
+
+def _close(folder: SweepFolder, task: Task) -> None:
+    status = _ENDED[task.state]
+    ended = f"Slurm job {task.id} " + ("left the queue" if task.state == _GONE else f"ended as {task.state}")
+    log = script.log(folder, task.job, task.index)
+    why = failure_note(folder, log) if status == "failed" or (task.state == _GONE and log.exists()) else ""
+    # A job that could start no point would fail again. One that got further may simply be resumed.
+    broken = status == "failed" and not any(map(folder.started, task.job.tasks[task.index]))
+    for point in task.points:
+        state = read_state(folder, point)
+        if state.final:
+            continue
+        if fault := status != "cancelled" and first_fault(state.records):
+            ending = Ending(fault.status, fault.reason)
+        elif state.status == "running":
+            ending = Ending(status, f"{ended} while this point ran{why}")
+        else:
+            ending = Ending("failed" if broken else "cancelled", f"{ended} before this point started{why}")
+        folder.write_ending(point.id, ending)
+
+
+def follow(monitor: Monitor) -> None:
+    """Until every submitted point has finished. Slurm is asked less and less often, the folder steadily."""
+    folder, tasks = monitor.folder, submitted(monitor.folder)
+    for task in tasks:
+        monitor.watch(point.id for point in task.points)
+    started = next_look = time.monotonic()
+    said: dict[str, str] = {}
+
+    def say(topic: str, news: str) -> None:
+        if said.get(topic) != news:
+            said[topic] = news
+            monitor.console.print(news, style="dim", soft_wrap=True)
+
+    monitor.poll()
+    while not monitor.done:
+        if time.monotonic() >= next_look:
+            try:
+                tasks = settle(folder, tasks)
+            except client.SlurmError as error:
+                say("", f"warning: Slurm cannot be asked, and the jobs are taken to go on: {error}")
+            else:
+                # Of an array's waiting jobs, one speaks for all.
+                for task in {(t.job.name, t.state == "PENDING" or t.id): t for t in reversed(tasks)}.values():
+                    if task.state in ("PENDING", "RUNNING", "SUSPENDED"):
+                        say(task.id, str(task))
+            next_look = time.monotonic() + min(max(2, (time.monotonic() - started) / 10), _SLOWEST_POLL_S)
+        time.sleep(0.5)
+        monitor.poll()
+
+
+def cancel(tasks: list[Task], wait_s: float) -> list[str]:
+    """Returns the ids of those that were live. Waiting jobs go first, or they would take the freed nodes."""
+    live = sorted((task for task in look_up(tasks) if not task.ended), key=lambda t: t.state != "PENDING")
+    if live:
+        with suppress(client.SlurmError):  # one may have ended meanwhile; what counts is checked below
+            client.ask("scancel", *(task.id for task in live))
+        deadline = time.monotonic() + wait_s
+        while (left := [task for task in look_up(live) if not task.ended]) and time.monotonic() < deadline:
+            time.sleep(1)
+        if stuck := [task for task in left if task.state != "COMPLETING"]:
+            raise client.SlurmError(f"scancel had no effect: {stuck[0]}")
+    return [task.id for task in live]

@@ -1,0 +1,91 @@
+"""The sbatch script, and its submission. submitit_internals.py says why submitit does not send it."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from launcher.backends.slurm.arrays import Array, sbatch_options
+from launcher.node import runner
+from launcher.slurm import client, requeue, submitit_internals
+from results.store.folder import SweepFolder
+from results.store.records import JobRecord, one_line
+from workloads.spec import Config
+
+# A user's standing defaults, which count where the site file is silent.
+_DEFAULTS = ("account", "partition", "qos", "reservation")
+# Not `set -e`, which would also reach into the scripts of module and conda, and break them.
+_CHECK = (
+    'shardsweep_check() { [ "$1" = 0 ] && return; '
+    """printf 'error: the set-up line "%s" ended with code %s\\n' "$2" "$1" >&2; exit 1; }"""
+)
+
+
+def log(folder: SweepFolder, job: JobRecord, task: int) -> Path:
+    return folder.job_dir(job.name) / f"task{task}.log"
+
+
+def commands(folder: SweepFolder, job: JobRecord, site: Config, srun_args: list[str]) -> list[str]:
+    """Shell lines that start a runner on each node. The last is srun."""
+    srun = ["srun", f"--nodes={job.nodes}", f"--ntasks={job.nodes}", "--ntasks-per-node=1", *srun_args]
+    srun += ["--cpu-bind=none", "--export=ALL", "--kill-on-bad-exit=1", *site["srun_args"]]
+    directory = folder.plan.directory
+    return [
+        *([f"cd {shlex.quote(directory)}"] if Path(directory).is_dir() else []),
+        *_checked(site["setup"]),
+        # Newer releases of srun stop if these two disagree, as they do when a site adds CPUs for memory.
+        "unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK",
+        shlex.join([*srun, *runner.command(folder, job, site["python"])]),
+    ]
+
+
+def _checked(setup: list[str]) -> list[str]:
+    """Each check has a line to itself, as an entry may end in a comment or a here-document."""
+    lines = [_CHECK] if setup else []
+    for entry in setup:
+        lines += [entry, f"shardsweep_check $? {shlex.quote(one_line(entry, 120))}"]
+    return lines
+
+
+class Script:
+    """One array's script, written to the folder. It needs no Slurm until it is submitted."""
+
+    def __init__(self, folder: SweepFolder, job: JobRecord, array: Array) -> None:
+        self.file = folder.job_dir(job.name) / "sbatch.sh"
+        self.options: dict[str, Any] = sbatch_options(array.jobs[0]) | {"job-name": job.slurm_name}
+        directory = str(self.file.parent).replace("%", "%%")
+        self.options["output"] = f"{directory}/task{'%a' if len(array.jobs) > 1 else 0}.log"
+        if len(array.jobs) > 1:
+            self.options["array"] = f"0-{len(array.jobs) - 1}%{array.at_once}"
+        if array.lane is not None:
+            self.options["dependency"] = ",".join(filter(None, [self.options.get("dependency"), "singleton"]))
+
+        # srun has not inherited the count since Slurm 22.05. A job with whole nodes keeps all their CPUs.
+        cpus = [] if array.site["exclusive"] is True else [f"--cpus-per-task={array.shape.cpus_per_node}"]
+        *setup, srun = commands(folder, job, array.site, cpus)
+        run = requeue.around(srun, self.file.parent, array.site, in_array=len(array.jobs) > 1)
+        self.text = submitit_internals.sbatch_script(self.options, [*setup, "\n".join(run)])
+        self.file.write_text(self.text, encoding="utf-8", errors="surrogateescape")
+
+    def send(self) -> str:
+        """Submits the script, and returns the job's id."""
+        # No time limit: an sbatch that is killed may have left a job whose id no one knows.
+        said = client.ask("sbatch", str(self.file), keep=_standing_defaults(self.options), timeout_s=None)
+        if found := re.search(r"Submitted batch job (\d+)", said) or re.search(r"job (\d+)", said):
+            return found[1]
+        raise client.SlurmError(f"sbatch named no job: {one_line(said)}")
+
+
+def trial(options: Mapping[str, Any]) -> str:
+    """Why sbatch would refuse a job with these options, or nothing. No job is submitted."""
+    flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
+    try:
+        client.ask("sbatch", "--test-only", *flags, "--wrap=true", keep=_standing_defaults(options))
+    except client.SlurmError as error:
+        return str(error)
+    return ""
+
+
+def _standing_defaults(options: Mapping[str, Any]) -> list[str]:
+    return [f"SBATCH_{option.upper()}" for option in _DEFAULTS if option not in options]

@@ -1,0 +1,205 @@
+"""Hydra's composition, and its errors in one line each."""
+
+import copy
+import difflib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import is_dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from hydra.version import setbase
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, GrammarParseError, OmegaConfBaseException
+
+from launcher.config import schema, yaml_files
+from launcher.config.overrides import parse
+from results.keys import flatten
+from results.store.records import one_line
+from workloads.diffusion.loading import transformer_from
+from workloads.spec import BadInput, Config
+
+CONF = Path(__file__).resolve().parent.parent / "conf"
+
+
+class Composer:
+    """Composes each choice of config groups once, and applies a point's values to a copy of that.
+
+    Hydra works in the same two steps, but repeats the first, which is nearly all of the cost, for each point.
+    """
+
+    def __init__(self, config_dirs: Sequence[str] = ()) -> None:
+        self.directories = [CONF]
+        for name in config_dirs:
+            if not Path(name).expanduser().is_dir():
+                raise BadInput(f"--config-dir {name} is not a folder")
+            self.directories.append(Path(name).expanduser().resolve())
+
+        setbase("1.3")
+        setup_globals()
+        schema.register()
+        started = datetime.now()  # once, so that every point of the sweep sees the same time
+        OmegaConf.register_new_resolver("now", lambda pattern: started.strftime(pattern), replace=True)
+        OmegaConf.register_new_resolver("product", lambda *factors: math.prod(factors), replace=True)
+
+        search_path = create_config_search_path(yaml_files.search_path_entry(CONF))
+        for directory in self.directories[1:]:
+            search_path.prepend("command-line", yaml_files.search_path_entry(directory), anchor=None)
+        self.directories.reverse()  # now in the order in which they are searched
+        self._loader = ConfigLoaderImpl(search_path)
+        self.groups = set(self._loader.list_groups("")) - {"hydra", "schema", "experiment"}
+        self._composed: dict[tuple[str, ...], DictConfig] = {}
+
+    def options(self, group: str) -> list[str]:
+        return self._loader.get_group_options(group, ObjectType.CONFIG) if group in self.groups else []
+
+    def compose(self, lines: Sequence[str]) -> DictConfig:
+        """The config for overrides of one value each, with its interpolations unresolved."""
+        choices = tuple(line for line in lines if self._chooses_group(parse(line)))
+        values = [parse(line) for line in lines if line not in choices]
+        config = self._copy_of(choices)
+        typed = _typed(values)
+        if any(typed.get(key) is not None for key in ("model.checkpoint", transformer_from.KEY)):
+            config = self._at_full_size(config, choices)
+        for override in values:
+            self._apply(override, config)
+        with readable_errors():
+            if config.model.checkpoint is not None:
+                _defer_to_checkpoint(config.model, values)
+            elif config.model.transformer_from is not None:
+                _defer_to_transformer(config.model.transformer_from, typed)
+        return config
+
+    def _copy_of(self, choices: tuple[str, ...]) -> DictConfig:
+        if choices not in self._composed:
+            self._composed[choices] = self._compose_groups(choices)
+        return copy.deepcopy(self._composed[choices])
+
+    def _at_full_size(self, config: DictConfig, choices: tuple[str, ...]) -> DictConfig:
+        """A checkpoint is no mini model, so it gets the full one's name and defaults, except the dtype."""
+        chosen = str(_typed(map(parse, choices)).get("model") or config.model.name)
+        full = chosen.removesuffix("_mini")
+        if full == chosen or full not in self.options("model"):
+            return config
+        others = (line for line in choices if parse(line).key_or_group != "model")
+        at_full_size = self._copy_of((*others, f"model={full}"))
+        at_full_size.model.dtype = config.model.dtype
+        return at_full_size
+
+    def _apply(self, override: Override, config: DictConfig) -> None:
+        key = override.key_or_group
+        parent = OmegaConf.select(config, key.rpartition(".")[0], throw_on_resolution_failure=False)
+        # Hydra lets `+` and `~` change a typed schema, where a mistyped key would then pass in silence.
+        if isinstance(parent, DictConfig) and is_dataclass(OmegaConf.get_type(parent)):
+            if key.rpartition(".")[2] not in parent.keys():  # noqa: SIM118 (`in` would resolve the value)
+                raise BadInput(self._unknown_key(key, config))
+            if override.is_delete():
+                raise BadInput(
+                    f"{override.input_line}: {key} cannot be removed; leave it out for its default"
+                )
+        try:
+            ConfigLoaderImpl._apply_overrides_to_config([override], config)
+        except (HydraException, OmegaConfBaseException, ValueError, TypeError) as error:
+            if isinstance(error.__cause__, ConfigAttributeError | ConfigKeyError):
+                can_add = isinstance(parent, DictConfig)
+                raise BadInput(self._unknown_key(key, config) + f" (+{key} adds it)" * can_add) from None
+            raise BadInput(f"{override.input_line}: {_cause(error)}") from None
+
+    def _chooses_group(self, override: Override) -> bool:
+        return override.key_or_group in self.groups and not isinstance(override.value(), dict)
+
+    def _compose_groups(self, choices: tuple[str, ...]) -> DictConfig:
+        for override in map(parse, choices):
+            group, name = override.key_or_group, override.value()
+            if override.is_delete():
+                raise BadInput(f"{override.input_line}: every sweep needs a {group}")
+            if name not in (options := self.options(group)):
+                raise BadInput(f"{group}={name} is not a choice; {_suggest(str(name), options, f'{group}=')}")
+        try:
+            config = self._loader.load_configuration("config", list(choices), RunMode.RUN)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+            if "launcher=forecast" in choices and any(line.startswith("site=") for line in choices):
+                raise BadInput(
+                    "launcher=forecast runs here and takes no site=; set launcher.gpus_per_node"
+                ) from None
+            raise BadInput(f"{' '.join(choices) or 'config'} does not compose: {_cause(error)}") from None
+        with open_dict(config):
+            del config["hydra"]
+        return config
+
+    def _unknown_key(self, key: str, config: DictConfig) -> str:
+        keys = sorted({*flatten(OmegaConf.to_container(config)), *self.groups, "experiment"})
+        if nested := [known for known in keys if known.endswith(f".{key}")]:
+            return f"{key} is not a key; did you mean {nested[-1]}?"  # `workload.` sorts last
+        siblings = [known for known in keys if known.rpartition(".")[0] == key.rpartition(".")[0]]
+        close_by = siblings or difflib.get_close_matches(key, keys, 3) or sorted(self.groups)
+        return f"{key} is not a key; {_suggest(key, close_by)}"
+
+
+def _typed(overrides: Iterable[Override]) -> dict[str, Any]:
+    return flatten({override.key_or_group: override.value() for override in overrides})
+
+
+def _defer_to_checkpoint(model: DictConfig, overrides: list[Override]) -> None:
+    """Leave in `model.scheduler` only what was typed, which will go over the checkpoint's own config."""
+    kept = set()
+    for override in overrides:
+        for key in _typed([override]):
+            if f"{key}.".startswith(("model.transformer.", "model.vae.")):
+                raise BadInput(f"{key} cannot be changed with model.checkpoint, whose weights fix it")
+            if f"{key}.".startswith("model.scheduler."):
+                if override.is_delete():
+                    raise BadInput(f"{key} cannot be removed from a checkpoint's config; give it a value")
+                kept.add(key.removeprefix("model.scheduler."))
+    scheduler: Any = OmegaConf.to_container(model.scheduler)
+    model.scheduler = {key: value for key, value in scheduler.items() if key in kept}
+
+
+def _defer_to_transformer(source: str, typed: Iterable[str]) -> None:
+    """A folder brings its own config. A single file has none, so `model.transformer` may describe it."""
+    for key in typed:
+        if f"{key}.".startswith("model.transformer.") and not transformer_from.is_single_file(source):
+            raise BadInput(f"{key} cannot be changed with {transformer_from.KEY}, whose config fixes it")
+
+
+def resolve(config: DictConfig) -> Config:
+    with readable_errors():
+        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return resolved
+
+
+@contextmanager
+def readable_errors() -> Iterator[None]:
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        raise BadInput(f"{error.full_key}: {_cause(error)}") from None
+
+
+def _suggest(word: str, known: Sequence[str], prefix: str = "") -> str:
+    close = difflib.get_close_matches(word.lower(), known, 1, cutoff=0.75)
+    return f"did you mean {prefix}{close[0]}?" if close else f"there are: {', '.join(known)}"
+
+
+def _cause(error: BaseException) -> str:
+    """Hydra wraps an error in others that say less, and OmegaConf adds lines of its internals."""
+    while not str(error) or str(error).startswith("Error merging override"):
+        if (inner := error.__cause__ or error.__context__) is None:
+            break
+        error = inner
+    message = one_line(str(error).split("\n    full_key")[0].split("\nConfig search path")[0])
+    if isinstance(error, GrammarParseError) or "Interpolation key" in message:
+        return f"{message}; ${{...}} is an interpolation, and \\${{ is the plain text"
+    if "incompatible with type hint" in message and "Union[" in message:  # a script's arguments
+        return f"{message.partition(' is incompatible')[0]} must be text; quote it to keep its spelling"
+    return message

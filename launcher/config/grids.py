@@ -1,0 +1,105 @@
+"""From a command line to the overrides of each point, and the settings of the sweep as a whole."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from launcher.config import experiment
+from launcher.config.compose import Composer, readable_errors
+from launcher.config.overrides import Axis, Grid, grid_size, parse, parse_axis, quoting_hint
+from launcher.config.schema import SWEEP_KEYS
+from results.forecast import real_sweep
+from workloads.spec import BadInput, require_at_least
+
+
+@dataclass(frozen=True)
+class Settings:
+    out: str | None
+    dry_run: bool
+    baseline: bool
+    isolate: bool
+    max_points: int
+    forecast: str | None
+    best: int | None
+
+
+@dataclass(frozen=True)
+class Request:
+    grids: list[Grid]
+    settings: Settings
+    notes: list[str]
+
+    def points(self) -> Iterator[tuple[str, ...]]:
+        for grid in self.grids:
+            yield from itertools.product(*(axis.choices() for axis in grid.values()))
+
+    def require_room_for(self, points: int) -> None:
+        if points > self.settings.max_points:
+            raise BadInput(
+                f"the sweep has {points:,} points, over the limit of {self.settings.max_points:,}; "
+                f"raise it with max_points={points}"
+            )
+
+
+def read_request(composer: Composer, lines: Sequence[str], multirun: bool) -> Request:
+    def grid_of(overrides: Sequence[str]) -> Grid:
+        axes = (parse_axis(line, composer.options) for line in overrides)
+        return {axis.key: axis for axis in axes}  # as in Hydra, the last mention of a key wins
+
+    typed = grid_of(lines)
+    for axis in typed.values():
+        if axis.override.is_sweep_override() and not multirun:
+            text = f", or, {quoting_hint(axis.key)}" if _is_prose(axis) else ""
+            raise BadInput(f"{axis.override.input_line} lists several values: add -m to sweep them{text}")
+    notes = [
+        f"{axis.key} was split at its commas into {axis.size} values; {quoting_hint(axis.key)}"
+        for axis in typed.values()
+        if _is_prose(axis)
+    ]
+
+    grids = [typed]
+    if chosen := typed.pop("experiment", None):
+        names = [str(parse(line).value()) for line in chosen.choices()]
+        grids = [grid_of(grid) for name in names for grid in experiment.read(name, composer.directories)]
+        grids = [(_for_real(grid) if _value(typed, "forecast") else grid) | typed for grid in grids]
+    request = Request(grids, _settings(composer, grids), notes)
+    request.require_room_for(sum(map(grid_size, grids)))
+    return request
+
+
+def _value(grid: Grid, key: str) -> object:
+    return grid[key].override.value() if key in grid else None
+
+
+def _for_real(grid: Grid) -> Grid:
+    """An experiment that makes a forecast also describes the real sweep, less the forecast's own keys."""
+    if _value(grid, "launcher") != "forecast":
+        return grid
+    return {key: axis for key, axis in grid.items() if not real_sweep.is_own(key)}
+
+
+def _is_prose(axis: Axis) -> bool:
+    """Whether a comma that splits this value was perhaps meant as part of it."""
+    if not axis.override.is_choice_sweep():
+        return False
+    unquoted = [value for value in axis.override.sweep_iterator() if isinstance(value, str)]
+    return any(" " in value or axis.key.endswith("prompt") for value in unquoted)
+
+
+def _settings(composer: Composer, grids: list[Grid]) -> Settings:
+    for key in (*SWEEP_KEYS, "launcher"):
+        axes = [grid.get(key) for grid in grids]
+        if any(a and a.size > 1 for a in axes) or len({a and a.override.input_line for a in axes}) > 1:
+            raise BadInput(f"{key} belongs to the whole sweep, and takes one value")
+    first = composer.compose([next(axis.choices()) for axis in grids[0].values()])
+    with readable_errors():
+        settings = Settings(**{key: first[key] for key in SWEEP_KEYS})
+        forecasting = first.launcher.name == "forecast"
+    require_at_least(vars(settings), 1, "best")
+    if settings.forecast is None and settings.best is not None:
+        raise BadInput(f"best={settings.best} needs a forecast to choose by: add forecast=DIR")
+    if settings.forecast is not None and forecasting:
+        raise BadInput(
+            "forecast=DIR chooses what a real sweep runs; leave out either it or launcher=forecast"
+        )
+    return settings

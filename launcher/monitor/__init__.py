@@ -1,0 +1,1 @@
+"""What the launcher does while jobs run: hold the folder's lock, and show progress."""

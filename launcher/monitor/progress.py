@@ -1,0 +1,115 @@
+"""Keeps the CSV and the terminal current while jobs run."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from types import TracebackType
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from launcher.monitor.locking import Cancelled
+from launcher.planning.jobs import Job
+from results import units
+from results.display.terminal import STYLES
+from results.store.folder import SweepFolder
+from results.store.records import Ending, Point
+from results.tables.merge import Merge
+from results.tables.rows import Row
+
+# Rewriting the CSV after every point of a huge sweep would be quadratic. It gets this share of the time.
+_WRITE_SHARE = 0.2
+
+
+class Monitor:
+    def __init__(self, folder: SweepFolder, console: Console) -> None:
+        self.folder, self.console, self.merge = folder, console, Merge(folder)
+        self._queues: list[deque[str]] = []
+        self._announced = {point for point, state in self.merge.states.items() if state.final}
+        self._total, self._done = len(self.merge.points) - len(self._announced), 0
+        self._warned: set[int] = set()
+        self._unwritten, self._next_write = True, 0.0
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)
+        self._task = self._bar.add_task("starting ranks", total=self._total)
+
+    def __enter__(self) -> "Monitor":
+        if self.console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        if self.console.is_terminal:
+            self._bar.stop()
+        self.merge = Merge(self.folder)
+        self.folder.write_with_reserve(self.merge.write)
+
+    def watch(self, points: Iterable[str]) -> None:
+        """These run in turn, so only the first that is unfinished needs looking at."""
+        self._queues.append(deque(points))
+
+    def poll(self) -> None:
+        if self.folder.cancel_request.exists():
+            raise Cancelled
+        for queue in self._queues:
+            while queue and self._refresh(queue[0]):
+                queue.popleft()
+        if self._unwritten and time.monotonic() >= self._next_write:
+            self._write()
+
+    @property
+    def done(self) -> bool:
+        """Whether every point that is watched has finished."""
+        return not any(self._queues)
+
+    def status(self, point: Point) -> str:
+        return self.merge.states[point.id].status
+
+    def unfinished(self, jobs: Iterable[Job]) -> list[Point]:
+        return [point for job in jobs for point in job.points if not self._refresh(point.id)]
+
+    def end(self, point: Point, ending: Ending) -> None:
+        self.folder.write_ending(point.id, ending)
+        self._refresh(point.id)
+
+    def _refresh(self, point: str) -> bool:
+        """Whether the point is finished."""
+        if point in self._announced:
+            return True
+        if self.merge.refresh(point):
+            self._unwritten = True
+            self._show(point)
+        return self.merge.states[point].final
+
+    def _show(self, point: str) -> None:
+        row, ranks = self.merge.rows[point], self.merge.points[point].n_gpus
+        if row.get("shared") and ranks not in self._warned:
+            self._warned.add(ranks)
+            devices = "cores" if str(row["device"]).startswith("cpu") else "GPUs"
+            warning = f"warning: {ranks} ranks share fewer {devices}; their times say nothing about scaling"
+            self.console.print(warning, style="yellow", soft_wrap=True)
+        if not self.merge.states[point].final:
+            self._bar.update(self._task, description=point)
+            return
+        self._announced.add(point)
+        self._done += 1
+        self._bar.update(self._task, completed=self._done)
+        status = str(row["status"])
+        detail = _latency(row) if status == "ok" else str(row["reason"])
+        line = f"[{self._done}/{self._total}] {point}  ", (status, STYLES.get(status, "red")), f"  {detail}"
+        self.console.print(Text.assemble(*line), soft_wrap=True)
+
+    def _write(self) -> None:
+        start = time.monotonic()
+        with suppress(OSError):  # a full disk is for the jobs, and the last write, to report
+            self.merge.write()
+        self._unwritten = False
+        self._next_write = start + (time.monotonic() - start) / _WRITE_SHARE
+
+
+def _latency(row: Row) -> str:
+    if forecast := units.seconds(row.get("forecast_latency_s")):
+        return f"forecast {forecast}" + (", would not fit" if row.get("forecast_fits") is False else "")
+    return units.seconds(row.get("latency_s"))

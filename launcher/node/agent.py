@@ -1,0 +1,176 @@
+"""One node's ranks under torchrun's elastic agent, from their start until they finish or one goes wrong."""
+
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec, WorkerState
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+from launcher.node import processes
+from launcher.node.diagnosis import Report
+from launcher.node.rendezvous import Nodes
+from results.store.folder import SweepFolder
+from results.store.records import Point
+from workloads import rank
+from workloads.runtime.agent_link import DUMP_STACKS
+
+# Why ranks were stopped.
+CRASH, TIMEOUT, TIME_LIMIT = "crash", "timeout", "time limit"
+
+_SETTLE_S = 0.3  # for the rank that failed first to be seen, if another's complaint came sooner
+_ANSWER_S = 5  # for ranks to say where they stand
+_GRACE_S = 3  # between SIGTERM and SIGKILL
+_EXIT_S = 20  # for ranks to close their process groups after the last point
+
+
+@dataclass(frozen=True)
+class Outcome:
+    why: str  # empty if the ranks were not stopped
+    at: int  # the point that they were in then; they may have got further before they ended
+    reports: list[Report]  # by rank
+
+
+def launch(
+    folder: SweepFolder, points: list[Point], nodes: Nodes, out_of_time: Callable[[], bool]
+) -> Outcome:
+    """Runs the points on new ranks."""
+    _await_forkserver()
+    store = nodes.open_store() if nodes.leads else None
+    port = nodes.gather(store.port if store else None)[0]
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+    spec = WorkerSpec(
+        role="rank",
+        local_world_size=points[0].processes // nodes.size,
+        entrypoint=rank.main,
+        args=(str(folder.path), points, theirs),
+        rdzv_handler=StaticTCPRendezvous(
+            nodes.address, port, nodes.index, nodes.size, points[0].id, timeout=int(nodes.patience_s) + 1
+        ),
+        max_restarts=0,
+        monitor_interval=0.05,
+    )
+    with ours, theirs, tempfile.TemporaryDirectory(prefix="shardsweep-") as scratch:
+        agent = _Agent(spec, scratch, points, nodes, ours, out_of_time)
+        agent.run()
+    whys, ats, reports = zip(
+        *nodes.gather([agent.why, agent.current, [vars(report) for report in agent.reports.values()]]),
+        strict=True,
+    )
+    return Outcome(max(whys), min(ats), [Report(**report) for node in reports for report in node])
+
+
+def _await_forkserver() -> None:
+    """So that no point's clock runs while this node, or a slower one, is still importing."""
+    process = multiprocessing.get_context("forkserver").Process()
+    process.start()
+    process.join()
+
+
+class _Agent(LocalElasticAgent):
+    """Keeps each point's time limit, which a hung rank cannot be trusted to, and the evidence of a failure.
+
+    torch's own monitor would end the other ranks before they could be asked, and report one exit code.
+    """
+
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        scratch: str,
+        points: list[Point],
+        nodes: Nodes,
+        link: socket.socket,
+        out_of_time: Callable[[], bool],
+    ) -> None:
+        super().__init__(spec, DefaultLogsSpecs(log_dir=scratch), start_method="forkserver")
+        self.points, self.nodes, self.link, self.out_of_time = points, nodes, link, out_of_time
+        first = nodes.index * spec.local_world_size
+        self.reports = {index: Report(index) for index in range(first, first + spec.local_world_size)}
+        self.why = ""
+        self._helpers = processes.descendants()  # multiprocessing's own, which outlive these ranks
+        self.current, self._since, self._oom_kills = -1, 0.0, 0
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        codes = self._exit_codes()  # first: what a dead rank had to say is then sure to be read
+        self._read_link()
+        # No rank begins a point before every rank, on every node, has saved the last.
+        current = max(1, *(report.begun for report in self.reports.values())) - 1
+        if current != self.current:
+            self.current, self._since, self._oom_kills = current, time.monotonic(), processes.oom_kills()
+        elapsed = time.monotonic() - self._since
+
+        if current == len(self.points):
+            if None in codes.values() and elapsed < _EXIT_S:
+                return RunResult(WorkerState.HEALTHY)
+            self.nodes.gather(None)  # in step with a node that is taking evidence
+            return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(self.reports))
+        if any(code is not None for code in codes.values()):
+            self.why = self.nodes.alarm(CRASH)
+        elif elapsed > self.points[current].config["timeout"]:
+            self.why = self.nodes.alarm(TIMEOUT)
+        else:
+            self.why = self.nodes.alarm(TIME_LIMIT if self.out_of_time() else "")
+        if not self.why:
+            return RunResult(WorkerState.HEALTHY)
+        self._take_evidence()
+        return RunResult(WorkerState.FAILED)
+
+    def _take_evidence(self) -> None:
+        if self.why != CRASH:
+            self._ask_ranks()
+        time.sleep(_SETTLE_S)
+        before = self._exit_codes()
+        if self.why == CRASH:  # otherwise, an answer that comes only now is no sign of health
+            self._read_link()
+        oom_kill = processes.oom_kills() > self._oom_kills
+        self.nodes.gather(None)  # no node ends its ranks while another is still looking at its own
+        processes.end_descendants(signal.SIGTERM, _GRACE_S, self._helpers)
+        for index, code in self._exit_codes().items():
+            report = self.reports[index]
+            report.oom_kill, report.late = oom_kill, before[index] is None
+            # A rank that was already dying keeps its own signal.
+            if not report.late or (code is not None and code < 0 and code != -signal.SIGTERM):
+                report.exit_code = code
+        self._read_link(only=("begun", "saved"))
+
+    def _ask_ranks(self) -> None:
+        self.link.send(b"?")
+        deadline = time.monotonic() + _ANSWER_S
+        while time.monotonic() < deadline and any(r.moving is None for r in self.reports.values()):
+            time.sleep(0.05)
+            self._read_link()
+        for process in self._ranks():
+            with suppress(ProcessLookupError):
+                if process.exitcode is None:
+                    os.kill(process.pid, DUMP_STACKS)
+
+    def _read_link(self, only: Collection[str] = ()) -> None:
+        with suppress(BlockingIOError):
+            while message := self.link.recv(2**16, socket.MSG_DONTWAIT):
+                facts = json.loads(message)
+                for name in facts.keys() & (only or facts):
+                    setattr(self.reports[facts["rank"]], name, facts[name])
+
+    def _ranks(self) -> list[Any]:
+        context: Any = self._pcontext
+        return list(context._pc.processes)
+
+    def _exit_codes(self) -> dict[int, int | None]:
+        return {index: process.exitcode for index, process in zip(self.reports, self._ranks(), strict=True)}
+
+    def _exit_barrier(self) -> None:
+        """The crew has its own, which also works when another node's ranks have failed."""
+
+    def _shutdown(self, *args: Any, **kwargs: Any) -> None:
+        processes.kill_descendants(self._helpers)
+        super()._shutdown(*args, **kwargs)

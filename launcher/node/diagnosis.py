@@ -1,0 +1,86 @@
+"""Why a point's ranks stopped. When one rank fails the others fail too, and the row must name the first."""
+
+import signal
+from dataclasses import dataclass, field
+
+from results.store.records import Ending, RankRecord, one_line
+from results.store.state import first_fault, lost_peer
+
+
+@dataclass
+class Report:
+    """All that an agent knows of one of its ranks."""
+
+    rank: int
+    begun: int = 0  # how many points it has started; closing down counts as one more
+    saved: int = 0  # and how many it has finished
+
+    # The error that it raised.
+    status: str = ""
+    reason: str = ""
+    ended: float = 0.0
+
+    exit_code: int | None = None  # unless the agent ended it
+    late: bool = False  # it was found dead only as the agent came to end it
+    oom_kill: bool = False  # during this point, the kernel killed one of our processes for memory
+
+    # Its answer when time ran out. A rank that is frozen, or holds the interpreter lock, gives none.
+    where: str = ""
+    waiting: bool = False  # in a collective, or for its GPU
+    moving: bool | None = None  # still starting collectives
+    collectives: dict[str, int] = field(default_factory=dict)
+
+
+def crash(reports: list[Report]) -> Ending:
+    raised = [RankRecord(r.rank, "", 0, r.status, r.reason, r.ended) for r in reports if r.status]
+    fault = first_fault(raised)
+    dead = [report for report in reports if report.exit_code is not None and not report.status]
+    # NCCL aborts a rank whose peer has gone, so SIGABRT may be an effect.
+    first = [report for report in dead if not report.late and report.exit_code != -signal.SIGABRT]
+    if first or (dead and (fault is None or lost_peer(fault))):
+        return _death(min(first or dead, key=lambda report: report.exit_code == -signal.SIGABRT))
+    if fault is None:
+        return Ending("failed", "the ranks ended without running it")
+    child_killed = reports[fault.rank].oom_kill and "SIGKILL" in fault.reason
+    return Ending("oom" if child_killed else fault.status, fault.reason)
+
+
+def _death(report: Report) -> Ending:
+    code = report.exit_code or 0
+    if code >= 0:
+        return Ending("failed", f"rank {report.rank}: exited with code {code} and left no record of why")
+    if code == -signal.SIGKILL and report.oom_kill:
+        return Ending("oom", f"rank {report.rank}: killed by SIGKILL from the kernel's out-of-memory killer")
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+    return Ending("failed", f"rank {report.rank}: killed by {name}")
+
+
+def hang(reports: list[Report], limit: str) -> Ending:
+    """Names the ranks that the others are waiting for, or nobody if the evidence does not tell."""
+    late = f"no result within {limit}"
+    if any(report.moving for report in reports):
+        reason = f"{late}, though the ranks were still at work"
+    elif hung := _hung(reports):
+        state = f"is at {hung[0].where}" if hung[0].where else "does not respond"
+        who = ", ".join(str(report.rank) for report in hung[:8]) + (", …" if len(hung) > 8 else "")
+        if len(hung) == 1:
+            reason = f"rank {who}: {late}; it {state}"
+        else:
+            reason = f"ranks {who}: {late}; the first {state}"
+    else:
+        reason = f"{late}; every rank is waiting, for a peer or for its GPU"
+    return Ending("timeout", one_line(f"{reason}; the logs hold the stacks"))
+
+
+def _hung(reports: list[Report]) -> list[Report]:
+    counts: dict[str, list[int]] = {}
+    for report in reports:
+        for group, count in report.collectives.items():
+            counts.setdefault(group, []).append(count)
+    # A rank that has started a collective which a peer has not is held up, whatever its stack shows.
+    free = [r for r in reports if all(n == min(counts[group]) for group, n in r.collectives.items())]
+    return (
+        [report for report in reports if not report.where]
+        or [report for report in free if not report.waiting]
+        or [r for r in free if any(n < max(counts[group]) for group, n in r.collectives.items())]
+    )

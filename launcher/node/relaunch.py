@@ -1,0 +1,52 @@
+"""A job's points, in turn on warm ranks. One that kills them costs only itself: the rest get new ones."""
+
+from collections.abc import Callable
+
+from launcher.node import agent, diagnosis
+from launcher.node.rendezvous import Nodes
+from results.store.folder import SweepFolder
+from results.store.records import Ending, Point
+
+
+class DiskFull(Exception):
+    """Every further point would fail for the same reason."""
+
+
+def run_points(
+    folder: SweepFolder, points: list[Point], nodes: Nodes, out_of_time: Callable[[], bool] = lambda: False
+) -> tuple[bool, list[Point]]:
+    """Whether no point failed, and the points that there was no time for.
+
+    The leader's `points` count, and only the leader writes endings or returns anything of interest.
+    """
+    by_id = {point.id: point for point in folder.plan.points}
+    clean, whole_limit = True, True
+    while ids := nodes.gather([] if out_of_time() else [point.id for point in points])[0]:
+        points = [by_id[point] for point in ids]
+        outcome = agent.launch(folder, points, nodes, out_of_time)
+        why, reports = outcome.why, outcome.reports
+        done = min(report.saved for report in reports)
+        points, whole_limit = points[done:], whole_limit and not done
+        # Ranks that die between two points cost neither.
+        if not (nodes.leads and points) or (done and all(report.begun == done for report in reports)):
+            continue
+        # Nor is it this point's fault if the time was used up by an earlier one.
+        if (why == agent.TIME_LIMIT and not whole_limit) or (why == agent.TIMEOUT and done > outcome.at):
+            folder.set_aside(points[0].id)
+            continue
+        stopped, points, whole_limit = points[0], points[1:], False
+        ending = _ending(why, reports, stopped)
+        full = not folder.has_room()
+        folder.write_ending(stopped.id, ending)
+        if full:
+            raise DiskFull
+        clean = clean and ending.status in ("skipped", "oom")
+    return clean, points
+
+
+def _ending(why: str, reports: list[diagnosis.Report], point: Point) -> Ending:
+    if why == agent.TIMEOUT:
+        return diagnosis.hang(reports, f"timeout={point.config['timeout']:g} s")
+    if why == agent.TIME_LIMIT:
+        return diagnosis.hang(reports, "the job's time limit")
+    return diagnosis.crash(reports)

@@ -1,0 +1,138 @@
+"""The agents of one job, one a node. The first leads: it decides what runs next, and the others follow."""
+
+import ipaddress
+import json
+import os
+import socket
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from torch.distributed import DistError, TCPStore
+
+from results.store.folder import read_json, write_json
+
+LOOPBACK = "127.0.0.1"
+
+
+class PeerLost(Exception):
+    """A node of the job did not answer in time. The message names it."""
+
+
+class Nodes:
+    """One node, until `meet` has joined it to others."""
+
+    def __init__(self, names: list[str] | None = None, index: int = 0, patience_s: float = 60) -> None:
+        self.names, self.index, self.patience_s = names or ["localhost"], index, patience_s
+        self.size, self.leads = len(self.names), index == 0
+        self.address = self._listen_on = LOOPBACK  # the leader's
+        self._store: TCPStore | None = None
+        self._round = 0
+
+    def meet(self, card: Path, address: str) -> None:
+        """The leader, which is at `address`, takes a free port and leaves it on a card that all can read."""
+        if self.leads:
+            self.address, self._listen_on = address, address if _is_ours(address) else ""
+            self._store = self.open_store()
+            write_json(card, {"address": address, "port": self._store.port})
+        else:
+            found = self._await_card(card)
+            try:
+                self.address = str(socket.getaddrinfo(found["address"], None)[0][4][0])
+                self._store = TCPStore(self.address, found["port"], timeout=self._patience)
+            except (OSError, DistError) as error:
+                raise PeerLost(
+                    f"node {self.names[0]} cannot be reached at {found['address']}: {error}"
+                ) from None
+        # The leader's own name may resolve to loopback on the leader, so a follower's view of it rules.
+        try:
+            self.address = self.gather(self.address)[1]
+        finally:
+            if self.leads:
+                card.unlink()
+
+    def open_store(self) -> TCPStore:
+        """Left to itself a store listens on every interface. Others in this process join it by its port."""
+        both = not self._listen_on and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both or ":" in self._listen_on else socket.AF_INET
+        listener = socket.create_server((self._listen_on, 0), family=family, dualstack_ipv6=both)
+        return TCPStore(
+            self._listen_on or LOOPBACK,
+            listener.getsockname()[1],
+            is_master=True,
+            timeout=self._patience,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener.detach(),
+        )
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every node's value, on every node."""
+        if self._store is None:
+            return [value]
+        self._round += 1
+        self._set(f"{self._round}/{self.index}", value)
+        return [self._get(f"{self._round}/{node}", node) for node in range(self.size)]
+
+    def alarm(self, why: str = "") -> str:
+        """Why any node has stopped its ranks since the last `gather`, if one has. The first word stands."""
+        if self._store is None:
+            return why
+        key = f"{self._round}/alarm"
+        try:
+            if why:
+                return self._store.compare_set(key, "", why).decode()
+            return self._store.get(key).decode() if self._store.check([key]) else ""
+        except DistError:
+            raise PeerLost(f"node {self.names[0]} has gone") from None
+
+    def part(self) -> None:
+        """The store goes with the leader, who must therefore leave last."""
+        if self._store is not None:
+            with suppress(PeerLost):
+                self._set(f"parted/{self.index}", True)
+                for node in range(self.size if self.leads else 0):
+                    self._get(f"parted/{node}", node)
+
+    @property
+    def _patience(self) -> timedelta:
+        # Followers wait longer, so that it is the leader who says which node is missing.
+        return timedelta(seconds=self.patience_s + (0 if self.leads else 30))
+
+    def _set(self, key: str, value: Any) -> None:
+        assert self._store is not None
+        try:
+            self._store.set(key, json.dumps(value))
+        except DistError:
+            raise PeerLost(f"node {self.names[0]} has gone") from None
+
+    def _get(self, key: str, node: int) -> Any:
+        assert self._store is not None
+        try:
+            return json.loads(self._store.get(key))
+        except DistError:
+            raise PeerLost(self._silent(node)) from None
+
+    def _await_card(self, card: Path) -> dict[str, Any]:
+        deadline = time.monotonic() + self._patience.total_seconds()
+        while time.monotonic() < deadline:
+            os.close(os.open(card.parent, os.O_RDONLY))  # or NFS would remember that it was not there
+            if found := read_json(card):
+                return found
+            time.sleep(0.2)
+        raise PeerLost(self._silent(0))
+
+    def _silent(self, node: int) -> str:
+        return f"node {self.names[node]} did not answer within launcher.connect_timeout={self.patience_s:g} s"
+
+
+def _is_ours(address: str) -> bool:
+    """Whether this is a number, not a name, and one that this machine can listen on."""
+    try:
+        family = socket.AF_INET6 if ipaddress.ip_address(address).version == 6 else socket.AF_INET
+        socket.create_server((address, 0), family=family).close()
+    except (ValueError, OSError):
+        return False
+    return True

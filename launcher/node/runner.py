@@ -1,0 +1,101 @@
+"""The process that owns a node's ranks. It imports torch once, and forks every rank of its jobs from that."""
+
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.node import preload, processes
+from results.store.folder import SweepFolder
+from results.store.records import JobRecord, Point
+from results.store.state import read_state
+from workloads.registry import spec_for
+
+DISK_FULL = os.EX_IOERR  # its exit status
+
+
+def command(folder: SweepFolder, job: JobRecord, python: str | None = None) -> list[str]:
+    """`-P` keeps users' modules from shadowing ours. PYTHONSAFEPATH would also break their scripts."""
+    main = Path(__file__).with_name("__main__.py")
+    return [python or sys.executable, "-P", str(main), "_run", str(folder.path), job.name]
+
+
+def main(path: str, name: str) -> int:
+    """Exits with 0 only if every point of the job ran, and none failed."""
+    folder = SweepFolder(path)
+    job = next(job for job in folder.jobs() if job.name == name)
+    by_id = {point.id: point for point in folder.plan.points}
+    tasks = [[by_id[point] for point in task] for task in job.tasks]
+    if job.kind == "batch":
+        tasks = [tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]]
+    _start_over_with(tasks[0][0].config["env"])
+    if job.kind != "batch":
+        threading.Thread(target=_end_with_launcher, daemon=True).start()
+    processes.adopt_orphans()
+    with suppress(OSError):  # the folder may have moved to another machine
+        os.chdir(folder.plan.directory)
+    sys.path.append(folder.plan.directory)  # last, for workloads of the user's own
+    _start_forkserver([point for task in tasks for point in task])
+
+    from torch.distributed.elastic.multiprocessing import SignalException
+
+    from launcher.node.relaunch import DiskFull, run_points
+    from launcher.node.rendezvous import Nodes
+
+    try:
+        if job.kind == "local":
+            outcomes = [run_points(folder, task, Nodes())[0] for task in tasks]
+            return 0 if all(outcomes) else 1
+
+        from launcher.node import slurm
+
+        return slurm.run(folder, job, tasks[0])
+    except DiskFull:
+        return DISK_FULL
+    except SignalException as stop:  # not the point's fault: whoever sent it says what became of the job
+        return 128 + stop.sigval
+
+
+def claim(folder: SweepFolder, job: JobRecord, points: list[Point]) -> list[Point]:
+    """The points that are still this job's to run. A requeued job finds some done, and one half done."""
+    owners = folder.owners()
+    ours = [p for p in points if owners[p.id][0].name == job.name and not read_state(folder, p).final]
+    for point in ours:
+        folder.set_aside(point.id)
+    return ours
+
+
+def _start_over_with(env: dict[str, str]) -> None:
+    """Variables such as LD_PRELOAD and PYTHONPATH count only as a process starts."""
+    if env and not os.environ.pop("SHARDSWEEP_ENV_SET", None):
+        os.execve(sys.executable, sys.orig_argv, os.environ | env | {"SHARDSWEEP_ENV_SET": "1"})
+
+
+def _start_forkserver(points: list[Point]) -> None:
+    # Asking CUDA itself whether there is a GPU would leave forked ranks unable to use it.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(point.config["threads"] for point in points)))
+    modules = ["torch.distributed.elastic.multiprocessing", "workloads.rank"]
+    for point in points:
+        modules += spec_for(point.config["workload"]["name"]).modules(point.config)
+    os.environ[preload.VARIABLE] = " ".join(dict.fromkeys(modules))
+    multiprocessing.set_forkserver_preload([preload.__name__])
+
+    # Older Pythons do not pass `sys.path` to the server, which matters when we run from a bare checkout.
+    root = str(Path(__file__).resolve().parent.parent)
+    if sys.path[0] == root:
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+    multiprocessing.forkserver.ensure_running()  # it imports while this process does
+    del os.environ[preload.VARIABLE]
+
+
+def _end_with_launcher() -> None:
+    """Standard input closes however the launcher ends, SIGKILL included."""
+    while os.read(0, 1):
+        pass
+    processes.end_descendants(signal.SIGKILL, 0)
+    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,75 @@
+"""From `parallel`, `degree` and `n_gpus` to layouts."""
+
+from launcher.config.schema import MAX_RANKS
+from parallel import rules
+from parallel.layout import AXES, OPTIONS, Layout
+from parallel.rules import Limits
+from workloads.spec import BadInput, Config
+
+
+def asked_for(config: Config, limits: Limits) -> list[tuple[Layout, str | None]]:
+    """The layouts that a config names, each with the reason why it cannot run, if there is one."""
+    parallel, degree, n_gpus = config["parallel"], config["degree"], config["n_gpus"]
+    given = {axis: parallel[axis] for axis in AXES if parallel[axis] is not None}
+    layout = Layout(**given, **{option: parallel[option] for option in OPTIONS})
+    preset = parallel["preset"]
+    if (ranks := max(n_gpus or 1, layout.world_size * (degree or 1))) > MAX_RANKS:
+        raise BadInput(f"degree, n_gpus and the parallel axes ask for {ranks} ranks; the most is {MAX_RANKS}")
+    if preset == "all":
+        return _all(layout, given, n_gpus, degree, limits)
+
+    if degree and given.get(preset, degree) != degree:
+        return [(layout, f"degree={degree} and parallel.{preset}={given[preset]} disagree; give one of them")]
+    if degree:
+        layout = rules.with_degrees(layout, {preset: degree})
+    # What `n_gpus` leaves over goes to the preset's axis, or from a given Ulysses degree to ring.
+    spare = preset if not degree else "ring" if preset == "ulysses" else None
+    if n_gpus and spare and spare not in given and n_gpus % layout.world_size == 0:
+        layout = rules.with_degrees(layout, {spare: n_gpus // layout.world_size})
+
+    if n_gpus and n_gpus != layout.world_size:
+        return [(layout, _mismatch(layout, n_gpus, limits))]
+    return [(layout, refusal(layout, limits))]
+
+
+def refusal(layout: Layout, limits: Limits) -> str | None:
+    rule = rules.why_not(layout, limits)
+    return rule and f"{rule}; nearest layouts that can run: {_listed(rules.nearest(layout, limits), layout)}"
+
+
+def _all(
+    layout: Layout, given: dict[str, int], n_gpus: int | None, degree: int | None, limits: Limits
+) -> list[tuple[Layout, str | None]]:
+    if n_gpus and degree and n_gpus != degree:
+        return [
+            (layout, f"under parallel=all, degree={degree} and n_gpus={n_gpus} disagree; give one of them")
+        ]
+    if not (size := n_gpus or degree):
+        raise BadInput("parallel=all needs the number of ranks: add n_gpus=8, say")
+    valid = rules.valid_layouts(size, limits, layout)
+    fitting = [one for one in valid if all(getattr(one, axis) == value for axis, value in given.items())]
+    if fitting:
+        return [(one, None) for one in fitting]
+    kept = "".join(f" with {axis}={value}" for axis, value in given.items())
+    others = _listed(rules.closest_of_size(layout, size, limits)[:4], layout)
+    return [(layout, f"no layout of {size} ranks{kept} can run this work; layouts that fit {size}: {others}")]
+
+
+def _mismatch(layout: Layout, n_gpus: int, limits: Limits) -> str:
+    degrees = layout.degrees
+    product = " × ".join(map(str, degrees.values())) + " = " if len(degrees) > 1 else ""
+    fitting = _listed(rules.closest_of_size(layout, n_gpus, limits)[:4], layout)
+    return (
+        f"{' × '.join(degrees) or 'the layout'} is {product}{layout.world_size} ranks, but n_gpus={n_gpus}; "
+        f"layouts that fit {n_gpus}: {fitting}"
+    )
+
+
+def _listed(layouts: list[Layout], asked: Layout) -> str:
+    def name(layout: Layout) -> str:
+        keys = layout.degrees
+        if asked.num_patches and layout.num_patches and layout.num_patches != asked.num_patches:
+            keys["num_patches"] = layout.num_patches
+        return " ".join(f"{key}={n}" for key, n in keys.items()) or "one rank"
+
+    return ", ".join(map(name, layouts)) or "none"

@@ -1,0 +1,183 @@
+"""The whole sweep, checked before anything starts: equal points merged, baselines added."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from launcher.config import schema
+from launcher.config.compose import Composer, readable_errors, resolve
+from launcher.config.grids import Request
+from launcher.planning import layouts
+from parallel.layout import AXES, OPTIONS, Layout
+from results.keys import flatten
+from results.store.records import Cell, Plan, Point
+from workloads.registry import spec_for
+from workloads.spec import Config, Work, WorkloadSpec
+
+# The layout's own columns say these.
+_LAYOUT_KEYS = {"parallel", "parallel.preset", "n_gpus", *(f"parallel.{axis}" for axis in AXES)}
+_PACKAGES = {"site": "launcher"}  # a group whose keys land under another name
+
+
+@dataclass(frozen=True)
+class _Draft:
+    config: Config
+    layout: Layout
+    work: Work
+    skipped: str | None = None
+    degree: int = 1
+    added: bool = False
+    alone: Config | None = None  # the same keys, resolved for one rank
+
+    @property
+    def spec(self) -> type[WorkloadSpec]:
+        return spec_for(self.config["workload"]["name"])
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.config, self.skipped], sort_keys=True, default=str)
+
+    def on_one_rank(self) -> "_Draft":
+        """The same work, even if a key grows with the ranks, as in `workload.batch_size=${n_gpus}`."""
+        config = self.alone if self.alone and self.spec.KEYS_NAME_LAYOUT else self.config
+        return _Draft(config | _layout_keys(Layout()), Layout(), self.work, added=True)
+
+
+def make_plan(composer: Composer, request: Request, command: Sequence[str] = ()) -> Plan:
+    drafts: dict[str, _Draft] = {}
+    for lines in request.points():
+        for draft in _drafts(composer.compose(lines)):
+            drafts.setdefault(draft.key, draft)
+        request.require_room_for(len(drafts))
+
+    # A baseline goes just before the first point that needs it, so rows are checked as they arrive.
+    ordered: dict[str, _Draft] = {}
+    baselines: dict[str, str] = {}
+    for key, draft in drafts.items():
+        if not draft.skipped and draft.spec.SPLITS_WORK:
+            baseline = draft.on_one_rank()
+            baseline_key = baseline.key
+            if baseline_key in drafts or request.settings.baseline:
+                ordered.setdefault(baseline_key, drafts.get(baseline_key, baseline))
+                baselines[key] = baselines[baseline_key] = baseline_key
+        ordered.setdefault(key, draft)
+
+    digits = max(2, len(str(len(ordered) - 1)))
+    ids = {key: f"{n:0{digits}}-{_slug(draft.layout)}" for n, (key, draft) in enumerate(ordered.items())}
+    flats = {key: flatten(draft.config) | {"degree": draft.degree} for key, draft in ordered.items()}
+    swept = _swept_keys(request, list(flats.values()))
+    options = [
+        f"parallel.{option}" for option in OPTIONS if any(getattr(d.layout, option) for d in ordered.values())
+    ]
+    points = [
+        _point(
+            ids[key], draft, ids.get(baselines.get(key, "")), {k: flats[key].get(k) for k in options + swept}
+        )
+        for key, draft in ordered.items()
+    ]
+    shown = [group for group in ("workload", "model") if len({point.labels[group] for point in points}) > 1]
+    shown += [key for key in swept if key != "degree" and not key.startswith("parallel.")]
+    created = datetime.now().astimezone().isoformat(timespec="seconds")
+    return Plan(points, shown, list(command), created, request.settings.isolate, str(Path.cwd()))
+
+
+def _drafts(composed: DictConfig) -> Iterator[_Draft]:
+    """The points of one composed config: one, or many under `parallel=all`."""
+    asked = _asked_layout_keys(composed)
+    # Which layouts can run depends on the work, and the work may refer to the layout: start from one rank.
+    one_rank = _settle(composed, Layout(), 1, asked)
+    preset, limits = asked["parallel"]["preset"], one_rank.work.limits
+    if preset == "all" and 1 < (size := asked["n_gpus"] or asked["degree"] or 1) <= schema.MAX_RANKS:
+        limits = _settle(composed, Layout(data=size), size, asked).work.limits  # as `${n_gpus}` makes them
+    for named, skipped in layouts.asked_for(asked, limits):
+        layout = named.canonical()
+        degree = asked["degree"] or (layout.world_size if preset == "all" else getattr(layout, preset))
+        if not (skipped or one_rank.spec.SPLITS_WORK):
+            layout = named = Layout(data=layout.world_size)
+        draft = _settle(composed, layout, degree, asked) if layout.degrees else one_rank
+        if skipped == layouts.refusal(named, limits):
+            skipped = layouts.refusal(named, draft.work.limits)
+        if skipped and asked["n_gpus"]:
+            draft = replace(draft, config=draft.config | {"n_gpus": asked["n_gpus"]})
+        skipped = draft.work.skipped or skipped or _beyond_launcher(draft.config)
+        yield replace(draft, skipped=skipped, degree=degree, alone=one_rank.config)
+
+
+def _asked_layout_keys(composed: DictConfig) -> Config:
+    with readable_errors():
+        asked = {"degree": composed.degree, "n_gpus": composed.n_gpus, "parallel": resolve(composed.parallel)}
+    schema.validate_layout(asked)
+    return asked
+
+
+def _settle(composed: DictConfig, layout: Layout, degree: int, asked: Config) -> _Draft:
+    """Resolve the config with the layout written into it, so that `${parallel.ring}` is what will run."""
+    composed.degree, composed.n_gpus = degree, layout.world_size
+    for name, value in vars(layout).items():
+        composed.parallel[name] = value or asked["parallel"][name] or 1  # no pipeline is one patch
+    config = resolve(composed) | _layout_keys(layout)
+    for key in ("degree", *schema.SWEEP_KEYS):
+        del config[key]
+    schema.validate(config)
+    return _Draft(config, layout, spec_for(config["workload"].get("name")).describe(config))
+
+
+def _layout_keys(layout: Layout) -> Config:
+    return {"n_gpus": layout.world_size, "parallel": dict(vars(layout))}
+
+
+def _beyond_launcher(config: Config) -> str | None:
+    if config["launcher"]["name"] == "forecast" and (name := config["workload"]["name"]) != "diffusion":
+        return f"launcher=forecast takes the diffusion workload only, not {name}"
+    limit = config["launcher"].get("max_ranks")
+    if limit is not None and config["n_gpus"] > limit:
+        return f"{config['n_gpus']} ranks on one machine is over launcher.max_ranks={limit}"
+    return None
+
+
+def _swept_keys(request: Request, flats: list[dict[str, Any]]) -> list[str]:
+    """Keys that were given several values, or that were set and differ between points."""
+    axes = [axis for grid in request.grids for axis in grid.values() if axis.key not in _LAYOUT_KEYS]
+    listed = {axis.key for axis in axes if axis.size > 1}
+    leaves = dict.fromkeys(key for flat in flats for key in flat)
+    # A group, or a dict given whole, stands for the keys under it.
+    given = dict.fromkeys(_PACKAGES.get(a.key, a.key) for a in axes if a.key not in ("workload", "model"))
+    keys = dict.fromkeys(leaf for key in given for leaf in leaves if f"{leaf}.".startswith(f"{key}."))
+    differ = {key for key in keys if key != "degree" and len({repr(flat.get(key)) for flat in flats}) > 1}
+    return [key for key in keys if key in listed or key in differ]
+
+
+def _slug(layout: Layout) -> str:
+    names = [f"{axis}{degree}" for axis, degree in layout.degrees.items()] or ["single"]
+    mode = {"full_sync": "sync", "no_sync": "nosync"}.get(layout.sync_mode or "")
+    options = [
+        mode,
+        layout.num_patches and f"m{layout.num_patches}",
+        layout.warmup_steps and f"w{layout.warmup_steps}",
+    ]
+    return "-".join(names + [str(option) for option in options if option])
+
+
+def _point(point_id: str, draft: _Draft, baseline: str | None, swept: dict[str, Any]) -> Point:
+    layout, work = draft.layout, draft.work
+    exact = layout.exact_steps(work.steps) == work.steps
+    labels: dict[str, Cell] = {
+        "workload": draft.config["workload"]["name"],
+        "model": work.model,
+        "parallel": layout.strategy,
+        "n_gpus": draft.config["n_gpus"],
+        **{axis: getattr(layout, axis) for axis in AXES},
+        **{key: json.dumps(value) if isinstance(value, list) else value for key, value in swept.items()},
+    }
+    tolerances = {
+        name: tolerance if exact or name in work.always_exact else None
+        for name, tolerance in work.tolerances.items()
+    }
+    return Point(
+        point_id, draft.config, labels, draft.skipped, baseline, draft.added, exact, tolerances, work.weights
+    )

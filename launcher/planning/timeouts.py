@@ -1,0 +1,31 @@
+"""Warns, before a sweep starts, of points that will outlast their `timeout`."""
+
+import math
+from collections.abc import Iterable
+
+from results import units
+from results.store.records import Point
+from workloads.registry import spec_for
+
+_FLOPS = 450e12  # what full-size models reach on an H100; see docs/performance.md
+_START_S = 300  # to load and compile
+
+
+def warnings(points: Iterable[Point]) -> list[str]:
+    needs = {point.id: need for point in points if (need := _seconds(point)) > point.config["timeout"]}
+    if not needs:
+        return []
+    longest = max(needs, key=needs.__getitem__)
+    enough = math.ceil(1.5 * (needs[longest] + _START_S) / 600) * 600
+    return [
+        f"{units.listed(list(needs), 3)} will probably outlast timeout: the runs of {longest} take about "
+        f"{needs[longest]:,.0f} s on an H100. Set timeout={enough}, or lower repeats or workload.steps"
+    ]
+
+
+def _seconds(point: Point) -> float:
+    """The time of all its runs, if they scale perfectly. A forecast runs only a few steps."""
+    config = point.config
+    if point.forecast or not (flops := spec_for(config["workload"]["name"]).flops(config)):
+        return 0
+    return float(flops * (config["warmup_runs"] + config["repeats"]) / point.n_gpus / _FLOPS)

@@ -1,0 +1,41 @@
+"""Calls that `torch.compile` does not look into.
+
+Exchanges keep Python state (byte counts, stale buffers) that tracing would freeze. Behind one custom
+operator they run the same code compiled or not, and a block still compiles as one graph for all layers.
+"""
+
+import itertools
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+_live: WeakValueDictionary[int, "Uncompiled"] = WeakValueDictionary()
+_keys = itertools.count()
+
+
+class Uncompiled:
+    """Wraps a function of tensors that returns a new tensor shaped like the first."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.function = function
+        key = next(_keys)
+        _live[key] = self
+        # An int would be a constant of the graph, and each layer would compile again.
+        self.key = torch.tensor(key, device="cpu")
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return _call(list(tensors), self.key)
+        return self.function(*tensors)
+
+
+@torch.library.custom_op("shardsweep::opaque", mutates_args=())
+def _call(tensors: list[Tensor], key: Tensor) -> Tensor:
+    return _live[int(key)].function(*tensors).contiguous()
+
+
+@_call.register_fake
+def _(tensors: list[Tensor], key: Tensor) -> Tensor:
+    return tensors[0].new_empty(tensors[0].shape)

@@ -1,0 +1,64 @@
+"""Two sweeps side by side: how the latency of the same points moved, and what else differs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from results.analysis.environment import environment
+from results.analysis.matching import Matching
+from results.tables.merge import Merge
+from results.tables.rows import Row, number
+
+
+@dataclass(frozen=True)
+class Pair:
+    a: Row
+    b: Row
+
+    @property
+    def ratios(self) -> tuple[float, float, float] | None:
+        """B's latency over A's, and the least and the most that their intervals allow."""
+        a, b = self.a, self.b
+        if not (a["status"] == b["status"] == "ok" and a.get("latency_low_s") and b.get("latency_low_s")):
+            return None
+        return (
+            number(b, "latency_s") / number(a, "latency_s"),
+            number(b, "latency_low_s") / number(a, "latency_high_s"),
+            number(b, "latency_high_s") / number(a, "latency_low_s"),
+        )
+
+    def outcome(self, threshold: float) -> str:
+        if self.a["status"] != "ok":
+            return "mended" if self.b["status"] == "ok" else ""
+        if self.b["status"] != "ok":
+            return "broken"
+        if self.a.get("shared") or self.b.get("shared"):
+            return "shared"
+        if not self.ratios or self.a["workload"] == "probe":
+            return ""
+        ratio, low, high = self.ratios
+        if ratio > 1 + threshold:
+            return "slower" if low > 1 else "unsure"
+        if ratio < 1 / (1 + threshold):
+            return "faster" if high < 1 else "unsure"
+        return "same"
+
+    def regressed(self, threshold: float) -> bool:
+        return self.outcome(threshold) in ("slower", "broken")
+
+
+class Comparison:
+    def __init__(self, a: Merge, b: Merge, ignore: Sequence[str] = ()) -> None:
+        """Points may differ in the keys in `ignore`, and in any key under them, and still match."""
+        self.a, self.b = a, b
+        self.matching = Matching(a.points.values(), b.points.values(), ignore)
+        self._partners = partners = self.matching.partners()
+        self.pairs = [Pair(a.rows[point], b.rows[partner]) for point, partner in partners.items()]
+        self.only_a = [point for point in a.points if point not in partners]
+        self.only_b = sorted(b.points.keys() - partners.values())
+
+    def differences(self) -> dict[str, tuple[str, str]]:
+        """What is not the same in A and B: of the environment, then of the matched points' configs."""
+        here, there = environment(self.a), environment(self.b)
+        found = {name: (here.get(name, ""), there.get(name, "")) for name in here | there}
+        found = {name: sides for name, sides in found.items() if sides[0] != sides[1]}
+        return found | self.matching.differences(self._partners.items())

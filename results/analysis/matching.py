@@ -1,0 +1,122 @@
+"""Which points of two plans are the same work under the same layout."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import product
+
+from results.keys import as_text
+from results.store.records import Point
+
+Flat = dict[str, str]
+Side = dict[str, Flat]  # by point
+
+# The keys that say what is computed and how it is split. The rest say where, and how it is timed.
+_IDENTITY = ("workload.*", "model.name", "model.transformer.*", "parallel.*", "n_gpus", "dtype")
+_INCIDENTAL = (
+    "workload.target",
+    "workload.decode",
+    "workload.revision",
+    "workload.path",
+    "workload.directory",
+    "*._*",
+)
+
+
+class Matching:
+    def __init__(self, a: Iterable[Point], b: Iterable[Point], ignore: Sequence[str] = ()) -> None:
+        """Points may differ in the keys in `ignore`, and in any key under them, and still match."""
+        self._ignored = [*_INCIDENTAL, *ignore, *(f"{key}.*" for key in ignore)]
+        self._a, self._b = ({point.id: as_text(point.config) for point in side} for side in (a, b))
+        self._candidates = sorted(self._match())
+
+    def partners(self) -> dict[str, str]:
+        """A point of B for each point of A that has one, in A's order. None is used twice."""
+        found: dict[str, str] = {}
+        free = set(self._b)
+        for _, ours, theirs in self._candidates:
+            if ours not in found and theirs in free:
+                free.remove(theirs)
+                found[ours] = theirs
+        return {point: found[point] for point in self._a if point in found}
+
+    def nearest(self) -> dict[str, list[str]]:
+        """For each point of A that has any, all the points of B that are most like it, in A's order."""
+        found: dict[str, list[str]] = defaultdict(list)
+        least: dict[str, int] = {}
+        for apart, ours, theirs in self._candidates:
+            if least.setdefault(ours, apart) == apart:
+                found[ours].append(theirs)
+        return {point: found[point] for point in self._a if point in found}
+
+    def differences(self, pairs: Iterable[tuple[str, str]]) -> dict[str, tuple[str, str]]:
+        """The keys in which these pairs of points differ, with A's values and B's."""
+        values: dict[str, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
+        for a, b in pairs:
+            ours, theirs = self._a[a], self._b[b]
+            for key in _differing(ours, theirs):
+                values[key][0].add(ours.get(key, "unset"))
+                values[key][1].add(theirs.get(key, "unset"))
+        return {key: (", ".join(sorted(a)), ", ".join(sorted(b))) for key, (a, b) in values.items() if a != b}
+
+    def notable(self, pairs: Iterable[tuple[str, str]]) -> dict[str, tuple[str, str]]:
+        """The `differences`, less those that are ignored."""
+        return {key: sides for key, sides in self.differences(pairs).items() if not self.ignores(key)}
+
+    def obstacles(self) -> list[str]:
+        """The keys that keep A's first point from matching the point of B that is most like it."""
+        ours = next(iter(self._a.values()))
+        apart = [
+            [key for key in _differing(ours, b) if key in ours and key in b and not self.ignores(key)]
+            for b in self._b.values()
+        ]
+        return min(([key for key in keys if self._identifies(key)] or keys for keys in apart), key=len)
+
+    def ignores(self, key: str) -> bool:
+        return _among(key, self._ignored)
+
+    def _identifies(self, key: str) -> bool:
+        return _among(key, _IDENTITY) and not self.ignores(key)
+
+    def _match(self) -> Iterator[tuple[int, str, str]]:
+        """Every pair that could match, after the number of keys that set the two apart."""
+        family = [key for key in ("workload.name", "model.name") if self._identifies(key)]
+        for a, b in _buckets(self._a, self._b, family):
+            # A key that one side has never heard of came with another release.
+            known = _keys(a) & _keys(b)
+            for same_a, same_b in _buckets(a, b, sorted(filter(self._identifies, known))):
+                yield from self._agreeing(same_a, same_b)
+
+    def _agreeing(self, a: Side, b: Side) -> Iterator[tuple[int, str, str]]:
+        """Points of the same work and layout. What tells one side's apart, say `env`, must agree too."""
+        telling = {
+            key
+            for side in (a, b)
+            for key in _keys(side)
+            if len({flat.get(key) for flat in side.values()}) > 1
+        }
+        for ours, theirs in product(a, b):
+            apart = telling.intersection(_differing(a[ours], b[theirs]))
+            if all(map(self.ignores, apart & a[ours].keys() & b[theirs].keys())):
+                yield len(apart), ours, theirs
+
+
+def _buckets(a: Side, b: Side, keys: Sequence[str]) -> list[tuple[Side, Side]]:
+    """The points that agree in `keys`, where both sides have some."""
+    buckets: dict[tuple[str | None, ...], tuple[Side, Side]] = defaultdict(lambda: ({}, {}))
+    for index, side in enumerate((a, b)):
+        for point, flat in side.items():
+            buckets[tuple(map(flat.get, keys))][index][point] = flat
+    return [sides for sides in buckets.values() if all(sides)]
+
+
+def _keys(side: Side) -> set[str]:
+    return {key for flat in side.values() for key in flat}
+
+
+def _differing(a: Flat, b: Flat) -> list[str]:
+    return [key for key in a | b if a.get(key) != b.get(key)]
+
+
+def _among(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)

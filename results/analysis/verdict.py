@@ -1,0 +1,181 @@
+"""Which layout to use, for each piece of work and number of ranks, and how far to trust that."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from results import units
+from results.analysis.work import WorkGroup, row_name
+from results.display.columns import main_figure
+from results.store.records import Cell
+from results.tables.rows import RANDOM_WEIGHTS, TOO_LARGE, Row, number, ranks
+from results.tables.stats import LAG, NOISE
+
+# A row competes only with others of its kind. Any other kind of row cannot win.
+KINDS = ("exact", "approximate", "unchecked")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The fastest row of one kind."""
+
+    kind: str
+    row: Row
+    ties: list[Row]  # their intervals overlap this row's; the fastest first
+    remarks: list[str]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The rows of one piece of work on one number of ranks and one kind of device."""
+
+    ranks: int
+    device: str | None  # named only if the piece of work ran on several kinds
+    choices: list[Choice]
+    left_out: Counter[str]  # the rows that could not win, by kind
+
+    @property
+    def title(self) -> str:
+        return units.counted(self.ranks, "rank") + (f" on {self.device}" if self.device else "")
+
+    @property
+    def absent(self) -> str:
+        rows = ", ".join(f"{count} {why}" for why, count in self.left_out.items())
+        return rows and f"{'left out' if self.choices else 'no verdict'}: {rows}"
+
+
+def kind(row: Row) -> str:
+    """One of `KINDS`, `shared`, `forecast`, or the status of a row that is not ok."""
+    if row["status"] != "ok":
+        return str(row["status"])
+    if row.get("latency_s") is None:
+        return "forecast"
+    if row.get("shared"):
+        return "shared"
+    if not row.get("checked"):
+        return "unchecked"
+    return "exact" if row["exact"] else "approximate"
+
+
+def latency(row: Row) -> float:
+    return number(row, "latency_s")
+
+
+def contests(group: WorkGroup) -> list[Contest]:
+    if group.workload == "probe":  # its latency is only how long its checks took
+        return []
+    several = len({row.get("device") for row in group.rows} - {None}) > 1
+    groups: dict[tuple[int, str], list[Row]] = defaultdict(list)
+    for row in group.rows:
+        if row["status"] != "skipped":
+            groups[ranks(row), str(row.get("device") or "") if several else ""].append(row)
+    baselines = {row["point"]: row for row in group.rows if row["point"] == row["baseline"]}
+    return [
+        _contest(count, device or None, rows, baselines) for (count, device), rows in sorted(groups.items())
+    ]
+
+
+def _contest(ranks: int, device: str | None, rows: list[Row], baselines: dict[Cell, Row]) -> Contest:
+    fields: dict[tuple[int, bool], list[Row]] = defaultdict(list)
+    for row in sorted((row for row in rows if kind(row) in KINDS), key=latency):
+        fields[KINDS.index(kind(row)), not row["exact"]].append(row)
+    exact = next((field[0] for field in fields.values() if kind(field[0]) == "exact"), None)
+    choices = [
+        _choice(field, exact, baselines.get(field[0]["baseline"])) for _, field in sorted(fields.items())
+    ]
+    return Contest(ranks, device, choices, Counter(kind(row) for row in rows if kind(row) not in KINDS))
+
+
+def _choice(field: list[Row], exact: Row | None, baseline: Row | None) -> Choice:
+    best, *others = field
+    name = kind(best)
+    remarks = {
+        "approximate, with an unknown error": name == "unchecked" and not best["exact"],
+        _doubt(best, exact, "exact"): exact is not best,
+        _doubt(best, baseline, "one rank"): baseline is not best and best.get("speedup"),
+        "noisy": best.get("noisy"),
+        "NCCL went over sockets": any(map(_over_sockets, field)),
+        f"rank {best.get('straggler')} straggles": best.get("straggler") is not None,
+        "timed once, so the order is unsure": others and best["repeats"] == 1,
+        "random weights": name == "approximate" and best.get("quality_note"),
+    }
+    ties = [row for row in others if not _beats(best, row)]
+    return Choice(name, best, ties, [text for text, holds in remarks.items() if text and holds])
+
+
+def _doubt(row: Row, rival: Row | None, name: str) -> str:
+    if rival is None or _beats(row, rival):
+        return ""
+    return f"slower than {name}" if _beats(rival, row) else f"a tie with {name}"
+
+
+def _beats(row: Row, other: Row) -> bool:
+    return number(row, "latency_high_s") < number(other, "latency_low_s")
+
+
+def _over_sockets(row: Row) -> bool:
+    return "NET/Socket" in str(row.get("transport"))
+
+
+def describe(choice: Choice, settings: Sequence[str]) -> str:
+    row = choice.row
+    speedup = units.ratio(row.get("speedup")) if row["baseline"] != row["point"] else ""
+    memory = units.size(row["peak_memory_bytes"])
+    figures = [units.seconds(row["latency_s"]), speedup and f"speedup {speedup}", main_figure(row), memory]
+    return f"{row_name(row, settings)}: {', '.join(filter(None, [*figures, quality(row)]))}"
+
+
+def describe_ties(choice: Choice, settings: Sequence[str], limit: int | None = None) -> str:
+    names = [row_name(row, settings) + (f" ({quality(row)})" if quality(row) else "") for row in choice.ties]
+    return f"a tie with {units.listed(names, limit)}" if names else ""
+
+
+def quality(row: Row) -> str:
+    """What an approximate row gives up."""
+    if row.get("exact") or row.get("rel_error") is None:
+        return ""
+    psnr = units.decibels(row.get("psnr_db"))
+    return f"error {units.error(row['rel_error'])}" + (f", PSNR {psnr}" if psnr else "")
+
+
+def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
+    """What a reader of these rows' figures should know. `limit` is the most points that a line names."""
+    sound = [row for row in rows if kind(row) in KINDS]
+    notes = _without_baseline(rows, limit)
+    if any(row.get("shared") for row in rows):
+        notes.append("shared: ranks outnumbered the devices, so the row checks the output but has no speedup")
+    if noisy := [str(row["point"]) for row in sound if row.get("noisy")]:
+        notes.append(
+            f"noisy (an interval wider than {NOISE:.0%} of the latency): {units.listed(noisy, limit)}"
+        )
+    if slow := [str(row["point"]) for row in sound if _over_sockets(row)]:
+        notes.append(
+            "NCCL went over sockets, not InfiniBand or NVLink, so a faster link would change these times "
+            f"and their order (the ranks' logs say why): {units.listed(slow, limit)}"
+        )
+    lagging = [row for row in sound if row.get("straggler") is not None]
+    if names := [f"rank {row['straggler']} of {row['point']}" for row in lagging]:
+        notes.append(
+            f"straggling (over {LAG:.0%} behind the others in every repeat): {units.listed(names, limit)}"
+        )
+    if any(row.get("quality_note") for row in rows):
+        notes.append(f"{RANDOM_WEIGHTS} (PSNR, and the error of approximate layouts)")
+    return notes
+
+
+def _without_baseline(rows: Sequence[Row], limit: int | None) -> list[str]:
+    """Which works were too large for one rank, and what their rows were checked against instead."""
+    ran: dict[Cell, list[Row]] = defaultdict(list)
+    for row in sorted((row for row in rows if row["status"] == "ok"), key=ranks):
+        ran[row["baseline"]].append(row)
+    notes = []
+    for row in rows:
+        if row["status"] in TOO_LARGE and (others := ran.get(row["point"])):
+            checks = any(other.get("checked") for other in others)
+            smallest = next((other["point"] for other in others if other["exact"]), None)
+            notes.append(
+                f"the baseline {row['point']} is {row['status']}, so its rows have no speedup, and "
+                + (f"are checked against {smallest}" if checks else "none is checked: that takes two layouts")
+            )
+    more = len(notes) - len(notes[:limit])
+    return notes[:limit] + [f"and likewise for {units.counted(more, 'more baseline')}"] * bool(more)

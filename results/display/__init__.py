@@ -1,0 +1,1 @@
+"""Tables and verdicts for people to read."""

@@ -1,0 +1,142 @@
+"""What `compare` prints when a folder is a forecast."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+
+from rich.console import Console
+
+from results import units
+from results.analysis.compare import Comparison, Pair
+from results.analysis.work import row_name
+from results.display import terminal
+from results.display.columns import Figure
+from results.display.forecast_columns import LATENCY, MEMORY, fits
+from results.forecast.accuracy import Accuracy, FirstChoice, Trial
+from results.tables.rows import Row, number
+
+_AGAINST = ("forecast", "measured", "error", "forecast memory", "measured memory", "memory error")
+_BESIDE = ("A", "B", "B/A", "memory A", "memory B", "memory B/A")
+_UNTIMED = {
+    "shared": "ranks outnumbered the devices, so the time says nothing of the forecast",
+    "other device": "it ran on another kind of device than the forecast was made on",
+}
+
+
+def print_accuracy(console: Console, accuracy: Accuracy) -> None:
+    forecast, measured, trials = accuracy.forecast.folder, accuracy.measured.folder, accuracy.trials
+    console.print(f"Forecast: {forecast.path}\nMeasured: {measured.path}\n", soft_wrap=True)
+    swept = list(dict.fromkeys([*forecast.plan.swept, *measured.plan.swept]))
+    terminal.print_table(console, [_against(trial, swept) for trial in trials], _AGAINST)
+    terminal.print_lines(console, list(_notes(accuracy)))
+
+    pairs = [(str(trial.measured["point"]), str(trial.forecast["point"])) for trial in trials]
+    lines = [
+        f"  {key}: forecast with {theirs}, measured with {ours}"
+        for key, (ours, theirs) in accuracy.matching.notable(pairs).items()
+    ]
+    terminal.print_lines(console, lines and ["What differs:", *lines])
+    terminal.print_lines(console, list(_summary(accuracy)))
+
+    choices = sorted(accuracy.first_choices(), key=lambda choice: (choice.work, choice.ranks))
+    for work, group in groupby(choices, key=lambda choice: choice.work):
+        console.print(f"\nFirst choices for {work}", style="bold", soft_wrap=True)
+        for choice in group:
+            title = f"{units.counted(choice.ranks, 'rank')}, {choice.kind}"
+            console.print(f"  {title:22}{_outcome(choice, measured.plan.swept)}", soft_wrap=True)
+
+
+def print_forecasts(console: Console, comparison: Comparison) -> None:
+    a, b = comparison.a.folder, comparison.b.folder
+    console.print("Two forecasts: nothing here was measured.", style="bold")
+    console.print(f"A: {a.path}\nB: {b.path}\n", soft_wrap=True)
+    terminal.print_table(console, [_beside(pair, a.plan.swept) for pair in comparison.pairs], _BESIDE)
+
+
+def _against(trial: Trial, swept: Sequence[str]) -> dict[str, str]:
+    forecast, measured = trial.forecast, trial.measured
+    sent = f"{units.rate(forecast.get('forecast_sent_bytes'))} ≠ {units.rate(measured.get('sent_bytes'))}"
+    fit = fits(forecast.get("forecast_fits"))
+    return {
+        "point": str(measured["point"]),
+        **{key: units.label(measured.get(key, forecast.get(key))) for key in swept},
+        "forecast": _latency(forecast, LATENCY.column),
+        "measured": _latency(measured, "latency_s"),
+        "error": trial.untimed or _signed(trial.latency_error),
+        "forecast memory": units.size(forecast.get(MEMORY.column)),
+        "measured memory": units.size(measured.get("peak_memory_bytes")),
+        "memory error": _signed(trial.memory_error),
+        "bytes": {True: "equal", False: sent, None: ""}[trial.same_bytes],
+        "fits": f"{fit}, but {measured['status']}" if trial.fit_held is False else fit,
+    }
+
+
+def _notes(accuracy: Accuracy) -> Iterator[str]:
+    for why, meaning in _UNTIMED.items():
+        if any(trial.untimed == why for trial in accuracy.trials):
+            yield f"{why}: no latency error, as {meaning}"
+    for side, others, judged in (
+        (accuracy.forecast, "forecast but not run", {trial.forecast["point"] for trial in accuracy.trials}),
+        (accuracy.measured, "not forecast", {trial.measured["point"] for trial in accuracy.trials}),
+    ):
+        ended = {point for point, row in side.rows.items() if row["status"] in ("ok", "oom")}
+        if left := ended - judged:
+            yield f"{others}: {units.counted(len(left), 'point')}"
+
+
+def _summary(accuracy: Accuracy) -> Iterator[str]:
+    if (median := accuracy.median_latency_error) is None:
+        yield "Latency: no point of several ranks can be judged"
+    else:
+        points = units.counted(len(accuracy.latency_errors), "point")
+        yield f"Latency: median absolute error {median:.1%} over {points} of several ranks"
+    if (largest := accuracy.largest_memory_error) is not None:
+        points = units.counted(len(accuracy.memory_errors), "point")
+        yield f"Peak memory: largest error {largest:.1%} over {points}"
+    yield from _tally("Bytes sent: equal", (trial.same_bytes for trial in accuracy.trials))
+    yield from _tally("Fits: right", (trial.fit_held for trial in accuracy.trials))
+
+
+def _tally(claim: str, outcomes: Iterable[bool | None]) -> Iterator[str]:
+    if judged := [outcome for outcome in outcomes if outcome is not None]:
+        yield f"{claim} for {sum(judged)} of {units.counted(len(judged), 'point')}"
+
+
+def _outcome(choice: FirstChoice, swept: Sequence[str]) -> str:
+    settings = [key for key in swept if choice.chosen.measured.get(key) != choice.best.measured.get(key)]
+    chosen, best = (row_name(trial.measured, settings) for trial in (choice.chosen, choice.best))
+    if not choice.slowdown:
+        return f"{chosen} was the best of {choice.rivals}"
+    if math.isinf(choice.slowdown):
+        return f"{chosen} ended as {choice.chosen.measured['status']}; the best of {choice.rivals} was {best}"
+    return f"{chosen} ran {choice.slowdown:.1%} slower than {best}, the best of {choice.rivals}"
+
+
+def _beside(pair: Pair, swept: Sequence[str]) -> dict[str, str]:
+    a, b = pair.a, pair.b
+    fit_a, fit_b = fits(a.get("forecast_fits")), fits(b.get("forecast_fits"))
+    return {
+        "point": str(a["point"]),
+        "in B": "" if a["point"] == b["point"] else str(b["point"]),
+        **{key: units.label(a.get(key)) for key in swept},
+        "A": _latency(a, LATENCY.column),
+        "B": _latency(b, LATENCY.column),
+        "B/A": _ratio(pair, LATENCY),
+        "memory A": units.size(a.get(MEMORY.column)),
+        "memory B": units.size(b.get(MEMORY.column)),
+        "memory B/A": _ratio(pair, MEMORY),
+        "fits": fit_a if fit_a == fit_b else f"{fit_a or '?'} → {fit_b or '?'}",
+    }
+
+
+def _ratio(pair: Pair, figure: Figure) -> str:
+    ratio = number(pair.b, figure.column) / (number(pair.a, figure.column) or math.nan)
+    return "" if math.isnan(ratio) else units.ratio(ratio)
+
+
+def _latency(row: Row, column: str) -> str:
+    return units.seconds(row.get(column)) if row["status"] == "ok" else str(row["status"])
+
+
+def _signed(error: float | None) -> str:
+    return "" if error is None else f"{error:+z.1%}"

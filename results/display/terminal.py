@@ -1,0 +1,147 @@
+"""The table and the verdict that a person reads at the end of a sweep."""
+
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from results.analysis import verdict
+from results.analysis.work import by_name, varying, work_groups
+from results.display import columns
+from results.display.views import View, view_of
+from results.forecast.real_sweep import INVITATION
+from results.store.records import one_line
+from results.tables.merge import Merge
+from results.tables.rows import Row
+from results.units import counted
+from results.units import label as label
+
+STYLES = {"ok": "green", "skipped": "dim", "pending": "dim", "running": "cyan", "oom": "yellow"}
+
+_LABEL_WIDTH = 24
+_NAMED = 3  # points in one line of the verdict
+
+Cells = dict[str, str]
+
+
+def make_console() -> Console:
+    """Nothing is read as markup. Off a terminal, nothing is wrapped or styled either."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 10_000
+    return console
+
+
+def print_table(console: Console, rows: Sequence[Cells], figures: Sequence[str] = ()) -> None:
+    """Columns with nothing in them are left out. `figures` names more columns to align as numbers."""
+    names, numbers = columns.filled(rows), {*columns.NUMBERS, *figures}
+    table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, show_edge=False, pad_edge=False)
+    for name in names:
+        table.add_column(Text(name), justify="right" if name in numbers else "left", overflow="fold")
+    for row in rows:
+        styles = {"status": STYLES.get(row.get("status", ""), "red")}
+        table.add_row(*(Text(row.get(name, ""), styles.get(name, "")) for name in names))
+    for line in console.render_lines(table, pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        console.print(text)
+
+
+def print_lines(console: Console, lines: Sequence[str]) -> None:
+    """A paragraph, unless there is nothing to say."""
+    if lines:
+        console.print("\n".join(["", *lines]), soft_wrap=True)
+
+
+def print_results(console: Console, merge: Merge) -> None:
+    for point, state in merge.states.items():
+        for record in state.records:
+            if record.report:
+                console.print(f"{point}, rank {record.rank}\n{record.report}\n", soft_wrap=True)
+    rows, view = [merge.rows[point] for point in merge.points], view_of(merge)
+    if preface := view.preface(rows):
+        console.print("\n".join([*preface, ""]), style="bold", soft_wrap=True)
+    _print_tables(console, merge, rows, view)
+    notes = [f"{row['point']}: {row['reason']}" for row in rows if row["reason"]]
+    print_lines(console, notes + view.cautions(rows, _NAMED))
+    print_verdict(console, merge)
+    console.print(f"\nResults: {merge.folder.results_csv}", soft_wrap=True)
+    if on_cpu := [row for row in rows if str(row["reason"]).startswith("ran on the CPU: ")]:
+        cause = merge.states[str(on_cpu[0]["point"])].records[0].reason
+        warning = f"warning: {len(on_cpu)} of {counted(len(rows), 'point')} {cause}"
+        console.print(warning, style="bold yellow", soft_wrap=True)
+
+
+def print_verdict(console: Console, merge: Merge) -> None:
+    view = view_of(merge)
+    for name, family in by_name(work_groups(merge)).items():
+        judged = [(group, found) for group in family if (found := view.contests(group))]
+        if len(judged) > 1 and all(len(group.rows) == 1 and found[0].ranks == 1 for group, found in judged):
+            console.print(
+                f"\n{view.verdict_title} for {name}: only one rank was tried, so there is no layout to choose"
+            )
+            continue
+        for group, contests in judged:
+            console.print(f"\n{view.verdict_title} for {group.title}", style="bold", soft_wrap=True)
+            width = max(len(contest.title) for contest in contests)
+            for contest in contests:
+                for index, line in enumerate(_contest_lines(contest, group.settings, view)):
+                    title = "" if index else contest.title
+                    console.print(Text.assemble(f"  {title:{width}}  ", line), soft_wrap=True)
+    if command := view.sequel(merge):
+        print_lines(console, [INVITATION, f"  {command}"])
+
+
+def _print_tables(console: Console, merge: Merge, rows: list[Row], view: View) -> None:
+    """One a workload: they have few columns in common."""
+    swept, own, cells = merge.folder.plan.swept, columns.own_figures(merge), view.table(merge)
+    workloads = list(dict.fromkeys(row["workload"] for row in rows))
+    for index, workload in enumerate(workloads):
+        table = [one for row, one in zip(rows, cells, strict=True) if row["workload"] == workload]
+        if len(workloads) > 1:
+            console.print(f"\n{workload}" if index else str(workload), style="bold")
+            same = set(swept).difference(varying([row for row in rows if row["workload"] == workload], swept))
+            table = [one | dict.fromkeys(same, "") for one in table]
+        tries = list(_ever_narrower(table, swept, view.spare))
+        fitting = next((one for one in tries if _fits(console, one, view.log_width)), tries[-1])
+        print_table(console, fitting, [*view.numbers, *own.get(workload, ())])
+
+
+def _contest_lines(contest: verdict.Contest, settings: Sequence[str], view: View) -> Iterator[Text]:
+    width = max(map(len, verdict.KINDS)) + 2
+    for choice in contest.choices:
+        style = "green" if choice.kind == "exact" else "yellow"
+        yield Text.assemble((choice.kind.ljust(width), style), view.describe(choice, settings))
+        for more in filter(
+            None, [verdict.describe_ties(choice, settings, _NAMED), "; ".join(choice.remarks)]
+        ):
+            yield Text(" " * width + more, "dim")
+    if contest.absent:
+        yield Text(contest.absent, "dim")
+
+
+def _ever_narrower(table: list[Cells], swept: Sequence[str], spare: Sequence[str]) -> Iterator[list[Cells]]:
+    """The table, giving up what is missed least. `results.csv` has it all."""
+    yield table
+    short = {key: key.removeprefix("workload.") for key in swept}
+    short = {key: name if name not in table[0] else key for key, name in short.items()}
+    table = [
+        {
+            short.get(key, key): one_line(text, _LABEL_WIDTH) if key in swept else text
+            for key, text in row.items()
+        }
+        for row in table
+    ]
+    yield table
+    for heading in spare:
+        table = [row | {heading: ""} for row in table]
+        yield table
+
+
+def _fits(console: Console, table: list[Cells], log_width: int) -> bool:
+    room, gap = (console.width, 3) if console.is_terminal else (log_width, 2)
+    widths = [max(map(cell_len, [name, *(row[name] for row in table)])) for name in columns.filled(table)]
+    return sum(widths) + gap * (len(widths) - 1) <= room

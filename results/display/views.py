@@ -1,0 +1,57 @@
+"""All that differs between showing measurements and showing a forecast."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from results.analysis import verdict
+from results.analysis.work import WorkGroup
+from results.display import columns, forecast_columns
+from results.forecast import ranking as forecast_verdict
+from results.forecast import real_sweep
+from results.tables.merge import Merge
+from results.tables.rows import Row
+
+
+@dataclass(frozen=True)
+class View:
+    title: str
+    verdict_title: str
+    table: Callable[[Merge], list[dict[str, str]]]
+    numbers: Mapping[str, str]  # the column of `results.csv` behind each heading that stands for a number
+    spare: Sequence[str]  # the headings that a narrow terminal gives up, in turn
+    log_width: int  # what the table aims for in a log file
+    contests: Callable[[WorkGroup], list[verdict.Contest]]
+    describe: Callable[[verdict.Choice, Sequence[str]], str]
+    cautions: Callable[[Sequence[Row], int], list[str]]
+    preface: Callable[[Sequence[Row]], list[str]] = lambda rows: []
+    sequel: Callable[[Merge], str] = lambda merge: ""  # the command to run next
+
+
+MEASURED = View(
+    title="Sweep",
+    verdict_title="Verdict",
+    table=columns.table,
+    numbers=columns.NUMBERS,
+    spare=("sent", "interval"),
+    log_width=100,
+    contests=verdict.contests,
+    describe=verdict.describe,
+    cautions=verdict.cautions,
+)
+FORECAST = View(
+    title="Forecast",
+    verdict_title="Forecast verdict",
+    table=forecast_columns.table,
+    numbers=forecast_columns.NUMBERS,
+    spare=("sent", "compute", "speedup", "bubble", "comm"),
+    log_width=180,
+    contests=forecast_verdict.contests,
+    describe=forecast_verdict.describe,
+    cautions=forecast_verdict.cautions,
+    preface=forecast_verdict.preface,
+    sequel=real_sweep.command,
+)
+
+
+def view_of(merge: Merge) -> View:
+    return FORECAST if merge.folder.plan.forecast else MEASURED

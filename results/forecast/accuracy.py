@@ -1,0 +1,158 @@
+"""How well a forecast foretold a real sweep. An error is forecast / measured − 1; None is not judged."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from results.analysis.verdict import latency
+from results.analysis.work import assignments, work_groups
+from results.forecast import ranking as predicted
+from results.forecast import real_sweep
+from results.store.state import UNFINISHED
+from results.tables.merge import Merge
+from results.tables.rows import Row, number, ranks
+
+_NOT_RUN = (*UNFINISHED, "skipped", "cancelled")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One point, as it was forecast and as it ran."""
+
+    forecast: Row
+    measured: Row
+
+    @property
+    def ranks(self) -> int:
+        return ranks(self.measured)
+
+    @property
+    def untimed(self) -> str:
+        """Why two latencies that both exist cannot be set against each other."""
+        if not self._both_ok:
+            return ""
+        if self.measured.get("shared"):
+            return "shared"
+        return "" if self.measured.get("device") == self.forecast.get("device") else "other device"
+
+    @property
+    def latency_error(self) -> float | None:
+        return None if self.untimed else self._error("latency_s")
+
+    @property
+    def memory_error(self) -> float | None:
+        return self._error("peak_memory_bytes")
+
+    @property
+    def same_bytes(self) -> bool | None:
+        ours, theirs = self.forecast.get("forecast_sent_bytes"), self.measured.get("sent_bytes")
+        return ours == theirs if self._both_ok and None not in (ours, theirs) else None
+
+    @property
+    def fit_held(self) -> bool | None:
+        """Whether the point ran out of memory just when it was forecast not to fit."""
+        fits, status = self.forecast.get("forecast_fits"), self.measured["status"]
+        return fits == (status == "ok") if fits is not None and status in ("ok", "oom") else None
+
+    @property
+    def _both_ok(self) -> bool:
+        return self.forecast["status"] == self.measured["status"] == "ok"
+
+    def _error(self, column: str) -> float | None:
+        error = number(self.forecast, f"forecast_{column}") / (number(self.measured, column) or math.nan) - 1
+        return error if self._both_ok and math.isfinite(error) else None
+
+
+@dataclass(frozen=True)
+class FirstChoice:
+    """Of the layouts that were both forecast and run: the forecast's first, and the one that ran fastest."""
+
+    work: str
+    ranks: int
+    kind: str  # all; also exact and approximate, where both ran
+    rivals: int
+    chosen: Trial
+    best: Trial
+
+    @property
+    def slowdown(self) -> float:
+        """0.05 is 5% slower than the best. A choice that did not run to the end is infinitely slow."""
+        return _took(self.chosen) / _took(self.best) - 1
+
+
+class Accuracy:
+    def __init__(self, forecast: Merge, measured: Merge, ignore: Sequence[str] = ()) -> None:
+        """Points may differ in the keys in `ignore`, and in any key under them, and still match."""
+        self.forecast, self.measured = forecast, measured
+        self.matching = real_sweep.match(measured.points.values(), forecast, ignore)
+        self.matched = [
+            Trial(forecast.rows[theirs], measured.rows[ours])
+            for ours, forecasts in self.matching.nearest().items()
+            for theirs in forecasts
+        ]
+        self.trials = [
+            trial
+            for trial in self.matched
+            if trial.forecast["status"] not in _NOT_RUN and trial.measured["status"] not in _NOT_RUN
+        ]
+
+    @property
+    def latency_errors(self) -> list[float]:
+        """One rank is left out: its forecast is all but a measurement, and would flatter the rest."""
+        return _judged(trial.latency_error for trial in self.trials if trial.ranks > 1)
+
+    @property
+    def memory_errors(self) -> list[float]:
+        return _judged(trial.memory_error for trial in self.trials)
+
+    @property
+    def median_latency_error(self) -> float | None:
+        """Of the absolute errors."""
+        return statistics.median(map(abs, errors)) if (errors := self.latency_errors) else None
+
+    @property
+    def largest_memory_error(self) -> float | None:
+        """Of the absolute errors."""
+        return max(map(abs, self.memory_errors), default=None)
+
+    def first_choices(self) -> list[FirstChoice]:
+        """For each piece of work and number of ranks above one. Shared rows have no order to foretell."""
+        forecast, measured = _titles(self.forecast), _titles(self.measured)
+        fields: dict[tuple[str, int], list[Trial]] = defaultdict(list)
+        for trial in self.trials:
+            if trial.ranks > 1 and not trial.measured.get("shared"):
+                # Either side may tell pieces apart by a key that the other lacks, such as the link.
+                parts = forecast[str(trial.forecast["point"])] + measured[str(trial.measured["point"])]
+                fields[", ".join(dict.fromkeys(parts)), trial.ranks].append(trial)
+        return [choice for (work, ranks), field in fields.items() for choice in _choices(work, ranks, field)]
+
+
+def _choices(work: str, ranks: int, trials: list[Trial]) -> Iterator[FirstChoice]:
+    exact = [trial for trial in trials if trial.measured["exact"]]
+    approximate = [trial for trial in trials if not trial.measured["exact"]]
+    apart = {"exact": exact, "approximate": approximate} if exact and approximate else {}
+    for kind, field in ({"all": trials} | apart).items():
+        fitting = [trial for trial in field if predicted.kind(trial.forecast) in predicted.KINDS]
+        best = min(field, key=_took)
+        if len(field) > 1 and fitting and math.isfinite(_took(best)):
+            chosen = min(fitting, key=lambda trial: (predicted.latency(trial.forecast), _took(trial)))
+            yield FirstChoice(work, ranks, kind, len(field), chosen, best)
+
+
+def _took(trial: Trial) -> float:
+    return latency(trial.measured) if trial.measured["status"] == "ok" else math.inf
+
+
+def _titles(merge: Merge) -> dict[str, list[str]]:
+    """The parts of the title of each point's piece of work."""
+    return {
+        str(row["point"]): [group.name, *filter(None, (assignments({k: v}) for k, v in group.keys.items()))]
+        for group in work_groups(merge)
+        for row in group.rows
+    }
+
+
+def _judged(errors: Iterable[float | None]) -> list[float]:
+    return [error for error in errors if error is not None]

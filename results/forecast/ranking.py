@@ -1,0 +1,92 @@
+"""Which layout a forecast would choose, for each piece of work and number of ranks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from results import units
+from results.analysis.verdict import Choice, Contest
+from results.analysis.work import WorkGroup, row_name
+from results.store.records import Cell
+from results.tables.rows import Row, number, ranks
+
+KINDS = ("exact", "approximate")
+TOO_LARGE = "too large"
+
+
+def kind(row: Row) -> str:
+    """One of `KINDS`, `TOO_LARGE`, or the status of a row that has no forecast."""
+    if row.get("forecast_fits") is False:
+        return TOO_LARGE
+    if row["status"] != "ok":
+        return str(row["status"])
+    return "exact" if row["exact"] else "approximate"
+
+
+def latency(row: Row) -> float:
+    return number(row, "forecast_latency_s")
+
+
+def contests(group: WorkGroup) -> list[Contest]:
+    groups: dict[int, list[Row]] = defaultdict(list)
+    for row in group.rows:
+        if row["status"] != "skipped":
+            groups[ranks(row)].append(row)
+    return [_contest(count, rows) for count, rows in sorted(groups.items())]
+
+
+def _contest(ranks: int, rows: list[Row]) -> Contest:
+    first: dict[str, Row] = {}
+    for row in sorted((row for row in rows if kind(row) in KINDS), key=latency):
+        first.setdefault(kind(row), row)
+    choices = [_choice(first[name], first.get("exact")) for name in KINDS if name in first]
+    return Contest(ranks, None, choices, Counter(kind(row) for row in rows if kind(row) not in KINDS))
+
+
+def _choice(row: Row, exact: Row | None) -> Choice:
+    remarks = {
+        "its error is not forecast": not row["exact"],
+        "would be slower than exact": exact and latency(row) > latency(exact),
+        "would be slower than one rank": number(row, "forecast_speedup") < 1,
+    }
+    return Choice(kind(row), row, [], [text for text, holds in remarks.items() if holds])
+
+
+def describe(choice: Choice, settings: Sequence[str]) -> str:
+    row = choice.row
+    speedup = units.ratio(row.get("forecast_speedup")) if row["baseline"] != row["point"] else ""
+    memory = units.size(row.get("forecast_peak_memory_bytes"))
+    figures = [f"would take {units.seconds(latency(row))}", speedup and f"speedup {speedup}", memory]
+    return f"{row_name(row, settings)}: {', '.join(filter(None, figures))}"
+
+
+def preface(rows: Sequence[Row]) -> list[str]:
+    """What these figures are, and what they rest on."""
+    basis: dict[str, list[Cell]] = {
+        "Device": [row.get("device") for row in rows],
+        "Link": [row.get("forecast_link") for row in rows],
+        "Card": [units.size(row.get("forecast_card_bytes")) for row in rows],
+    }
+    named = {name: dict.fromkeys(str(cell) for cell in cells if cell) for name, cells in basis.items()}
+    facts = " ".join(f"{name}: {', '.join(values)}." for name, values in named.items() if values)
+    return list(
+        filter(None, ["Forecast: these layouts were not measured, and no output was checked.", facts])
+    )
+
+
+def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
+    """No line names points, so `limit` has nothing to cut."""
+    kinds = Counter(map(kind, rows))
+    notes = []
+    if any(row.get("forecast_bubble_s") for row in rows):
+        notes.append(
+            "latency is compute + comm; the bubble is the part of compute in which the busiest rank idles"
+        )
+    if too_large := kinds[TOO_LARGE]:
+        judged = too_large + sum(kinds[name] for name in KINDS)
+        notes.append(
+            f"{TOO_LARGE}: {too_large} of {units.counted(judged, 'point')} would not fit the card, "
+            "less launcher.headroom_gib"
+        )
+    if unknown := kinds["oom"]:
+        notes.append(f"oom: {unknown} did not fit the device that made the forecast, but may fit the card")
+    return notes

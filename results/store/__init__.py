@@ -1,0 +1,1 @@
+"""The sweep folder: its files, their format, and each point's state."""

@@ -1,0 +1,216 @@
+"""The one owner of a sweep folder's file names. Files appear by rename, so none is ever seen half-written."""
+
+import errno
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+from results.store.records import FORMAT, Ending, JobRecord, Plan, Point, RankRecord
+
+T = TypeVar("T")
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class FolderError(Exception):
+    """The folder, or a file in it, cannot be used. The message says why."""
+
+
+class SweepFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.plan_file = self.path / "plan.json"
+        self.results_csv = self.path / "results.csv"
+        self.ranks_csv = self.path / "ranks.csv"
+        self.links_file = self.path / "links.json"
+        self.own_probe = self.path / "probe"
+        self.lock_file = self.path / ".lock"
+        self.cancel_request = self.path / ".cancel"
+        self.reserve = self.path / ".reserve"
+
+    @classmethod
+    def create(cls, path: str | os.PathLike[str], plan: Plan) -> "SweepFolder":
+        folder = cls(path)
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            if any(folder.path.iterdir()):
+                raise FileExistsError
+            (folder.path / "points").mkdir()  # of two launchers that got this far, one fails here
+            write_json(folder.plan_file, vars(plan) | {"points": [vars(point) for point in plan.points]})
+        except FileExistsError:
+            if folder.plan_file.exists():
+                raise FolderError(f"out={path} holds another sweep; name a new one, or resume it") from None
+            raise FolderError(f"out={path} is not an empty folder; name a new one") from None
+        except OSError as error:
+            raise FolderError(f"out={path} cannot be written: {error.strerror}") from None
+        return folder
+
+    def discard(self) -> None:
+        """Undoes `create`, for a sweep of which nothing has started."""
+        for directory in ("points", "jobs"):
+            shutil.rmtree(self.path / directory, ignore_errors=True)
+        for file in (self.plan_file, self.results_csv, self.ranks_csv, self.lock_file, self.reserve):
+            file.unlink(missing_ok=True)
+        with suppress(OSError):
+            if self.path != Path.cwd():
+                self.path.rmdir()
+
+    @cached_property
+    def plan(self) -> Plan:
+        data = read_json(self.plan_file)
+        if data is None:
+            raise FolderError(f"{self.path} is not a sweep folder: it has no plan.json")
+        if not (isinstance(data.get("points"), list) and data["points"]):
+            raise FolderError("plan.json is damaged: it lists no points")
+        points = [_build(Point, point, self.plan_file) for point in data["points"]]
+        return _build(Plan, data | {"points": points}, self.plan_file)
+
+    def point_dir(self, point: str) -> Path:
+        return self.path / "points" / point
+
+    def started(self, point: str) -> bool:
+        """Opening a directory also makes an NFS client look again for files that it has missed before."""
+        try:
+            for directory in (self.path / "points", self.point_dir(point)):
+                os.close(os.open(directory, os.O_RDONLY))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def set_aside(self, point: str) -> Path | None:
+        """Makes a point pending again. What its last attempt left, logs included, moves to attempts/."""
+        if not self.started(point):
+            return None
+        (self.path / "attempts").mkdir(exist_ok=True)
+        names = (self.path / "attempts" / f"{point}.{number}" for number in count(1))
+        return self.point_dir(point).rename(next(name for name in names if not name.exists()))
+
+    def put_back(self, point: str, attempt: Path) -> None:
+        """Undoes `set_aside`, for a point that has not started again."""
+        attempt.rename(self.point_dir(point))
+
+    def job_dir(self, job: str) -> Path:
+        return self.path / "jobs" / job
+
+    def log(self, point: str, rank: int) -> Path:
+        return self.point_dir(point) / f"rank{rank}.log"
+
+    def output(self, point: str) -> Path:
+        return self.point_dir(point) / "output.safetensors"
+
+    def write_record(self, point: str, record: RankRecord) -> None:
+        write_json(self.point_dir(point) / f"rank{record.rank}.json", vars(record))
+
+    def record(self, point: str, rank: int) -> RankRecord | None:
+        return _read(RankRecord, self.point_dir(point) / f"rank{rank}.json")
+
+    def write_ending(self, point: str, ending: Ending) -> None:
+        self.write_with_reserve(lambda: write_json(self.point_dir(point) / "ending.json", vars(ending)))
+
+    def ending(self, point: str) -> Ending | None:
+        return _read(Ending, self.point_dir(point) / "ending.json")
+
+    def new_job(self, kind: str, tasks: list[list[str]], **details: Any) -> JobRecord:
+        number = max((_job_number(path) for path in self._job_dirs()), default=0) + 1
+        job = JobRecord(f"{number:03}-{kind}", kind, tasks, **details)
+        self.write_job(job)
+        return job
+
+    def write_job(self, job: JobRecord) -> None:
+        write_json(self.job_dir(job.name) / "job.json", vars(job))
+
+    def jobs(self) -> list[JobRecord]:
+        """Oldest first."""
+        return [job for path in self._job_dirs() if (job := _read(JobRecord, path / "job.json"))]
+
+    def owners(self) -> dict[str, tuple[JobRecord, int]]:
+        """The job and the task that each point was last given to."""
+        return {p: (job, n) for job in self.jobs() for n, task in enumerate(job.tasks) for p in task}
+
+    def _job_dirs(self) -> list[Path]:
+        return sorted(self.path.glob("jobs/[0-9]*-*"), key=_job_number)
+
+    def keep_reserve(self) -> None:
+        """Holds back enough room to say, once the disk is full, that it is."""
+        with suppress(OSError), atomically(self.reserve) as scratch:
+            scratch.write_bytes(os.urandom(2**18 + 2**10 * len(self.plan.points)))  # zeros might compress
+
+    def write_with_reserve(self, write: Callable[[], None]) -> None:
+        """Gives up the reserve if the write needs it."""
+        try:
+            write()
+        except OSError as error:
+            if error.errno not in _DISK_FULL:
+                raise
+            self.reserve.unlink(missing_ok=True)
+            write()
+
+    def has_room(self) -> bool:
+        """Whether a little more can be written. Only trying tells, where there are quotas."""
+        probe = self.path / f".probe.{uuid.uuid4().hex[:8]}"
+        try:
+            probe.write_bytes(os.urandom(2**16))
+        except OSError as error:
+            return error.errno not in _DISK_FULL
+        finally:
+            probe.unlink(missing_ok=True)
+        return True
+
+
+def _job_number(directory: Path) -> int:
+    return int(directory.name.partition("-")[0])
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yields a scratch path, which becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, data: dict[str, Any]) -> None:
+    with atomically(path) as scratch:
+        scratch.write_text(json.dumps({"format": FORMAT} | data, indent=1) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None if there is no such file."""
+    try:
+        data = json.loads(path.read_bytes())
+        newer = data["format"] > FORMAT
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise FolderError(f"{path.name} cannot be read: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError):
+        raise FolderError(f"{path.name} is damaged or cut short") from None
+    if newer:
+        raise FolderError(
+            f"{path.name} has format {data['format']}, and this shardsweep reads up to {FORMAT}; upgrade it"
+        )
+    return data
+
+
+def _read(kind: type[T], path: Path) -> T | None:
+    data = read_json(path)
+    return None if data is None else _build(kind, data, path)
+
+
+def _build(kind: Any, data: dict[str, Any], path: Path) -> Any:
+    try:
+        return kind(**{field.name: data[field.name] for field in fields(kind) if field.name in data})
+    except TypeError:
+        raise FolderError(f"{path.name} is damaged: a required field is missing") from None

@@ -1,0 +1,74 @@
+"""Where a point stands, from its records alone."""
+
+import re
+from dataclasses import dataclass, field
+
+from results.store.folder import FolderError, SweepFolder
+from results.store.records import Point, RankRecord
+
+UNFINISHED = ("pending", "running")
+
+# What a healthy rank says when a peer has died under it.
+_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|ncclRemoteError|remote process exited", re.I)
+
+
+@dataclass(frozen=True)
+class State:
+    """`ok` here means that every rank finished; the merge then checks the output."""
+
+    status: str
+    reason: str = ""
+    records: list[RankRecord] = field(default_factory=list)
+
+    @property
+    def final(self) -> bool:
+        return self.status not in UNFINISHED
+
+
+def read_state(folder: SweepFolder, point: Point) -> State:
+    if point.skipped:
+        return State("skipped", point.skipped)
+    if not folder.started(point.id):
+        return State("pending")
+    try:
+        ending = folder.ending(point.id)
+    except FolderError as error:
+        return State("failed", str(error))
+    records, damage = read_records(folder, point)
+    finished = {record.rank for record in records if record.status == "ok"}
+    if len(finished) == point.processes:
+        return State("ok", records=records)
+    if ending:
+        return State(ending.status, ending.reason, records)
+    if damage:
+        return State("failed", damage[0], records)
+    if records and len(finished) == len(records):
+        # No rank finishes before all have written their first record, so this one was lost.
+        missing = min(set(range(point.processes)) - finished)
+        return State("failed", f"rank {missing}: its record is missing", records)
+    return State("running" if records else "pending", records=records)
+
+
+def read_records(folder: SweepFolder, point: Point) -> tuple[list[RankRecord], list[str]]:
+    """The records that can be read, and a line for each that cannot."""
+    records, damage = [], []
+    for rank in range(point.processes):
+        try:
+            if record := folder.record(point.id, rank):
+                records.append(record)
+        except FolderError as error:
+            damage.append(f"rank {rank}: {error}")
+    repeats = max([0 if point.forecast else 1, *(len(record.latencies_s) for record in records)])
+    short = [record for record in records if record.status == "ok" and len(record.latencies_s) < repeats]
+    damage += [f"rank {record.rank}: its record lacks timings" for record in short]
+    return [record for record in records if record not in short], damage
+
+
+def first_fault(records: list[RankRecord]) -> RankRecord | None:
+    """The rank whose error set off the others'."""
+    faults = [record for record in records if record.status not in ("ok", "running")]
+    return min(faults, key=lambda record: (lost_peer(record), record.ended or 0.0), default=None)
+
+
+def lost_peer(record: RankRecord) -> bool:
+    return bool(_LOST_PEER.search(record.reason))

@@ -1,0 +1,1 @@
+"""From stored records to rows and CSV files, with each output checked."""

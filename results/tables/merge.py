@@ -1,0 +1,124 @@
+"""From the plan and the ranks' records to `results.csv` and `ranks.csv`."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from results.store.folder import SweepFolder
+from results.store.records import Point
+from results.store.state import State, read_state
+from results.tables import check
+from results.tables.rows import COLUMNS, FORECAST_COLUMNS, MACHINE_COLUMNS, TOO_LARGE, Row, build_row
+
+# pandas takes half a second to import, which a sweep spends better once its ranks are starting.
+if TYPE_CHECKING:
+    import pandas as pd
+
+_PER_RANK = (
+    "host",
+    "device",
+    "peak_memory_bytes",
+    "sent_bytes",
+    "weight_bytes",
+    "device_memory_bytes",
+    "bus_id",
+)
+
+
+class Merge:
+    """A folder's tables. It reads everything once; after that, `refresh` re-reads one point."""
+
+    def __init__(self, folder: SweepFolder) -> None:
+        self.folder = folder
+        self.points = {point.id: point for point in folder.plan.points}
+        self.states: dict[str, State] = {p.id: read_state(folder, p) for p in self.points.values()}
+        self.rows: dict[str, Row] = {}
+        self._dependants: dict[str | None, list[Point]] = defaultdict(list)
+        for point in self.points.values():
+            if point.baseline != point.id:
+                self._dependants[point.baseline].append(point)
+        self._substitute_ids = {baseline: self._substitutes(baseline) for baseline in self._dependants}
+        for point in sorted(self.points.values(), key=lambda point: point.baseline != point.id):
+            self._build(point)
+
+    def refresh(self, point_id: str) -> bool:
+        """Read one point again, and return whether anything about it has changed."""
+        point = self.points[point_id]
+        state = read_state(self.folder, point)
+        if state == self.states[point_id]:
+            return False
+        moved = state.status != self.states[point_id].status
+        self.states[point_id] = state
+        substitutes = self._substitutes(point.baseline)
+        moved = (moved and point.baseline == point_id) or substitutes != self._substitute_ids.get(
+            point.baseline, []
+        )
+        self._substitute_ids[point.baseline] = substitutes
+        for stale in [point, *(self._dependants[point.baseline] if moved else [])]:
+            self._build(stale)
+        return True
+
+    def _substitutes(self, baseline: str | None) -> list[str]:
+        """The two smallest exact layouts that ran, if one rank was too little for their work."""
+        if baseline is None or self.states[baseline].status not in TOO_LARGE:
+            return []
+        ran = [
+            point
+            for point in self._dependants[baseline]
+            if point.exact
+            and self.states[point.id].status == "ok"
+            and not check.own_fault(point, self.states[point.id].records)
+        ]
+        return [point.id for point in sorted(ran, key=lambda point: point.n_gpus)[:2]]
+
+    def _build(self, point: Point) -> None:
+        baseline = self.rows[point.baseline] if point.baseline and point.baseline != point.id else None
+        substitutes = self._substitute_ids.get(point.baseline, [])
+        self.rows[point.id] = build_row(self.folder, point, self.states[point.id], baseline, substitutes)
+
+    def results(self) -> "pd.DataFrame":
+        from results.tables.frames import frame
+
+        rows = [self.rows[point] for point in self.points]
+        labels = [name for point in self.points.values() for name in point.labels]
+        return frame(
+            rows,
+            [
+                "point",
+                *labels,
+                *COLUMNS,
+                *(FORECAST_COLUMNS if self.folder.plan.forecast else ()),
+                *MACHINE_COLUMNS,
+            ],
+        )
+
+    def ranks(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        table = pd.DataFrame(
+            [
+                (point, record.rank, repeat, latency, *(getattr(record, name) for name in _PER_RANK))
+                for point, state in self.states.items()
+                for record in state.records
+                for repeat, latency in enumerate(record.latencies_s)
+            ],
+            columns=["point", "rank", "repeat", "latency_s", *_PER_RANK],
+        )
+        return table.astype({name: "Int64" for name in _PER_RANK if name.endswith("_bytes")})
+
+    def workload_tables(self) -> dict[str, "pd.DataFrame"]:
+        from results.tables.frames import frame
+
+        tables: dict[str, list[Row]] = defaultdict(list)
+        for point, state in self.states.items():
+            for record in state.records:
+                for name, rows in record.tables.items():
+                    tables[name] += [{"point": point, "rank": record.rank, **row} for row in rows]
+        return {name: frame(rows, []) for name, rows in tables.items() if name.isidentifier()}
+
+    def write(self) -> None:
+        from results.tables.spreadsheet import write_csv
+
+        for name, table in self.workload_tables().items():
+            write_csv(table, self.folder.path / f"{name}.csv")
+        write_csv(self.ranks(), self.folder.ranks_csv)
+        write_csv(self.results(), self.folder.results_csv)

@@ -1,0 +1,189 @@
+"""One point's row, from its records and its baseline's row."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from results.store.folder import FolderError, SweepFolder
+from results.store.records import Cell, Point, RankRecord
+from results.store.state import State
+from results.tables import check, pictures
+from results.tables.stats import NOISE, median_interval, slowest, straggler
+
+Row = dict[str, Cell]
+
+RANDOM_WEIGHTS = "random weights: quality figures are not meaningful"
+TOO_LARGE = ("oom", "timeout")  # the statuses of a baseline whose work needs more ranks
+
+# Every table has these, in this order, between the columns that say what ran and the workload's own.
+COLUMNS = {
+    "status": "string",
+    "reason": "string",
+    "latency_s": "float64",
+    "latency_low_s": "float64",
+    "latency_high_s": "float64",
+    "repeats": "Int64",
+    "noisy": "boolean",
+    "straggler": "Int64",
+    "speedup": "float64",
+    "efficiency": "float64",
+    "peak_memory_bytes": "Int64",
+    "sent_bytes": "Int64",
+    "weight_bytes": "Int64",
+    "exact": "boolean",
+    "checked": "boolean",
+    "rel_error": "float64",
+    "psnr_db": "float64",
+    "quality_note": "string",
+    "output": "string",
+    "device": "string",
+    "shared": "boolean",
+    "weights": "string",
+    "baseline": "string",
+    "setup_s": "float64",
+    "warmup_s": "float64",
+}
+
+# Then these, unless a workload has a column of its own by the same name.
+MACHINE_COLUMNS = ("checked_against", "device_memory_bytes", "transport", "bus_ids")
+
+# A forecast's table has these next.
+FORECAST_COLUMNS = {
+    "forecast_latency_s": "float64",
+    "forecast_compute_s": "float64",
+    "forecast_comm_s": "float64",
+    "forecast_bubble_s": "float64",
+    "forecast_speedup": "float64",
+    "forecast_peak_memory_bytes": "Int64",
+    "forecast_sent_bytes": "Int64",
+    "forecast_card_bytes": "Int64",
+    "forecast_fits": "boolean",
+    "forecast_link": "string",
+    "forecast_nodes": "Int64",
+    "forecast_roles": "Int64",
+}
+
+
+def build_row(
+    folder: SweepFolder, point: Point, state: State, baseline: Row | None, substitutes: Sequence[str] = ()
+) -> Row:
+    """`baseline` is the row of the point's baseline, unless it has none or is one.
+
+    If one rank was too little for the work, `substitutes` are its two smallest exact layouts that ran.
+    """
+    row: Row = {"point": point.id, **point.labels, "status": state.status, "reason": state.reason or None}
+    row |= {"weights": point.weights, "baseline": point.baseline}
+    if not point.skipped:
+        row["exact"] = point.exact
+    if placed := [record for record in state.records if record.device]:
+        row["device"] = ", ".join(sorted({record.device for record in placed}))
+        row["shared"] = any(record.shared for record in placed)
+    if point.forecast:
+        return row | _forecast(state, None if point.baseline == point.id else baseline or {})
+    if state.status != "ok":
+        return row
+
+    row |= _measurements(state.records) | _proof(folder, point, state.records, baseline, substitutes)
+    row["reason"] = "; ".join(filter(None, [state.records[0].reason, str(row["reason"] or "")])) or None
+    # A pipeline's stages end one after another by design.
+    if not row.get("shared") and point.labels.get("pipefusion") in (None, 1):
+        row["straggler"] = straggler([record.latencies_s for record in state.records])
+    row |= {
+        name: value
+        for name, value in state.records[0].columns.items()
+        if name not in row or name in MACHINE_COLUMNS
+    }
+    baseline = row if point.baseline == point.id else baseline
+    if baseline and _comparable(row, baseline):
+        speedup = float(baseline["latency_s"] or 0) / float(row["latency_s"] or "nan")
+        row |= {"speedup": speedup, "efficiency": speedup / point.n_gpus}
+    return row | _quality(folder, point, row, baseline)
+
+
+def number(row: Row, column: str) -> float:
+    """A figure for arithmetic: NaN where it does not apply."""
+    cell = row.get(column)
+    return float(cell) if isinstance(cell, int | float) else math.nan
+
+
+def ranks(row: Row) -> int:
+    return int(number(row, "n_gpus"))
+
+
+def _forecast(state: State, baseline: Row | None) -> Row:
+    """No measured column is filled. A point that ran out of memory may still say that it does not fit."""
+    row: Row = dict(state.records[0].columns) if state.records and state.status in ("ok", "oom") else {}
+    alone = number(row if baseline is None else baseline, "forecast_latency_s")
+    speedup = alone / number(row, "forecast_latency_s")
+    return row | {"shared": None, "forecast_speedup": speedup if math.isfinite(speedup) else None}
+
+
+def _measurements(records: list[RankRecord]) -> Row:
+    repeats = slowest([record.latencies_s for record in records])
+    low, high = median_interval(repeats)
+    row: Row = {"latency_s": statistics.median(repeats), "latency_low_s": low, "latency_high_s": high}
+    row["repeats"] = len(repeats)
+    if len(repeats) > 1:
+        row["noisy"] = high - low > NOISE * statistics.median(repeats)
+    row["transport"] = "+".join(sorted({name for record in records for name in record.transports})) or None
+    row["bus_ids"] = " ".join(record.bus_id for record in records).strip() or None
+    for name in (
+        "peak_memory_bytes",
+        "device_memory_bytes",
+        "sent_bytes",
+        "weight_bytes",
+        "setup_s",
+        "warmup_s",
+    ):
+        row[name] = max((value for r in records if (value := getattr(r, name)) is not None), default=None)
+    return row
+
+
+def _proof(
+    folder: SweepFolder,
+    point: Point,
+    records: list[RankRecord],
+    baseline: Row | None,
+    substitutes: Sequence[str],
+) -> Row:
+    row: Row = {"checked": False}
+    if folder.output(point.id).exists():
+        row["output"] = folder.output(point.id).relative_to(folder.path).as_posix()
+    if fault := check.own_fault(point, records):
+        return row | {"status": "wrong", "reason": fault}
+    if not point.tolerances:
+        return row | {"reason": "unchecked: this workload saves no output to compare"}
+
+    usable = point.baseline == point.id or (baseline is not None and baseline["status"] == "ok")
+    against = point.baseline if usable else next((one for one in substitutes if one != point.id), None)
+    try:
+        # With nothing else to use, comparing the output with itself still shows that it is there.
+        result = check.compare(folder, point, against or point.id)
+    except FolderError as error:
+        return row | {"status": "failed", "reason": str(error)}
+    if baseline and baseline["status"] in TOO_LARGE and not against:
+        return row  # the baseline's own row says why, once
+    if not against:
+        why = f"its baseline is {baseline['status']}" if baseline else "the sweep has no one-rank point"
+        return row | {"reason": f"unchecked: {why}"}
+    if result.wrong and point.id in substitutes[:1]:  # the other is judged by this one
+        return row | {"reason": f"unchecked: {result.wrong}"}
+    row |= {"checked": result.checked, "checked_against": against, **result.errors}
+    return row | {"status": "wrong", "reason": result.wrong} if result.wrong else row
+
+
+def _quality(folder: SweepFolder, point: Point, row: Row, baseline: Row | None) -> Row:
+    quality: Row = {}
+    if row.get("image") and baseline and baseline["status"] == "ok":
+        ours = pictures.read(folder, row["image"])
+        theirs = ours if baseline is row else pictures.read(folder, baseline.get("image"))
+        if ours and theirs and ours.size == theirs.size:
+            quality["psnr_db"] = pictures.psnr_db(ours, theirs)
+    if point.weights == "random" and (row.get("image") or not point.exact):
+        quality["quality_note"] = RANDOM_WEIGHTS
+    return quality
+
+
+def _comparable(row: Row, baseline: Row) -> bool:
+    sound = all(one["status"] == "ok" and not one.get("shared") for one in (row, baseline))
+    return sound and row.get("device") == baseline.get("device")

@@ -1,0 +1,113 @@
+"""Sweeps on a real Slurm."""
+
+import re
+import signal
+
+import pandas as pd
+import pytest
+
+from results.store.folder import SweepFolder
+from results.store.records import Ending
+from tests.launcher.harness import background, faults, statuses
+from tests.support import Sweep, launcher
+
+SLURM = ("launcher=slurm", "launcher.gpus_per_node=4")
+AWKWARD = """it's a "sweep" of 100%j $HOME #1"""
+# Each of these would break the job, or move it, if it got through.
+LEFT_OVER = {
+    "SLURM_JOB_ID": "999999",
+    "SLURM_NTASKS": "5",
+    "SLURM_MEM_PER_CPU": "1",
+    "SLURM_MEM_PER_NODE": "1",
+    "SLURM_ARRAY_TASK_ID": "7",
+    "SBATCH_PARTITION": "nowhere",
+    "CUDA_VISIBLE_DEVICES": "7",
+}
+
+
+@pytest.fixture(scope="module")
+def sweep(cluster, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slurm")
+    (folder / "conf" / "site").mkdir(parents=True)
+    (folder / "conf" / "site" / "ours.yaml").write_text(
+        "# @package launcher\npartition: other\ngpu_type: toy\nsetup: ['export SEEN=set-up']\n"
+    )
+    on_two_nodes = [{"n_gpus": 6, "workload.fault": fault} for fault in ("error", "kill", "none")]
+    points = [{"device": "auto"} | point for point in [{"n_gpus": 2}, *on_two_nodes]]
+    args = (*faults(folder, *points, out=AWKWARD), *SLURM, "site=ours")
+    return Sweep(folder / AWKWARD, launcher(*args, env=cluster.env | LEFT_OVER))
+
+
+def test_ranks_get_the_nodes_and_gpus_of_the_plan(sweep):
+    rows = sweep.rows(status="ok")
+    columns = ["ranks", "SLURM_JOB_NUM_NODES", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "SEEN"]
+    expected = [[2, "1", "2", "127.0.0.1", "set-up"], [6, "2", "3", "127.0.0.1", "set-up"]]
+    assert rows[columns].values.tolist() == expected, sweep.process.stdout
+    assert [len(devices.split(",")) for devices in rows["CUDA_VISIBLE_DEVICES"]] == [2, 3]
+
+
+def test_a_fault_on_the_second_node_costs_one_point_and_fails_the_job(sweep, cluster):
+    reasons = list(sweep.rows(status="failed")["reason"])
+    assert reasons == ["rank 5: ValueError: the real cause", "rank 5: killed by SIGKILL"]
+    assert sweep.process.returncode == 1
+    ids = re.findall(r"Submitted job (\d+)", sweep.process.stdout)
+    assert [cluster.await_end(job) for job in ids] == [["COMPLETED"], ["FAILED"]]
+
+
+def test_the_last_line_says_that_points_ran_on_the_cpu(sweep):
+    last = sweep.process.stdout.splitlines()[-1]
+    assert last.startswith("warning: 2 of 4 points ran on the CPU: the job reserved GPUs, but torch")
+
+
+def test_logs_and_scripts_stay_in_the_folder(sweep):
+    assert (
+        len(list(sweep.path.glob("jobs/*/task0.log"))) == len(list(sweep.path.glob("jobs/*/sbatch.sh"))) == 2
+    )
+    assert {path.name for path in sweep.path.parent.iterdir()} == {"conf", AWKWARD}
+    assert not list(sweep.path.rglob("*.pkl"))
+
+
+def test_a_refusal_is_sbatchs_own_message(slurm, tmp_path):
+    done = launcher(*faults(tmp_path, "none"), *SLURM, "launcher.partition=nowhere", env=slurm.env)
+    assert done.returncode == 2
+    assert "invalid partition specified: nowhere" in done.stderr and len(done.stderr.splitlines()) == 1
+    assert not (tmp_path / "sweep").exists()
+
+
+def test_a_refused_retry_leaves_every_row_as_it_was(slurm, tmp_path):
+    path, args = tmp_path / "sweep", faults(tmp_path, "none", "none", "none")
+    assert launcher(*args, *SLURM, "launcher.partition=nowhere", "dry_run=true").returncode == 0
+    folder = SweepFolder(path)
+    for point, status in zip(folder.plan.points, ("timeout", "oom"), strict=False):
+        folder.write_ending(point.id, Ending(status, "as before"))
+    done = launcher("resume", path, "--retry-failed", env=slurm.env)
+    assert done.returncode == 2 and "invalid partition" in done.stderr
+    assert statuses(path) == list(pd.read_csv(folder.results_csv)["status"]) == ["timeout", "oom", "pending"]
+
+
+def test_waiting_jobs_say_why_and_only_this_sweeps_are_cancelled(slurm, tmp_path):
+    path, too_many_nodes = tmp_path / "sweep", {"n_gpus": 12, "workload.tag": [1, 2, 3, 4]}
+    bystander = slurm.run("sbatch", "--parsable", "--hold", "--wrap=true")
+    refused = {"launcher.partition": "nowhere"}
+    with background(
+        *faults(tmp_path, too_many_nodes, refused), *SLURM, "isolate=true", env=slurm.env
+    ) as process:
+        assert any("is PENDING (Partition" in line for line in process.stdout)
+        process.send_signal(signal.SIGINT)
+        said = process.stdout.read()
+        assert process.wait() == 130
+    ours = [job.slurm_id for job in SweepFolder(path).jobs() if job.slurm_id]
+    assert f"Still queued or running in Slurm: 4 points (job ids: {', '.join(ours)})" in said
+    assert f"shardsweep cancel {path}" in said and f"shardsweep resume {path}" in said
+    assert [slurm.states(job) for job in ours] == [["PENDING"] * 3, ["PENDING"]]  # MaxArraySize is 3
+
+    assert "is PENDING (Partition" in launcher("status", path, env=slurm.env).stdout
+    reasons = pd.read_csv(path / "results.csv")["reason"]
+    assert reasons[1].startswith(f"Slurm job {ours[0]}_1 is PENDING") and "invalid partition" in reasons[4]
+
+    without_slurm = launcher("resume", path, env=slurm.env | {"PATH": str(tmp_path)})
+    assert without_slurm.returncode == 2 and statuses(path) == ["pending"] * 4 + ["failed"]
+
+    assert launcher("cancel", path, env=slurm.env).returncode == 0
+    assert statuses(path) == ["cancelled"] * 4 + ["failed"]
+    assert slurm.run("squeue", "-h", "-o", "%i") == bystander

@@ -1,0 +1,161 @@
+"""What a forecast's folder shows, in the terminal and in its report."""
+
+import shlex
+
+import pytest
+
+from launcher.cli import main
+from launcher.monitor.progress import Monitor
+from results.analysis import verdict
+from results.analysis.work import work_groups
+from results.display import terminal
+from results.report import forecast_charts
+from results.report.drawing import styled
+from tests.results.made_up import CARD, MadeUp
+from tests.results.report.test_report import Page
+
+LAYOUTS = ("launcher=forecast", "parallel=ulysses,ring,tensor,patch,cfg", "degree=2")
+LINK = "/probes/<b>*mine*</b>"
+
+
+def predicted(path, *overrides):
+    made = MadeUp(path, *LAYOUTS, *overrides)
+    made.predict("single", 2.0)
+    made.predict("ulysses2", 1.25, comm=0.25)
+    made.predict("ring2", 1.1, peak=79 * 10**9)  # fast, but with no headroom
+    made.predict("patch2-w1", 1.0, comm=0.1, bubble=0.3)
+    made.overflow("tensor2")
+    made.overflow("cfg2", fits=None)
+    return made
+
+
+@pytest.fixture
+def status(capsys):
+    def run(made):
+        assert main(["status", str(made.path)]) == 0
+        return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+    return run
+
+
+def test_the_table_says_that_it_is_a_forecast_and_of_what(tmp_path, status):
+    lines = status(predicted(tmp_path / "f"))
+    assert lines[:4] == [
+        "Forecast: these layouts were not measured, and no output was checked.",
+        "Device: Card. Link: nvlink. Card: 80.0 GB.",
+        "",
+        "point status forecast latency compute bubble comm speedup peak memory sent fits note",
+    ]
+    assert "02-ring2 ok 1.10 s 1.10 s 1.82× 79.0 GB 1.0 MB no" in lines
+    assert "04-patch2-w1 ok 1.00 s 900.0 ms 300.0 ms 100.0 ms 2.00× 1.0 GB 1.0 MB yes stale" in lines
+    assert "too large: 2 of 5 points would not fit the card, less launcher.headroom_gib" in lines
+    assert "oom: 1 did not fit the device that made the forecast, but may fit the card" in lines
+
+
+def test_the_first_choice_fits_and_is_of_its_kind(tmp_path, status):
+    lines = status(predicted(tmp_path / "f"))
+    start = lines.index("Forecast verdict for diffusion, pixart_mini")
+    assert lines[start + 2 : start + 6] == [
+        "2 ranks exact 01-ulysses2: would take 1.25 s, speedup 1.60×, 1.0 GB",
+        "approximate 04-patch2-w1: would take 1.00 s, speedup 2.00×, 1.0 GB",
+        "its error is not forecast",
+        "left out: 2 too large, 1 oom",
+    ]
+
+
+def test_each_link_has_its_own_verdict(tmp_path, status):
+    made = MadeUp(tmp_path / "f", "launcher=forecast", "degree=2", "launcher.link=nvlink,pcie")
+    for link, seconds in (("nvlink", 1.0), ("pcie", 3.0)):
+        made.predict("single", 2.0, {"launcher.link": link})
+        made.predict("ulysses2", seconds, {"launcher.link": link})
+    nvlink, pcie = "\n".join(status(made)).split("Forecast verdict for diffusion, pixart_mini, ")[1:]
+    assert nvlink.startswith("launcher.link=nvlink") and "slower than one rank" not in nvlink
+    assert pcie.startswith("launcher.link=pcie") and "would be slower than one rank" in pcie
+
+
+def test_the_command_drops_only_the_keys_of_the_forecast(tmp_path, status):
+    own = "launcher.link=pcie", "++launcher.card_gib=80", "out=f", "dry_run=true"
+    made = predicted(tmp_path / "f", *own, "workload.prompt='out=a cat'")
+    lines = status(made)
+    assert shlex.split(lines[lines.index("To run the best 3 for real:") + 1]) == [
+        *("shardsweep", "-m", *LAYOUTS[1:], "workload.prompt='out=a cat'"),
+        *(f"forecast={made.path}", "best=3"),
+    ]
+
+
+def test_the_command_asks_slurm_for_the_nodes_that_the_forecast_assumed(tmp_path, status):
+    made = MadeUp(tmp_path / "f", "launcher=forecast", "n_gpus=8", "baseline=false")
+    made.predict("ulysses8", 1.0, nodes=2)
+    assert " n_gpus=8 baseline=false launcher=slurm launcher.gpus_per_node=4 forecast=" in "\n".join(
+        status(made)
+    )
+
+
+def test_no_command_is_offered_that_would_be_refused(tmp_path, status):
+    made = MadeUp(tmp_path / "f", "launcher=forecast", "parallel=ulysses,ring", "degree=2")
+    made.predict("ulysses2", 1.0)
+    assert "To run the best 3 for real:" not in status(made)  # not finished
+
+    made = MadeUp(tmp_path / "g", "launcher=forecast", "degree=2")
+    made.predict("single", 1.0)
+    made.overflow("ulysses2")
+    assert "To run the best 3 for real:" not in status(made)  # nothing fits
+
+
+def test_a_forecast_wins_no_measured_verdict(tmp_path):
+    [group] = work_groups(predicted(tmp_path / "f").merge())
+    contests = verdict.contests(group)
+    assert [contest.choices for contest in contests] == [[], []]
+    assert contests[1].left_out["forecast"] == 3
+
+
+def test_progress_labels_a_forecast(tmp_path, capsys):
+    made = MadeUp(tmp_path / "f", "launcher=forecast", "degree=2")
+    monitor = Monitor(made.folder, terminal.make_console())
+    monitor.watch([made.predict("single", 2.0, peak=CARD), made.predict("ulysses2", 1.25)])
+    monitor.poll()
+    assert capsys.readouterr().out.splitlines() == [
+        "[1/2] 00-single  ok  forecast 2.00 s, would not fit",
+        "[2/2] 01-ulysses2  ok  forecast 1.25 s",
+    ]
+
+
+def test_the_report_is_labelled_and_keeps_text_as_text(tmp_path):
+    made = predicted(tmp_path / "f", f"launcher.link='{LINK}'")
+    assert main(["report", str(made.path)]) == 0
+    page, markdown = Page(made.path / "report.html"), (made.path / "report.md").read_text()
+    assert "<title>Forecast f</title>" in page.source and markdown.startswith("# Forecast f\n")
+    for text in (page.text, markdown):
+        for said in ("were not measured", "Forecast verdict", "forecast latency", f"forecast={made.path}"):
+            assert said in text
+        assert "confidence" not in text and "unchecked" not in text.rpartition("@media")[2]
+    assert LINK in page.text and LINK not in page.source and LINK not in markdown
+    assert 'data-order="1.25"' in page.source
+    assert len(page.pictures("forecast chart")) == 1 and "(charts/1-forecast.png)" in markdown
+
+
+def test_a_forecast_that_has_not_started_has_a_report(tmp_path):
+    assert main(["report", str(MadeUp(tmp_path / "f", *LAYOUTS).path)]) == 0
+
+
+def test_the_parts_of_a_bar_add_up_to_the_latency(tmp_path, monkeypatch):
+    monkeypatch.setattr(forecast_charts, "finish", lambda figure, name, caption: figure)
+    merge = predicted(tmp_path / "f").merge()
+    with styled():
+        [figure] = forecast_charts.forecast_charts(merge, *work_groups(merge))
+    latency, memory = figure.axes
+    names = [name.get_text() for name in latency.get_yticklabels()]
+    assert names == ["00-single", "(stale) 04-patch2-w1", "02-ring2", "01-ulysses2"]
+    spans = [end for part in latency.containers for end in part[1].get_bbox().intervalx]
+    assert spans == pytest.approx([0, 0.6, 0.6, 0.9, 0.9, 1.0])
+    assert [bar.get_width() for bar in memory.containers[0]] == [1e9, 1e9, 79e9, 1e9]
+    assert memory.lines[0].get_xdata()[0] == CARD < memory.get_xlim()[1]
+
+
+def test_one_rank_does_not_dwarf_the_other_bars(tmp_path, monkeypatch):
+    monkeypatch.setattr(forecast_charts, "finish", lambda figure, name, caption: (figure, caption))
+    made = MadeUp(tmp_path / "f", "launcher=forecast", "degree=8")
+    made.predict("single", 7.0)
+    made.predict("ulysses8", 1.0)
+    [(figure, caption)] = forecast_charts.forecast_charts(made.merge(), *work_groups(made.merge()))
+    assert figure.axes[0].get_xlim()[1] < 2 and "One rank, at 7.00 s," in caption

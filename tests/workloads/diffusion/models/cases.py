@@ -1,0 +1,124 @@
+"""The points of the one sweep that these tests share. A case is a dict of overrides."""
+
+from tests.workloads.diffusion.models.pipelines import PROMPT
+
+STEPS = 3
+
+
+def size(height, width, **more):
+    return {f"workload.{key}": value for key, value in {"height": height, "width": width, **more}.items()}
+
+
+def layout(**keys):
+    return {f"parallel.{key}": value for key, value in keys.items()}
+
+
+def label(case):
+    return "-".join(f"{key.rpartition('.')[2]}={value}" for key, value in case.items() if "model." not in key)
+
+
+# Saved pipelines, by folder. Those that run stale layouts have 5 × 3 tokens a frame.
+_TEXT = {"workload.prompt": PROMPT, "workload.guidance": 3.0, "workload.batch_size": 2}
+SAVED = {
+    "flux": {"model": "flux", **size(20, 12, text_tokens=7), **_TEXT},
+    "schnell": {"model": "flux", **size(20, 12), **_TEXT},
+    "sd3": {"model": "sd3", **size(20, 12, text_tokens=17), **_TEXT},
+    "sd35": {"model": "sd3", **size(20, 12, text_tokens=13), **_TEXT},
+    "wan": {"model": "wan", **size(80, 48, text_tokens=7, frames=5), **_TEXT},
+    "dit": {"model": "dit", "workload.class_label": 3, **_TEXT},
+    "sigma": {"model": "pixart", **size(24, 16), **_TEXT},
+}
+
+
+def saved(root, name):
+    return SAVED[name] | {"model.checkpoint": str(root / name)}
+
+
+# Random weights, on 3 × 7 tokens a frame, with 7 of text.
+_LAYERS = {"model.transformer.num_layers": 2}
+MINI = {
+    "flux": {"model": "flux_mini", **_LAYERS, "model.transformer.num_single_layers": 2},
+    "sd3": {"model": "sd3_mini", **_LAYERS, "model.transformer.pos_embed_max_size": 8},
+    "wan": {"model": "wan_mini", **_LAYERS, "workload.frames": 5},
+    "dit": {"model": "dit_mini", **_LAYERS},
+}
+_ODD = size(48, 112, text_tokens=7, batch_size=3)
+_ALONE = [
+    layout(ulysses=2),
+    layout(ring=2),
+    layout(tensor=2),
+    layout(patch=2, sync_mode="full_sync"),
+    layout(pipefusion=2, warmup_steps=STEPS),
+    layout(cfg=2),
+    layout(data=2),
+]
+_HYBRIDS = [
+    layout(ulysses=2, tensor=2),
+    layout(ring=2, pipefusion=2, warmup_steps=STEPS),
+    layout(patch=2, data=2, sync_mode="full_sync"),
+    layout(cfg=2, pipefusion=2, num_patches=1),
+]
+EXACT = [
+    model | _ODD | split
+    for name, model in MINI.items()
+    for split in _ALONE + _HYBRIDS
+    if not (name == "flux" and "parallel.cfg" in split)
+]
+
+# 25 image tokens, and text that leaves some ranks with none, with one less than the others, or even.
+UNEVEN = [
+    MINI[name] | size(80, 80, text_tokens=text) | split
+    for name, text, splits in [
+        ("flux", 1, [layout(ulysses=2), layout(ring=4), layout(ring=2, tensor=2)]),
+        ("flux", 7, [layout(ulysses=4), layout(ulysses=2, ring=2)]),
+        ("flux", 8, [layout(ring=2), layout(ulysses=4)]),
+        ("sd3", 1, [layout(ring=2), layout(ulysses=4), layout(ulysses=2, pipefusion=2, warmup_steps=STEPS)]),
+        ("sd3", 7, [layout(ring=4)]),
+        ("sd3", 8, [layout(ulysses=2), layout(ulysses=2, ring=2)]),
+    ]
+    for split in splits
+]
+
+BROKEN = [
+    model | _ODD | layout(ulysses=2) | {"model.adapter": f"tests.workloads.diffusion.models.broken.{name}"}
+    for name, model in MINI.items()
+]
+
+# On the saved pipelines, so that diffusers can play them through.
+STALE = [
+    *((name, layout(patch=2)) for name in ("flux", "sd35", "wan")),
+    ("flux", layout(patch=4, sync_mode="no_sync")),
+    *((name, layout(pipefusion=2, num_patches=3)) for name in ("flux", "sd35", "wan")),
+    *((name, layout(pipefusion=4, num_patches=3)) for name in ("flux", "sd35")),
+    *((name, layout(pipefusion=2, num_patches=3, ulysses=2)) for name in ("flux", "sd35")),
+    ("flux", layout(pipefusion=2, num_patches=3, ring=2)),
+    ("wan", layout(pipefusion=2, num_patches=2, warmup_steps=2, cfg=2)),
+    ("flux", layout(pipefusion=2, num_patches=3) | {"model.balance_stages": "weights"}),
+]
+SD35_EXACT = [layout(tensor=2), layout(ulysses=2, ring=2)]
+# A LoRA on every layer, with a negative prompt where the model takes one.
+WITH_LORA = {"flux": [split for split in _ALONE if "parallel.cfg" not in split], "wan": _ALONE + _HYBRIDS[:2]}
+LORA = [(name, split) for name, splits in WITH_LORA.items() for split in splits]
+NEGATIVE = "fox a"
+
+
+def with_lora(root, name):
+    lora = {"model.lora": str(root / f"{name}.safetensors"), "model.lora_scale": 0.7}
+    return saved(root, name) | lora | {"workload.negative_prompt": NEGATIVE}
+
+
+DECODE = {"workload.decode": True}
+
+
+def everything(root):
+    return [
+        *(saved(root, name) | DECODE for name in SAVED),
+        saved(root, "flux") | DECODE | layout(pipefusion=2, num_patches=1),
+        MINI["wan"] | size(32, 48) | DECODE,
+        *(saved(root, name) | split for name, split in STALE),
+        *(saved(root, "sd35") | split for split in SD35_EXACT),
+        *(with_lora(root, name) | split for name, split in LORA),
+        *EXACT,
+        *UNEVEN,
+        *BROKEN,
+    ]

@@ -1,0 +1,78 @@
+"""A rank's mesh without peers: torch's fake process group takes the collectives, and a tape notes them."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FakeProcessGroup
+
+from parallel.comm import Group, Traffic, Transfer
+from parallel.layout import Layout
+from parallel.mesh import Mesh
+from workloads.forecast.recorder import Recorder
+from workloads.forecast.trace import Start, Wait
+
+T = TypeVar("T")
+
+
+class FakeMesh(Mesh):
+    """The mesh as the rank at `place` sees it."""
+
+    def __init__(self, layout: Layout, place: dict[str, int], device: torch.device) -> None:
+        self.place, self.recorder = place, Recorder(device)
+        super().__init__(layout, device.type)
+
+    def _connect(self, axis: str) -> Group:
+        rank, size = self.place[axis], self.layout.degrees[axis]
+        # Made by hand: `new_group` would need the whole process to be one rank of the large world.
+        group, custom = dist.ProcessGroup(dist.HashStore(), rank, size), dist.ProcessGroup.BackendType.CUSTOM
+        group._register_backend(
+            torch.device(self.device_type), custom, FakeProcessGroup._create_internal(rank, size)
+        )
+        group._set_default_backend(custom)
+        return _FakeGroup(self.traffic, group, axis, self.recorder)
+
+
+class _FakeGroup(Group):
+    def __init__(
+        self, traffic: Traffic, process_group: dist.ProcessGroup, axis: str, recorder: Recorder
+    ) -> None:
+        super().__init__(traffic, process_group)
+        self.axis, self.recorder = axis, recorder
+        self.started: Counter[str] = Counter()
+
+    def _start(self, kind: str, to: dict[int, int], result: T, issue: Callable[[], Any]) -> Transfer[T]:
+        ahead = sorted(((peer - self.rank) % self.size, size) for peer, size in to.items())
+        self.recorder.note(Start(self.axis, kind, tuple(ahead)))
+        self.started[kind] += 1
+
+        def pretend() -> "_Pending | None":
+            blocks = issue() is None
+            self._fill(kind, result)
+            self.recorder.skip()
+            if not blocks:
+                return _Pending(self, kind, issue)
+            self.recorder.note(Wait(self.axis, kind, 1), timed=False)
+            return None
+
+        return super()._start(kind, to, result, pretend)
+
+    def _fill(self, kind: str, result: Any) -> None:
+        """Nothing arrives, and what memory happens to hold is not computed on at the speed of real data."""
+        if kind == "all_gather":
+            for part in result[: self.rank] + result[self.rank + 1 :]:
+                part.normal_()
+        elif kind in ("all_to_all", "shift", "receive"):
+            result.normal_()
+
+
+class _Pending:
+    def __init__(self, group: _FakeGroup, kind: str, issue: Callable[[], Any]) -> None:
+        self.group, self.kind, self.number = group, kind, group.started[kind]
+        self.issue = issue  # keeps the tensors alive until the wait, as NCCL does
+
+    def wait(self) -> None:
+        group = self.group
+        group.recorder.note(Wait(group.axis, self.kind, group.started[self.kind] - self.number + 1))

@@ -1,0 +1,63 @@
+"""Records a rank's trace as it runs."""
+
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from workloads.forecast.trace import Boundary, Event
+
+T = TypeVar("T")
+
+
+class Recorder:
+    """Events, and the device's time at each. In a CUDA graph, every replay takes the times anew."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.on_gpu, self.rolling = device.type == "cuda", False
+        self.events: list[Event] = []
+        self._readings: list[Any] = []
+        self._stretches: list[int | None] = []  # for each event, the reading at which its computing began
+
+    def record(self, run: Callable[[], T]) -> T:
+        self.events, self._stretches, self._readings, self.rolling = [], [], [self._now()], True
+        result = run()
+        self.note(Boundary())
+        self.rolling = False
+        return result
+
+    def note(self, event: Event, timed: bool = True) -> None:
+        """Without `timed`, nothing was computed since the last event."""
+        if self.rolling:
+            self.events.append(event)
+            self._stretches.append(len(self._readings) - 1 if timed else None)
+            self._readings += [self._now()] if timed else []
+
+    def skip(self) -> None:
+        """What was done since the last event is no part of the rank's program."""
+        if self.rolling:
+            self._readings.append(self._now())
+
+    def seconds(self, untaped_s: float | None) -> list[float]:
+        """The computing before each event. The device must have finished.
+
+        In a graph a reading takes as long as a small kernel. Given how long the run takes without any, the
+        difference is taken evenly from between the readings.
+        """
+        gaps = np.array([self._between(*pair) for pair in pairwise(self._readings)])
+        while untaped_s and (excess := gaps.sum() - untaped_s) > 1e-4 * untaped_s:
+            gaps = np.maximum(gaps - excess / np.count_nonzero(gaps), 0)
+        return [0.0 if stretch is None else float(gaps[stretch]) for stretch in self._stretches]
+
+    def _now(self) -> Any:
+        if not self.on_gpu:
+            return time.perf_counter()
+        now = torch.cuda.Event(enable_timing=True, external=True)
+        now.record()
+        return now
+
+    def _between(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end) / 1e3 if self.on_gpu else end - start)

@@ -1,0 +1,147 @@
+"""A rank's place in its job: its device, its peers, and the software that it runs on."""
+
+import os
+import platform
+import re
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from parallel.mesh import ProcessGroups
+from results.store.records import Point
+from workloads import memory
+from workloads.runtime import transport
+from workloads.spec import Config
+
+_PACKAGES = ("shardsweep", "diffusers", "transformers", "triton")
+
+INHERITED = dict(os.environ)  # before `join` adds a rank's own settings for gloo and NCCL
+
+
+@dataclass(frozen=True)
+class Place:
+    device: torch.device
+    name: str
+    shared: bool
+    control: dist.ProcessGroup
+    groups: ProcessGroups = field(default_factory=ProcessGroups)
+
+
+def join(point: Point) -> Place:
+    """Take a device and join the process group that the elastic agent describes in the environment."""
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    if world_size != point.processes:
+        raise RuntimeError(f"the job has {world_size} ranks, but the plan asks for {point.processes}")
+
+    config = point.config
+    torch.set_num_threads(config["threads"])
+    gpus = 0 if config["device"] == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
+    if config["device"] == "cuda" and not gpus:
+        raise RuntimeError(f"device=cuda, but torch {torch.__version__} sees no GPU")
+    shared = local_size > gpus if gpus else local_size * config["threads"] > _cores()
+
+    settings = transport.log_settings() if gpus and world_size > 1 else {}
+    ours = _own_address(os.environ["MASTER_ADDR"])
+    if ours.startswith("127."):
+        # NCCL's RAS service would listen on a fixed port.
+        loopback = "lo0" if platform.system() == "Darwin" else "lo"
+        settings |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "NCCL_RAS_ENABLE": "0"}
+    elif "GLOO_SOCKET_IFNAME" not in os.environ:
+        # gloo would go by the host's name, which may resolve to loopback or not at all.
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(address.address == ours for address in addresses):
+                settings["GLOO_SOCKET_IFNAME"] = name
+    if gpus and shared:
+        # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+        settings |= {"NCCL_HOSTID": f"shardsweep-{rank}", "NCCL_IB_DISABLE": "1"}
+    os.environ.update(settings | config["env"])
+
+    device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    # The agent enforces each point's timeout; a collective must not give up first and blame a healthy rank.
+    patience = timedelta(days=7)
+    dist.init_process_group("nccl" if gpus else "gloo", timeout=patience)
+    control = dist.new_group(backend="gloo", timeout=patience)
+    assert isinstance(control, dist.ProcessGroup)
+    name = torch.cuda.get_device_name(device) if gpus else _cpu_name()
+    return Place(device, name, shared, control, ProcessGroups(patience))
+
+
+def bus_id(device: torch.device) -> str:
+    """A GPU's PCI address, which unlike its index does not depend on CUDA_VISIBLE_DEVICES."""
+    if device.type != "cuda":
+        return ""
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+
+
+def start_clean(device: torch.device, seed: int) -> None:
+    """Undo what an earlier point may have left behind, its compiled code aside."""
+    torch.set_float32_matmul_precision("highest")
+    torch.manual_seed(seed)
+    memory.release()
+    if device.type == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+def forget_compiled() -> None:
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+def unseen_gpus(config: Config) -> str | None:
+    """For a rank that found no GPU: what is amiss, if its Slurm job was meant to have some."""
+    request = config["launcher"].get("gpu_request")
+    if config["device"] == "cpu" or request is None:
+        return None
+    if request == "none":
+        return (
+            f"launcher.gpu_request=none leaves GPUs to the partition, but torch {torch.__version__} sees "
+            "none; ask for them with launcher.gpu_request=gres, or set device=cpu"
+        )
+    return f"the job reserved GPUs, but torch {torch.__version__} sees none"
+
+
+def _own_address(master: str) -> str:
+    """The address from which this machine reaches the first node. Connecting over UDP sends nothing."""
+    family, kind, _, _, target = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)
+        return str(probe.getsockname()[0])
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.M):
+            return f"cpu ({found[1]})"
+    return f"cpu ({platform.machine()})"
+
+
+@cache
+def environment(device: torch.device) -> dict[str, str]:
+    found = {"python": platform.python_version(), "system": platform.platform()}
+    found["torch"] = str(torch.__version__)
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    if device.type == "cuda":
+        found["rocm" if torch.version.hip else "cuda"] = str(torch.version.hip or torch.version.cuda)
+        found["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+        found["cudnn"] = str(torch.backends.cudnn.version())
+    return found
