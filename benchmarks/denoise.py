@@ -15,10 +15,10 @@ from torch import Tensor
 from benchmarks import harness
 from benchmarks.harness import DEVICE
 from workloads import memory
+from workloads.config import PointConfig
 from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.loading.weights import build, random_weight
 from workloads.diffusion.text import stand_in_words
-from workloads.spec import Config
 
 _RANDOM_WEIGHTS = "model.checkpoint=null", "model.trained=false", "workload.decode=false"
 PEERS = {
@@ -32,9 +32,9 @@ PEERS = {
 
 def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[[], Tensor]:
     """The first peer fills `weights`, and the others share them: a card holds Flux only twice."""
-    config, workload = ours.config, ours.config["workload"]
+    config, workload = ours.config, ours.config.workload
     with init_empty_weights(include_buffers=False):
-        net = build(config["model"]["transformer"]).eval()
+        net = build(config.model.transformer).eval()
     for name, empty in net.named_parameters():
         if name not in weights:
             weights[name] = random_weight(name, empty.shape, DEVICE).to(ours.dtype)
@@ -47,21 +47,21 @@ def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[
         net.fuse_qkv_projections()
         net.compile(mode="reduce-overhead", fullgraph=True, dynamic=False)
 
-    packed = config["model"]["packing"] > 1  # Flux's pipeline takes and gives tokens
+    packed = config.model.packing > 1  # Flux's pipeline takes and gives tokens
     prepare = _flux if packed else _pixart
-    pipeline, text = prepare(ours, net, build(config["model"]["scheduler"]))
+    pipeline, text = prepare(ours, net, build(config.model.scheduler))
     pipeline.set_progress_bar_config(disable=True)
     if peer.startswith("xfuser"):
         pipeline = _under_xfuser(pipeline, compile_it=peer == "xfuser-compiled")
-    noise = ours.noise(torch.Generator().manual_seed(config["seed"]), 1).to(DEVICE)
+    noise = ours.noise(torch.Generator().manual_seed(config.seed), 1).to(DEVICE)
     call = partial(
         pipeline,
         **text,
         latents=ours.to_tokens(noise) if packed else noise,
-        height=workload["height"],
-        width=workload["width"],
-        num_inference_steps=workload["steps"],
-        guidance_scale=workload["guidance"],
+        height=workload.height,
+        width=workload.width,
+        num_inference_steps=workload.steps,
+        guidance_scale=workload.guidance,
         output_type="latent",
     )
     return lambda: ours.to_latent(call().images) if packed else call().images
@@ -78,8 +78,8 @@ def _under_xfuser(pipeline: Any, compile_it: bool) -> Any:
 
 
 def _pixart(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]:
-    workload = ours.config["workload"]
-    words, mask = stand_in_words(workload["prompt"], workload["text_tokens"], net.config.caption_channels)
+    workload = ours.config.workload
+    words, mask = stand_in_words(workload.prompt, workload.text_tokens, net.config.caption_channels)
     words, mask = words.to(DEVICE, ours.dtype), mask.to(DEVICE)
     return PixArtAlphaPipeline(None, None, None, net, scheduler), {
         "prompt_embeds": words[1:],
@@ -97,7 +97,7 @@ def _flux(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]
     return pipeline, {"prompt_embeds": text["words"], "pooled_prompt_embeds": text["pooled"]}
 
 
-def measure(config: Config, peers: list[str]) -> None:
+def measure(config: PointConfig[Any], peers: list[str]) -> None:
     ours, outputs = harness.build(config), {}
     weights: dict[str, Tensor] = {}
     calls = {PEERS[peer]: peer_call(ours.model, peer, weights) for peer in peers}
@@ -112,7 +112,7 @@ def measure(config: Config, peers: list[str]) -> None:
     }
     columns = ours.columns([seconds["shardsweep"]])
     notes["shardsweep"] = f"{columns['tflops']:.0f} TFLOP/s, {columns['attention_backend']} attention"
-    harness.show(f"{config['model']['name']}, {config['workload']['height']} px", seconds, notes)
+    harness.show(f"{config.model.name}, {config.workload.height} px", seconds, notes)
 
 
 def main() -> None:

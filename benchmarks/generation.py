@@ -16,15 +16,15 @@ from benchmarks.harness import DEVICE
 
 def transformers_call(ours: Any, **options: Any) -> Callable[[], object]:
     keys, model = ours.keys, GPT2LMHeadModel.from_pretrained(ours.folder, dtype=ours.rank.dtype).to(DEVICE)
-    prompt = torch.tensor([ours.prompt] * keys["batch_size"], device=DEVICE)
-    if keys["temperature"]:
+    prompt = torch.tensor([ours.prompt] * keys.batch_size, device=DEVICE)
+    if keys.temperature:
         options |= {"do_sample": True} | {key: keys[key] for key in ("temperature", "top_k", "top_p")}
     return partial(
         model.generate,
         prompt,
         attention_mask=torch.ones_like(prompt),
-        min_new_tokens=keys["max_tokens"],
-        max_new_tokens=keys["max_tokens"],
+        min_new_tokens=keys.max_tokens,
+        max_new_tokens=keys.max_tokens,
         pad_token_id=0,
         **options,
     )
@@ -40,7 +40,7 @@ def main() -> None:
             # On a GPU, `generate` compiles the decode step itself when its cache is static.
             "transformers, static cache": transformers_call(ours, cache_implementation="static"),
         }
-        title = f"GPT-2, {config['workload']['max_tokens']} tokens, {config['dtype']}"
+        title = f"GPT-2, {config.workload.max_tokens} tokens, {config.dtype}"
         harness.show(title, harness.race(runs, config))
 
 

@@ -14,11 +14,12 @@ import torch.distributed as dist
 from launcher.config.compose import Composer
 from launcher.config.grids import read_request
 from launcher.planning.plan import make_plan
-from parallel.layout import Layout
 from parallel.mesh import Mesh
 from results.store.records import Plan
 from workloads.base import Rank, Shelf
-from workloads.spec import Config, locate
+from workloads.config import PointConfig
+from workloads.registry import config_of
+from workloads.spec import locate
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -34,34 +35,34 @@ def plan(*overrides: str) -> Plan:
     return make_plan(composer, read_request(composer, overrides, multirun=True))
 
 
-def configs(*overrides: str) -> list[Config]:
-    return [point.config for point in plan("baseline=false", *overrides).points if not point.skipped]
+def configs(*overrides: str) -> list[PointConfig[Any]]:
+    return [config_of(point) for point in plan("baseline=false", *overrides).points if not point.skipped]
 
 
-def build(config: Config) -> Any:
+def build(config: PointConfig[Any]) -> Any:
     """The workload as a rank builds it. With several ranks, a process group must stand in for the others."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     assert dist.group.WORLD is not None
     rank = Rank(
         index=dist.get_rank(),
-        world_size=config["n_gpus"],
+        world_size=config.n_gpus,
         device=DEVICE,
-        dtype=getattr(torch, config["dtype"]),
-        mesh=Mesh(Layout(**config["parallel"]), DEVICE.type),
+        dtype=getattr(torch, config.dtype),
+        mesh=Mesh(config.layout, DEVICE.type),
         control=dist.group.WORLD,
         shelf=Shelf(),
         directory=Path(tempfile.gettempdir()),
     )
-    return locate(config["workload"]["target"])(config, rank)
+    return locate(config.workload.target)(config, rank)
 
 
-def race(runs: Mapping[str, Callable[[], object]], config: Config) -> dict[str, float]:
+def race(runs: Mapping[str, Callable[[], object]], config: PointConfig[Any]) -> dict[str, float]:
     """Median seconds of each. They take turns, so that a card that heats up slows them all alike."""
     for run in runs.values():
-        for _ in range(config["warmup_runs"]):
+        for _ in range(config.warmup_runs):
             _seconds(run)
-    return _take_turns(runs, config["repeats"])
+    return _take_turns(runs, config.repeats)
 
 
 def _take_turns(runs: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:

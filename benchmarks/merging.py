@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 from launcher.monitor.progress import Monitor
 from results.store.folder import SweepFolder
-from results.store.records import Cell, Plan, Point, RankRecord
+from results.store.records import Cell, Plan, Point, RankRecord, Status
 from results.tables.merge import Merge
 
 
@@ -28,7 +28,7 @@ def made_up_point(number: int) -> Point:
 
 def finish(folder: SweepFolder, point: Point) -> None:
     for rank in range(point.n_gpus):
-        record = RankRecord(rank, "host", 0.0, "ok", device="gpu", latencies_s=[1.0, 1.1, 1.2, 1.3, 1.4])
+        record = RankRecord(rank, "host", 0.0, Status.OK, device="gpu", latencies_s=[1.0, 1.1, 1.2, 1.3, 1.4])
         folder.write_record(point.id, record)
     save_file({"output": np.ones((1, 4, 32, 32), np.float32)}, folder.output(point.id))
 

@@ -6,11 +6,8 @@ This bounds each strategy's scaling by its kernels alone.
     python -m benchmarks.share model=pixart
 """
 
-import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
-
 from benchmarks import harness
-from parallel.layout import Layout
+from parallel import torch_internals
 
 
 def main() -> None:
@@ -18,9 +15,9 @@ def main() -> None:
     (whole,) = harness.configs(*given, "parallel=ulysses", "degree=1")
     splits = harness.configs("parallel=ulysses,ring,tensor,patch,pipefusion", "degree=8", *given)
     # Rank 1's stage is neither the first nor the last, and is among the longest.
-    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=splits[0]["n_gpus"])
-    runs = {str(Layout(**config["parallel"])): harness.build(config).run for config in [whole, *splits]}
-    harness.show(f"{whole['model']['name']}, {whole['workload']['height']} px", harness.race(runs, whole))
+    torch_internals.join_fake_world(rank=1, size=splits[0]["n_gpus"])
+    runs = {str(config.layout): harness.build(config).run for config in [whole, *splits]}
+    harness.show(f"{whole.model.name}, {whole.workload.height} px", harness.race(runs, whole))
 
 
 if __name__ == "__main__":

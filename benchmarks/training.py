@@ -4,6 +4,7 @@ python -m benchmarks.training workload.batch_size=128
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,19 +15,19 @@ from benchmarks.harness import DEVICE
 from workloads.audio_train.data import Batches
 from workloads.audio_train.model import AudioDiT
 from workloads.audio_train.spec import token_grid
-from workloads.spec import Config
+from workloads.config import PointConfig
 
 
-def plain_step(config: Config) -> Callable[[], None]:
+def plain_step(config: PointConfig[Any]) -> Callable[[], None]:
     def attend(*qkv: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in qkv)
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
-    keys, dtype = config["workload"], getattr(torch, config["dtype"])
+    keys, dtype = config.workload, getattr(torch, config.dtype)
     rows, columns = token_grid(keys)
     model = AudioDiT(keys, attend, range(rows * columns), DEVICE).to(DEVICE)
-    optimizer = torch.optim.AdamW(model.parameters(), keys["learning_rate"])
-    batches = Batches(keys, config["seed"], range(keys["batch_size"]), DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), keys.learning_rate)
+    batches = Batches(keys, config.seed, range(keys.batch_size), DEVICE)
 
     def step() -> None:
         data, noise, t, text, pooled = next(batches)
@@ -41,9 +42,9 @@ def plain_step(config: Config) -> Callable[[], None]:
 
 def main() -> None:
     for config in harness.configs("workload=audio_train", *harness.parser(__doc__).parse_args().overrides):
-        torch.set_float32_matmul_precision("high" if config["workload"]["tf32"] else "highest")
+        torch.set_float32_matmul_precision("high" if config.workload.tf32 else "highest")
         runs = {"shardsweep": harness.build(config).run, "a plain eager loop": plain_step(config)}
-        harness.show(f"audio_train, batch {config['workload']['batch_size']}", harness.race(runs, config))
+        harness.show(f"audio_train, batch {config.workload.batch_size}", harness.race(runs, config))
 
 
 if __name__ == "__main__":

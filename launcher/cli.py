@@ -1,14 +1,16 @@
 """The command line."""
 
 import argparse
+import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
-from launcher import verbs
-from results.store.folder import FolderError
-from workloads.spec import BadInput
+from launcher import __version__, verbs
+from results.errors import ShardsweepError
+from results.store.folder import SweepFolder
 
 _DESCRIPTION = """\
 Runs every layout asked for, checks each one's output against one rank, and writes one table:
@@ -25,13 +27,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         return runner.main(*argv[1:])
 
+    if argv and argv[0] == "_call":  # from `shardsweep.sweep`
+        return _call(Path(argv[1]), argv[2:])
+
     # SIGINT too: a shell starts its background jobs with that ignored.
     previous = {s: signal.signal(s, signal.default_int_handler) for s in (signal.SIGINT, signal.SIGTERM)}
     try:
         if argv and argv[0] in verbs.NAMES:
             return verbs.run(argv[0], argv[1:])
         return _sweep(argv)
-    except (BadInput, FolderError) as error:
+    except ShardsweepError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -48,7 +53,23 @@ def main(argv: Sequence[str] | None = None) -> int:
             signal.signal(number, handler)
 
 
-def _sweep(argv: Sequence[str]) -> int:
+def _call(outcome_file: Path, argv: Sequence[str]) -> int:
+    """Run a sweep, and write its folder or its error to a file."""
+    from launcher.child import interrupt_when_caller_leaves
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    interrupt_when_caller_leaves()
+    folders: list[SweepFolder] = []
+    try:
+        _sweep(argv, folders.append)
+        outcome = {"folder": str(folders[0].path)}
+    except (ShardsweepError, OSError) as error:
+        outcome = {"error": str(error)}
+    outcome_file.write_text(json.dumps(outcome))
+    return 0
+
+
+def _sweep(argv: Sequence[str], on_folder: Callable[[SweepFolder], object] = lambda folder: None) -> int:
     from omegaconf import OmegaConf
 
     from launcher.config import experiment
@@ -67,11 +88,15 @@ def _sweep(argv: Sequence[str]) -> int:
         "-cd", "--config-dir", action="append", default=[], metavar="DIR", help="a folder of your own configs"
     )
     parser.add_argument("-h", "--help", action="store_true", help="print this, the choices and the keys")
+    parser.add_argument("--version", action="store_true", help="print the version")
     args = parser.parse_intermixed_args(argv)
+    if args.version:
+        print(f"shardsweep {__version__}")
+        return 0
 
     composer = Composer(args.config_dir)
     if not (args.help or args.cfg):
-        return sweep(make_console(), composer, args.overrides, args.multirun, argv)
+        return sweep(make_console(), composer, args.overrides, args.multirun, argv, on_folder)
 
     config = composer.compose(next(read_request(composer, args.overrides, args.multirun).points()))
     if args.help:

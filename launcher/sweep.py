@@ -1,36 +1,42 @@
 """A sweep from start to end: plan it, show the plan, run it, show the table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
 from rich.console import Console
 
-from launcher.backends import forecast
-from launcher.backends.slurm import arrays, batch
+from launcher.backends.base import Refused, backend_of
 from launcher.config.compose import Composer
 from launcher.config.grids import read_request
-from launcher.config.slurm import WHOLE_SWEEP
-from launcher.execution import drive, prepare
+from launcher.config.schema import LAUNCHERS
+from launcher.execution import execute, prepare
 from launcher.monitor import locking
-from launcher.planning import jobs, timeouts
+from launcher.monitor.progress import Monitor
+from launcher.planning import timeouts
 from launcher.planning.plan import make_plan
 from launcher.planning.shortlist import Shortlist, shortlist
 from results.display import terminal
 from results.forecast.real_sweep import BEST
 from results.store.folder import SweepFolder
 from results.store.records import Point
-from results.tables.merge import Merge
 from results.units import counted
-from workloads.spec import BadInput, Config
+from workloads.registry import config_of
+from workloads.spec import BadInput
 
 _PLAN_ROWS = 100
 
 
 def sweep(
-    console: Console, composer: Composer, lines: Sequence[str], multirun: bool, argv: Sequence[str]
+    console: Console,
+    composer: Composer,
+    lines: Sequence[str],
+    multirun: bool,
+    argv: Sequence[str],
+    on_folder: Callable[[SweepFolder], object] = lambda folder: None,
 ) -> int:
+    """Plan and run a sweep, and return the exit status. `on_folder` is told its folder once that is made."""
     request = read_request(composer, lines, multirun)
     plan = make_plan(composer, request, argv)
     if all(point.skipped for point in plan.points):
@@ -41,44 +47,39 @@ def sweep(
         chosen = shortlist(plan, request.settings.forecast, request.settings.best or BEST)
     plan = chosen.plan
     runnable = [point for point in plan.points if not point.skipped]
-    out, site = request.settings.out, _launcher_of(runnable)
-    on_slurm = site["name"] == "slurm"
-    if on_slurm:
-        batch.check_path(str(SweepFolder(out or "sweeps").path))
+    out, backend = request.settings.out, backend_of(runnable)
+    _require_one_value(runnable)
+    detach = config_of(runnable[0]).launcher.get("detach", False)
+    backend.check(SweepFolder(out or "sweeps"), detach)
     if request.settings.dry_run:
-        if plan.forecast:
-            forecast.check(runnable)
-        grouped = jobs.group(runnable, plan.isolate)
-        grouped = arrays.pack(grouped) if on_slurm else grouped
+        launch = backend.preview(runnable, plan.isolate)
     else:
-        launch = prepare(runnable, plan.isolate, site.get("detach", False))
-        grouped = launch.jobs
+        launch = prepare(runnable, plan.isolate, detach)
     folder = SweepFolder.create(out or _new_folder(), plan)
+    on_folder(folder)
 
-    _print_plan(console, chosen, len(grouped))
+    _print_plan(console, chosen, len(launch.jobs))
     for note in (*request.notes, *chosen.notes, *timeouts.warnings(runnable)):
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
     console.print()
     if request.settings.dry_run:
-        if on_slurm:
-            batch.show(console, folder, grouped)
-        Merge(folder).write()
+        with Monitor(folder, console, bar=False) as monitor:
+            launch.start(monitor, launch.jobs)
         console.print(f"Dry run: nothing was started.\nResults: {folder.results_csv}", soft_wrap=True)
         return 0
     try:
         with locking.lock(folder):
-            return drive(console, folder, launch)
-    except batch.Refused:
+            return execute(console, folder, launch)
+    except Refused:
         folder.discard()  # so that the corrected command can have the same `out`
         raise
 
 
-def _launcher_of(points: list[Point]) -> Config:
-    sites = [point.config["launcher"] for point in points]
-    for key in WHOLE_SWEEP:
+def _require_one_value(points: list[Point]) -> None:
+    sites = [config_of(point).launcher for point in points]
+    for key in LAUNCHERS[sites[0].name].WHOLE_SWEEP:
         if len({site.get(key) for site in sites}) > 1:
             raise BadInput(f"launcher.{key} belongs to the whole sweep, and takes one value")
-    return dict(sites[0])
 
 
 def _new_folder() -> Path:

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+from parallel.torch_internals import ATTENTION, ATTENTION_BACKWARD
 
-aten = torch.ops.aten
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -53,18 +53,18 @@ class Kernel:
         spare = _spare_outputs(self.backend, q.device, q.dtype, q.shape[-1])
         rest: tuple[Any, ...]
         if self.backend == "cudnn":
-            operator = aten._scaled_dot_product_cudnn_attention_backward
+            operator = ATTENTION_BACKWARD["cudnn"]
             lse = lse.view(*lse.shape, *spare[1].shape[3:])
             rest = out, lse, *spare[6:8], None, *shapes, 0.0, self.causal
         elif self.backend == "efficient":
-            operator = aten._scaled_dot_product_efficient_attention_backward
+            operator = ATTENTION_BACKWARD["efficient"]
             lse = lse if torch.version.hip else F.pad(lse, (0, -lse.shape[2] % 32), value=torch.inf)
             rest = None, out, lse, *spare[2:4], 0.0, [True, True, True, False], self.causal
         elif q.is_cuda:
-            operator = aten._scaled_dot_product_flash_attention_backward
+            operator = ATTENTION_BACKWARD["flash"]
             rest = out, lse, *shapes, 0.0, self.causal, *spare[6:8]
         else:
-            operator = aten._scaled_dot_product_flash_attention_for_cpu_backward
+            operator = ATTENTION_BACKWARD["flash_cpu"]
             rest = out, lse, 0.0, self.causal
         return tuple(x.transpose(1, 2) for x in operator(grad, q, k, v, *rest, scale=self.scale)[:3])
 
@@ -72,12 +72,12 @@ class Kernel:
         qkv = [x.transpose(1, 2) for x in (q, k, v)]
         options = {"is_causal": self.causal, "scale": self.scale}
         if self.backend == "cudnn":
-            return aten._scaled_dot_product_cudnn_attention(*qkv, None, lse, **options)
+            return ATTENTION["cudnn"](*qkv, None, lse, **options)
         if self.backend == "efficient":
-            return aten._scaled_dot_product_efficient_attention(*qkv, None, lse, **options)
+            return ATTENTION["efficient"](*qkv, None, lse, **options)
         if q.is_cuda:
-            return aten._scaled_dot_product_flash_attention(*qkv, **options)
-        return aten._scaled_dot_product_flash_attention_for_cpu(*qkv, **options)
+            return ATTENTION["flash"](*qkv, **options)
+        return ATTENTION["flash_cpu"](*qkv, **options)
 
 
 @cache

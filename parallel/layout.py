@@ -2,9 +2,27 @@
 
 import math
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from itertools import accumulate, pairwise
 
-AXES = ("ulysses", "ring", "tensor", "patch", "pipefusion", "cfg", "data", "fsdp")
+
+class Axis(StrEnum):
+    """A way to split work over ranks."""
+
+    ULYSSES = "ulysses"
+    RING = "ring"
+    TENSOR = "tensor"
+    PATCH = "patch"
+    PIPEFUSION = "pipefusion"
+    CFG = "cfg"
+    DATA = "data"
+    FSDP = "fsdp"
+
+    def __repr__(self) -> str:
+        return repr(self.value)  # as a key of `Layout.degrees`, it is printed and compared as text
+
+
+AXES = tuple(Axis)
 OPTIONS = ("sync_mode", "num_patches", "warmup_steps")
 
 ASYNC = "corrected_async_gn"
@@ -33,7 +51,7 @@ class Layout:
     warmup_steps: int | None = None
 
     @property
-    def degrees(self) -> dict[str, int]:
+    def degrees(self) -> dict[Axis, int]:
         """The axes in use."""
         return {axis: degree for axis in AXES if (degree := getattr(self, axis)) > 1}
 
@@ -59,7 +77,10 @@ class Layout:
 
     def __str__(self) -> str:
         options = {option: value for option in OPTIONS if (value := getattr(self, option)) is not None}
-        return " ".join(f"{key}={value}" for key, value in (self.degrees | options).items()) or "one rank"
+        return (
+            " ".join(f"{key}={value}" for key, value in [*self.degrees.items(), *options.items()])
+            or "one rank"
+        )
 
 
 def shares(total: int, parts: int) -> list[int]:

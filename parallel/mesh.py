@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 
 from parallel.comm import Group, Traffic
-from parallel.layout import Layout
+from parallel.layout import Axis, Layout
 
 # Slowest-varying first, as in xDiT: the axes that talk most get neighbouring ranks.
-ORDER = ("data", "fsdp", "cfg", "pipefusion", "patch", "ring", "ulysses", "tensor")
+ORDER = (Axis.DATA, Axis.FSDP, Axis.CFG, Axis.PIPEFUSION, Axis.PATCH, Axis.RING, Axis.ULYSSES, Axis.TENSOR)
 
 
-def shape_of(layout: Layout) -> dict[str, int]:
+def shape_of(layout: Layout) -> dict[Axis, int]:
     """The axes in use. Ranks count through them as the elements of an array of this shape do."""
     return {axis: layout.degrees[axis] for axis in ORDER if axis in layout.degrees}
 
@@ -27,17 +27,17 @@ class ProcessGroups:
 
     def __init__(self, timeout: timedelta | None = None) -> None:
         self.timeout = timeout
-        self._shape: dict[str, int] = {}
-        self._open: dict[tuple[str, ...], dist.ProcessGroup] = {}
+        self._shape: dict[Axis, int] = {}
+        self._open: dict[tuple[Axis, ...], dist.ProcessGroup] = {}
 
-    def switch_to(self, shape: dict[str, int]) -> None:
+    def switch_to(self, shape: dict[Axis, int]) -> None:
         """No CUDA graph that uses the old groups may be alive: it would keep them from closing."""
         if shape != self._shape:
             for group in self._open.values():
                 dist.destroy_process_group(group)
             self._shape, self._open = shape, {}
 
-    def along(self, *axes: str) -> dist.ProcessGroup:
+    def along(self, *axes: Axis) -> dist.ProcessGroup:
         """This rank and those whose place differs from it in these axes only."""
         if axes not in self._open:
             sizes, dims = list(self._shape.values()), [list(self._shape).index(axis) for axis in axes]
@@ -55,16 +55,16 @@ class Mesh:
         self.traffic, self._groups = Traffic(), groups or ProcessGroups()
         self._groups.switch_to(shape_of(self.layout))
 
-        def group(axis: str) -> Group:
+        def group(axis: Axis) -> Group:
             return self._connect(axis) if axis in layout.degrees else Group(self.traffic)
 
-        self.ulysses, self.ring, self.tensor = group("ulysses"), group("ring"), group("tensor")
-        self.patch, self.pipefusion = group("patch"), group("pipefusion")
-        self.cfg, self.data, self.fsdp = group("cfg"), group("data"), group("fsdp")
+        self.ulysses, self.ring, self.tensor = group(Axis.ULYSSES), group(Axis.RING), group(Axis.TENSOR)
+        self.patch, self.pipefusion = group(Axis.PATCH), group(Axis.PIPEFUSION)
+        self.cfg, self.data, self.fsdp = group(Axis.CFG), group(Axis.DATA), group(Axis.FSDP)
 
     def everyone(self) -> dist.ProcessGroup:
         """A group of all ranks. Unlike the default group, it goes when the layout does."""
         return self._groups.along(*shape_of(self.layout))
 
-    def _connect(self, axis: str) -> Group:
+    def _connect(self, axis: Axis) -> Group:
         return Group(self.traffic, self._groups.along(axis))

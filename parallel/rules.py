@@ -1,22 +1,22 @@
 """Which layouts can run a piece of work, and why the others cannot."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import combinations
 
-from parallel.layout import AXES, Layout
+from parallel.layout import AXES, Axis, Layout
 
 # `cfg`, `data` and `fsdp` combine with everything.
 UNSUPPORTED_PAIRS = frozenset(
     frozenset(pair)
     for pair in [
-        ("patch", "ulysses"),
-        ("patch", "ring"),
-        ("patch", "tensor"),
-        ("patch", "pipefusion"),
-        ("tensor", "pipefusion"),
+        (Axis.PATCH, Axis.ULYSSES),
+        (Axis.PATCH, Axis.RING),
+        (Axis.PATCH, Axis.TENSOR),
+        (Axis.PATCH, Axis.PIPEFUSION),
+        (Axis.TENSOR, Axis.PIPEFUSION),
     ]
 )
 
@@ -25,9 +25,9 @@ UNSUPPORTED_PAIRS = frozenset(
 class Limits:
     """What the rules need to know of a piece of work. A size left at None sets no limit."""
 
-    axes: tuple[str, ...] = ()
-    unsupported_pairs: frozenset[frozenset[str]] = UNSUPPORTED_PAIRS
-    ruled_out: tuple[tuple[str, str], ...] = ()  # axes that this piece of work cannot use, each with why
+    axes: tuple[Axis, ...] = ()
+    unsupported_pairs: frozenset[frozenset[Axis]] = UNSUPPORTED_PAIRS
+    ruled_out: tuple[tuple[Axis, str], ...] = ()  # axes that this piece of work cannot use, each with why
     heads: int | None = None
     mlp_width: int | None = None
     blocks: int | None = None
@@ -105,10 +105,10 @@ def _batch_rules(layout: Layout, limits: Limits) -> Iterator[str]:
 
 @lru_cache(maxsize=256)
 def valid_layouts(world_size: int, limits: Limits, options: Layout = Layout()) -> tuple[Layout, ...]:  # noqa: B008
-    """Every layout of `world_size` ranks that can run, with the knobs (not the degrees) of `knobs`."""
+    """Every layout of `world_size` ranks that can run, with the options (not the degrees) of `options`."""
 
-    def grow(layout: Layout, axes: tuple[str, ...]) -> Iterator[Layout]:
-        # More ranks never mend a broken rule, so a broken start ends the branch.
+    def grow(layout: Layout, axes: tuple[Axis, ...]) -> Iterator[Layout]:
+        # More ranks never fix a broken rule, so a broken start ends the branch.
         if why_not(layout, limits):
             return
         left = world_size // layout.world_size
@@ -122,7 +122,7 @@ def valid_layouts(world_size: int, limits: Limits, options: Layout = Layout()) -
     return tuple(grow(with_degrees(options, dict.fromkeys(AXES, 1)), AXES))
 
 
-def with_degrees(layout: Layout, degrees: dict[str, int]) -> Layout:
+def with_degrees(layout: Layout, degrees: Mapping[Axis, int]) -> Layout:
     return replace(layout, **degrees)  # type: ignore[arg-type]
 
 

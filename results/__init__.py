@@ -3,6 +3,8 @@
 from os import PathLike
 from typing import TYPE_CHECKING
 
+import shardsweep_compat  # noqa: F401
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -13,4 +15,7 @@ def load(folder: str | PathLike[str]) -> "pd.DataFrame":
     from results.store.folder import SweepFolder
     from results.tables.merge import Merge
 
-    return Merge(SweepFolder(folder)).results()
+    merge = Merge(SweepFolder(folder))
+    table = merge.results()
+    table.attrs["folder"] = str(merge.folder.path)
+    return table

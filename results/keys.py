@@ -1,6 +1,7 @@
-"""A nested config by its dotted keys."""
+"""A nested config by its dotted keys, and values as overrides spell them."""
 
 import json
+import re
 from typing import Any
 
 from results import units
@@ -19,3 +20,18 @@ def as_text(config: dict[str, Any]) -> dict[str, str]:
         key: units.label(value) if isinstance(value, str) else json.dumps(value)
         for key, value in flatten(config).items()
     }
+
+
+def value_at(config: Any, key: str) -> Any:
+    for part in key.split("."):
+        config = config[part]
+    return config
+
+
+def quoted(path: str) -> str:
+    """A path as the value of an override."""
+    if re.fullmatch(r"[\w/.+-]+", path, re.ASCII):
+        return path
+    # Backslashes are plain, except before an interpolation (to OmegaConf) or a quote (to Hydra).
+    path = re.sub(r"(\\*)\$\{", r"\1\1\\${", path)
+    return "'" + re.sub(r"(\\*)'", r"\1\1\\'", re.sub(r"(\\+)$", r"\1\1", path)) + "'"

@@ -24,7 +24,7 @@ def pytest_collection_finish():
 
 
 @pytest.fixture
-def quick_rehearsals(monkeypatch):
+def quick_traces(monkeypatch):
     """For tests of a trace alone: no runs for the memory, and no tidying between roles."""
     from workloads.runtime.timer import Timing
 

@@ -4,6 +4,7 @@ Starting ranks costs seconds, so a test module puts its points in one module-sco
 tests read the rows.
 """
 
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -80,3 +81,18 @@ def run_grids(folder, grids, common=ONCE, *args, **options):
 def rel_error(out, reference):
     assert out.shape == reference.shape
     return float(torch.linalg.norm(out.double() - reference) / torch.linalg.norm(reference.double()))
+
+
+def source_files():
+    packages = ("launcher", "parallel", "results", "workloads", "shardsweep", "benchmarks")
+    return [file for package in packages for file in sorted((ROOT / package).rglob("*.py"))]
+
+
+def released_project(folder):
+    """A copy of a user's folder, with the sweeps that the first release planned in it."""
+    project = shutil.copytree(ROOT / "tests/fixtures/release-0.1", folder / "project")
+    here = {"/home/user/project": project, "/opt/venv/bin/python": sys.executable, "/opt/shardsweep": ROOT}
+    for file in [*project.glob("*/plan.json"), *project.glob("*/jobs/*/sbatch.sh")]:
+        for theirs, ours in here.items():
+            file.write_text(file.read_text().replace(theirs, str(ours)))
+    return project

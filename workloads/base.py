@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from parallel.mesh import Mesh
 from results.store.records import Cell
+from workloads.config import PointConfig, Section
 from workloads.memory import release
-from workloads.spec import Config
 
 T = TypeVar("T")
+Keys = TypeVar("Keys", bound=Section)
 
 
 class Unavailable(Exception):
@@ -35,7 +36,7 @@ class Reading:
 
 
 class Shelf:
-    """What a warm rank keeps from one point to the next: at most one thing of each kind."""
+    """A rank's cache between points. It holds at most one thing of each kind."""
 
     def __init__(self) -> None:
         self._things: dict[str, tuple[Hashable, Any]] = {}
@@ -79,13 +80,13 @@ class Rank:
         return things
 
 
-class Workload(ABC):
+class Workload(ABC, Generic[Keys]):
     """Built once a point on every rank, untimed. Then `run` is timed, several times."""
 
     weight_bytes: int | None = None  # of the weights on this rank
     graph_peak_bytes = 0  # the peak while a CUDA graph was captured: the allocator does not see a replay
 
-    def __init__(self, config: Config, rank: Rank) -> None:
+    def __init__(self, config: PointConfig[Keys], rank: Rank) -> None:
         self.config, self.rank = config, rank
 
     @abstractmethod

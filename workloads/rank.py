@@ -18,14 +18,13 @@ import torch.distributed as dist
 from safetensors.torch import save
 from torch import Tensor
 
-from parallel.layout import Layout
 from parallel.mesh import Mesh
 from results.store.folder import SweepFolder, atomically
-from results.store.records import Cell, Point, RankRecord, one_line
+from results.store.records import Cell, Point, RankRecord, Status, one_line
 from results.tables.stats import slowest
 from workloads import memory
 from workloads.base import Rank, Shelf, Workload, Wrong
-from workloads.forecast.point import forecast_point
+from workloads.registry import config_of
 from workloads.runtime import failures, machine, transport
 from workloads.runtime.agent_link import Link
 from workloads.runtime.profiling import profile
@@ -50,7 +49,7 @@ def main(path: str, points: list[Point], agent: socket.socket) -> NoReturn:
             )
             record.environment = machine.environment(place.device)
             folder.write_record(point.id, record)
-            run = forecast_point if point.forecast else run_point
+            run = locate(point.traits.program) if point.traits.program else run_point
             folder.write_record(point.id, run(folder, point, record, place, shelf))
         except (Exception, SystemExit) as error:
             _give_up(error, record, link, partial(folder.write_record, point.id))
@@ -70,25 +69,25 @@ def main(path: str, points: list[Point], agent: socket.socket) -> NoReturn:
 def run_point(
     folder: SweepFolder, point: Point, record: RankRecord, place: machine.Place, shelf: Shelf
 ) -> RankRecord:
-    config, started = point.config, time.perf_counter()
+    config, started = config_of(point), time.perf_counter()
     machine.forget_compiled()
-    machine.start_clean(place.device, config["seed"])
+    machine.start_clean(place.device, config.seed)
     rank = Rank(
         index=record.rank,
         world_size=point.n_gpus,
         device=place.device,
-        dtype=getattr(torch, config["dtype"]),
-        mesh=Mesh(Layout(**config["parallel"]), place.device.type, place.groups),
+        dtype=getattr(torch, config.dtype),
+        mesh=Mesh(config.layout, place.device.type, place.groups),
         control=place.control,
         shelf=shelf,
         directory=folder.point_dir(point.id),
     )
-    workload: Workload = locate(config["workload"]["target"])(config, rank)
+    workload: Workload = locate(config.workload.target)(config, rank)
     plain = _plain_outputs(workload) if point.n_gpus == 1 else {}
     memory.release()
     setup_s = time.perf_counter() - started
 
-    timing = measure(workload.run, rank, config["warmup_runs"], config["repeats"])
+    timing = measure(workload.run, rank, config.warmup_runs, config.repeats)
 
     outputs = {name: _portable(tensor) for name, tensor in workload.outputs().items()}
     if outputs and rank.index == 0:
@@ -98,12 +97,12 @@ def run_point(
     first = rank.broadcast({name: outputs[name] for name in judged if name in outputs})
     columns = workload.columns(slowest(rank.gather(timing.latencies_s)))
     columns |= _check_tuning(point, outputs, plain)
-    if config["profile"]:
+    if config.profile:
         columns |= profile(workload.run, rank)
     unseen = place.device.type == "cpu" and machine.unseen_gpus(config)
     return replace(
         record,
-        status="ok",
+        status=Status.OK,
         reason=f"ran on the CPU: {unseen}" if unseen else "",
         setup_s=setup_s,
         warmup_s=timing.warmup_s,

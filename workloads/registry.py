@@ -1,12 +1,17 @@
-"""The built-in workloads, by the name that `workload=` takes."""
+"""Finds a workload's spec: a built-in one by its name, or a user's by `workload._spec_`."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from results.store.records import Point, one_line
 from workloads.attention.spec import AttentionSpec
 from workloads.audio_train.spec import AudioTrainSpec
+from workloads.config import PointConfig
 from workloads.diffusion.spec import DiffusionSpec
 from workloads.generate.spec import GenerateSpec
 from workloads.probe.spec import ProbeSpec
 from workloads.script.spec import ScriptSpec
-from workloads.spec import WorkloadSpec
+from workloads.spec import BadInput, WorkloadSpec, YamlSpec, locate
 
 SPECS: dict[str, type[WorkloadSpec]] = {
     "diffusion": DiffusionSpec,
@@ -19,4 +24,22 @@ SPECS: dict[str, type[WorkloadSpec]] = {
 
 
 def spec_for(name: str | None) -> type[WorkloadSpec]:
-    return SPECS.get(name or "", WorkloadSpec)
+    return SPECS.get(name or "", YamlSpec)
+
+
+def spec_of(config: Mapping[str, Any]) -> type[WorkloadSpec]:
+    workload = config["workload"]
+    if (path := workload.get("_spec_")) is None:
+        return spec_for(workload.get("name"))
+    try:
+        spec = locate(str(path))
+    except Exception as error:  # whatever the user's module raises
+        raise BadInput(f"workload._spec_={path} cannot be imported: {one_line(str(error), 200)}") from None
+    if not (isinstance(spec, type) and issubclass(spec, WorkloadSpec)):
+        raise BadInput(f"workload._spec_={path} is not a subclass of workloads.spec.WorkloadSpec")
+    return spec
+
+
+def config_of(point: Point) -> PointConfig[Any]:
+    """A point's stored config, typed."""
+    return spec_of(point.config).typed(point.config)

@@ -1,13 +1,20 @@
 """What the planner asks of a workload. No torch here, nor in any workload's `spec` module."""
 
 import importlib
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
 
 from parallel.layout import AXES
 from parallel.rules import Limits
+from results.errors import ShardsweepError
+from results.keys import value_at
+from results.store.traits import Key, Kind, Match, Rate, Traits
+from workloads.config import INCIDENTAL, NULL, LauncherSpec, PointConfig, Section
 
-Config = dict[str, Any]
+Config = dict[str, Any]  # one whose keys are not ours, such as a diffusers config
 
 # The relative error allowed to one forward pass, and to a result that many passes have fed back into.
 # docs/checks.md says how they were chosen.
@@ -15,13 +22,13 @@ ONE_PASS = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 MANY_PASSES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 
 
-class BadInput(Exception):
+class BadInput(ShardsweepError):
     """Something that the user must change. The message names the cause, and the fix where there is one."""
 
 
 @dataclass(frozen=True)
 class Work:
-    """A piece of work, whatever layout runs it."""
+    """What a point computes, whatever layout runs it."""
 
     limits: Limits
     # Saved tensors, and how far each may be from one rank's (None: reported, not judged).
@@ -33,12 +40,13 @@ class Work:
     skipped: str | None = None  # why no layout can run it
 
 
-@dataclass
-class WorkloadSpec:
-    """The schema of `workload`. A subclass adds its keys as fields."""
+class WorkloadSpec(Section):
+    """The keys of `workload`, and all that the launcher knows of it. A subclass adds its own keys."""
 
     name: str = "???"
-    target: str = "???"  # the `Workload` class that ranks run
+    target: Annotated[str, Key(Kind.WORK, Match.NEVER, per_job=True)] = (
+        "???"  # the `Workload` class that ranks run
+    )
 
     # Values for the top-level keys that were left at null.
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 1, "repeats": 5, "compile": False}
@@ -46,44 +54,77 @@ class WorkloadSpec:
     KEYS_NAME_LAYOUT: ClassVar[bool] = False
     # If not, each rank works for itself: a layout is only a number of ranks, and there is no baseline.
     SPLITS_WORK: ClassVar[bool] = True
+    # Whether a forecast can trace it. That takes the diffusion workload's denoising loop.
+    TRACEABLE: ClassVar[bool] = False
+    # Kinds for keys that are not its fields, by their full names.
+    KEYS: ClassVar[dict[str, Key]] = {}
+    # How its rows are read, as in `Traits`.
+    RANKED: ClassVar[bool] = True
+    RATE: ClassVar[Rate | None] = None
+    COLUMNS_SHOWN: ClassVar[int] = 3
+    CHECKS_TABLE: ClassVar[str | None] = None
 
     @classmethod
-    def describe(cls, config: Config) -> Work:
+    def typed(cls, config: Mapping[str, Any]) -> PointConfig[Self]:
+        """A point's config, with its `workload` as this class."""
+        point: PointConfig[Self] = PointConfig.of(config)
+        return point if isinstance(point.workload, cls) else point | {"workload": cls.of(point.workload)}
+
+    @classmethod
+    def traits(cls, launcher: type[LauncherSpec]) -> Traits:
+        """What the plan stores of this workload under that backend."""
+        keys = PointConfig.declared_keys() | {"launcher": launcher.KEY} | cls.declared_keys("workload.")
+        reading = cls.RANKED, cls.RATE, cls.COLUMNS_SHOWN, cls.CHECKS_TABLE
+        return Traits(keys | cls.KEYS, *reading, launcher.MEASURED, launcher.PROGRAM)
+
+    @classmethod
+    def describe(cls, config: PointConfig[Any]) -> Work:
         """Check a point's resolved config, and fill in its nulls so that equal points compare equal.
 
         This one serves a workload that is given by YAML alone, and names its layouts in `workload.axes`.
         """
-        workload = config["workload"]
+        workload = config.workload
         if not isinstance(workload.get("target"), str):
             raise BadInput("workload.target must name the class that ranks run, as package.module.Class")
         axes = workload.get("axes", [])
         if not isinstance(axes, list) or not all(axis in AXES for axis in axes):
             raise BadInput(f"workload.axes={axes} must be a list drawn from: {', '.join(AXES)}")
-        workload.setdefault("name", workload["target"].rpartition(".")[2])
+        workload.setdefault("name", workload.target.rpartition(".")[2])
         fill(config, **cls.DEFAULTS)
-        config["model"] = None
+        config.model = NULL
         checked = ["output"] if workload.get("check", True) else []
-        return Work(Limits(axes=tuple(axes)), dict.fromkeys(checked, ONE_PASS[config["dtype"]]))
+        return Work(Limits(axes=tuple(axes)), dict.fromkeys(checked, ONE_PASS[config.dtype]))
 
     @classmethod
-    def modules(cls, config: Config) -> list[str]:
+    def modules(cls, config: PointConfig[Any]) -> list[str]:
         """What to import once, before ranks are forked: the least likely to initialise CUDA first."""
-        target = config["workload"]["target"]
+        target = config.workload.target
         return [target.rpartition(".")[0]] if target == cls.target else []
 
     @classmethod
-    def flops(cls, config: Config) -> float | None:
+    def weights_key(cls, config: PointConfig[Any]) -> Any:
+        """Equal for points whose ranks hold the same weights. They run in a row, so those load once."""
+        return config.model, config.dtype, config.parallel.tensor, config.parallel.pipefusion
+
+    @classmethod
+    def flops(cls, config: PointConfig[Any]) -> float | None:
         """Roughly the arithmetic of one run, over all ranks. None if unknown."""
         return None
 
     @classmethod
-    def host_memory(cls, config: Config) -> int | None:
+    def host_memory(cls, config: PointConfig[Any]) -> int | None:
         """Roughly the most bytes of host memory that each rank needs. None if unknown."""
         return None
 
     @classmethod
-    def fetch(cls, config: Config) -> None:
+    def fetch(cls, config: PointConfig[Any]) -> None:
         """Download what the point needs. The launcher calls it before any job, so ranks need no network."""
+
+
+class YamlSpec(WorkloadSpec):
+    """A user's workload that has no spec of its own. Where its files lie does not tell two sweeps apart."""
+
+    KEYS: ClassVar = {f"workload.{name}": INCIDENTAL for name in ("path", "directory", "revision", "decode")}
 
 
 def fill(config: Config, **defaults: Any) -> None:
@@ -95,16 +136,14 @@ def fill(config: Config, **defaults: Any) -> None:
 def require_at_least(config: Config, minimum: float, *keys: str) -> None:
     """Each dotted key is null, or `minimum` or more."""
     for key in keys:
-        value: Any = config
-        for part in key.split("."):
-            value = value[part]
+        value = value_at(config, key)
         if value is not None and not minimum <= value < float("inf"):
             raise BadInput(f"{key}={value} is out of range: it must be {minimum:g} or more")
 
 
-def compile_on_gpu(config: Config, worthwhile: bool = True) -> None:
+def compile_on_gpu(config: PointConfig[Any], worthwhile: bool = True) -> None:
     """Only a rank knows what `device=auto` finds, so `compile` stays null where that would decide."""
-    if not worthwhile or config["device"] == "cpu":
+    if not worthwhile or config.device == "cpu":
         fill(config, compile=False)
 
 
@@ -117,3 +156,9 @@ def locate(path: str) -> Any:
     """The object at `package.module.name`."""
     module, _, name = path.rpartition(".")
     return getattr(importlib.import_module(module), name)
+
+
+def allow_imports_from(directory: str | Path) -> None:
+    """Let `locate` find a user's modules. They come last, so that none can shadow ours."""
+    if str(directory) not in sys.path:
+        sys.path.append(str(directory))

@@ -1,25 +1,42 @@
 """`launcher=forecast`: finds the links that price a forecast, keeps them in its folder, and runs it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from launcher.backends import local, measured_links
+from launcher.backends.base import Launch
 from launcher.monitor.progress import Monitor
 from launcher.planning.jobs import Job
 from results.store.folder import SweepFolder, read_json, write_json
 from results.store.records import Point
+from workloads.config import PointConfig
 from workloads.forecast.links import PROFILES, Link, Profile, site_key
-from workloads.spec import BadInput, Config
+from workloads.forecast.spec import ForecastSchema
+from workloads.registry import config_of
+from workloads.spec import BadInput
 
 _GPUS_PER_NODE = 8
+
+
+class Forecast(local.Local):
+    def preview(self, points: list[Point], isolate: bool) -> Launch:
+        check(points)
+        return super().preview(points, isolate)
+
+    def prepare(
+        self, points: list[Point], isolate: bool, detach: bool, resumed: SweepFolder | None
+    ) -> Launch:
+        launch = super().prepare(points, isolate, detach, resumed)
+        check(points, resumed)
+        return replace(launch, start=run)
 
 
 def check(points: list[Point], folder: SweepFolder | None = None) -> None:
     """Refuses links that cannot be had. A sweep that is resumed may have them in its `folder` already."""
     for config in _unpriced(points, folder).values():
-        site = config["launcher"]
-        link, _, _ = _given(site["link"], site["network"], folder.plan.directory if folder else "")
-        if link is None and measured_links.devices(config["device"], config["threads"]) < 2:
+        site = ForecastSchema.of(config.launcher)
+        link, _, _ = _given(site.link, site.network, folder.plan.directory if folder else "")
+        if link is None and measured_links.devices(config.device, config.threads) < 2:
             raise BadInput(
                 "this machine has only one device, so no link of its own to measure: name one with "
                 f"launcher.link= ({', '.join(PROFILES)}, or the folder of a probe sweep)"
@@ -46,21 +63,21 @@ def _stored(folder: SweepFolder | None) -> dict[str, Any]:
     return dict(((folder and read_json(folder.links_file)) or {}).get("sites", {}))
 
 
-def _unpriced(points: list[Point], folder: SweepFolder | None) -> dict[str, Config]:
-    wanted, stored = {site_key(p.config): p.config for p in points if p.n_gpus > 1}, _stored(folder)
+def _unpriced(points: list[Point], folder: SweepFolder | None) -> dict[str, PointConfig[Any]]:
+    wanted, stored = {site_key(config_of(p)): config_of(p) for p in points if p.n_gpus > 1}, _stored(folder)
     return {key: config for key, config in wanted.items() if key not in stored}
 
 
-def _site(monitor: Monitor, config: Config) -> _Site:
-    site = config["launcher"]
-    link, network, probed_per_node = _given(site["link"], site["network"], monitor.folder.plan.directory)
+def _site(monitor: Monitor, config: PointConfig[Any]) -> _Site:
+    site = ForecastSchema.of(config.launcher)
+    link, network, probed_per_node = _given(site.link, site.network, monitor.folder.plan.directory)
     if link is None:
         monitor.console.print("Measuring this machine's links, as launcher.link names none")
         monitor.poll()  # so that results.csv is there meanwhile
         link = measured_links.measure(monitor.folder, config)
     if network is None:
         network = link if isinstance(link, Profile) and link.joins_nodes else PROFILES["infiniband"]
-    return _Site(link, network, site["gpus_per_node"] or probed_per_node or _GPUS_PER_NODE)
+    return _Site(link, network, site.gpus_per_node or probed_per_node or _GPUS_PER_NODE)
 
 
 def _given(

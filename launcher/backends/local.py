@@ -1,4 +1,4 @@
-"""Runs a sweep under the launcher's own eyes, one job at a time: two timed points never share a device."""
+"""`launcher=local`: runs jobs on this machine, one at a time, so that timed points never share a device."""
 
 import json
 import os
@@ -9,11 +9,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.monitor.locking import failure_note
+from launcher.backends.base import Backend, Launch
+from launcher.monitor.logs import failure_note
 from launcher.monitor.progress import Monitor
 from launcher.node import runner
-from launcher.planning.jobs import Job
-from results.store.records import Ending, JobRecord, Point
+from launcher.planning.jobs import Job, group
+from results.store.folder import SweepFolder
+from results.store.records import Ending, JobKind, JobRecord, Point, Status
+from workloads.registry import config_of
 from workloads.spec import BadInput
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -23,20 +26,33 @@ _STOP_S = 10
 Start = Callable[[list[list[str]]], tuple[JobRecord, list[str], Mapping[str, str]]]
 
 
+class Local(Backend):
+    name = "this machine"
+
+    def preview(self, points: list[Point], isolate: bool) -> Launch:
+        return Launch(group(points, isolate), lambda *_: None)
+
+    def prepare(
+        self, points: list[Point], isolate: bool, detach: bool, resumed: SweepFolder | None
+    ) -> Launch:
+        check_machine(points)
+        return Launch(group(points, isolate), run)
+
+
 def has_gpu_driver() -> bool:
     return any(map(os.path.exists, _GPU_DRIVERS))
 
 
 def check_machine(points: list[Point]) -> None:
-    if any(point.config["device"] == "cuda" for point in points) and not has_gpu_driver():
+    if any(config_of(point).device == "cuda" for point in points) and not has_gpu_driver():
         raise BadInput("device=cuda, but this machine has no GPU; use device=cpu, or launcher=slurm")
 
 
 def run(monitor: Monitor, jobs: list[Job]) -> None:
-    """One runner for each environment: some variables are read only as torch is imported."""
+    """Run the jobs, with a runner for each environment, as torch reads some variables only on import."""
 
     def start(tasks: list[list[str]]) -> tuple[JobRecord, list[str], Mapping[str, str]]:
-        record = monitor.folder.new_job("local", tasks)
+        record = monitor.folder.new_job(JobKind.LOCAL, tasks)
         return record, runner.command(monitor.folder, record), os.environ
 
     by_env: dict[str, list[Job]] = {}
@@ -57,18 +73,18 @@ def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:
             code = _supervise(monitor, command, env, log)
         except KeyboardInterrupt:
             for point in monitor.unfinished(jobs):
-                if monitor.status(point) == "running":
-                    monitor.end(point, Ending("cancelled", "interrupted"))
+                if monitor.status(point) == Status.RUNNING:
+                    monitor.end(point, Ending(Status.CANCELLED, "interrupted"))
             raise
         if code == runner.DISK_FULL:
             raise OSError(f"the disk that holds {folder.path} is full; make room, then resume the sweep")
         if left := monitor.unfinished(jobs):
             # A runner that died in a point may do better with the next. One that started none will not.
-            started = [point for point in left if monitor.status(point) == "running"]
+            started = [point for point in left if monitor.status(point) == Status.RUNNING]
             reason = f"the job's runner ended with code {code}{failure_note(folder, log)}"
             progress = len(left) < sum(map(len, tasks))
             for point in started or ([] if progress else left):
-                monitor.end(point, Ending("failed", reason))
+                monitor.end(point, Ending(Status.FAILED, reason))
 
 
 def _supervise(monitor: Monitor, command: list[str], env: Mapping[str, str], log: Path) -> int:

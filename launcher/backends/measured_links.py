@@ -10,6 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -23,8 +24,10 @@ from results.store.folder import FolderError, SweepFolder
 from results.store.records import RankRecord
 from results.store.state import read_state
 from results.tables.rows import Row, number
+from workloads.config import PointConfig
 from workloads.forecast.links import PROFILES, Curve, Measured
-from workloads.spec import BadInput, Config
+from workloads.registry import config_of
+from workloads.spec import BadInput
 
 _MESSAGE_BYTES = [1 << 10, 1 << 15, 1 << 18, 1 << 20, 1 << 22, 1 << 24]
 
@@ -47,10 +50,10 @@ def read(key: str, path: str, directory: str) -> Probe:
         raise BadInput(f"{key}={path}: {error}") from None
 
 
-def measure(forecast: SweepFolder, config: Config) -> Measured:
+def measure(forecast: SweepFolder, config: PointConfig[Any]) -> Measured:
     """Probes groups of 2, 4, 8, ... ranks, as far as each can have a device of its own."""
     largest = max(point.n_gpus for point in forecast.plan.points if not point.skipped)
-    most = min(devices(config["device"], config["threads"]), largest)
+    most = min(devices(config.device, config.threads), largest)
     sizes = sorted({most, *(2**power for power in range(1, most.bit_length()))})
     lines = [f"n_gpus={','.join(map(str, sizes))}", f"launcher.max_ranks={most}"]
     lines += ["workload=probe", "workload.links_only=true", "workload.iterations=20"]
@@ -83,12 +86,12 @@ def devices(device: str, threads: int) -> int:
 
 
 def _read(folder: SweepFolder, name: str) -> Probe:
-    probes = [point for point in folder.plan.points if point.labels["workload"] == "probe"]
+    probes = [point for point in folder.plan.points if point.traits.checks_table == "probe"]
     if not probes:
         raise BadInput("it is no probe sweep; make one with workload=probe n_gpus=2,4,8")
     states = [(point, read_state(folder, point)) for point in probes if point.n_gpus > 1]
     usable = [(p, s.records) for p, s in states if s.status == "ok" and not any(r.shared for r in s.records)]
-    if len({json.dumps([p.config["env"], records[0].device], sort_keys=True) for p, records in usable}) > 1:
+    if len({json.dumps([config_of(p).env, records[0].device], sort_keys=True) for p, records in usable}) > 1:
         raise BadInput(
             "its points differ in env or device; probe with the one setting that you will run with"
         )

@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
@@ -22,14 +20,14 @@ from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, GrammarParseError, OmegaConfBaseException
 
-from launcher.config import schema, yaml_files
+from launcher.config import hydra_internals, schema, yaml_files
 from launcher.config.overrides import parse
 from results.keys import flatten
 from results.store.records import one_line
 from workloads.diffusion.loading import transformer_from
 from workloads.spec import BadInput, Config
 
-CONF = Path(__file__).resolve().parent.parent / "conf"
+CONF = Path(__file__).resolve().parents[2] / "conf"
 
 
 class Composer:
@@ -52,11 +50,8 @@ class Composer:
         OmegaConf.register_new_resolver("now", lambda pattern: started.strftime(pattern), replace=True)
         OmegaConf.register_new_resolver("product", lambda *factors: math.prod(factors), replace=True)
 
-        search_path = create_config_search_path(yaml_files.search_path_entry(CONF))
-        for directory in self.directories[1:]:
-            search_path.prepend("command-line", yaml_files.search_path_entry(directory), anchor=None)
+        self._loader = hydra_internals.config_loader(self.directories, yaml_files.read_config)
         self.directories.reverse()  # now in the order in which they are searched
-        self._loader = ConfigLoaderImpl(search_path)
         self.groups = set(self._loader.list_groups("")) - {"hydra", "schema", "experiment"}
         self._composed: dict[tuple[str, ...], DictConfig] = {}
 
@@ -108,7 +103,7 @@ class Composer:
                     f"{override.input_line}: {key} cannot be removed; leave it out for its default"
                 )
         try:
-            ConfigLoaderImpl._apply_overrides_to_config([override], config)
+            hydra_internals.apply_override(override, config)
         except (HydraException, OmegaConfBaseException, ValueError, TypeError) as error:
             if isinstance(error.__cause__, ConfigAttributeError | ConfigKeyError):
                 can_add = isinstance(parent, DictConfig)
@@ -128,9 +123,11 @@ class Composer:
         try:
             config = self._loader.load_configuration("config", list(choices), RunMode.RUN)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-            if "launcher=forecast" in choices and any(line.startswith("site=") for line in choices):
+            chosen = _typed(map(parse, choices))
+            if chosen.keys() >= {"site", "launcher"} and isinstance(_innermost(error), ConfigKeyError):
                 raise BadInput(
-                    "launcher=forecast runs here and takes no site=; set launcher.gpus_per_node"
+                    f"launcher={chosen['launcher']} takes no site={chosen['site']}, whose keys are another "
+                    f"launcher's: {_cause(error)}"
                 ) from None
             raise BadInput(f"{' '.join(choices) or 'config'} does not compose: {_cause(error)}") from None
         with open_dict(config):
@@ -189,6 +186,12 @@ def readable_errors() -> Iterator[None]:
 def _suggest(word: str, known: Sequence[str], prefix: str = "") -> str:
     close = difflib.get_close_matches(word.lower(), known, 1, cutoff=0.75)
     return f"did you mean {prefix}{close[0]}?" if close else f"there are: {', '.join(known)}"
+
+
+def _innermost(error: BaseException) -> BaseException:
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return error
 
 
 def _cause(error: BaseException) -> str:

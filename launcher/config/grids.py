@@ -7,20 +7,9 @@ from dataclasses import dataclass
 from launcher.config import experiment
 from launcher.config.compose import Composer, readable_errors
 from launcher.config.overrides import Axis, Grid, grid_size, parse, parse_axis, quoting_hint
-from launcher.config.schema import SWEEP_KEYS
+from launcher.config.schema import LAUNCHERS, SWEEP_KEYS, Settings
 from results.forecast import real_sweep
 from workloads.spec import BadInput, require_at_least
-
-
-@dataclass(frozen=True)
-class Settings:
-    out: str | None
-    dry_run: bool
-    baseline: bool
-    isolate: bool
-    max_points: int
-    forecast: str | None
-    best: int | None
 
 
 @dataclass(frozen=True)
@@ -71,9 +60,13 @@ def _value(grid: Grid, key: str) -> object:
     return grid[key].override.value() if key in grid else None
 
 
+def _measures(launcher: object) -> bool:
+    return str(launcher) not in LAUNCHERS or LAUNCHERS[str(launcher)].MEASURED
+
+
 def _for_real(grid: Grid) -> Grid:
     """An experiment that makes a forecast also describes the real sweep, less the forecast's own keys."""
-    if _value(grid, "launcher") != "forecast":
+    if _measures(_value(grid, "launcher")):
         return grid
     return {key: axis for key, axis in grid.items() if not real_sweep.is_own(key)}
 
@@ -93,12 +86,12 @@ def _settings(composer: Composer, grids: list[Grid]) -> Settings:
             raise BadInput(f"{key} belongs to the whole sweep, and takes one value")
     first = composer.compose([next(axis.choices()) for axis in grids[0].values()])
     with readable_errors():
-        settings = Settings(**{key: first[key] for key in SWEEP_KEYS})
-        forecasting = first.launcher.name == "forecast"
-    require_at_least(vars(settings), 1, "best")
+        settings = Settings({key: first[key] for key in SWEEP_KEYS})
+        measures = _measures(first.launcher.name)
+    require_at_least(settings, 1, "best")
     if settings.forecast is None and settings.best is not None:
         raise BadInput(f"best={settings.best} needs a forecast to choose by: add forecast=DIR")
-    if settings.forecast is not None and forecasting:
+    if settings.forecast is not None and not measures:
         raise BadInput(
             "forecast=DIR chooses what a real sweep runs; leave out either it or launcher=forecast"
         )

@@ -1,125 +1,112 @@
-"""Every key, with its type and default. docs/config.md explains them."""
+"""The keys that Hydra composes: a point's, those of each backend, and those of the sweep as a whole."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import field, make_dataclass
+from functools import cache
+from typing import Any, Optional
 
 from hydra.core.config_store import ConfigStore
 
 from launcher.config.slurm import SlurmSchema
 from parallel.layout import AXES, SYNC_MODES
-from workloads.diffusion.spec import ModelSpec
+from workloads.config import LauncherSpec, ParallelSchema, PointConfig, Section
+from workloads.forecast.spec import ForecastSchema
 from workloads.registry import SPECS
-from workloads.spec import ONE_PASS, BadInput, Config, require_at_least, require_one_of
+from workloads.spec import ONE_PASS, BadInput, require_at_least, require_one_of
 
 MAX_RANKS = 4096
 
 
-@dataclass
-class ParallelSchema:
-    """One flat schema for all strategies, so that any preset composes with any knob."""
-
-    preset: str = "ulysses"  # the axis that `degree` goes to, or `all`
-    ulysses: int | None = None
-    ring: int | None = None
-    tensor: int | None = None
-    patch: int | None = None
-    pipefusion: int | None = None
-    cfg: int | None = None
-    data: int | None = None
-    fsdp: int | None = None
-    sync_mode: str = "corrected_async_gn"
-    num_patches: int | None = None
-    warmup_steps: int = 1
-
-
-@dataclass
-class LocalSchema:
+class LocalSchema(LauncherSpec):
     name: str = "local"
     max_ranks: int = 64  # a slip of the finger should not fork a thousand processes
 
+    BACKEND = "launcher.backends.local.Local"
 
-@dataclass
-class ForecastSchema:
-    name: str = "forecast"
-    link: str | None = None  # within a node: a profile, or a probe's folder. Null measures this machine
-    network: str | None = None  # between nodes. Null goes with `link`
-    gpus_per_node: int | None = None  # null: as in the probe, or 8
-    card_gib: float | None = None  # the memory that a rank must fit in. Null is this device's
-    headroom_gib: float = 2  # of a card, for what torch's allocator does not count
+    @classmethod
+    def why_not(cls, config: PointConfig[Any], spec: Any) -> str | None:
+        if config.n_gpus > (limit := cls.of(config.launcher).max_ranks):
+            return f"{config.n_gpus} ranks on one machine is over launcher.max_ranks={limit}"
+        return None
 
 
-@dataclass
-class Schema:
-    workload: Any = None
-    model: ModelSpec = field(default_factory=ModelSpec)
-    parallel: ParallelSchema = field(default_factory=ParallelSchema)
-    launcher: Any = None
-    degree: int | None = None
-    n_gpus: int | None = None
+class Settings(Section):
+    """The keys that belong to the sweep, not to a point."""
 
-    # Null leaves the choice to the workload.
-    seed: int = 0
-    dtype: str | None = None
-    device: str = "auto"
-    threads: int = 1
-    compile: bool | None = None
-    cuda_graph: bool | None = None
-    warmup_runs: int | None = None
-    repeats: int | None = None
-    timeout: float = 1800
-    profile: bool = False
-    env: dict[str, Any] = field(default_factory=dict)
-
-    # These belong to the sweep, not to a point.
     out: str | None = None
     dry_run: bool = False
     baseline: bool = True
     isolate: bool = False
     max_points: int = 10_000
     forecast: str | None = None  # a forecast's folder: only the layouts that it puts first will run
-    best: int | None = None  # how many of them, for each piece of work and number of ranks. Null is 3
+    best: int | None = None  # how many of them, for each work and number of ranks. Null is 3
 
 
-SWEEP_KEYS = ("out", "dry_run", "baseline", "isolate", "max_points", "forecast", "best")
-LAUNCHERS: dict[str, type] = {"local": LocalSchema, "slurm": SlurmSchema, "forecast": ForecastSchema}
+class LayoutRequest(Section):
+    """The keys that ask for layouts, as they were given."""
+
+    degree: int | None = None
+    n_gpus: int | None = None
+    parallel: ParallelSchema = field(default_factory=ParallelSchema)
+
+
+class Schema(Section):
+    """Every top-level key."""
+
+    FIELDS = PointConfig.FIELDS | {"degree": LayoutRequest.FIELDS["degree"]} | Settings.FIELDS
+
+
+SWEEP_KEYS = tuple(Settings.FIELDS)
+LAUNCHERS: dict[str, type[LauncherSpec]] = {
+    "local": LocalSchema,
+    "slurm": SlurmSchema,
+    "forecast": ForecastSchema,
+}
 
 
 def register() -> None:
     store = ConfigStore.instance()
-    store.store(name="schema", node=Schema)
+    store.store(name="schema", node=_structured(Schema))
     for group, schemas in (("workload", SPECS), ("launcher", LAUNCHERS)):
         for name, schema in schemas.items():
-            store.store(group=f"schema/{group}", name=name, node=schema)
+            store.store(group=f"schema/{group}", name=name, node=_structured(schema))
 
 
-def validate_layout(config: Config) -> None:
+@cache
+def _structured(section: type[Section]) -> type:
+    """The dataclass by which OmegaConf checks a section. A key whose default is null may be null."""
+    fields: list[tuple[str, Any, Any]] = []
+    for name, one in section.FIELDS.items():
+        factory = getattr(one.default, "default_factory", None)
+        if factory and one.section:
+            fields.append((name, _structured(one.section), field(default_factory=_structured(one.section))))
+        elif factory:
+            fields.append((name, one.type, field(default_factory=factory)))
+        elif name in ("workload", "launcher") or one.type is Any:  # a config group brings its own schema
+            fields.append((name, Any, one.default))
+        else:
+            fields.append((name, Optional[one.type] if one.default is None else one.type, one.default))  # noqa: UP045
+    return make_dataclass(section.__name__, fields)
+
+
+def validate_layout(config: LayoutRequest) -> None:
     counts = (f"parallel.{key}" for key in (*AXES, "num_patches", "warmup_steps"))
     require_at_least(config, 1, "degree", "n_gpus", *counts)
-    require_one_of("parallel.preset", config["parallel"]["preset"], (*AXES, "all"))
-    require_one_of("parallel.sync_mode", config["parallel"]["sync_mode"], SYNC_MODES)
+    require_one_of("parallel.preset", config.parallel.preset, (*AXES, "all"))
+    require_one_of("parallel.sync_mode", config.parallel.sync_mode, SYNC_MODES)
 
 
-def validate(config: Config) -> None:
-    """What the types alone do not say."""
+def validate(config: PointConfig[Any]) -> None:
+    """Raise `BadInput` for what the types alone allow."""
     require_at_least(config, 1, "repeats", "threads")
     require_at_least(config, 0, "warmup_runs", "seed")
     require_at_least(config, 0.001, "timeout")
-    if config["seed"] >= 2**63:
-        raise BadInput(f"seed={config['seed']} is out of range: it must be below 2**63")
-    require_one_of("dtype", config["dtype"], ONE_PASS)
-    require_one_of("device", config["device"], ("auto", "cuda", "cpu"))
-    require_one_of("launcher.name", config["launcher"]["name"], LAUNCHERS)
-    if config["launcher"]["name"] == "slurm":
-        SlurmSchema.validate(config)
-    elif config["launcher"]["name"] == "forecast":
-        require_at_least(config, 1, "launcher.gpus_per_node")
-        require_at_least(config, 0.001, "launcher.card_gib")
-        require_at_least(config, 0, "launcher.headroom_gib")
-        if config["profile"]:
-            raise BadInput("profile=true needs real ranks, and launcher=forecast starts none")
-    config["env"] = {
-        name: _env_text(name, value) for name, value in config["env"].items() if value is not None
-    }
+    if config.seed >= 2**63:
+        raise BadInput(f"seed={config.seed} is out of range: it must be below 2**63")
+    require_one_of("dtype", config.dtype, ONE_PASS)
+    require_one_of("device", config.device, ("auto", "cuda", "cpu"))
+    require_one_of("launcher.name", config.launcher.name, LAUNCHERS)
+    LAUNCHERS[config.launcher.name].validate(config)
+    config.env = {name: _env_text(name, value) for name, value in config.env.items() if value is not None}
 
 
 def _env_text(name: str, value: Any) -> str:

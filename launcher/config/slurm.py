@@ -2,15 +2,15 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
-from workloads.spec import BadInput, Config, require_at_least, require_one_of
+from workloads.config import LauncherSpec, PointConfig
+from workloads.spec import BadInput, require_at_least, require_one_of
 
 GPU_REQUESTS = ("gres", "gpus_per_node", "gpus_per_task", "none")
 MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 AS_GIVEN = ("partition", "account", "qos", "constraint", *MEMORY)
-WHOLE_SWEEP = ("name", "detach", "in_allocation", "max_jobs", "max_array_size")
 
 # Options that `launcher.sbatch` may not hold, and what to use instead.
 _TAKEN = {
@@ -24,8 +24,7 @@ _TAKEN = {
 }
 
 
-@dataclass
-class SlurmSchema:
+class SlurmSchema(LauncherSpec):
     name: str = "slurm"
     partition: str | None = None
     account: str | None = None
@@ -52,9 +51,17 @@ class SlurmSchema:
     in_allocation: bool | None = None
     detach: bool = False
 
-    @staticmethod
-    def validate(config: Config) -> None:
-        site = config["launcher"]
+    BACKEND = "launcher.backends.slurm.backend.Slurm"
+    WHOLE_SWEEP = ("name", "detach", "in_allocation", "max_jobs", "max_array_size")
+
+    @classmethod
+    def wants_gpus(cls, config: PointConfig[Any]) -> bool:
+        reserves = cls.of(config.launcher).gpu_request != "none"
+        return config.device == "cuda" or (config.device == "auto" and reserves)
+
+    @classmethod
+    def validate(cls, config: PointConfig[Any]) -> None:
+        site = config.launcher = cls.of(config.launcher)
         counts = (
             "cpus_per_rank",
             "gpus_per_node",
@@ -65,25 +72,25 @@ class SlurmSchema:
         )
         require_at_least(config, 1, *(f"launcher.{key}" for key in counts))
         require_at_least(config, 0, "launcher.max_requeues")
-        site["gpu_request"] = site["gpu_request"].replace("-", "_")
-        require_one_of("launcher.gpu_request", site["gpu_request"], GPU_REQUESTS)
-        minutes(site["time"])
+        site.gpu_request = site.gpu_request.replace("-", "_")
+        require_one_of("launcher.gpu_request", site.gpu_request, GPU_REQUESTS)
+        minutes(site.time)
         if len(given := [f"launcher.{key}" for key in MEMORY if site[key] is not None]) > 1:
             raise BadInput(f"{' and '.join(given)} exclude each other; set all but one to null")
 
-        site["sbatch"] = {str(key).lstrip("-").replace("_", "-"): v for key, v in site["sbatch"].items()}
-        for option in site["sbatch"]:
+        site.sbatch = {str(key).lstrip("-").replace("_", "-"): v for key, v in site.sbatch.items()}
+        for option in site.sbatch:
             if not re.fullmatch(r"[a-z][a-z0-9-]+", option):
                 raise BadInput(f"launcher.sbatch has {option!r}, which is not the long name of an option")
             if option in _TAKEN:
                 raise BadInput(f"launcher.sbatch.{option} is shardsweep's to set; {_TAKEN[option]}")
-        if re.search(r"(^|,)(gres[:/])?gpu([:,]|$)", gres := str(site["sbatch"].get("gres"))):
+        if re.search(r"(^|,)(gres[:/])?gpu([:,]|$)", gres := str(site.sbatch.get("gres"))):
             raise BadInput(
                 f"launcher.sbatch.gres={gres} asks for GPUs, which shardsweep counts for each job; "
                 "name their kind with launcher.gpu_type"
             )
         options = {key: site[key] for key in (*AS_GIVEN, "exclusive", "gpu_type")}
-        for key, value in (options | {f"sbatch.{key}": v for key, v in site["sbatch"].items()}).items():
+        for key, value in (options | {f"sbatch.{key}": v for key, v in site.sbatch.items()}).items():
             if isinstance(value, list | dict) or not str(value).isprintable():
                 raise BadInput(f"launcher.{key}={value!r} must be one plain value on one line")
 

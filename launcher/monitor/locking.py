@@ -1,4 +1,4 @@
-"""One launcher to a folder, and what it owes to points whose job is gone."""
+"""The lock that lets one launcher at a time work in a folder."""
 
 import fcntl
 import os
@@ -6,10 +6,9 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from results.store.folder import FolderError, SweepFolder
-from results.store.records import Ending, one_line
+from results.store.records import Ending, JobKind, Status
 from results.store.state import read_state
 
 
@@ -23,7 +22,7 @@ class Cancelled(Exception):
 
 @contextmanager
 def lock(folder: SweepFolder, patience_s: float = 3) -> Iterator[None]:
-    """The kernel drops the lock however its holder ends, so none is ever stale.
+    """Hold the folder's lock. The kernel drops it however its holder ends, so none is ever stale.
 
     The patience outlasts a `status`, which holds it for a moment.
     """
@@ -58,24 +57,9 @@ def _try_lock(descriptor: int) -> bool:
 
 
 def settle_attached(folder: SweepFolder) -> None:
-    """For the holder of the lock: ranks end with their launcher, so any that seem to run do not."""
+    """Cancel the points that an earlier launcher left running: their ranks ended with it. Needs the lock."""
     owners = folder.owners()
     for point in folder.plan.points:
-        batch = point.id in owners and owners[point.id][0].kind == "batch"
-        if not batch and read_state(folder, point).status == "running":
-            folder.write_ending(point.id, Ending("cancelled", "its launcher ended while it ran"))
-
-
-def failure_note(folder: SweepFolder, log: Path) -> str:
-    """The end of a reason: the line of a job's log that is likeliest to say why it ended, and where it is."""
-    try:
-        with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - 2**13))
-            lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
-    except OSError:
-        return f"; it left no log, so check that its nodes can write to {folder.path}"
-    # srun's closing lines say only that a task ended.
-    causes = [line for line in lines if ": task" not in line and "Terminating StepId" not in line]
-    errors = [line for line in causes if "error" in line.lower()]
-    said = f": {one_line((errors or causes)[-1], 200)}" if causes else ""
-    return f"{said}; see {log.relative_to(folder.path)}"
+        batch = point.id in owners and owners[point.id][0].kind == JobKind.BATCH
+        if not batch and read_state(folder, point).status == Status.RUNNING:
+            folder.write_ending(point.id, Ending(Status.CANCELLED, "its launcher ended while it ran"))

@@ -12,20 +12,20 @@ from rich.text import Text
 
 from launcher.monitor.locking import Cancelled
 from launcher.planning.jobs import Job
-from results import units
 from results.display.terminal import STYLES
+from results.display.views import view_of
 from results.store.folder import SweepFolder
-from results.store.records import Ending, Point
+from results.store.records import Ending, Point, Status
 from results.tables.merge import Merge
-from results.tables.rows import Row
 
 # Rewriting the CSV after every point of a huge sweep would be quadratic. It gets this share of the time.
 _WRITE_SHARE = 0.2
 
 
 class Monitor:
-    def __init__(self, folder: SweepFolder, console: Console) -> None:
+    def __init__(self, folder: SweepFolder, console: Console, bar: bool = True) -> None:
         self.folder, self.console, self.merge = folder, console, Merge(folder)
+        self._shows_bar = bar and console.is_terminal
         self._queues: list[deque[str]] = []
         self._announced = {point for point, state in self.merge.states.items() if state.final}
         self._total, self._done = len(self.merge.points) - len(self._announced), 0
@@ -36,12 +36,12 @@ class Monitor:
         self._task = self._bar.add_task("starting ranks", total=self._total)
 
     def __enter__(self) -> "Monitor":
-        if self.console.is_terminal:
+        if self._shows_bar:
             self._bar.start()
         return self
 
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
-        if self.console.is_terminal:
+        if self._shows_bar:
             self._bar.stop()
         self.merge = Merge(self.folder)
         self.folder.write_with_reserve(self.merge.write)
@@ -97,7 +97,7 @@ class Monitor:
         self._done += 1
         self._bar.update(self._task, completed=self._done)
         status = str(row["status"])
-        detail = _latency(row) if status == "ok" else str(row["reason"])
+        detail = view_of(self.merge).progress(row) if status == Status.OK else str(row["reason"])
         line = f"[{self._done}/{self._total}] {point}  ", (status, STYLES.get(status, "red")), f"  {detail}"
         self.console.print(Text.assemble(*line), soft_wrap=True)
 
@@ -107,9 +107,3 @@ class Monitor:
             self.merge.write()
         self._unwritten = False
         self._next_write = start + (time.monotonic() - start) / _WRITE_SHARE
-
-
-def _latency(row: Row) -> str:
-    if forecast := units.seconds(row.get("forecast_latency_s")):
-        return f"forecast {forecast}" + (", would not fit" if row.get("forecast_fits") is False else "")
-    return units.seconds(row.get("latency_s"))

@@ -10,9 +10,8 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
-from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec, WorkerState
+from torch.distributed.elastic.agent.server import RunResult, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
@@ -20,9 +19,11 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 from launcher.node import processes
 from launcher.node.diagnosis import Report
 from launcher.node.rendezvous import Nodes
+from parallel.torch_internals import AgentHooks
 from results.store.folder import SweepFolder
 from results.store.records import Point
 from workloads import rank
+from workloads.registry import config_of
 from workloads.runtime.agent_link import DUMP_STACKS
 
 # Why ranks were stopped.
@@ -71,13 +72,13 @@ def launch(
 
 
 def _await_forkserver() -> None:
-    """So that no point's clock runs while this node, or a slower one, is still importing."""
+    """Wait until the fork server has imported its modules, so that no point's clock runs meanwhile."""
     process = multiprocessing.get_context("forkserver").Process()
     process.start()
     process.join()
 
 
-class _Agent(LocalElasticAgent):
+class _Agent(AgentHooks, LocalElasticAgent):
     """Keeps each point's time limit, which a hung rank cannot be trusted to, and the evidence of a failure.
 
     torch's own monitor would end the other ranks before they could be asked, and report one exit code.
@@ -100,7 +101,7 @@ class _Agent(LocalElasticAgent):
         self._helpers = processes.descendants()  # multiprocessing's own, which outlive these ranks
         self.current, self._since, self._oom_kills = -1, 0.0, 0
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+    def monitor(self) -> RunResult:
         codes = self._exit_codes()  # first: what a dead rank had to say is then sure to be read
         self._read_link()
         # No rank begins a point before every rank, on every node, has saved the last.
@@ -116,7 +117,7 @@ class _Agent(LocalElasticAgent):
             return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(self.reports))
         if any(code is not None for code in codes.values()):
             self.why = self.nodes.alarm(CRASH)
-        elif elapsed > self.points[current].config["timeout"]:
+        elif elapsed > config_of(self.points[current]).timeout:
             self.why = self.nodes.alarm(TIMEOUT)
         else:
             self.why = self.nodes.alarm(TIME_LIMIT if self.out_of_time() else "")
@@ -149,7 +150,7 @@ class _Agent(LocalElasticAgent):
         while time.monotonic() < deadline and any(r.moving is None for r in self.reports.values()):
             time.sleep(0.05)
             self._read_link()
-        for process in self._ranks():
+        for process in self.rank_processes():
             with suppress(ProcessLookupError):
                 if process.exitcode is None:
                     os.kill(process.pid, DUMP_STACKS)
@@ -161,16 +162,11 @@ class _Agent(LocalElasticAgent):
                 for name in facts.keys() & (only or facts):
                     setattr(self.reports[facts["rank"]], name, facts[name])
 
-    def _ranks(self) -> list[Any]:
-        context: Any = self._pcontext
-        return list(context._pc.processes)
-
     def _exit_codes(self) -> dict[int, int | None]:
-        return {index: process.exitcode for index, process in zip(self.reports, self._ranks(), strict=True)}
+        return {
+            index: process.exitcode
+            for index, process in zip(self.reports, self.rank_processes(), strict=True)
+        }
 
-    def _exit_barrier(self) -> None:
-        """The crew has its own, which also works when another node's ranks have failed."""
-
-    def _shutdown(self, *args: Any, **kwargs: Any) -> None:
+    def before_shutdown(self) -> None:
         processes.kill_descendants(self._helpers)
-        super()._shutdown(*args, **kwargs)

@@ -3,7 +3,7 @@
 import signal
 from dataclasses import dataclass, field
 
-from results.store.records import Ending, RankRecord, one_line
+from results.store.records import Ending, RankRecord, Status, one_line
 from results.store.state import first_fault, lost_peer
 
 
@@ -16,7 +16,7 @@ class Report:
     saved: int = 0  # and how many it has finished
 
     # The error that it raised.
-    status: str = ""
+    status: Status | None = None
     reason: str = ""
     ended: float = 0.0
 
@@ -40,19 +40,21 @@ def crash(reports: list[Report]) -> Ending:
     if first or (dead and (fault is None or lost_peer(fault))):
         return _death(min(first or dead, key=lambda report: report.exit_code == -signal.SIGABRT))
     if fault is None:
-        return Ending("failed", "the ranks ended without running it")
+        return Ending(Status.FAILED, "the ranks ended without running it")
     child_killed = reports[fault.rank].oom_kill and "SIGKILL" in fault.reason
-    return Ending("oom" if child_killed else fault.status, fault.reason)
+    return Ending(Status.OOM if child_killed else fault.status, fault.reason)
 
 
 def _death(report: Report) -> Ending:
     code = report.exit_code or 0
     if code >= 0:
-        return Ending("failed", f"rank {report.rank}: exited with code {code} and left no record of why")
+        return Ending(Status.FAILED, f"rank {report.rank}: exited with code {code} and left no record of why")
     if code == -signal.SIGKILL and report.oom_kill:
-        return Ending("oom", f"rank {report.rank}: killed by SIGKILL from the kernel's out-of-memory killer")
+        return Ending(
+            Status.OOM, f"rank {report.rank}: killed by SIGKILL from the kernel's out-of-memory killer"
+        )
     name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-    return Ending("failed", f"rank {report.rank}: killed by {name}")
+    return Ending(Status.FAILED, f"rank {report.rank}: killed by {name}")
 
 
 def hang(reports: list[Report], limit: str) -> Ending:
@@ -69,7 +71,7 @@ def hang(reports: list[Report], limit: str) -> Ending:
             reason = f"ranks {who}: {late}; the first {state}"
     else:
         reason = f"{late}; every rank is waiting, for a peer or for its GPU"
-    return Ending("timeout", one_line(f"{reason}; the logs hold the stacks"))
+    return Ending(Status.TIMEOUT, one_line(f"{reason}; the logs hold the stacks"))
 
 
 def _hung(reports: list[Report]) -> list[Report]:

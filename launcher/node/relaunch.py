@@ -5,7 +5,9 @@ from collections.abc import Callable
 from launcher.node import agent, diagnosis
 from launcher.node.rendezvous import Nodes
 from results.store.folder import SweepFolder
-from results.store.records import Ending, Point
+from results.store.records import Ending, JobRecord, Point, Status
+from results.store.state import read_state
+from workloads.registry import config_of
 
 
 class DiskFull(Exception):
@@ -40,13 +42,22 @@ def run_points(
         folder.write_ending(stopped.id, ending)
         if full:
             raise DiskFull
-        clean = clean and ending.status in ("skipped", "oom")
+        clean = clean and ending.status in (Status.SKIPPED, Status.OOM)
     return clean, points
 
 
 def _ending(why: str, reports: list[diagnosis.Report], point: Point) -> Ending:
     if why == agent.TIMEOUT:
-        return diagnosis.hang(reports, f"timeout={point.config['timeout']:g} s")
+        return diagnosis.hang(reports, f"timeout={config_of(point).timeout:g} s")
     if why == agent.TIME_LIMIT:
         return diagnosis.hang(reports, "the job's time limit")
     return diagnosis.crash(reports)
+
+
+def claim(folder: SweepFolder, job: JobRecord, points: list[Point]) -> list[Point]:
+    """The points that are still this job's to run. A requeued job finds some done, and one half done."""
+    owners = folder.owners()
+    ours = [p for p in points if owners[p.id][0].name == job.name and not read_state(folder, p).final]
+    for point in ours:
+        folder.set_aside(point.id)
+    return ours

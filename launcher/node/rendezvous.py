@@ -31,14 +31,14 @@ class Nodes:
         self._store: TCPStore | None = None
         self._round = 0
 
-    def meet(self, card: Path, address: str) -> None:
-        """The leader, which is at `address`, takes a free port and leaves it on a card that all can read."""
+    def meet(self, address_file: Path, address: str) -> None:
+        """The leader, which is at `address`, takes a free port and writes it to a file that all can read."""
         if self.leads:
             self.address, self._listen_on = address, address if _is_ours(address) else ""
             self._store = self.open_store()
-            write_json(card, {"address": address, "port": self._store.port})
+            write_json(address_file, {"address": address, "port": self._store.port})
         else:
-            found = self._await_card(card)
+            found = self._await_address(address_file)
             try:
                 self.address = str(socket.getaddrinfo(found["address"], None)[0][4][0])
                 self._store = TCPStore(self.address, found["port"], timeout=self._patience)
@@ -51,7 +51,7 @@ class Nodes:
             self.address = self.gather(self.address)[1]
         finally:
             if self.leads:
-                card.unlink()
+                address_file.unlink()
 
     def open_store(self) -> TCPStore:
         """Left to itself a store listens on every interface. Others in this process join it by its port."""
@@ -115,11 +115,11 @@ class Nodes:
         except DistError:
             raise PeerLost(self._silent(node)) from None
 
-    def _await_card(self, card: Path) -> dict[str, Any]:
+    def _await_address(self, address_file: Path) -> dict[str, Any]:
         deadline = time.monotonic() + self._patience.total_seconds()
         while time.monotonic() < deadline:
-            os.close(os.open(card.parent, os.O_RDONLY))  # or NFS would remember that it was not there
-            if found := read_json(card):
+            os.close(os.open(address_file.parent, os.O_RDONLY))  # or NFS would remember that it was not there
+            if found := read_json(address_file):
                 return found
             time.sleep(0.2)
         raise PeerLost(self._silent(0))

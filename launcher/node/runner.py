@@ -11,34 +11,38 @@ from pathlib import Path
 
 from launcher.node import preload, processes
 from results.store.folder import SweepFolder
-from results.store.records import JobRecord, Point
-from results.store.state import read_state
-from workloads.registry import spec_for
+from results.store.records import JobKind, JobRecord, Point
+from workloads.config import PointConfig
+from workloads.registry import config_of, spec_of
+from workloads.spec import allow_imports_from
 
 DISK_FULL = os.EX_IOERR  # its exit status
 
 
 def command(folder: SweepFolder, job: JobRecord, python: str | None = None) -> list[str]:
-    """`-P` keeps users' modules from shadowing ours. PYTHONSAFEPATH would also break their scripts."""
-    main = Path(__file__).with_name("__main__.py")
+    """The command that runs a job on a node. `-P` keeps users' modules from shadowing ours.
+
+    PYTHONSAFEPATH would also break their scripts.
+    """
+    main = Path(__file__).parents[1] / "__main__.py"
     return [python or sys.executable, "-P", str(main), "_run", str(folder.path), job.name]
 
 
 def main(path: str, name: str) -> int:
-    """Exits with 0 only if every point of the job ran, and none failed."""
+    """Run a job's points. Returns 0 only if every point of the job ran, and none failed."""
     folder = SweepFolder(path)
     job = next(job for job in folder.jobs() if job.name == name)
     by_id = {point.id: point for point in folder.plan.points}
     tasks = [[by_id[point] for point in task] for task in job.tasks]
-    if job.kind == "batch":
+    if job.kind == JobKind.BATCH:
         tasks = [tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]]
-    _start_over_with(tasks[0][0].config["env"])
-    if job.kind != "batch":
+    _start_over_with(PointConfig.of(tasks[0][0].config).env)
+    if job.kind != JobKind.BATCH:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
     processes.adopt_orphans()
     with suppress(OSError):  # the folder may have moved to another machine
         os.chdir(folder.plan.directory)
-    sys.path.append(folder.plan.directory)  # last, for workloads of the user's own
+    allow_imports_from(folder.plan.directory)
     _start_forkserver([point for task in tasks for point in task])
 
     from torch.distributed.elastic.multiprocessing import SignalException
@@ -47,7 +51,7 @@ def main(path: str, name: str) -> int:
     from launcher.node.rendezvous import Nodes
 
     try:
-        if job.kind == "local":
+        if job.kind == JobKind.LOCAL:
             outcomes = [run_points(folder, task, Nodes())[0] for task in tasks]
             return 0 if all(outcomes) else 1
 
@@ -60,17 +64,8 @@ def main(path: str, name: str) -> int:
         return 128 + stop.sigval
 
 
-def claim(folder: SweepFolder, job: JobRecord, points: list[Point]) -> list[Point]:
-    """The points that are still this job's to run. A requeued job finds some done, and one half done."""
-    owners = folder.owners()
-    ours = [p for p in points if owners[p.id][0].name == job.name and not read_state(folder, p).final]
-    for point in ours:
-        folder.set_aside(point.id)
-    return ours
-
-
 def _start_over_with(env: dict[str, str]) -> None:
-    """Variables such as LD_PRELOAD and PYTHONPATH count only as a process starts."""
+    """Run this command again with `env`, as variables such as LD_PRELOAD count only when a process starts."""
     if env and not os.environ.pop("SHARDSWEEP_ENV_SET", None):
         os.execve(sys.executable, sys.orig_argv, os.environ | env | {"SHARDSWEEP_ENV_SET": "1"})
 
@@ -78,15 +73,15 @@ def _start_over_with(env: dict[str, str]) -> None:
 def _start_forkserver(points: list[Point]) -> None:
     # Asking CUDA itself whether there is a GPU would leave forked ranks unable to use it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(point.config["threads"] for point in points)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(config_of(point).threads for point in points)))
     modules = ["torch.distributed.elastic.multiprocessing", "workloads.rank"]
     for point in points:
-        modules += spec_for(point.config["workload"]["name"]).modules(point.config)
+        modules += spec_of(point.config).modules(config_of(point))
     os.environ[preload.VARIABLE] = " ".join(dict.fromkeys(modules))
     multiprocessing.set_forkserver_preload([preload.__name__])
 
     # Older Pythons do not pass `sys.path` to the server, which matters when we run from a bare checkout.
-    root = str(Path(__file__).resolve().parent.parent)
+    root = str(Path(__file__).resolve().parents[2])
     if sys.path[0] == root:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
     multiprocessing.forkserver.ensure_running()  # it imports while this process does
@@ -94,7 +89,7 @@ def _start_forkserver(points: list[Point]) -> None:
 
 
 def _end_with_launcher() -> None:
-    """Standard input closes however the launcher ends, SIGKILL included."""
+    """Kill this job's ranks when the launcher exits. Standard input closes then, even after SIGKILL."""
     while os.read(0, 1):
         pass
     processes.end_descendants(signal.SIGKILL, 0)

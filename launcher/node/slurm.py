@@ -7,36 +7,37 @@ import sys
 import time
 from contextlib import suppress
 
-from launcher.node.relaunch import run_points
+from launcher.config.slurm import SlurmSchema
+from launcher.node.relaunch import claim, run_points
 from launcher.node.rendezvous import Nodes, PeerLost
-from launcher.node.runner import claim
 from launcher.slurm import client, requeue
 from launcher.slurm.submitit_internals import TaskPlace, task_place
 from results.store.folder import SweepFolder
-from results.store.records import Ending, JobRecord, Point
+from results.store.records import Ending, JobKind, JobRecord, Point, Status
 from results.store.state import read_state
+from workloads.registry import config_of
 
 
 def run(folder: SweepFolder, job: JobRecord, points: list[Point]) -> int:
-    slurm, site = task_place(), points[0].config["launcher"]
-    nodes = Nodes(_names(slurm, job.nodes), slurm.index, site["connect_timeout"])
+    slurm, site = task_place(), SlurmSchema.of(config_of(points[0]).launcher)
+    nodes = Nodes(_names(slurm, job.nodes), slurm.index, site.connect_timeout)
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-    watched = nodes.leads and job.kind == "batch"
+    watched = nodes.leads and job.kind == JobKind.BATCH
     # A failure from before a requeue still counts.
     failed = nodes.leads and any(
-        read_state(folder, p).status in ("failed", "timeout", "wrong") for p in points
+        read_state(folder, p).status in (Status.FAILED, Status.TIMEOUT, Status.WRONG) for p in points
     )
     points = claim(folder, job, points) if nodes.leads else []
     too_often = Ending(
-        "cancelled", f"Slurm job {slurm.job_id} used up launcher.max_requeues={site['max_requeues']}"
+        Status.CANCELLED, f"Slurm job {slurm.job_id} used up launcher.max_requeues={site.max_requeues}"
     )
-    if watched and points and restarts > site["max_requeues"]:
+    if watched and points and restarts > site.max_requeues:
         return _give_up(folder, points, too_often)
 
     try:
         if nodes.size > 1:
-            card = f".leader-{slurm.raw_job_id}.{restarts}.{os.environ['SLURM_STEP_ID']}.json"
-            nodes.meet(folder.job_dir(job.name) / card, _own_address() if nodes.leads else "")
+            address_file = f".leader-{slurm.raw_job_id}.{restarts}.{os.environ['SLURM_STEP_ID']}.json"
+            nodes.meet(folder.job_dir(job.name) / address_file, _own_address() if nodes.leads else "")
         out_of_time = requeue.Clock(slurm.job_id) if watched else lambda: False
         clean, left = run_points(folder, points, nodes, out_of_time)
     except PeerLost as lost:
@@ -45,13 +46,15 @@ def run(folder: SweepFolder, job: JobRecord, points: list[Point]) -> int:
     if not (nodes.leads and left):
         return 0 if clean and not failed else 1
 
-    if restarts >= site["max_requeues"]:
-        return _give_up(folder, left, Ending("cancelled", f"{too_often.reason}, and is at its time limit"))
+    if restarts >= site.max_requeues:
+        return _give_up(
+            folder, left, Ending(Status.CANCELLED, f"{too_often.reason}, and is at its time limit")
+        )
     try:
         requeue.request(slurm.job_id)
     except client.SlurmError as error:
         reason = f"Slurm job {slurm.job_id} is at its time limit, and cannot be requeued: {error}"
-        return _give_up(folder, left, Ending("cancelled", reason))
+        return _give_up(folder, left, Ending(Status.CANCELLED, reason))
     return 1
 
 
@@ -59,7 +62,7 @@ def _lose_peer(folder: SweepFolder, points: list[Point], lost: PeerLost) -> int:
     time.sleep(3)  # if Slurm is ending the job, this node's turn comes in a moment, and no point is at fault
     left = [point for point in points if not read_state(folder, point).final]
     hit = [point for point in left if folder.started(point.id)] or left
-    return _give_up(folder, hit, Ending("failed", str(lost)))
+    return _give_up(folder, hit, Ending(Status.FAILED, str(lost)))
 
 
 def _give_up(folder: SweepFolder, points: list[Point], ending: Ending) -> int:

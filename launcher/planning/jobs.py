@@ -3,8 +3,12 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+from results.keys import value_at
 from results.store.records import Point
+from workloads.config import PointConfig
+from workloads.registry import config_of, spec_of
 
 
 @dataclass(frozen=True)
@@ -18,20 +22,22 @@ class Job:
         return self.points[0].n_gpus
 
     @property
+    def config(self) -> PointConfig[Any]:
+        """Its first point's. The others agree with it in every key that is fixed for a job."""
+        return config_of(self.points[0])
+
+    @property
     def env(self) -> dict[str, str]:
-        return dict(self.points[0].config["env"])
+        return dict(self.config.env)
 
 
 def group(points: Iterable[Point], isolate: bool) -> list[Job]:
-    """Smallest first, so that each baseline is there before the points that are checked against it."""
+    """Group points into jobs. The smallest come first, so that each baseline precedes its points."""
     jobs: dict[str, list[Point]] = {}
     for point in points:
-        config = point.config
-        # One kind of workload to a job: what one keeps warm must not count in another's peak memory.
-        shared = [point.processes, *(config[key] for key in ("env", "device", "threads"))]
-        shared += [] if point.forecast else [config["launcher"]]  # a forecast's keys ask for no resources
-        alone = isolate or config["profile"]  # the profiler leaves memory and hooks behind
-        key = point.id if alone else json.dumps([*shared, config["workload"]["target"]], sort_keys=True)
+        fixed = {name: value_at(point.config, name) for name, key in point.traits.keys.items() if key.per_job}
+        alone = isolate or config_of(point).profile  # the profiler leaves memory and hooks behind
+        key = point.id if alone else json.dumps([point.processes, fixed], sort_keys=True)
         jobs.setdefault(key, []).append(point)
     return sorted((Job(_by_weights(members)) for members in jobs.values()), key=lambda job: job.n_gpus)
 
@@ -40,7 +46,6 @@ def _by_weights(points: list[Point]) -> list[Point]:
     """Points that need the same weights on each rank follow one another, so they load once."""
     runs: dict[str, list[Point]] = {}
     for point in points:
-        config, layout = point.config, point.config["parallel"]
-        key = json.dumps([config["model"], config["dtype"], layout["tensor"], layout["pipefusion"]])
+        key = json.dumps(spec_of(point.config).weights_key(config_of(point)))
         runs.setdefault(key, []).append(point)
     return [point for run in runs.values() for point in run]

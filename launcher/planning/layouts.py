@@ -1,29 +1,29 @@
 """From `parallel`, `degree` and `n_gpus` to layouts."""
 
-from launcher.config.schema import MAX_RANKS
+from launcher.config.schema import MAX_RANKS, LayoutRequest
 from parallel import rules
-from parallel.layout import AXES, OPTIONS, Layout
+from parallel.layout import AXES, OPTIONS, Axis, Layout
 from parallel.rules import Limits
-from workloads.spec import BadInput, Config
+from workloads.spec import BadInput
 
 
-def asked_for(config: Config, limits: Limits) -> list[tuple[Layout, str | None]]:
+def asked_for(config: LayoutRequest, limits: Limits) -> list[tuple[Layout, str | None]]:
     """The layouts that a config names, each with the reason why it cannot run, if there is one."""
-    parallel, degree, n_gpus = config["parallel"], config["degree"], config["n_gpus"]
+    parallel, degree, n_gpus = config.parallel, config.degree, config.n_gpus
     given = {axis: parallel[axis] for axis in AXES if parallel[axis] is not None}
-    layout = Layout(**given, **{option: parallel[option] for option in OPTIONS})
-    preset = parallel["preset"]
+    layout = rules.with_degrees(Layout(**{option: parallel[option] for option in OPTIONS}), given)
     if (ranks := max(n_gpus or 1, layout.world_size * (degree or 1))) > MAX_RANKS:
         raise BadInput(f"degree, n_gpus and the parallel axes ask for {ranks} ranks; the most is {MAX_RANKS}")
-    if preset == "all":
+    if parallel.preset == "all":
         return _all(layout, given, n_gpus, degree, limits)
 
+    preset = Axis(parallel.preset)
     if degree and given.get(preset, degree) != degree:
         return [(layout, f"degree={degree} and parallel.{preset}={given[preset]} disagree; give one of them")]
     if degree:
         layout = rules.with_degrees(layout, {preset: degree})
     # What `n_gpus` leaves over goes to the preset's axis, or from a given Ulysses degree to ring.
-    spare = preset if not degree else "ring" if preset == "ulysses" else None
+    spare = preset if not degree else Axis.RING if preset == Axis.ULYSSES else None
     if n_gpus and spare and spare not in given and n_gpus % layout.world_size == 0:
         layout = rules.with_degrees(layout, {spare: n_gpus // layout.world_size})
 
@@ -38,7 +38,7 @@ def refusal(layout: Layout, limits: Limits) -> str | None:
 
 
 def _all(
-    layout: Layout, given: dict[str, int], n_gpus: int | None, degree: int | None, limits: Limits
+    layout: Layout, given: dict[Axis, int], n_gpus: int | None, degree: int | None, limits: Limits
 ) -> list[tuple[Layout, str | None]]:
     if n_gpus and degree and n_gpus != degree:
         return [
@@ -67,7 +67,7 @@ def _mismatch(layout: Layout, n_gpus: int, limits: Limits) -> str:
 
 def _listed(layouts: list[Layout], asked: Layout) -> str:
     def name(layout: Layout) -> str:
-        keys = layout.degrees
+        keys = {str(axis): degree for axis, degree in layout.degrees.items()}
         if asked.num_patches and layout.num_patches and layout.num_patches != asked.num_patches:
             keys["num_patches"] = layout.num_patches
         return " ".join(f"{key}={n}" for key, n in keys.items()) or "one rank"

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ from omegaconf import DictConfig
 from launcher.config import schema
 from launcher.config.compose import Composer, readable_errors, resolve
 from launcher.config.grids import Request
+from launcher.config.schema import LayoutRequest
 from launcher.planning import layouts
 from parallel.layout import AXES, OPTIONS, Layout
 from results.keys import flatten
 from results.store.records import Cell, Plan, Point
-from workloads.registry import spec_for
-from workloads.spec import Config, Work, WorkloadSpec
+from results.store.traits import Traits
+from workloads.config import PointConfig
+from workloads.registry import spec_of
+from workloads.spec import Config, Work, WorkloadSpec, allow_imports_from
 
 # The layout's own columns say these.
 _LAYOUT_KEYS = {"parallel", "parallel.preset", "n_gpus", *(f"parallel.{axis}" for axis in AXES)}
@@ -26,17 +30,17 @@ _PACKAGES = {"site": "launcher"}  # a group whose keys land under another name
 
 @dataclass(frozen=True)
 class _Draft:
-    config: Config
+    config: PointConfig[Any]
     layout: Layout
     work: Work
     skipped: str | None = None
     degree: int = 1
     added: bool = False
-    alone: Config | None = None  # the same keys, resolved for one rank
+    alone: PointConfig[Any] | None = None  # the same keys, resolved for one rank
 
     @property
     def spec(self) -> type[WorkloadSpec]:
-        return spec_for(self.config["workload"]["name"])
+        return spec_of(self.config)
 
     @property
     def key(self) -> str:
@@ -49,6 +53,7 @@ class _Draft:
 
 
 def make_plan(composer: Composer, request: Request, command: Sequence[str] = ()) -> Plan:
+    allow_imports_from(Path.cwd())
     drafts: dict[str, _Draft] = {}
     for lines in request.points():
         for draft in _drafts(composer.compose(lines)):
@@ -91,53 +96,54 @@ def _drafts(composed: DictConfig) -> Iterator[_Draft]:
     asked = _asked_layout_keys(composed)
     # Which layouts can run depends on the work, and the work may refer to the layout: start from one rank.
     one_rank = _settle(composed, Layout(), 1, asked)
-    preset, limits = asked["parallel"]["preset"], one_rank.work.limits
-    if preset == "all" and 1 < (size := asked["n_gpus"] or asked["degree"] or 1) <= schema.MAX_RANKS:
+    preset, limits = asked.parallel.preset, one_rank.work.limits
+    if preset == "all" and 1 < (size := asked.n_gpus or asked.degree or 1) <= schema.MAX_RANKS:
         limits = _settle(composed, Layout(data=size), size, asked).work.limits  # as `${n_gpus}` makes them
     for named, skipped in layouts.asked_for(asked, limits):
         layout = named.canonical()
-        degree = asked["degree"] or (layout.world_size if preset == "all" else getattr(layout, preset))
+        degree = asked.degree or (layout.world_size if preset == "all" else getattr(layout, preset))
         if not (skipped or one_rank.spec.SPLITS_WORK):
             layout = named = Layout(data=layout.world_size)
         draft = _settle(composed, layout, degree, asked) if layout.degrees else one_rank
         if skipped == layouts.refusal(named, limits):
             skipped = layouts.refusal(named, draft.work.limits)
-        if skipped and asked["n_gpus"]:
-            draft = replace(draft, config=draft.config | {"n_gpus": asked["n_gpus"]})
-        skipped = draft.work.skipped or skipped or _beyond_launcher(draft.config)
+        if skipped and asked.n_gpus:
+            draft = replace(draft, config=draft.config | {"n_gpus": asked.n_gpus})
+        launcher = schema.LAUNCHERS[draft.config.launcher.name]
+        skipped = draft.work.skipped or skipped or launcher.why_not(draft.config, draft.spec)
         yield replace(draft, skipped=skipped, degree=degree, alone=one_rank.config)
 
 
-def _asked_layout_keys(composed: DictConfig) -> Config:
+def _asked_layout_keys(composed: DictConfig) -> LayoutRequest:
     with readable_errors():
-        asked = {"degree": composed.degree, "n_gpus": composed.n_gpus, "parallel": resolve(composed.parallel)}
+        asked = LayoutRequest.of(
+            {"degree": composed.degree, "n_gpus": composed.n_gpus, "parallel": resolve(composed.parallel)}
+        )
     schema.validate_layout(asked)
     return asked
 
 
-def _settle(composed: DictConfig, layout: Layout, degree: int, asked: Config) -> _Draft:
+def _settle(composed: DictConfig, layout: Layout, degree: int, asked: LayoutRequest) -> _Draft:
     """Resolve the config with the layout written into it, so that `${parallel.ring}` is what will run."""
     composed.degree, composed.n_gpus = degree, layout.world_size
     for name, value in vars(layout).items():
-        composed.parallel[name] = value or asked["parallel"][name] or 1  # no pipeline is one patch
-    config = resolve(composed) | _layout_keys(layout)
+        composed.parallel[name] = value or asked.parallel[name] or 1  # no pipeline is one patch
+    values = resolve(composed) | _layout_keys(layout)
     for key in ("degree", *schema.SWEEP_KEYS):
-        del config[key]
+        del values[key]
+    spec = spec_of(values)
+    config = spec.typed(values)
     schema.validate(config)
-    return _Draft(config, layout, spec_for(config["workload"].get("name")).describe(config))
+    return _Draft(config, layout, spec.describe(config))
 
 
 def _layout_keys(layout: Layout) -> Config:
     return {"n_gpus": layout.world_size, "parallel": dict(vars(layout))}
 
 
-def _beyond_launcher(config: Config) -> str | None:
-    if config["launcher"]["name"] == "forecast" and (name := config["workload"]["name"]) != "diffusion":
-        return f"launcher=forecast takes the diffusion workload only, not {name}"
-    limit = config["launcher"].get("max_ranks")
-    if limit is not None and config["n_gpus"] > limit:
-        return f"{config['n_gpus']} ranks on one machine is over launcher.max_ranks={limit}"
-    return None
+@cache
+def _traits(spec: type[WorkloadSpec], launcher: str) -> Traits:
+    return spec.traits(schema.LAUNCHERS[launcher])
 
 
 def _swept_keys(request: Request, flats: list[dict[str, Any]]) -> list[str]:
@@ -167,17 +173,27 @@ def _point(point_id: str, draft: _Draft, baseline: str | None, swept: dict[str, 
     layout, work = draft.layout, draft.work
     exact = layout.exact_steps(work.steps) == work.steps
     labels: dict[str, Cell] = {
-        "workload": draft.config["workload"]["name"],
+        "workload": draft.config.workload.name,
         "model": work.model,
         "parallel": layout.strategy,
-        "n_gpus": draft.config["n_gpus"],
-        **{axis: getattr(layout, axis) for axis in AXES},
+        "n_gpus": draft.config.n_gpus,
+        **{str(axis): getattr(layout, axis) for axis in AXES},
         **{key: json.dumps(value) if isinstance(value, list) else value for key, value in swept.items()},
     }
     tolerances = {
         name: tolerance if exact or name in work.always_exact else None
         for name, tolerance in work.tolerances.items()
     }
+    traits = _traits(draft.spec, draft.config.launcher.name)
     return Point(
-        point_id, draft.config, labels, draft.skipped, baseline, draft.added, exact, tolerances, work.weights
+        point_id,
+        draft.config,
+        labels,
+        draft.skipped,
+        baseline,
+        draft.added,
+        exact,
+        tolerances,
+        work.weights,
+        traits,
     )

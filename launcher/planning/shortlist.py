@@ -4,16 +4,19 @@ import shlex
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from launcher.config.schema import LAUNCHERS
 from results import units
 from results.analysis.matching import Matching
-from results.analysis.work import SETTINGS, work_of
+from results.analysis.work import work_of
 from results.forecast import real_sweep
 from results.forecast.ranking import KINDS, TOO_LARGE, kind, latency
-from results.keys import as_text
+from results.keys import as_text, flatten
 from results.store.folder import FolderError, SweepFolder
 from results.store.records import Plan, Point
+from results.store.traits import Match
 from results.tables.merge import Merge
 from results.tables.rows import Row, number
+from workloads.registry import config_of
 from workloads.spec import BadInput
 
 
@@ -107,8 +110,8 @@ def _provenance(
 
 
 def _wants_gpus(point: Point) -> bool:
-    device, reserves = point.config["device"], point.config["launcher"].get("gpu_request", "none") != "none"
-    return bool(device == "cuda" or (device == "auto" and reserves))
+    config = config_of(point)
+    return LAUNCHERS[config.launcher.name].wants_gpus(config)
 
 
 def _places(plan: Plan, forecast: Merge, matches: dict[str, list[str]]) -> dict[str, _Place]:
@@ -134,7 +137,13 @@ def _places(plan: Plan, forecast: Merge, matches: dict[str, list[str]]) -> dict[
 
 def _layout(point: Point) -> str:
     """Equal for points that differ only in their settings, and so share a place."""
-    return repr(sorted(as_text({k: v for k, v in point.config.items() if k not in SETTINGS}).items()))
+    keys = {name: point.key(name) for name in flatten(point.config)}
+    free = {
+        n
+        for n, key in keys.items()
+        if key.competes and not key.affects_forecast and key.match != Match.ALWAYS
+    }
+    return repr(sorted(item for item in as_text(point.config).items() if item[0] not in free))
 
 
 def _is_judged(row: Row) -> bool:

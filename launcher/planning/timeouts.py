@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 from results import units
 from results.store.records import Point
-from workloads.registry import spec_for
+from workloads.registry import config_of, spec_of
 
 _FLOPS = 450e12  # what full-size models reach on an H100; see docs/performance.md
 _START_S = 300  # to load and compile
 
 
 def warnings(points: Iterable[Point]) -> list[str]:
-    needs = {point.id: need for point in points if (need := _seconds(point)) > point.config["timeout"]}
+    needs = {point.id: need for point in points if (need := _seconds(point)) > config_of(point).timeout}
     if not needs:
         return []
     longest = max(needs, key=needs.__getitem__)
@@ -25,7 +25,7 @@ def warnings(points: Iterable[Point]) -> list[str]:
 
 def _seconds(point: Point) -> float:
     """The time of all its runs, if they scale perfectly. A forecast runs only a few steps."""
-    config = point.config
-    if point.forecast or not (flops := spec_for(config["workload"]["name"]).flops(config)):
+    config = config_of(point)
+    if not point.traits.measured or not (flops := spec_of(config).flops(config)):
         return 0
-    return float(flops * (config["warmup_runs"] + config["repeats"]) / point.n_gpus / _FLOPS)
+    return float(flops * (config.warmup_runs + config.repeats) / point.n_gpus / _FLOPS)

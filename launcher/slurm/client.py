@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Collection
 from functools import cache
 
+from results.errors import SchedulerError
 from results.store.records import one_line
 
 # What an enclosing job, MPI or torchrun leaves behind, and defaults that would outrank our options.
@@ -19,8 +20,8 @@ _ACCESS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _TIMEOUT_S = 120
 
 
-class SlurmError(Exception):
-    """Slurm could not be asked, or said no. That is no news of any job."""
+class SlurmError(SchedulerError):
+    """One of Slurm's commands failed."""
 
 
 def environment(keep: Collection[str] = ()) -> dict[str, str]:

@@ -11,8 +11,8 @@ import shlex
 import time
 from pathlib import Path
 
+from launcher.config.slurm import SlurmSchema
 from launcher.slurm import client
-from workloads.spec import Config
 
 _STOP_S = 20  # before the time limit: enough to end the ranks and requeue
 _RETRY_S = 60
@@ -40,19 +40,19 @@ shardsweep_requeue_if_due() {
 }"""
 
 
-def option(site: Config) -> dict[str, bool]:
+def option(site: SlurmSchema) -> dict[str, bool]:
     """`--requeue`, which overrules a site's JobRequeue=0, unless the user has chosen."""
-    chosen = site["sbatch"].get("no-requeue") or site["sbatch"].get("requeue") is not None
-    return {} if chosen or not site["max_requeues"] else {"requeue": True}
+    chosen = site.sbatch.get("no-requeue") or site.sbatch.get("requeue") is not None
+    return {} if chosen or not site.max_requeues else {"requeue": True}
 
 
-def around(srun: str, directory: Path, site: Config, in_array: bool) -> list[str]:
+def around(srun: str, directory: Path, site: SlurmSchema, in_array: bool) -> list[str]:
     """The end of a batch script: runs srun, and requeues the job if it should go on later."""
     # In an array, one job's SLURM_JOB_ID also names the whole array.
     job = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if in_array else "$SLURM_JOB_ID"
     file = shlex.quote(str(directory)) + "/.requeue-$shardsweep_job.${SLURM_RESTART_COUNT:-0}"
     return [
-        f"shardsweep_job={job} shardsweep_max_requeues={site['max_requeues']}",
+        f"shardsweep_job={job} shardsweep_max_requeues={site.max_requeues}",
         f"export {_REQUEST}={file}",
         _FUNCTIONS,
         "shardsweep_requeue_if_due  # a warning that came during set-up reached no task",

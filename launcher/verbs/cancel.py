@@ -2,13 +2,13 @@
 
 import argparse
 
-from launcher.backends.slurm import queue
+from launcher.backends.base import backend_of
 from launcher.execution import advise
 from launcher.monitor import locking
-from launcher.slurm import client
 from results.display import terminal
+from results.errors import SchedulerError
 from results.store.folder import SweepFolder
-from results.store.records import Ending
+from results.store.records import Ending, Status
 from results.store.state import read_state
 from results.tables.merge import Merge
 from results.units import counted
@@ -24,22 +24,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     folder, console = SweepFolder(args.folder), terminal.make_console()
     points = folder.plan.points
+    backend = backend_of(points)
     # The launcher may be on another machine, so it is asked through the folder, not by a signal.
     folder.cancel_request.touch()
     try:
         # At once, in case that launcher is suspended; and again, in case it was still submitting.
-        ids = queue.cancel(queue.submitted(folder), _WAIT_S)
+        ids = backend.cancel(folder, settle=False)
         with locking.lock(folder, _WAIT_S):
-            tasks = queue.submitted(folder)
-            ids += queue.cancel(tasks, _WAIT_S)
-            queue.settle(folder, [task for task in tasks if task.id not in ids])
+            ids += backend.cancel(folder, settle=True, spare=ids)
             left = [point for point in points if not read_state(folder, point).final]
             for point in left:
-                folder.write_ending(point.id, Ending("cancelled", "by shardsweep cancel"))
+                folder.write_ending(point.id, Ending(Status.CANCELLED, "by shardsweep cancel"))
             folder.reserve.unlink(missing_ok=True)
             merge = Merge(folder)
             merge.write()
-    except client.SlurmError as error:
+    except SchedulerError as error:
         folder.cancel_request.unlink(missing_ok=True)
         raise BadInput(f"the sweep's jobs cannot be cancelled: {error}") from None
     except locking.Busy as busy:

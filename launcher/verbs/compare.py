@@ -16,6 +16,7 @@ from results.analysis.matching import Matching
 from results.display import forecast_comparison, terminal
 from results.forecast.accuracy import Accuracy
 from results.store.folder import SweepFolder
+from results.store.records import Status
 from results.tables.merge import Merge
 from results.tables.rows import Row, number
 from workloads.spec import BadInput
@@ -58,7 +59,7 @@ def main(args: argparse.Namespace) -> int:
     comparison = Comparison(a, b, args.ignore)
     if not comparison.pairs:
         raise _unmatched(args, comparison.matching)
-    if not any(pair.a["status"] == "ok" for pair in comparison.pairs):
+    if not any(pair.a["status"] == Status.OK for pair in comparison.pairs):
         raise BadInput(
             f"none of the matching points is ok in {args.a}, so there is nothing to measure against"
         )
@@ -131,4 +132,4 @@ def _cells(pair: Pair, swept: list[str], threshold: float) -> dict[str, str]:
 
 
 def _latency(row: Row) -> str:
-    return units.seconds(row["latency_s"]) if row["status"] == "ok" else str(row["status"])
+    return units.seconds(row["latency_s"]) if row["status"] == Status.OK else str(row["status"])

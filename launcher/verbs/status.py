@@ -3,11 +3,11 @@
 import argparse
 from contextlib import ExitStack
 
-from launcher.backends.slurm import queue
+from launcher.backends.base import backend_of
 from launcher.execution import advise, exit_status
 from launcher.monitor import locking
-from launcher.slurm import client
 from results.display import terminal
+from results.errors import SchedulerError
 from results.store.folder import SweepFolder
 from results.tables.merge import Merge
 
@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     folder, console = SweepFolder(args.folder), terminal.make_console()
-    tasks, notes, driven = queue.submitted(folder), [], False
+    backend = backend_of(folder.plan.points)
+    tasks, notes, driven = backend.queued(folder), [], False
     with ExitStack() as stack:
         # Only the holder of the lock may end points. Anyone else just looks.
         try:
@@ -31,9 +32,9 @@ def main(args: argparse.Namespace) -> int:
         except OSError:
             ours = False
         try:
-            tasks = queue.settle(folder, tasks) if ours else queue.look_up(tasks)
-        except client.SlurmError as error:
-            notes.append(f"Slurm cannot be asked, so unfinished rows may be out of date: {error}")
+            tasks = backend.look_up(folder, settle=ours)
+        except SchedulerError as error:
+            notes.append(f"{backend.name} cannot be asked, so unfinished rows may be out of date: {error}")
 
     merge = Merge(folder)
     for task in tasks:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from results.analysis.environment import environment
 from results.analysis.matching import Matching
+from results.store.records import Status
 from results.tables.merge import Merge
 from results.tables.rows import Row, number
 
@@ -13,12 +14,15 @@ from results.tables.rows import Row, number
 class Pair:
     a: Row
     b: Row
+    ranked: bool = True  # whether their latency is a result
 
     @property
     def ratios(self) -> tuple[float, float, float] | None:
         """B's latency over A's, and the least and the most that their intervals allow."""
         a, b = self.a, self.b
-        if not (a["status"] == b["status"] == "ok" and a.get("latency_low_s") and b.get("latency_low_s")):
+        if not (
+            a["status"] == b["status"] == Status.OK and a.get("latency_low_s") and b.get("latency_low_s")
+        ):
             return None
         return (
             number(b, "latency_s") / number(a, "latency_s"),
@@ -27,13 +31,13 @@ class Pair:
         )
 
     def outcome(self, threshold: float) -> str:
-        if self.a["status"] != "ok":
-            return "mended" if self.b["status"] == "ok" else ""
-        if self.b["status"] != "ok":
+        if self.a["status"] != Status.OK:
+            return "fixed" if self.b["status"] == Status.OK else ""
+        if self.b["status"] != Status.OK:
             return "broken"
         if self.a.get("shared") or self.b.get("shared"):
             return "shared"
-        if not self.ratios or self.a["workload"] == "probe":
+        if not self.ratios or not self.ranked:
             return ""
         ratio, low, high = self.ratios
         if ratio > 1 + threshold:
@@ -52,7 +56,10 @@ class Comparison:
         self.a, self.b = a, b
         self.matching = Matching(a.points.values(), b.points.values(), ignore)
         self._partners = partners = self.matching.partners()
-        self.pairs = [Pair(a.rows[point], b.rows[partner]) for point, partner in partners.items()]
+        self.pairs = [
+            Pair(a.rows[point], b.rows[partner], a.points[point].traits.ranked)
+            for point, partner in partners.items()
+        ]
         self.only_a = [point for point in a.points if point not in partners]
         self.only_b = sorted(b.points.keys() - partners.values())
 

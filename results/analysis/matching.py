@@ -7,26 +7,20 @@ from itertools import product
 
 from results.keys import as_text
 from results.store.records import Point
+from results.store.traits import Match, declared
 
 Flat = dict[str, str]
 Side = dict[str, Flat]  # by point
 
-# The keys that say what is computed and how it is split. The rest say where, and how it is timed.
-_IDENTITY = ("workload.*", "model.name", "model.transformer.*", "parallel.*", "n_gpus", "dtype")
-_INCIDENTAL = (
-    "workload.target",
-    "workload.decode",
-    "workload.revision",
-    "workload.path",
-    "workload.directory",
-    "*._*",
-)
+_METADATA = "*._*"  # such as the version that diffusers writes into a config
 
 
 class Matching:
     def __init__(self, a: Iterable[Point], b: Iterable[Point], ignore: Sequence[str] = ()) -> None:
         """Points may differ in the keys in `ignore`, and in any key under them, and still match."""
-        self._ignored = [*_INCIDENTAL, *ignore, *(f"{key}.*" for key in ignore)]
+        a, b = list(a), list(b)
+        self._keys = {name: key for point in a + b for name, key in point.traits.keys.items()}
+        self._ignored = [_METADATA, *ignore, *(f"{key}.*" for key in ignore)]
         self._a, self._b = ({point.id: as_text(point.config) for point in side} for side in (a, b))
         self._candidates = sorted(self._match())
 
@@ -73,10 +67,11 @@ class Matching:
         return min(([key for key in keys if self._identifies(key)] or keys for keys in apart), key=len)
 
     def ignores(self, key: str) -> bool:
-        return _among(key, self._ignored)
+        never = declared(self._keys, key).match == Match.NEVER
+        return never or any(fnmatchcase(key, pattern) for pattern in self._ignored)
 
     def _identifies(self, key: str) -> bool:
-        return _among(key, _IDENTITY) and not self.ignores(key)
+        return declared(self._keys, key).match == Match.ALWAYS and not self.ignores(key)
 
     def _match(self) -> Iterator[tuple[int, str, str]]:
         """Every pair that could match, after the number of keys that set the two apart."""
@@ -116,7 +111,3 @@ def _keys(side: Side) -> set[str]:
 
 def _differing(a: Flat, b: Flat) -> list[str]:
     return [key for key in a | b if a.get(key) != b.get(key)]
-
-
-def _among(key: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in patterns)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from results import units
 from results.analysis.work import WorkGroup, row_name
-from results.display.columns import main_figure
-from results.store.records import Cell
+from results.store.records import Cell, Status
+from results.store.traits import Rate
 from results.tables.rows import RANDOM_WEIGHTS, TOO_LARGE, Row, number, ranks
 from results.tables.stats import LAG, NOISE
 
@@ -23,6 +23,14 @@ class Choice:
     row: Row
     ties: list[Row]  # their intervals overlap this row's; the fastest first
     remarks: list[str]
+    rate: Rate | None = None  # its workload's own measure of speed
+
+    @property
+    def speed(self) -> str:
+        """That measure with its unit, if there is one."""
+        if self.rate is None or not self.row.get(self.rate.column):
+            return ""
+        return f"{units.rate(self.row[self.rate.column])} {self.rate.heading}"
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,7 @@ class Contest:
 
 def kind(row: Row) -> str:
     """One of `KINDS`, `shared`, `forecast`, or the status of a row that is not ok."""
-    if row["status"] != "ok":
+    if row["status"] != Status.OK:
         return str(row["status"])
     if row.get("latency_s") is None:
         return "forecast"
@@ -62,31 +70,35 @@ def latency(row: Row) -> float:
 
 
 def contests(group: WorkGroup) -> list[Contest]:
-    if group.workload == "probe":  # its latency is only how long its checks took
+    if not group.traits.ranked:
         return []
     several = len({row.get("device") for row in group.rows} - {None}) > 1
     groups: dict[tuple[int, str], list[Row]] = defaultdict(list)
     for row in group.rows:
-        if row["status"] != "skipped":
+        if row["status"] != Status.SKIPPED:
             groups[ranks(row), str(row.get("device") or "") if several else ""].append(row)
     baselines = {row["point"]: row for row in group.rows if row["point"] == row["baseline"]}
     return [
-        _contest(count, device or None, rows, baselines) for (count, device), rows in sorted(groups.items())
+        _contest(count, device or None, rows, baselines, group.traits.rate)
+        for (count, device), rows in sorted(groups.items())
     ]
 
 
-def _contest(ranks: int, device: str | None, rows: list[Row], baselines: dict[Cell, Row]) -> Contest:
+def _contest(
+    ranks: int, device: str | None, rows: list[Row], baselines: dict[Cell, Row], rate: Rate | None
+) -> Contest:
     fields: dict[tuple[int, bool], list[Row]] = defaultdict(list)
     for row in sorted((row for row in rows if kind(row) in KINDS), key=latency):
         fields[KINDS.index(kind(row)), not row["exact"]].append(row)
     exact = next((field[0] for field in fields.values() if kind(field[0]) == "exact"), None)
     choices = [
-        _choice(field, exact, baselines.get(field[0]["baseline"])) for _, field in sorted(fields.items())
+        _choice(field, exact, baselines.get(field[0]["baseline"]), rate)
+        for _, field in sorted(fields.items())
     ]
     return Contest(ranks, device, choices, Counter(kind(row) for row in rows if kind(row) not in KINDS))
 
 
-def _choice(field: list[Row], exact: Row | None, baseline: Row | None) -> Choice:
+def _choice(field: list[Row], exact: Row | None, baseline: Row | None, rate: Rate | None) -> Choice:
     best, *others = field
     name = kind(best)
     remarks = {
@@ -100,7 +112,7 @@ def _choice(field: list[Row], exact: Row | None, baseline: Row | None) -> Choice
         "random weights": name == "approximate" and best.get("quality_note"),
     }
     ties = [row for row in others if not _beats(best, row)]
-    return Choice(name, best, ties, [text for text, holds in remarks.items() if text and holds])
+    return Choice(name, best, ties, [text for text, holds in remarks.items() if text and holds], rate)
 
 
 def _doubt(row: Row, rival: Row | None, name: str) -> str:
@@ -121,7 +133,7 @@ def describe(choice: Choice, settings: Sequence[str]) -> str:
     row = choice.row
     speedup = units.ratio(row.get("speedup")) if row["baseline"] != row["point"] else ""
     memory = units.size(row["peak_memory_bytes"])
-    figures = [units.seconds(row["latency_s"]), speedup and f"speedup {speedup}", main_figure(row), memory]
+    figures = [units.seconds(row["latency_s"]), speedup and f"speedup {speedup}", choice.speed, memory]
     return f"{row_name(row, settings)}: {', '.join(filter(None, [*figures, quality(row)]))}"
 
 
@@ -166,7 +178,7 @@ def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
 def _without_baseline(rows: Sequence[Row], limit: int | None) -> list[str]:
     """Which works were too large for one rank, and what their rows were checked against instead."""
     ran: dict[Cell, list[Row]] = defaultdict(list)
-    for row in sorted((row for row in rows if row["status"] == "ok"), key=ranks):
+    for row in sorted((row for row in rows if row["status"] == Status.OK), key=ranks):
         ran[row["baseline"]].append(row)
     notes = []
     for row in rows:

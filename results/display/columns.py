@@ -4,9 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from results import units
-from results.store.records import Cell
+from results.store.records import Cell, Status
+from results.store.traits import Traits
 from results.tables.merge import Merge
 from results.tables.rows import COLUMNS, FORECAST_COLUMNS, Row
 
@@ -24,23 +26,11 @@ MEMORY = Figure("peak_memory_bytes", "peak memory", "Peak memory per rank", unit
 SENT = Figure("sent_bytes", "sent", "Bytes sent in a run", units.size)
 COMMUNICATION = Figure("comm_share", "comm", "Communication share", units.percent)
 
-_SAMPLES = Figure("samples_per_s", "samples/s", "Samples per second", units.rate)
-_TFLOPS = Figure("tflops", "TFLOP/s", "TFLOP/s", units.rate)
-# What each workload is judged by, where that is not its latency.
-MAIN = {
-    "audio_train": _SAMPLES,
-    "attention": _TFLOPS,
-    "generate": Figure("tokens_per_s", "tokens/s", "Tokens per second", units.rate),
-}
-
-# Of any other workload, such as a user's script, the first few figures are shown as they are named.
-_WITH_MAIN = ("diffusion", *MAIN)
-_MOST_OWN = 3
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.I)  # records hold these as text
 
 # The column of `results.csv` behind each heading that stands for a number.
 NUMBERS = {
-    **{figure.heading: figure.column for figure in (LATENCY, MEMORY, SENT, COMMUNICATION, *MAIN.values())},
+    **{figure.heading: figure.column for figure in (LATENCY, MEMORY, SENT, COMMUNICATION)},
     "ranks": "n_gpus",
     "interval": "latency_low_s",
     "speedup": "speedup",
@@ -50,21 +40,29 @@ NUMBERS = {
 }
 
 
-def main_figure(row: Row) -> str:
-    """With its unit. Empty where the main figure is the latency."""
-    main = MAIN.get(str(row["workload"]))
-    return f"{main.show(row[main.column])} {main.heading}" if main and row.get(main.column) else ""
+def rate_figure(traits: Traits) -> Figure | None:
+    """The workload's own measure of speed, if it has one."""
+    rate = traits.rate
+    return Figure(rate.column, rate.heading, rate.title, units.rate) if rate else None
+
+
+def rates(merge: Merge) -> dict[Cell, Figure]:
+    """Those measures, by workload."""
+    traits = {point.labels.get("workload"): point.traits for point in merge.points.values()}
+    return {workload: figure for workload, one in traits.items() if (figure := rate_figure(one))}
 
 
 def own_figures(merge: Merge) -> dict[Cell, list[str]]:
-    """By workload."""
+    """The first few numeric columns of each workload that asks for them to be shown."""
     taken = {*COLUMNS, *FORECAST_COLUMNS, *NUMBERS, "profiled_s", COMMUNICATION.column}
     found: dict[Cell, list[str]] = defaultdict(list)
     for point, state in merge.states.items():
-        if state.status == "ok" and (workload := merge.rows[point]["workload"]) not in _WITH_MAIN:
+        workload, most = merge.rows[point]["workload"], merge.points[point].traits.columns_shown
+        if state.status == Status.OK and most:
             names = [name for name, value in state.records[0].columns.items() if _is_figure(value)]
             found[workload] += [name for name in names if name not in taken and name not in found[workload]]
-    return {workload: names[:_MOST_OWN] for workload, names in found.items()}
+            del found[workload][most:]
+    return dict(found)
 
 
 def _is_figure(cell: Cell) -> bool:
@@ -78,17 +76,21 @@ def _own_cell(cell: Cell) -> str:
 def table(merge: Merge) -> list[dict[str, str]]:
     """A row a point, by heading. Every row has every heading, so that columns keep their order."""
     own, rows = own_figures(merge), [merge.rows[point] for point in merge.points]
-    blank = {name: "" for names in own.values() for name in names}
-    figures = [{name: _own_cell(row.get(name)) for name in own.get(row["workload"], [])} for row in rows]
-    return [
-        _cells(row, merge.folder.plan.swept, blank | more) for row, more in zip(rows, figures, strict=True)
-    ]
+    speeds = rates(merge)
+    blank = dict.fromkeys([*(one.heading for one in speeds.values()), *chain(*own.values())], "")
+
+    def figures(row: Row) -> dict[str, str]:
+        cells = {name: _own_cell(row.get(name)) for name in own.get(row["workload"], [])}
+        if speed := speeds.get(row["workload"]):
+            cells[speed.heading] = speed.show(row.get(speed.column))
+        return blank | cells
+
+    return [_cells(row, merge.folder.plan.swept, figures(row)) for row in rows]
 
 
 def _cells(row: Row, swept: Sequence[str], own: dict[str, str]) -> dict[str, str]:
     reference = row["baseline"] == row["point"]
     error = "reference" if reference else units.error(row.get("rel_error"))
-    main = MAIN.get(str(row["workload"]))
     interval = units.interval(row.get("latency_low_s"), row.get("latency_high_s"))
     return {
         "point": str(row["point"]),
@@ -97,7 +99,6 @@ def _cells(row: Row, swept: Sequence[str], own: dict[str, str]) -> dict[str, str
         "latency": units.seconds(row.get("latency_s")),
         "interval": interval if row.get("repeats") != 1 else "",
         "speedup": "shared" if row.get("shared") else units.ratio(row.get("speedup")),
-        **{one.heading: one.show(row.get(one.column)) if one == main else "" for one in MAIN.values()},
         **own,
         **{one.heading: one.show(row.get(one.column)) for one in (MEMORY, SENT, COMMUNICATION)},
         "error": error + ("" if row.get("exact") else " (stale)") if row.get("checked") else "",

@@ -44,3 +44,8 @@ def fits(cell: Cell) -> str:
 def _shown(row: Row, figure: Figure) -> str:
     cell = row.get(figure.column)
     return "" if cell == 0 and figure in (BUBBLE, COMMUNICATION) else figure.show(cell)
+
+
+def progress(row: Row) -> str:
+    too_large = ", would not fit" if row.get("forecast_fits") is False else ""
+    return f"forecast {units.seconds(row.get(LATENCY.column))}{too_large}"

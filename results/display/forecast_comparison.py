@@ -13,6 +13,7 @@ from results.display import terminal
 from results.display.columns import Figure
 from results.display.forecast_columns import LATENCY, MEMORY, fits
 from results.forecast.accuracy import Accuracy, FirstChoice, Trial
+from results.store.records import Status
 from results.tables.rows import Row, number
 
 _AGAINST = ("forecast", "measured", "error", "forecast memory", "measured memory", "memory error")
@@ -79,7 +80,7 @@ def _notes(accuracy: Accuracy) -> Iterator[str]:
         (accuracy.forecast, "forecast but not run", {trial.forecast["point"] for trial in accuracy.trials}),
         (accuracy.measured, "not forecast", {trial.measured["point"] for trial in accuracy.trials}),
     ):
-        ended = {point for point, row in side.rows.items() if row["status"] in ("ok", "oom")}
+        ended = {point for point, row in side.rows.items() if row["status"] in (Status.OK, Status.OOM)}
         if left := ended - judged:
             yield f"{others}: {units.counted(len(left), 'point')}"
 
@@ -135,7 +136,7 @@ def _ratio(pair: Pair, figure: Figure) -> str:
 
 
 def _latency(row: Row, column: str) -> str:
-    return units.seconds(row.get(column)) if row["status"] == "ok" else str(row["status"])
+    return units.seconds(row.get(column)) if row["status"] == Status.OK else str(row["status"])
 
 
 def _signed(error: float | None) -> str:

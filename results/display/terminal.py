@@ -13,13 +13,19 @@ from results.analysis.work import by_name, varying, work_groups
 from results.display import columns
 from results.display.views import View, view_of
 from results.forecast.real_sweep import INVITATION
-from results.store.records import one_line
+from results.store.records import Status, one_line
 from results.tables.merge import Merge
 from results.tables.rows import Row
 from results.units import counted
 from results.units import label as label
 
-STYLES = {"ok": "green", "skipped": "dim", "pending": "dim", "running": "cyan", "oom": "yellow"}
+STYLES: dict[str, str] = {
+    Status.OK: "green",
+    Status.SKIPPED: "dim",
+    Status.PENDING: "dim",
+    Status.RUNNING: "cyan",
+    Status.OOM: "yellow",
+}
 
 _LABEL_WIDTH = 24
 _NAMED = 3  # points in one line of the verdict
@@ -91,13 +97,14 @@ def print_verdict(console: Console, merge: Merge) -> None:
                 for index, line in enumerate(_contest_lines(contest, group.settings, view)):
                     title = "" if index else contest.title
                     console.print(Text.assemble(f"  {title:{width}}  ", line), soft_wrap=True)
-    if command := view.sequel(merge):
+    if command := view.next_command(merge):
         print_lines(console, [INVITATION, f"  {command}"])
 
 
 def _print_tables(console: Console, merge: Merge, rows: list[Row], view: View) -> None:
     """One a workload: they have few columns in common."""
     swept, own, cells = merge.folder.plan.swept, columns.own_figures(merge), view.table(merge)
+    speeds = [figure.heading for figure in columns.rates(merge).values()]
     workloads = list(dict.fromkeys(row["workload"] for row in rows))
     for index, workload in enumerate(workloads):
         table = [one for row, one in zip(rows, cells, strict=True) if row["workload"] == workload]
@@ -107,7 +114,7 @@ def _print_tables(console: Console, merge: Merge, rows: list[Row], view: View) -
             table = [one | dict.fromkeys(same, "") for one in table]
         tries = list(_ever_narrower(table, swept, view.spare))
         fitting = next((one for one in tries if _fits(console, one, view.log_width)), tries[-1])
-        print_table(console, fitting, [*view.numbers, *own.get(workload, ())])
+        print_table(console, fitting, [*view.numbers, *speeds, *own.get(workload, ())])
 
 
 def _contest_lines(contest: verdict.Contest, settings: Sequence[str], view: View) -> Iterator[Text]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from results import units
 from results.analysis import verdict
 from results.analysis.work import WorkGroup
 from results.display import columns, forecast_columns
@@ -24,7 +25,8 @@ class View:
     describe: Callable[[verdict.Choice, Sequence[str]], str]
     cautions: Callable[[Sequence[Row], int], list[str]]
     preface: Callable[[Sequence[Row]], list[str]] = lambda rows: []
-    sequel: Callable[[Merge], str] = lambda merge: ""  # the command to run next
+    next_command: Callable[[Merge], str] = lambda merge: ""
+    progress: Callable[[Row], str] = lambda row: units.seconds(row.get("latency_s"))  # as a point ends
 
 
 MEASURED = View(
@@ -49,7 +51,8 @@ FORECAST = View(
     describe=forecast_verdict.describe,
     cautions=forecast_verdict.cautions,
     preface=forecast_verdict.preface,
-    sequel=real_sweep.command,
+    next_command=real_sweep.command,
+    progress=forecast_columns.progress,
 )
 
 

@@ -10,11 +10,12 @@ from results.analysis.verdict import latency
 from results.analysis.work import assignments, work_groups
 from results.forecast import ranking as predicted
 from results.forecast import real_sweep
+from results.store.records import Status
 from results.store.state import UNFINISHED
 from results.tables.merge import Merge
 from results.tables.rows import Row, number, ranks
 
-_NOT_RUN = (*UNFINISHED, "skipped", "cancelled")
+_NOT_RUN = (*UNFINISHED, Status.SKIPPED, Status.CANCELLED)
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,13 @@ class Trial:
     def fit_held(self) -> bool | None:
         """Whether the point ran out of memory just when it was forecast not to fit."""
         fits, status = self.forecast.get("forecast_fits"), self.measured["status"]
-        return fits == (status == "ok") if fits is not None and status in ("ok", "oom") else None
+        return (
+            fits == (status == Status.OK) if fits is not None and status in (Status.OK, Status.OOM) else None
+        )
 
     @property
     def _both_ok(self) -> bool:
-        return self.forecast["status"] == self.measured["status"] == "ok"
+        return self.forecast["status"] == self.measured["status"] == Status.OK
 
     def _error(self, column: str) -> float | None:
         error = number(self.forecast, f"forecast_{column}") / (number(self.measured, column) or math.nan) - 1
@@ -142,7 +145,7 @@ def _choices(work: str, ranks: int, trials: list[Trial]) -> Iterator[FirstChoice
 
 
 def _took(trial: Trial) -> float:
-    return latency(trial.measured) if trial.measured["status"] == "ok" else math.inf
+    return latency(trial.measured) if trial.measured["status"] == Status.OK else math.inf
 
 
 def _titles(merge: Merge) -> dict[str, list[str]]:

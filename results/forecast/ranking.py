@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from results import units
 from results.analysis.verdict import Choice, Contest
 from results.analysis.work import WorkGroup, row_name
-from results.store.records import Cell
+from results.store.records import Cell, Status
 from results.tables.rows import Row, number, ranks
 
 KINDS = ("exact", "approximate")
@@ -17,7 +17,7 @@ def kind(row: Row) -> str:
     """One of `KINDS`, `TOO_LARGE`, or the status of a row that has no forecast."""
     if row.get("forecast_fits") is False:
         return TOO_LARGE
-    if row["status"] != "ok":
+    if row["status"] != Status.OK:
         return str(row["status"])
     return "exact" if row["exact"] else "approximate"
 
@@ -29,7 +29,7 @@ def latency(row: Row) -> float:
 def contests(group: WorkGroup) -> list[Contest]:
     groups: dict[int, list[Row]] = defaultdict(list)
     for row in group.rows:
-        if row["status"] != "skipped":
+        if row["status"] != Status.SKIPPED:
             groups[ranks(row)].append(row)
     return [_contest(count, rows) for count, rows in sorted(groups.items())]
 

@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterable, Sequence
 
 from results.analysis.matching import Matching
-from results.analysis.work import SETTINGS
 from results.forecast.ranking import KINDS, kind
-from results.store.records import Point
+from results.keys import quoted
+from results.store.records import Point, Status
 from results.store.state import UNFINISHED
 from results.tables.merge import Merge
 from results.tables.rows import number
@@ -20,18 +20,19 @@ _OWN_KEY = re.compile(r"[+~]*(launcher|out|dry_run)([.=]|$)")
 
 
 def is_own(override: str) -> bool:
-    """Whether an override, or its key, belongs to the forecast and not to the sweep that it foretells."""
+    """Whether an override, or its key, belongs to the forecast and not to the sweep that it predicts."""
     return bool(_OWN_KEY.match(override))
 
 
 def match(points: Iterable[Point], forecast: Merge, ignore: Sequence[str] = ()) -> Matching:
     """Real points to their forecasts, which hold however a point is launched, timed or seeded."""
-    free = [*SETTINGS, "seed", "launcher", "workload.attention", *ignore]
-    return Matching(points, forecast.points.values(), free)
+    keys = {item for point in forecast.points.values() for item in point.traits.keys.items()}
+    free = [name for name, key in keys if not key.affects_forecast]
+    return Matching(points, forecast.points.values(), [*free, *ignore])
 
 
 def unfinished(forecast: Merge) -> int:
-    return sum(state.status in (*UNFINISHED, "cancelled") for state in forecast.states.values())
+    return sum(state.status in (*UNFINISHED, Status.CANCELLED) for state in forecast.states.values())
 
 
 def command(forecast: Merge) -> str:
@@ -44,14 +45,4 @@ def command(forecast: Merge) -> str:
     if per_node := [int(number(row, "n_gpus") / number(row, "forecast_nodes")) for row in crossing]:
         kept += ["launcher=slurm", f"launcher.gpus_per_node={max(per_node)}"]
         kept += ["device=cpu"] if str(crossing[0]["device"]).startswith("cpu") else []
-    return shlex.join(
-        ["shardsweep", *kept, f"forecast={_for_hydra(str(forecast.folder.path))}", f"best={BEST}"]
-    )
-
-
-def _for_hydra(path: str) -> str:
-    if re.fullmatch(r"[\w/.+-]+", path, re.ASCII):
-        return path
-    # Backslashes are plain, except before an interpolation (to OmegaConf) or a quote (to Hydra).
-    path = re.sub(r"(\\*)\$\{", r"\1\1\\${", path)
-    return "'" + re.sub(r"(\\*)'", r"\1\1\\'", re.sub(r"(\\+)$", r"\1\1", path)) + "'"
+    return shlex.join(["shardsweep", *kept, f"forecast={quoted(str(forecast.folder.path))}", f"best={BEST}"])

@@ -11,6 +11,7 @@ from results.display.forecast_columns import BUBBLE, COMMUNICATION, COMPUTE, LAT
 from results.forecast.ranking import TOO_LARGE, kind, latency
 from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import INK, Chart, finish
+from results.store.records import Status
 from results.tables.merge import Merge
 from results.tables.rows import number, ranks
 
@@ -22,7 +23,7 @@ _DWARFS = 2  # a one-rank bar this many times the next would leave the others' p
 
 def forecast_charts(merge: Merge, group: WorkGroup) -> list[Chart]:
     """`piece` has two or more rows that are ok."""
-    forecast = sorted((row for row in group.rows if row["status"] == "ok"), key=latency)
+    forecast = sorted((row for row in group.rows if row["status"] == Status.OK), key=latency)
     caption = "A forecast, not a measurement. Communication is what transfers add after overlap."
     *others, slowest = forecast
     if ranks(slowest) == 1 and latency(slowest) > _DWARFS * latency(others[-1]):
@@ -37,7 +38,7 @@ def forecast_charts(merge: Merge, group: WorkGroup) -> list[Chart]:
 
     if any(kind(row) == TOO_LARGE for row in rows):
         caption += " Faded layouts would not fit."
-    if oom := sum(row["status"] == "oom" for row in group.rows):
+    if oom := sum(row["status"] == Status.OOM for row in group.rows):
         caption += f" Not drawn: {units.counted(oom, 'point')} that ran out of memory."
     if len(rows) < len(forecast):
         caption += f" These are the {len(rows)} fastest of {len(forecast)} rows."

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from itertools import cycle
 
 from matplotlib.axes import Axes
@@ -17,6 +16,7 @@ from results.analysis.work import WorkGroup, row_name
 from results.display import columns
 from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import GREY, HALF, INK, MARKERS, PALETTE, Chart, doubling_x, finish, show_as
+from results.store.records import Status
 from results.tables.merge import Merge
 from results.tables.rows import RANDOM_WEIGHTS, Row, number, ranks
 
@@ -25,7 +25,7 @@ _KIND_COLOURS = {
     "approximate": "#eeb84a",
     "unchecked": "#b99ad0",
     "shared": "#c5cbd2",
-    "wrong": "#e0745a",
+    Status.WRONG: "#e0745a",
 }
 _STRATEGIES = ("ulysses", "pipefusion", "ring", "patch", "tensor", "cfg", "data", "fsdp")
 _COLOURS = dict(zip(_STRATEGIES, PALETTE, strict=False)) | {"hybrid": INK}
@@ -34,10 +34,10 @@ _MOST_NAMED = 12
 
 def layout_charts(merge: Merge, group: WorkGroup) -> list[Chart]:
     measured = [row for row in group.rows if kind(row) in _KIND_COLOURS]
-    if len(measured) < 2 or group.workload == "probe":
+    if len(measured) < 2 or not group.traits.ranked:
         return []
     sound = [row for row in measured if kind(row) in KINDS and row["latency_low_s"]]
-    charts = _scaling(sound), _error(measured), _bars(merge, measured, group.settings)
+    charts = _scaling(sound), _error(measured), _bars(merge, measured, group)
     return [chart for chart in charts if chart]
 
 
@@ -88,7 +88,7 @@ def _scaling(rows: list[Row]) -> Chart | None:
 
 
 def _error(rows: list[Row]) -> Chart | None:
-    stale = [row for row in rows if row["status"] == "ok" and not row["exact"]]
+    stale = [row for row in rows if row["status"] == Status.OK and not row["exact"]]
     stale = [row for row in stale if 0 < number(row, "rel_error") < math.inf]
     # The times of shared rows are drawn only where there are no others to be mistaken for.
     stale = [row for row in stale if not row.get("shared")] or stale
@@ -147,14 +147,14 @@ def _frontier(rows: list[Row]) -> list[Row]:
     return front
 
 
-def _bars(merge: Merge, measured: list[Row], settings: Sequence[str]) -> Chart:
+def _bars(merge: Merge, measured: list[Row], group: WorkGroup) -> Chart:
     rows = sorted(sorted(measured, key=latency)[:MOST_BARS], key=ranks)
-    others = columns.MAIN.get(str(rows[0]["workload"])), columns.MEMORY, columns.SENT, columns.COMMUNICATION
+    others = columns.rate_figure(group.traits), columns.MEMORY, columns.SENT, columns.COMMUNICATION
     panels = [columns.LATENCY, *(p for p in others if p and any(row.get(p.column) for row in rows))]
     bars = Bars(rows, len(panels))
     for axes, panel in zip(bars.panels, panels, strict=True):
         _panel(bars, axes, merge, panel)
-    bars.name_rows([row_name(row, settings) for row in rows])
+    bars.name_rows([row_name(row, group.settings) for row in rows])
     kinds = {kind(row) for row in rows}
     keys = [Patch(color=colour, label=name) for name, colour in _KIND_COLOURS.items() if name in kinds]
     bars.figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))

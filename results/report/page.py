@@ -14,17 +14,16 @@ from results import units
 from results.analysis import verdict
 from results.analysis.environment import environment
 from results.analysis.work import WorkGroup, assignments, by_name, row_name, work_groups
-from results.display.columns import main_figure
 from results.display.views import view_of
 from results.forecast.real_sweep import INVITATION
 from results.report import drawing, gallery, table
+from results.report.check_charts import check_charts
 from results.report.drawing import Chart
 from results.report.forecast_charts import forecast_charts
 from results.report.layout_charts import layout_charts
-from results.report.probe_charts import probe_charts
 from results.report.sweep_charts import sweep_charts
 from results.store.folder import atomically
-from results.store.records import Point
+from results.store.records import Point, Status
 from results.tables.merge import Merge
 from results.tables.rows import Row
 from results.tables.stats import CONFIDENCE
@@ -68,7 +67,7 @@ def write_report(merge: Merge) -> list[Path]:
         "name": root.name,
         "view": view,
         "preface": view.preface(rows),
-        "sequel": view.sequel(merge),
+        "next_command": view.next_command(merge),
         "plan": merge.folder.plan,
         "command": shlex.join(["shardsweep", *merge.folder.plan.command]),
         "statuses": Counter(row["status"] for row in rows),
@@ -80,7 +79,9 @@ def write_report(merge: Merge) -> list[Path]:
         "printed": [(p, r) for p, state in merge.states.items() for r in state.records if r.report],
         "tables": merge.workload_tables(),
         "faults": [
-            (row, _logs(merge, row)) for row in rows if row["status"] not in ("ok", "skipped", "pending")
+            (row, _logs(merge, row))
+            for row in rows
+            if row["status"] not in (Status.OK, Status.SKIPPED, Status.PENDING)
         ],
         "skipped": [row for row in rows if row["status"] == "skipped"],
         "environment": environment(merge),
@@ -109,8 +110,8 @@ def _sections(merge: Merge, work: list[WorkGroup]) -> list[Section]:
     ]
     charted = list(filter(_has_rivals, work))[:_MOST_CHARTED]
     for point, state in merge.states.items():
-        if merge.rows[point]["workload"] == "probe":
-            sections.append(Section(f"probe, {point}", probe_charts(state)))
+        if checks := merge.points[point].traits.checks_table:
+            sections.append(Section(f"{checks}, {point}", check_charts(state, checks)))
     for group in work:
         charts = layout_charts(merge, group) if group in charted else []
         sections.append(Section(group.title, charts, gallery.thumbnails(merge, group), group.settings))
@@ -123,7 +124,7 @@ def _forecast_sections(merge: Merge, work: list[WorkGroup]) -> list[Section]:
 
 
 def _has_rivals(group: WorkGroup) -> bool:
-    return sum(row["status"] in ("ok", "wrong") for row in group.rows) > 1
+    return sum(row["status"] in (Status.OK, Status.WRONG) for row in group.rows) > 1
 
 
 def _overrides(point: Point) -> str:
@@ -170,8 +171,7 @@ def _templates() -> jinja2.Environment:
         "units": units,
         "verdict": verdict,
         "row_name": row_name,
-        "main_figure": main_figure,
-        "SEQUEL": INVITATION,
+        "INVITATION": INVITATION,
     }
     templates.globals |= {"CONFIDENCE": CONFIDENCE, "GAIN": gallery.GAIN, "MOST_ROWS": _MOST_ROWS}
     templates.filters |= {"data_uri": gallery.data_uri, "shown": table.shown}

@@ -24,9 +24,9 @@ Best = list[tuple[Row, Row]]  # the swept keys of a row, and the row
 def sweep_charts(family: Sequence[WorkGroup]) -> list[Chart]:
     """`family` is the pieces of one workload and model."""
     best = [(group.keys | pick(row, group.settings), row) for group in family for row in _fastest(group)]
-    if len(family) < 2 or len(best) < 2 or family[0].workload == "probe":
+    if len(family) < 2 or len(best) < 2 or not family[0].traits.ranked:
         return []
-    main = columns.MAIN.get(family[0].workload, columns.LATENCY)
+    main = columns.rate_figure(family[0].traits) or columns.LATENCY
     panels = [panel for panel in (main, columns.MEMORY) if any(row.get(panel.column) for _, row in best)]
     if not panels:
         return []

@@ -10,6 +10,7 @@ import pandas as pd
 from results import units
 from results.display import columns
 from results.display.views import view_of
+from results.store.records import Status
 from results.tables.merge import Merge
 from results.tables.rows import RANDOM_WEIGHTS, Row, number
 
@@ -40,10 +41,11 @@ def points_table(merge: Merge) -> Table:
     rows, view = [merge.rows[point] for point in merge.points], view_of(merge)
     shown = [_widened(row, cells) for row, cells in zip(rows, view.table(merge), strict=True)]
     headings = columns.filled(shown)
+    numbers = {**view.numbers, **{one.heading: one.column for one in columns.rates(merge).values()}}
     return Table(
         headings,
         [
-            {name: _entry(cells.get(name, ""), row, view.numbers.get(name, name)) for name in headings}
+            {name: _entry(cells.get(name, ""), row, numbers.get(name, name)) for name in headings}
             for row, cells in zip(rows, shown, strict=True)
         ],
     )
@@ -60,7 +62,7 @@ def _widened(row: Row, narrow: dict[str, str]) -> dict[str, str]:
         doubtful = ["PSNR"] if row["exact"] else ["PSNR", "error"]
         cells |= {heading: f"{cells[heading]}{DAGGER}" for heading in doubtful if cells[heading]}
     notes = {
-        "unchecked": row["status"] == "ok" and row.get("checked") is False,
+        "unchecked": row["status"] == Status.OK and row.get("checked") is False,
         "noisy": row.get("noisy") and not row.get("shared"),
         f"rank {row.get('straggler')} straggles": row.get("straggler") is not None,
     }

@@ -7,20 +7,24 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import fields
+from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-from results.store.records import FORMAT, Ending, JobRecord, Plan, Point, RankRecord
+import msgspec
+
+from results.errors import ShardsweepError
+from results.store.records import FORMAT, Ending, JobKind, JobRecord, Plan, RankRecord, one_line
+from results.store.traits import Traits
 
 T = TypeVar("T")
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-class FolderError(Exception):
+class FolderError(ShardsweepError):
     """The folder, or a file in it, cannot be used. The message says why."""
 
 
@@ -44,7 +48,7 @@ class SweepFolder:
             if any(folder.path.iterdir()):
                 raise FileExistsError
             (folder.path / "points").mkdir()  # of two launchers that got this far, one fails here
-            write_json(folder.plan_file, vars(plan) | {"points": [vars(point) for point in plan.points]})
+            write_json(folder.plan_file, _stored(plan))
         except FileExistsError:
             if folder.plan_file.exists():
                 raise FolderError(f"out={path} holds another sweep; name a new one, or resume it") from None
@@ -68,10 +72,10 @@ class SweepFolder:
         data = read_json(self.plan_file)
         if data is None:
             raise FolderError(f"{self.path} is not a sweep folder: it has no plan.json")
-        if not (isinstance(data.get("points"), list) and data["points"]):
-            raise FolderError("plan.json is damaged: it lists no points")
-        points = [_build(Point, point, self.plan_file) for point in data["points"]]
-        return _build(Plan, data | {"points": points}, self.plan_file)
+        plan = _build(Plan, data, self.plan_file)
+        traits = _build(dict[str, Traits], data.get("traits", {}), self.plan_file)
+        points = [replace(p, traits=traits.get(str(p.labels.get("workload")), p.traits)) for p in plan.points]
+        return replace(plan, points=points)
 
     def point_dir(self, point: str) -> Path:
         return self.path / "points" / point
@@ -118,7 +122,7 @@ class SweepFolder:
     def ending(self, point: str) -> Ending | None:
         return _read(Ending, self.point_dir(point) / "ending.json")
 
-    def new_job(self, kind: str, tasks: list[list[str]], **details: Any) -> JobRecord:
+    def new_job(self, kind: JobKind, tasks: list[list[str]], **details: Any) -> JobRecord:
         number = max((_job_number(path) for path in self._job_dirs()), default=0) + 1
         job = JobRecord(f"{number:03}-{kind}", kind, tasks, **details)
         self.write_job(job)
@@ -144,7 +148,7 @@ class SweepFolder:
             scratch.write_bytes(os.urandom(2**18 + 2**10 * len(self.plan.points)))  # zeros might compress
 
     def write_with_reserve(self, write: Callable[[], None]) -> None:
-        """Gives up the reserve if the write needs it."""
+        """Call `write`. If the disk is full, free the reserve and call it again."""
         try:
             write()
         except OSError as error:
@@ -163,6 +167,15 @@ class SweepFolder:
         finally:
             probe.unlink(missing_ok=True)
         return True
+
+
+def _stored(plan: Plan) -> dict[str, Any]:
+    """A plan as JSON holds it. The points of a workload have the same traits, which are stored once."""
+    traits = {point.labels.get("workload"): point.traits for point in plan.points}
+    points = [
+        {name: value for name, value in vars(point).items() if name != "traits"} for point in plan.points
+    ]
+    return vars(plan) | {"traits": {str(name): asdict(one) for name, one in traits.items()}, "points": points}
 
 
 def _job_number(directory: Path) -> int:
@@ -209,8 +222,8 @@ def _read(kind: type[T], path: Path) -> T | None:
     return None if data is None else _build(kind, data, path)
 
 
-def _build(kind: Any, data: dict[str, Any], path: Path) -> Any:
+def _build(kind: type[T], data: Any, path: Path) -> T:
     try:
-        return kind(**{field.name: data[field.name] for field in fields(kind) if field.name in data})
-    except TypeError:
-        raise FolderError(f"{path.name} is damaged: a required field is missing") from None
+        return msgspec.convert(data, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise FolderError(f"{path.name} is damaged: {one_line(str(error), 200)}") from None

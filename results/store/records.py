@@ -1,20 +1,56 @@
 """What a sweep folder stores. docs/sweep-folder.md describes the format."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+from msgspec import Meta
+
+from results.store.migrations import traits_by_name
+from results.store.traits import Key, Traits, declared
 
 FORMAT = 1
 
 Cell = str | int | float | bool | None
+if TYPE_CHECKING:
+    OwnCell = Cell
+else:
+    OwnCell = Any  # a user's workload may have recorded any JSON value
+
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]  # which also rules out NaN
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+_UNDECLARED = Traits()
+
+
+class Status(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    OK = "ok"
+    SKIPPED = "skipped"
+    OOM = "oom"
+    TIMEOUT = "timeout"
+    WRONG = "wrong"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class JobKind(StrEnum):
+    LOCAL = "local"
+    STEP = "step"  # of the Slurm allocation that the launcher is in
+    BATCH = "batch"  # it outlives the launcher
 
 
 @dataclass(frozen=True)
 class Point:
-    """One row of the table: a piece of work under one layout."""
+    """One row of the table: a work under one layout."""
 
     id: str
     config: dict[str, Any]  # resolved: all that a rank is told
-    labels: dict[str, Cell]  # the columns that say what ran
+    labels: dict[str, OwnCell]  # the columns that say what ran
     skipped: str | None = None  # why it cannot run
     baseline: str | None = None  # the one-rank point of the same work; a baseline names itself
     added: bool = False  # a baseline that was not asked for
@@ -23,6 +59,17 @@ class Point:
     # reported, not judged). The first is `rel_error`.
     tolerances: dict[str, float | None] = field(default_factory=dict)
     weights: str | None = None
+    traits: Traits = _UNDECLARED
+
+    def __post_init__(self) -> None:
+        if self.traits is _UNDECLARED:
+            launcher = self.config.get("launcher") or {}
+            traits = traits_by_name(str(self.labels.get("workload")), str(launcher.get("name")))
+            object.__setattr__(self, "traits", traits)
+
+    def key(self, name: str) -> Key:
+        """What is declared of one of its config's keys."""
+        return declared(self.traits.keys, name)
 
     @property
     def n_gpus(self) -> int:
@@ -30,17 +77,17 @@ class Point:
 
     @property
     def forecast(self) -> bool:
-        return self.config.get("launcher", {}).get("name") == "forecast"
+        return not self.traits.measured
 
     @property
     def processes(self) -> int:
-        """How many run the point and write a record. One plays every rank of a forecast."""
-        return 1 if self.forecast else self.n_gpus
+        """How many run the point and write a record."""
+        return self.n_gpus if self.traits.measured else 1
 
 
 @dataclass(frozen=True)
 class Plan:
-    points: list[Point]
+    points: Annotated[list[Point], Meta(min_length=1)]
     swept: list[str]  # the keys, layout aside, that tell the points apart
     command: list[str]
     created: str
@@ -60,33 +107,33 @@ class RankRecord:
     rank: int
     host: str
     started: float
-    status: str = "running"  # then ok, skipped, oom, wrong or failed
+    status: Status = Status.RUNNING  # then ok, skipped, oom, wrong or failed
     reason: str = ""
     ended: float | None = None
     device: str = ""
     shared: bool = False
-    setup_s: float | None = None
-    warmup_s: float | None = None
-    latencies_s: list[float] = field(default_factory=list)
-    peak_memory_bytes: int | None = None
-    sent_bytes: int | None = None
-    weight_bytes: int | None = None
+    setup_s: Seconds | None = None
+    warmup_s: Seconds | None = None
+    latencies_s: list[Seconds] = field(default_factory=list)
+    peak_memory_bytes: Count | None = None
+    sent_bytes: Count | None = None
+    weight_bytes: Count | None = None
     finite: bool = True
     disagreement: float = 0.0  # relative distance of this rank's output from rank 0's
-    columns: dict[str, Cell] = field(default_factory=dict)  # the workload's own
-    tables: dict[str, list[dict[str, Cell]]] = field(default_factory=dict)  # rows for NAME.csv
+    columns: dict[str, OwnCell] = field(default_factory=dict)  # the workload's own
+    tables: dict[str, list[dict[str, OwnCell]]] = field(default_factory=dict)  # rows for NAME.csv
     report: str = ""  # printed under the table
     environment: dict[str, str] = field(default_factory=dict)
     bus_id: str = ""  # its GPU's PCI address
     transports: list[str] = field(default_factory=list)  # to its peers: gloo, or those that NCCL chose
-    device_memory_bytes: int | None = None  # all that was in use on its GPU after the timed runs
+    device_memory_bytes: Count | None = None  # all that was in use on its GPU after the timed runs
 
 
 @dataclass(frozen=True)
 class Ending:
     """The last word on a point whose ranks did not all finish, from whoever watched them."""
 
-    status: str  # skipped, oom, wrong, timeout, failed or cancelled
+    status: Status  # skipped, oom, wrong, timeout, failed or cancelled
     reason: str
 
 
@@ -95,13 +142,18 @@ class JobRecord:
     """Points that were handed to one runner, or to one sbatch. A point belongs to the last that lists it."""
 
     name: str  # its folder under jobs/
-    kind: str  # local, step (of an allocation) or batch
+    kind: JobKind
     tasks: list[list[str]]  # points that share warm ranks; in a batch, one list an array element
     nodes: int = 1
     slurm_name: str = ""
     slurm_id: str = ""  # empty until sbatch has taken it
     cluster: str = ""
     user: str = ""
+
+
+def has_random_weights(weights: str | None) -> bool:
+    """Whether a point's `weights` are seeded ones, with or without a LoRA on top."""
+    return str(weights).partition(" + ")[0] == "random"
 
 
 def one_line(text: str, limit: int = 400) -> str:

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field
 
 from results.store.folder import FolderError, SweepFolder
-from results.store.records import Point, RankRecord
+from results.store.records import Point, RankRecord, Status
 
-UNFINISHED = ("pending", "running")
+UNFINISHED = (Status.PENDING, Status.RUNNING)
 
 # What a healthy rank says when a peer has died under it.
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|ncclRemoteError|remote process exited", re.I)
@@ -16,7 +16,7 @@ _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|ncclRemoteError|
 class State:
     """`ok` here means that every rank finished; the merge then checks the output."""
 
-    status: str
+    status: Status
     reason: str = ""
     records: list[RankRecord] = field(default_factory=list)
 
@@ -27,26 +27,26 @@ class State:
 
 def read_state(folder: SweepFolder, point: Point) -> State:
     if point.skipped:
-        return State("skipped", point.skipped)
+        return State(Status.SKIPPED, point.skipped)
     if not folder.started(point.id):
-        return State("pending")
+        return State(Status.PENDING)
     try:
         ending = folder.ending(point.id)
     except FolderError as error:
-        return State("failed", str(error))
+        return State(Status.FAILED, str(error))
     records, damage = read_records(folder, point)
-    finished = {record.rank for record in records if record.status == "ok"}
+    finished = {record.rank for record in records if record.status == Status.OK}
     if len(finished) == point.processes:
-        return State("ok", records=records)
+        return State(Status.OK, records=records)
     if ending:
         return State(ending.status, ending.reason, records)
     if damage:
-        return State("failed", damage[0], records)
+        return State(Status.FAILED, damage[0], records)
     if records and len(finished) == len(records):
         # No rank finishes before all have written their first record, so this one was lost.
         missing = min(set(range(point.processes)) - finished)
-        return State("failed", f"rank {missing}: its record is missing", records)
-    return State("running" if records else "pending", records=records)
+        return State(Status.FAILED, f"rank {missing}: its record is missing", records)
+    return State(Status.RUNNING if records else Status.PENDING, records=records)
 
 
 def read_records(folder: SweepFolder, point: Point) -> tuple[list[RankRecord], list[str]]:
@@ -58,15 +58,15 @@ def read_records(folder: SweepFolder, point: Point) -> tuple[list[RankRecord], l
                 records.append(record)
         except FolderError as error:
             damage.append(f"rank {rank}: {error}")
-    repeats = max([0 if point.forecast else 1, *(len(record.latencies_s) for record in records)])
-    short = [record for record in records if record.status == "ok" and len(record.latencies_s) < repeats]
+    repeats = max([int(point.traits.measured), *(len(record.latencies_s) for record in records)])
+    short = [record for record in records if record.status == Status.OK and len(record.latencies_s) < repeats]
     damage += [f"rank {record.rank}: its record lacks timings" for record in short]
     return [record for record in records if record not in short], damage
 
 
 def first_fault(records: list[RankRecord]) -> RankRecord | None:
     """The rank whose error set off the others'."""
-    faults = [record for record in records if record.status not in ("ok", "running")]
+    faults = [record for record in records if record.status not in (Status.OK, Status.RUNNING)]
     return min(faults, key=lambda record: (lost_peer(record), record.ended or 0.0), default=None)
 
 

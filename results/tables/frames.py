@@ -1,5 +1,6 @@
 """Rows as typed DataFrames."""
 
+from enum import StrEnum
 from typing import Any
 
 import pandas as pd
@@ -16,6 +17,7 @@ def frame(rows: list[Row], leading: list[str]) -> pd.DataFrame:
 
 def _column(cells: list[Cell], dtype: Any) -> pd.Series:
     """Whole numbers and booleans stay so beside empty cells."""
+    cells = [str(cell) if isinstance(cell, StrEnum) else cell for cell in cells]
     if dtype is None:
         kinds = frozenset(type(cell) for cell in cells if cell is not None)
         nullable = {frozenset({bool}): "boolean", frozenset({int}): "Int64", frozenset({str}): "string"}

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from results.store.folder import SweepFolder
-from results.store.records import Point
+from results.store.records import Point, Status
 from results.store.state import State, read_state
 from results.tables import check
 from results.tables.rows import COLUMNS, FORECAST_COLUMNS, MACHINE_COLUMNS, TOO_LARGE, Row, build_row
@@ -65,7 +65,7 @@ class Merge:
             point
             for point in self._dependants[baseline]
             if point.exact
-            and self.states[point.id].status == "ok"
+            and self.states[point.id].status == Status.OK
             and not check.own_fault(point, self.states[point.id].records)
         ]
         return [point.id for point in sorted(ran, key=lambda point: point.n_gpus)[:2]]

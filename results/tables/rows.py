@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from results.store.folder import FolderError, SweepFolder
-from results.store.records import Cell, Point, RankRecord
+from results.store.records import Cell, Point, RankRecord, Status, has_random_weights
 from results.store.state import State
 from results.tables import check, pictures
 from results.tables.stats import NOISE, median_interval, slowest, straggler
@@ -13,7 +13,7 @@ from results.tables.stats import NOISE, median_interval, slowest, straggler
 Row = dict[str, Cell]
 
 RANDOM_WEIGHTS = "random weights: quality figures are not meaningful"
-TOO_LARGE = ("oom", "timeout")  # the statuses of a baseline whose work needs more ranks
+TOO_LARGE = (Status.OOM, Status.TIMEOUT)  # the statuses of a baseline whose work needs more ranks
 
 # Every table has these, in this order, between the columns that say what ran and the workload's own.
 COLUMNS = {
@@ -80,7 +80,7 @@ def build_row(
         row["shared"] = any(record.shared for record in placed)
     if point.forecast:
         return row | _forecast(state, None if point.baseline == point.id else baseline or {})
-    if state.status != "ok":
+    if state.status != Status.OK:
         return row
 
     row |= _measurements(state.records) | _proof(folder, point, state.records, baseline, substitutes)
@@ -112,7 +112,9 @@ def ranks(row: Row) -> int:
 
 def _forecast(state: State, baseline: Row | None) -> Row:
     """No measured column is filled. A point that ran out of memory may still say that it does not fit."""
-    row: Row = dict(state.records[0].columns) if state.records and state.status in ("ok", "oom") else {}
+    row: Row = (
+        dict(state.records[0].columns) if state.records and state.status in (Status.OK, Status.OOM) else {}
+    )
     alone = number(row if baseline is None else baseline, "forecast_latency_s")
     speedup = alone / number(row, "forecast_latency_s")
     return row | {"shared": None, "forecast_speedup": speedup if math.isfinite(speedup) else None}
@@ -150,17 +152,17 @@ def _proof(
     if folder.output(point.id).exists():
         row["output"] = folder.output(point.id).relative_to(folder.path).as_posix()
     if fault := check.own_fault(point, records):
-        return row | {"status": "wrong", "reason": fault}
+        return row | {"status": Status.WRONG, "reason": fault}
     if not point.tolerances:
         return row | {"reason": "unchecked: this workload saves no output to compare"}
 
-    usable = point.baseline == point.id or (baseline is not None and baseline["status"] == "ok")
+    usable = point.baseline == point.id or (baseline is not None and baseline["status"] == Status.OK)
     against = point.baseline if usable else next((one for one in substitutes if one != point.id), None)
     try:
         # With nothing else to use, comparing the output with itself still shows that it is there.
         result = check.compare(folder, point, against or point.id)
     except FolderError as error:
-        return row | {"status": "failed", "reason": str(error)}
+        return row | {"status": Status.FAILED, "reason": str(error)}
     if baseline and baseline["status"] in TOO_LARGE and not against:
         return row  # the baseline's own row says why, once
     if not against:
@@ -169,21 +171,21 @@ def _proof(
     if result.wrong and point.id in substitutes[:1]:  # the other is judged by this one
         return row | {"reason": f"unchecked: {result.wrong}"}
     row |= {"checked": result.checked, "checked_against": against, **result.errors}
-    return row | {"status": "wrong", "reason": result.wrong} if result.wrong else row
+    return row | {"status": Status.WRONG, "reason": result.wrong} if result.wrong else row
 
 
 def _quality(folder: SweepFolder, point: Point, row: Row, baseline: Row | None) -> Row:
     quality: Row = {}
-    if row.get("image") and baseline and baseline["status"] == "ok":
+    if row.get("image") and baseline and baseline["status"] == Status.OK:
         ours = pictures.read(folder, row["image"])
         theirs = ours if baseline is row else pictures.read(folder, baseline.get("image"))
         if ours and theirs and ours.size == theirs.size:
             quality["psnr_db"] = pictures.psnr_db(ours, theirs)
-    if point.weights == "random" and (row.get("image") or not point.exact):
+    if has_random_weights(point.weights) and (row.get("image") or not point.exact):
         quality["quality_note"] = RANDOM_WEIGHTS
     return quality
 
 
 def _comparable(row: Row, baseline: Row) -> bool:
-    sound = all(one["status"] == "ok" and not one.get("shared") for one in (row, baseline))
+    sound = all(one["status"] == Status.OK and not one.get("shared") for one in (row, baseline))
     return sound and row.get("device") == baseline.get("device")

@@ -124,7 +124,7 @@ def test_a_stale_layout_is_exact_when_every_step_is_warm_up_or_there_is_one_patc
         assert (rows["rel_error"] < 1e-5).all()
 
 
-def test_a_forecast_gives_each_ranks_bytes_exactly(sweep, configs, quick_rehearsals):
+def test_a_forecast_gives_each_ranks_bytes_exactly(sweep, configs, quick_traces):
     folder, rows = SweepFolder(sweep.path), sweep.rows(SWEPT | {"workload.height": 176}, status="ok")
     rows = rows[rows["parallel.warmup_steps"].ne(STEPS).fillna(True) & (rows["data"] == 1)]
     for point in rows.drop_duplicates(["parallel", "parallel.sync_mode"])["point"]:

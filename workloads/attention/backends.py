@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from parallel import torch_internals
 from parallel.kernel import Kernel
 from workloads.base import Unavailable
 from workloads.runtime.tuning import compiled
@@ -34,7 +35,7 @@ def sdpa_choice(backend: str, q: Tensor, k: Tensor, v: Tensor, causal: bool = Fa
     with warnings.catch_warnings(record=True) as heard, only(backend):
         warnings.simplefilter("always")
         try:
-            chosen = SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=causal))
+            chosen = SDPBackend(torch_internals.sdpa_choice(q, k, v, causal))
         except RuntimeError as error:
             # torch gives its reasons as warnings, under a heading for each backend.
             said = [str(warning.message).partition(" (Triggered internally")[0] for warning in heard]

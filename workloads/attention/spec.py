@@ -2,13 +2,15 @@
 
 import math
 import re
-from dataclasses import dataclass
+from typing import Annotated, ClassVar
 
+from parallel.layout import Axis
 from parallel.rules import Limits
+from results.store.traits import Key, Kind, Rate
+from workloads.config import METHOD, NULL, PointConfig
 from workloads.spec import (
     ONE_PASS,
     BadInput,
-    Config,
     Work,
     WorkloadSpec,
     compile_on_gpu,
@@ -22,32 +24,35 @@ BACKENDS = (*SDPA_BACKENDS, "flex")
 GRADIENTS = ("grad_q", "grad_k", "grad_v")
 
 
-@dataclass
 class AttentionSpec(WorkloadSpec):
     name: str = "attention"
     target: str = "workloads.attention.workload.Attention"
-    backend: str = "auto"  # or a function of the user's own, as package.module.function
+    backend: Annotated[str, METHOD] = "auto"  # or a function of the user's own, as package.module.function
     mode: str = "fwd"  # `bwd` is forward plus backward
     batch_size: int = 4
     heads: int = 8
     seq_len: int = 512
     head_size: int = 64
     causal: bool = False
-    scale: float | None = None
+    scale: float = NULL
     v_transposed: bool = False
     calls: int = 1  # back to back in one run, for a kernel too short to time alone
-    tolerance: float | None = None  # of the relative error against the float32 reference
+    tolerance: float = NULL  # of the relative error against the float32 reference
+
+    KEYS: ClassVar = {"compile": Key(Kind.METHOD)}  # only some backends are compiled, and all compete
+    RATE = Rate("tflops", "TFLOP/s", "TFLOP/s")
+    COLUMNS_SHOWN = 0
 
     @classmethod
-    def describe(cls, config: Config) -> Work:
-        workload = config["workload"]
+    def describe(cls, config: "PointConfig[AttentionSpec]") -> Work:
+        workload = config.workload
         sizes = ("batch_size", "heads", "seq_len", "head_size", "calls")
         require_at_least(config, 1, *(f"workload.{key}" for key in sizes))
         require_at_least(config, 0, "workload.scale", "workload.tolerance")
-        if workload["scale"] == 0:
+        if workload.scale == 0:
             raise BadInput("workload.scale=0 is out of range: it must be above 0")
-        require_one_of("workload.mode", workload["mode"], ("fwd", "bwd"))
-        backend = workload["backend"] = workload["backend"].replace(":", ".")
+        require_one_of("workload.mode", workload.mode, ("fwd", "bwd"))
+        backend = workload.backend = workload.backend.replace(":", ".")
         if backend not in BACKENDS and not re.fullmatch(r"\w+(\.\w+)+", backend):
             raise BadInput(
                 f"workload.backend={backend} is neither one of: {', '.join(BACKENDS)}, "
@@ -55,25 +60,23 @@ class AttentionSpec(WorkloadSpec):
             )
 
         if backend in SDPA_BACKENDS:
-            config["compile"] = False  # the compiler might put another backend in its place
+            config.compile = False  # the compiler might put another backend in its place
         compile_on_gpu(config, worthwhile=backend == "flex")
         fill(config, **cls.DEFAULTS | {"compile": None, "cuda_graph": False})
-        fill(workload, scale=1 / math.sqrt(workload["head_size"]), tolerance=ONE_PASS[config["dtype"]])
-        config["model"] = None
+        fill(workload, scale=1 / math.sqrt(workload.head_size), tolerance=ONE_PASS[config.dtype])
+        config.model = NULL
 
-        no_ring = ("ring", f"ring needs each query's log-sum-exp, which {backend} does not return")
+        no_ring = (Axis.RING, f"ring needs each query's log-sum-exp, which {backend} does not return")
         limits = Limits(
-            axes=("ulysses", "ring", "data"),
+            axes=(Axis.ULYSSES, Axis.RING, Axis.DATA),
             ruled_out=() if backend in BACKENDS else (no_ring,),
-            heads=workload["heads"],
-            rows=workload["seq_len"],
-            batch=workload["batch_size"],
+            heads=workload.heads,
+            rows=workload.seq_len,
+            batch=workload.batch_size,
         )
-        tensors = ("output", *(GRADIENTS if workload["mode"] == "bwd" else ()))
-        return Work(limits, dict.fromkeys(tensors, workload["tolerance"]))
+        tensors = ("output", *(GRADIENTS if workload.mode == "bwd" else ()))
+        return Work(limits, dict.fromkeys(tensors, workload.tolerance))
 
     @classmethod
-    def modules(cls, config: Config) -> list[str]:
-        return super().modules(config) + (
-            ["torch._dynamo"] if config["workload"]["backend"] == "flex" else []
-        )
+    def modules(cls, config: "PointConfig[AttentionSpec]") -> list[str]:
+        return super().modules(config) + (["torch._dynamo"] if config.workload.backend == "flex" else [])

@@ -15,27 +15,27 @@ from parallel.ulysses import ulysses
 from results.store.records import Cell
 from workloads import seeded
 from workloads.attention import backends
-from workloads.attention.spec import BACKENDS, GRADIENTS
+from workloads.attention.spec import BACKENDS, GRADIENTS, AttentionSpec
 from workloads.base import Rank, Workload, Wrong
+from workloads.config import PointConfig
 from workloads.runtime.tuning import Graphed
-from workloads.spec import Config
 
 _SAVED_VALUES = 1 << 21  # of each tensor; past this, evenly spaced tokens are saved
 _REFERENCE_SCORES = 1 << 26  # held at once
 
 
-class Attention(Workload):
+class Attention(Workload[AttentionSpec]):
     """Tensors here are [batch, head, token, size], as SDPA takes them."""
 
-    def __init__(self, config: Config, rank: Rank) -> None:
+    def __init__(self, config: PointConfig[AttentionSpec], rank: Rank) -> None:
         super().__init__(config, rank)
-        self.keys = keys = config["workload"]
-        mesh, self.backward = rank.mesh, keys["mode"] == "bwd"
-        self.samples = cut(range(keys["batch_size"]), mesh.data.size)[mesh.data.rank]
+        self.keys = keys = config.workload
+        mesh, self.backward = rank.mesh, keys.mode == "bwd"
+        self.samples = cut(range(keys.batch_size), mesh.data.size)[mesh.data.rank]
 
-        held = [[part] for part in cut(range(keys["seq_len"]), mesh.ring.size)]
-        if keys["causal"]:
-            held = [list(parts) for parts in zigzag(keys["seq_len"], mesh.ring.size)]
+        held = [[part] for part in cut(range(keys.seq_len), mesh.ring.size)]
+        if keys.causal:
+            held = [list(parts) for parts in zigzag(keys.seq_len, mesh.ring.size)]
         self.ring_sizes = [sum(map(len, parts)) for parts in held]
         self.ulysses_sizes = shares(self.ring_sizes[mesh.ring.rank], mesh.ulysses.size)
         tokens = torch.cat([torch.arange(part.start, part.stop) for part in held[mesh.ring.rank]])
@@ -44,16 +44,16 @@ class Attention(Workload):
         self.inputs = [x.requires_grad_(self.backward) for x in self._stored(*map(self._own, "qkv"))]
         self.grad = self._own("grad") if self.backward else None
         self.compiled = self.wants("compile", rank.device.type == "cuda")
-        asked = Kernel(keys["backend"], keys["causal"], keys["scale"])
+        asked = Kernel(keys.backend, keys.causal, keys.scale)
         self.kernel = backends.build(asked, self._as_exchanged(), mesh.ring.size > 1, self.compiled)
         self.calls: Callable[[], list[Tensor]] = self._calls
-        if config["cuda_graph"] and rank.device.type == "cuda":
+        if config.cuda_graph and rank.device.type == "cuda":
             self.calls = Graphed(self._calls, mesh.traffic)
         self.results: list[Tensor] = []
 
     def _whole(self, name: str, sample: int) -> Tensor:
-        shape = self.keys["heads"], self.keys["seq_len"], self.keys["head_size"]
-        return seeded.uniform(f"{self.config['seed']}/{name}/{sample}", shape, self.rank.device).to(
+        shape = self.keys.heads, self.keys.seq_len, self.keys.head_size
+        return seeded.uniform(f"{self.config.seed}/{name}/{sample}", shape, self.rank.device).to(
             self.rank.dtype
         )
 
@@ -61,7 +61,7 @@ class Attention(Workload):
         return torch.stack([self._whole(name, sample)[:, self.tokens] for sample in self.samples])
 
     def _stored(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        v = v.mT.contiguous().mT if self.keys["v_transposed"] else v.contiguous()
+        v = v.mT.contiguous().mT if self.keys.v_transposed else v.contiguous()
         return [q.contiguous(), k.contiguous(), v]
 
     def _as_exchanged(self) -> list[Tensor]:
@@ -81,8 +81,8 @@ class Attention(Workload):
     def _calls(self) -> list[Tensor]:
         attend = partial(ulysses, self.rank.mesh.ulysses, self.ulysses_sizes, self._attend)
         results: list[Tensor] = []
-        with backends.only(self.keys["backend"]):
-            for _ in range(self.keys["calls"]):
+        with backends.only(self.keys.backend):
+            for _ in range(self.keys.calls):
                 results.clear()
                 results.append(attend(*(x.transpose(1, 2) for x in self.inputs)).transpose(1, 2))
                 if self.backward:
@@ -109,15 +109,15 @@ class Attention(Workload):
 
     def _references(self) -> Iterator[tuple[int, int, list[Tensor]]]:
         """The float32 results for each of this rank's samples and each head, from the same rounded inputs."""
-        rows = max(_REFERENCE_SCORES // self.keys["seq_len"], 1)
+        rows = max(_REFERENCE_SCORES // self.keys.seq_len, 1)
         for index, sample in enumerate(self.samples):
             wholes = [self._whole(name, sample) for name in ("q", "k", "v", "grad")]
-            for head in range(self.keys["heads"]):
+            for head in range(self.keys.heads):
                 q, k, v = (x[head].float().requires_grad_(self.backward) for x in wholes[:3])
                 outs = []
                 for row in range(0, len(q), rows):
-                    first_row = row if self.keys["causal"] else None
-                    out, _ = backends.plain(q[row : row + rows], k, v, self.keys["scale"], first_row)
+                    first_row = row if self.keys.causal else None
+                    out, _ = backends.plain(q[row : row + rows], k, v, self.keys.scale, first_row)
                     if self.backward:
                         out.backward(wholes[3][head, row : row + rows].float())
                     outs.append(out.detach())
@@ -141,15 +141,15 @@ class Attention(Workload):
         keys, (relative, largest) = self.keys, self._errors()
         if math.isnan(relative):  # torch's max, unlike Python's, keeps a NaN
             raise Wrong(f"{self.kernel.backend} returned NaN")
-        if relative > keys["tolerance"]:
+        if relative > keys.tolerance:
             raise Wrong(
                 f"{self.kernel.backend} differs from the float32 reference by {relative:.1e}, "
-                f"over workload.tolerance={keys['tolerance']:g}"
+                f"over workload.tolerance={keys.tolerance:g}"
             )
         # FlashAttention's convention: a mask halves the work, and backward is 2.5 times forward.
         flops = 4.0 * math.prod(keys[k] for k in ("batch_size", "heads", "seq_len", "seq_len", "head_size"))
-        flops *= (0.5 if keys["causal"] else 1) * (3.5 if self.backward else 1)
-        call_s = statistics.median(latencies) / keys["calls"]
+        flops *= (0.5 if keys.causal else 1) * (3.5 if self.backward else 1)
+        call_s = statistics.median(latencies) / keys.calls
         return {
             "call_s": call_s,
             "tflops": flops / call_s / 1e12,

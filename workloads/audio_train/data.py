@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from workloads.audio_train.model import POOLED_WIDTH, TEXT_TOKENS, TEXT_WIDTH
-from workloads.spec import Config
+from workloads.audio_train.spec import AudioTrainSpec
 
 _NOISE_WINDOWS = 4096
 
@@ -27,8 +27,8 @@ class Batches:
     step's noise is a window, at a random place, of a longer row.
     """
 
-    def __init__(self, keys: Config, seed: int, own: range, device: torch.device) -> None:
-        self.size, self.own, self.device = keys["batch_size"], own, device
+    def __init__(self, keys: AudioTrainSpec, seed: int, own: range, device: torch.device) -> None:
+        self.size, self.own, self.device = keys.batch_size, own, device
         self.generator = torch.Generator().manual_seed(seed)
         seeds = torch.randint(2**32, (self.size,), generator=self.generator)[own.start : own.stop]
         generators = [torch.Generator().manual_seed(int(one)) for one in seeds]
@@ -39,7 +39,7 @@ class Batches:
                 sample.copy_(torch.randn(shape, generator=generator))
             return samples
 
-        shape = 1, keys["y_res"], keys["x_res"]
+        shape = 1, keys.y_res, keys.x_res
         self.data, self.noise = draw(*shape), draw(math.prod(shape) + _NOISE_WINDOWS)
         self.text, self.pooled = draw(TEXT_TOKENS, TEXT_WIDTH), draw(POOLED_WIDTH)
 

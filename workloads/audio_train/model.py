@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parallel.kernel import Attend
-from workloads.audio_train.spec import token_grid
-from workloads.spec import Config
+from workloads.audio_train.spec import AudioTrainSpec, token_grid
 
 TEXT_TOKENS, TEXT_WIDTH, POOLED_WIDTH = 32, 768, 512
 _TIME_FEATURES = 256
@@ -20,9 +19,9 @@ class AudioDiT(nn.Module):
     adaLN does not start at its usual zeros: most first gradients would be zero too, and prove nothing.
     """
 
-    def __init__(self, keys: Config, attend: Attend, own: range, device: torch.device) -> None:
+    def __init__(self, keys: AudioTrainSpec, attend: Attend, own: range, device: torch.device) -> None:
         super().__init__()
-        width, self.patch_size, self.own = keys["width"], keys["patch_size"], own
+        width, self.patch_size, self.own = keys.width, keys.patch_size, own
         rows, columns = token_grid(keys)
         self.tokens = rows * columns
         ids = torch.arange(own.start, own.stop, device=device)
@@ -32,7 +31,7 @@ class AudioDiT(nn.Module):
         self.embed = nn.Linear(self.patch_size**2, width)
         self.time = nn.Sequential(nn.Linear(_TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
         self.pooled = nn.Linear(POOLED_WIDTH, width)
-        self.blocks = nn.ModuleList(Block(width, keys["heads"], attend) for _ in range(keys["depth"]))
+        self.blocks = nn.ModuleList(Block(width, keys.heads, attend) for _ in range(keys.depth))
         self.modulation = nn.Linear(width, 2 * width)
         self.head = nn.Linear(width, self.patch_size**2)
 

@@ -1,9 +1,11 @@
 """The audio training workload's keys."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
+from parallel.layout import Axis
 from parallel.rules import Limits
+from results.store.traits import Rate
+from workloads.config import NULL, PointConfig
 from workloads.spec import (
     MANY_PASSES,
     ONE_PASS,
@@ -23,16 +25,15 @@ SIZES = {
 }
 
 
-@dataclass
 class AudioTrainSpec(WorkloadSpec):
     name: str = "audio_train"
     target: str = "workloads.audio_train.workload.AudioTrain"
     size: str = "full"  # it fills in the next five
-    width: int | None = None
-    depth: int | None = None
-    heads: int | None = None
-    patch_size: int | None = None
-    batch_size: int | None = None  # over all ranks
+    width: int = NULL
+    depth: int = NULL
+    heads: int = NULL
+    patch_size: int = NULL
+    batch_size: int = NULL  # over all ranks
     y_res: int = 256
     x_res: int = 384
     learning_rate: float = 2e-4
@@ -40,12 +41,14 @@ class AudioTrainSpec(WorkloadSpec):
     total_steps: int = 90_000
 
     DEFAULTS: ClassVar[Config] = {"warmup_runs": 10, "repeats": 40}  # a run is one step
+    RATE = Rate("samples_per_s", "samples/s", "Samples per second")
+    COLUMNS_SHOWN = 0
 
     @classmethod
-    def describe(cls, config: Config) -> Work:
-        workload = config["workload"]
-        require_one_of("workload.size", workload["size"], SIZES)
-        fill(workload, **SIZES[workload["size"]])
+    def describe(cls, config: "PointConfig[AudioTrainSpec]") -> Work:
+        workload = config.workload
+        require_one_of("workload.size", workload.size, SIZES)
+        fill(workload, **SIZES[workload.size])
         counts = (*SIZES["full"], "y_res", "x_res", "total_steps")
         require_at_least(config, 1, *(f"workload.{key}" for key in counts))
         require_at_least(config, 0, "workload.learning_rate")
@@ -55,22 +58,22 @@ class AudioTrainSpec(WorkloadSpec):
                     f"workload.{key}={workload[key]} is not a multiple of workload.{unit}={workload[unit]}"
                 )
 
-        full = workload["size"] == "full"
+        full = workload.size == "full"
         fill(config, **cls.DEFAULTS, dtype="bfloat16" if full else "float32")
-        fill(workload, tf32=config["dtype"] != "float32")
+        fill(workload, tf32=config.dtype != "float32")
         compile_on_gpu(config, worthwhile=full)
-        config["model"] = config["cuda_graph"] = None
+        config.model, config.cuda_graph = NULL, None
 
-        dtype = config["dtype"]
-        rounding = "float16" if dtype == "float32" and workload["tf32"] else dtype  # both keep 10 bits
+        dtype = config.dtype
+        rounding = "float16" if dtype == "float32" and workload.tf32 else dtype  # both keep 10 bits
         rows, columns = token_grid(workload)
         return Work(
             Limits(
-                axes=("data", "fsdp", "ulysses"),
-                heads=workload["heads"],
+                axes=(Axis.DATA, Axis.FSDP, Axis.ULYSSES),
+                heads=workload.heads,
                 rows=rows,
                 columns=columns,
-                batch=workload["batch_size"],
+                batch=workload.batch_size,
             ),
             {"output": ONE_PASS[rounding], "loss": ONE_PASS[rounding], "losses": MANY_PASSES[rounding]},
             model="audio_dit" if full else "audio_dit_mini",
@@ -79,9 +82,9 @@ class AudioTrainSpec(WorkloadSpec):
         )
 
     @classmethod
-    def modules(cls, config: Config) -> list[str]:
+    def modules(cls, config: "PointConfig[AudioTrainSpec]") -> list[str]:
         return [*super().modules(config), "torch._dynamo"]  # every optimizer imports it
 
 
-def token_grid(workload: Config) -> tuple[int, int]:
-    return workload["y_res"] // workload["patch_size"], workload["x_res"] // workload["patch_size"]
+def token_grid(workload: AudioTrainSpec) -> tuple[int, int]:
+    return workload.y_res // workload.patch_size, workload.x_res // workload.patch_size

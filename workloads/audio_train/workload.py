@@ -8,35 +8,35 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from parallel import training
+from parallel import torch_internals, training
 from parallel.kernel import choose_kernel
 from parallel.layout import cut
 from parallel.ulysses import ulysses
 from results.store.records import Cell
 from workloads.audio_train.data import Batch, Batches
 from workloads.audio_train.model import AudioDiT
-from workloads.audio_train.spec import token_grid
+from workloads.audio_train.spec import AudioTrainSpec, token_grid
 from workloads.base import Rank, Workload
+from workloads.config import PointConfig
 from workloads.runtime.tuning import compiled
-from workloads.spec import Config
 
 _SAVED_VALUES = 1 << 14  # of each gradient; past this, evenly spaced ones are saved
 
 
-class AudioTrain(Workload):
-    def __init__(self, config: Config, rank: Rank) -> None:
+class AudioTrain(Workload[AudioTrainSpec]):
+    def __init__(self, config: PointConfig[AudioTrainSpec], rank: Rank) -> None:
         super().__init__(config, rank)
-        self.keys = keys = config["workload"]
+        self.keys = keys = config.workload
         mesh, on_gpu = rank.mesh, rank.device.type == "cuda"
-        replicas = cut(range(keys["batch_size"]), mesh.data.size * mesh.fsdp.size)
+        replicas = cut(range(keys.batch_size), mesh.data.size * mesh.fsdp.size)
         samples = replicas[mesh.data.rank * mesh.fsdp.size + mesh.fsdp.rank]
-        self.batches = Batches(keys, config["seed"], samples, rank.device)
+        self.batches = Batches(keys, config.seed, samples, rank.device)
 
         rows, columns = token_grid(keys)
         shards = cut(range(rows * columns), mesh.ulysses.size)
-        self.kernel = choose_kernel(rank.device, rank.dtype, keys["width"] // keys["heads"])
+        self.kernel = choose_kernel(rank.device, rank.dtype, keys.width // keys.heads)
         attend = partial(ulysses, mesh.ulysses, [len(shard) for shard in shards], self.kernel)
-        torch.manual_seed(config["seed"])  # every rank builds the same weights, on its CPU
+        torch.manual_seed(config.seed)  # every rank builds the same weights, on its CPU
         self.model = AudioDiT(keys, attend, shards[mesh.ulysses.rank], rank.device)
 
         self.compiled = self.wants("compile", on_gpu)
@@ -47,7 +47,7 @@ class AudioTrain(Workload):
         self.replica = training.distribute(self.model, self.model.blocks, mesh, rank.device, rank.dtype)
         self.parameters = list(self.model.parameters())
         self.weight_bytes = sum(map(training.local_bytes, self.parameters))
-        self.optimizer = torch.optim.AdamW(self.parameters, keys["learning_rate"], fused=True)
+        self.optimizer = torch.optim.AdamW(self.parameters, keys.learning_rate, fused=True)
         self.losses: list[Tensor] = []
         self.first_gradients = torch.empty(0)
 
@@ -85,17 +85,17 @@ class AudioTrain(Workload):
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             velocity = self.replica(noisy, batch.t, batch.text, batch.pooled)
         error = velocity - self.model.patches(batch.data - batch.noise)
-        return error.square().sum() / (keys["batch_size"] * keys["y_res"] * keys["x_res"])
+        return error.square().sum() / (keys.batch_size * keys.y_res * keys.x_res)
 
     @contextmanager
     def _settings(self) -> Iterator[None]:
         """Both are process-wide, and the next point must not inherit them."""
         before = torch.get_float32_matmul_precision()
-        if self.keys["tf32"] and self.rank.device.type == "cuda":
+        if self.keys.tf32 and self.rank.device.type == "cuda":
             torch.set_float32_matmul_precision("high")
         try:
             # DDP can overlap between half blocks as they are, so the compiler need not cut them up for it.
-            with torch._dynamo.config.patch(optimize_ddp=False):
+            with torch_internals.without_ddp_graph_breaks():
                 yield
         finally:
             torch.set_float32_matmul_precision(before)
@@ -108,13 +108,13 @@ class AudioTrain(Workload):
         return {"output": self.first_gradients, "loss": losses[:1], "losses": losses}
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
-        step_s, samples = statistics.median(latencies), self.keys["batch_size"]
+        step_s, samples = statistics.median(latencies), self.keys.batch_size
         return {
             "parameters": sum(parameter.numel() for parameter in self.parameters),
             "token_grid": "{}x{}".format(*token_grid(self.keys)),
             "steps_per_s": 1 / step_s,
             "samples_per_s": samples / step_s,
-            "total_hours": self.keys["total_steps"] * step_s / 3600,
+            "total_hours": self.keys.total_steps * step_s / 3600,
             "loss": float(self._global_losses()[-1]),
             "tflops": 3 * samples * self.model.flops() / step_s / 1e12,  # backward is twice forward
             "attention_backend": self.kernel.backend,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from parallel import tensor
 from parallel.uncompiled import Uncompiled
 from workloads.diffusion.grid import patch_side, token_grid, vae_scale
-from workloads.spec import Config
+from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 
 Tensors = dict[str, Tensor]
 NewAttention = Callable[..., Uncompiled]  # `parallel.attention.Attention.layer`
@@ -29,10 +29,11 @@ class Adapter(ABC):
     float32_vae: ClassVar[bool] = False
     shifted_latent: ClassVar[bool] = True  # whether the pipeline adds the VAE's `shift_factor`
 
-    def __init__(self, net: Any, config: Config, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, net: Any, config: DiffusionConfig, device: torch.device, dtype: torch.dtype) -> None:
+        config = DiffusionKeys.typed(config)  # a subclass may pass a plain dict
         self.net, self.config, self.device, self.dtype = net, config, device, dtype
         self.rows, self.columns = token_grid(config)
-        self.side = patch_side(config["model"])
+        self.side = patch_side(config.model)
         self.width: int = net.config.num_attention_heads * net.config.attention_head_dim
         self.blocks = self.blocks_of(net)
 
@@ -48,14 +49,14 @@ class Adapter(ABC):
     # Untimed.
 
     @classmethod
-    def encode(cls, pipeline: Any, config: Config) -> Tensors:
+    def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
         """The prompt through a pipeline's text encoders. Each tensor is [unconditional, conditional]."""
         raise NotImplementedError(f"{cls.__name__} takes no text, so its config must not set text_tokens")
 
     @classmethod
     @abstractmethod
-    def stand_in(cls, config: Config) -> Tensors:
-        """What `encode` would give, for weights that come with no text encoder."""
+    def stand_in(cls, config: DiffusionConfig) -> Tensors:
+        """Seeded tensors in place of what `encode` would give, for weights that have no text encoder."""
 
     @abstractmethod
     def attach(self, block: nn.Module, new_attention: NewAttention) -> None:
@@ -74,13 +75,13 @@ class Adapter(ABC):
 
     def noise(self, generator: torch.Generator, batch_size: int) -> Tensor:
         """The first latent, on the CPU, drawn as diffusers' pipeline draws it."""
-        channels = self.net.config.in_channels // self.config["model"]["packing"] ** 2
+        channels = self.net.config.in_channels // self.config.model.packing**2
         shape = batch_size, channels, self.rows * self.side, self.columns * self.side
         return torch.randn(shape, generator=generator, dtype=self.dtype)
 
     def schedule(self) -> dict[str, Any]:
         """The arguments of the scheduler's `set_timesteps`."""
-        return {"num_inference_steps": self.config["workload"]["steps"]}
+        return {"num_inference_steps": self.config.workload.steps}
 
     @abstractmethod
     def flops(self, prompt: Tensors) -> int:
@@ -88,7 +89,7 @@ class Adapter(ABC):
 
     def decode(self, vae: Any, latent: Tensor, tile: int) -> Tensor:
         """Pixels from -1 to 1, in tiles of `tile` pixels each way if there are more."""
-        cells = tile // vae_scale(self.config["model"])
+        cells = tile // vae_scale(self.config.model)
         # A tiny VAE would blend tiles even in a picture that fits one, and an asymmetric VAE has none.
         if hasattr(vae, "tile_latent_min_size"):
             vae.use_tiling = max(latent.shape[-2:]) > cells

@@ -20,9 +20,9 @@ def decode(model: Adapter, latent: Tensor, rank: Rank) -> dict[str, Cell]:
     """Decode every sample on this rank, and save it in the point's folder."""
     # These VAEs overflow in float16.
     dtype = torch.float32 if model.float32_vae or rank.dtype == torch.float16 else rank.dtype
-    vae = weights.load_vae(model.config["model"], rank.device, dtype)
+    vae = weights.load_vae(model.config.model, rank.device, dtype)
     samples = latent.to(rank.device, dtype).split(1)
-    if model.config["warmup_runs"]:
+    if model.config.warmup_runs:
         model.decode(vae, samples[0], _TILE)
 
     pictures, seconds = [], 0.0

@@ -36,7 +36,7 @@ class Denoiser:
 
         self.steps = len(self.sampler.timesteps)
         # A second-order scheduler takes more timesteps than the steps by which the plan calls a point exact.
-        planned = model.config["workload"]["steps"]
+        planned = model.config.workload.steps
         exact_steps = mesh.layout.exact_steps(self.steps)
         if mesh.layout.exact_steps(planned) == planned:
             exact_steps = self.steps
@@ -159,7 +159,7 @@ class _Generation:
             self.results["first_step"] = branches
         guided = branches[0]
         if len(branches) == 2:
-            guided = guided + self.model.config["workload"]["guidance"] * (branches[1] - guided)
+            guided = guided + self.model.config.workload.guidance * (branches[1] - guided)
 
         parts = guided.split([len(self.tokens.patches[patch]) for patch in piece.patches], dim=1)
         for patch, part in zip(piece.patches, parts, strict=True):

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 from parallel.tensor import Plan, Row
 from workloads.diffusion import layers
 from workloads.diffusion.adapter import Adapter, Tensors
+from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.text import stand_in_text
-from workloads.spec import Config
 
 
 class Joint(Adapter):
@@ -21,15 +21,15 @@ class Joint(Adapter):
     fused: ClassVar = layers.fuse_attention("attn")
 
     @classmethod
-    def stand_in(cls, config: Config) -> Tensors:
-        net = config["model"]["transformer"]
+    def stand_in(cls, config: DiffusionConfig) -> Tensors:
+        net = config.model.transformer
         return stand_in_text(config, net["joint_attention_dim"], net["pooled_projection_dim"])
 
     def joint_text_tokens(self, prompt: Tensors) -> int:
         return prompt["words"].shape[1]
 
     def schedule(self) -> dict[str, Any]:
-        scheduler = self.config["model"]["scheduler"]
+        scheduler = self.config.model.scheduler
         if not scheduler.get("use_dynamic_shifting"):
             return super().schedule()
         # The shift grows in a line with the number of tokens.

@@ -23,12 +23,10 @@ class Sampler:
     def __init__(self, model: Adapter, tokens: Tokens) -> None:
         config = model.config
         self.model, self.patches = model, tokens.patches
-        self.whole_latent = bool(
-            needs_whole_latent(config["model"]["scheduler"], config["workload"]["steps"])
-        )
+        self.whole_latent = bool(needs_whole_latent(config.model.scheduler, config.workload.steps))
 
         # Its tables stay on the CPU, where reading them does not stall the device.
-        self._fresh = build(config["model"]["scheduler"])
+        self._fresh = build(config.model.scheduler)
         self._fresh.set_timesteps(**model.schedule())
         if hasattr(self._fresh, "set_begin_index"):
             self._fresh.set_begin_index(0)
@@ -36,8 +34,8 @@ class Sampler:
         self.timesteps: Tensor = self._times.to(model.device)
         self.capturable = type(self._fresh).__name__ in _CAPTURABLE and not self.whole_latent
 
-        self._generator = torch.Generator().manual_seed(config["seed"])
-        noise = model.noise(self._generator, config["workload"]["batch_size"])
+        self._generator = torch.Generator().manual_seed(config.seed)
+        noise = model.noise(self._generator, config.workload.batch_size)
         noise = own_samples(tokens.mesh.data, noise).to(model.device)
         self.noise = model.to_tokens(noise * getattr(self._fresh, "init_noise_sigma", 1))
         self._after_noise = self._generator.get_state()

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from results.store.records import one_line
+from workloads.config import ModelSpec
 from workloads.diffusion.loading.checkpoint import shipped_models
 from workloads.spec import BadInput, Config
 
@@ -32,12 +33,12 @@ def needs_whole_latent(scheduler: Config, steps: int = 4) -> str | None:
     return try_scheduler(json.dumps(scheduler), steps)
 
 
-def check(model: Config, given: Config) -> None:
+def check(model: ModelSpec, given: Config) -> None:
     """`given` is the part of the model's scheduler config that no checkpoint supplied."""
-    shipped = _shipped(model["adapter"])
+    shipped = _shipped(model.adapter)
     changed = tuple(key for key, value in given.items() if (key, value) not in shipped)
-    if changed or "_class_name" not in model["scheduler"]:
-        _check(json.dumps(model["scheduler"]), changed)
+    if changed or "_class_name" not in model.scheduler:
+        _check(json.dumps(model.scheduler), changed)
 
 
 @cache

@@ -1,98 +1,51 @@
-"""The diffusion workload's keys, and what follows from them before any model is built."""
+"""Checks a diffusion point's config, and works out what follows from it before any model is built."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
+from parallel.layout import AXES, Axis
 from parallel.rules import Limits
+from results.store.records import has_random_weights
+from workloads.config import NULL, ModelSpec
 from workloads.diffusion import estimate, schedulers
 from workloads.diffusion.grid import token_grid, vae_scale
+from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 from workloads.diffusion.loading import origin
 from workloads.spec import (
     MANY_PASSES,
     ONE_PASS,
     BadInput,
-    Config,
     Work,
-    WorkloadSpec,
     compile_on_gpu,
     fill,
     require_at_least,
     require_one_of,
 )
 
-_AXES = ("ulysses", "ring", "tensor", "patch", "pipefusion", "cfg", "data")
+_AXES = tuple(axis for axis in AXES if axis != Axis.FSDP)
 _ATTENTION = ("auto", "cudnn", "flash", "efficient", "head72")
 _FULL_SIZE_WIDTH = 1024
 
 
-@dataclass
-class ModelSpec:
-    """The schema of `model`. A checkpoint brings its own `transformer`, `scheduler` and `vae`."""
-
-    name: str = "???"
-    adapter: str = "???"  # the `Adapter` class
-    pipelines: list[str] = field(default_factory=list)  # the diffusers pipelines whose checkpoints load
-    unsupported: list[str] = field(default_factory=list)  # what a checkpoint's pipeline must leave unset
-    checkpoint: str | None = None
-    revision: str | None = None  # a branch, tag or commit on the hub; the plan holds the commit
-    transformer_from: str | None = None  # a transformer alone, in place of the checkpoint's
-    lora: Any = None  # a file, folder or hub id, or a list of them
-    lora_scale: Any = 1.0  # a number, or one for each LoRA
-    trained: bool = False  # use the shipped weights, if there is no checkpoint and they fit the configs below
-    # diffusers' own configs: `_class_name` and the arguments of that class.
-    transformer: dict[str, Any] = field(default_factory=dict)
-    scheduler: dict[str, Any] = field(default_factory=dict)
-    vae: dict[str, Any] = field(default_factory=dict)
-    cfg: bool = True  # whether guidance takes a second, unconditional prediction
-    packing: int = 1  # the side of the latent cells that the pipeline, not the transformer, makes one token
-    balance_stages: str = "blocks"  # what PipeFusion's stages get equal shares of: blocks, or weights
-    # Defaults for the workload. With no height, it is the transformer's `sample_size`.
-    height: int | None = None
-    width: int | None = None
-    steps: int = 20
-    guidance: float = 4.5
-    # A model takes those of these three that it has a default for.
-    text_tokens: int | None = None
-    class_label: int | None = None
-    frames: int | None = None
-    # Other defaults: each entry has `when`, a part of this config, and `then`, the values to use.
-    variants: list[Any] = field(default_factory=list)
-    dtype: str = "bfloat16"
-
-
-@dataclass
-class DiffusionSpec(WorkloadSpec):
-    name: str = "diffusion"
-    target: str = "workloads.diffusion.workload.Diffusion"
-    height: int | None = None
-    width: int | None = None
-    steps: int | None = None
-    guidance: float | None = None
-    prompt: str = "a red circle above a blue square"
-    negative_prompt: str | None = ""
-    text_tokens: int | None = None
-    class_label: int | None = None
-    frames: int | None = None
-    batch_size: int = 1
-    attention: str = "auto"  # the backend of self-attention
-    decode: bool | None = None  # null: only with the shipped weights
+class DiffusionSpec(DiffusionKeys):
+    TRACEABLE = True
+    COLUMNS_SHOWN = 0
 
     @classmethod
-    def describe(cls, config: Config) -> Work:
-        model, workload = config["model"], config["workload"]
-        given, own_vae = model["scheduler"], model["vae"].get("_class_name")
+    def describe(cls, config: DiffusionConfig) -> Work:
+        model, workload = config.model, config.workload
+        given, own_vae = model.scheduler, model.vae.get("_class_name")
         origin.adopt(model)
         schedulers.check(model, given)
-        net = model["transformer"]
+        net = model.transformer
         _require_sizes(model)
-        require_one_of("model.balance_stages", model["balance_stages"], ("blocks", "weights"))
-        require_one_of("workload.attention", workload["attention"], _ATTENTION)
+        require_one_of("model.balance_stages", model.balance_stages, ("blocks", "weights"))
+        require_one_of("workload.attention", workload.attention, _ATTENTION)
         _settle_workload(config)
-        if workload["decode"]:
+        if workload.decode:
             origin.require_decoder(model, own_vae)
 
         width, mlp_width, blocks = estimate.sizes(net)
-        fill(config, **cls.DEFAULTS | {"dtype": model["dtype"], "compile": None})
+        fill(config, **cls.DEFAULTS | {"dtype": model.dtype, "compile": None})
         compile_on_gpu(config, worthwhile=width >= _FULL_SIZE_WIDTH)
 
         rows, columns = token_grid(config)
@@ -103,46 +56,46 @@ class DiffusionSpec(WorkloadSpec):
             blocks=blocks,
             rows=rows,
             columns=columns,
-            batch=workload["batch_size"],
+            batch=workload.batch_size,
             without_cfg=without_cfg(config),
-            whole_latent=schedulers.needs_whole_latent(model["scheduler"], workload["steps"]),
+            whole_latent=schedulers.needs_whole_latent(model.scheduler, workload.steps),
         )
-        dtype = config["dtype"]
+        dtype = config.dtype
         weights = origin.label(model)
         # A trained model can turn 16-bit rounding into another picture.
-        judged = dtype == "float32" or weights == "random"
+        judged = dtype == "float32" or has_random_weights(weights)
         return Work(
             limits,
             tolerances={"output": MANY_PASSES[dtype] if judged else None, "first_step": ONE_PASS[dtype]},
-            steps=workload["steps"],
+            steps=workload.steps,
             always_exact=("first_step",),
-            model=model["name"],
+            model=model.name,
             weights=weights,
         )
 
     @classmethod
-    def flops(cls, config: Config) -> float:
+    def flops(cls, config: DiffusionConfig) -> float:
         return estimate.flops(config, branches=1 if without_cfg(config) else 2)
 
     @classmethod
-    def host_memory(cls, config: Config) -> int:
+    def host_memory(cls, config: DiffusionConfig) -> int:
         return estimate.host_memory(config)
 
     @classmethod
-    def modules(cls, config: Config) -> list[str]:
-        adapter = config["model"]["adapter"].rpartition(".")[0]
+    def modules(cls, config: DiffusionConfig) -> list[str]:
+        adapter = config.model.adapter.rpartition(".")[0]
         ours = [adapter] if adapter.startswith("workloads.") else []
-        vaes = ["diffusers.models.autoencoders"] if config["workload"]["decode"] else []
+        vaes = ["diffusers.models.autoencoders"] if config.workload.decode else []
         # diffusers imports the compiler, which stays preloaded where diffusers itself cannot be.
         return ["torch._dynamo", *super().modules(config), *ours, *vaes]
 
     @classmethod
-    def fetch(cls, config: Config) -> None:
-        origin.fetch(config["model"], config["workload"]["decode"])
+    def fetch(cls, config: DiffusionConfig) -> None:
+        origin.fetch(config.model, config.workload.decode)
 
 
-def _require_sizes(model: Config) -> None:
-    net = {"num_single_layers": 0} | model["transformer"]
+def _require_sizes(model: ModelSpec) -> None:
+    net = {"num_single_layers": 0} | model.transformer
     keys = ["num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "patch_size"]
     keys += [key for key in ("sample_size", "ffn_dim") if key in net]
     keys += [key for key in ("pos_embed_max_size", "rope_max_seq_len", "num_embeds_ada_norm") if net.get(key)]
@@ -152,39 +105,39 @@ def _require_sizes(model: Config) -> None:
         if any(type(size) is not int or size < minimum for size in sizes):
             raise BadInput(f"model.transformer.{key}={value} must be a whole number, {minimum} or more")
     for key in ("block_out_channels", "temperal_downsample"):
-        if not isinstance(value := model["vae"].get(key, []), list):
+        if not isinstance(value := model.vae.get(key, []), list):
             raise BadInput(f"model.vae.{key}={value} must be a list")
-    if model["frames"] is not None and "temperal_downsample" not in model["vae"]:
-        raise BadInput(f"model.frames={model['frames']}: {model['name']} makes no video")
-    if model["class_label"] is not None and "num_embeds_ada_norm" not in net:
-        raise BadInput(f"model.class_label={model['class_label']}: {model['name']} has no classes")
+    if model.frames is not None and "temperal_downsample" not in model.vae:
+        raise BadInput(f"model.frames={model.frames}: {model.name} makes no video")
+    if model.class_label is not None and "num_embeds_ada_norm" not in net:
+        raise BadInput(f"model.class_label={model.class_label}: {model.name} has no classes")
 
 
-def _settle_workload(config: Config) -> None:
+def _settle_workload(config: DiffusionConfig) -> None:
     """Fill in the model's defaults and drop the keys that it does not take, so that equal points merge."""
-    workload, model = config["workload"], config["model"]
-    for variant in model["variants"]:
+    workload, model = config.workload, config.model
+    for variant in model.variants:
         if _holds(model, variant["when"]):
             model = model | variant["then"]
-    if workload["height"] is None:
-        height = model["height"] or model["transformer"]["sample_size"] * vae_scale(model)
-        fill(workload, height=height, width=model["width"])
-    fill(workload, width=workload["height"], steps=model["steps"], guidance=model["guidance"])
-    fill(workload, decode=model["trained"])
+    if workload.height is None:
+        height = model.height or model.transformer["sample_size"] * vae_scale(model)
+        fill(workload, height=height, width=model.width)
+    fill(workload, width=workload.height, steps=model.steps, guidance=model.guidance)
+    fill(workload, decode=model.trained)
     for key in ("text_tokens", "class_label", "frames"):
         if model[key] is None or workload[key] is None:
             workload[key] = model[key]
-    if workload["text_tokens"] is None:
-        workload["prompt"] = None
+    if workload.text_tokens is None:
+        workload.prompt = NULL
     fill(workload, negative_prompt="")
-    if workload["text_tokens"] is None or without_cfg(config):
-        workload["negative_prompt"] = None
+    if workload.text_tokens is None or without_cfg(config):
+        workload.negative_prompt = None
 
     counts = ("height", "width", "steps", "batch_size", "text_tokens", "frames")
     require_at_least(config, 1, *(f"workload.{key}" for key in counts))
     require_at_least(config, 0, "workload.guidance")
-    if (label := workload["class_label"]) is not None:
-        classes = model["transformer"]["num_embeds_ada_norm"]
+    if (label := workload.class_label) is not None:
+        classes = model.transformer["num_embeds_ada_norm"]
         if not 0 <= label < classes:
             raise BadInput(f"workload.class_label={label} is out of range: it must be 0 to {classes - 1}")
 
@@ -195,11 +148,11 @@ def _holds(whole: Any, part: Any) -> bool:
     return bool(whole == part)
 
 
-def without_cfg(config: Config) -> str | None:
+def without_cfg(config: DiffusionConfig) -> str | None:
     """Why a step makes one prediction only, if it does."""
-    if not config["model"]["cfg"]:
-        return f"{config['model']['name']} has no classifier-free guidance"
-    guidance = config["workload"]["guidance"]
+    if not config.model.cfg:
+        return f"{config.model.name} has no classifier-free guidance"
+    guidance = config.workload.guidance
     return (
         f"workload.guidance={guidance:g} turns guidance off (it needs more than 1)" if guidance <= 1 else None
     )

@@ -6,19 +6,19 @@ from torch import Tensor
 from workloads import memory, seeded
 from workloads.base import Rank
 from workloads.diffusion.adapter import Adapter, Tensors
+from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.loading import text_encoders
-from workloads.spec import Config
 
 _KEPT_PROMPTS = 16  # a few MB each, so that a sweep that returns to one need not load anything
 
 
-def encode_prompt(adapter: type[Adapter], config: Config, rank: Rank) -> Tensors:
+def encode_prompt(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> Tensors:
     """The prompt's tensors, on the CPU. Rank 0 alone loads the text encoders, and frees them at once.
 
     An earlier point's transformer goes first, so that whether a point fits does not depend on its order.
     """
-    model = config["model"]
-    if model["checkpoint"] is None or config["workload"]["prompt"] is None:
+    model = config.model
+    if model.checkpoint is None or config.workload.prompt is None:
         return adapter.stand_in(config)
 
     def encode() -> Tensors:
@@ -32,7 +32,7 @@ def encode_prompt(adapter: type[Adapter], config: Config, rank: Rank) -> Tensors
         return rank.broadcast({name: tensor.cpu() for name, tensor in prompt.items()})
 
     encoded: dict[tuple[str, str, int], Tensors] = rank.shelf.get("prompt", repr((model, rank.dtype)), dict)
-    text = config["workload"]["prompt"], negative_prompt(config), config["workload"]["text_tokens"]
+    text = config.workload.prompt, negative_prompt(config), config.workload.text_tokens
     if text not in encoded:
         if len(encoded) == _KEPT_PROMPTS:
             del encoded[next(iter(encoded))]
@@ -40,14 +40,14 @@ def encode_prompt(adapter: type[Adapter], config: Config, rank: Rank) -> Tensors
     return encoded[text]
 
 
-def negative_prompt(config: Config) -> str:
+def negative_prompt(config: DiffusionConfig) -> str:
     """The text of the unconditional branch."""
-    return config["workload"].get("negative_prompt") or ""
+    return config.workload.negative_prompt or ""
 
 
-def stand_in_text(config: Config, width: int, pooled_width: int | None = None) -> Tensors:
+def stand_in_text(config: DiffusionConfig, width: int, pooled_width: int | None = None) -> Tensors:
     """For a model that takes no mask: `words`, and if asked one `pooled` vector for each prompt."""
-    prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
+    prompt, length = config.workload.prompt, config.workload.text_tokens
     text = {"words": stand_in_words(prompt, length, width, negative_prompt(config))[0]}
     if pooled_width:
         words, mask = stand_in_words(prompt, length, pooled_width, negative_prompt(config))

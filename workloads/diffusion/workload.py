@@ -15,31 +15,33 @@ from workloads.base import Rank, Workload
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.decode import decode
 from workloads.diffusion.denoise import Denoiser
+from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 from workloads.diffusion.loading import weights
 from workloads.diffusion.text import encode_prompt
 from workloads.kernels.choice import attention_kernel
 from workloads.runtime.tuning import WIDE_NORMS, Graphed, compiled
-from workloads.spec import Config, locate
+from workloads.spec import locate
 
 
-class Diffusion(Workload):
+class Diffusion(Workload[DiffusionKeys]):
     @torch.no_grad()
-    def __init__(self, config: Config, rank: Rank) -> None:
+    def __init__(self, config: DiffusionConfig, rank: Rank) -> None:
+        config = DiffusionKeys.typed(config)  # a subclass may pass a plain dict
         super().__init__(config, rank)
-        adapter: type[Adapter] = locate(config["model"]["adapter"])
+        adapter: type[Adapter] = locate(config.model.adapter)
         mesh = rank.mesh
         part = [(group.rank, group.size) for group in (mesh.tensor, mesh.pipefusion)]
-        key = repr((config["model"], rank.dtype, part))
+        key = repr((config.model, rank.dtype, part))
         rank.shelf.drop_unless("weights", key)  # before a text encoder needs the room
         prompt = encode_prompt(adapter, config, rank)
-        net = rank.shelf.get("weights", key, lambda: weights.load(adapter, config["model"], rank))
+        net = rank.shelf.get("weights", key, lambda: weights.load(adapter, config.model, rank))
         tensor.connect(net, mesh.tensor)
         self.weight_bytes = sum(parameter.nbytes for parameter in net.parameters())
 
         on_gpu = rank.device.type == "cuda"
         self.compiled = self.wants("compile", on_gpu)
         self.model = adapter(net, config, rank.device, rank.dtype)
-        backend = config["workload"].get("attention", "auto")
+        backend = config.workload.attention
         self.kernel = attention_kernel(backend, self.compiled, net.config.attention_head_dim, rank)
         self.prompt, self.plain_model = prompt, copy.copy(self.model)  # its blocks stay uncompiled
         self.denoiser = Denoiser(self.model, prompt, mesh, self.kernel)
@@ -75,7 +77,7 @@ class Diffusion(Workload):
             self.denoiser.attach()
 
     def outputs(self) -> Tensors:
-        mesh, batch_size = self.rank.mesh, self.config["workload"]["batch_size"]
+        mesh, batch_size = self.rank.mesh, self.config.workload.batch_size
         whole = {}
         if self.denoiser.last:
             whole["output"] = all_samples(mesh.data, self.result["output"], batch_size).cpu()
@@ -88,9 +90,9 @@ class Diffusion(Workload):
         return whole
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
-        samples, latency = self.config["workload"]["batch_size"], statistics.median(latencies)
+        samples, latency = self.config.workload.batch_size, statistics.median(latencies)
         predictions = samples * self.denoiser.branches * self.denoiser.steps
-        decodes = self.config["workload"]["decode"] and self.rank.index == 0
+        decodes = self.config.workload.decode and self.rank.index == 0
         return {
             "samples_per_s": samples / latency,
             "tflops": predictions * self.model.flops(self.denoiser.prompt) / latency / 1e12,

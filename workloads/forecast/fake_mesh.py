@@ -1,4 +1,4 @@
-"""A rank's mesh without peers: torch's fake process group takes the collectives, and a tape notes them."""
+"""A rank's mesh without peers: a fake process group takes the collectives, and a recorder notes them."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FakeProcessGroup
 
 from parallel.comm import Group, Traffic, Transfer
-from parallel.layout import Layout
+from parallel.layout import Axis, Layout
 from parallel.mesh import Mesh
+from parallel.torch_internals import fake_process_group
 from workloads.forecast.recorder import Recorder
 from workloads.forecast.trace import Start, Wait
 
@@ -20,24 +20,19 @@ T = TypeVar("T")
 class FakeMesh(Mesh):
     """The mesh as the rank at `place` sees it."""
 
-    def __init__(self, layout: Layout, place: dict[str, int], device: torch.device) -> None:
+    def __init__(self, layout: Layout, place: dict[Axis, int], device: torch.device) -> None:
         self.place, self.recorder = place, Recorder(device)
         super().__init__(layout, device.type)
 
-    def _connect(self, axis: str) -> Group:
+    def _connect(self, axis: Axis) -> Group:
         rank, size = self.place[axis], self.layout.degrees[axis]
-        # Made by hand: `new_group` would need the whole process to be one rank of the large world.
-        group, custom = dist.ProcessGroup(dist.HashStore(), rank, size), dist.ProcessGroup.BackendType.CUSTOM
-        group._register_backend(
-            torch.device(self.device_type), custom, FakeProcessGroup._create_internal(rank, size)
-        )
-        group._set_default_backend(custom)
+        group = fake_process_group(rank, size, self.device_type)
         return _FakeGroup(self.traffic, group, axis, self.recorder)
 
 
 class _FakeGroup(Group):
     def __init__(
-        self, traffic: Traffic, process_group: dist.ProcessGroup, axis: str, recorder: Recorder
+        self, traffic: Traffic, process_group: dist.ProcessGroup, axis: Axis, recorder: Recorder
     ) -> None:
         super().__init__(traffic, process_group)
         self.axis, self.recorder = axis, recorder

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workloads.config import PointConfig
+from workloads.forecast.spec import ForecastSchema
+
 
 class Cost(NamedTuple):
     seconds: float = 0.0  # from when every rank has started it, until it ends
@@ -117,7 +120,8 @@ class Cluster:
         return max(within, self.network.cost(kind, len(set(nodes)), crossing) if crossing else Cost())
 
 
-def site_key(config: Mapping[str, Any]) -> str:
+def site_key(config: PointConfig[Any]) -> str:
     """Under what a sweep folder keeps the links of a point."""
-    keys = [config["launcher"][key] for key in ("link", "network", "gpus_per_node")]
-    return json.dumps([*keys, config["device"], config["threads"], config["env"]], sort_keys=True)
+    site = ForecastSchema.of(config.launcher)
+    keys = site.link, site.network, site.gpus_per_node
+    return json.dumps([*keys, config.device, config.threads, config.env], sort_keys=True)

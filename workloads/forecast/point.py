@@ -1,4 +1,4 @@
-"""A forecast point, from its rehearsals to its record."""
+"""A forecast point, from its traces to its record."""
 
 import time
 from dataclasses import replace
@@ -6,14 +6,16 @@ from dataclasses import replace
 import psutil
 import torch
 
-from parallel.layout import Layout, ranks_per_node
+from parallel.layout import Axis, Layout, ranks_per_node
 from parallel.mesh import Mesh, shape_of
 from results.store.folder import SweepFolder, read_json
-from results.store.records import Cell, Point, RankRecord
+from results.store.records import Cell, Point, RankRecord, Status
 from workloads.base import Rank, Shelf
 from workloads.forecast.links import Cluster, Cost, link_from, site_key
 from workloads.forecast.simulation import simulate
+from workloads.forecast.spec import ForecastSchema
 from workloads.forecast.tracing import Role, trace_ranks
+from workloads.registry import config_of
 from workloads.runtime import machine
 
 _GIB = 2**30
@@ -22,24 +24,25 @@ _GIB = 2**30
 def forecast_point(
     folder: SweepFolder, point: Point, record: RankRecord, place: machine.Place, shelf: Shelf
 ) -> RankRecord:
-    config, site, device = point.config, point.config["launcher"], place.device
+    config, device = config_of(point), place.device
+    site = ForecastSchema.of(config.launcher)
     own = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
-    card = int(site["card_gib"] * _GIB) if site["card_gib"] else own
+    card = int(site.card_gib * _GIB) if site.card_gib else own
     # In place, for the record of a point that runs out of memory.
     record.columns |= {"forecast_card_bytes": card, "forecast_fits": False if card <= own else None}
 
     # Layouts of one piece of work have many blocks of the same shape, and compiling is most of the time.
     work = {key: value for key, value in config.items() if key not in ("launcher", "parallel", "n_gpus")}
     shelf.get("compiled", repr(work), machine.forget_compiled)
-    # Points that differ in their links or card alone are priced from the same rehearsal.
+    # Points that differ in their links or GPU memory alone are priced from the same traces.
     traced: dict[str, list[Role]] = shelf.get("roles", None, dict)
-    if (key := repr([work, config["parallel"]])) not in traced:
-        mesh, dtype = Mesh(Layout(), device.type), getattr(torch, config["dtype"])
+    if (key := repr([work, config.parallel])) not in traced:
+        mesh, dtype = Mesh(Layout(), device.type), getattr(torch, config.dtype)
         alone = Rank(0, 1, device, dtype, mesh, place.control, shelf, folder.point_dir(point.id))
         traced[key] = trace_ranks(config, alone)
     roles = traced[key]
 
-    traces, shape = [role.trace for role in roles], shape_of(Layout(**config["parallel"]))
+    traces, shape = [role.trace for role in roles], shape_of(config.layout)
     distinct = {id(role): role for role in roles}.values()
     free = priced = simulate(traces, shape, lambda *_: Cost())
     link, nodes = None, 1
@@ -52,20 +55,20 @@ def forecast_point(
         "forecast_latency_s": priced.latency_s,
         "forecast_compute_s": free.latency_s,
         "forecast_comm_s": priced.latency_s - free.latency_s,
-        "forecast_bubble_s": max(free.latency_s - free.busiest_s, 0.0) if "pipefusion" in shape else 0.0,
+        "forecast_bubble_s": max(free.latency_s - free.busiest_s, 0.0) if Axis.PIPEFUSION in shape else 0.0,
         "forecast_peak_memory_bytes": peak,
         "forecast_sent_bytes": max(role.trace.sent_bytes for role in distinct),
-        "forecast_fits": peak + site["headroom_gib"] * _GIB <= card if peak else None,
+        "forecast_fits": peak + site.headroom_gib * _GIB <= card if peak else None,
         "forecast_link": link,
         "forecast_nodes": nodes,
         "forecast_roles": len(distinct),
     }
     return replace(
-        record, status="ok", columns=record.columns | columns | roles[0].columns, ended=time.time()
+        record, status=Status.OK, columns=record.columns | columns | roles[0].columns, ended=time.time()
     )
 
 
 def _cluster(folder: SweepFolder, point: Point) -> Cluster:
-    stored = (read_json(folder.links_file) or {})["sites"][site_key(point.config)]
+    stored = (read_json(folder.links_file) or {})["sites"][site_key(config_of(point))]
     per_node = ranks_per_node(point.n_gpus, stored["gpus_per_node"])
     return Cluster(link_from(stored["link"]), link_from(stored["network"]), per_node)

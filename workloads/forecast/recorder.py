@@ -41,14 +41,14 @@ class Recorder:
         if self.rolling:
             self._readings.append(self._now())
 
-    def seconds(self, untaped_s: float | None) -> list[float]:
+    def seconds(self, unrecorded_s: float | None) -> list[float]:
         """The computing before each event. The device must have finished.
 
         In a graph a reading takes as long as a small kernel. Given how long the run takes without any, the
         difference is taken evenly from between the readings.
         """
         gaps = np.array([self._between(*pair) for pair in pairwise(self._readings)])
-        while untaped_s and (excess := gaps.sum() - untaped_s) > 1e-4 * untaped_s:
+        while unrecorded_s and (excess := gaps.sum() - unrecorded_s) > 1e-4 * unrecorded_s:
             gaps = np.maximum(gaps - excess / np.count_nonzero(gaps), 0)
         return [0.0 if stretch is None else float(gaps[stretch]) for stretch in self._stretches]
 

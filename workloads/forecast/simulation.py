@@ -12,6 +12,7 @@ from typing import cast
 
 import numpy as np
 
+from parallel.layout import Axis
 from workloads.forecast.links import Cost
 from workloads.forecast.trace import Start, Trace, Wait
 
@@ -25,14 +26,14 @@ class Outcome:
     busiest_s: float  # what the rank with the most to compute spends on it
 
 
-def simulate(traces: Sequence[Trace], shape: Mapping[str, int], price: Price) -> Outcome:
+def simulate(traces: Sequence[Trace], shape: Mapping[Axis, int], price: Price) -> Outcome:
     """`traces` has one for each rank of a mesh of this `shape`."""
-    shape = shape if "pipefusion" in shape else {"pipefusion": 1, **shape}
+    shape = shape if Axis.PIPEFUSION in shape else {Axis.PIPEFUSION: 1, **shape}
     ranks = np.arange(len(traces)).reshape(*shape.values())
-    lanes = [_Lane() for _ in range(shape["pipefusion"])]
+    lanes = [_Lane() for _ in range(shape[Axis.PIPEFUSION])]
     stages = [
         _Stage(own, [traces[int(rank)] for rank in own.flat], shape, price, lanes[index - 1], lanes[index])
-        for index, own in enumerate(np.split(ranks, len(lanes), list(shape).index("pipefusion")))
+        for index, own in enumerate(np.split(ranks, len(lanes), list(shape).index(Axis.PIPEFUSION)))
     ]
 
     running, posted = [stage.play() for stage in stages], -1
@@ -63,7 +64,7 @@ class _Stage:
 
     ranks: np.ndarray
     traces: list[Trace]
-    shape: Mapping[str, int]
+    shape: Mapping[Axis, int]
     price: Price
     inbound: _Lane
     outbound: _Lane

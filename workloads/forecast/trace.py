@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+from parallel.layout import Axis
+
 
 class Start(NamedTuple):
-    axis: str
+    axis: Axis
     kind: str
     to: tuple[tuple[int, int], ...]  # how many places further along the axis a peer is, and its bytes
 
@@ -15,7 +17,7 @@ class Start(NamedTuple):
 class Wait(NamedTuple):
     """Counted from the latest, so that it still holds when a step is repeated."""
 
-    axis: str
+    axis: Axis
     kind: str
     back: int
 

@@ -5,29 +5,30 @@ import statistics
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from parallel.layout import Layout, shares
+from parallel.layout import Axis, shares
 from parallel.mesh import shape_of
 from parallel.schedule import Action
 from parallel.tokens import Tokens
 from results.store.records import Cell
 from workloads.base import Rank
+from workloads.config import PointConfig
 from workloads.forecast.fake_mesh import FakeMesh
 from workloads.forecast.recorder import Recorder
 from workloads.forecast.trace import Boundary, Trace, abridge
 from workloads.runtime import machine
 from workloads.runtime.timer import measure, time_once
 from workloads.runtime.tuning import Graphed
-from workloads.spec import Config, locate
+from workloads.spec import locate
 
 if TYPE_CHECKING:  # ranks of other workloads should not import diffusers
     from workloads.diffusion.workload import Diffusion
 
-Place = dict[str, int]  # a rank's index along each axis
+Place = dict[Axis, int]  # a rank's index along each axis
 
 
 @dataclass(frozen=True)
@@ -40,22 +41,24 @@ class Role:
     grid: tuple[int, int, int]  # rows and columns of the image's tokens, and tokens of joint text
 
 
-def trace_ranks(config: Config, alone: Rank) -> list[Role]:
+def trace_ranks(config: PointConfig[Any], alone: Rank) -> list[Role]:
     """The role of every rank, in order. `alone` is this process, as a world of one."""
-    layout = Layout(**config["parallel"])
+    layout = config.layout
     shape = shape_of(layout)
     places = [dict(zip(shape, at, strict=True)) for at in itertools.product(*map(range, shape.values()))]
     first = _play(config, alone, places[0])
-    samples = shares(config["workload"]["batch_size"], layout.data)
+    samples = shares(config.workload.batch_size, layout.data)
 
     @cache
-    def token_sizes(**along: int) -> Hashable:
+    def token_sizes(*along: tuple[Axis, int]) -> Hashable:
         cpu = torch.device("cpu")
-        return Tokens(FakeMesh(layout, places[0] | along, cpu), *first.grid, cpu).sizes()
+        return Tokens(FakeMesh(layout, places[0] | dict(along), cpu), *first.grid, cpu).sizes()
 
     def part(place: Place) -> Hashable:
-        sizes = token_sizes(**{axis: place[axis] for axis in ("ulysses", "ring", "patch") if axis in place})
-        return place.get("pipefusion"), samples[place.get("data", 0)], sizes
+        sizes = token_sizes(
+            *((axis, place[axis]) for axis in (Axis.ULYSSES, Axis.RING, Axis.PATCH) if axis in place)
+        )
+        return place.get(Axis.PIPEFUSION), samples[place.get(Axis.DATA, 0)], sizes
 
     roles = {part(places[0]): first}
     for place in places:
@@ -64,11 +67,11 @@ def trace_ranks(config: Config, alone: Rank) -> list[Role]:
     return [roles[part(place)] for place in places]
 
 
-def _play(config: Config, alone: Rank, place: Place) -> Role:
-    machine.start_clean(alone.device, config["seed"])
-    mesh = FakeMesh(Layout(**config["parallel"]), place, alone.device)
+def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
+    machine.start_clean(alone.device, config.seed)
+    mesh = FakeMesh(config.layout, place, alone.device)
     rank, recorder = replace(alone, mesh=mesh), mesh.recorder
-    workload: Diffusion = locate(config["workload"]["target"])(config, rank)
+    workload: Diffusion = locate(config.workload.target)(config, rank)
 
     denoiser = workload.denoiser
     exact_steps = denoiser.attention.exact_steps
@@ -76,17 +79,17 @@ def _play(config: Config, alone: Rank, place: Place) -> Role:
     denoiser.schedule(len(exact + stale), len(exact))
     denoiser.program = _Announced(denoiser.program, recorder)
 
-    # As a real rank runs it, for its memory. A graph is also timed so: the tape's readings slow it down.
+    # As a real rank runs it, for its memory. A graph is also timed so: the recorder's readings slow it down.
     graphed = isinstance(workload.generate, Graphed)
-    plain = measure(workload.run, rank, 1, config["repeats"] if graphed else 1)
+    plain = measure(workload.run, rank, 1, config.repeats if graphed else 1)
     peak = max(plain.peak_memory_bytes or 0, workload.graph_peak_bytes) or None
 
-    taped = partial(recorder.record, denoiser)
-    workload.generate = Graphed(taped, mesh.traffic) if graphed else taped
+    recorded = partial(recorder.record, denoiser)
+    workload.generate = Graphed(recorded, mesh.traffic) if graphed else recorded
     if graphed:
         workload.run()
     repeats = []
-    for _ in range(config["repeats"]):
+    for _ in range(config.repeats):
         time_once(workload.run, rank)
         repeats.append(recorder.seconds(statistics.median(plain.latencies_s) if graphed else None))
 
@@ -103,7 +106,7 @@ def _typical(repeats: list[list[float]]) -> list[float]:
 
 @dataclass(frozen=True)
 class _Announced:
-    """A stage's program that tells the tape where each step begins."""
+    """A stage's program that tells the recorder where each step begins."""
 
     program: Iterable[Action]
     recorder: Recorder

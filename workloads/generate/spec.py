@@ -1,13 +1,15 @@
 """The text generation workload's keys."""
 
-from dataclasses import dataclass
+from typing import Annotated
 
+from parallel.layout import Axis
 from parallel.rules import Limits
+from results.store.traits import Rate
+from workloads.config import INCIDENTAL, NULL, PointConfig
 from workloads.generate import checkpoint
 from workloads.spec import (
     ONE_PASS,
     BadInput,
-    Config,
     Work,
     WorkloadSpec,
     compile_on_gpu,
@@ -16,12 +18,11 @@ from workloads.spec import (
 )
 
 
-@dataclass
 class GenerateSpec(WorkloadSpec):
     name: str = "generate"
     target: str = "workloads.generate.workload.Generate"
     checkpoint: str = "openai-community/gpt2"
-    revision: str | None = None  # the hub commit that `checkpoint` resolved to
+    revision: Annotated[str | None, INCIDENTAL] = None  # the hub commit that `checkpoint` resolved to
     prompt: str = "The quickest way to find out is"
     max_tokens: int = 100
     temperature: float = 0.8  # 0 is greedy
@@ -29,39 +30,42 @@ class GenerateSpec(WorkloadSpec):
     top_p: float = 0.9
     batch_size: int = 1
 
+    RATE = Rate("tokens_per_s", "tokens/s", "Tokens per second")
+    COLUMNS_SHOWN = 0
+
     @classmethod
-    def describe(cls, config: Config) -> Work:
-        workload = config["workload"]
+    def describe(cls, config: "PointConfig[GenerateSpec]") -> Work:
+        workload = config.workload
         require_at_least(config, 1, "workload.max_tokens", "workload.batch_size")
         require_at_least(config, 0, "workload.temperature", "workload.top_k")
-        if not 0 < workload["top_p"] <= 1:
-            raise BadInput(f"workload.top_p={workload['top_p']} is out of range: it must be in (0, 1]")
+        if not 0 < workload.top_p <= 1:
+            raise BadInput(f"workload.top_p={workload.top_p} is out of range: it must be in (0, 1]")
         fill(config, **cls.DEFAULTS | {"compile": None})
         compile_on_gpu(config)
-        config["model"] = None
+        config.model = NULL
 
-        source = checkpoint.resolve(workload["checkpoint"], workload["revision"])
-        workload["checkpoint"], workload["revision"] = source
+        source = checkpoint.resolve(workload.checkpoint, workload.revision)
+        workload.checkpoint, workload.revision = source
         net = checkpoint.read_config(checkpoint.folder(*source))
-        prompt = len(checkpoint.prompt_ids(checkpoint.folder(*source), workload["prompt"]))
+        prompt = len(checkpoint.prompt_ids(checkpoint.folder(*source), workload.prompt))
         too_long = (
-            f"the prompt's {prompt} tokens and workload.max_tokens={workload['max_tokens']} "
+            f"the prompt's {prompt} tokens and workload.max_tokens={workload.max_tokens} "
             f"pass the model's context of {net['n_positions']}"
         )
         return Work(
             Limits(
-                axes=("tensor", "data"),
+                axes=(Axis.TENSOR, Axis.DATA),
                 heads=net["n_head"],
                 mlp_width=net["n_inner"],
-                batch=workload["batch_size"],
+                batch=workload.batch_size,
             ),
             # Rounding can tip one draw, and from there the token ids have nothing in common.
-            {"logits": ONE_PASS[config["dtype"]]},
+            {"logits": ONE_PASS[config.dtype]},
             model="gpt2",
-            weights=workload["checkpoint"],
-            skipped=too_long if prompt + workload["max_tokens"] > net["n_positions"] else None,
+            weights=workload.checkpoint,
+            skipped=too_long if prompt + workload.max_tokens > net["n_positions"] else None,
         )
 
     @classmethod
-    def fetch(cls, config: Config) -> None:
-        checkpoint.fetch(config["workload"]["checkpoint"], config["workload"]["revision"])
+    def fetch(cls, config: "PointConfig[GenerateSpec]") -> None:
+        checkpoint.fetch(config.workload.checkpoint, config.workload.revision)

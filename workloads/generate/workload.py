@@ -12,19 +12,20 @@ from parallel.data import all_samples, own_samples
 from results.store.records import Cell
 from results.tables.stats import slowest
 from workloads.base import Rank, Workload
+from workloads.config import PointConfig
 from workloads.generate import checkpoint, model
 from workloads.generate.decoder import Decoder
 from workloads.generate.sampling import Sampler
-from workloads.spec import Config
+from workloads.generate.spec import GenerateSpec
 
 _CHECKED_STEPS = [0, 1, 7, 15]
 
 
-class Generate(Workload):
-    def __init__(self, config: Config, rank: Rank) -> None:
+class Generate(Workload[GenerateSpec]):
+    def __init__(self, config: PointConfig[GenerateSpec], rank: Rank) -> None:
         super().__init__(config, rank)
-        self.keys = keys = config["workload"]
-        self.folder = checkpoint.folder(keys["checkpoint"], keys["revision"])
+        self.keys = keys = config.workload
+        self.folder = checkpoint.folder(keys.checkpoint, keys.revision)
         group, on_gpu = rank.mesh.tensor, rank.device.type == "cuda"
         key = self.folder, rank.dtype, group.rank, group.size
         self.net = rank.shelf.get(
@@ -34,10 +35,10 @@ class Generate(Workload):
         self.weight_bytes = sum(parameter.nbytes for parameter in self.net.parameters())
 
         # Drawn step by step, so that a longer text starts as the shorter one does.
-        generator = torch.Generator().manual_seed(config["seed"])
-        uniforms = torch.rand(keys["max_tokens"], keys["batch_size"], generator=generator).T
-        self.prompt = checkpoint.prompt_ids(self.folder, keys["prompt"])
-        sampler = Sampler(keys["temperature"], keys["top_k"], keys["top_p"])
+        generator = torch.Generator().manual_seed(config.seed)
+        uniforms = torch.rand(keys.max_tokens, keys.batch_size, generator=generator).T
+        self.prompt = checkpoint.prompt_ids(self.folder, keys.prompt)
+        sampler = Sampler(keys.temperature, keys.top_k, keys.top_p)
         self.decoder = Decoder(self.net, self.prompt, self._own(uniforms), sampler)
         self.compiled = self.wants("compile", on_gpu)
         if self.compiled:
@@ -52,12 +53,12 @@ class Generate(Workload):
         return own_samples(self.rank.mesh.data, batch).to(self.rank.device).contiguous()
 
     def _whole(self, own: Tensor) -> Tensor:
-        return all_samples(self.rank.mesh.data, own, self.keys["batch_size"]).cpu()
+        return all_samples(self.rank.mesh.data, own, self.keys.batch_size).cpu()
 
     @torch.no_grad()
     def run(self) -> None:
         self.first_token_s.append(_timed(lambda: self.decoder.step(0), self.rank.device))
-        for index in range(1, self.keys["max_tokens"]):
+        for index in range(1, self.keys.max_tokens):
             self.decoder.step(index)
         self.graph_peak_bytes = max((graph.peak_bytes for graph in self.decoder.graphs), default=0)
 
@@ -78,9 +79,9 @@ class Generate(Workload):
 
     def _check(self, decoder: Decoder) -> dict[str, Tensor]:
         """The timed steps again, but fed tokens that are the same in every layout, whatever it sampled."""
-        steps = min(self.keys["max_tokens"], _CHECKED_STEPS[-1] + 1)
-        generator = torch.Generator().manual_seed(self.config["seed"])
-        fed = torch.randint(self.net.wte.out_features, (self.keys["batch_size"], steps), generator=generator)
+        steps = min(self.keys.max_tokens, _CHECKED_STEPS[-1] + 1)
+        generator = torch.Generator().manual_seed(self.config.seed)
+        fed = torch.randint(self.net.wte.out_features, (self.keys.batch_size, steps), generator=generator)
         own, kept = self._own(fed), []
         for index in range(steps):
             logits = decoder.step(index)

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from parallel import torch_internals
 from parallel.comm import Traffic
 from parallel.kernel import Kernel, usable_backends
 from workloads.base import Rank, Unavailable
@@ -93,7 +94,7 @@ def _seconds(call: Callable[[], object], calls: int = 4) -> float:
     best = math.inf
     for _ in range(3):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(4_000_000)
+        torch_internals.stall_stream(4_000_000)
         start.record()
         for _ in range(calls):
             call()

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from parallel import torch_internals
+
 
 def fusing(x: Tensor) -> bool:
     return torch.compiler.is_compiling() and x.is_cuda
@@ -32,7 +34,7 @@ class LinearGelu(nn.Module):
 
 @torch.library.custom_op("shardsweep::linear_gelu", mutates_args=(), device_types="cuda")
 def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).unflatten(0, x.shape[:-1])
+    return torch_internals.addmm_gelu(bias, x.flatten(0, -2), weight.T).unflatten(0, x.shape[:-1])
 
 
 @_linear_gelu.register_fake

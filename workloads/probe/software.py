@@ -9,6 +9,7 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
+from parallel.torch_internals import built_architectures as architectures
 from workloads.probe.findings import Finding, Missing, attempt
 
 
@@ -28,11 +29,6 @@ def survey(packages: list[str]) -> list[Finding]:
         *(attempt("packages", name, partial(_version, name)) for name in packages),
         attempt("packages", "ffmpeg", _ffmpeg),
     ]
-
-
-def architectures() -> list[str]:
-    """`torch.cuda.get_arch_list` is empty where no GPU works, which is when it is wanted most."""
-    return (getattr(torch._C, "_cuda_getArchFlags", str)() or "").split()
 
 
 def coverage(built: list[str], card: str) -> str:

@@ -1,10 +1,11 @@
 """The probe's keys."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar
 
 from parallel.layout import AXES
 from parallel.rules import Limits
+from workloads.config import NULL, PointConfig
 from workloads.spec import BadInput, Config, Work, WorkloadSpec, fill, require_at_least
 
 _PACKAGES = (
@@ -13,7 +14,6 @@ _PACKAGES = (
 )
 
 
-@dataclass
 class ProbeSpec(WorkloadSpec):
     name: str = "probe"
     target: str = "workloads.probe.workload.Probe"
@@ -26,13 +26,15 @@ class ProbeSpec(WorkloadSpec):
 
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
     SPLITS_WORK: ClassVar[bool] = False
+    RANKED = False  # its latency is only how long its checks took
+    CHECKS_TABLE = "probe"
 
     @classmethod
-    def describe(cls, config: Config) -> Work:
+    def describe(cls, config: "PointConfig[ProbeSpec]") -> Work:
         require_at_least(config, 1, "workload.matmul_size", "workload.iterations", "workload.check_timeout")
-        sizes = config["workload"]["message_bytes"]
+        sizes = config.workload.message_bytes
         if not all(isinstance(size, int) and size >= 1 for size in sizes):
             raise BadInput(f"workload.message_bytes={sizes} must list sizes of 1 or more")
         fill(config, **cls.DEFAULTS)
-        config |= {"model": None, "profile": False}
+        config.model, config.profile = NULL, False
         return Work(Limits(axes=AXES, unsupported_pairs=frozenset()))

@@ -4,36 +4,37 @@ import socket
 
 from results.store.records import Cell
 from workloads.base import Rank, Workload
+from workloads.config import PointConfig
 from workloads.probe import device, findings, links, software
 from workloads.probe.isolated import run_isolated
+from workloads.probe.spec import ProbeSpec
 from workloads.runtime import machine
-from workloads.spec import Config
 
 
-class Probe(Workload):
-    def __init__(self, config: Config, rank: Rank) -> None:
+class Probe(Workload[ProbeSpec]):
+    def __init__(self, config: PointConfig[ProbeSpec], rank: Rank) -> None:
         super().__init__(config, rank)
         self.host = socket.gethostname()
         self.findings: list[findings.Finding] = []
 
     def run(self) -> None:
-        rank, keys = self.rank, self.config["workload"]
-        self.findings = [] if keys["links_only"] else self._own_checks()
+        rank, keys = self.rank, self.config.workload
+        self.findings = [] if keys.links_only else self._own_checks()
         if rank.world_size > 1:
             print(self.report(), flush=True)  # a link that hangs costs the point, but not its log
-            between = links.survey(rank, keys["message_bytes"], keys["iterations"])
+            between = links.survey(rank, keys.message_bytes, keys.iterations)
             self.findings += between if rank.index == 0 else []
 
     def _own_checks(self) -> list[findings.Finding]:
-        rank, keys, here = self.rank, self.config["workload"], (self.host, str(self.rank.device))
+        rank, keys, here = self.rank, self.config.workload, (self.host, str(self.rank.device))
         earlier = rank.gather(here)[: rank.index]
         leads_node = all(host != self.host for host, _ in earlier)
-        found = software.survey(keys["packages"]) if leads_node else []
+        found = software.survey(keys.packages) if leads_node else []
         if here not in earlier:
             if rank.device.type == "cpu" and (problem := machine.unseen_gpus(self.config)):
                 found.append(findings.finding("hardware", "reserved gpus", status="fail", detail=problem))
-            options = str(rank.device), leads_node, keys["matmul_size"], keys["iterations"]
-            found += run_isolated(device.checks, *options, limit_s=keys["check_timeout"])
+            options = str(rank.device), leads_node, keys.matmul_size, keys.iterations
+            found += run_isolated(device.checks, *options, limit_s=keys.check_timeout)
         return found
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:

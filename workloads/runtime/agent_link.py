@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from parallel import comm
+from parallel.torch_internals import collectives_started
 
 DUMP_STACKS = signal.SIGUSR1
 
@@ -52,7 +52,7 @@ class Link:
         os._exit(1)
 
     def _answer(self) -> None:
-        before = _collectives()
+        before = collectives_started()
         stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
         frame = next((frame for frame in reversed(stack) if not _in_library(frame.filename)), stack[-1])
         waiting = stack[-1].filename.startswith(_WAITS) or ".wait(" in (stack[-1].line or "")
@@ -62,18 +62,9 @@ class Link:
         if self.device.type == "cuda" and not torch.cuda.default_stream(self.device).query():
             self.tell(waiting=True)
         time.sleep(0.5)
-        self.tell(moving=_collectives() != before)
+        self.tell(moving=collectives_started() != before)
 
 
 def _in_library(filename: str) -> bool:
     standard = filename.startswith(sysconfig.get_path("stdlib")) and not filename.startswith(_PACKAGES)
     return standard or filename.startswith((str(_TORCH), "<"))
-
-
-def _collectives() -> dict[str, int]:
-    """How many collectives this rank has started in each of its groups."""
-    counts = {}
-    for group, ranks in list(dist.distributed_c10d._world.pg_group_ranks.items()):
-        with suppress(RuntimeError, AttributeError):  # not every backend counts
-            counts[f"{group.group_name}@{min(ranks)}"] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-    return counts

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from parallel import torch_internals
+from results.store.records import Status
 from workloads.base import Unavailable, Wrong
 
 # Only torch's own allocator raises a typed error. NCCL, cuBLAS, cuDNN and the driver each have their words.
@@ -13,21 +15,21 @@ OUT_OF_MEMORY = re.compile(
 _NO_COMPILER = re.compile(r"Failed to find C compiler|No working C\+\+ compiler")
 
 
-def classify(error: BaseException, rank: int) -> tuple[str, str]:
+def classify(error: BaseException, rank: int) -> tuple[Status, str]:
     """The status and the reason."""
     if isinstance(error, Unavailable):
-        return "skipped", str(error)
+        return Status.SKIPPED, str(error)
     if isinstance(error, Wrong):
-        return "wrong", f"rank {rank}: {error}"
+        return Status.WRONG, f"rank {rank}: {error}"
     said = [f"{type(one).__name__}: {one}" for one in _causes(error)]
     if cause := next(filter(OUT_OF_MEMORY.search, said), None):
-        return "oom", f"rank {rank}: {cause}"
+        return Status.OOM, f"rank {rank}: {cause}"
     if any(map(_NO_COMPILER.search, said)):
         advice = "this node has no C compiler, which compiling needs; load one, or run with compile=false"
-        return "failed", f"rank {rank}: {advice}"
-    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-        return "failed", f"rank {rank}: compiling failed, and compile=false runs without it: {said[0]}"
-    return "failed", f"rank {rank}: {said[0]}"
+        return Status.FAILED, f"rank {rank}: {advice}"
+    if torch_internals.is_compiler_error(error):
+        return Status.FAILED, f"rank {rank}: compiling failed, and compile=false runs without it: {said[0]}"
+    return Status.FAILED, f"rank {rank}: {said[0]}"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -4,7 +4,6 @@ import os
 import platform
 import re
 import socket
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -17,11 +16,12 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from parallel import torch_internals
 from parallel.mesh import ProcessGroups
 from results.store.records import Point
 from workloads import memory
+from workloads.config import PointConfig
 from workloads.runtime import transport
-from workloads.spec import Config
 
 _PACKAGES = ("shardsweep", "diffusers", "transformers", "triton")
 
@@ -44,12 +44,12 @@ def join(point: Point) -> Place:
     if world_size != point.processes:
         raise RuntimeError(f"the job has {world_size} ranks, but the plan asks for {point.processes}")
 
-    config = point.config
-    torch.set_num_threads(config["threads"])
-    gpus = 0 if config["device"] == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
-    if config["device"] == "cuda" and not gpus:
+    config: PointConfig[Any] = PointConfig.of(point.config)
+    torch.set_num_threads(config.threads)
+    gpus = 0 if config.device == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
+    if config.device == "cuda" and not gpus:
         raise RuntimeError(f"device=cuda, but torch {torch.__version__} sees no GPU")
-    shared = local_size > gpus if gpus else local_size * config["threads"] > _cores()
+    shared = local_size > gpus if gpus else local_size * config.threads > _cores()
 
     settings = transport.log_settings() if gpus and world_size > 1 else {}
     ours = _own_address(os.environ["MASTER_ADDR"])
@@ -65,7 +65,7 @@ def join(point: Point) -> Place:
     if gpus and shared:
         # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
         settings |= {"NCCL_HOSTID": f"shardsweep-{rank}", "NCCL_IB_DISABLE": "1"}
-    os.environ.update(settings | config["env"])
+    os.environ.update(settings | config.env)
 
     device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
     if gpus:
@@ -93,18 +93,18 @@ def start_clean(device: torch.device, seed: int) -> None:
     torch.manual_seed(seed)
     memory.release()
     if device.type == "cuda":
-        torch._C._cuda_clearCublasWorkspaces()
+        torch_internals.free_cublas_workspaces()
 
 
 def forget_compiled() -> None:
-    if "torch._dynamo" in sys.modules:
+    if torch_internals.compiler_loaded():
         torch.compiler.reset()
 
 
-def unseen_gpus(config: Config) -> str | None:
+def unseen_gpus(config: PointConfig[Any]) -> str | None:
     """For a rank that found no GPU: what is amiss, if its Slurm job was meant to have some."""
-    request = config["launcher"].get("gpu_request")
-    if config["device"] == "cpu" or request is None:
+    request = config.launcher.get("gpu_request")
+    if config.device == "cpu" or request is None:
         return None
     if request == "none":
         return (

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from parallel import torch_internals
 from parallel.comm import Traffic
 from workloads import memory
 
@@ -18,7 +19,7 @@ WIDE_NORMS = {"triton.multi_kernel": 1}
 def compiled(function: Callable[..., T], options: dict[str, Any] | None = None) -> Callable[..., T]:
     """Blocks of one class share their compiled code, so a model compiles in the time of one block."""
     # Each shape compiles once more, a forecast meets hundreds, and past these limits dynamo would give up.
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
+    torch_internals.set_recompile_limit(4096)
     # torch 2.11 fails to look up its choice for `WIDE_NORMS` in code that it loaded from its cache.
     os.environ["TORCHINDUCTOR_DISABLE_MULTI_KERNEL_CACHE"] = "1"
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
@@ -52,7 +53,7 @@ class Graphed(Generic[T]):
             traffic.drain()
         torch.cuda.synchronize()
         # The graph gets a cuBLAS workspace in its own pool. torch.compile would free a shared one under it.
-        torch._C._cuda_clearCublasWorkspaces()
+        torch_internals.free_cublas_workspaces()
         memory.release()
         torch.cuda.reset_peak_memory_stats()
         traffic.sent_bytes = before
@@ -61,6 +62,6 @@ class Graphed(Generic[T]):
             self._result = self._run()
             traffic.drain()
         self.peak_bytes = torch.cuda.max_memory_allocated()
-        torch._C._cuda_clearCublasWorkspaces()
+        torch_internals.free_cublas_workspaces()
         self._sent_bytes, traffic.sent_bytes = traffic.sent_bytes - before, before
         return graph

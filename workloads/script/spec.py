@@ -2,12 +2,13 @@
 
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from parallel.layout import AXES
 from parallel.rules import Limits
+from workloads.config import INCIDENTAL, NULL, PointConfig
 from workloads.spec import BadInput, Config, Work, WorkloadSpec, fill, require_one_of
 
 # A pattern may fill these of the table's own columns, and no other.
@@ -19,26 +20,25 @@ _TAKEN = ("point", "workload", "model", "parallel", "n_gpus", *AXES, "latency_so
 Arguments = list[str | int | None]
 
 
-@dataclass
 class ScriptSpec(WorkloadSpec):
     name: str = "script"
     target: str = "workloads.script.workload.Script"
-    path: str | None = None
+    path: Annotated[str, INCIDENTAL] = NULL
     args: Arguments = field(default_factory=list)
     # More arguments, for each axis that is in use.
     axis_args: dict[str, Arguments] = field(default_factory=lambda: {axis: [] for axis in AXES})
     # Mappings. An empty one would refuse `workload.patterns={...}`, whose keys are all new to Hydra.
     vars: Any = None  # values of the user's own, to sweep and to name in `args`
     patterns: Any = None  # by column
-    directory: str = "."  # the script's working directory
+    directory: Annotated[str, INCIDENTAL] = "."  # the script's working directory
 
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
     KEYS_NAME_LAYOUT: ClassVar[bool] = True
 
     @classmethod
-    def describe(cls, config: Config) -> Work:
-        workload = config["workload"]
-        if not workload["path"]:
+    def describe(cls, config: "PointConfig[ScriptSpec]") -> Work:
+        workload = config.workload
+        if not workload.path:
             raise BadInput("workload=script needs workload.path, the file that you would give to torchrun")
         for key, exists, kind in (("path", Path.is_file, "file"), ("directory", Path.is_dir, "folder")):
             if not exists(path := Path(workload[key]).expanduser().absolute()):
@@ -51,17 +51,17 @@ class ScriptSpec(WorkloadSpec):
                 raise BadInput(f"workload.{key} must be a mapping; add to it with +workload.{key}.NAME=VALUE")
 
         # Folded in, so that points with one command line are one point.
-        workload["args"] = _arguments("workload.args", workload["args"])
-        for axis, args in workload["axis_args"].items():
+        workload.args = [*_arguments("workload.args", workload.args)]
+        for axis, args in workload.axis_args.items():
             require_one_of("a key of workload.axis_args", axis, AXES)
             more = _arguments(f"workload.axis_args.{axis}", args)
-            workload["args"] += more if config["parallel"][axis] > 1 else []
-        workload["axis_args"] = {}
+            workload.args += more if config.parallel[axis] > 1 else []
+        workload.axis_args = {}
 
-        for column, pattern in workload["patterns"].items():
+        for column, pattern in workload.patterns.items():
             _check_pattern(column, pattern)
         fill(config, **cls.DEFAULTS)
-        config |= {"model": None, "profile": False}  # the profiler cannot see into another process
+        config.model, config.profile = NULL, False  # the profiler cannot see into another process
         # The script knows its own limits. Its steps are unknown, so a stale layout is never exact.
         return Work(Limits(axes=AXES, unsupported_pairs=frozenset()), steps=sys.maxsize)
 

@@ -9,10 +9,10 @@ import time
 from results.store.folder import SweepFolder
 from results.store.records import Cell
 from workloads.base import Rank, Reading, Workload
+from workloads.config import PointConfig
 from workloads.runtime.failures import OUT_OF_MEMORY
 from workloads.script import process
-from workloads.script.spec import MEASURES
-from workloads.spec import Config
+from workloads.script.spec import MEASURES, ScriptSpec
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ERROR = re.compile(r"\b\w*(Error|Exception)\b|: error: ")
@@ -22,16 +22,16 @@ class ScriptError(Exception):
     pass
 
 
-class Script(Workload):
-    def __init__(self, config: Config, rank: Rank) -> None:
+class Script(Workload[ScriptSpec]):
+    def __init__(self, config: PointConfig[ScriptSpec], rank: Rank) -> None:
         super().__init__(config, rank)
-        self.keys = config["workload"]
+        self.keys = config.workload
         self.log = SweepFolder(rank.directory.parents[1]).log(rank.directory.name, rank.index)
         self.runs: list[dict[str, Cell]] = []
 
     def run(self) -> Reading:
         wall_s, output = self._execute()
-        patterns = self.keys["patterns"]
+        patterns = self.keys.patterns
         own = {name: value for name in patterns if (value := _last_match(patterns[name], output)) is not None}
         # Most scripts print from one rank only, and not always from the first.
         everyone = self.rank.gather(own | {"wall_s": wall_s})
@@ -53,8 +53,8 @@ class Script(Workload):
         keys = self.keys
         with process.rendezvous(self.rank) as port, self.log.open("rb") as log:
             log.seek(0, 2)
-            env, start = process.environment(self.config["env"], port), time.perf_counter()
-            code = process.run(keys["path"], keys["args"], keys["directory"], env)
+            env, start = process.environment(self.config.env, port), time.perf_counter()
+            code = process.run(keys.path, list(map(str, keys.args)), keys.directory, env)
             wall_s = time.perf_counter() - start
             output = "\n".join(_COLOUR.sub("", log.read().decode(errors="replace")).splitlines())
             if code:
@@ -75,7 +75,7 @@ class Script(Workload):
 
     @property
     def _by_wall(self) -> bool:
-        return "latency_s" not in self.keys["patterns"]
+        return "latency_s" not in self.keys.patterns
 
 
 def _last_match(pattern: str, output: str) -> Cell:

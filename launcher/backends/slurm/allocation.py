@@ -16,7 +16,7 @@ from launcher.slurm import client
 from launcher.slurm.submitit_internals import hostnames
 from parallel.layout import ranks_per_node
 from results.store.folder import SweepFolder
-from results.store.records import JobRecord
+from results.store.records import JobKind, JobRecord
 from results.units import counted
 from workloads.spec import BadInput
 
@@ -90,9 +90,9 @@ class Allocation:
     def place(self, job: Job) -> Step:
         """The fewest nodes that take an equal share of the ranks, and the options that get their GPUs."""
         site, total = site_of(job), job.n_gpus
-        on_gpus = job.points[0].config["device"] != "cpu"
-        asks = on_gpus and site["gpu_request"] != "none"
-        gpu_type = site["gpu_type"] if asks else None
+        on_gpus = job.config.device != "cpu"
+        asks = on_gpus and site.gpu_request != "none"
+        gpu_type = site.gpu_type if asks else None
         counts = [count for node in self.nodes if (count := node.count(gpu_type))]
         kinds = {kind for node in self.nodes for kind in node.gpus}
         if kinds and not counts:
@@ -102,8 +102,8 @@ class Allocation:
 
         # Slurm 22.05 gives a step no more GPUs a node than the poorest node has, except on the first alone.
         first, least = (counts[0], min(counts)) if counts else (total, total)
-        limit = site["gpus_per_node"] or max(counts, default=total)
-        if asks or (on_gpus and not site["gpus_per_node"]):
+        limit = site.gpus_per_node or max(counts, default=total)
+        if asks or (on_gpus and not site.gpus_per_node):
             limit = min(limit, first if total <= min(limit, first) else least)
         ranks = ranks_per_node(total, limit)
         nodes, usable = total // ranks, len(counts) if asks and counts else len(self.nodes)
@@ -119,7 +119,7 @@ class Allocation:
         if not on_gpus:
             return Step(nodes, ["--gres=none"])
         gpus = min(ranks, first if nodes == 1 else least)
-        way = "gpus" if gpus > least else site["gpu_request"] if asks else "gres"
+        way = "gpus" if gpus > least else site.gpu_request if asks else "gres"
         # A step may name a type only if its job did, and need not where there is just one.
         option = gpu_option(way, None if len(kinds) == 1 else gpu_type, gpus)
         return Step(nodes, [f"--{name}={value}" for name, value in option.items()])
@@ -133,7 +133,7 @@ class Allocation:
         self, folder: SweepFolder, job: Job, tasks: list[list[str]]
     ) -> tuple[JobRecord, list[str], Mapping[str, str]]:
         step = self.place(job)
-        record = folder.new_job("step", tasks, nodes=step.nodes)
+        record = folder.new_job(JobKind.STEP, tasks, nodes=step.nodes)
         # The shell that we run in may be a step that holds the whole allocation.
         args = [f"--jobid={self.id}", "--overlap", *step.srun_args]
         *setup, srun = script.commands(folder, record, site_of(job), args)

@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.slurm import AS_GIVEN, minutes
+from launcher.config.slurm import AS_GIVEN, SlurmSchema, minutes
 from launcher.planning.jobs import Job
 from launcher.slurm import requeue
 from parallel.layout import ranks_per_node
-from workloads.spec import Config
+from workloads.registry import config_of
 
 _START_S = 60  # allowed for imports, and for stopping in good order
 
@@ -25,13 +25,13 @@ class Shape:
     @classmethod
     def of(cls, job: Job) -> "Shape":
         """The fewest nodes that take an equal share of the ranks."""
-        config = job.points[0].config
-        site, total = config["launcher"], job.n_gpus
-        ranks = ranks_per_node(total, site["gpus_per_node"] or total)
-        on_gpus = config["device"] != "cpu"
-        cpus = site["cpus_per_rank"] or config["threads"] + on_gpus  # NCCL keeps a thread of its own busy
-        asks = on_gpus and site["gpu_request"] != "none"
-        gpus = gpu_option(site["gpu_request"], site["gpu_type"], ranks) if asks else {}
+        config = job.config
+        site, total = site_of(job), job.n_gpus
+        ranks = ranks_per_node(total, site.gpus_per_node or total)
+        on_gpus = config.device != "cpu"
+        cpus = site.cpus_per_rank or config.threads + on_gpus  # NCCL keeps a thread of its own busy
+        asks = on_gpus and site.gpu_request != "none"
+        gpus = gpu_option(site.gpu_request, site.gpu_type, ranks) if asks else {}
         return cls(total // ranks, ranks, ranks * cpus, gpus)
 
 
@@ -44,7 +44,7 @@ class Array:
     lane: int | None = None  # arrays of one lane run one after another
 
     @property
-    def site(self) -> Config:
+    def site(self) -> SlurmSchema:
         return site_of(self.jobs[0])
 
     @property
@@ -58,19 +58,19 @@ def gpu_option(way: str, gpu_type: str | None, count: int) -> dict[str, str]:
     return {way.replace("_", "-"): ":".join(filter(None, parts))}
 
 
-def site_of(job: Job) -> Config:
-    return dict(job.points[0].config["launcher"])
+def site_of(job: Job) -> SlurmSchema:
+    return SlurmSchema.of(job.config.launcher)
 
 
 def sbatch_options(job: Job) -> dict[str, Any]:
     """One task a node: the runner, which forks that node's ranks."""
     site, shape = site_of(job), Shape.of(job)
     options = {key.replace("_", "-"): site[key] for key in (*AS_GIVEN, "exclusive")}
-    if job.points[0].config["device"] == "cpu":
+    if job.config.device == "cpu":
         del options["mem-per-gpu"]
     options |= {"nodes": shape.nodes, "ntasks-per-node": 1, "cpus-per-task": shape.cpus_per_node}
-    options |= {"time": minutes(site["time"]), **shape.gpus}
-    for option, value in site["sbatch"].items():
+    options |= {"time": minutes(site.time), **shape.gpus}
+    for option, value in site.sbatch.items():
         options[option] = f"{options[option]},{value}" if option in options and value else value
     options |= requeue.option(site)
     return {option: value for option, value in options.items() if value is not None and value is not False}
@@ -82,10 +82,10 @@ def pack(jobs: list[Job]) -> list[Job]:
     for job in jobs:
         site, left = site_of(job), -1.0
         for point in job.points:
-            need = min(site["point_s"], point.config["timeout"])
+            need = min(site.point_s, config_of(point).timeout)
             if need > left:
                 packed.append(Job([]))
-                left = minutes(site["time"]) * 60 - _START_S
+                left = minutes(site.time) * 60 - _START_S
             packed[-1].points.append(point)
             left -= need
     return packed

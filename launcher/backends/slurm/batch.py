@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from rich.console import Console
 
+from launcher.backends.base import Refused
 from launcher.backends.slurm import memory
 from launcher.backends.slurm.arrays import Array, arrange, site_of
 from launcher.backends.slurm.script import Script
@@ -16,16 +17,12 @@ from launcher.monitor.progress import Monitor
 from launcher.planning.jobs import Job
 from launcher.slurm import client
 from results.store.folder import SweepFolder
-from results.store.records import Ending, JobRecord
+from results.store.records import Ending, JobKind, JobRecord, Status
 from results.units import counted
 from workloads.spec import BadInput
 
 _USUAL_ARRAY_SIZE = 1000
 _SCRIPTS_SHOWN = 20
-
-
-class Refused(BadInput):
-    """sbatch took none of the jobs."""
 
 
 def check_path(path: str) -> None:
@@ -36,7 +33,7 @@ def check_path(path: str) -> None:
 def show(console: Console, folder: SweepFolder, jobs: list[Job]) -> None:
     for note in memory.preview(jobs):
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
-    size = site_of(jobs[0])["max_array_size"] or _USUAL_ARRAY_SIZE
+    size = site_of(jobs[0]).max_array_size or _USUAL_ARRAY_SIZE
     for number, (array, record, script) in enumerate(_prepare(folder, jobs, size)):
         console.print(f"{script.file}: {_summary(array)}", style="bold", soft_wrap=True)
         for task, points in enumerate(record.tasks):
@@ -50,7 +47,7 @@ def submit(monitor: Monitor, jobs: list[Job]) -> None:
     if not jobs:
         return
     folder, refusals, submitted = monitor.folder, [], False
-    size = site_of(jobs[0])["max_array_size"] or client.max_array_size()
+    size = site_of(jobs[0]).max_array_size or client.max_array_size()
     for array, record, script in _prepare(folder, jobs, size):
         try:
             with _uninterrupted():
@@ -66,16 +63,16 @@ def submit(monitor: Monitor, jobs: list[Job]) -> None:
         raise Refused(refusals[0][1])
     for array, reason in refusals:
         for point in monitor.unfinished(array.jobs):
-            monitor.end(point, Ending("failed", reason))
+            monitor.end(point, Ending(Status.FAILED, reason))
 
 
 def _prepare(folder: SweepFolder, jobs: list[Job], size: int) -> Iterator[tuple[Array, JobRecord, Script]]:
     # Job ids are reused, and differ between clusters. It takes this name too to make a job ours.
     name = f"shardsweep-{uuid.uuid4().hex[:8]}"
-    for array in arrange(jobs, size, site_of(jobs[0])["max_jobs"]):
+    for array in arrange(jobs, size, site_of(jobs[0]).max_jobs):
         tasks = [[point.id for point in job.points] for job in array.jobs]
         lane = "" if array.lane is None else f"-{array.lane}"
-        record = folder.new_job("batch", tasks, nodes=array.shape.nodes, slurm_name=name + lane)
+        record = folder.new_job(JobKind.BATCH, tasks, nodes=array.shape.nodes, slurm_name=name + lane)
         yield array, record, Script(folder, record, array)
 
 

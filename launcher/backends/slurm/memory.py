@@ -10,7 +10,7 @@ from launcher.config.slurm import MEMORY
 from launcher.planning.jobs import Job
 from launcher.slurm import client
 from results.units import counted
-from workloads.registry import spec_for
+from workloads.registry import config_of, spec_of
 from workloads.spec import Config
 
 _OPTIONS = {key.replace("_", "-"): key for key in MEMORY}
@@ -18,7 +18,7 @@ _OPTIONS = {key.replace("_", "-"): key for key in MEMORY}
 
 def need_mib(job: Job, ranks_per_node: int) -> int:
     """What one node needs for the job's largest point, or 0 if its workload does not say."""
-    needs = (spec_for(point.config["workload"]["name"]).host_memory(point.config) for point in job.points)
+    needs = (spec_of(point.config).host_memory(config_of(point)) for point in job.points)
     return math.ceil(ranks_per_node * max(need or 0 for need in needs) / 2**20)
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from launcher.backends.slurm.arrays import Shape, site_of
+from launcher.config.slurm import SlurmSchema
 from launcher.planning.jobs import Job
 from launcher.slurm import client
-from workloads.spec import Config
 
 Fields = dict[str, str]
 
@@ -36,7 +36,7 @@ class Policy:
 
     def offer(self, job: Job) -> Offer | None:
         """None if the site sets no default, and so gives a job all of a node's memory."""
-        named = str(site_of(job)["partition"] or os.environ.get("SBATCH_PARTITION", "")).split(",")
+        named = str(site_of(job).partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
         offers = [
             offer
             for partition in self._partitions
@@ -54,7 +54,7 @@ class Policy:
 
     def _offer_in(self, partition: Fields, job: Job) -> Offer | None:
         config, site, shape = client.config(), site_of(job), Shape.of(job)
-        on_gpus = job.points[0].config["device"] != "cpu"
+        on_gpus = job.config.device != "cpu"
         per_gpu = (_per_gpu(partition) or _per_gpu(config)) if on_gpus else 0
         per_cpu, per_node = _setting("Def", partition, config)
         if not (per_gpu or per_cpu or per_node):
@@ -63,7 +63,7 @@ class Policy:
         if not (nodes := [node for node in nodes if on_gpus and _gpus(node)] or nodes):
             return None
 
-        whole = site["exclusive"] is True or partition.get("OverSubscribe") == "EXCLUSIVE"
+        whole = site.exclusive is True or partition.get("OverSubscribe") == "EXCLUSIVE"
         whole = whole or config.get("SelectType") == "select/linear"
         most_per_cpu, most_per_node = _setting("Max", partition, config)
         least, most, limits = [], [], []
@@ -86,13 +86,13 @@ class Policy:
         selection = config.get("SelectTypeParameters", "") if selection == "NONE" else selection
         return Offer(min(least), max(most), limit, "MEMORY" in selection.upper())
 
-    def _qos_limits(self, partition: Fields, site: Config, nodes: int) -> list[int]:
+    def _qos_limits(self, partition: Fields, site: SlurmSchema, nodes: int) -> list[int]:
         """Slurm takes a job that is over one of these, and then keeps it pending for ever."""
         if not re.search("limits|safe|all", client.config().get("AccountingStorageEnforce", "")):
             return []
-        account = site["account"] or os.environ.get("SBATCH_ACCOUNT")
+        account = site.account or os.environ.get("SBATCH_ACCOUNT")
         ours = [row for row in self._associations if account in (None, row[0])]
-        asked = site["qos"] or os.environ.get("SBATCH_QOS")
+        asked = site.qos or os.environ.get("SBATCH_QOS")
         names = {partition.get("QoS"), *([asked] if asked else (row[1] or "normal" for row in ours))}
         rows = [row[2:] for row in ours] + [row[1:] for row in self._qos if row[0] in names]
         limits = []

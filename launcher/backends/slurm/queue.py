@@ -5,20 +5,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from launcher.backends.slurm import script
-from launcher.monitor.locking import failure_note
+from launcher.monitor.logs import failure_note
 from launcher.monitor.progress import Monitor
 from launcher.slurm import client, submitit_internals
 from results.store.folder import SweepFolder
-from results.store.records import Ending, JobRecord, Point
+from results.store.records import Ending, JobRecord, Point, Status
 from results.store.state import first_fault, read_state
 
 _GONE = "GONE"  # Slurm has forgotten the job
 # The status of a point that was running when its job ended thus. Any other state is a job's that goes on.
 _ENDED = {
-    **dict.fromkeys(("CANCELLED", "PREEMPTED", _GONE), "cancelled"),
-    **dict.fromkeys(("TIMEOUT", "DEADLINE"), "timeout"),
-    **dict.fromkeys(("FAILED", "COMPLETED", "NODE_FAIL", "BOOT_FAIL", "LAUNCH_FAILED"), "failed"),
-    "OUT_OF_MEMORY": "oom",
+    **dict.fromkeys(("CANCELLED", "PREEMPTED", _GONE), Status.CANCELLED),
+    **dict.fromkeys(("TIMEOUT", "DEADLINE"), Status.TIMEOUT),
+    **dict.fromkeys(("FAILED", "COMPLETED", "NODE_FAIL", "BOOT_FAIL", "LAUNCH_FAILED"), Status.FAILED),
+    "OUT_OF_MEMORY": Status.OOM,
 }
 _SLOWEST_POLL_S = 30
 
@@ -36,6 +36,10 @@ class Task:
     @property
     def id(self) -> str:
         return f"{self.job.slurm_id}_{self.index}" if len(self.job.tasks) > 1 else self.job.slurm_id
+
+    @property
+    def scheduler_id(self) -> str:
+        return self.job.slurm_id
 
     @property
     def ended(self) -> bool:
@@ -100,19 +104,23 @@ def _close(folder: SweepFolder, task: Task) -> None:
     status = _ENDED[task.state]
     ended = f"Slurm job {task.id} " + ("left the queue" if task.state == _GONE else f"ended as {task.state}")
     log = script.log(folder, task.job, task.index)
-    why = failure_note(folder, log) if status == "failed" or (task.state == _GONE and log.exists()) else ""
+    why = (
+        failure_note(folder, log) if status == Status.FAILED or (task.state == _GONE and log.exists()) else ""
+    )
     # A job that could start no point would fail again. One that got further may simply be resumed.
-    broken = status == "failed" and not any(map(folder.started, task.job.tasks[task.index]))
+    broken = status == Status.FAILED and not any(map(folder.started, task.job.tasks[task.index]))
     for point in task.points:
         state = read_state(folder, point)
         if state.final:
             continue
-        if fault := status != "cancelled" and first_fault(state.records):
+        if fault := status != Status.CANCELLED and first_fault(state.records):
             ending = Ending(fault.status, fault.reason)
-        elif state.status == "running":
+        elif state.status == Status.RUNNING:
             ending = Ending(status, f"{ended} while this point ran{why}")
         else:
-            ending = Ending("failed" if broken else "cancelled", f"{ended} before this point started{why}")
+            ending = Ending(
+                Status.FAILED if broken else Status.CANCELLED, f"{ended} before this point started{why}"
+            )
         folder.write_ending(point.id, ending)
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from launcher.backends.slurm.arrays import Array, sbatch_options
+from launcher.config.slurm import SlurmSchema
 from launcher.node import runner
 from launcher.slurm import client, requeue, submitit_internals
 from results.store.folder import SweepFolder
 from results.store.records import JobRecord, one_line
-from workloads.spec import Config
 
 # A user's standing defaults, which count where the site file is silent.
 _DEFAULTS = ("account", "partition", "qos", "reservation")
@@ -26,17 +26,17 @@ def log(folder: SweepFolder, job: JobRecord, task: int) -> Path:
     return folder.job_dir(job.name) / f"task{task}.log"
 
 
-def commands(folder: SweepFolder, job: JobRecord, site: Config, srun_args: list[str]) -> list[str]:
+def commands(folder: SweepFolder, job: JobRecord, site: SlurmSchema, srun_args: list[str]) -> list[str]:
     """Shell lines that start a runner on each node. The last is srun."""
     srun = ["srun", f"--nodes={job.nodes}", f"--ntasks={job.nodes}", "--ntasks-per-node=1", *srun_args]
-    srun += ["--cpu-bind=none", "--export=ALL", "--kill-on-bad-exit=1", *site["srun_args"]]
+    srun += ["--cpu-bind=none", "--export=ALL", "--kill-on-bad-exit=1", *site.srun_args]
     directory = folder.plan.directory
     return [
         *([f"cd {shlex.quote(directory)}"] if Path(directory).is_dir() else []),
-        *_checked(site["setup"]),
+        *_checked(site.setup),
         # Newer releases of srun stop if these two disagree, as they do when a site adds CPUs for memory.
         "unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK",
-        shlex.join([*srun, *runner.command(folder, job, site["python"])]),
+        shlex.join([*srun, *runner.command(folder, job, site.python)]),
     ]
 
 
@@ -62,7 +62,7 @@ class Script:
             self.options["dependency"] = ",".join(filter(None, [self.options.get("dependency"), "singleton"]))
 
         # srun has not inherited the count since Slurm 22.05. A job with whole nodes keeps all their CPUs.
-        cpus = [] if array.site["exclusive"] is True else [f"--cpus-per-task={array.shape.cpus_per_node}"]
+        cpus = [] if array.site.exclusive is True else [f"--cpus-per-task={array.shape.cpus_per_node}"]
         *setup, srun = commands(folder, job, array.site, cpus)
         run = requeue.around(srun, self.file.parent, array.site, in_array=len(array.jobs) > 1)
         self.text = submitit_internals.sbatch_script(self.options, [*setup, "\n".join(run)])

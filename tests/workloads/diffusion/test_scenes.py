@@ -7,7 +7,7 @@ from PIL import Image
 from safetensors import safe_open
 
 from tests.support import ONCE, plan, run_grids
-from workloads.diffusion import scenes
+from workloads.diffusion.loading import shipped
 from workloads.diffusion.scenes import train
 from workloads.diffusion.scenes.draw import COLOURS
 
@@ -71,8 +71,8 @@ def test_the_script_makes_files_like_the_shipped_ones(tmp_path, monkeypatch):
     config.write_text(yaml.safe_dump(plan().points[0].config))
     monkeypatch.setattr("sys.argv", ["train", str(config), "--steps=1", "--batch=1", f"--out={tmp_path}"])
     train.main()
-    shipped = [scenes.FOLDER / part / scenes.FILE for part in scenes.PARTS]
-    assert [contents(tmp_path / path.relative_to(scenes.FOLDER)) for path in shipped] == list(
+    shipped = [shipped.FOLDER / part / shipped.FILE for part in shipped.PARTS]
+    assert [contents(tmp_path / path.relative_to(shipped.FOLDER)) for path in shipped] == list(
         map(contents, shipped)
     )
     assert sum(path.stat().st_size for path in shipped) <= 6e6

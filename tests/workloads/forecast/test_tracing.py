@@ -1,4 +1,4 @@
-"""The short cuts of a rehearsal change nothing. tests/parallel sets its bytes against real ranks'."""
+"""The short cuts of tracing change nothing. tests/parallel sets its bytes against real ranks'."""
 
 import itertools
 
@@ -11,7 +11,7 @@ from tests.workloads.diffusion.models.local import rank_of
 from workloads.forecast import tracing
 from workloads.forecast.trace import Start, Wait
 
-pytestmark = pytest.mark.usefixtures("quick_rehearsals")
+pytestmark = pytest.mark.usefixtures("quick_traces")
 
 SMALL = "device=cpu", "repeats=1", "baseline=false", "workload.height=176", "workload.width=80"
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workloads import hub
+from workloads.config import ModelSpec
 from workloads.diffusion.loading import configs, parts
 from workloads.diffusion.loading.configs import shipped_models
 from workloads.spec import BadInput, Config
@@ -16,19 +17,19 @@ _SCHEDULER = "scheduler/scheduler_config.json"
 _ALONE = "to run a transformer alone, give it as model.transformer_from"
 
 
-def adopt(model: Config) -> None:
+def adopt(model: ModelSpec) -> None:
     """Put the checkpoint's own configs in `model`, and pin it to an absolute path or a commit.
 
     What `model` says of its scheduler goes over the checkpoint's.
     """
-    name = model["checkpoint"]
+    name = model.checkpoint
     path = hub.on_disk(name)
     if path.is_file() if path else name.endswith(hub.WEIGHT_SUFFIXES):
         raise BadInput(f"{_KEY}={name} is a file; it must be a folder that holds {_INDEX}; {_ALONE}")
     if not path and "/" not in name:
         raise BadInput(f"{_KEY}={name} is neither a folder nor a hub id such as owner/name")
     with _whole(name):
-        source = hub.locate_model(_KEY, name, model["revision"], _INDEX)
+        source = hub.locate_model(_KEY, name, model.revision, _INDEX)
     with _whole(source.name):
         index = configs.read(source, _INDEX)
         _require_pipeline(source, index, model)
@@ -36,51 +37,53 @@ def adopt(model: Config) -> None:
         scheduler, vae = configs.read(source, _SCHEDULER), configs.read(source, "vae/config.json")
     if "_class_name" not in scheduler:
         raise BadInput(f"{source.setting}: {_SCHEDULER} has no _class_name")
-    model |= {
-        "transformer": transformer,
-        "scheduler": scheduler | model["scheduler"],
-        "vae": configs.vae(source, vae, model["vae"]),
-        "checkpoint": source.name,
-        "revision": source.revision,
-        "pipelines": [index["_class_name"]],
-    }
+    model.update(
+        {
+            "transformer": transformer,
+            "scheduler": scheduler | model.scheduler,
+            "vae": configs.vae(source, vae, model.vae),
+            "checkpoint": source.name,
+            "revision": source.revision,
+            "pipelines": [index["_class_name"]],
+        }
+    )
 
 
-def folder(model: Config) -> Path:
+def folder(model: ModelSpec) -> Path:
     """Where a fetched checkpoint lies. Needs no network."""
     return _source(model).local
 
 
-def components(model: Config) -> dict[str, str | None]:
+def components(model: ModelSpec) -> dict[str, str | None]:
     """The class of each part of the pipeline, or None for one that the checkpoint leaves out."""
-    with _whole(model["checkpoint"]):
+    with _whole(model.checkpoint):
         return _classes(configs.read(_source(model), _INDEX))
 
 
-def fetch(model: Config, models: tuple[str, ...]) -> None:
+def fetch(model: ModelSpec, models: tuple[str, ...]) -> None:
     """See that `models` and the text encoders are on disk and whole. Of each, one copy is downloaded."""
     text = [part for part, kind in components(model).items() if kind and _is_text(part)]
-    with _whole(model["checkpoint"]):
+    with _whole(model.checkpoint):
         for part in (*models, *text):
             parts.fetch(_source(model) / part)
 
 
-def _source(model: Config) -> hub.Source:
-    return hub.Source(_KEY, model["checkpoint"], model["revision"])
+def _source(model: ModelSpec) -> hub.Source:
+    return hub.Source(_KEY, model.checkpoint, model.revision)
 
 
-def _transformer_config(source: hub.Source, model: Config) -> Config:
+def _transformer_config(source: hub.Source, model: ModelSpec) -> Config:
     """If another transformer takes its place, the checkpoint's may be quantized or left out."""
-    replaced = model.get("transformer_from") is not None
+    replaced = model.transformer_from is not None
     try:
         theirs = configs.read(source, "transformer/config.json")
     except parts.Incomplete:
         if replaced:
-            return model["transformer"]
+            return model.transformer
         raise
     if replaced:
         theirs.pop("quantization_config", None)
-    return configs.transformer(source, theirs, model["transformer"])
+    return configs.transformer(source, theirs, model.transformer)
 
 
 @contextmanager
@@ -101,16 +104,16 @@ def _classes(index: Config) -> dict[str, str | None]:
     return {part: kind[-1] for part, kind in index.items() if isinstance(kind, list) and kind}
 
 
-def _require_pipeline(source: hub.Source, index: Config, model: Config) -> None:
-    if (pipeline := index.get("_class_name")) not in model["pipelines"]:
+def _require_pipeline(source: hub.Source, index: Config, model: ModelSpec) -> None:
+    if (pipeline := index.get("_class_name")) not in model.pipelines:
         raise BadInput(
-            f"{source.setting} is a {pipeline}, but model={model['name']} loads a "
-            f"{' or a '.join(model['pipelines'])}; {_model_for(pipeline)}"
+            f"{source.setting} is a {pipeline}, but model={model.name} loads a "
+            f"{' or a '.join(model.pipelines)}; {_model_for(pipeline)}"
         )
-    for key in model["unsupported"]:
+    for key in model.unsupported:
         if index.get(key):
-            raise BadInput(f"{source.setting} sets {key}, which model={model['name']} does not run")
-    if model["text_tokens"] is not None:
+            raise BadInput(f"{source.setting} sets {key}, which model={model.name} does not run")
+    if model.text_tokens is not None:
         _require_text_parts(source, index)
 
 

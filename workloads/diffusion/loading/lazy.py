@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from parallel.torch_internals import tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from results.store.records import one_line
+from workloads.config import ModelSpec
 from workloads.diffusion.loading import lora_files, lora_formats
 from workloads.diffusion.loading.parts import Incomplete
-from workloads.spec import BadInput, Config
+from workloads.spec import BadInput
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,14 @@ class Change:
 class Loras:
     """Every LoRA of a model, read into host memory."""
 
-    def __init__(self, model: Config) -> None:
+    def __init__(self, model: ModelSpec) -> None:
         self._read = []
         for name, scale in lora_files.scaled(model):
             path = lora_files.path(name)
-            pipeline = next((getattr(diffusers, kind, None) for kind in model["pipelines"]), None)
+            pipeline = next((getattr(diffusers, kind, None) for kind in model.pipelines), None)
             with _blamed_on(name):
                 by_part = lora_formats.read(path, pipeline)
-                if model["checkpoint"] is None and by_part.keys() != {"transformer"}:
+                if model.checkpoint is None and by_part.keys() != {"transformer"}:
                     raise BadInput("it changes a text encoder too, which needs model.checkpoint")
             self._read.append((name, scale, by_part))
         self.parts = {part for _, _, by_part in self._read for part in by_part}

@@ -3,64 +3,67 @@
 import json
 from functools import cache
 
-from workloads.diffusion import scenes
-from workloads.diffusion.loading import checkpoint, lora_files, transformer_from
-from workloads.spec import BadInput, Config
+from workloads.config import ModelSpec
+from workloads.diffusion.loading import checkpoint, lora_files, shipped, transformer_from
+from workloads.spec import BadInput
 
 # Besides a model's own class of VAE, these decode its latent in one call that draws no noise.
 _OTHER_DECODERS = ("AutoencoderTiny", "AsymmetricAutoencoderKL")
 
 
-def adopt(model: Config) -> None:
+def adopt(model: ModelSpec) -> None:
     """Pin every source of weights, and put their configs in `model`."""
-    alone, preset = model.get("transformer_from") is not None, model["transformer"]
-    if model["checkpoint"] is not None:
+    alone, preset = model.transformer_from is not None, model.transformer
+    if model.checkpoint is not None:
         checkpoint.adopt(model)
     if alone:
-        transformer_from.adopt(model, {} if model["transformer"] is preset else model["transformer"])
+        transformer_from.adopt(model, {} if model.transformer is preset else model.transformer)
     lora_files.adopt(model)
-    model["trained"] = model["trained"] and model["checkpoint"] is None and not alone and scenes.fit(model)
+    model.trained = model.trained and model.checkpoint is None and not alone and shipped.fit(model)
 
 
-def require_decoder(model: Config, own_class: str | None) -> None:
+def require_decoder(model: ModelSpec, own_class: str | None) -> None:
     """Refuse to decode with a VAE that would not show what the transformer drew."""
-    vae = model["vae"]
-    if model["checkpoint"] is None:
-        if model.get("transformer_from"):
+    vae = model.vae
+    if model.checkpoint is None:
+        if model.transformer_from:
             raise BadInput("workload.decode=true needs a VAE: add model.checkpoint to model.transformer_from")
     elif vae.get("quantization_config") or vae["_class_name"] not in (own_class, *_OTHER_DECODERS):
         kind = f"quantized {vae['_class_name']}" if vae.get("quantization_config") else vae["_class_name"]
         raise BadInput(
-            f"model.checkpoint={model['checkpoint']} has a {kind} as its vae, which is not run; "
+            f"model.checkpoint={model.checkpoint} has a {kind} as its vae, which is not run; "
             "set workload.decode=false"
         )
 
 
-def label(model: Config) -> str:
+def label(model: ModelSpec) -> str:
     """For a row's `weights` column, as in `owner/name + transformer /a.safetensors + lora /b.bin × 0.8`."""
-    names = [model["checkpoint"]] if model["checkpoint"] else []
-    if model.get("transformer_from"):
-        names.append(f"transformer {model['transformer_from']}")
-    names = names or [scenes.NAME if model["trained"] else "random"]
+    names = [model.checkpoint] if model.checkpoint else []
+    if model.transformer_from:
+        names.append(f"transformer {model.transformer_from}")
+    names = names or [shipped.NAME if model.trained else "random"]
     names += [f"lora {name}" + f" × {scale:g}" * (scale != 1) for name, scale in lora_files.scaled(model)]
     return " + ".join(names)
 
 
-def fetch(model: Config, decode: bool) -> None:
+def fetch(model: ModelSpec, decode: bool) -> None:
     """Download what is missing, and check it against the model's config."""
-    if model["checkpoint"] or model.get("transformer_from") or model.get("lora"):
+    if model.checkpoint or model.transformer_from or model.lora:
         _fetch(json.dumps(model), decode)
 
 
 @cache
 def _fetch(model_json: str, decode: bool) -> None:
     """Once for all the points of a model."""
-    model, parts = json.loads(model_json), ("transformer", "vae") if decode else ("transformer",)
+    model, parts = (
+        ModelSpec.of(json.loads(model_json)),
+        ("transformer", "vae") if decode else ("transformer",),
+    )
     lora_files.fetch(model)  # the smallest first
-    if model.get("transformer_from"):
+    if model.transformer_from:
         transformer_from.fetch(model)
-    if model["checkpoint"]:
-        checkpoint.fetch(model, parts[1:] if model.get("transformer_from") else parts)
+    if model.checkpoint:
+        checkpoint.fetch(model, parts[1:] if model.transformer_from else parts)
     from workloads.diffusion.loading import weights  # torch, which planning does without
 
     for part in parts:

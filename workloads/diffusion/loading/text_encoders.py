@@ -7,13 +7,13 @@ import diffusers
 import torch
 import transformers
 
+from workloads.config import ModelSpec
 from workloads.diffusion.loading import checkpoint, lora_files, parts
 from workloads.diffusion.loading.lora import Loras
 from workloads.diffusion.loading.stored import Stored
-from workloads.spec import Config
 
 
-def load(model: Config, device: torch.device, dtype: torch.dtype) -> Any:
+def load(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
     """Each weight goes straight to `device`, so the host never holds an encoder."""
     folder, loras = checkpoint.folder(model), Loras(model)
     given: dict[str, Any] = {}
@@ -23,10 +23,10 @@ def load(model: Config, device: torch.device, dtype: torch.dtype) -> Any:
             loras.fuse(part, given[part])
         elif not (kind and part.startswith("tokenizer")):
             given[part] = None
-    return getattr(diffusers, model["pipelines"][0]).from_pretrained(folder, **given)
+    return getattr(diffusers, model.pipelines[0]).from_pretrained(folder, **given)
 
 
-def empty(model: Config, part: str) -> Any:
+def empty(model: ModelSpec, part: str) -> Any:
     """One text encoder, with shapes and no weights."""
     kind = getattr(transformers, str(checkpoint.components(model)[part]))
     with torch.device("meta"):

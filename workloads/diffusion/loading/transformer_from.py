@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from workloads import hub
+from workloads.config import ModelSpec
 from workloads.diffusion.loading import configs, parts
 from workloads.spec import BadInput, Config
 
@@ -16,25 +17,25 @@ def is_single_file(name: str) -> bool:
     return name.partition("?")[0].endswith(hub.WEIGHT_SUFFIXES)
 
 
-def adopt(model: Config, replaced: Config) -> None:
+def adopt(model: ModelSpec, replaced: Config) -> None:
     """Pin the source to an absolute path or a commit, and put a folder's own config in `model`.
 
     `replaced` is the config of the checkpoint's own transformer, or empty if there is none.
     """
-    source = hub.locate(KEY, model["transformer_from"])
+    source = hub.locate(KEY, model.transformer_from)
     if source.local.suffix == ".gguf":
         raise BadInput(f"{KEY}={source} is quantized (GGUF); {configs.QUANTIZED}")
     if not is_single_file(str(source)):
         source, theirs = _find_config(source)
-        theirs = configs.transformer(source, theirs, model["transformer"])
+        theirs = configs.transformer(source, theirs, model.transformer)
         _require_fit(source, theirs, replaced)
-        model["transformer"] = theirs
-    model["transformer_from"] = str(source)
+        model.transformer = theirs
+    model.transformer_from = str(source)
 
 
-def fetch(model: Config) -> None:
+def fetch(model: ModelSpec) -> None:
     """See that the weights are on disk and whole."""
-    source = hub.locate(KEY, model["transformer_from"])
+    source = hub.locate(KEY, model.transformer_from)
     try:
         if is_single_file(str(source)):
             parts.require_readable(source.fetch())
@@ -44,9 +45,9 @@ def fetch(model: Config) -> None:
         raise BadInput(f"{KEY}={source} does not load: {fault}") from None
 
 
-def path(model: Config) -> Path:
+def path(model: ModelSpec) -> Path:
     """The fetched folder or file. Needs no network."""
-    return hub.locate(KEY, model["transformer_from"]).local
+    return hub.locate(KEY, model.transformer_from).local
 
 
 def _find_config(source: hub.Source) -> tuple[hub.Source, Config]:

@@ -16,9 +16,16 @@ from torch import Tensor, nn
 from results.store.records import one_line
 from workloads import seeded
 from workloads.base import Rank
-from workloads.diffusion import scenes
+from workloads.config import ModelSpec
 from workloads.diffusion.adapter import Adapter
-from workloads.diffusion.loading import blocks, checkpoint, position_table, text_encoders, transformer_from
+from workloads.diffusion.loading import (
+    blocks,
+    checkpoint,
+    position_table,
+    shipped,
+    text_encoders,
+    transformer_from,
+)
 from workloads.diffusion.loading.lora import Loras
 from workloads.diffusion.loading.parts import Mismatch
 from workloads.diffusion.loading.stored import Stored
@@ -32,11 +39,11 @@ def build(config: Config) -> Any:
     return getattr(diffusers, config["_class_name"]).from_config(config)
 
 
-def load(adapter: type[Adapter], model: Config, rank: Rank) -> Any:
+def load(adapter: type[Adapter], model: ModelSpec, rank: Rank) -> Any:
     """The transformer, with this rank's tensor slice of its stage's blocks. Other blocks are None."""
-    net = _empty(model["transformer"])
+    net = _empty(model.transformer)
     materialise = materialiser(net, model, "transformer", rank.device, rank.dtype)
-    for block in blocks.keep_stage(net, adapter, rank.mesh.pipefusion, model["balance_stages"]):
+    for block in blocks.keep_stage(net, adapter, rank.mesh.pipefusion, model.balance_stages):
         materialise(block)
         blocks.shard(block, adapter, rank.mesh.tensor)
         blocks.fuse(block, adapter)
@@ -44,15 +51,15 @@ def load(adapter: type[Adapter], model: Config, rank: Rank) -> Any:
     return net  # buffers stay on the CPU: an adapter takes what it needs of them in `positions`
 
 
-def load_vae(model: Config, device: torch.device, dtype: torch.dtype) -> Any:
+def load_vae(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
     """The VAE, less its encoder."""
-    vae = _decoder(_empty(model["vae"]))
+    vae = _decoder(_empty(model.vae))
     materialiser(vae, model, "vae", device, dtype)(vae)
     return vae.to(device)
 
 
 def materialiser(
-    net: Any, model: Config, part: str, device: torch.device, dtype: torch.dtype
+    net: Any, model: ModelSpec, part: str, device: torch.device, dtype: torch.dtype
 ) -> Callable[[nn.Module], None]:
     """A function that gives any module of the empty `net` the weights that it lacks, LoRAs included."""
     names = {parameter: name for name, parameter in net.named_parameters()}
@@ -80,13 +87,13 @@ def materialiser(
     return materialise
 
 
-def check(model: Config, part: str) -> None:
+def check(model: ModelSpec, part: str) -> None:
     """See that a part's stored weights, and any LoRA, fit the model that its config describes."""
-    path, alone = _path(model, part), part == "transformer" and model.get("transformer_from")
-    key = "transformer_from" if alone else "checkpoint" if model["checkpoint"] else "name"
+    path, alone = _path(model, part), part == "transformer" and model.transformer_from
+    key = "transformer_from" if alone else "checkpoint" if model.checkpoint else "name"
     setting = f"model.{key}={model[key]}"
     try:
-        build(model["scheduler"])
+        build(model.scheduler)
         with torch.device("meta"):
             net = build(model[part])
         if path:
@@ -125,13 +132,13 @@ def _note(text: str) -> None:
     print(f"note: {text}", file=sys.stderr)
 
 
-def _path(model: Config, part: str) -> Path | None:
+def _path(model: ModelSpec, part: str) -> Path | None:
     """Where the weights of the transformer or the VAE lie. With no path, they are random."""
-    if part == "transformer" and model.get("transformer_from"):
+    if part == "transformer" and model.transformer_from:
         return transformer_from.path(model)
-    if model["checkpoint"] is not None:
+    if model.checkpoint is not None:
         return checkpoint.folder(model) / part
-    return scenes.FOLDER / part if model["trained"] else None
+    return shipped.FOLDER / part if model.trained else None
 
 
 def _empty(config: Config) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from parallel.tensor import Plan, Row
 from workloads.diffusion import layers
 from workloads.diffusion.adapter import Adapter, NewAttention, Tensors
-from workloads.spec import Config
+from workloads.diffusion.keys import DiffusionConfig
 
 
 class DiT(Adapter):
@@ -30,9 +30,9 @@ class DiT(Adapter):
         net.head_embedder = net.transformer_blocks[0].norm1.emb
 
     @classmethod
-    def stand_in(cls, config: Config) -> Tensors:
-        no_class = config["model"]["transformer"]["num_embeds_ada_norm"]
-        return {"label": torch.tensor([no_class, config["workload"]["class_label"]])}
+    def stand_in(cls, config: DiffusionConfig) -> Tensors:
+        no_class = config.model.transformer["num_embeds_ada_norm"]
+        return {"label": torch.tensor([no_class, config.workload.class_label])}
 
     def attach(self, block: Any, new_attention: NewAttention) -> None:
         block.attn1.set_processor(layers.SelfAttention(new_attention(), self.net.config.attention_head_dim))

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from parallel.tensor import Column, Plan, Row, side_by_side
 from workloads.diffusion.adapter import NewAttention, Tensors
 from workloads.diffusion.joint import Joint
+from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import JointAttention, Rotation, block_flops
 from workloads.kernels.fused import linear_gelu
-from workloads.spec import Config
 
 
 class Flux(Joint):
@@ -31,8 +31,8 @@ class Flux(Joint):
         net.single_transformer_blocks = nn.ModuleList(map(_OneStream, net.single_transformer_blocks))
 
     @classmethod
-    def encode(cls, pipeline: Any, config: Config) -> Tensors:
-        prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
+    def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
+        prompt, length = config.workload.prompt, config.workload.text_tokens
         words, pooled, _ = pipeline.encode_prompt(prompt, max_sequence_length=length)
         return {"words": words, "pooled": pooled}
 
@@ -45,12 +45,12 @@ class Flux(Joint):
         return self.net.pos_embed(torch.stack([0 * ids, ids // self.columns, ids % self.columns], dim=1))
 
     def constants(self) -> Tensors:
-        return {"guidance": torch.tensor([float(self.config["workload"]["guidance"])])}
+        return {"guidance": torch.tensor([float(self.config.workload.guidance)])}
 
     def schedule(self) -> dict[str, Any]:
-        if self.config["model"]["scheduler"].get("use_flow_sigmas"):
+        if self.config.model.scheduler.get("use_flow_sigmas"):
             return super().schedule()
-        steps = self.config["workload"]["steps"]
+        steps = self.config.workload.steps
         return super().schedule() | {"sigmas": np.linspace(1, 1 / steps, steps)}
 
     def flops(self, prompt: Tensors) -> int:

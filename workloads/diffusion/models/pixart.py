@@ -9,9 +9,9 @@ from torch import Tensor
 from parallel.tensor import Plan
 from workloads.diffusion import layers
 from workloads.diffusion.adapter import Adapter, NewAttention, Tensors
+from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import CrossAttention, SelfAttention, channels_first, embed_patches
 from workloads.diffusion.text import negative_prompt, stand_in_words
-from workloads.spec import Config
 
 
 class PixArt(Adapter):
@@ -26,8 +26,8 @@ class PixArt(Adapter):
     shifted_latent = False
 
     @classmethod
-    def encode(cls, pipeline: Any, config: Config) -> Tensors:
-        prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
+    def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
+        prompt, length = config.workload.prompt, config.workload.text_tokens
         encoded = pipeline.encode_prompt(
             prompt, negative_prompt=negative_prompt(config), clean_caption=True, max_sequence_length=length
         )
@@ -35,9 +35,9 @@ class PixArt(Adapter):
         return _without_padding(torch.cat([no_words, words]), torch.cat([no_mask, mask]))
 
     @classmethod
-    def stand_in(cls, config: Config) -> Tensors:
-        width = config["model"]["transformer"]["caption_channels"]
-        prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
+    def stand_in(cls, config: DiffusionConfig) -> Tensors:
+        width = config.model.transformer["caption_channels"]
+        prompt, length = config.workload.prompt, config.workload.text_tokens
         return _without_padding(*stand_in_words(prompt, length, width, negative_prompt(config)))
 
     def attach(self, block: Any, new_attention: NewAttention) -> None:
@@ -49,7 +49,7 @@ class PixArt(Adapter):
         return whole[image_ids].to(self.dtype)
 
     def constants(self) -> Tensors:
-        height, width = self.config["workload"]["height"], self.config["workload"]["width"]
+        height, width = self.config.workload.height, self.config.workload.width
         size = {"resolution": [[height, width]], "aspect_ratio": [[height / width]]}
         return {name: torch.tensor(value).to(self.dtype) for name, value in size.items()}
 
@@ -93,9 +93,9 @@ class PixArt(Adapter):
         self, scheduler: Any, prediction: Tensor, timestep: Tensor, latent: Tensor, **extra: Any
     ) -> Tensor:
         # With one step, alpha's pipeline takes the clean estimate where the scheduler has one.
-        alpha = self.config["model"]["pipelines"][0] == "PixArtAlphaPipeline"
+        alpha = self.config.model.pipelines[0] == "PixArtAlphaPipeline"
         stepped = scheduler.step(prediction, timestep, latent, **extra, return_dict=False)
-        return stepped[-1] if alpha and self.config["workload"]["steps"] == 1 else stepped[0]
+        return stepped[-1] if alpha and self.config.workload.steps == 1 else stepped[0]
 
 
 def _without_padding(words: Tensor, mask: Tensor) -> Tensors:

@@ -11,8 +11,8 @@ from parallel.tensor import Plan
 from workloads.diffusion import layers
 from workloads.diffusion.adapter import NewAttention, Tensors
 from workloads.diffusion.joint import Joint
+from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.text import negative_prompt
-from workloads.spec import Config
 
 
 class SD3(Joint):
@@ -23,13 +23,11 @@ class SD3(Joint):
     fused: ClassVar = Joint.fused | layers.fuse_attention("attn2")
 
     @classmethod
-    def encode(cls, pipeline: Any, config: Config) -> Tensors:
+    def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
         """CLIP's tokens come first, and T5's make up the rest."""
-        prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
+        prompt, length = config.workload.prompt, config.workload.text_tokens
         # With no T5 the pipeline puts zeros, and asks the transformer, which is not loaded, how wide.
-        vars(pipeline)["transformer"] = SimpleNamespace(
-            config=SimpleNamespace(**config["model"]["transformer"])
-        )
+        vars(pipeline)["transformer"] = SimpleNamespace(config=SimpleNamespace(**config.model.transformer))
         t5_length = max(length - pipeline.tokenizer_max_length, 1)
         words, no_words, pooled, no_pooled = pipeline.encode_prompt(
             prompt, None, None, negative_prompt=negative_prompt(config), max_sequence_length=t5_length

@@ -11,9 +11,9 @@ from parallel.uncompiled import Uncompiled
 from workloads.diffusion import layers
 from workloads.diffusion.adapter import Adapter, NewAttention, Tensors
 from workloads.diffusion.grid import latent_frames
+from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import Rotation
 from workloads.diffusion.text import negative_prompt, stand_in_text
-from workloads.spec import Config
 
 
 class Wan(Adapter):
@@ -30,14 +30,14 @@ class Wan(Adapter):
     float32_vae = True
 
     @classmethod
-    def encode(cls, pipeline: Any, config: Config) -> Tensors:
-        prompt, length = config["workload"]["prompt"], config["workload"]["text_tokens"]
+    def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
+        prompt, length = config.workload.prompt, config.workload.text_tokens
         words, no_words = pipeline.encode_prompt(prompt, negative_prompt(config), max_sequence_length=length)
         return {"words": torch.cat([no_words, words])}
 
     @classmethod
-    def stand_in(cls, config: Config) -> Tensors:
-        return stand_in_text(config, config["model"]["transformer"]["text_dim"])
+    def stand_in(cls, config: DiffusionConfig) -> Tensors:
+        return stand_in_text(config, config.model.transformer["text_dim"])
 
     def attach(self, block: Any, new_attention: NewAttention) -> None:
         block.attn1.set_processor(_SelfAttention(new_attention(), self.net.config.attention_head_dim))

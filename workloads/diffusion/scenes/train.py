@@ -20,22 +20,22 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from parallel.comm import Traffic
+from workloads.config import ModelSpec
+from workloads.diffusion.loading.shipped import FILE, FOLDER
 from workloads.diffusion.loading.weights import build
-from workloads.diffusion.scenes import FILE, FOLDER
 from workloads.diffusion.scenes.draw import Scenes
 from workloads.diffusion.text import stand_in_words
 from workloads.runtime.tuning import Graphed, compiled
-from workloads.spec import Config
 
 _WORDS = 16
 
 
-def train_transformer(model: Config, scenes: Scenes, steps: int, batch: int, device: torch.device) -> Any:
+def train_transformer(model: ModelSpec, scenes: Scenes, steps: int, batch: int, device: torch.device) -> Any:
     """It predicts velocity: a model this small cannot predict noise closely enough for ten steps."""
-    net = build(model["transformer"]).to(device)
+    net = build(model.transformer).to(device)
     texts = [stand_in_words(prompt, _WORDS, net.config.caption_channels) for prompt in [*scenes.prompts, ""]]
     words, masks = (torch.stack([text[part][1] for text in texts]).to(device) for part in (0, 1))
-    signal = build(model["scheduler"]).alphas_cumprod.to(device)
+    signal = build(model.scheduler).alphas_cumprod.to(device)
     if device.type == "cuda":
         for block in net.transformer_blocks:
             block.forward = compiled(block.forward)
@@ -61,9 +61,9 @@ def train_transformer(model: Config, scenes: Scenes, steps: int, batch: int, dev
     return net
 
 
-def train_decoder(model: Config, scenes: Scenes, steps: int, batch: int, device: torch.device) -> Any:
-    vae = build(model["vae"]).to(device)
-    side = model["transformer"]["sample_size"]
+def train_decoder(model: ModelSpec, scenes: Scenes, steps: int, batch: int, device: torch.device) -> Any:
+    vae = build(model.vae).to(device)
+    side = model.transformer["sample_size"]
 
     def loss() -> Tensor:
         _, (latent, picture) = scenes.sample(batch, side, 8 * side)

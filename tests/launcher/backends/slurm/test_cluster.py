@@ -9,7 +9,7 @@ import pytest
 from results.store.folder import SweepFolder
 from results.store.records import Ending
 from tests.launcher.harness import background, faults, statuses
-from tests.support import Sweep, launcher
+from tests.support import Sweep, launcher, released_project
 
 SLURM = ("launcher=slurm", "launcher.gpus_per_node=4")
 AWKWARD = """it's a "sweep" of 100%j $HOME #1"""
@@ -111,3 +111,9 @@ def test_waiting_jobs_say_why_and_only_this_sweeps_are_cancelled(slurm, tmp_path
     assert launcher("cancel", path, env=slurm.env).returncode == 0
     assert statuses(path) == ["cancelled"] * 4 + ["failed"]
     assert slurm.run("squeue", "-h", "-o", "%i") == bystander
+
+
+def test_a_script_that_the_first_release_wrote_still_runs(slurm, tmp_path):
+    folder = released_project(tmp_path) / "slurm"
+    job = slurm.run("sbatch", "--parsable", folder / "jobs/001-batch/sbatch.sh")
+    assert slurm.await_end(job) == ["COMPLETED"] and statuses(folder) == ["ok"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from launcher.backends.slurm import arrays
 from launcher.cli import main
 from launcher.config.slurm import minutes
-from launcher.monitor.locking import failure_note
+from launcher.monitor.logs import failure_note
 from launcher.planning import jobs
 from launcher.slurm import client
 from results.store.folder import SweepFolder

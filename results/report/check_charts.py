@@ -1,4 +1,4 @@
-"""What a probe measured: each device's arithmetic, and the links between ranks."""
+"""Charts of a table of hardware checks: each device's arithmetic, and the links between ranks."""
 
 from collections import defaultdict
 from itertools import cycle
@@ -12,10 +12,10 @@ from results.store.state import State
 from results.tables.rows import Row, number
 
 
-def probe_charts(state: State) -> list[Chart]:
+def check_charts(state: State, table: str) -> list[Chart]:
     checks: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for record in state.records:
-        for row in record.tables.get("probe", []):
+        for row in record.tables.get(table, []):
             if row.get("tflops") or row.get("bytes_per_s"):
                 checks[str(row["section"])][str(row["check"])].append(row | {"rank": record.rank})
     charts = [_matmul(checks["speed"])] if checks["speed"] else []

@@ -1,0 +1,57 @@
+"""`launcher=slurm`."""
+
+from collections.abc import Sequence
+
+from launcher.backends.base import Backend, Launch
+from launcher.backends.slurm import arrays, batch, memory, queue
+from launcher.backends.slurm.allocation import Allocation
+from launcher.monitor.progress import Monitor
+from launcher.planning import jobs
+from launcher.slurm import client
+from results.store.folder import SweepFolder
+from results.store.records import Point
+from workloads.spec import BadInput
+
+_CANCEL_S = 60
+
+
+class Slurm(Backend):
+    name = "Slurm"
+
+    def check(self, folder: SweepFolder, detach: bool) -> None:
+        batch.check_path(str(folder.path))
+
+    def preview(self, points: list[Point], isolate: bool) -> Launch:
+        packed = arrays.pack(jobs.group(points, isolate))
+        return Launch(packed, lambda monitor, them: batch.show(monitor.console, monitor.folder, them))
+
+    def prepare(
+        self, points: list[Point], isolate: bool, detach: bool, resumed: SweepFolder | None
+    ) -> Launch:
+        if not (grouped := jobs.group(points, isolate)):
+            return Launch([], batch.submit, detach)
+        try:
+            client.config()
+        except client.SlurmError as error:
+            raise BadInput(f"launcher=slurm, but {error}; dry_run=true needs no Slurm") from None
+        if allocation := Allocation.find(arrays.site_of(grouped[0]).in_allocation):
+            return Launch(grouped, allocation.run, notes=allocation.check(grouped, detach))
+        sized, notes = memory.request(arrays.pack(grouped))
+        return Launch(sized, batch.submit, detach, notes)
+
+    def follow(self, monitor: Monitor) -> None:
+        queue.follow(monitor)
+
+    def queued(self, folder: SweepFolder) -> list[queue.Task]:
+        return queue.submitted(folder)
+
+    def look_up(self, folder: SweepFolder, settle: bool) -> list[queue.Task]:
+        tasks = queue.submitted(folder)
+        return queue.settle(folder, tasks) if settle else queue.look_up(tasks)
+
+    def cancel(self, folder: SweepFolder, settle: bool, spare: Sequence[str] = ()) -> list[str]:
+        tasks = queue.submitted(folder)
+        ids = queue.cancel(tasks, _CANCEL_S)
+        if settle:
+            queue.settle(folder, [task for task in tasks if task.id not in (*ids, *spare)])
+        return ids

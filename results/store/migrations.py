@@ -1,0 +1,46 @@
+"""Fills in what earlier releases did not store. It describes them, so it never follows the code."""
+
+from dataclasses import replace
+from functools import cache
+
+from results.store.traits import Key, Kind, Match, Rate, Traits
+
+_TIMING = Key(Kind.TIMING, affects_forecast=False)
+_KEYS = {
+    **dict.fromkeys(("workload", "model.name", "model.transformer", "dtype"), Key(Kind.WORK, Match.ALWAYS)),
+    **{
+        f"workload.{name}": Key(Kind.WORK, Match.NEVER, per_job=name == "target")
+        for name in ("target", "decode", "revision", "path", "directory")
+    },
+    **dict.fromkeys(("parallel", "n_gpus"), Key(Kind.METHOD, Match.ALWAYS)),
+    **dict.fromkeys(("compile", "cuda_graph"), Key(Kind.METHOD, judged_apart=True)),
+    **dict.fromkeys(("warmup_runs", "repeats", "timeout", "profile"), _TIMING),
+    **dict.fromkeys(("device", "threads"), Key(Kind.PLACE, per_job=True)),
+    "launcher": Key(Kind.PLACE, per_job=True, affects_forecast=False),
+    "env": Key(Kind.METHOD, per_job=True, affects_forecast=False),
+    "seed": Key(Kind.WORK, affects_forecast=False),
+}
+_WORKLOADS = {
+    "diffusion": Traits(
+        {"workload.attention": Key(Kind.METHOD, Match.ALWAYS, affects_forecast=False)}, columns_shown=0
+    ),
+    "attention": Traits(
+        {"workload.backend": Key(Kind.METHOD, Match.ALWAYS), "compile": Key(Kind.METHOD)},
+        rate=Rate("tflops", "TFLOP/s", "TFLOP/s"),
+        columns_shown=0,
+    ),
+    "audio_train": Traits(rate=Rate("samples_per_s", "samples/s", "Samples per second"), columns_shown=0),
+    "generate": Traits(rate=Rate("tokens_per_s", "tokens/s", "Tokens per second"), columns_shown=0),
+    "probe": Traits(ranked=False, checks_table="probe"),
+}
+
+
+@cache
+def traits_by_name(workload: str, launcher: str) -> Traits:
+    """The traits of a point whose plan has none, as its release knew them by these two names."""
+    traits = _WORKLOADS.get(workload, Traits())
+    keys = _KEYS | traits.keys
+    if launcher != "forecast":
+        return replace(traits, keys=keys)
+    keys["launcher"] = Key(Kind.PLACE, affects_forecast=False)
+    return replace(traits, keys=keys, measured=False, program="workloads.forecast.point.forecast_point")

@@ -1,0 +1,73 @@
+"""What a workload and a backend declare about their points. The plan stores it, so readers need neither."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    """What it means that two points differ in a key."""
+
+    WORK = "work"  # they compute different things
+    METHOD = "method"  # they compute the same thing in different ways
+    LOSSY = "lossy method"  # likewise, but at a price in quality
+    TIMING = "timing"  # they are the same computation
+    PLACE = "place"  # they run on different resources
+
+
+class Match(StrEnum):
+    """When `compare` needs two sweeps' points to agree in a key."""
+
+    ALWAYS = "always"
+    IF_SWEPT = "if swept"
+    NEVER = "never"
+
+
+@dataclass(frozen=True)
+class Key:
+    """The declaration of a config key, and of any key under it that has none of its own."""
+
+    kind: Kind
+    match: Match = Match.IF_SWEPT
+    per_job: bool = False  # it is fixed as ranks start, so points that differ in it cannot share them
+    affects_forecast: bool = True
+    judged_apart: bool = False  # a method whose values each get a verdict of their own
+
+    @property
+    def competes(self) -> bool:
+        """Whether rows that differ only in this key are ranked against each other."""
+        return self.kind not in (Kind.WORK, Kind.PLACE) and not self.judged_apart
+
+
+@dataclass(frozen=True)
+class Rate:
+    """A workload's own measure of speed."""
+
+    column: str
+    heading: str  # in a table
+    title: str  # over a chart
+
+
+@dataclass(frozen=True)
+class Traits:
+    keys: dict[str, Key] = field(default_factory=dict)  # by dotted name
+
+    # From the workload.
+    ranked: bool = True  # whether its latency is a result, so that rows win and regress by it
+    rate: Rate | None = None  # shown beside the latency
+    columns_shown: int = 3  # how many of its own numeric columns a table shows
+    checks_table: str | None = None  # its table of hardware checks, which the report charts
+
+    # From the backend.
+    measured: bool = True  # if not, one process stands for all ranks, and records figures but no timings
+    program: str | None = None  # the function that a rank runs in place of timing the workload
+
+
+def declared(keys: Mapping[str, Key], name: str) -> Key:
+    """The declaration of a dotted key, or of the nearest key above it. An unknown key is work."""
+    while name and name not in keys:
+        name = name.rpartition(".")[0]
+    return keys.get(name, _UNKNOWN)
+
+
+_UNKNOWN = Key(Kind.WORK)

@@ -1,0 +1,195 @@
+"""The config that planners and ranks read: every key of a point, with its type, default and kind. No torch.
+
+A config is a dict, as users' workloads and adapters expect. Our own code reads the same keys as attributes,
+so that mypy catches a misspelt one.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from dataclasses import field
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin
+
+from parallel.layout import Layout
+from results.store.traits import Key, Kind, Match
+
+# Null, in a key whose type does not admit it: until planning fills the key in, or where it does not apply.
+NULL: Any = None
+
+WORK = Key(Kind.WORK, Match.ALWAYS)
+INCIDENTAL = Key(Kind.WORK, Match.NEVER)  # it may differ between two sweeps of the same work
+METHOD = Key(Kind.METHOD, Match.ALWAYS)
+LOSSY = Key(Kind.LOSSY, Match.ALWAYS)
+TIMING = Key(Kind.TIMING, affects_forecast=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """A declared key of a `Section`, which reads and writes the dict's item."""
+
+    name: str
+    type: Any
+    default: Any  # or a dataclass field with a factory
+    key: Key | None
+
+    def __get__(self, section: "Section | None", _: object) -> Any:
+        if section is not None and self.name in section:
+            return section[self.name]
+        # A plan from an earlier release lacks the keys that were added since.
+        factory = getattr(self.default, "default_factory", None)
+        return factory() if factory and section is not None else self.default
+
+    def __set__(self, section: "Section", value: Any) -> None:
+        section[self.name] = value
+
+    @property
+    def section(self) -> "type[Section] | None":
+        return self.type if inspect.isclass(self.type) and issubclass(self.type, Section) else None
+
+
+class Section(dict[str, Any]):
+    """A dict whose keys are declared as a dataclass's fields are. `Annotated` gives a key its kind."""
+
+    FIELDS: ClassVar[dict[str, Field]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.FIELDS = dict(cls.FIELDS)
+        for name, hint in inspect.get_annotations(cls, eval_str=True).items():
+            if get_origin(hint) is not ClassVar:
+                inherited = cls.FIELDS[name].key if name in cls.FIELDS else None
+                kind, key = get_args(hint) if get_origin(hint) is Annotated else (hint, inherited)
+                cls.FIELDS[name] = Field(name, kind, vars(cls).get(name), key)
+                setattr(cls, name, cls.FIELDS[name])
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """`values` as this class, with its sections as theirs. An instance is returned as it is."""
+        if isinstance(values, cls):
+            return values
+        section = cls.__new__(cls)
+        for name, value in values.items():
+            inner = cls.FIELDS[name].section if name in cls.FIELDS and value is not None else None
+            section[name] = inner.of(value) if inner else value
+        return section
+
+    @classmethod
+    def declared_keys(cls, prefix: str = "") -> dict[str, Key]:
+        """The keys that declare a kind, by their dotted names."""
+        keys: dict[str, Key] = {}
+        for name, one in cls.FIELDS.items():
+            keys |= {prefix + name: one.key} if one.key else {}
+            keys |= one.section.declared_keys(f"{prefix}{name}.") if one.section else {}
+        return keys
+
+    def __or__(self, changes: Mapping[str, Any]) -> Self:  # type: ignore[override]
+        return self.of({**self, **changes})
+
+
+class ParallelSchema(Section):
+    """The keys of `parallel`. One flat schema lets any preset compose with any strategy's options."""
+
+    preset: str = "ulysses"  # the axis that `degree` goes to, or `all`. A planned point has none
+    ulysses: int = NULL
+    ring: int = NULL
+    tensor: int = NULL
+    patch: int = NULL
+    pipefusion: int = NULL
+    cfg: int = NULL
+    data: int = NULL
+    fsdp: int = NULL
+    sync_mode: Annotated[str, LOSSY] = "corrected_async_gn"
+    num_patches: Annotated[int | None, LOSSY] = None
+    warmup_steps: Annotated[int, LOSSY] = 1
+
+
+class ModelSpec(Section):
+    """The keys of `model`. A checkpoint brings its own `transformer`, `scheduler` and `vae`."""
+
+    name: Annotated[str, WORK] = "???"
+    adapter: str = "???"  # the `Adapter` class
+    pipelines: list[str] = field(default_factory=list)  # the diffusers pipelines whose checkpoints load
+    unsupported: list[str] = field(default_factory=list)  # what a checkpoint's pipeline must leave unset
+    checkpoint: str = NULL
+    revision: str | None = None  # a branch, tag or commit on the hub; the plan holds the commit
+    transformer_from: str = NULL  # a transformer alone, in place of the checkpoint's
+    lora: Any = None  # a file, folder or hub id, or a list of them
+    lora_scale: Any = 1.0  # a number, or one for each LoRA
+    trained: bool = False  # use the shipped weights, if there is no checkpoint and they fit the configs below
+    # diffusers' own configs: `_class_name` and the arguments of that class.
+    transformer: Annotated[dict[str, Any], WORK] = field(default_factory=dict)
+    scheduler: dict[str, Any] = field(default_factory=dict)
+    vae: dict[str, Any] = field(default_factory=dict)
+    cfg: bool = True  # whether guidance takes a second, unconditional prediction
+    packing: int = 1  # the side of the latent cells that the pipeline, not the transformer, makes one token
+    balance_stages: str = "blocks"  # what PipeFusion's stages get equal shares of: blocks, or weights
+    # Defaults for the workload. With no height, it is the transformer's `sample_size`.
+    height: int | None = None
+    width: int | None = None
+    steps: int = 20
+    guidance: float = 4.5
+    # A model takes those of these three that it has a default for.
+    text_tokens: int = NULL
+    class_label: int = NULL
+    frames: int = NULL
+    # Other defaults: each entry has `when`, a part of this config, and `then`, the values to use.
+    variants: list[Any] = field(default_factory=list)
+    dtype: str = "bfloat16"
+
+
+class LauncherSpec(Section):
+    """The keys of `launcher`, and what its backend asks of a plan. A subclass adds its own keys."""
+
+    name: str = "???"
+
+    BACKEND: ClassVar[str]  # the `Backend` class
+    WHOLE_SWEEP: ClassVar[tuple[str, ...]] = ("name",)  # the keys that take one value in a sweep
+    KEY: ClassVar[Key] = Key(Kind.PLACE, per_job=True, affects_forecast=False)
+    # As in `Traits`.
+    MEASURED: ClassVar[bool] = True
+    PROGRAM: ClassVar[str | None] = None
+
+    @classmethod
+    def validate(cls, config: "PointConfig[Any]") -> None:
+        """Raise `BadInput` for what the types alone allow."""
+
+    @classmethod
+    def why_not(cls, config: "PointConfig[Any]", spec: Any) -> str | None:
+        """Why this backend cannot run a point, whose workload has this `WorkloadSpec`."""
+        return None
+
+    @classmethod
+    def wants_gpus(cls, config: "PointConfig[Any]") -> bool:
+        return config.device == "cuda"
+
+
+W = TypeVar("W", bound=Section, covariant=True)
+
+
+class PointConfig(Section, Generic[W]):
+    """All that a rank is told. docs/config.md explains the keys."""
+
+    workload: Annotated[W, WORK]
+    model: Annotated[ModelSpec, Key(Kind.WORK)] = field(default_factory=ModelSpec)  # null if it has none
+    parallel: Annotated[ParallelSchema, METHOD] = field(default_factory=ParallelSchema)
+    launcher: LauncherSpec  # the backend declares its kind
+    n_gpus: Annotated[int, METHOD] = NULL
+
+    seed: Annotated[int, Key(Kind.WORK, affects_forecast=False)] = 0
+    dtype: Annotated[str, WORK] = NULL
+    device: Annotated[str, Key(Kind.PLACE, per_job=True)] = "auto"
+    threads: Annotated[int, Key(Kind.PLACE, per_job=True)] = 1
+    # Null leaves these two to the rank, which knows its device.
+    compile: Annotated[bool | None, Key(Kind.METHOD, judged_apart=True)] = None
+    cuda_graph: Annotated[bool | None, Key(Kind.METHOD, judged_apart=True)] = None
+    warmup_runs: Annotated[int, TIMING] = NULL
+    repeats: Annotated[int, TIMING] = NULL
+    timeout: Annotated[float, TIMING] = 1800
+    profile: Annotated[bool, TIMING] = False
+    env: Annotated[dict[str, Any], Key(Kind.METHOD, per_job=True, affects_forecast=False)] = field(
+        default_factory=dict
+    )
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(**self.parallel)

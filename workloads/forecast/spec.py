@@ -1,0 +1,35 @@
+"""The keys of `launcher=forecast`. docs/forecast.md explains them. No torch."""
+
+from typing import Any
+
+from results.store.traits import Key, Kind
+from workloads.config import LauncherSpec, PointConfig
+from workloads.spec import BadInput, WorkloadSpec, require_at_least
+
+
+class ForecastSchema(LauncherSpec):
+    name: str = "forecast"
+    link: str | None = None  # within a node: a profile, or a probe's folder. Null measures this machine
+    network: str | None = None  # between nodes. Null goes with `link`
+    gpus_per_node: int | None = None  # null: as in the probe, or 8
+    card_gib: float | None = None  # the memory of each GPU. Null is this device's
+    headroom_gib: float = 2  # of that, for what torch's allocator does not count
+
+    BACKEND = "launcher.backends.forecast.Forecast"
+    KEY = Key(Kind.PLACE, affects_forecast=False)  # these keys ask for no resources
+    MEASURED = False
+    PROGRAM = "workloads.forecast.point.forecast_point"
+
+    @classmethod
+    def validate(cls, config: PointConfig[Any]) -> None:
+        require_at_least(config, 1, "launcher.gpus_per_node")
+        require_at_least(config, 0.001, "launcher.card_gib")
+        require_at_least(config, 0, "launcher.headroom_gib")
+        if config.profile:
+            raise BadInput("profile=true needs real ranks, and launcher=forecast starts none")
+
+    @classmethod
+    def why_not(cls, config: PointConfig[Any], spec: type[WorkloadSpec]) -> str | None:
+        if spec.TRACEABLE:
+            return None
+        return f"launcher=forecast takes the diffusion workload only, not {config.workload.name}"
