@@ -71,8 +71,8 @@ def test_the_script_makes_files_like_the_shipped_ones(tmp_path, monkeypatch):
     config.write_text(yaml.safe_dump(plan().points[0].config))
     monkeypatch.setattr("sys.argv", ["train", str(config), "--steps=1", "--batch=1", f"--out={tmp_path}"])
     train.main()
-    shipped = [shipped.FOLDER / part / shipped.FILE for part in shipped.PARTS]
-    assert [contents(tmp_path / path.relative_to(shipped.FOLDER)) for path in shipped] == list(
-        map(contents, shipped)
+    stored = [shipped.FOLDER / part / shipped.FILE for part in shipped.PARTS]
+    assert [contents(tmp_path / path.relative_to(shipped.FOLDER)) for path in stored] == list(
+        map(contents, stored)
     )
-    assert sum(path.stat().st_size for path in shipped) <= 6e6
+    assert sum(path.stat().st_size for path in stored) <= 6e6
