@@ -11,6 +11,7 @@ from pathlib import Path
 from launcher import __version__, verbs
 from results.errors import ShardsweepError
 from results.store.folder import SweepFolder
+from results.store.secrets import Secrets
 
 _DESCRIPTION = """\
 Runs every layout asked for, checks each one's output against one rank, and writes one table:
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return verbs.run(argv[0], argv[1:])
         return _sweep(argv)
     except ShardsweepError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {Secrets(os.environ).censor(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -64,7 +65,7 @@ def _call(outcome_file: Path, argv: Sequence[str]) -> int:
         _sweep(argv, folders.append)
         outcome = {"folder": str(folders[0].path)}
     except (ShardsweepError, OSError) as error:
-        outcome = {"error": str(error)}
+        outcome = {"error": Secrets(os.environ).censor(str(error))}
     outcome_file.write_text(json.dumps(outcome))
     return 0
 
@@ -105,5 +106,6 @@ def _sweep(argv: Sequence[str], on_folder: Callable[[SweepFolder], object] = lam
         choices["verbs (shardsweep VERB --help)"] = verbs.NAMES
         listed = "".join(f"  {group}: {', '.join(names)}\n" for group, names in choices.items())
         print(f"{parser.format_help()}\nchoices:\n{listed}\nkeys (null leaves it to the workload):")
-    print(OmegaConf.to_yaml(resolve(config) if args.resolve else config), end="")
+    shown = resolve(config) if args.resolve else OmegaConf.to_container(config)
+    print(OmegaConf.to_yaml(Secrets(os.environ).hide(shown)), end="")
     return 0

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from launcher.backends.base import Launch, Queued, backend_of
+from launcher.config import secrets
 from launcher.monitor.locking import Cancelled
 from launcher.monitor.progress import Monitor
 from results.display import terminal
@@ -22,6 +23,7 @@ def prepare(points: list[Point], isolate: bool, detach: bool, resumed: SweepFold
     """Check all that can be checked, and download what is needed, before the first job."""
     if resumed:
         allow_imports_from(resumed.plan.directory)
+        secrets.take_from_environment(resumed, points)
     backend = backend_of(resumed.plan.points if resumed else points)
     launch = backend.prepare(points, isolate, detach, resumed)
     for point in points:

@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.console import Console
 
 from launcher.backends.base import Refused, backend_of
+from launcher.config import secrets
 from launcher.config.compose import Composer
 from launcher.config.grids import read_request
 from launcher.config.schema import LAUNCHERS
@@ -38,7 +39,7 @@ def sweep(
 ) -> int:
     """Plan and run a sweep, and return the exit status. `on_folder` is told its folder once that is made."""
     request = read_request(composer, lines, multirun)
-    plan = make_plan(composer, request, argv)
+    plan = secrets.take_from_plan(make_plan(composer, request, argv))
     if all(point.skipped for point in plan.points):
         reasons = list(dict.fromkeys(str(point.skipped) for point in plan.points))
         raise BadInput("no point can run: " + "\n  ".join(["", *reasons] if len(reasons) > 1 else reasons))

@@ -38,6 +38,7 @@ def main(path: str, points: list[Point], agent: socket.socket) -> NoReturn:
     link, place = Link(agent, index), None
     for number, point in enumerate(points, 1):
         link.tell(begun=number)
+        point = replace(point, config=folder.secrets.reveal(point.config))
         record = RankRecord(index, socket.gethostname(), time.time())
         try:
             folder.write_record(point.id, record)
@@ -54,6 +55,8 @@ def main(path: str, points: list[Point], agent: socket.socket) -> NoReturn:
         except (Exception, SystemExit) as error:
             _give_up(error, record, link, partial(folder.write_record, point.id))
         link.tell(saved=number)
+        sys.stdout.flush()
+        folder.secrets.scrub(folder.log(point.id, index))
         try:
             # No rank may start the next point, and perhaps die in it, before this one is on disk.
             dist.barrier(place.control)

@@ -26,6 +26,9 @@ def run_points(
     while ids := nodes.gather([] if out_of_time() else [point.id for point in points])[0]:
         points = [by_id[point] for point in ids]
         outcome = agent.launch(folder, points, nodes, out_of_time)
+        for point in points[outcome.at : outcome.at + 2]:  # a rank that was stopped has not scrubbed its log
+            for log in folder.point_dir(point.id).glob("rank*.log"):
+                folder.secrets.scrub(log)
         why, reports = outcome.why, outcome.reports
         done = min(report.saved for report in reports)
         points, whole_limit = points[done:], whole_limit and not done

@@ -1,5 +1,6 @@
 """The process that owns a node's ranks. It imports torch once, and forks every rank of its jobs from that."""
 
+import itertools
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -9,6 +10,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from launcher.config import secrets
 from launcher.node import preload, processes
 from results.store.folder import SweepFolder
 from results.store.records import JobKind, JobRecord, Point
@@ -36,7 +38,8 @@ def main(path: str, name: str) -> int:
     tasks = [[by_id[point] for point in task] for task in job.tasks]
     if job.kind == JobKind.BATCH:
         tasks = [tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]]
-    _start_over_with(PointConfig.of(tasks[0][0].config).env)
+    secrets.take_from_environment(folder, itertools.chain(*tasks))
+    _start_over_with(folder.secrets.reveal(PointConfig.of(tasks[0][0].config).env))
     if job.kind != JobKind.BATCH:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
     processes.adopt_orphans()

@@ -143,7 +143,7 @@ def _logs(merge: Merge, row: Row) -> list[Log]:
     logs = []
     for rank in sorted(range(point.n_gpus), key=lambda rank: rank != blamed):
         path = merge.folder.log(point.id, rank)
-        if tail := _tail(path):
+        if tail := merge.folder.secrets.mask(_tail(path)):
             logs.append(Log(path.relative_to(merge.folder.path).as_posix(), tail, rank == blamed))
     return logs[:_MOST_LOGS]
 

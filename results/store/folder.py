@@ -17,6 +17,7 @@ import msgspec
 
 from results.errors import ShardsweepError
 from results.store.records import FORMAT, Ending, JobKind, JobRecord, Plan, RankRecord, one_line
+from results.store.secrets import Secrets
 from results.store.traits import Traits
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ class SweepFolder:
         self.lock_file = self.path / ".lock"
         self.cancel_request = self.path / ".cancel"
         self.reserve = self.path / ".reserve"
+        self.secrets = Secrets(os.environ)
 
     @classmethod
     def create(cls, path: str | os.PathLike[str], plan: Plan) -> "SweepFolder":
@@ -75,7 +77,9 @@ class SweepFolder:
         plan = _build(Plan, data, self.plan_file)
         traits = _build(dict[str, Traits], data.get("traits", {}), self.plan_file)
         points = [replace(p, traits=traits.get(str(p.labels.get("workload")), p.traits)) for p in plan.points]
-        return replace(plan, points=points)
+        plan = replace(plan, points=points)
+        # The first release stored secrets as they were. They stay in that file, and go no further.
+        return plan if plan.secrets is not None else self.secrets.hide_in_plan(plan)
 
     def point_dir(self, point: str) -> Path:
         return self.path / "points" / point
@@ -111,16 +115,18 @@ class SweepFolder:
         return self.point_dir(point) / "output.safetensors"
 
     def write_record(self, point: str, record: RankRecord) -> None:
-        write_json(self.point_dir(point) / f"rank{record.rank}.json", vars(record))
+        write_json(self.point_dir(point) / f"rank{record.rank}.json", self.secrets.mask(vars(record)))
 
     def record(self, point: str, rank: int) -> RankRecord | None:
-        return _read(RankRecord, self.point_dir(point) / f"rank{rank}.json")
+        return _read(RankRecord, self.point_dir(point) / f"rank{rank}.json", self.secrets.mask)
 
     def write_ending(self, point: str, ending: Ending) -> None:
-        self.write_with_reserve(lambda: write_json(self.point_dir(point) / "ending.json", vars(ending)))
+        self.write_with_reserve(
+            lambda: write_json(self.point_dir(point) / "ending.json", self.secrets.mask(vars(ending)))
+        )
 
     def ending(self, point: str) -> Ending | None:
-        return _read(Ending, self.point_dir(point) / "ending.json")
+        return _read(Ending, self.point_dir(point) / "ending.json", self.secrets.mask)
 
     def new_job(self, kind: JobKind, tasks: list[list[str]], **details: Any) -> JobRecord:
         number = max((_job_number(path) for path in self._job_dirs()), default=0) + 1
@@ -217,8 +223,8 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return data
 
 
-def _read(kind: type[T], path: Path) -> T | None:
-    data = read_json(path)
+def _read(kind: type[T], path: Path, mask: Callable[[Any], Any] = lambda data: data) -> T | None:
+    data = mask(read_json(path))
     return None if data is None else _build(kind, data, path)
 
 

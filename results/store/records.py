@@ -93,6 +93,7 @@ class Plan:
     created: str
     isolate: bool = False
     directory: str = ""  # where the command ran: relative paths and users' own modules start here
+    secrets: list[str] | None = None  # the variables that its placeholders stand for; None if never hidden
 
     @property
     def forecast(self) -> bool:

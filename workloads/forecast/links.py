@@ -1,12 +1,14 @@
 """What a transfer costs, within a node and between nodes. No torch."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from results.store.secrets import Secrets
 from workloads.config import PointConfig
 from workloads.forecast.spec import ForecastSchema
 
@@ -124,4 +126,5 @@ def site_key(config: PointConfig[Any]) -> str:
     """Under what a sweep folder keeps the links of a point."""
     site = ForecastSchema.of(config.launcher)
     keys = site.link, site.network, site.gpus_per_node
-    return json.dumps([*keys, config.device, config.threads, config.env], sort_keys=True)
+    env = {name: value for name, value in config.env.items() if Secrets(os.environ).is_plain(name, value)}
+    return json.dumps([*keys, config.device, config.threads, env], sort_keys=True)

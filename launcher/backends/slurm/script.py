@@ -12,6 +12,7 @@ from launcher.node import runner
 from launcher.slurm import client, requeue, submitit_internals
 from results.store.folder import SweepFolder
 from results.store.records import JobRecord, one_line
+from results.store.secrets import PLACEHOLDER
 
 # A user's standing defaults, which count where the site file is silent.
 _DEFAULTS = ("account", "partition", "qos", "reservation")
@@ -36,7 +37,10 @@ def commands(folder: SweepFolder, job: JobRecord, site: SlurmSchema, srun_args: 
         *_checked(site.setup),
         # Newer releases of srun stop if these two disagree, as they do when a site adds CPUs for memory.
         "unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK",
-        shlex.join([*srun, *runner.command(folder, job, site.python)]),
+        # A secret's placeholder is left for the shell to fill in.
+        PLACEHOLDER.sub(r"""'"\g<0>"'""", shlex.join(srun))
+        + " "
+        + shlex.join(runner.command(folder, job, site.python)),
     ]
 
 
@@ -44,7 +48,10 @@ def _checked(setup: list[str]) -> list[str]:
     """Each check has a line to itself, as an entry may end in a comment or a here-document."""
     lines = [_CHECK] if setup else []
     for entry in setup:
-        lines += [entry, f"shardsweep_check $? {shlex.quote(one_line(entry, 120))}"]
+        lines += [
+            re.sub(f"'({PLACEHOLDER.pattern})'", r'"\1"', entry),
+            f"shardsweep_check $? {shlex.quote(one_line(entry, 120))}",
+        ]
     return lines
 
 

@@ -1,0 +1,39 @@
+"""Passes a sweep's secrets to its jobs, in the environment that they inherit."""
+
+import json
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from results.store.folder import SweepFolder
+from results.store.records import Plan, Point
+from results.store.secrets import PLACEHOLDER, PREFIX, Secrets
+from workloads.spec import BadInput
+
+
+def take_from_plan(plan: Plan) -> Plan:
+    """Move a new plan's secrets into this process's environment, and return the plan without them."""
+    secrets = Secrets(os.environ)
+    plan = secrets.hide_in_plan(plan)
+    os.environ.update(secrets.values)
+    for point in plan.points if plan.secrets else ():
+        if _variables(point.config["launcher"].get("sbatch")):
+            raise BadInput("launcher.sbatch would write a secret into the script; give it as +env.NAME=VALUE")
+    return plan
+
+
+def take_from_environment(folder: SweepFolder, points: Iterable[Point]) -> None:
+    """Find the secrets that a stored plan's points need, under the names that they had, and pass them on."""
+    stored = set(folder.plan.secrets or ())
+    needed = {name for point in points if stored for name in _variables(point.config)}
+    for variable in sorted(needed & stored):
+        name = variable.removeprefix(PREFIX)
+        if (value := folder.secrets.values.get(variable, os.environ.get(name))) is None:
+            raise BadInput(
+                f"the sweep needs the secret {name}, which its folder does not hold; export {name}"
+            )
+        os.environ[variable] = folder.secrets.values[variable] = value
+
+
+def _variables(config: Any) -> list[str]:
+    return PLACEHOLDER.findall(json.dumps(config))

@@ -1,0 +1,164 @@
+"""Keeps tokens and passwords out of files and off the screen.
+
+A stored config has a placeholder such as `${SECRET_HF_TOKEN}` where a secret was. The value travels to the
+nodes in the environment variable of that name.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from results.store.records import Plan
+
+PREFIX = "SECRET_"
+PLACEHOLDER = re.compile(rf"\$\{{({PREFIX}\w+)\}}")
+
+_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|AUTH|PRIVATE|SECRET)_?KEY)$"
+)
+_NOT_SECRET = re.compile(r"(^|_)(PAD|BOS|EOS|UNK|SEP|CLS|MASK|START|END|STOP|PER|MAX|NUM|FIRST)_TOKEN$")
+# NAME=VALUE within a text, unless a shell or Hydra is to work the value out.
+_ASSIGNMENT = re.compile(r"""(?P<name>[\w-]+)=["']?(?P<value>[^\s"'$`{}\[\]][^\s"'{}\[\]]*)""")
+_BY_SHAPE = {
+    "HF_TOKEN": re.compile(r"\bhf_[A-Za-z0-9]{30,}"),
+    "URL_PASSWORD": re.compile(r"(?<=://)[^/\s:@$]+:[^/\s@$]+(?=@)"),
+}
+_SHORTEST = 6  # a shorter value is hidden only under its name, as it could be part of any word
+_UNMISTAKABLE = 12
+
+
+def is_secret(name: str) -> bool:
+    """Whether a variable, a key or an option holds a secret, by its name."""
+    name = _as_variable(name)
+    return bool(_NAME.search(name)) and not _NOT_SECRET.search(name)
+
+
+def _as_variable(name: str) -> str:
+    return re.sub(r"\W+", "_", name.rpartition(".")[2], flags=re.ASCII).strip("_").upper()
+
+
+class Secrets:
+    """The secrets that this process knows, by the variables that carry them."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.values = {name: value for name, value in environment.items() if name.startswith(PREFIX)}
+        # Any of these may have come into a config through `${oc.env:NAME}`.
+        self._exported = {
+            name: value
+            for name, value in environment.items()
+            if is_secret(name) and len(value) >= _UNMISTAKABLE
+        }
+        self.hidden: dict[str, None] = {}  # the variables that placeholders were made for
+        self._texts: dict[tuple[str, str], str] = {}
+
+    def hide(self, data: Any) -> Any:
+        """A copy of JSON data with a placeholder for each secret, whose value is kept here."""
+        return _map_text(data, "", self._hide_text)
+
+    def reveal(self, data: Any) -> Any:
+        """The reverse of `hide`."""
+        return _map_text(
+            data, "", lambda _, text: PLACEHOLDER.sub(lambda m: self.values.get(m[1], m[0]), text)
+        )
+
+    def mask(self, data: Any) -> Any:
+        """A copy of JSON data in which the known values are placeholders, wherever they stand."""
+        return _map_text(data, "", lambda _, text: self._mask_text(text)) if self.values else data
+
+    def is_plain(self, name: str, value: str) -> bool:
+        """Whether a value holds neither a secret nor a placeholder."""
+        return not PLACEHOLDER.search(self._mask_text(self._hide_text(name, value)))
+
+    def censor(self, text: str) -> str:
+        """A command's word or a message with `${oc.env:NAME}` for each secret, so it can be typed again."""
+        text = _replace_assigned(self._mask_text(text), lambda name, _: f"${{{PREFIX}{_as_variable(name)}}}")
+        text = Secrets(self._exported).hide(text)
+        return PLACEHOLDER.sub(lambda found: f"${{oc.env:{found[1].removeprefix(PREFIX)}}}", text)
+
+    def hide_in_plan(self, plan: Plan) -> Plan:
+        """The plan as it may be stored and shown. Its `secrets` name the variables that it then needs."""
+        points = [replace(p, config=self.hide(p.config), labels=self.hide(p.labels)) for p in plan.points]
+        if self.hidden:  # a value may also stand where nothing gives it away, as through an interpolation
+            points = [
+                replace(
+                    p, config=self.mask(p.config), labels=self.mask(p.labels), skipped=self.mask(p.skipped)
+                )
+                for p in points
+            ]
+        command = [self.censor(word) for word in plan.command]
+        return replace(
+            plan, points=points if self.hidden else plan.points, command=command, secrets=list(self.hidden)
+        )
+
+    def scrub(self, log: Path) -> None:
+        """Overwrite the known values in a file with as many stars, so that its writer can go on appending."""
+        with suppress(OSError):
+            for value in (value.encode(errors="surrogateescape") for _, value in self._maskable()):
+                with log.open("r+b") as file:
+                    for found in re.finditer(re.escape(value), file.read()):
+                        file.seek(found.start())
+                        file.write(b"*" * len(value))
+
+    def _hide_text(self, key: str, text: str) -> str:
+        if (key, text) not in self._texts:  # the points of a sweep share most of their text
+            self._texts[key, text] = self._search(key, text)
+        return self._texts[key, text]
+
+    def _search(self, key: str, text: str) -> str:
+        if text and is_secret(key) and not PLACEHOLDER.fullmatch(text):
+            return self._placeholder(key, text)
+        for name, value in self._exported.items():
+            if value in text:
+                text = text.replace(value, self._placeholder(name.removeprefix(PREFIX), value))
+        for name, shape in _BY_SHAPE.items():
+            for value in shape.findall(text):
+                text = text.replace(value, self._placeholder(name, value))
+        return _replace_assigned(text, self._placeholder)
+
+    def _placeholder(self, name: str, value: str) -> str:
+        """Several values under one name are numbered from the second."""
+        variable, number = PREFIX + _as_variable(name), 1
+        while variable in self.hidden and self.values[variable] != value:
+            number += 1
+            variable = f"{PREFIX}{_as_variable(name)}_{number}"
+        self.values[variable], self.hidden[variable] = value, None
+        return f"${{{variable}}}"
+
+    def _maskable(self) -> list[tuple[str, str]]:
+        known = [(variable, value) for variable, value in self.values.items() if len(value) >= _SHORTEST]
+        return sorted(known, key=lambda item: -len(item[1]))
+
+    def _mask_text(self, text: str) -> str:
+        for variable, value in self._maskable():
+            text = text.replace(value, f"${{{variable}}}")
+        return text
+
+
+def _replace_assigned(text: str, replacement: Callable[[str, str], str]) -> str:
+    """Replace the value in each `NAME=VALUE` whose name is a secret's."""
+    start = 0
+    while found := _ASSIGNMENT.search(text, start):
+        start = found.start("value")
+        if is_secret(found["name"]):
+            text = text[:start] + (new := replacement(found["name"], found["value"])) + text[found.end() :]
+            start += len(new)
+    return text
+
+
+def _map_text(data: Any, key: str, change: Callable[[str, str], str]) -> Any:
+    """Apply `change` to each text and its name: its key, or in a list the option before it."""
+    if isinstance(data, str):
+        return change(key, data)
+    if isinstance(data, dict):
+        return {name: _map_text(value, str(name), change) for name, value in data.items()}
+    if isinstance(data, list):
+        options = [item if isinstance(item, str) and item.startswith("-") else "" for item in data]
+        names = [
+            "" if own or "=" in before else before
+            for before, own in zip(["", *options], options, strict=False)
+        ]
+        return [_map_text(item, name, change) for item, name in zip(data, names, strict=True)]
+    return data
