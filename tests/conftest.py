@@ -1,8 +1,10 @@
 import gc
 import os
+from functools import cache
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -11,7 +13,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@cache
+def why_no_gpt2():
+    try:
+        hf_hub_download("openai-community/gpt2", "model.safetensors")
+    except Exception as error:
+        return f"GPT-2 is not in the cache, and cannot be downloaded ({type(error).__name__})"
+    return None
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("download") and (reason := why_no_gpt2()):
+        (pytest.fail if os.environ.get("REQUIRE_DOWNLOADS") else pytest.skip)(reason)
     if mark := item.get_closest_marker("gpu"):
         if not torch.cuda.is_available():
             (pytest.fail if item.config.option.markexpr == "gpu" else pytest.skip)("torch sees no GPU")

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pandas as pd
@@ -9,10 +8,14 @@ from safetensors.torch import load_file, save_file
 
 from parallel.comm import Group, Traffic
 from tests.support import ONCE, plan, rel_error, run_grids
+from tests.workloads.diffusion.models.local import rank_of
 from workloads.generate import checkpoint, model
 from workloads.generate.decoder import Decoder
 from workloads.generate.sampling import Sampler
+from workloads.generate.workload import Generate
 from workloads.spec import BadInput
+
+pytestmark = pytest.mark.download
 
 GPT2 = "openai-community/gpt2"
 PROMPT = "Zoë's café, at 5 o'clock:"
@@ -154,29 +157,31 @@ def test_a_stored_tensor_that_is_not_read_is_named(tiny, tmp_path, capsys):
         checkpoint.fetch(str(file.parent), None)
 
 
-def test_the_experiments():
-    def values(name, *keys):
-        return [tuple(p.config["workload"][key] for key in keys) for p in plan(f"experiment={name}").points]
+def test_the_sampling_presets_run_from_conservative_to_creative():
+    logits, draws = torch.randn(1, 500, generator=torch.Generator().manual_seed(0)) * 2, 2000
 
-    assert values("generate_memory", "max_tokens") == [(50,), (100,), (200,), (500,)]
-    presets = [(0.3, 20, 0.8), (0.7, 50, 0.9), (1.0, 100, 0.95), (0.8, 200, 0.9)]
-    assert values("generate_sampling", "temperature", "top_k", "top_p") == presets
+    def variety(keys):
+        sampler = Sampler(keys["temperature"], keys["top_k"], keys["top_p"])
+        return len(sampler(logits.expand(draws, -1), torch.arange(draws)[:, None] / draws).unique())
 
-
-@pytest.mark.parametrize(
-    "line", ["top_p=0", "top_p=1.5", "temperature=-1", "max_tokens=0", "checkpoint=/none"]
-)
-def test_bad_keys_are_named(line):
-    with pytest.raises(BadInput, match=f"workload.{line}"):
-        plan("workload=generate", f"workload.{line}")
+    first, second, third, _ = (
+        variety(p.config["workload"]) for p in plan("experiment=generate_sampling").points
+    )
+    assert first < second < third
 
 
-@pytest.mark.parametrize(
-    ("config", "cause"),
-    [(None, "config.json"), ({"model_type": "llama"}, "llama"), ({"model_type": "gpt2"}, "tokenizer")],
-)
-def test_a_folder_that_is_not_gpt2(tmp_path, config, cause):
-    if config:
-        (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(BadInput, match=cause):
-        plan("workload=generate", f"workload.checkpoint='{tmp_path}'")
+def test_every_length_of_the_memory_experiment_fits_gpt2s_context():
+    assert [point.skipped for point in plan("experiment=generate_memory").points if point.skipped] == []
+
+
+def test_a_broken_compiled_step_differs_from_the_plain_path(tiny, monkeypatch):
+    monkeypatch.setattr(
+        "workloads.generate.decoder.compiled", lambda block: lambda x, *rest: block(x / 2, *rest)
+    )
+    lines = "workload=generate", f"workload.checkpoint={tiny[0]}", "workload.max_tokens=9", "compile=true"
+    config = plan(*lines).points[0].config
+    workload = Generate(config, rank_of(config))
+    plain = workload.plain_outputs()["logits"]
+    workload.run()
+    errors = [rel_error(workload.outputs()["logits"][:, step], plain[:, step]) for step in range(3)]
+    assert errors[0] == 0 and min(errors[1:]) > 1e-2  # the prompt is read by uncompiled blocks

@@ -1,8 +1,12 @@
 import os
+import sys
 from types import SimpleNamespace
 
 import pytest
 
+from results.analysis.work import work_groups
+from results.display import columns
+from tests.results.made_up import MadeUp
 from tests.support import ROOT, plan, run_sweep
 from workloads.base import Workload
 from workloads.spec import BadInput
@@ -53,3 +57,20 @@ def test_a_workload_may_have_nothing_to_check():
 def test_a_misspelt_axis_is_refused():
     with pytest.raises(BadInput, match=r"workload\.axes"):
         plan("workload=mlp", "workload.axes=[tensors]", config_dir=EXAMPLE / "conf")
+
+
+def test_a_spec_of_ones_own_declares_how_its_rows_are_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(EXAMPLE)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    lines = "workload=mlp", "+workload.kernel=a,b", "workload.width=8,16"
+    declared = plan(*lines, "+workload._spec_=my_workloads.spec.MLPSpec", config_dir=EXAMPLE / "conf")
+    monkeypatch.setattr("tests.results.made_up._plan", lambda: declared)
+    sweep = MadeUp(tmp_path / "sweep")
+    for point in sweep.points:
+        sweep.finish(point.id, 1.0, columns={"rows_per_s": 1234.0})
+    assert [len(group.rows) for group in work_groups(sweep.merge())] == [2, 2]  # kernels compete
+    assert columns.table(sweep.merge())[0]["rows/s"] == "1,234"
+    assert (EXAMPLE / "my_workloads/spec.py").read_text() in (ROOT / "docs/own-workload.md").read_text()
+    with pytest.raises(BadInput, match=r"_spec_=my_workloads\.spec\.Nope cannot be imported"):
+        plan("workload=mlp", "+workload._spec_=my_workloads.spec.Nope", config_dir=EXAMPLE / "conf")

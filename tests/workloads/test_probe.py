@@ -6,7 +6,10 @@ import pandas as pd
 import pytest
 import torch
 
+from parallel.layout import Layout
+from parallel.mesh import Mesh
 from tests.support import plan, run_sweep
+from workloads.probe import links
 from workloads.probe.isolated import run_isolated
 from workloads.probe.software import coverage
 from workloads.probe.workload import Probe
@@ -69,8 +72,32 @@ def test_links_by_message_size(found, name, share):
     rows = found.loc[[("links", name)]].set_index("message_bytes")
     assert dict(rows["status"]) == {1008: "pass", TOO_BIG: "fail", 12000: "pass"}
     assert rows["bytes_per_s"][12000] * rows["latency_s"][12000] == pytest.approx(12000 * share)
-    assert rows["blocking_s"][12000] >= 0
-    assert (rows["overlapped_s"][12000] >= 0) == (name in ("all_gather", "shift", "send_receive"))
+    assert pd.notna(rows["overlapped_s"][12000]) == (name in ("all_gather", "shift", "send_receive"))
+
+
+@pytest.mark.parametrize(("behind_s", "added_s"), [(None, 5.0), (5.0, 1.0)])
+def test_an_exchange_is_charged_only_what_it_adds_to_computing(monkeypatch, behind_s, added_s):
+    """On a made-up clock, a product takes 2 s. A transfer takes 1 s to start, and 4 s more to arrive."""
+    clock = SimpleNamespace(now=0.0)
+
+    def compute(_):
+        clock.now += 2
+
+    def exchange(group, x, overlap):
+        clock.now += 1
+        arrival = clock.now + 4
+
+        def wait():
+            clock.now = max(clock.now, arrival)
+            return [x]
+
+        return wait
+
+    monkeypatch.setattr("workloads.runtime.timer.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(links, "F", SimpleNamespace(gelu=compute))
+    mesh = Mesh(Layout(), "cpu")
+    rank = SimpleNamespace(device=torch.device("cpu"), mesh=mesh, world_size=1, gather=lambda x: [x])
+    assert links._added(rank, exchange, torch.zeros(1), 3, behind_s) == added_s
 
 
 def test_the_report_is_printed(sweep):

@@ -62,9 +62,8 @@ def test_a_forecast_fills_its_own_columns_and_no_measured_one(sweep):
     said = {"status", "exact", "device", "weights"}
     assert len(rows) == len(sweep.table) - 1 and rows[list(COLUMNS.keys() - said)].isna().all(axis=None)
     assert (rows[["forecast_compute_s", "forecast_comm_s", "forecast_sent_bytes"]] > 0).all(axis=None)
-    assert list(rows["forecast_compute_s"] + rows["forecast_comm_s"]) == pytest.approx(
-        list(rows["forecast_latency_s"])
-    )
+    pcie = sweep.row(forecast_link="pcie")  # Ulysses overlaps nothing, and docs/forecast.md gives 24 GB/s
+    assert pcie["forecast_latency_s"] - pcie["forecast_compute_s"] > pcie["forecast_sent_bytes"] / 24e9
     assert "Forecast: these layouts were not measured" in sweep.process.stdout
 
 
@@ -108,11 +107,12 @@ def test_with_no_link_the_machines_own_is_measured_and_kept(sweep):
     assert list(results.load(sweep.path / "probe")["n_gpus"])[:1] == [2]
 
 
-def test_a_moved_forecast_resumes_without_its_probe(sweep, tmp_path):
+def test_a_moved_forecast_resumes_without_its_probe(sweep, tmp_path, request):
     moved, probe = shutil.copytree(sweep.path, tmp_path / "moved"), sweep.path.parent / "my probe"
     before = sweep.row(ulysses=4)
     shutil.rmtree(moved / "points" / before["point"])
-    probe.rename(tmp_path / "gone")
+    gone = probe.rename(tmp_path / "gone")
+    request.addfinalizer(lambda: gone.rename(probe))  # other tests read it
     assert launcher("resume", moved).returncode == 0
     after = results.load(moved).set_index("point").loc[before["point"]]
     assert after["forecast_comm_s"] == pytest.approx(before["forecast_comm_s"], rel=0.01)

@@ -10,6 +10,7 @@ import os
 import sys
 
 from launcher.config.compose import Composer, resolve
+from workloads.config import ModelSpec
 from workloads.diffusion.loading import checkpoint, lora_files, origin, transformer_from
 from workloads.generate import checkpoint as gpt2
 from workloads.spec import BadInput
@@ -23,7 +24,7 @@ def attempt_key(composer, line):
         model = resolve(
             composer.compose(["model=flux", f"model.checkpoint={os.environ['BASE']}", line]).model
         )
-        origin.adopt(model)
+        origin.adopt(model := ModelSpec.of(model))
         pinned = model[key.removeprefix("model.")]
         path = lora_files.path(pinned) if key == lora_files.KEY else transformer_from.path(model)
         snapshot = next(folder for folder in (path, *path.parents) if folder.parent.name == "snapshots")
@@ -45,7 +46,7 @@ def attempt(composer, wanted):
     lines = [f"model={'dit' if name == 'dit' else 'flux'}", f"model.checkpoint=owner/{name}"]
     model = resolve(composer.compose([*lines, f"model.revision={revision or 'null'}"]).model)
     try:
-        checkpoint.adopt(model)
+        checkpoint.adopt(model := ModelSpec.of(model))
         if name != "planned" or "HF_HUB_OFFLINE" in os.environ:
             checkpoint.fetch(model, ("transformer",))
     except BadInput as error:
