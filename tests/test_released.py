@@ -4,6 +4,7 @@ That release made everything in `fixtures/release-0.1` but `my_code.py`, which i
 """
 
 import importlib
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -39,6 +40,17 @@ def test_an_old_name_is_the_very_module_and_may_be_the_first_import():
     script = "from results.folder import SweepFolder as a; import results.folder, results.store.folder as new"
     script += "; assert results.folder is new and new.__name__ == 'results.store.folder'"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_functions_still_take_a_config_as_a_plain_dict():
+    from workloads.diffusion.grid import token_grid
+    from workloads.diffusion.spec import DiffusionSpec
+
+    config = json.loads((RELEASE / "local/plan.json").read_text())["points"][2]["config"]
+    config["workload"]["width"] = None
+    assert DiffusionSpec.describe(config).steps == 2
+    assert type(config["workload"]) is dict and config["workload"]["width"] == 64
+    assert token_grid(config=config) == (4, 4)
 
 
 def test_a_planned_folder_resumes_with_the_users_workload_and_adapter(tmp_path):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -82,6 +82,8 @@ class Rank:
 
 class Workload(ABC, Generic[Keys]):
     """Built once a point on every rank, untimed. Then `run` is timed, several times."""
+
+    TYPED: ClassVar[bool] = False  # whether it is given a `PointConfig`, or plain dicts
 
     weight_bytes: int | None = None  # of the weights on this rank
     graph_peak_bytes = 0  # the peak while a CUDA graph was captured: the allocator does not see a replay

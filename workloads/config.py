@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dataclasses import field
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin
 
+import yaml
+
 from parallel.layout import Layout
 from results.store.traits import Key, Kind, Match
 
@@ -84,6 +86,10 @@ class Section(dict[str, Any]):
 
     def __or__(self, changes: Mapping[str, Any]) -> Self:  # type: ignore[override]
         return self.of({**self, **changes})
+
+
+# PyYAML goes by exact types, and a user's code may dump its config.
+yaml.SafeDumper.add_multi_representer(Section, yaml.SafeDumper.represent_dict)
 
 
 class ParallelSchema(Section):

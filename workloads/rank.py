@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -85,7 +85,8 @@ def run_point(
         shelf=shelf,
         directory=folder.point_dir(point.id),
     )
-    workload: Workload = locate(config.workload.target)(config, rank)
+    kind = locate(config.workload.target)
+    workload: Workload[Any] = kind(config if getattr(kind, "TYPED", False) else point.config, rank)
     plain = _plain_outputs(workload) if point.n_gpus == 1 else {}
     memory.release()
     setup_s = time.perf_counter() - started

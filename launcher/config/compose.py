@@ -124,7 +124,7 @@ class Composer:
             config = self._loader.load_configuration("config", list(choices), RunMode.RUN)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
             chosen = _typed(map(parse, choices))
-            if chosen.keys() >= {"site", "launcher"} and isinstance(_innermost(error), ConfigKeyError):
+            if chosen.keys() >= {"site", "launcher"} and "ConfigKeyError" in str(error):
                 raise BadInput(
                     f"launcher={chosen['launcher']} takes no site={chosen['site']}, whose keys are another "
                     f"launcher's: {_cause(error)}"
@@ -186,12 +186,6 @@ def readable_errors() -> Iterator[None]:
 def _suggest(word: str, known: Sequence[str], prefix: str = "") -> str:
     close = difflib.get_close_matches(word.lower(), known, 1, cutoff=0.75)
     return f"did you mean {prefix}{close[0]}?" if close else f"there are: {', '.join(known)}"
-
-
-def _innermost(error: BaseException) -> BaseException:
-    while inner := error.__cause__ or error.__context__:
-        error = inner
-    return error
 
 
 def _cause(error: BaseException) -> str:

@@ -27,6 +27,8 @@ _REFERENCE_SCORES = 1 << 26  # held at once
 class Attention(Workload[AttentionSpec]):
     """Tensors here are [batch, head, token, size], as SDPA takes them."""
 
+    TYPED = True
+
     def __init__(self, config: PointConfig[AttentionSpec], rank: Rank) -> None:
         super().__init__(config, rank)
         self.keys = keys = config.workload

@@ -24,6 +24,8 @@ _SAVED_VALUES = 1 << 14  # of each gradient; past this, evenly spaced ones are s
 
 
 class AudioTrain(Workload[AudioTrainSpec]):
+    TYPED = True
+
     def __init__(self, config: PointConfig[AudioTrainSpec], rank: Rank) -> None:
         super().__init__(config, rank)
         self.keys = keys = config.workload

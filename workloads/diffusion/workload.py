@@ -24,6 +24,8 @@ from workloads.spec import locate
 
 
 class Diffusion(Workload[DiffusionKeys]):
+    TYPED = True
+
     @torch.no_grad()
     def __init__(self, config: DiffusionConfig, rank: Rank) -> None:
         config = DiffusionKeys.typed(config)  # a subclass may pass a plain dict

@@ -22,6 +22,8 @@ _CHECKED_STEPS = [0, 1, 7, 15]
 
 
 class Generate(Workload[GenerateSpec]):
+    TYPED = True
+
     def __init__(self, config: PointConfig[GenerateSpec], rank: Rank) -> None:
         super().__init__(config, rank)
         self.keys = keys = config.workload

@@ -12,6 +12,8 @@ from workloads.runtime import machine
 
 
 class Probe(Workload[ProbeSpec]):
+    TYPED = True
+
     def __init__(self, config: PointConfig[ProbeSpec], rank: Rank) -> None:
         super().__init__(config, rank)
         self.host = socket.gethostname()

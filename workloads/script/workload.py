@@ -23,6 +23,8 @@ class ScriptError(Exception):
 
 
 class Script(Workload[ScriptSpec]):
+    TYPED = True
+
     def __init__(self, config: PointConfig[ScriptSpec], rank: Rank) -> None:
         super().__init__(config, rank)
         self.keys = config.workload

@@ -78,7 +78,7 @@ def test_what_stands_in_for_a_peer_is_not_taken_for_computing(monkeypatch):
     def slow_fill(*_):
         clock[0] += 100
 
-    monkeypatch.setattr("workloads.forecast.fake_mesh._StandIn._fill", slow_fill)
+    monkeypatch.setattr("workloads.forecast.fake_mesh._FakeGroup._fill", slow_fill)
     monkeypatch.setattr(
         "workloads.forecast.recorder.Tape._now", lambda _: clock.append(0) or clock[0] + len(clock)
     )

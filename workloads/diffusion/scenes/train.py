@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=FOLDER)
     args = parser.parse_args()
 
-    model = yaml.safe_load(args.config.read_bytes())["model"]
+    model = ModelSpec.of(yaml.safe_load(args.config.read_bytes())["model"])
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
     scenes = Scenes(device)

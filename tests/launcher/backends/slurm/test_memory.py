@@ -9,6 +9,7 @@ from launcher.cli import main
 from results.store.folder import SweepFolder
 from tests.launcher.harness import wait_until
 from workloads.diffusion.spec import DiffusionSpec
+from workloads.registry import config_of
 
 SWEEP = ("launcher=slurm", "launcher.python=true", "baseline=false")
 
@@ -96,7 +97,7 @@ def test_a_dry_run_says_what_a_real_model_needs_and_resume_asks_for_it(
 ):
     assert main([*SWEEP, "model=flux", "degree=2", "dry_run=true", f"out={tmp_path}"]) == 0
     folder = SweepFolder(tmp_path)
-    need = 2 * DiffusionSpec.host_memory(folder.plan.points[0].config)
+    need = 2 * DiffusionSpec.host_memory(config_of(folder.plan.points[0]))
     assert f"note: a node may need up to {need / 2**30:g} GiB" in capsys.readouterr().out
     reach(strict_cluster)
     assert main(["resume", str(tmp_path), "--detach"]) == 0
