@@ -3,7 +3,9 @@
 import os
 import re
 import subprocess
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 from results.errors import SchedulerError
@@ -18,6 +20,9 @@ _INHERITED = re.compile(
 # How to reach Slurm. submitit's own `clean_env` drops these too.
 _ACCESS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _TIMEOUT_S = 120
+_TICK_S = 0.5
+# Kills its process group when its input closes, which it does however this process ends.
+_GUARD = ("/bin/sh", "-c", "read _; kill -s KILL 0")
 
 
 class SlurmError(SchedulerError):
@@ -31,32 +36,65 @@ def environment(keep: Collection[str] = ()) -> dict[str, str]:
     return env
 
 
-def ask(*command: str, keep: Collection[str] = (), timeout_s: float | None = _TIMEOUT_S) -> str:
-    """Runs one of Slurm's commands, and returns its output. `keep` names more variables to pass on."""
-    try:
-        done = subprocess.run(
-            command,
-            env=environment(keep),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=timeout_s,
-        )
-    except FileNotFoundError:
-        raise SlurmError(f"{command[0]} is not on this machine's PATH") from None
-    except subprocess.TimeoutExpired:
-        raise SlurmError(f"{command[0]} gave no answer in {timeout_s} s") from None
-    except OSError as error:
-        raise SlurmError(f"{command[0]} cannot be run: {error.strerror}") from None
-    if done.returncode:
-        raise SlurmError(one_line(done.stderr or done.stdout or f"{command[0]} failed"))
-    return done.stdout
+def ask(
+    *command: str,
+    keep: Collection[str] = (),
+    timeout_s: float | None = _TIMEOUT_S,
+    waiting: Callable[[str], None] = lambda said: None,
+) -> str:
+    """Runs one of Slurm's commands, and returns its output. The command never outlives this call.
+
+    `keep` names more variables to pass on. `waiting` is called as it runs, with its error output so far.
+    """
+    deadline = time.monotonic() + (timeout_s or float("inf"))
+    with _tethered(command, environment(keep)) as process:
+        while True:
+            try:
+                out, err = (one.decode(errors="replace") for one in process.communicate(timeout=_TICK_S))
+                break
+            except subprocess.TimeoutExpired as late:
+                if time.monotonic() > deadline:
+                    raise SlurmError(f"{command[0]} gave no answer in {timeout_s} s") from None
+                waiting((late.stderr or b"").decode(errors="replace"))
+    if process.returncode < 0:
+        raise SlurmError(f"{command[0]} gave no answer: it was killed by signal {-process.returncode}")
+    if process.returncode:
+        raise SlurmError(one_line(err or out or f"{command[0]} failed"))
+    return out
+
+
+@contextmanager
+def _tethered(command: Sequence[str], env: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    """Start a command that ends with the block, or with this process. An orphaned sbatch could yet submit."""
+    with subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0) as guard:
+        try:
+            process = subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                process_group=guard.pid,
+            )
+        except FileNotFoundError:
+            raise SlurmError(f"{command[0]} is not on this machine's PATH") from None
+        except OSError as error:
+            raise SlurmError(f"{command[0]} cannot be run: {error.strerror}") from None
+        with process:
+            try:
+                yield process
+            finally:
+                process.kill()
 
 
 @cache
 def config() -> dict[str, str]:
     return dict(re.findall(r"^(\w+) += (.*)$", ask("scontrol", "show", "config"), re.M))
+
+
+def require_cluster(name: str) -> None:
+    if name != config()["ClusterName"]:
+        raise SlurmError(f"its jobs were submitted on another cluster, {name}")
 
 
 def version() -> tuple[int, ...]:

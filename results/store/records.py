@@ -1,5 +1,6 @@
 """What a sweep folder stores. docs/sweep-folder.md describes the format."""
 
+import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
@@ -21,6 +22,10 @@ Seconds = Annotated[float, Meta(ge=0, le=1e12)]  # which also rules out NaN
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 _UNDECLARED = Traits()
+# A terminal's commands (colours and cursor moves, then titles and links), and any other control character.
+_CONTROLS = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0e-\x1f\x7f-\x9f]"
+)
 
 
 class Status(StrEnum):
@@ -148,8 +153,13 @@ class JobRecord:
     nodes: int = 1
     slurm_name: str = ""
     slurm_id: str = ""  # empty until sbatch has taken it
-    cluster: str = ""
+    cluster: str = ""  # set, with the user, just before sbatch runs; empty if it never did, or refused
     user: str = ""
+
+    @property
+    def unanswered(self) -> bool:
+        """Whether Slurm may have the job, though its id is not known."""
+        return bool(self.cluster) and not self.slurm_id
 
 
 def has_random_weights(weights: str | None) -> bool:
@@ -157,6 +167,11 @@ def has_random_weights(weights: str | None) -> bool:
     return str(weights).partition(" + ")[0] == "random"
 
 
+def plain_text(text: str) -> str:
+    """The text without escape sequences and control characters. White space stays."""
+    return _CONTROLS.sub("", text)
+
+
 def one_line(text: str, limit: int = 400) -> str:
-    line = " ".join(text.split())
+    line = " ".join(plain_text(text).split())
     return line if len(line) <= limit else line[: limit - 1] + "…"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from launcher.backends.base import Backend, Launch
-from launcher.backends.slurm import arrays, batch, memory, queue
+from launcher.backends.slurm import arrays, batch, memory, queue, unanswered
 from launcher.backends.slurm.allocation import Allocation
 from launcher.monitor.progress import Monitor
 from launcher.planning import jobs
@@ -11,8 +11,6 @@ from launcher.slurm import client
 from results.store.folder import SweepFolder
 from results.store.records import Point
 from workloads.spec import BadInput
-
-_CANCEL_S = 60
 
 
 class Slurm(Backend):
@@ -46,12 +44,14 @@ class Slurm(Backend):
         return queue.submitted(folder)
 
     def look_up(self, folder: SweepFolder, settle: bool) -> list[queue.Task]:
+        unanswered.recover(folder, tidy=settle)
         tasks = queue.submitted(folder)
         return queue.settle(folder, tasks) if settle else queue.look_up(tasks)
 
     def cancel(self, folder: SweepFolder, settle: bool, spare: Sequence[str] = ()) -> list[str]:
+        unanswered.recover(folder, tidy=True)
         tasks = queue.submitted(folder)
-        ids = queue.cancel(tasks, _CANCEL_S)
+        ids = queue.cancel(tasks)
         if settle:
             queue.settle(folder, [task for task in tasks if task.id not in (*ids, *spare)])
         return ids

@@ -1,28 +1,32 @@
 """Submits a sweep's jobs, or shows what would be submitted."""
 
 import os
-import signal
+import re
+import shlex
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import replace
 
 from rich.console import Console
 
 from launcher.backends.base import Refused
-from launcher.backends.slurm import memory
+from launcher.backends.slurm import memory, unanswered
 from launcher.backends.slurm.arrays import Array, arrange, site_of
 from launcher.backends.slurm.script import Script
 from launcher.monitor.progress import Monitor
 from launcher.planning.jobs import Job
 from launcher.slurm import client
+from results.errors import SchedulerError
 from results.store.folder import SweepFolder
-from results.store.records import Ending, JobKind, JobRecord, Status
+from results.store.records import Ending, JobKind, JobRecord, Status, one_line
 from results.units import counted
 from workloads.spec import BadInput
 
 _USUAL_ARRAY_SIZE = 1000
 _SCRIPTS_SHOWN = 20
+# Errors that are no refusal: the request may have got through.
+_NO_ANSWER = re.compile(r"timed out|Zero Bytes|Communication|(send|receive) failure|no answer|named no job")
 
 
 def check_path(path: str) -> None:
@@ -50,11 +54,8 @@ def submit(monitor: Monitor, jobs: list[Job]) -> None:
     size = site_of(jobs[0]).max_array_size or client.max_array_size()
     for array, record, script in _prepare(folder, jobs, size):
         try:
-            with _uninterrupted():
-                cluster, user = client.config()["ClusterName"], str(os.getuid())
-                record = replace(record, slurm_id=script.send(), cluster=cluster, user=user)
-                folder.write_job(record)
-        except client.SlurmError as error:
+            record = _hand_over(monitor, record, script)
+        except Refused as error:
             refusals.append((array, f"{error} (for {_nodes(array)})"))
         else:
             submitted = True
@@ -64,6 +65,44 @@ def submit(monitor: Monitor, jobs: list[Job]) -> None:
     for array, reason in refusals:
         for point in monitor.unfinished(array.jobs):
             monitor.end(point, Ending(Status.FAILED, reason))
+
+
+def _hand_over(monitor: Monitor, unsent: JobRecord, script: Script) -> JobRecord:
+    """Submit one array, and return its record with its id. It is first stored with all that finds the job."""
+    folder, shown = monitor.folder, set[str]()
+
+    def waiting(said: str) -> None:
+        monitor.check()
+        for line in said.split("\n")[:-1]:
+            if line not in shown:
+                shown.add(line)
+                monitor.console.print(one_line(line), style="yellow", soft_wrap=True)
+
+    monitor.check()
+    record = replace(unsent, cluster=client.config()["ClusterName"], user=str(os.getuid()))
+    folder.write_job(record)
+    try:
+        record = replace(record, slurm_id=script.send(waiting))
+    except KeyboardInterrupt:
+        with suppress(client.SlurmError):  # so that the last lines can name the job
+            unanswered.recover(folder, tidy=False)
+        raise
+    except client.SlurmError as error:
+        found, refused = None, False
+        with suppress(client.SlurmError):
+            found = unanswered.find(record)
+            refused = not found and not _NO_ANSWER.search(str(error))
+        if refused:
+            folder.write_job(unsent)
+            raise Refused(str(error)) from None
+        if not found:
+            advice = (
+                f"shardsweep resume {shlex.quote(str(folder.path))} finds out, and submits what is missing"
+            )
+            raise SchedulerError(f"{error}; Slurm may have taken the job all the same: {advice}") from None
+        record = found
+    folder.write_job(record)
+    return record
 
 
 def _prepare(folder: SweepFolder, jobs: list[Job], size: int) -> Iterator[tuple[Array, JobRecord, Script]]:
@@ -86,22 +125,3 @@ def _nodes(array: Array) -> str:
     nodes, ranks = array.shape.nodes, array.shape.ranks_per_node
     unit = "GPU" if array.shape.gpus else "rank"
     return f"{counted(nodes, 'node')} × {counted(ranks, unit)}"
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits, in sbatch too, until the id is on disk: a job without one could not be followed."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    caught: list[int] = []
-    handlers = {
-        number: signal.signal(number, lambda number, _: caught.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    if caught:
-        raise KeyboardInterrupt

@@ -8,7 +8,7 @@ from launcher.backends.slurm import script
 from launcher.monitor.logs import failure_note
 from launcher.monitor.progress import Monitor
 from launcher.slurm import client, submitit_internals
-from results.store.folder import SweepFolder
+from results.store.folder import FolderGone, SweepFolder
 from results.store.records import Ending, JobRecord, Point, Status
 from results.store.state import first_fault, read_state
 
@@ -21,6 +21,7 @@ _ENDED = {
     "OUT_OF_MEMORY": Status.OOM,
 }
 _SLOWEST_POLL_S = 30
+_CANCEL_S = 60
 
 
 @dataclass
@@ -66,8 +67,8 @@ def look_up(tasks: list[Task]) -> list[Task]:
     """Fills in their states, with one call of squeue."""
     if not tasks:
         return tasks
-    if other := {task.job.cluster for task in tasks} - {client.config()["ClusterName"]}:
-        raise client.SlurmError(f"its jobs were submitted on another cluster, {min(other)}")
+    for cluster in sorted({task.job.cluster for task in tasks}):
+        client.require_cluster(cluster)
     names = ",".join({task.job.slurm_name for task in tasks})
     users = ",".join({task.job.user for task in tasks})
     options = ("--noheader", "--all", "--array", "--states=all", "--format=%i|%j|%T|%r")
@@ -107,6 +108,8 @@ def _close(folder: SweepFolder, task: Task) -> None:
     why = (
         failure_note(folder, log) if status == Status.FAILED or (task.state == _GONE and log.exists()) else ""
     )
+    if FolderGone.WORDS in why:  # no fault of its points
+        status = Status.CANCELLED
     # A job that could start no point would fail again. One that got further may simply be resumed.
     broken = status == Status.FAILED and not any(map(folder.started, task.job.tasks[task.index]))
     for point in task.points:
@@ -125,8 +128,19 @@ def _close(folder: SweepFolder, task: Task) -> None:
 
 
 def follow(monitor: Monitor) -> None:
-    """Until every submitted point has finished. Slurm is asked less and less often, the folder steadily."""
-    folder, tasks = monitor.folder, submitted(monitor.folder)
+    """Wait until every submitted point has finished. If the folder goes, its jobs are cancelled."""
+    tasks = submitted(monitor.folder)
+    try:
+        _follow(monitor, tasks)
+    except FolderGone:
+        with suppress(client.SlurmError):  # each job also stops by itself, but only once it has its nodes
+            cancel(tasks)
+        raise
+
+
+def _follow(monitor: Monitor, tasks: list[Task]) -> None:
+    """Slurm is asked less and less often, the folder steadily."""
+    folder = monitor.folder
     for task in tasks:
         monitor.watch(point.id for point in task.points)
     started = next_look = time.monotonic()
@@ -154,7 +168,7 @@ def follow(monitor: Monitor) -> None:
         monitor.poll()
 
 
-def cancel(tasks: list[Task], wait_s: float) -> list[str]:
+def cancel(tasks: list[Task], wait_s: float = _CANCEL_S) -> list[str]:
     """Returns the ids of those that were live. Waiting jobs go first, or they would take the freed nodes."""
     live = sorted((task for task in look_up(tasks) if not task.ended), key=lambda t: t.state != "PENDING")
     if live:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from launcher.slurm import client, requeue, submitit_internals
 from results.store.folder import SweepFolder
 from results.store.records import JobRecord, one_line
 from results.store.secrets import PLACEHOLDER
+
+FILE = "sbatch.sh"
 
 # A user's standing defaults, which count where the site file is silent.
 _DEFAULTS = ("account", "partition", "qos", "reservation")
@@ -59,7 +61,7 @@ class Script:
     """One array's script, written to the folder. It needs no Slurm until it is submitted."""
 
     def __init__(self, folder: SweepFolder, job: JobRecord, array: Array) -> None:
-        self.file = folder.job_dir(job.name) / "sbatch.sh"
+        self.file = folder.job_dir(job.name) / FILE
         self.options: dict[str, Any] = sbatch_options(array.jobs[0]) | {"job-name": job.slurm_name}
         directory = str(self.file.parent).replace("%", "%%")
         self.options["output"] = f"{directory}/task{'%a' if len(array.jobs) > 1 else 0}.log"
@@ -75,10 +77,10 @@ class Script:
         self.text = submitit_internals.sbatch_script(self.options, [*setup, "\n".join(run)])
         self.file.write_text(self.text, encoding="utf-8", errors="surrogateescape")
 
-    def send(self) -> str:
-        """Submits the script, and returns the job's id."""
-        # No time limit: an sbatch that is killed may have left a job whose id no one knows.
-        said = client.ask("sbatch", str(self.file), keep=_standing_defaults(self.options), timeout_s=None)
+    def send(self, waiting: Callable[[str], None] = lambda said: None) -> str:
+        """Submits the script, and returns the job's id. On a full queue, sbatch keeps trying for minutes."""
+        keep = _standing_defaults(self.options)
+        said = client.ask("sbatch", str(self.file), keep=keep, timeout_s=None, waiting=waiting)
         if found := re.search(r"Submitted batch job (\d+)", said) or re.search(r"job (\d+)", said):
             return found[1]
         raise client.SlurmError(f"sbatch named no job: {one_line(said)}")
