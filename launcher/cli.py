@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import io
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from launcher import __version__, verbs
+from results.display.screen import Screen
 from results.errors import ShardsweepError
 from results.store.folder import SweepFolder
 from results.store.secrets import Secrets
@@ -28,26 +30,32 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         return runner.main(*argv[1:])
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is: it may take only ASCII
     if argv and argv[0] == "_call":  # from `shardsweep.sweep`
         return _call(Path(argv[1]), argv[2:])
 
     # SIGINT too: a shell starts its background jobs with that ignored.
-    previous = {s: signal.signal(s, signal.default_int_handler) for s in (signal.SIGINT, signal.SIGTERM)}
+    stops = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        stops.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in stops}
+    stderr = Screen(sys.stderr)
     try:
         if argv and argv[0] in verbs.NAMES:
             return verbs.run(argv[0], argv[1:])
         return _sweep(argv)
     except ShardsweepError as error:
-        print(f"error: {Secrets(os.environ).censor(str(error))}", file=sys.stderr)
+        print(f"error: {Secrets(os.environ).censor(str(error))}", file=stderr)
         return 2
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        print("interrupted", file=stderr)
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:  # a full disk, most often
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", file=stderr)
         return 1
     finally:
         for number, handler in previous.items():

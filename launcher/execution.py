@@ -10,7 +10,7 @@ from launcher.config import secrets
 from launcher.monitor.locking import Cancelled
 from launcher.monitor.progress import Monitor
 from results.display import terminal
-from results.store.folder import SweepFolder
+from results.store.folder import FolderGone, SweepFolder
 from results.store.records import Point, Status
 from results.store.state import UNFINISHED
 from results.tables.merge import Merge
@@ -45,6 +45,8 @@ def execute(console: Console, folder: SweepFolder, launch: Launch) -> int:
     except Cancelled:
         console.print(f"\nThe sweep was cancelled.\nResults: {folder.results_csv}", soft_wrap=True)
         return 1
+    except FolderGone:
+        raise
     except (KeyboardInterrupt, OSError):
         _conclude(console, monitor.merge)
         raise

@@ -17,7 +17,7 @@ MODULES = {
     "launcher.plan": "launcher.planning.plan",
     "launcher.preload": "launcher.node.preload",
     "launcher.probed": "launcher.backends.measured_links",
-    "launcher.processes": "launcher.node.processes",
+    "launcher.processes": "workloads.runtime.processes",
     "launcher.runner": "launcher.node.runner",
     "launcher.schema": "launcher.config.schema",
     "launcher.shortlist": "launcher.planning.shortlist",

@@ -25,17 +25,20 @@ from results.tables.stats import slowest
 from workloads import memory
 from workloads.base import Rank, Shelf, Workload, Wrong
 from workloads.registry import config_of
-from workloads.runtime import failures, machine, transport
+from workloads.runtime import failures, freezes, machine, transport
 from workloads.runtime.agent_link import Link
 from workloads.runtime.profiling import profile
 from workloads.runtime.timer import measure
 from workloads.spec import locate
 
 
-def main(path: str, points: list[Point], agent: socket.socket) -> NoReturn:
+def main(
+    path: str, points: list[Point], agent: socket.socket, watch: freezes.Watch | None = None
+) -> NoReturn:
     """After an error the ranks may be out of step, so the process ends and the agent starts new ones."""
     folder, index, shelf = SweepFolder(path), int(os.environ["RANK"]), Shelf()
     link, place = Link(agent, index), None
+    freezes.follow(watch)
     for number, point in enumerate(points, 1):
         link.tell(begun=number)
         point = replace(point, config=folder.secrets.reveal(point.config))
@@ -92,6 +95,7 @@ def run_point(
     setup_s = time.perf_counter() - started
 
     timing = measure(workload.run, rank, config.warmup_runs, config.repeats)
+    frozen = freezes.check(point.id, max(rank.gather(timing.frozen_s)))
 
     outputs = {name: _portable(tensor) for name, tensor in workload.outputs().items()}
     if outputs and rank.index == 0:
@@ -107,7 +111,7 @@ def run_point(
     return replace(
         record,
         status=Status.OK,
-        reason=f"ran on the CPU: {unseen}" if unseen else "",
+        reason="; ".join(filter(None, [unseen and f"ran on the CPU: {unseen}", frozen])),
         setup_s=setup_s,
         warmup_s=timing.warmup_s,
         latencies_s=timing.latencies_s,

@@ -43,6 +43,7 @@ class Monitor:
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
         if self._shows_bar:
             self._bar.stop()
+        self.folder.require()  # its loss explains any other error
         self.merge = Merge(self.folder)
         self.folder.write_with_reserve(self.merge.write)
 
@@ -50,9 +51,14 @@ class Monitor:
         """These run in turn, so only the first that is unfinished needs looking at."""
         self._queues.append(deque(points))
 
-    def poll(self) -> None:
+    def check(self) -> None:
+        """Raise if the sweep must stop: it was cancelled, or its folder has gone."""
+        self.folder.require()
         if self.folder.cancel_request.exists():
             raise Cancelled
+
+    def poll(self) -> None:
+        self.check()
         for queue in self._queues:
             while queue and self._refresh(queue[0]):
                 queue.popleft()

@@ -16,7 +16,6 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from launcher.node import processes
 from launcher.node.diagnosis import Report
 from launcher.node.rendezvous import Nodes
 from parallel.torch_internals import AgentHooks
@@ -24,6 +23,7 @@ from results.store.folder import SweepFolder
 from results.store.records import Point
 from workloads import rank
 from workloads.registry import config_of
+from workloads.runtime import freezes, processes
 from workloads.runtime.agent_link import DUMP_STACKS
 
 # Why ranks were stopped.
@@ -33,6 +33,7 @@ _SETTLE_S = 0.3  # for the rank that failed first to be seen, if another's compl
 _ANSWER_S = 5  # for ranks to say where they stand
 _GRACE_S = 3  # between SIGTERM and SIGKILL
 _EXIT_S = 20  # for ranks to close their process groups after the last point
+_LOOK_S = 1  # between looks at whether the folder is still there
 
 
 @dataclass(frozen=True)
@@ -40,35 +41,39 @@ class Outcome:
     why: str  # empty if the ranks were not stopped
     at: int  # the point that they were in then; they may have got further before they ended
     reports: list[Report]  # by rank
+    frozen: bool = False  # whether any were frozen for a while in that point
 
 
 def launch(
-    folder: SweepFolder, points: list[Point], nodes: Nodes, out_of_time: Callable[[], bool]
+    folder: SweepFolder,
+    points: list[Point],
+    nodes: Nodes,
+    out_of_time: Callable[[], bool],
+    last_tries: Collection[str] = (),
 ) -> Outcome:
-    """Runs the points on new ranks."""
+    """Runs the points on new ranks. Those in `last_tries` keep their timings even if they are frozen."""
     _await_forkserver()
     store = nodes.open_store() if nodes.leads else None
     port = nodes.gather(store.port if store else None)[0]
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+    watch = freezes.Watch(last_tries)
     spec = WorkerSpec(
         role="rank",
         local_world_size=points[0].processes // nodes.size,
         entrypoint=rank.main,
-        args=(str(folder.path), points, theirs),
+        args=(str(folder.path), points, theirs, watch),
         rdzv_handler=StaticTCPRendezvous(
             nodes.address, port, nodes.index, nodes.size, points[0].id, timeout=int(nodes.patience_s) + 1
         ),
         max_restarts=0,
         monitor_interval=0.05,
     )
-    with ours, theirs, tempfile.TemporaryDirectory(prefix="shardsweep-") as scratch:
-        agent = _Agent(spec, scratch, points, nodes, ours, out_of_time)
+    with ours, theirs, watch.running(), tempfile.TemporaryDirectory(prefix="shardsweep-") as scratch:
+        agent = _Agent(spec, scratch, folder, points, nodes, ours, watch, out_of_time)
         agent.run()
-    whys, ats, reports = zip(
-        *nodes.gather([agent.why, agent.current, [vars(report) for report in agent.reports.values()]]),
-        strict=True,
-    )
-    return Outcome(max(whys), min(ats), [Report(**report) for node in reports for report in node])
+    own = [agent.why, agent.current, [vars(report) for report in agent.reports.values()], agent.frozen]
+    whys, ats, reports, frozen = zip(*nodes.gather(own), strict=True)
+    return Outcome(max(whys), min(ats), [Report(**one) for node in reports for one in node], any(frozen))
 
 
 def _await_forkserver() -> None:
@@ -88,27 +93,38 @@ class _Agent(AgentHooks, LocalElasticAgent):
         self,
         spec: WorkerSpec,
         scratch: str,
+        folder: SweepFolder,
         points: list[Point],
         nodes: Nodes,
         link: socket.socket,
+        watch: freezes.Watch,
         out_of_time: Callable[[], bool],
     ) -> None:
         super().__init__(spec, DefaultLogsSpecs(log_dir=scratch), start_method="forkserver")
         self.points, self.nodes, self.link, self.out_of_time = points, nodes, link, out_of_time
+        self.folder, self.watch, self._next_look = folder, watch, 0.0
         first = nodes.index * spec.local_world_size
         self.reports = {index: Report(index) for index in range(first, first + spec.local_world_size)}
-        self.why = ""
+        self.why, self.frozen = "", False
         self._helpers = processes.descendants()  # multiprocessing's own, which outlive these ranks
         self.current, self._since, self._oom_kills = -1, 0.0, 0
+        # The watch's count before the current point began, and before the link was last read.
+        self._frozen_before = self._frozen_lately = 0.0
 
     def monitor(self) -> RunResult:
+        if time.monotonic() >= self._next_look:
+            self.folder.require()
+            self._next_look = time.monotonic() + _LOOK_S
+        now, frozen_s = time.monotonic(), self.watch.seconds()
         codes = self._exit_codes()  # first: what a dead rank had to say is then sure to be read
         self._read_link()
         # No rank begins a point before every rank, on every node, has saved the last.
         current = max(1, *(report.begun for report in self.reports.values())) - 1
         if current != self.current:
-            self.current, self._since, self._oom_kills = current, time.monotonic(), processes.oom_kills()
-        elapsed = time.monotonic() - self._since
+            self.current, self._since, self._oom_kills = current, now, processes.oom_kills()
+            self._frozen_before = self._frozen_lately
+        self._frozen_lately = frozen_s
+        elapsed = now - self._since - (frozen_s - self._frozen_before)
 
         if current == len(self.points):
             if None in codes.values() and elapsed < _EXIT_S:
@@ -123,6 +139,7 @@ class _Agent(AgentHooks, LocalElasticAgent):
             self.why = self.nodes.alarm(TIME_LIMIT if self.out_of_time() else "")
         if not self.why:
             return RunResult(WorkerState.HEALTHY)
+        self.frozen = self.watch.seconds() > self._frozen_before and not self.watch.hung
         self._take_evidence()
         return RunResult(WorkerState.FAILED)
 

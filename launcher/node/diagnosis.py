@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from results.store.records import Ending, RankRecord, Status, one_line
 from results.store.state import first_fault, lost_peer
+from workloads.runtime.processes import signal_name
 
 
 @dataclass
@@ -53,8 +54,7 @@ def _death(report: Report) -> Ending:
         return Ending(
             Status.OOM, f"rank {report.rank}: killed by SIGKILL from the kernel's out-of-memory killer"
         )
-    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-    return Ending(Status.FAILED, f"rank {report.rank}: killed by {name}")
+    return Ending(Status.FAILED, f"rank {report.rank}: killed by {signal_name(-code)}")
 
 
 def hang(reports: list[Report], limit: str) -> Ending:

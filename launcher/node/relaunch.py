@@ -1,5 +1,6 @@
 """A job's points, in turn on warm ranks. One that kills them costs only itself: the rest get new ones."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from launcher.node import agent, diagnosis
@@ -8,6 +9,8 @@ from results.store.folder import SweepFolder
 from results.store.records import Ending, JobRecord, Point, Status
 from results.store.state import read_state
 from workloads.registry import config_of
+
+_RERUNS = 2  # of a point whose ranks were frozen
 
 
 class DiskFull(Exception):
@@ -22,10 +25,12 @@ def run_points(
     The leader's `points` count, and only the leader writes endings or returns anything of interest.
     """
     by_id = {point.id: point for point in folder.plan.points}
-    clean, whole_limit = True, True
+    clean, whole_limit, reruns = True, True, Counter[str]()
     while ids := nodes.gather([] if out_of_time() else [point.id for point in points])[0]:
         points = [by_id[point] for point in ids]
-        outcome = agent.launch(folder, points, nodes, out_of_time)
+        last_tries = nodes.gather([point for point in reruns if reruns[point] == _RERUNS])[0]
+        outcome = agent.launch(folder, points, nodes, out_of_time, last_tries)
+        folder.require()
         for point in points[outcome.at : outcome.at + 2]:  # a rank that was stopped has not scrubbed its log
             for log in folder.point_dir(point.id).glob("rank*.log"):
                 folder.secrets.scrub(log)
@@ -37,6 +42,12 @@ def run_points(
             continue
         # Nor is it this point's fault if the time was used up by an earlier one.
         if (why == agent.TIME_LIMIT and not whole_limit) or (why == agent.TIMEOUT and done > outcome.at):
+            folder.set_aside(points[0].id)
+            continue
+        # A freeze spoils timings, and may also run out a script's own timeouts, or another node's.
+        if outcome.frozen and why != agent.TIME_LIMIT and points[0].id not in last_tries:
+            reruns[points[0].id] += 1
+            whole_limit = False
             folder.set_aside(points[0].id)
             continue
         stopped, points, whole_limit = points[0], points[1:], False

@@ -11,11 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.config import secrets
-from launcher.node import preload, processes
-from results.store.folder import SweepFolder
+from launcher.node import preload
+from results.store.folder import FolderGone, SweepFolder
 from results.store.records import JobKind, JobRecord, Point
 from workloads.config import PointConfig
 from workloads.registry import config_of, spec_of
+from workloads.runtime import processes
 from workloads.spec import allow_imports_from
 
 DISK_FULL = os.EX_IOERR  # its exit status
@@ -32,8 +33,15 @@ def command(folder: SweepFolder, job: JobRecord, python: str | None = None) -> l
 
 def main(path: str, name: str) -> int:
     """Run a job's points. Returns 0 only if every point of the job ran, and none failed."""
-    folder = SweepFolder(path)
-    job = next(job for job in folder.jobs() if job.name == name)
+    try:
+        return _run(SweepFolder(path), name)
+    except FolderGone as gone:
+        print(f"error: {gone}", file=sys.stderr)
+        return 1
+
+
+def _run(folder: SweepFolder, name: str) -> int:
+    job = _own_record(folder, name)
     by_id = {point.id: point for point in folder.plan.points}
     tasks = [[by_id[point] for point in task] for task in job.tasks]
     if job.kind == JobKind.BATCH:
@@ -65,6 +73,16 @@ def main(path: str, name: str) -> int:
         return DISK_FULL
     except SignalException as stop:  # not the point's fault: whoever sent it says what became of the job
         return 128 + stop.sigval
+
+
+def _own_record(folder: SweepFolder, name: str) -> JobRecord:
+    """This job's record. While a batch job waited, another sweep may have taken its folder's place."""
+    folder.require()
+    job = next((job for job in folder.jobs() if job.name == name), None)
+    queued_as = os.environ.get("SLURM_JOB_NAME", "") if name.endswith(JobKind.BATCH) else ""
+    if job is None or (queued_as.startswith("shardsweep-") and queued_as != job.slurm_name):
+        raise FolderGone(f"{folder.path} {FolderGone.WORDS}, and another sweep is there now")
+    return job
 
 
 def _start_over_with(env: dict[str, str]) -> None:

@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from launcher.config.slurm import SlurmSchema
 from launcher.node.relaunch import claim, run_points
@@ -23,6 +24,8 @@ def run(folder: SweepFolder, job: JobRecord, points: list[Point]) -> int:
     nodes = Nodes(_names(slurm, job.nodes), slurm.index, site.connect_timeout)
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     watched = nodes.leads and job.kind == JobKind.BATCH
+    if watched and job.unanswered:  # Slurm may have forgotten this job by the time that anyone looks for it
+        folder.write_job(replace(job, slurm_id=slurm.job_id.partition("_")[0]))
     # A failure from before a requeue still counts.
     failed = nodes.leads and any(
         read_state(folder, p).status in (Status.FAILED, Status.TIMEOUT, Status.WRONG) for p in points

@@ -1,6 +1,8 @@
 """The table and the verdict that a person reads at the end of a sweep."""
 
+import sys
 from collections.abc import Iterator, Sequence
+from typing import TextIO, cast
 
 from rich import box
 from rich.cells import cell_len
@@ -11,6 +13,7 @@ from rich.text import Text
 from results.analysis import verdict
 from results.analysis.work import by_name, varying, work_groups
 from results.display import columns
+from results.display.screen import Screen
 from results.display.views import View, view_of
 from results.forecast.real_sweep import INVITATION
 from results.store.records import Status, one_line
@@ -35,7 +38,7 @@ Cells = dict[str, str]
 
 def make_console() -> Console:
     """Nothing is read as markup. Off a terminal, nothing is wrapped or styled either."""
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = Console(file=cast(TextIO, Screen(sys.stdout)), markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 10_000
     return console

@@ -23,7 +23,7 @@ from results.report.forecast_charts import forecast_charts
 from results.report.layout_charts import layout_charts
 from results.report.sweep_charts import sweep_charts
 from results.store.folder import atomically
-from results.store.records import Point, Status
+from results.store.records import Point, Status, plain_text
 from results.tables.merge import Merge
 from results.tables.rows import Row
 from results.tables.stats import CONFIDENCE
@@ -95,6 +95,8 @@ def write_report(merge: Merge) -> list[Path]:
         for name, template in (("report.html", f"{page}.html.jinja"), ("report.md", "report.md.jinja"))
     }
     files |= {root / "charts" / name: chart.png for name, chart in charts.items()}
+    if charts:
+        (root / "charts").mkdir(exist_ok=True)
     for path, content in files.items():
         with atomically(path) as scratch:
             scratch.write_bytes(content)
@@ -155,7 +157,7 @@ def _tail(path: Path) -> str:
             text = log.read().decode(errors="replace")
     except OSError:
         return ""
-    return ("…" if start else "") + re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text).rstrip()
+    return ("…" if start else "") + plain_text(text).rstrip()
 
 
 def _templates() -> jinja2.Environment:

@@ -29,6 +29,12 @@ class FolderError(ShardsweepError):
     """The folder, or a file in it, cannot be used. The message says why."""
 
 
+class FolderGone(OSError):
+    """The folder is no longer where a running sweep had it."""
+
+    WORDS = "was moved or deleted while the sweep ran"
+
+
 class SweepFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -63,7 +69,8 @@ class SweepFolder:
         """Undoes `create`, for a sweep of which nothing has started."""
         for directory in ("points", "jobs"):
             shutil.rmtree(self.path / directory, ignore_errors=True)
-        for file in (self.plan_file, self.results_csv, self.ranks_csv, self.lock_file, self.reserve):
+        hidden = (self.lock_file, self.cancel_request, self.reserve)
+        for file in (self.plan_file, self.results_csv, self.ranks_csv, *hidden):
             file.unlink(missing_ok=True)
         with suppress(OSError):
             if self.path != Path.cwd():
@@ -80,6 +87,18 @@ class SweepFolder:
         plan = replace(plan, points=points)
         # The first release stored secrets as they were. They stay in that file, and go no further.
         return plan if plan.secrets is not None else self.secrets.hide_in_plan(plan)
+
+    def require(self) -> None:
+        """Raise `FolderGone` unless the folder is still there."""
+        if not self.plan_file.exists():
+            raise FolderGone(f"{self.path} {FolderGone.WORDS}; if it was moved, resume it where it is now")
+
+    def _made(self, directory: Path) -> Path:
+        """Make a point's or a job's directory, but never the folder itself."""
+        self.require()
+        directory.parent.mkdir(exist_ok=True)
+        directory.mkdir(exist_ok=True)
+        return directory
 
     def point_dir(self, point: str) -> Path:
         return self.path / "points" / point
@@ -115,15 +134,15 @@ class SweepFolder:
         return self.point_dir(point) / "output.safetensors"
 
     def write_record(self, point: str, record: RankRecord) -> None:
-        write_json(self.point_dir(point) / f"rank{record.rank}.json", self.secrets.mask(vars(record)))
+        file = self._made(self.point_dir(point)) / f"rank{record.rank}.json"
+        write_json(file, self.secrets.mask(vars(record)))
 
     def record(self, point: str, rank: int) -> RankRecord | None:
         return _read(RankRecord, self.point_dir(point) / f"rank{rank}.json", self.secrets.mask)
 
     def write_ending(self, point: str, ending: Ending) -> None:
-        self.write_with_reserve(
-            lambda: write_json(self.point_dir(point) / "ending.json", self.secrets.mask(vars(ending)))
-        )
+        data = self.secrets.mask(vars(ending))
+        self.write_with_reserve(lambda: write_json(self._made(self.point_dir(point)) / "ending.json", data))
 
     def ending(self, point: str) -> Ending | None:
         return _read(Ending, self.point_dir(point) / "ending.json", self.secrets.mask)
@@ -135,7 +154,7 @@ class SweepFolder:
         return job
 
     def write_job(self, job: JobRecord) -> None:
-        write_json(self.job_dir(job.name) / "job.json", vars(job))
+        write_json(self._made(self.job_dir(job.name)) / "job.json", vars(job))
 
     def jobs(self) -> list[JobRecord]:
         """Oldest first."""
@@ -190,8 +209,7 @@ def _job_number(directory: Path) -> int:
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yields a scratch path, which becomes `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Yields a scratch path, which becomes `path` if the block succeeds. Its directory must exist."""
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
         yield scratch

@@ -48,6 +48,6 @@ def _save(pixels: Tensor, folder: Path, suffix: str) -> Path:
     else:
         frames = {folder / f"frames{suffix}" / f"{n:04}.png": frame for n, frame in enumerate(levels)}
     for path, frame in frames.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(exist_ok=True)
         Image.fromarray(frame.numpy()).save(path)
     return list(frames)[len(frames) // 2]

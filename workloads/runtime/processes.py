@@ -1,4 +1,4 @@
-"""The processes under a runner: ranks, and whatever they start."""
+"""The processes under this one: a runner's ranks, a rank's script, and whatever those start."""
 
 import ctypes
 import re
@@ -14,7 +14,7 @@ _KILL_WAIT_S = 30  # a process may take a while to give its GPU back
 
 
 def adopt_orphans() -> None:
-    """A dead rank's children pass to this process, not to init, so that `end_descendants` finds them."""
+    """Orphans pass to this process, not to init, so that `end_descendants` finds them."""
     with suppress(AttributeError):  # Linux only
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -35,6 +35,11 @@ def end_descendants(sent: signal.Signals, wait_s: float, spare: Collection[psuti
 def kill_descendants(spare: Collection[psutil.Process] = ()) -> None:
     while end_descendants(signal.SIGKILL, _KILL_WAIT_S, spare):
         pass  # one of them may have forked meanwhile
+
+
+def signal_name(number: int) -> str:
+    """As `SIGKILL`, or `signal 40` for one that has no name."""
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
 def oom_kills(root: Path = Path("/")) -> int:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from workloads import memory
 from workloads.base import Rank, Reading
+from workloads.runtime import freezes
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Timing:
     sent_bytes: int | None  # in one run
     peak_memory_bytes: int | None  # over the timed runs
     device_memory_bytes: int | None = None  # after them
+    frozen_s: float = 0.0  # of the timed runs, on this rank's node
 
 
 def measure(run: Callable[[], object], rank: Rank, warmup_runs: int, repeats: int) -> Timing:
@@ -32,12 +34,15 @@ def measure(run: Callable[[], object], rank: Rank, warmup_runs: int, repeats: in
         if isinstance(result := run(), Reading):
             readings.append(result)
 
+    frozen_before = freezes.seconds()
     latencies = [time_once(run_and_read, rank) for _ in range(repeats)]
+    frozen_s = max(0.0, freezes.seconds() - frozen_before)
     if readings:
         peak = max(reading.peak_memory_bytes or 0 for reading in readings) or None
-        return Timing(warmup_s, [reading.latency_s for reading in readings], None, peak)
+        return Timing(warmup_s, [reading.latency_s for reading in readings], None, peak, frozen_s=frozen_s)
     sent = (rank.mesh.traffic.sent_bytes - sent_before) // repeats
-    return Timing(warmup_s, latencies, sent, memory.peak_bytes(rank.device), memory.device_bytes(rank.device))
+    peak, in_use = memory.peak_bytes(rank.device), memory.device_bytes(rank.device)
+    return Timing(warmup_s, latencies, sent, peak, in_use, frozen_s)
 
 
 def time_once(run: Callable[[], object], rank: Rank) -> float:

@@ -12,6 +12,7 @@ from pathlib import Path
 from torch.distributed import TCPStore
 
 from workloads.base import Rank
+from workloads.runtime import processes
 from workloads.runtime.machine import INHERITED
 
 _FROM_AGENT = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "TORCH_NCCL_")
@@ -29,6 +30,17 @@ def environment(asked: dict[str, str], port: int) -> dict[str, str]:
     if path := rest if ours else os.pathsep.join(filter(None, [first, rest])):
         env["PYTHONPATH"] = path
     return env | asked | {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+
+
+@contextmanager
+def no_survivors() -> Iterator[None]:
+    """Kill whatever the block leaves running, such as a daemon in a session of its own."""
+    processes.adopt_orphans()
+    earlier = processes.descendants()
+    try:
+        yield
+    finally:
+        processes.kill_descendants(earlier)
 
 
 @contextmanager
@@ -59,7 +71,7 @@ def _serve() -> TCPStore:
 
 
 def run(path: str, args: list[str], directory: str, env: dict[str, str]) -> int:
-    """The exit code. The output goes where this rank's does, and no process of the script's outlives it."""
+    """The exit code. The output goes where this rank's does, and the script's process group ends with it."""
     guard = [sys.executable, "-I", "-S", "-c", _GUARD]
     with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
         command = [sys.executable, "-u", path, *args]

@@ -2,19 +2,18 @@
 
 import math
 import re
-import signal
 import statistics
 import time
 
 from results.store.folder import SweepFolder
-from results.store.records import Cell
+from results.store.records import Cell, plain_text
 from workloads.base import Rank, Reading, Workload
 from workloads.config import PointConfig
 from workloads.runtime.failures import OUT_OF_MEMORY
+from workloads.runtime.processes import signal_name
 from workloads.script import process
 from workloads.script.spec import MEASURES, ScriptSpec
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ERROR = re.compile(r"\b\w*(Error|Exception)\b|: error: ")
 
 
@@ -53,12 +52,12 @@ class Script(Workload[ScriptSpec]):
 
     def _execute(self) -> tuple[float, str]:
         keys = self.keys
-        with process.rendezvous(self.rank) as port, self.log.open("rb") as log:
+        with process.no_survivors(), process.rendezvous(self.rank) as port, self.log.open("rb") as log:
             log.seek(0, 2)
             env, start = process.environment(self.config.env, port), time.perf_counter()
             code = process.run(keys.path, list(map(str, keys.args)), keys.directory, env)
             wall_s = time.perf_counter() - start
-            output = "\n".join(_COLOUR.sub("", log.read().decode(errors="replace")).splitlines())
+            output = "\n".join(plain_text(log.read().decode(errors="replace")).splitlines())
             if code:
                 raise _failure(code, output)
         return wall_s, output
@@ -103,7 +102,7 @@ def _failure(code: int, output: str) -> Exception:
     """Libraries still print as a process ends, so the last line is not always the error."""
     lines = [line for line in output.splitlines() if line.strip()][-50:]
     if code < 0:
-        return ScriptError(f"the script was killed by {signal.Signals(-code).name}")
+        return ScriptError(f"the script was killed by {signal_name(-code)}")
     said = next(filter(_ERROR.search, reversed(lines)), lines[-1] if lines else "it printed nothing")
     kind = MemoryError if OUT_OF_MEMORY.search(said) else ScriptError
     return kind(f"the script exited with code {code}: {said}")
