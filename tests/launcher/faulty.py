@@ -92,6 +92,19 @@ class Faulty(Workload):
         ctypes.PyDLL(None).pthread_mutex_lock(mutex)
         ctypes.PyDLL(None).pthread_mutex_lock(mutex)
 
+    def stop(self):
+        self.freeze_for_a_while(os.getpid())
+
+    def suspend_once(self):
+        """The runner too, as when Slurm suspends the job."""
+        if not Path(self.asked["notes"], "suspend_once.pids").exists():
+            self.note(os.getpid())
+            self.freeze_for_a_while(-os.getsid(0))
+
+    def freeze_for_a_while(self, target):
+        shell = f"kill -s STOP -- {target}; sleep {self.asked['amount']}; kill -s CONT -- {target}"
+        subprocess.run(["sh", "-c", shell], start_new_session=True, check=True)
+
     def kill_runner(self):
         os.kill(os.getsid(0), signal.SIGKILL)
         self.hang()

@@ -7,6 +7,7 @@ import pandas as pd
 import psutil
 import pytest
 
+from launcher.cli import main
 from results.display import columns
 from results.store.folder import SweepFolder
 from results.tables.merge import Merge
@@ -41,6 +42,25 @@ elif mode == "hang":
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
     print("pids", os.getpid(), child.pid)
     time.sleep(600)
+elif mode == "daemon":
+    if os.fork() == 0:
+        os.setsid()
+        with open(sys.argv[2], "w") as file:
+            print(subprocess.Popen(["sleep", "600"]).pid, file=file)
+        os._exit(0)
+    os.wait()
+elif mode == "look":
+    print("daemon", "alive" if os.path.exists(f"/proc/{int(open(sys.argv[2]).read())}") else "gone")
+elif mode == "stop" and not os.path.exists(sys.argv[2]):
+    open(sys.argv[2], "w").close()
+    subprocess.run(f"kill -s STOP {os.getpid()}; sleep 1.5; kill -s CONT {os.getpid()}", shell=True)
+    print("run frozen")
+elif mode == "stop":
+    print("run free")
+elif mode == "noise":
+    sys.exit("ValueError: \\x1b[2J\\x1b]0;title\\x07a\\x00b\\x1b\\x9b")
+elif mode == "signal":
+    os.kill(os.getpid(), 40)
 elif mode == "full":
     raise MemoryError
 elif mode == "raise" and size > 1:
@@ -70,6 +90,11 @@ def sweep(tmp_path_factory, script):
         grid("sum", "sum", "${parallel.ulysses}", degree=2, **summed),
         grid("env", "env", str(script.parent / "ours"), TEXT, 3, "True", "1.10", "${profile}", degree=2),
         grid("time", "time", degree=2, **timed) | {"repeats": 2},
+        grid("daemon", "daemon", str(script.parent / "daemon")),
+        grid("look", "look", str(script.parent / "daemon"), daemon=r"daemon (\w+)"),
+        grid("stop", "stop", str(script.parent / "stopped"), run=r"run (\w+)"),
+        grid("noise", "noise"),
+        grid("signal", "signal"),
         grid("unmatched", "time", loss=r"loss (\S+)"),
         grid("not a number", "time", latency_s=r"on (\w+)"),
         grid("full", "full"),
@@ -130,6 +155,8 @@ def test_without_a_pattern_the_latency_is_wall_time_and_nothing_else_is_claimed(
         ("unmatched", 1, "failed", "workload.patterns.loss matched no"),
         ("not a number", 1, "failed", "'cpu', which is not a number"),
         ("full", 1, "oom", "MemoryError"),
+        ("noise", 1, "failed", "ValueError: ab"),
+        ("signal", 1, "failed", "the script was killed by signal 40"),
         (
             "raise",
             2,
@@ -150,6 +177,22 @@ def test_a_script_that_hangs_is_ended_with_its_children(sweep):
     for pid in map(int, log.partition("pids ")[2].split()[:2]):
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     assert "pids " in log
+
+
+def test_a_daemon_has_ended_before_the_next_point(sweep):
+    assert sweep.row({CASE: "look"})["daemon"] == "gone"
+
+
+def test_a_script_that_was_stopped_is_run_again(sweep):
+    assert sweep.row({CASE: "stop"})["run"] == "free"
+
+
+def test_control_characters_stay_in_the_log(sweep):
+    assert main(["report", str(sweep.path)]) == 0
+    files = [(sweep.path / name).read_text() for name in ("results.csv", "report.html", "report.md")]
+    for text in (sweep.process.stdout, *files):
+        assert "ValueError: ab" in text and not set(text) & set("\0\a\x1b\x9b")
+    assert "a\0b" in (sweep.path / "points" / sweep.row({CASE: "noise"})["point"] / "rank0.log").read_text()
 
 
 def test_the_xdit_example_gives_each_layout_its_flags(monkeypatch):

@@ -1,5 +1,7 @@
 """`status`, `cancel` and `resume`, and launchers that end before their sweep does."""
 
+import os
+import shutil
 import signal
 from contextlib import contextmanager
 
@@ -8,7 +10,10 @@ import pytest
 
 import results
 from launcher.cli import main
+from results.store.folder import FolderGone
+from results.store.records import Ending, JobKind, RankRecord
 from tests.launcher.harness import alive, background, faults, pids, statuses, wait_until
+from tests.results.made_up import MadeUp
 from tests.support import launcher
 
 
@@ -62,6 +67,47 @@ def test_one_launcher_drives_until_cancelled_and_resume_runs_the_rest(tmp_path, 
     assert list(table["status"]) == ["ok"] * 3 and table.iloc[0].equals(first)
     assert len(pd.read_csv(moved / "ranks.csv")) == 3 * 2
     assert not any(map(alive, pids(tmp_path, "gate")))
+
+
+def test_a_folder_that_moves_stops_the_sweep_and_is_not_made_again(tmp_path):
+    with held_at_gate(tmp_path) as process:
+        moved = (tmp_path / "sweep").rename(tmp_path / "moved")
+        said, _ = process.communicate(timeout=120)
+    assert process.returncode == 1 and "Traceback" not in said
+    assert said.splitlines()[-1].startswith(f"error: {tmp_path / 'sweep'} was moved or deleted")
+    assert not (tmp_path / "sweep").exists() and not any(map(alive, pids(tmp_path, "gate")))
+    assert main(["status", str(moved)]) == 1 and statuses(moved) == ["ok", "cancelled", "pending"]
+
+
+def test_no_write_brings_a_deleted_folder_back(tmp_path):
+    sweep = MadeUp(tmp_path / "sweep", "degree=1")
+    folder, point, merge = sweep.folder, sweep.points[0].id, sweep.merge()
+    shutil.rmtree(folder.path)
+    for write in (
+        lambda: folder.write_record(point, RankRecord(0, "node", 0.0)),
+        lambda: folder.write_ending(point, Ending("failed", "")),
+        lambda: folder.new_job(JobKind.LOCAL, [[point]]),
+    ):
+        with pytest.raises(FolderGone):
+            write()
+    with pytest.raises(OSError):
+        merge.write()
+    folder.keep_reserve()
+    assert not folder.path.exists()
+
+
+def test_a_sweep_outlives_its_reader(tmp_path):
+    with background(*faults(tmp_path, "none", "none"), "n_gpus=1") as process:
+        assert process.stdout.readline().startswith("Plan: ")
+        process.stdout.close()
+        assert process.wait(120) == 0
+    assert written(tmp_path) == ["ok", "ok"]
+
+
+def test_output_fits_a_stream_that_takes_only_ascii(tmp_path):
+    args = (*faults(tmp_path, "none"), "launcher=slurm", "dry_run=true")
+    done = launcher(*args, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and "1 node \\xd7 2 ranks" in done.stdout, done.stderr
 
 
 def test_failed_points_run_again_only_when_asked(tmp_path, capsys):

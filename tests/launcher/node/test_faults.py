@@ -1,5 +1,6 @@
 """Whatever goes wrong in a rank costs one point, and the row names the rank and the cause."""
 
+import json
 import os
 import signal
 import subprocess
@@ -9,10 +10,11 @@ import pandas as pd
 import pytest
 import torch
 
-from launcher.node import diagnosis, processes
+from launcher.node import diagnosis
 from launcher.node.diagnosis import Report
 from tests.launcher.harness import alive, faults, pids
 from tests.support import ROOT, Sweep, launcher
+from workloads.runtime import processes
 
 
 def late(fault):
@@ -28,6 +30,7 @@ def sweep(tmp_path_factory):
         {"workload.fault": "allocate", "workload.amount": 2**60},
         *(*late("hang"), *late("freeze"), *late("chain"), *late("slow")),
         *("kill_runner", "none"),
+        {"workload.fault": "suspend_once", "workload.amount": 5, "timeout": 4},
     ]
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "2,3,5,7"}
     return Sweep(folder / "sweep", launcher(*faults(folder, *points), "n_gpus=3", "workload.rank=1", env=env))
@@ -78,6 +81,17 @@ def test_no_rank_or_child_of_one_is_left(sweep, fault, count):
     assert len(noted) == count and not any(map(alive, noted))
 
 
+def test_a_suspended_point_is_run_again_and_does_not_time_out(sweep):
+    row = row_of(sweep, "suspend_once")
+    assert row["status"] == "ok" and "frozen" not in str(row["reason"])
+    first = json.loads((sweep.path / "attempts" / f"{row['point']}.1" / "rank0.json").read_text())
+    assert "the ranks were frozen for about" in first["reason"]
+
+
+def test_a_point_that_is_stopped_at_every_try_is_flagged(hybrids):
+    assert hybrids["status"][4] == "ok" and "so the latency may be too long" in hybrids["reason"][4]
+
+
 def test_ranks_get_the_visible_devices_untouched(sweep):
     assert set(sweep.rows(status="ok")["CUDA_VISIBLE_DEVICES"]) == {"2,3,5,7"}
 
@@ -87,7 +101,10 @@ def hybrids(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrids")
     hybrid = {"degree": 2, "parallel.ring": 2}
     points = [hybrid, {"parallel": "ring"}, {"workload.fault": "impatient", "workload.rank": 0}]
-    points += [hybrid | {"workload.fault": "hang", "timeout": 6}]
+    points += [
+        hybrid | {"workload.fault": "hang", "timeout": 6},
+        {"workload.fault": "stop", "workload.amount": 1.5},
+    ]
     return Sweep(folder / "sweep", launcher(*faults(folder, *points), "n_gpus=4")).table
 
 
