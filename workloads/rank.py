@@ -111,7 +111,7 @@ def run_point(
     return replace(
         record,
         status=Status.OK,
-        reason="; ".join(filter(None, [unseen and f"ran on the CPU: {unseen}", frozen])),
+        reason="; ".join(filter(None, [f"ran on the CPU: {unseen}" if unseen else "", frozen])),
         setup_s=setup_s,
         warmup_s=timing.warmup_s,
         latencies_s=timing.latencies_s,

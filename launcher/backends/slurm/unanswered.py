@@ -1,6 +1,6 @@
 """Finds the jobs whose id sbatch never gave, because it timed out or the launcher was stopped meanwhile."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from launcher.backends.slurm import script
@@ -31,7 +31,7 @@ def recover(folder: SweepFolder, tidy: bool) -> None:
     for job in jobs:
         if job.name in owing:
             if found := find(job):
-                with suppress(PermissionError):  # `status` also reads others' folders
+                with nullcontext() if tidy else suppress(OSError):  # the folder may be read-only
                     folder.write_job(found)
         elif tidy:
             with suppress(client.SlurmError):  # no row depends on it

@@ -80,8 +80,8 @@ def test_a_folder_that_moves_stops_the_sweep_and_is_not_made_again(tmp_path):
 
 
 def test_no_write_brings_a_deleted_folder_back(tmp_path):
-    sweep = MadeUp(tmp_path / "sweep", "degree=1")
-    folder, point, merge = sweep.folder, sweep.points[0].id, sweep.merge()
+    merge = MadeUp(tmp_path / "sweep", "degree=1").merge()
+    folder, point = merge.folder, merge.folder.plan.points[0].id
     shutil.rmtree(folder.path)
     for write in (
         lambda: folder.write_record(point, RankRecord(0, "node", 0.0)),

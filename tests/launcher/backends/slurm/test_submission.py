@@ -120,7 +120,7 @@ def test_a_full_queue_says_so_and_can_be_left(start_cluster, reach, tmp_path, wa
     path = tmp_path / "sweep"
     with start_cluster(more="MaxJobCount=2\n") as full:
         reach(full)
-        others = [full.run("sbatch", "--parsable", "--hold", "--wrap=true") for _ in range(2)]
+        others = [full.run("sbatch", "--parsable", "--hold", "--wrap=true")]  # the limit is exclusive
         with background(*faults(tmp_path, "none"), *HELD) as process:
             assert any(line.startswith("sbatch: ") and "retrying" in line for line in process.stdout)
             if way == "cancel":
