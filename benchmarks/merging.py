@@ -1,58 +1,109 @@
-"""Merging a sweep of 8-rank points, and keeping its CSV current while their records arrive.
+"""Keeping the CSV of a large sweep current while its records arrive, then `status` and `report` on it.
 
 python -m benchmarks.merging 1000 10000
+
+The plan is a real one: every layout of 8 ranks, decoded, for as many seeds as it takes. The records, outputs
+and pictures are made up, and one point in fifty fails.
 """
 
 import io
+import os
+import subprocess
 import sys
 import tempfile
 import time
-import tracemalloc
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from rich.console import Console
 from safetensors.numpy import save_file
 
+from launcher.config.compose import Composer
+from launcher.config.grids import read_request
 from launcher.monitor.progress import Monitor
+from launcher.planning.plan import make_plan
 from results.store.folder import SweepFolder
-from results.store.records import Cell, Plan, Point, RankRecord, Status
-from results.tables.merge import Merge
+from results.store.records import Ending, Plan, Point, RankRecord, Status
+
+GRID = ["parallel=all", "n_gpus=8", "workload.decode=true", "workload.height=256"]
+_VERSIONS = dict.fromkeys(("python", "system", "torch", "diffusers", "transformers", "cuda", "nccl"), "1.2.3")
 
 
-def made_up_point(number: int) -> Point:
-    ranks = 8 if number else 1
-    labels: dict[str, Cell] = {"workload": "diffusion", "n_gpus": ranks, "seed": number}
-    return Point(str(number), {"n_gpus": ranks}, labels, baseline="0", tolerances={"output": 1e-4})
+def large_plan(size: int) -> Plan:
+    composer = Composer()
+    plan = make_plan(composer, read_request(composer, GRID, multirun=True), GRID)
+
+    def points() -> Iterator[Point]:
+        for seed in count():
+            for point in (point for point in plan.points if not point.skipped):
+                ours = {"seed": seed}
+                yield replace(
+                    point,
+                    id=f"{seed}{point.id}",
+                    baseline=f"{seed}{point.baseline}",
+                    config=point.config | ours,
+                    labels=point.labels | ours,
+                )
+
+    return replace(plan, points=list(islice(points(), size)), swept=["seed"])
 
 
-def finish(folder: SweepFolder, point: Point) -> None:
-    for rank in range(point.n_gpus):
-        record = RankRecord(rank, "host", 0.0, Status.OK, device="gpu", latencies_s=[1.0, 1.1, 1.2, 1.3, 1.4])
+def finish(folder: SweepFolder, point: Point, random: np.random.Generator) -> None:
+    directory = folder.point_dir(point.id)
+    directory.mkdir()
+    if point.n_gpus > 1 and random.random() < 0.02:
+        for rank in range(point.n_gpus):
+            folder.log(point.id, rank).write_text('  File "denoise.py", line 1, in <module>\n' * 200)
+        folder.write_ending(point.id, Ending(Status.FAILED, "rank 3: RuntimeError: made up"))
+        return
+    save_file({name: np.ones((1, 4, 32, 32), "f4") for name in point.tolerances}, folder.output(point.id))
+    picture = Image.fromarray(random.integers(256, size=(8, 8, 3), dtype="u1")).resize((256, 256))
+    picture.save(directory / "image.png", compress_level=1)
+    record = RankRecord(0, "host", 0.0, Status.OK, device="gpu", environment=_VERSIONS)
+    record.columns = {"image": f"points/{point.id}/image.png", "samples_per_s": 1.0, "tflops": 400.0}
+    record.peak_memory_bytes = record.sent_bytes = record.weight_bytes = 10**9
+    record.code = {"shardsweep": "0123456789ab"}
+    seconds = random.uniform(1, 2) / point.n_gpus
+    for record.rank in range(point.n_gpus):
+        record.latencies_s = (seconds * random.uniform(1, 1.02, 5)).tolist()
         folder.write_record(point.id, record)
-    save_file({"output": np.ones((1, 4, 32, 32), np.float32)}, folder.output(point.id))
+
+
+def follow(folder: SweepFolder) -> float:
+    """The seconds that a launcher spends on the points as they finish."""
+    random, seconds = np.random.default_rng(0), 0.0
+    with Monitor(folder, Console(file=io.StringIO())) as monitor:
+        monitor.watch(point.id for point in folder.plan.points)
+        for point in folder.plan.points:
+            finish(folder, point, random)
+            start = time.perf_counter()
+            monitor.poll()
+            seconds += time.perf_counter() - start
+    return seconds
+
+
+def command(verb: str, folder: SweepFolder) -> str:
+    """What a whole command takes, and how much it prints."""
+    start, words = time.perf_counter(), [sys.executable, "-m", "launcher", verb, str(folder.path)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
+        lines = sum(1 for _ in process.stdout or ())
+        _, _, usage = os.wait4(process.pid, 0)
+    wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+    return f"{wall:.1f} s ({cpu:.1f} s of CPU), {usage.ru_maxrss / 1e3:.0f} MB, {lines} lines"
 
 
 def measure(path: Path, size: int) -> None:
-    folder = SweepFolder.create(path, Plan([made_up_point(number) for number in range(size)], [], [], ""))
-    monitor, following = Monitor(folder, Console(file=io.StringIO())), 0.0
-    monitor.watch(point.id for point in folder.plan.points)
-    for point in folder.plan.points:
-        finish(folder, point)
-        start = time.perf_counter()
-        monitor.poll()
-        following += time.perf_counter() - start
-
-    start = time.perf_counter()
-    Merge(SweepFolder(path)).write()
-    merging = time.perf_counter() - start
-    tracemalloc.start()  # apart, as it slows the merge
-    Merge(SweepFolder(path)).write()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    print(
-        f"{size} points: merged in {merging:.1f} s, {peak / 1e6:.0f} MB; kept current for {following:.1f} s"
-    )
+    folder = SweepFolder.create(path, large_plan(size))
+    print(f"{size} points\n  keeping the CSV current: {follow(folder):.1f} s", flush=True)
+    print(f"  status: {command('status', folder)}", flush=True)
+    print(f"  report: {command('report', folder)}")
+    print(f"  report.html: {(path / 'report.html').stat().st_size / 1e6:.1f} MB", flush=True)
+    folder.memo_file.unlink(missing_ok=True)
+    print(f"  status, with every output and picture to check: {command('status', folder)}")
 
 
 if __name__ == "__main__":

@@ -123,6 +123,10 @@ class Workload(ABC, Generic[Keys]):
         """This rank's rows for tables of the workload's own. The merge writes each as NAME.csv. Untimed."""
         return {}
 
+    def fingerprints(self) -> dict[str, str]:
+        """Digests, by name, of code that its runs used without importing it, such as a script. Untimed."""
+        return {}
+
     def report(self) -> str:
         """Text for the terminal, printed when the sweep ends. Untimed."""
         return ""

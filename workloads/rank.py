@@ -19,17 +19,21 @@ from safetensors.torch import save
 from torch import Tensor
 
 from parallel.mesh import Mesh
+from results.store.code import combined
 from results.store.folder import SweepFolder, atomically
 from results.store.records import Cell, Point, RankRecord, Status, one_line
 from results.tables.stats import slowest
 from workloads import memory
 from workloads.base import Rank, Shelf, Workload, Wrong
-from workloads.registry import config_of
-from workloads.runtime import failures, freezes, machine, transport
+from workloads.registry import config_of, spec_of
+from workloads.runtime import failures, fingerprint, freezes, machine, transport
 from workloads.runtime.agent_link import Link
 from workloads.runtime.profiling import profile
 from workloads.runtime.timer import measure
 from workloads.spec import locate
+
+# The fork server imports this module before any of the user's, and its ranks inherit what it has noted.
+_IMPORTS = fingerprint.Imports()
 
 
 def main(
@@ -54,7 +58,9 @@ def main(
             record.environment = machine.environment(place.device)
             folder.write_record(point.id, record)
             run = locate(point.traits.program) if point.traits.program else run_point
-            folder.write_record(point.id, run(folder, point, record, place, shelf))
+            _IMPORTS.declare(modules := _modules_of(point))
+            done = run(folder, point, record, place, shelf)
+            folder.write_record(point.id, replace(done, code=combined([done.code, _IMPORTS.code(modules)])))
         except (Exception, SystemExit) as error:
             _give_up(error, record, link, partial(folder.write_record, point.id))
         link.tell(saved=number)
@@ -125,8 +131,15 @@ def run_point(
         columns=columns,
         tables=workload.tables(),
         report=workload.report(),
+        code=workload.fingerprints(),
         ended=time.time(),
     )
+
+
+def _modules_of(point: Point) -> list[str]:
+    """The modules that the point's spec and its entry points are in."""
+    spec = spec_of(point.config)
+    return [spec.__module__, *(path.rpartition(".")[0] for path in spec.entry_points(config_of(point)))]
 
 
 def _plain_outputs(workload: Workload) -> dict[str, Tensor]:

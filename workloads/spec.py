@@ -102,6 +102,11 @@ class WorkloadSpec(Section):
         return [target.rpartition(".")[0]] if target == cls.target else []
 
     @classmethod
+    def entry_points(cls, config: PointConfig[Any]) -> list[str]:
+        """The classes and functions that the config names, as package.module.name. Ranks fingerprint them."""
+        return [config.workload.target]
+
+    @classmethod
     def weights_key(cls, config: PointConfig[Any]) -> Any:
         """Equal for points whose ranks hold the same weights. They run in a row, so those load once."""
         return config.model, config.dtype, config.parallel.tensor, config.parallel.pipefusion

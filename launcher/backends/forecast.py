@@ -7,10 +7,10 @@ from launcher.backends import local, measured_links
 from launcher.backends.base import Launch
 from launcher.monitor.progress import Monitor
 from launcher.planning.jobs import Job
-from results.store.folder import SweepFolder, read_json, write_json
+from results.store.folder import SweepFolder, write_json
 from results.store.records import Point
 from workloads.config import PointConfig
-from workloads.forecast.links import PROFILES, Link, Profile, site_key
+from workloads.forecast.links import PROFILES, Link, Profile, site_key, stored_sites
 from workloads.forecast.spec import ForecastSchema
 from workloads.registry import config_of
 from workloads.spec import BadInput
@@ -60,7 +60,7 @@ class _Site:
 
 
 def _stored(folder: SweepFolder | None) -> dict[str, Any]:
-    return dict(((folder and read_json(folder.links_file)) or {}).get("sites", {}))
+    return stored_sites(folder) if folder else {}
 
 
 def _unpriced(points: list[Point], folder: SweepFolder | None) -> dict[str, PointConfig[Any]]:

@@ -5,6 +5,7 @@ import argparse
 from launcher.backends.base import backend_of
 from launcher.execution import advise
 from launcher.monitor import locking
+from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.errors import SchedulerError
 from results.store.folder import SweepFolder
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     folder, console = SweepFolder(args.folder), terminal.make_console()
-    points = folder.plan.points
+    points = checked_plan(folder).points
     backend = backend_of(points)
     # The launcher may be on another machine, so it is asked through the folder, not by a signal.
     folder.cancel_request.touch()

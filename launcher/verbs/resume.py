@@ -5,6 +5,7 @@ import argparse
 from launcher.backends.base import Refused, backend_of
 from launcher.execution import execute, prepare
 from launcher.monitor import locking
+from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.errors import SchedulerError
 from results.store.folder import SweepFolder
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     folder, console = SweepFolder(args.folder), terminal.make_console()
-    plan = folder.plan
+    plan = checked_plan(folder)
     backend = backend_of(plan.points)
     backend.check(folder, args.detach)
     with locking.lock(folder):

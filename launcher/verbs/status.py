@@ -1,24 +1,35 @@
-"""Brings results.csv up to date and shows every point, with the reason why Slurm keeps a job waiting."""
+"""Brings results.csv up to date and shows where the points stand, and why Slurm keeps a job waiting."""
 
 import argparse
+import gc
 from contextlib import ExitStack
 
 from launcher.backends.base import backend_of
 from launcher.execution import advise, exit_status
 from launcher.monitor import locking
+from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.errors import SchedulerError
-from results.store.folder import SweepFolder
+from results.store.folder import Glance
 from results.tables.merge import Merge
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a sweep folder")
+    parser.add_argument("--all", action="store_true", help="show every point of a large sweep, not a summary")
 
 
 def main(args: argparse.Namespace) -> int:
-    folder, console = SweepFolder(args.folder), terminal.make_console()
-    backend = backend_of(folder.plan.points)
+    gc.disable()  # a large sweep's records all stay in use, and searching them for garbage takes seconds
+    try:
+        return _status(args)
+    finally:
+        gc.enable()
+
+
+def _status(args: argparse.Namespace) -> int:
+    folder, console = Glance(args.folder), terminal.make_console()
+    backend = backend_of(checked_plan(folder).points)
     tasks, notes, driven = backend.queued(folder), [], False
     with ExitStack() as stack:
         # Only the holder of the lock may end points. Anyone else just looks.
@@ -45,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
         merge.write()
     except OSError as error:
         notes.append(f"results.csv cannot be written: {error.strerror}")
-    terminal.print_results(console, merge)
+    terminal.print_results(console, merge, args.all)
     for note in notes:
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
     if not driven:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from results.analysis.environment import environment
 from results.analysis.matching import Matching
+from results.store import code
 from results.store.records import Status
 from results.tables.merge import Merge
 from results.tables.rows import Row, number
@@ -64,8 +65,14 @@ class Comparison:
         self.only_b = sorted(b.points.keys() - partners.values())
 
     def differences(self) -> dict[str, tuple[str, str]]:
-        """What is not the same in A and B: of the environment, then of the matched points' configs."""
+        """What is not the same in A and B: the environment, then the matched points' code and configs."""
         here, there = environment(self.a), environment(self.b)
         found = {name: (here.get(name, ""), there.get(name, "")) for name in here | there}
         found = {name: sides for name, sides in found.items() if sides[0] != sides[1]}
-        return found | self.matching.differences(self._partners.items())
+        return found | self._code() | self.matching.differences(self._partners.items())
+
+    def _code(self) -> dict[str, tuple[str, str]]:
+        pairs = [(self.a.states[a].code, self.b.states[b].code) for a, b in self._partners.items()]
+        edited = sorted({name for ours, theirs in pairs for name in code.differing(ours, theirs)})
+        here, there = (code.combined(pair[side] for pair in pairs) for side in (0, 1))
+        return {f"code of {name}": (here[name], there[name]) for name in edited}

@@ -13,6 +13,7 @@ from results.tables.stats import LAG, NOISE
 
 # A row competes only with others of its kind. Any other kind of row cannot win.
 KINDS = ("exact", "approximate", "unchecked")
+MIXED_CODE = "of mixed code"
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,13 @@ class Contest:
 
 
 def kind(row: Row) -> str:
-    """One of `KINDS`, `shared`, `forecast`, or the status of a row that is not ok."""
+    """One of `KINDS`, `shared`, `forecast`, `MIXED_CODE`, or the status of a row that is not ok."""
     if row["status"] != Status.OK:
         return str(row["status"])
     if row.get("latency_s") is None:
         return "forecast"
+    if row.get("mixed_code") is True:
+        return MIXED_CODE
     if row.get("shared"):
         return "shared"
     if not row.get("checked"):

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 from results import units
-from results.keys import as_text
+from results.keys import flatten
+from results.store import code
 from results.store.records import Cell, Point
 from results.store.traits import Traits
 from results.tables.merge import Merge
@@ -22,18 +24,24 @@ class WorkGroup:
     settings: list[str]  # the swept keys, layout aside, that tell its rows apart
     rows: list[Row]
     traits: Traits = field(default_factory=Traits)
+    version: code.Code = field(default_factory=dict)  # of the sources that its work ran in several versions
 
     @property
     def title(self) -> str:
-        return ", ".join(filter(None, [self.name, assignments(self.keys)]))
+        return ", ".join(filter(None, [self.name, assignments(self.keys), self.version_title]))
+
+    @property
+    def version_title(self) -> str:
+        return ", ".join(f"{name} at {digest}" for name, digest in self.version.items())
 
 
 def work_groups(merge: Merge) -> list[WorkGroup]:
     """In the plan's order."""
     groups: dict[str, list[Row]] = defaultdict(list)
     sources: dict[str, Point] = {}
+    of_source = cache(lambda source: work_of(merge.points[source], merge.points))
     for point in merge.points.values():
-        work = work_of(point, merge.points)
+        work = of_source(point.baseline or point.id)
         groups[work].append(merge.rows[point.id])
         sources.setdefault(work, _source(point, merge.points))
     labels = {work: source.labels for work, source in sources.items()}
@@ -53,13 +61,38 @@ def work_groups(merge: Merge) -> list[WorkGroup]:
             found[work] = WorkGroup(
                 str(workload), name, pick(labels[work], keys), settings, groups[work], first.traits
             )
-    return [found[work] for work in groups]
+    return [version for work in groups for version in _by_code(found[work], merge)]
+
+
+def _by_code(group: WorkGroup, merge: Merge) -> list[WorkGroup]:
+    """Split a work whose code was edited between its rows, so that each version is judged apart."""
+    versions: list[tuple[dict[str, str], list[Row]]] = []
+    for row in group.rows:
+        ran = {} if row.get("mixed_code") is True else merge.states[str(row["point"])].code  # it cannot win
+        if not (same := next((one for one in versions if not code.differing(one[0], ran)), None)):
+            versions.append(same := ({}, []))
+        same[0].update(ran)
+        same[1].append(row)
+    edited = code.mixed(code.combined(ran for ran, _ in versions))
+    return [
+        replace(group, rows=rows, version={name: ran[name] for name in edited if name in ran})
+        for ran, rows in versions
+    ]
+
+
+def code_cautions(work: Sequence[WorkGroup], limit: int) -> list[str]:
+    """A line, if any work was split by its code."""
+    if not (edited := sorted({name for group in work for name in group.version})):
+        return []
+    return [
+        f"{units.listed(edited, limit)} changed during the sweep, so each version's rows are judged apart"
+    ]
 
 
 def work_of(point: Point, points: Mapping[str, Point]) -> str:
     """Equal for the points of one piece of work. `points` is the whole plan, by id."""
     source = _source(point, points)
-    return repr(sorted(item for item in as_text(source.config).items() if not source.key(item[0]).competes))
+    return repr(sorted(item for item in flatten(source.config).items() if not source.key(item[0]).competes))
 
 
 def _source(point: Point, points: Mapping[str, Point]) -> Point:

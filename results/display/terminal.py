@@ -1,5 +1,6 @@
 """The table and the verdict that a person reads at the end of a sweep."""
 
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TextIO, cast
@@ -11,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from results.analysis import verdict
-from results.analysis.work import by_name, varying, work_groups
-from results.display import columns
+from results.analysis.work import WorkGroup, by_name, code_cautions, varying, work_groups
+from results.display import columns, summary
 from results.display.screen import Screen
 from results.display.views import View, view_of
 from results.forecast.real_sweep import INVITATION
@@ -65,18 +66,26 @@ def print_lines(console: Console, lines: Sequence[str]) -> None:
         console.print("\n".join(["", *lines]), soft_wrap=True)
 
 
-def print_results(console: Console, merge: Merge) -> None:
-    for point, state in merge.states.items():
+def print_results(console: Console, merge: Merge, full: bool = False) -> None:
+    """The table and the verdict; of a large sweep, a summary, unless `full`."""
+    full = full or len(merge.points) <= summary.MOST_POINTS
+    for point, state in merge.states.items() if full else ():
         for record in state.records:
             if record.report:
                 console.print(f"{point}, rank {record.rank}\n{record.report}\n", soft_wrap=True)
     rows, view = [merge.rows[point] for point in merge.points], view_of(merge)
     if preface := view.preface(rows):
         console.print("\n".join([*preface, ""]), style="bold", soft_wrap=True)
-    _print_tables(console, merge, rows, view)
-    notes = [f"{row['point']}: {row['reason']}" for row in rows if row["reason"]]
+    if full:
+        _print_tables(console, merge, rows, view)
+        notes = [f"{row['point']}: {row['reason']}" for row in rows if row["reason"]]
+    else:
+        every = f"shardsweep status --all {shlex.quote(str(merge.folder.path))}"
+        console.print(f"A summary of {len(rows):,} points. For every row: {every}\n", soft_wrap=True)
+        print_table(console, summary.counts(rows), ["points", *Status])
+        notes = summary.reasons(rows)
     print_lines(console, notes + view.cautions(rows, _NAMED))
-    print_verdict(console, merge)
+    print_verdict(console, merge, full)
     console.print(f"\nResults: {merge.folder.results_csv}", soft_wrap=True)
     if on_cpu := [row for row in rows if str(row["reason"]).startswith("ran on the CPU: ")]:
         cause = merge.states[str(on_cpu[0]["point"])].records[0].reason
@@ -84,9 +93,20 @@ def print_results(console: Console, merge: Merge) -> None:
         console.print(warning, style="bold yellow", soft_wrap=True)
 
 
-def print_verdict(console: Console, merge: Merge) -> None:
-    view = view_of(merge)
-    for name, family in by_name(work_groups(merge)).items():
+def print_verdict(console: Console, merge: Merge, full: bool = False) -> None:
+    """Of a large sweep, that of its first works only, unless `full`."""
+    view, work = view_of(merge), work_groups(merge)
+    print_lines(console, code_cautions(work, _NAMED))
+    shown = work if full or len(merge.points) <= summary.MOST_POINTS else work[: summary.MOST_WORKS]
+    _print_contests(console, shown, view)
+    if more := len(work) - len(shown):
+        print_lines(console, [f"… and {counted(more, 'more work')}, whose verdicts `status --all` prints"])
+    if command := view.next_command(merge):
+        print_lines(console, [INVITATION, f"  {command}"])
+
+
+def _print_contests(console: Console, work: Sequence[WorkGroup], view: View) -> None:
+    for name, family in by_name(work).items():
         judged = [(group, found) for group in family if (found := view.contests(group))]
         if len(judged) > 1 and all(len(group.rows) == 1 and found[0].ranks == 1 for group, found in judged):
             console.print(
@@ -100,8 +120,6 @@ def print_verdict(console: Console, merge: Merge) -> None:
                 for index, line in enumerate(_contest_lines(contest, group.settings, view)):
                     title = "" if index else contest.title
                     console.print(Text.assemble(f"  {title:{width}}  ", line), soft_wrap=True)
-    if command := view.next_command(merge):
-        print_lines(console, [INVITATION, f"  {command}"])
 
 
 def _print_tables(console: Console, merge: Merge, rows: list[Row], view: View) -> None:

@@ -151,7 +151,11 @@ def _took(trial: Trial) -> float:
 def _titles(merge: Merge) -> dict[str, list[str]]:
     """The parts of the title of each point's piece of work."""
     return {
-        str(row["point"]): [group.name, *filter(None, (assignments({k: v}) for k, v in group.keys.items()))]
+        str(row["point"]): list(
+            filter(
+                None, [group.name, *(assignments({k: v}) for k, v in group.keys.items()), group.version_title]
+            )
+        )
         for group in work_groups(merge)
         for row in group.rows
     }

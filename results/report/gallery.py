@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from PIL import Image
@@ -23,9 +24,13 @@ class Thumbnail:
     baseline: str | None = None  # the id of the point that it is set beside
     difference: str | None = None
 
+    @property
+    def size(self) -> int:
+        """About the bytes that it adds to the page. A baseline's picture is in the style sheet too."""
+        return 1000 + len(self.picture) + len(self.difference or self.picture)
 
-def thumbnails(merge: Merge, group: WorkGroup) -> list[Thumbnail]:
-    found: list[Thumbnail] = []
+
+def thumbnails(merge: Merge, group: WorkGroup) -> Iterator[Thumbnail]:
     baselines: dict[Cell, Image.Image] = {}
     # A baseline comes before the points that need it.
     for row in group.rows:
@@ -36,10 +41,9 @@ def thumbnails(merge: Merge, group: WorkGroup) -> list[Thumbnail]:
             baselines[row["point"]] = ours
         if theirs and theirs.size == ours.size:
             difference = pictures.difference(ours, theirs).point(lambda level: min(255, GAIN * level))
-            found.append(Thumbnail(row, _inline(ours), str(row["baseline"]), _inline(difference)))
+            yield Thumbnail(row, _inline(ours), str(row["baseline"]), _inline(difference))
         else:
-            found.append(Thumbnail(row, _inline(ours)))
-    return found
+            yield Thumbnail(row, _inline(ours))
 
 
 def data_uri(content: bytes, kind: str) -> str:

@@ -5,7 +5,10 @@ import os
 import re
 import shlex
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from html import escape
 from pathlib import Path
 
 import jinja2
@@ -13,7 +16,7 @@ import jinja2
 from results import units
 from results.analysis import verdict
 from results.analysis.environment import environment
-from results.analysis.work import WorkGroup, assignments, by_name, row_name, work_groups
+from results.analysis.work import WorkGroup, assignments, by_name, code_cautions, row_name, work_groups
 from results.display.views import view_of
 from results.forecast.real_sweep import INVITATION
 from results.report import drawing, gallery, table
@@ -21,6 +24,7 @@ from results.report.check_charts import check_charts
 from results.report.drawing import Chart
 from results.report.forecast_charts import forecast_charts
 from results.report.layout_charts import layout_charts
+from results.report.limits import Limits
 from results.report.sweep_charts import sweep_charts
 from results.store.folder import atomically
 from results.store.records import Point, Status, plain_text
@@ -32,6 +36,9 @@ _MOST_CHARTED = 24  # pieces of work; each takes about a second to draw
 _MOST_NAMED = 6  # points in one caution
 _MOST_LOGS = 8  # of one point
 _MOST_ROWS = 200  # of a workload's own table
+_MOST_POINTS = 2000  # in the table
+_MOST_LISTED = 200  # verdicts; failed points; skipped points; texts that ranks printed
+_CHART_BYTES, _PICTURE_BYTES, _ALL_LOG_BYTES = 4_000_000, 8_000_000, 1_000_000
 _LOG_BYTES = 6000
 _CHART_FILE = re.compile(r"\d+-[a-z]+\.png")
 
@@ -54,15 +61,17 @@ class Log:
 def write_report(merge: Merge) -> list[Path]:
     """Writes the page, the Markdown and the charts into the sweep folder, and returns their paths."""
     work, root, view = work_groups(merge), merge.folder.path, view_of(merge)
-    page, gather = ("forecast", _forecast_sections) if merge.folder.plan.forecast else ("report", _sections)
+    page, limits = "forecast" if merge.folder.plan.forecast else "report", Limits()
     with drawing.styled():
-        sections = gather(merge, work)
+        sections = _sections(merge, work, limits)
     charts = {
         f"{number}-{chart.name}.png": chart
         for number, section in enumerate(sections, 1)
         for chart in section.charts
     }
     rows = [merge.rows[point] for point in merge.points]
+    verdicts = [(group, contests) for group in work if (contests := view.contests(group))]
+    printed = [(p, r) for p, state in merge.states.items() for r in state.records if r.report]
     facts = {
         "name": root.name,
         "view": view,
@@ -71,24 +80,22 @@ def write_report(merge: Merge) -> list[Path]:
         "plan": merge.folder.plan,
         "command": shlex.join(["shardsweep", *merge.folder.plan.command]),
         "statuses": Counter(row["status"] for row in rows),
-        "verdicts": [(group, contests) for group in work if (contests := view.contests(group))],
-        "cautions": view.cautions(rows, _MOST_NAMED),
+        "verdicts": limits.first(verdicts, _MOST_LISTED, "verdicts"),
+        "cautions": code_cautions(work, _MOST_NAMED) + view.cautions(rows, _MOST_NAMED),
         "sections": sections,
-        "uncharted": _MOST_CHARTED if sum(map(_has_rivals, work)) > _MOST_CHARTED else None,
-        "table": table.points_table(merge),
-        "printed": [(p, r) for p, state in merge.states.items() for r in state.records if r.report],
+        "table": table.points_table(merge, len(limits.first(rows, _MOST_POINTS, "rows of the table"))),
+        "printed": limits.first(printed, _MOST_LISTED, "findings"),
         "tables": merge.workload_tables(),
-        "faults": [
-            (row, _logs(merge, row))
-            for row in rows
-            if row["status"] not in (Status.OK, Status.SKIPPED, Status.PENDING)
-        ],
-        "skipped": [row for row in rows if row["status"] == "skipped"],
+        "faults": _faults(merge, rows, limits),
+        "skipped": limits.first(
+            [row for row in rows if row["status"] == Status.SKIPPED], _MOST_LISTED, "skipped points"
+        ),
         "environment": environment(merge),
         "first": (first := merge.folder.plan.points[0]),
         "config": json.dumps(first.config, indent=2, ensure_ascii=False),
         "place": {point: index for index, point in enumerate(merge.points)},
         "overrides": {point.id: _overrides(point) for point in merge.points.values()},
+        "left_out": limits.summary,
     }
     files = {
         root / name: _templates().get_template(template).render(facts).encode(errors="replace")
@@ -106,23 +113,60 @@ def write_report(merge: Merge) -> list[Path]:
     return list(files)
 
 
-def _sections(merge: Merge, work: list[WorkGroup]) -> list[Section]:
-    sections = [
-        Section(f"{name}: across the sweep", sweep_charts(family)) for name, family in by_name(work).items()
-    ]
-    charted = list(filter(_has_rivals, work))[:_MOST_CHARTED]
-    for point, state in merge.states.items():
-        if checks := merge.points[point].traits.checks_table:
-            sections.append(Section(f"{checks}, {point}", check_charts(state, checks)))
-    for group in work:
-        charts = layout_charts(merge, group) if group in charted else []
-        sections.append(Section(group.title, charts, gallery.thumbnails(merge, group), group.settings))
+def _sections(merge: Merge, work: list[WorkGroup], limits: Limits) -> list[Section]:
+    forecast = merge.folder.plan.forecast
+    overviews = [] if forecast else _overviews(merge, work)
+    rivals = [index for index, group in enumerate(work) if _has_rivals(group)]
+    draw = forecast_charts if forecast else layout_charts
+    charted = limits.first(rivals, _MOST_CHARTED, "works' charts")
+    wanted = [one for _, one in overviews] + [partial(draw, merge, work[index]) for index in charted]
+    drawn = limits.within(
+        (one() for one in wanted), _CHART_BYTES, _chart_bytes, len(wanted), "sets of charts"
+    )
+    charts = dict(zip(charted, drawn[len(overviews) :], strict=False))
+
+    cards = _cards(merge, work, limits)
+    sections = [Section(title, one) for (title, _), one in zip(overviews, drawn, strict=False)]
+    sections += [Section(g.title, charts.get(i, []), cards[i], g.settings) for i, g in enumerate(work)]
     return [section for section in sections if section.charts or section.thumbnails]
 
 
-def _forecast_sections(merge: Merge, work: list[WorkGroup]) -> list[Section]:
-    charted = list(filter(_has_rivals, work))[:_MOST_CHARTED]
-    return [Section(group.title, forecast_charts(merge, group)) for group in charted]
+def _overviews(merge: Merge, work: list[WorkGroup]) -> list[tuple[str, Callable[[], list[Chart]]]]:
+    """The titles of the sections that are of no one work, and what draws each."""
+    found: list[tuple[str, Callable[[], list[Chart]]]] = [
+        (f"{name}: across the sweep", partial(sweep_charts, family)) for name, family in by_name(work).items()
+    ]
+    for point, state in merge.states.items():
+        if checks := merge.points[point].traits.checks_table:
+            found.append((f"{checks}, {point}", partial(check_charts, state, checks)))
+    return found
+
+
+def _cards(merge: Merge, work: list[WorkGroup], limits: Limits) -> list[list[gallery.Thumbnail]]:
+    """The pictures of each work."""
+    made = ((index, card) for index, group in enumerate(work) for card in gallery.thumbnails(merge, group))
+    total = sum(bool(row.get("image")) for row in merge.rows.values())
+    kept = limits.within(made, _PICTURE_BYTES, lambda pair: pair[1].size, total, "pictures")
+    cards: list[list[gallery.Thumbnail]] = [[] for _ in work]
+    for index, card in kept:
+        cards[index].append(card)
+    return cards
+
+
+def _faults(merge: Merge, rows: list[Row], limits: Limits) -> list[tuple[Row, list[Log]]]:
+    faulty = [row for row in rows if row["status"] not in (Status.OK, Status.SKIPPED, Status.PENDING)]
+    listed = limits.first(faulty, _MOST_LISTED, "failed points")
+    tails = (_logs(merge, row) for row in listed)
+    logs = limits.within(tails, _ALL_LOG_BYTES, _log_bytes, len(listed), "listed failures' logs")
+    return [(row, logs[index] if index < len(logs) else []) for index, row in enumerate(listed)]
+
+
+def _chart_bytes(charts: list[Chart]) -> int:
+    return sum(len(chart.png) for chart in charts)
+
+
+def _log_bytes(logs: list[Log]) -> int:
+    return sum(len(escape(log.tail).encode()) for log in logs)
 
 
 def _has_rivals(group: WorkGroup) -> bool:

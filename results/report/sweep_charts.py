@@ -23,7 +23,11 @@ Best = list[tuple[Row, Row]]  # the swept keys of a row, and the row
 
 def sweep_charts(family: Sequence[WorkGroup]) -> list[Chart]:
     """`family` is the pieces of one workload and model."""
-    best = [(group.keys | pick(row, group.settings), row) for group in family for row in _fastest(group)]
+    best = [
+        ({**group.keys, **group.version} | pick(row, group.settings), row)
+        for group in family
+        for row in _fastest(group)
+    ]
     if len(family) < 2 or len(best) < 2 or not family[0].traits.ranked:
         return []
     main = columns.rate_figure(family[0].traits) or columns.LATENCY

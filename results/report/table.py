@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -34,12 +35,16 @@ class Table:
         return f"{DAGGER} {RANDOM_WEIGHTS}" if marked else ""
 
     def numeric(self, heading: str) -> bool:
-        return any(row[heading].order is not None for row in self.rows)
+        return heading in self._numeric
+
+    @cached_property
+    def _numeric(self) -> set[str]:
+        return {heading for row in self.rows for heading, entry in row.items() if entry.order is not None}
 
 
-def points_table(merge: Merge) -> Table:
-    rows, view = [merge.rows[point] for point in merge.points], view_of(merge)
-    shown = [_widened(row, cells) for row, cells in zip(rows, view.table(merge), strict=True)]
+def points_table(merge: Merge, most: int | None = None) -> Table:
+    rows, view = [merge.rows[point] for point in merge.points][:most], view_of(merge)
+    shown = [_widened(row, cells) for row, cells in zip(rows, view.table(merge)[:most], strict=True)]
     headings = columns.filled(shown)
     numbers = {**view.numbers, **{one.heading: one.column for one in columns.rates(merge).values()}}
     return Table(

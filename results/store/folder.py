@@ -11,12 +11,13 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
 from results.errors import ShardsweepError
-from results.store.records import FORMAT, Ending, JobKind, JobRecord, Plan, RankRecord, one_line
+from results.store import validation
+from results.store.records import FORMAT, Ending, JobKind, JobRecord, Plan, RankRecord, Status, one_line
 from results.store.secrets import Secrets
 from results.store.traits import Traits
 
@@ -42,6 +43,7 @@ class SweepFolder:
         self.results_csv = self.path / "results.csv"
         self.ranks_csv = self.path / "ranks.csv"
         self.links_file = self.path / "links.json"
+        self.memo_file = self.path / ".memo"
         self.own_probe = self.path / "probe"
         self.lock_file = self.path / ".lock"
         self.cancel_request = self.path / ".cancel"
@@ -81,12 +83,15 @@ class SweepFolder:
         data = read_json(self.plan_file)
         if data is None:
             raise FolderError(f"{self.path} is not a sweep folder: it has no plan.json")
-        plan = _build(Plan, data, self.plan_file)
-        traits = _build(dict[str, Traits], data.get("traits", {}), self.plan_file)
-        points = [replace(p, traits=traits.get(str(p.labels.get("workload")), p.traits)) for p in plan.points]
-        plan = replace(plan, points=points)
-        # The first release stored secrets as they were. They stay in that file, and go no further.
-        return plan if plan.secrets is not None else self.secrets.hide_in_plan(plan)
+        with reading(self.plan_file):
+            plan = msgspec.convert(data, Plan, strict=False)
+            traits = msgspec.convert(data.get("traits", {}), dict[str, Traits])
+            points = [
+                replace(p, traits=traits.get(str(p.labels.get("workload")), p.traits)) for p in plan.points
+            ]
+            validation.check_plan(plan := replace(plan, points=points))
+            # The first release stored secrets as they were. They stay in that file, and go no further.
+            return plan if plan.secrets is not None else self.secrets.hide_in_plan(plan)
 
     def require(self) -> None:
         """Raise `FolderGone` unless the folder is still there."""
@@ -101,12 +106,12 @@ class SweepFolder:
         return directory
 
     def point_dir(self, point: str) -> Path:
-        return self.path / "points" / point
+        return self.path.joinpath("points", point)
 
     def started(self, point: str) -> bool:
         """Opening a directory also makes an NFS client look again for files that it has missed before."""
         try:
-            for directory in (self.path / "points", self.point_dir(point)):
+            for directory in (f"{self.path}/points", f"{self.path}/points/{point}"):
                 os.close(os.open(directory, os.O_RDONLY))
         except (FileNotFoundError, NotADirectoryError):
             return False
@@ -138,14 +143,18 @@ class SweepFolder:
         write_json(file, self.secrets.mask(vars(record)))
 
     def record(self, point: str, rank: int) -> RankRecord | None:
-        return _read(RankRecord, self.point_dir(point) / f"rank{rank}.json", self.secrets.mask)
+        # As text, since building a `Path` takes as long as reading the file.
+        file = f"{self.path}/points/{point}/rank{rank}.json"
+        return _read(RankRecord, file, validation.check_record, rank, mask=self.secrets.mask)
 
     def write_ending(self, point: str, ending: Ending) -> None:
         data = self.secrets.mask(vars(ending))
         self.write_with_reserve(lambda: write_json(self._made(self.point_dir(point)) / "ending.json", data))
 
     def ending(self, point: str) -> Ending | None:
-        return _read(Ending, self.point_dir(point) / "ending.json", self.secrets.mask)
+        return _read(
+            Ending, f"{self.path}/points/{point}/ending.json", validation.check_ending, mask=self.secrets.mask
+        )
 
     def new_job(self, kind: JobKind, tasks: list[list[str]], **details: Any) -> JobRecord:
         number = max((_job_number(path) for path in self._job_dirs()), default=0) + 1
@@ -158,7 +167,11 @@ class SweepFolder:
 
     def jobs(self) -> list[JobRecord]:
         """Oldest first."""
-        return [job for path in self._job_dirs() if (job := _read(JobRecord, path / "job.json"))]
+        points = {point.id for point in self.plan.points}
+        jobs = (
+            _read(JobRecord, d / "job.json", validation.check_job, d.name, points) for d in self._job_dirs()
+        )
+        return [job for job in jobs if job]
 
     def owners(self) -> dict[str, tuple[JobRecord, int]]:
         """The job and the task that each point was last given to."""
@@ -194,6 +207,20 @@ class SweepFolder:
         return True
 
 
+class Glance(SweepFolder):
+    """A folder for a command that looks and leaves. It reads the record of a finished rank only once."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        self._finished: dict[tuple[str, int], RankRecord] = {}
+
+    def record(self, point: str, rank: int) -> RankRecord | None:
+        record = self._finished.get((point, rank)) or super().record(point, rank)
+        if record and record.status == Status.OK:
+            self._finished[point, rank] = record
+        return record
+
+
 def _stored(plan: Plan) -> dict[str, Any]:
     """A plan as JSON holds it. The points of a workload have the same traits, which are stored once."""
     traits = {point.labels.get("workload"): point.traits for point in plan.points}
@@ -223,31 +250,47 @@ def write_json(path: Path, data: dict[str, Any]) -> None:
         scratch.write_text(json.dumps({"format": FORMAT} | data, indent=1) + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
+@contextmanager
+def reading(path: str | Path, part: str = "") -> Iterator[None]:
+    """Turns what msgspec or a check raises into one line that names the file."""
+    try:
+        yield
+    except validation.INVALID as error:
+        raise FolderError(f"{path} is damaged: {one_line(f'{part}{error}', 200)}") from None
+
+
+def read_json(path: str | Path) -> dict[str, Any] | None:
     """None if there is no such file."""
     try:
-        data = json.loads(path.read_bytes())
-        newer = data["format"] > FORMAT
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            data = json.loads(file.read())  # msgspec's parser refuses the NaN that a column may hold
+        version = msgspec.convert(data, _Versioned).format
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise FolderError(f"{path.name} cannot be read: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError):
-        raise FolderError(f"{path.name} is damaged or cut short") from None
-    if newer:
+        raise FolderError(f"{path} cannot be read: {error.strerror}") from None
+    except validation.INVALID:
+        raise FolderError(f"{path} is damaged or cut short") from None
+    if version > FORMAT:
         raise FolderError(
-            f"{path.name} has format {data['format']}, and this shardsweep reads up to {FORMAT}; upgrade it"
+            f"{path} has format {version}, and this shardsweep reads up to {FORMAT}; upgrade it"
         )
-    return data
+    return cast(dict[str, Any], data)
 
 
-def _read(kind: type[T], path: Path, mask: Callable[[Any], Any] = lambda data: data) -> T | None:
-    data = mask(read_json(path))
-    return None if data is None else _build(kind, data, path)
+class _Versioned(msgspec.Struct):
+    format: int
 
 
-def _build(kind: type[T], data: Any, path: Path) -> T:
-    try:
-        return msgspec.convert(data, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise FolderError(f"{path.name} is damaged: {one_line(str(error), 200)}") from None
+def _read(
+    kind: type[T],
+    path: str | Path,
+    check: Callable[..., None],
+    *expected: object,
+    mask: Callable[[Any], Any] = lambda data: data,
+) -> T | None:
+    if (data := read_json(path)) is None:
+        return None
+    with reading(path):
+        check(found := msgspec.convert(mask(data), kind, strict=False), *expected)
+    return found

@@ -19,6 +19,7 @@ else:
     OwnCell = Any  # a user's workload may have recorded any JSON value
 
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]  # which also rules out NaN
+Distance = Annotated[float, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 _UNDECLARED = Traits()
@@ -53,7 +54,7 @@ class JobKind(StrEnum):
 class Point:
     """One row of the table: a work under one layout."""
 
-    id: str
+    id: Annotated[str, Meta(pattern=r"^\w[\w.+-]*\Z", max_length=200)]  # also a folder's name
     config: dict[str, Any]  # resolved: all that a rank is told
     labels: dict[str, OwnCell]  # the columns that say what ran
     skipped: str | None = None  # why it cannot run
@@ -62,7 +63,7 @@ class Point:
     exact: bool = True
     # The saved tensors to compare with the baseline's, and the relative error that each may have (None:
     # reported, not judged). The first is `rel_error`.
-    tolerances: dict[str, float | None] = field(default_factory=dict)
+    tolerances: dict[str, Distance | None] = field(default_factory=dict)
     weights: str | None = None
     traits: Traits = _UNDECLARED
 
@@ -112,10 +113,10 @@ class RankRecord:
 
     rank: int
     host: str
-    started: float
+    started: Seconds
     status: Status = Status.RUNNING  # then ok, skipped, oom, wrong or failed
     reason: str = ""
-    ended: float | None = None
+    ended: Seconds | None = None
     device: str = ""
     shared: bool = False
     setup_s: Seconds | None = None
@@ -125,7 +126,7 @@ class RankRecord:
     sent_bytes: Count | None = None
     weight_bytes: Count | None = None
     finite: bool = True
-    disagreement: float = 0.0  # relative distance of this rank's output from rank 0's
+    disagreement: Distance = 0.0  # relative distance of this rank's output from rank 0's
     columns: dict[str, OwnCell] = field(default_factory=dict)  # the workload's own
     tables: dict[str, list[dict[str, OwnCell]]] = field(default_factory=dict)  # rows for NAME.csv
     report: str = ""  # printed under the table
@@ -133,6 +134,7 @@ class RankRecord:
     bus_id: str = ""  # its GPU's PCI address
     transports: list[str] = field(default_factory=list)  # to its peers: gloo, or those that NCCL chose
     device_memory_bytes: Count | None = None  # all that was in use on its GPU after the timed runs
+    code: dict[str, str] = field(default_factory=dict)  # digests of the sources that it ran, by name
 
 
 @dataclass(frozen=True)

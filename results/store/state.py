@@ -2,7 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from results.store import validation
+from results.store.code import Code, combined
 from results.store.folder import FolderError, SweepFolder
 from results.store.records import Point, RankRecord, Status
 
@@ -24,6 +27,11 @@ class State:
     def final(self) -> bool:
         return self.status not in UNFINISHED
 
+    @cached_property
+    def code(self) -> Code:
+        """What its ranks ran. Empty if they recorded no fingerprints."""
+        return combined(record.code for record in self.records)
+
 
 def read_state(folder: SweepFolder, point: Point) -> State:
     if point.skipped:
@@ -33,7 +41,7 @@ def read_state(folder: SweepFolder, point: Point) -> State:
     try:
         ending = folder.ending(point.id)
     except FolderError as error:
-        return State(Status.FAILED, str(error))
+        return State(Status.FAILED, _within(folder, point, error))
     records, damage = read_records(folder, point)
     finished = {record.rank for record in records if record.status == Status.OK}
     if len(finished) == point.processes:
@@ -55,13 +63,21 @@ def read_records(folder: SweepFolder, point: Point) -> tuple[list[RankRecord], l
     for rank in range(point.processes):
         try:
             if record := folder.record(point.id, rank):
+                validation.check_figures(record, point)
                 records.append(record)
         except FolderError as error:
-            damage.append(f"rank {rank}: {error}")
+            damage.append(f"rank {rank}: {_within(folder, point, error)}")
+        except validation.INVALID as error:
+            damage.append(f"rank {rank}: rank{rank}.json is damaged: {error}")
     repeats = max([int(point.traits.measured), *(len(record.latencies_s) for record in records)])
     short = [record for record in records if record.status == Status.OK and len(record.latencies_s) < repeats]
     damage += [f"rank {record.rank}: its record lacks timings" for record in short]
     return [record for record in records if record not in short], damage
+
+
+def _within(folder: SweepFolder, point: Point, error: FolderError) -> str:
+    """A row names its own files without their folder, which may move."""
+    return str(error).removeprefix(f"{folder.point_dir(point.id)}/")
 
 
 def first_fault(records: list[RankRecord]) -> RankRecord | None:

@@ -1,9 +1,12 @@
 """From the plan and the ranks' records to `results.csv` and `ranks.csv`."""
 
 from collections import defaultdict
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from results.store import code
 from results.store.folder import SweepFolder
+from results.store.memo import Memo
 from results.store.records import Point, Status
 from results.store.state import State, read_state
 from results.tables import check
@@ -32,6 +35,7 @@ class Merge:
         self.points = {point.id: point for point in folder.plan.points}
         self.states: dict[str, State] = {p.id: read_state(folder, p) for p in self.points.values()}
         self.rows: dict[str, Row] = {}
+        self._memo = Memo(folder.memo_file)
         self._dependants: dict[str | None, list[Point]] = defaultdict(list)
         for point in self.points.values():
             if point.baseline != point.id:
@@ -72,8 +76,15 @@ class Merge:
 
     def _build(self, point: Point) -> None:
         baseline = self.rows[point.baseline] if point.baseline and point.baseline != point.id else None
-        substitutes = self._substitute_ids.get(point.baseline, [])
-        self.rows[point.id] = build_row(self.folder, point, self.states[point.id], baseline, substitutes)
+        state = self.states[point.id]
+        substitutes = [
+            one for one in self._substitute_ids.get(point.baseline, []) if not self._edited(point, one)
+        ]
+        edited = self._edited(point, point.baseline or point.id)
+        self.rows[point.id] = build_row(self.folder, point, state, baseline, substitutes, edited, self._memo)
+
+    def _edited(self, point: Point, other: str) -> list[str]:
+        return code.differing(self.states[point.id].code, self.states[other].code)
 
     def results(self) -> "pd.DataFrame":
         from results.tables.frames import frame
@@ -94,16 +105,19 @@ class Merge:
     def ranks(self) -> "pd.DataFrame":
         import pandas as pd
 
+        records = [(point, record) for point, state in self.states.items() for record in state.records]
+        per_rank = attrgetter("rank", *_PER_RANK)
         table = pd.DataFrame(
-            [
-                (point, record.rank, repeat, latency, *(getattr(record, name) for name in _PER_RANK))
-                for point, state in self.states.items()
-                for record in state.records
-                for repeat, latency in enumerate(record.latencies_s)
-            ],
-            columns=["point", "rank", "repeat", "latency_s", *_PER_RANK],
+            [(point, *per_rank(one)) for point, one in records], columns=["point", "rank", *_PER_RANK]
         )
-        return table.astype({name: "Int64" for name in _PER_RANK if name.endswith("_bytes")})
+        table = table.astype({name: "Int64" for name in _PER_RANK if name.endswith("_bytes")})
+        timings = [record.latencies_s for _, record in records]
+        table = table.iloc[[index for index, times in enumerate(timings) for _ in times]].reset_index(
+            drop=True
+        )
+        table.insert(2, "repeat", [repeat for times in timings for repeat in range(len(times))])
+        table.insert(3, "latency_s", [latency for times in timings for latency in times])
+        return table
 
     def workload_tables(self) -> dict[str, "pd.DataFrame"]:
         from results.tables.frames import frame
@@ -122,3 +136,4 @@ class Merge:
             write_csv(table, self.folder.path / f"{name}.csv")
         write_csv(self.ranks(), self.folder.ranks_csv)
         write_csv(self.results(), self.folder.results_csv)
+        self._memo.save()

@@ -23,6 +23,13 @@ def read(folder: SweepFolder, image: Cell) -> Image.Image | None:
         return None
 
 
+def compare(folder: SweepFolder, image: Cell, baseline: Cell) -> float | None:
+    """The PSNR between two rows' pictures, if both can be read and are of one size."""
+    ours = read(folder, image)
+    theirs = ours if baseline == image else read(folder, baseline)
+    return psnr_db(ours, theirs) if ours and theirs and ours.size == theirs.size else None
+
+
 def psnr_db(ours: Image.Image, theirs: Image.Image) -> float:
     """Over all pixels and channels, at 8 bits. Equal pictures give infinity."""
     counts = np.reshape(ImageChops.difference(ours, theirs).histogram(), (-1, 256)).sum(axis=0)

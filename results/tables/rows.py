@@ -3,8 +3,11 @@
 import math
 import statistics
 from collections.abc import Sequence
+from functools import partial
 
+from results.store import code
 from results.store.folder import FolderError, SweepFolder
+from results.store.memo import Memo
 from results.store.records import Cell, Point, RankRecord, Status, has_random_weights
 from results.store.state import State
 from results.tables import check, pictures
@@ -45,7 +48,7 @@ COLUMNS = {
 }
 
 # Then these, unless a workload has a column of its own by the same name.
-MACHINE_COLUMNS = ("checked_against", "device_memory_bytes", "transport", "bus_ids")
+MACHINE_COLUMNS = ("checked_against", "device_memory_bytes", "transport", "bus_ids", "mixed_code")
 
 # A forecast's table has these next.
 FORECAST_COLUMNS = {
@@ -65,11 +68,18 @@ FORECAST_COLUMNS = {
 
 
 def build_row(
-    folder: SweepFolder, point: Point, state: State, baseline: Row | None, substitutes: Sequence[str] = ()
+    folder: SweepFolder,
+    point: Point,
+    state: State,
+    baseline: Row | None,
+    substitutes: Sequence[str] = (),
+    edited: Sequence[str] = (),
+    memo: Memo | None = None,
 ) -> Row:
     """`baseline` is the row of the point's baseline, unless it has none or is one.
 
     If one rank was too little for the work, `substitutes` are its two smallest exact layouts that ran.
+    `edited` are the sources that its baseline ran in another version.
     """
     row: Row = {"point": point.id, **point.labels, "status": state.status, "reason": state.reason or None}
     row |= {"weights": point.weights, "baseline": point.baseline}
@@ -78,12 +88,19 @@ def build_row(
     if placed := [record for record in state.records if record.device]:
         row["device"] = ", ".join(sorted({record.device for record in placed}))
         row["shared"] = any(record.shared for record in placed)
+    if apart := _other_code(state, edited):
+        row["mixed_code"] = bool(code.mixed(state.code)) or None
+        baseline, substitutes = None, ()
     if point.forecast:
-        return row | _forecast(state, None if point.baseline == point.id else baseline or {})
+        alone = point.baseline == point.id and not apart
+        row["reason"] = apart or row["reason"]
+        return row | _forecast(state, None if alone else baseline or {})
     if state.status != Status.OK:
         return row
 
-    row |= _measurements(state.records) | _proof(folder, point, state.records, baseline, substitutes)
+    row |= _measurements(state.records) | _proof(
+        folder, point, state.records, baseline, substitutes, apart, memo
+    )
     row["reason"] = "; ".join(filter(None, [state.records[0].reason, str(row["reason"] or "")])) or None
     # A pipeline's stages end one after another by design.
     if not row.get("shared") and point.labels.get("pipefusion") in (None, 1):
@@ -93,11 +110,11 @@ def build_row(
         for name, value in state.records[0].columns.items()
         if name not in row or name in MACHINE_COLUMNS
     }
-    baseline = row if point.baseline == point.id else baseline
+    baseline = row if point.baseline == point.id and not apart else baseline
     if baseline and _comparable(row, baseline):
         speedup = float(baseline["latency_s"] or 0) / float(row["latency_s"] or "nan")
         row |= {"speedup": speedup, "efficiency": speedup / point.n_gpus}
-    return row | _quality(folder, point, row, baseline)
+    return row | _quality(folder, point, row, baseline, memo)
 
 
 def number(row: Row, column: str) -> float:
@@ -108,6 +125,15 @@ def number(row: Row, column: str) -> float:
 
 def ranks(row: Row) -> int:
     return int(number(row, "n_gpus"))
+
+
+def _other_code(state: State, edited: Sequence[str]) -> str:
+    """Why a finished row cannot be set against its baseline, if its code is the cause."""
+    if state.status != Status.OK:
+        return ""
+    if mixed := code.mixed(state.code):
+        return f"not compared: {', '.join(mixed)} changed while this point ran"
+    return f"not compared: its baseline ran another version of {', '.join(edited)}" if edited else ""
 
 
 def _forecast(state: State, baseline: Row | None) -> Row:
@@ -147,22 +173,26 @@ def _proof(
     records: list[RankRecord],
     baseline: Row | None,
     substitutes: Sequence[str],
+    apart: str,
+    memo: Memo | None,
 ) -> Row:
     row: Row = {"checked": False}
-    if folder.output(point.id).exists():
-        row["output"] = folder.output(point.id).relative_to(folder.path).as_posix()
+    if (output := folder.output(point.id)).exists():
+        row["output"] = "/".join(output.parts[len(folder.path.parts) :])
     if fault := check.own_fault(point, records):
         return row | {"status": Status.WRONG, "reason": fault}
     if not point.tolerances:
-        return row | {"reason": "unchecked: this workload saves no output to compare"}
+        return row | {"reason": apart or "unchecked: this workload saves no output to compare"}
 
     usable = point.baseline == point.id or (baseline is not None and baseline["status"] == Status.OK)
     against = point.baseline if usable else next((one for one in substitutes if one != point.id), None)
     try:
         # With nothing else to use, comparing the output with itself still shows that it is there.
-        result = check.compare(folder, point, against or point.id)
+        result = check.compare(folder, point, against or point.id, memo)
     except FolderError as error:
         return row | {"status": Status.FAILED, "reason": str(error)}
+    if apart:
+        return row | {"reason": apart}
     if baseline and baseline["status"] in TOO_LARGE and not against:
         return row  # the baseline's own row says why, once
     if not against:
@@ -174,13 +204,16 @@ def _proof(
     return row | {"status": Status.WRONG, "reason": result.wrong} if result.wrong else row
 
 
-def _quality(folder: SweepFolder, point: Point, row: Row, baseline: Row | None) -> Row:
+def _quality(folder: SweepFolder, point: Point, row: Row, baseline: Row | None, memo: Memo | None) -> Row:
     quality: Row = {}
     if row.get("image") and baseline and baseline["status"] == Status.OK:
-        ours = pictures.read(folder, row["image"])
-        theirs = ours if baseline is row else pictures.read(folder, baseline.get("image"))
-        if ours and theirs and ours.size == theirs.size:
-            quality["psnr_db"] = pictures.psnr_db(ours, theirs)
+        images = row["image"], baseline.get("image")
+        compute, files = (
+            partial(pictures.compare, folder, *images),
+            [f"{folder.path}/{one}" for one in images],
+        )
+        if (psnr := memo.get(str(images), files, compute) if memo else compute()) is not None:
+            quality["psnr_db"] = psnr
     if has_random_weights(point.weights) and (row.get("image") or not point.exact):
         quality["quality_note"] = RANDOM_WEIGHTS
     return quality

@@ -78,5 +78,10 @@ class AttentionSpec(WorkloadSpec):
         return Work(limits, dict.fromkeys(tensors, workload.tolerance))
 
     @classmethod
+    def entry_points(cls, config: "PointConfig[AttentionSpec]") -> list[str]:
+        backend = config.workload.backend
+        return super().entry_points(config) + ([] if backend in BACKENDS else [backend])
+
+    @classmethod
     def modules(cls, config: "PointConfig[AttentionSpec]") -> list[str]:
         return super().modules(config) + (["torch._dynamo"] if config.workload.backend == "flex" else [])

@@ -4,10 +4,14 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypedDict
 
+import msgspec
 import numpy as np
+from msgspec import Meta
 
+from results.store.folder import SweepFolder, read_json, reading
+from results.store.records import Seconds
 from results.store.secrets import Secrets
 from workloads.config import PointConfig
 from workloads.forecast.spec import ForecastSchema
@@ -28,11 +32,11 @@ class Profile:
     """A kind of hardware. docs/forecast.md gives the source of the figures."""
 
     name: str
-    bytes_per_s: float  # out of one GPU
-    hop_s: float
+    bytes_per_s: Annotated[float, Meta(gt=0)]  # out of one GPU
+    hop_s: Seconds
     joins_nodes: bool = False
     one_port_a_node: bool = False
-    start_s: float = 10e-6
+    start_s: Seconds = 10e-6
 
     def cost(self, kind: str, ranks: int, sent: float) -> Cost:
         return Cost(self.start_s + hops(kind, ranks) * self.hop_s + sent / self.bytes_per_s)
@@ -56,7 +60,7 @@ class Curve:
     kind: str
     ranks: int
     sent: list[int]
-    seconds: list[float]
+    seconds: list[Seconds]
     drag_s: list[float]
 
     def at(self, sent: float) -> Cost:
@@ -69,7 +73,7 @@ class Measured:
     """A probe's timings. A collective that it did not time takes the nearest, with its own hops."""
 
     name: str
-    curves: list[Curve]
+    curves: Annotated[list[Curve], Meta(min_length=1)]
     one_port_a_node = False  # the probe's ranks all send at once, so any sharing is in its figures
 
     def cost(self, kind: str, ranks: int, sent: float) -> Cost:
@@ -84,9 +88,24 @@ Link = Profile | Measured
 
 def link_from(stored: Mapping[str, Any]) -> Link:
     """The reverse of `dataclasses.asdict`."""
-    if "curves" in stored:
-        return Measured(stored["name"], [Curve(**curve) for curve in stored["curves"]])
-    return Profile(**stored)
+    return msgspec.convert(stored, Measured) if "curves" in stored else msgspec.convert(stored, Profile)
+
+
+class _Site(TypedDict):
+    link: dict[str, Any]
+    network: dict[str, Any]
+    gpus_per_node: Annotated[int, Meta(ge=1)]
+
+
+def stored_sites(folder: SweepFolder) -> dict[str, Any]:
+    """The links that a forecast's folder keeps, by `site_key`. Raises `FolderError` if they are damaged."""
+    stored = read_json(folder.links_file) or {"sites": {}}
+    with reading(folder.links_file):
+        sites = msgspec.convert(stored.get("sites"), dict[str, _Site])
+        for site in sites.values():
+            link_from(site["link"])
+            link_from(site["network"])
+    return sites
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import torch
 
 from parallel.layout import Axis, Layout, ranks_per_node
 from parallel.mesh import Mesh, shape_of
-from results.store.folder import SweepFolder, read_json
+from results.store.folder import SweepFolder
 from results.store.records import Cell, Point, RankRecord, Status
 from workloads.base import Rank, Shelf
-from workloads.forecast.links import Cluster, Cost, link_from, site_key
+from workloads.forecast.links import Cluster, Cost, link_from, site_key, stored_sites
 from workloads.forecast.simulation import simulate
 from workloads.forecast.spec import ForecastSchema
 from workloads.forecast.tracing import Role, trace_ranks
@@ -69,6 +69,6 @@ def forecast_point(
 
 
 def _cluster(folder: SweepFolder, point: Point) -> Cluster:
-    stored = (read_json(folder.links_file) or {})["sites"][site_key(config_of(point))]
+    stored = stored_sites(folder)[site_key(config_of(point))]
     per_node = ranks_per_node(point.n_gpus, stored["gpus_per_node"])
     return Cluster(link_from(stored["link"]), link_from(stored["network"]), per_node)

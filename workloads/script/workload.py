@@ -5,10 +5,12 @@ import re
 import statistics
 import time
 
+from results.store.code import combined
 from results.store.folder import SweepFolder
 from results.store.records import Cell, plain_text
 from workloads.base import Rank, Reading, Workload
 from workloads.config import PointConfig
+from workloads.runtime import fingerprint
 from workloads.runtime.failures import OUT_OF_MEMORY
 from workloads.runtime.processes import signal_name
 from workloads.script import process
@@ -29,8 +31,11 @@ class Script(Workload[ScriptSpec]):
         self.keys = config.workload
         self.log = SweepFolder(rank.directory.parents[1]).log(rank.directory.name, rank.index)
         self.runs: list[dict[str, Cell]] = []
+        self.sources: list[dict[str, str]] = []  # as each run began
 
     def run(self) -> Reading:
+        pythonpath = process.environment(self.config.env, port=0).get("PYTHONPATH", "")
+        self.sources.append(fingerprint.of_script(self.keys.path, self.keys.directory, pythonpath))
         wall_s, output = self._execute()
         patterns = self.keys.patterns
         own = {name: value for name in patterns if (value := _last_match(patterns[name], output)) is not None}
@@ -69,6 +74,9 @@ class Script(Workload[ScriptSpec]):
             numbers = [value for value in values if isinstance(value, int | float)]
             columns[name] = statistics.median(numbers) if len(set(numbers)) > 1 else values[-1]
         return {name: value for name, value in columns.items() if name not in MEASURES}
+
+    def fingerprints(self) -> dict[str, str]:
+        return combined(self.sources)
 
     def report(self) -> str:
         note = "The latency is the script's wall time, start-up included; see workload.patterns."

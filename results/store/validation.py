@@ -1,0 +1,108 @@
+"""What readers rely on in a stored file, beyond the types of its record. Each check raises `ValueError`."""
+
+from typing import Annotated, Any, NotRequired, Required, TypedDict
+
+import msgspec
+from msgspec import Meta
+
+from results.store.records import Cell, Count, Ending, JobRecord, Plan, Point, RankRecord, Seconds, Status
+
+INVALID = (ValueError, msgspec.ValidationError, RecursionError)
+
+_Ranks = Annotated[int, Meta(ge=1)]
+_Figure = Annotated[float, Meta(ge=0, le=1e30)]
+
+
+class _Labels(TypedDict):
+    workload: Cell
+    parallel: str
+    n_gpus: _Ranks
+
+
+class _Config(TypedDict):
+    n_gpus: _Ranks
+    parallel: dict[str, Cell]
+    workload: dict[str, Any]
+    launcher: dict[str, Any]
+
+
+class _ForecastLauncher(TypedDict):
+    headroom_gib: _Figure
+
+
+class _Forecast(TypedDict, total=False):
+    forecast_compute_s: Seconds
+    forecast_comm_s: Annotated[float, Meta(ge=-1, le=1e12)]  # a difference, which may round to below 0
+    forecast_bubble_s: Seconds
+    forecast_peak_memory_bytes: Count | None
+    forecast_sent_bytes: Count | None
+    forecast_card_bytes: Count | None
+    forecast_fits: bool | None
+    forecast_link: str | None
+    forecast_nodes: Count
+    forecast_roles: Count
+
+
+class _FinishedForecast(_Forecast):
+    forecast_latency_s: Required[Annotated[float, Meta(ge=1e-12, le=1e12)]]
+
+
+class _Check(TypedDict):
+    section: str
+    check: str
+    status: str
+    tflops: NotRequired[_Figure | None]
+    bytes_per_s: NotRequired[_Figure | None]
+    latency_s: NotRequired[Seconds | None]
+    blocking_s: NotRequired[Seconds | None]
+    message_bytes: NotRequired[Count | None]
+
+
+def check_plan(plan: Plan) -> None:
+    baselines = {point.id: point.baseline for point in plan.points}
+    if len(baselines) < len(plan.points):
+        raise ValueError("two points have the same id")
+    for point in plan.points:
+        try:
+            _check_point(point, plan.forecast)
+            if point.baseline is not None and baselines.get(point.baseline) != point.baseline:
+                raise ValueError(f"the plan has no baseline {point.baseline!r}")
+        except INVALID as error:
+            raise ValueError(f"point {point.id}: {error}") from None
+
+
+def _check_point(point: Point, forecast: bool) -> None:
+    msgspec.convert(point.labels, dict[str, Cell])
+    if msgspec.convert(point.labels, _Labels)["n_gpus"] != msgspec.convert(point.config, _Config)["n_gpus"]:
+        raise ValueError("its labels and its config differ in n_gpus")
+    if point.forecast != forecast:
+        raise ValueError("forecasts and measured points are mixed")
+    if forecast:
+        msgspec.convert(point.config["launcher"], _ForecastLauncher)
+
+
+def check_record(record: RankRecord, rank: int) -> None:
+    if record.rank != rank:
+        raise ValueError(f"it is the record of rank {record.rank}")
+    if record.status == Status.PENDING:
+        raise ValueError("a rank that wrote a record is not pending")
+
+
+def check_figures(record: RankRecord, point: Point) -> None:
+    """The columns and tables that the point's traits promise."""
+    if point.forecast:
+        msgspec.convert(record.columns, _FinishedForecast if record.status == Status.OK else _Forecast)
+    if point.traits.checks_table:
+        msgspec.convert(record.tables.get(point.traits.checks_table, []), list[_Check])
+
+
+def check_ending(ending: Ending) -> None:
+    if ending.status in (Status.OK, Status.PENDING, Status.RUNNING):
+        raise ValueError(f"no point is stopped as {ending.status}")
+
+
+def check_job(job: JobRecord, name: str, points: set[str]) -> None:
+    if job.name != name:
+        raise ValueError(f"it is the record of job {job.name!r}")
+    if unknown := {point for task in job.tasks for point in task} - points:
+        raise ValueError(f"the plan has no point {min(unknown)!r}")

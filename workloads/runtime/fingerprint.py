@@ -1,0 +1,141 @@
+"""Fingerprints of the code that a rank runs: shardsweep's, and a user's with the modules that it imports.
+
+A warm rank keeps a module however its file is edited, so sources are noted as they are imported. A script
+is a new process at each run, so its sources are read from the disk. No torch.
+"""
+
+import ast
+import hashlib
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib.machinery import ModuleSpec
+from importlib.util import resolve_name
+from pathlib import Path
+from types import ModuleType
+
+from results.store.code import combined
+
+_ROOT = Path(__file__).resolve().parents[2]
+_PACKAGES = ("parallel", "workloads")  # what ranks run of shardsweep
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+
+
+@dataclass(frozen=True)
+class _Source:
+    name: str  # its path from where imports start, which is the same wherever the project lies
+    text: bytes
+
+
+class Imports:
+    """Notes the source of each module that this process imports from now on, libraries aside."""
+
+    def __init__(self) -> None:
+        files = sorted(file for package in _PACKAGES for file in (_ROOT / package).rglob("*.py"))
+        self._ours = {file: _read(file) for file in files}
+        self._versions = {_digest(b"".join(self._ours.values()))}
+        self._declared: set[str] = set()
+        self._sources: dict[str, _Source] = {}
+        sys.meta_path.insert(0, self)
+
+    def declare(self, modules: Iterable[str]) -> None:
+        """Note these modules' packages even if they are installed among the libraries."""
+        self._declared |= {module.partition(".")[0] for module in modules}
+
+    def code(self, modules: Iterable[str]) -> dict[str, str]:
+        """The fingerprints of shardsweep, and of these modules and their imports as they were loaded."""
+        ours = combined({"shardsweep": version} for version in self._versions)
+        return ours | _fingerprints(modules, self._sources.get)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        """Python's import hook. It finds what the later finders would."""
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        if (spec := next(filter(None, specs), None)) and spec.has_location and spec.origin:
+            self._note(name, Path(spec.origin))
+        return spec
+
+    def _note(self, module: str, file: Path) -> None:
+        package = module.partition(".")[0]
+        if package in _PACKAGES:
+            if (text := _read(file)) != self._ours.get(file.resolve()):  # edited since this process began
+                self._versions.add(_digest(text))
+        elif module not in sys.modules and (package in self._declared or not _is_library(file)):
+            self._sources[module] = _source(module, file)
+
+
+def of_script(path: str, directory: str, pythonpath: str) -> dict[str, str]:
+    """The fingerprints of a script, and of the user's modules that it would import if it started now."""
+    script = Path(path)
+    given = [Path(directory, entry) for entry in pythonpath.split(os.pathsep) if entry]
+    roots = [
+        root for root in (script.resolve().parent, *given, *map(Path, sys.path)) if not _is_library(root)
+    ]
+
+    def find(module: str) -> _Source | None:
+        if module == "__main__":
+            return _Source(script.name, _read(script))
+        stem = module.replace(".", "/")
+        files = (root / name for root in roots for name in (f"{stem}/__init__.py", f"{stem}.py"))
+        return next((_source(module, file) for file in files if os.path.isfile(file)), None)  # noqa: PTH113
+
+    return _fingerprints(["__main__"], find)
+
+
+def _fingerprints(modules: Iterable[str], find: Callable[[str], _Source | None]) -> dict[str, str]:
+    """The digests of those of `modules` that `find` has, of their packages, and of all that they import."""
+    found, seen, waiting = {}, {""}, list(modules)
+    while waiting:
+        if (module := waiting.pop()) not in seen:
+            seen.add(module)
+            waiting.append(module.rpartition(".")[0])
+            if source := find(module):
+                found[source.name] = _digest(source.text)
+                waiting += _imported_by(source)
+    return dict(sorted(found.items()))
+
+
+@cache
+def _imported_by(source: _Source) -> list[str]:
+    """The names in its import statements, up to any fault in it, which is for its run to report."""
+    package, names = source.name.rpartition("/")[0].replace("/", "."), []
+    with suppress(SyntaxError, ValueError, RecursionError):
+        for node in ast.walk(ast.parse(source.text)):
+            names += _names(node, package)
+    return names
+
+
+def _names(node: ast.AST, package: str) -> Iterator[str]:
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        with suppress(ImportError):  # a relative import with no package above it
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def _source(module: str, file: Path) -> _Source:
+    depth = module.count(".") + 1 + (file.stem == "__init__")
+    return _Source("/".join(file.parts[-depth:]), _read(file))
+
+
+def _is_library(path: Path) -> bool:
+    return any(map(path.is_relative_to, _LIBRARIES))
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError:  # whatever runs it says so
+        return b""
+
+
+def _digest(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()[:12]
