@@ -58,7 +58,7 @@ class Section(dict[str, Any]):
         super().__init_subclass__()
         cls.FIELDS = dict(cls.FIELDS)
         for name, hint in inspect.get_annotations(cls, eval_str=True).items():
-            if get_origin(hint) is not ClassVar:
+            if ClassVar not in (hint, get_origin(hint)):
                 inherited = cls.FIELDS[name].key if name in cls.FIELDS else None
                 kind, key = get_args(hint) if get_origin(hint) is Annotated else (hint, inherited)
                 cls.FIELDS[name] = Field(name, kind, vars(cls).get(name), key)

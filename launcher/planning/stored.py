@@ -12,6 +12,8 @@ from workloads.config import PointConfig, Section
 from workloads.registry import spec_for
 from workloads.spec import YamlSpec
 
+_ALWAYS_SET = ("device", "threads", "env", "timeout")
+
 
 def checked_plan(folder: SweepFolder) -> Plan:
     """The folder's plan. Raises `FolderError` for a config that no planner could have written."""
@@ -28,6 +30,10 @@ def _check(point: Point) -> None:
     # A user's spec may not be importable here, and checks its own keys.
     spec = YamlSpec if "_spec_" in config["workload"] else spec_for(str(config["workload"].get("name")))
     msgspec.convert(config, _config_type(spec, LAUNCHERS[launcher]))
+    if missing := [name for name in _ALWAYS_SET if config.get(name) is None]:
+        raise ValueError(f"its config has no {missing[0]}")
+    if "target" not in config["workload"]:
+        raise ValueError("its config has no workload.target")
     if spec.TRACEABLE and not config.get("model"):
         raise ValueError("it has no model")
 

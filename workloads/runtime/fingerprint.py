@@ -105,7 +105,8 @@ def _fingerprints(modules: Iterable[str], find: Callable[[str], _Source | None])
 @cache
 def _imported_by(source: _Source) -> list[str]:
     """The names in its import statements, up to any fault in it, which is for its run to report."""
-    package, names = source.name.rpartition("/")[0].replace("/", "."), []
+    package = source.name.rpartition("/")[0].replace("/", ".")
+    names: list[str] = []
     with suppress(SyntaxError, ValueError, RecursionError):
         for node in ast.walk(ast.parse(source.text)):
             names += _names(node, package)

@@ -27,10 +27,10 @@ def test_status_is_a_summary_unless_all_is_asked_for(sweep, monkeypatch, capsys)
     monkeypatch.setattr(summary, "MOST_WORKS", 1)
     assert main(["status", str(sweep.path)]) == 1
     out = capsys.readouterr().out
-    assert "2 failed (02-ring2, 05-ring2): rank 1: boom" in out and "1 more work" in out
-    assert "04-ulysses2" not in out
+    assert "2 failed (04-ring2, 05-ring2): rank 1: boom" in out and "1 more work" in out
+    assert "03-ulysses2" not in out
     main(["status", "--all", str(sweep.path)])
-    assert "04-ulysses2" in capsys.readouterr().out
+    assert "03-ulysses2" in capsys.readouterr().out
 
 
 def test_the_report_says_what_it_leaves_out(sweep, monkeypatch):
@@ -44,7 +44,7 @@ def test_the_report_says_what_it_leaves_out(sweep, monkeypatch):
     html, markdown = (file.read_text() for file in page.write_report(sweep.merge())[:2])
     for note in ("2 of 6 rows", "1 of 2 verdicts", "1 of 2 failed points", "1 of 4 pictures"):
         assert note in html and note in markdown
-    assert "04-ulysses2" not in html
+    assert "03-ulysses2" not in html
 
 
 def test_a_picture_is_read_again_only_once_it_has_changed(sweep, monkeypatch):

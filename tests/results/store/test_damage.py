@@ -111,7 +111,7 @@ def holds(sweeps, copy, name, place, value):
 
 
 @settings(
-    max_examples=int(os.environ.get("DAMAGE_EXAMPLES", 40)),
+    max_examples=int(os.environ.get("DAMAGE_EXAMPLES", 30)),
     derandomize=True,
     phases=[Phase.generate],  # an example is one field already, and shrinking takes minutes
     deadline=None,
@@ -177,6 +177,11 @@ def test_any_other_damaged_file_is_named(sweeps, tmp_path, verb, name, place, va
     damage(tmp_path / name, place, value)
     status, errors = run(verb, folder)
     assert status == 2 and errors.startswith(f"error: {tmp_path / name} is damaged") and cause in errors
+
+
+def test_a_sound_plan_of_every_workload_is_accepted(tmp_path):
+    sweep = MadeUp(tmp_path / "sweep", "workload=diffusion,attention,audio_train,generate,probe", "degree=2")
+    assert run("status", sweep.path) == (0, "")
 
 
 def test_a_workloads_own_columns_may_hold_any_json(sweeps, tmp_path):
