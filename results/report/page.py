@@ -118,12 +118,12 @@ def _sections(merge: Merge, work: list[WorkGroup], limits: Limits) -> list[Secti
     overviews = [] if forecast else _overviews(merge, work)
     rivals = [index for index, group in enumerate(work) if _has_rivals(group)]
     draw = forecast_charts if forecast else layout_charts
-    charted = limits.first(rivals, _MOST_CHARTED, "works' charts")
-    wanted = [one for _, one in overviews] + [partial(draw, merge, work[index]) for index in charted]
-    drawn = limits.within(
-        (one() for one in wanted), _CHART_BYTES, _chart_bytes, len(wanted), "sets of charts"
-    )
-    charts = dict(zip(charted, drawn[len(overviews) :], strict=False))
+    wanted = [one for _, one in overviews] + [partial(draw, merge, work[i]) for i in rivals[:_MOST_CHARTED]]
+    total, what = len(overviews) + len(rivals), "sets of charts"
+    drawn = limits.within((one() for one in wanted), _CHART_BYTES, _chart_bytes, total, what)
+    if len(drawn) == len(wanted):
+        limits.note(len(drawn), total, what)
+    charts = dict(zip(rivals, drawn[len(overviews) :], strict=False))
 
     cards = _cards(merge, work, limits)
     sections = [Section(title, one) for (title, _), one in zip(overviews, drawn, strict=False)]

@@ -17,7 +17,7 @@ def _as_text(cell: object) -> object:
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """As `to_csv` would, in half the time."""
+    """Through `csv`, as pandas is slow to format the many rows of a large sweep."""
     with (
         atomically(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
@@ -29,7 +29,7 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 
 def _cells(column: pd.Series) -> list[object]:
-    cells: list[object] = column.to_numpy(object, na_value=None).tolist()
+    cells: list[object] = column.to_numpy(object, na_value="").tolist()
     if pd.api.types.is_numeric_dtype(column):
         return cells
     safe = {cell: _as_text(cell) for cell in {cell for cell in cells if isinstance(cell, str)}}
