@@ -1,8 +1,10 @@
-"""A dry run of 1,000 points, beside stock Hydra multirun over the same configs with an empty task.
+"""A dry run of 10,000 points, which should take under 30 s.
 
 python -m benchmarks.planning
+python -m benchmarks.planning --points 1000 --stock   # beside Hydra's multirun with an empty task
 """
 
+import argparse
 import sys
 import tempfile
 
@@ -16,17 +18,22 @@ GRID = [
     "parallel=ulysses,ring",
     "degree=2,4",
     "workload.steps=range(1,11)",
-    "seed=range(25)",
     "baseline=false",
 ]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--points", type=int, default=10_000, help="a multiple of 40")
+    parser.add_argument("--stock", action="store_true", help="also time Hydra, at about 0.3 s a point")
+    args = parser.parse_args()
+    grid = [*GRID, f"seed=range({args.points // 40})", f"max_points={args.points}"]
     with tempfile.TemporaryDirectory() as scratch:
-        ours = seconds("launcher", "-m", *GRID, "dry_run=true", f"out='{scratch}/ours'")
-        print(f"shardsweep: {ours:.1f} s", flush=True)
-        stock = seconds("benchmarks.planning", "-m", *GRID, f"hydra.sweep.dir='{scratch}/stock'")
-        print(f"stock Hydra: {stock:.1f} s, {stock / ours:.1f}× ours")
+        ours = seconds("launcher", "-m", *grid, "dry_run=true", f"out='{scratch}/ours'")
+        print(f"shardsweep: {ours:.1f} s for {args.points:,} points", flush=True)
+        if args.stock:
+            stock = seconds("benchmarks.planning", "-m", *grid, f"hydra.sweep.dir='{scratch}/stock'")
+            print(f"stock Hydra: {stock:.1f} s, {stock / ours:.1f}× ours")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The command line."""
 
 import argparse
+import difflib
 import io
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -32,6 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is: it may take only ASCII
+    if argv and argv[0] == "_import":  # the planner's child, which tries a user's module
+        from launcher.planning import user_code
+
+        return user_code.main(*argv[1:])
+
     if argv and argv[0] == "_call":  # from `shardsweep.sweep`
         return _call(Path(argv[1]), argv[2:])
 
@@ -44,6 +51,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if argv and argv[0] in verbs.NAMES:
             return verbs.run(argv[0], argv[1:])
+        if argv and re.fullmatch(r"\w[\w-]*", argv[0]):
+            close = difflib.get_close_matches(argv[0].lower(), verbs.NAMES, 1)
+            hint = f"did you mean {close[0]}?" if close else f"the verbs are: {', '.join(verbs.NAMES)}"
+            raise ShardsweepError(f"{argv[0]} is neither a verb nor KEY=VALUE; {hint}")
         return _sweep(argv)
     except ShardsweepError as error:
         print(f"error: {Secrets(os.environ).censor(str(error))}", file=stderr)

@@ -15,7 +15,7 @@ from launcher.config.schema import LAUNCHERS
 from launcher.execution import execute, prepare
 from launcher.monitor import locking
 from launcher.monitor.progress import Monitor
-from launcher.planning import timeouts
+from launcher.planning import timeouts, unused, user_code
 from launcher.planning.plan import make_plan
 from launcher.planning.shortlist import Shortlist, shortlist
 from results.display import terminal
@@ -39,7 +39,12 @@ def sweep(
 ) -> int:
     """Plan and run a sweep, and return the exit status. `on_folder` is told its folder once that is made."""
     request = read_request(composer, lines, multirun)
-    plan = secrets.take_from_plan(make_plan(composer, request, argv))
+    plan = make_plan(composer, request, argv)
+    notes = request.notes + unused.notes(request, plan.points, composer.interpolations)
+    if request.settings.dry_run or LAUNCHERS[config_of(plan.points[0]).launcher.name].QUEUES:
+        plan, doubts = user_code.checked(plan)
+        notes += doubts
+    plan = secrets.take_from_plan(plan)
     if all(point.skipped for point in plan.points):
         reasons = list(dict.fromkeys(str(point.skipped) for point in plan.points))
         raise BadInput("no point can run: " + "\n  ".join(["", *reasons] if len(reasons) > 1 else reasons))
@@ -60,7 +65,7 @@ def sweep(
     on_folder(folder)
 
     _print_plan(console, chosen, len(launch.jobs))
-    for note in (*request.notes, *chosen.notes, *timeouts.warnings(runnable)):
+    for note in (*notes, *chosen.notes, *timeouts.warnings(runnable)):
         console.print(f"note: {note}", style="yellow", soft_wrap=True)
     console.print()
     if request.settings.dry_run:

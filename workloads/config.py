@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 from collections.abc import Mapping
 from dataclasses import field
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin
 
 import yaml
@@ -44,7 +45,7 @@ class Field:
     def __set__(self, section: "Section", value: Any) -> None:
         section[self.name] = value
 
-    @property
+    @cached_property
     def section(self) -> "type[Section] | None":
         return self.type if inspect.isclass(self.type) and issubclass(self.type, Section) else None
 
@@ -56,7 +57,8 @@ class Section(dict[str, Any]):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.FIELDS = dict(cls.FIELDS)
+        inherited_fields = (getattr(base, "FIELDS", {}) for base in reversed(cls.__bases__))
+        cls.FIELDS = {name: one for fields in (*inherited_fields, cls.FIELDS) for name, one in fields.items()}
         for name, hint in inspect.get_annotations(cls, eval_str=True).items():
             if ClassVar not in (hint, get_origin(hint)):
                 inherited = cls.FIELDS[name].key if name in cls.FIELDS else None
@@ -151,6 +153,7 @@ class LauncherSpec(Section):
     BACKEND: ClassVar[str]  # the `Backend` class
     WHOLE_SWEEP: ClassVar[tuple[str, ...]] = ("name",)  # the keys that take one value in a sweep
     KEY: ClassVar[Key] = Key(Kind.PLACE, per_job=True, affects_forecast=False)
+    QUEUES: ClassVar[bool] = False  # whether a job may wait long before it shows a fault
     # As in `Traits`.
     MEASURED: ClassVar[bool] = True
     PROGRAM: ClassVar[str | None] = None
@@ -163,6 +166,11 @@ class LauncherSpec(Section):
     def why_not(cls, config: "PointConfig[Any]", spec: Any) -> str | None:
         """Why this backend cannot run a point, whose workload has this `WorkloadSpec`."""
         return None
+
+    @classmethod
+    def shares_environment(cls, config: "PointConfig[Any]") -> bool:
+        """Whether ranks find the same Python modules as the launcher."""
+        return True
 
     @classmethod
     def wants_gpus(cls, config: "PointConfig[Any]") -> bool:

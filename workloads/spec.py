@@ -40,6 +40,15 @@ class Work:
     skipped: str | None = None  # why no layout can run it
 
 
+@dataclass(frozen=True)
+class UserCode:
+    """A class or function of the user's, which ranks will import."""
+
+    key: str
+    path: str
+    optional: bool = False  # without it the point is skipped, and the sweep goes on
+
+
 class WorkloadSpec(Section):
     """The keys of `workload`, and all that the launcher knows of it. A subclass adds its own keys."""
 
@@ -58,6 +67,10 @@ class WorkloadSpec(Section):
     TRACEABLE: ClassVar[bool] = False
     # Kinds for keys that are not its fields, by their full names.
     KEYS: ClassVar[dict[str, Key]] = {}
+    # The limit that bounds each of its sizes, as in `{"steps": "max_steps"}`.
+    SIZES: ClassVar[dict[str, str]] = {}
+    # Keys, by their full names, that reach it only through an interpolation.
+    UNUSED: ClassVar[tuple[str, ...]] = ()
     # How its rows are read, as in `Traits`.
     RANKED: ClassVar[bool] = True
     RATE: ClassVar[Rate | None] = None
@@ -102,9 +115,11 @@ class WorkloadSpec(Section):
         return [target.rpartition(".")[0]] if target == cls.target else []
 
     @classmethod
-    def entry_points(cls, config: PointConfig[Any]) -> list[str]:
-        """The classes and functions that the config names, as package.module.name. Ranks fingerprint them."""
-        return [config.workload.target]
+    def user_code(cls, config: PointConfig[Any]) -> list[UserCode]:
+        """What ranks import that is not shipped. The launcher tries it before a dry run or a queue."""
+        target = config.workload.target
+        shipped = target == cls.target and cls.__module__.startswith("workloads.")
+        return [] if shipped else [UserCode("workload.target", target)]
 
     @classmethod
     def weights_key(cls, config: PointConfig[Any]) -> Any:

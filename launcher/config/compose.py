@@ -5,12 +5,11 @@ import difflib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import is_dataclass
+from dataclasses import dataclass, is_dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
@@ -20,14 +19,31 @@ from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, GrammarParseError, OmegaConfBaseException
 
-from launcher.config import hydra_internals, schema, yaml_files
-from launcher.config.overrides import parse
+from launcher.config import config_files, hydra_internals, schema, spelling
+from launcher.config.limits import FileLimits
+from launcher.config.overrides import parse, parse_spelt
+from launcher.config.template import Template
 from results.keys import flatten
 from results.store.records import one_line
 from workloads.diffusion.loading import transformer_from
 from workloads.spec import BadInput, Config
 
 CONF = Path(__file__).resolve().parents[2] / "conf"
+
+_TEMPLATES_KEPT = 256
+_DECISIVE = ("model.name", "model.checkpoint", transformer_from.KEY)  # `compose` reads their values
+
+
+@dataclass(frozen=True)
+class Composed:
+    """One point's config: a template that it shares with others, and its own values."""
+
+    template: Template
+    values: Config
+
+    def resolve(self, changes: Config, only: Sequence[str] = ()) -> Config:
+        with readable_errors():
+            return self.template.resolve(self.values | changes, only)
 
 
 class Composer:
@@ -50,10 +66,15 @@ class Composer:
         OmegaConf.register_new_resolver("now", lambda pattern: started.strftime(pattern), replace=True)
         OmegaConf.register_new_resolver("product", lambda *factors: math.prod(factors), replace=True)
 
-        self._loader = hydra_internals.config_loader(self.directories, yaml_files.read_config)
+        self.file_limits = FileLimits()
+        self.interpolations: set[str] = set()  # those of every point so far
+        self._loader = hydra_internals.config_loader(
+            self.directories, lambda path, group: config_files.read(path, group, self.file_limits)
+        )
         self.directories.reverse()  # now in the order in which they are searched
         self.groups = set(self._loader.list_groups("")) - {"hydra", "schema", "experiment"}
-        self._composed: dict[tuple[str, ...], DictConfig] = {}
+        self._composed: dict[tuple[str, ...], tuple[DictConfig, list[str]]] = {}
+        self._templates: dict[tuple[str, ...], Template] = {}
 
     def options(self, group: str) -> list[str]:
         return self._loader.get_group_options(group, ObjectType.CONFIG) if group in self.groups else []
@@ -61,13 +82,14 @@ class Composer:
     def compose(self, lines: Sequence[str]) -> DictConfig:
         """The config for overrides of one value each, with its interpolations unresolved."""
         choices = tuple(line for line in lines if self._chooses_group(parse(line)))
-        values = [parse(line) for line in lines if line not in choices]
+        values = [parse_spelt(line) for line in lines if line not in choices]
         config = self._copy_of(choices)
         typed = _typed(values)
         if any(typed.get(key) is not None for key in ("model.checkpoint", transformer_from.KEY)):
             config = self._at_full_size(config, choices)
         for override in values:
             self._apply(override, config)
+        _choose_spellings(config)
         with readable_errors():
             if config.model.checkpoint is not None:
                 _defer_to_checkpoint(config.model, values)
@@ -75,10 +97,43 @@ class Composer:
                 _defer_to_transformer(config.model.transformer_from, typed)
         return config
 
-    def _copy_of(self, choices: tuple[str, ...]) -> DictConfig:
+    def point(self, lines: Sequence[str]) -> Composed:
+        """As `compose`, but points that differ only in plain values are composed once between them."""
+        overrides = [parse_spelt(line) for line in lines]
+        values = {one.key_or_group: one.value() for one in overrides if self._is_plain(one, overrides)}
+        shape = tuple(
+            one.get_key_element() if one.key_or_group in values else str(one.input_line) for one in overrides
+        )
+        if not (template := self._templates.get(shape)):
+            template = Template(self.compose(lines))
+            self.interpolations.update(template.interpolations)
+            if not all(map(template.takes, values)):
+                return Composed(template, {})
+            if len(self._templates) >= _TEMPLATES_KEPT:
+                self._templates.popitem()
+            self._templates[shape] = template
+        return Composed(template, values)
+
+    def sweep_params(self, choices: Sequence[str]) -> list[str]:
+        """The overrides that these choices of config groups list under `hydra.sweeper.params`."""
+        return self._composition(tuple(line for line in choices if self._chooses_group(parse(line))))[1]
+
+    def _is_plain(self, override: Override, others: list[Override]) -> bool:
+        """Whether its value decides nothing else in `compose`, and no other override writes over it."""
+        key, value = override.key_or_group, spelling.as_text(override.value())
+        if not isinstance(value, str | int | float) or "${" in str(value) or value == "???":
+            return False
+        if override.is_delete() or key in self.groups or key in _DECISIVE:
+            return False
+        return not any(key.startswith(f"{o.key_or_group}.") and not self._chooses_group(o) for o in others)
+
+    def _composition(self, choices: tuple[str, ...]) -> tuple[DictConfig, list[str]]:
         if choices not in self._composed:
             self._composed[choices] = self._compose_groups(choices)
-        return copy.deepcopy(self._composed[choices])
+        return self._composed[choices]
+
+    def _copy_of(self, choices: tuple[str, ...]) -> DictConfig:
+        return copy.deepcopy(self._composition(choices)[0])
 
     def _at_full_size(self, config: DictConfig, choices: tuple[str, ...]) -> DictConfig:
         """A checkpoint is no mini model, so it gets the full one's name and defaults, except the dtype."""
@@ -113,16 +168,18 @@ class Composer:
     def _chooses_group(self, override: Override) -> bool:
         return override.key_or_group in self.groups and not isinstance(override.value(), dict)
 
-    def _compose_groups(self, choices: tuple[str, ...]) -> DictConfig:
-        for override in map(parse, choices):
-            group, name = override.key_or_group, override.value()
+    def _compose_groups(self, choices: tuple[str, ...]) -> tuple[DictConfig, list[str]]:
+        for override in map(parse_spelt, choices):
+            group, name = override.key_or_group, spelling.as_text(override.value())
             if override.is_delete():
                 raise BadInput(f"{override.input_line}: every sweep needs a {group}")
             if name not in (options := self.options(group)):
                 raise BadInput(f"{group}={name} is not a choice; {_suggest(str(name), options, f'{group}=')}")
         try:
             config = self._loader.load_configuration("config", list(choices), RunMode.RUN)
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        except RecursionError:
+            raise BadInput(f"{' '.join(choices)}: a file includes itself through its `defaults`") from None
+        except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
             chosen = _typed(map(parse, choices))
             if chosen.keys() >= {"site", "launcher"} and "ConfigKeyError" in str(error):
                 raise BadInput(
@@ -130,9 +187,11 @@ class Composer:
                     f"launcher's: {_cause(error)}"
                 ) from None
             raise BadInput(f"{' '.join(choices) or 'config'} does not compose: {_cause(error)}") from None
+        sweeper: Any = OmegaConf.to_container(config.hydra.sweeper)
         with open_dict(config):
             del config["hydra"]
-        return config
+        _choose_spellings(config)
+        return config, [f"{key}={values}" for key, values in (sweeper["params"] or {}).items()]
 
     def _unknown_key(self, key: str, config: DictConfig) -> str:
         keys = sorted({*flatten(OmegaConf.to_container(config)), *self.groups, "experiment"})
@@ -141,6 +200,15 @@ class Composer:
         siblings = [known for known in keys if known.rpartition(".")[0] == key.rpartition(".")[0]]
         close_by = siblings or difflib.get_close_matches(key, keys, 3) or sorted(self.groups)
         return f"{key} is not a key; {_suggest(key, close_by)}"
+
+
+def _choose_spellings(config: DictConfig) -> None:
+    for leaf in list(hydra_internals.leaves(config)):
+        if both := spelling.readings(leaf.value):
+            try:
+                leaf.set(spelling.choose(leaf.key, leaf.value, leaf.takes_text))
+            except (OmegaConfBaseException, ValueError) as error:
+                raise BadInput(f"{leaf.key}={both[0]}: {_cause(error)}") from None
 
 
 def _typed(overrides: Iterable[Override]) -> dict[str, Any]:
@@ -197,6 +265,4 @@ def _cause(error: BaseException) -> str:
     message = one_line(str(error).split("\n    full_key")[0].split("\nConfig search path")[0])
     if isinstance(error, GrammarParseError) or "Interpolation key" in message:
         return f"{message}; ${{...}} is an interpolation, and \\${{ is the plain text"
-    if "incompatible with type hint" in message and "Union[" in message:  # a script's arguments
-        return f"{message.partition(' is incompatible')[0]} must be text; quote it to keep its spelling"
     return message

@@ -12,28 +12,14 @@ import difflib
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from launcher.config import yaml_files
+from launcher.config import spelling, yaml_files
+from launcher.config.limits import FileLimits
+from launcher.config.overrides import parse
 from workloads.spec import BadInput
 
 _SHAPE = "an experiment has `grids`, a list of KEY: VALUE mappings, and may have `common`, one such mapping"
-
-
-class _Loader(yaml_files.Loader):
-    """PyYAML lets the last of two equal keys win in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value} is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
 
 
 def available(directories: list[Path]) -> dict[str, Path]:
@@ -42,7 +28,7 @@ def available(directories: list[Path]) -> dict[str, Path]:
     return {file.stem: file for file in files}
 
 
-def read(name: str, directories: list[Path]) -> list[list[str]]:
+def read(name: str, directories: list[Path], limits: FileLimits | None = None) -> list[list[str]]:
     """Each grid of the experiment, as overrides."""
     known = available(directories)
     if name not in known:
@@ -50,7 +36,7 @@ def read(name: str, directories: list[Path]) -> list[list[str]]:
         hint = f"did you mean {close[0]}?" if close else f"there are: {', '.join(sorted(known))}"
         raise BadInput(f"experiment={name} is not in an experiment/ folder; {hint}")
     path = known[name]
-    data = _parse(path)
+    _, data = yaml_files.read(path, limits or FileLimits())
     if not data:
         raise BadInput(f"{path} is empty; {_SHAPE}")
     if not isinstance(data, dict):
@@ -62,21 +48,6 @@ def read(name: str, directories: list[Path]) -> list[list[str]]:
         raise BadInput(f"{path}: {_SHAPE}")
     joined = [_flat(path, common) | _flat(path, grid) for grid in grids]
     return [[_override(path, key, value) for key, value in grid.items()] for grid in joined]
-
-
-def _parse(path: Path) -> Any:
-    try:
-        return yaml.load(path.read_bytes(), _Loader)  # given bytes, PyYAML reads a UTF-8 or UTF-16 BOM
-    except yaml.MarkedYAMLError as error:
-        problem = (
-            "a tab cannot stand here in YAML; use spaces" if "'\\t'" in str(error.problem) else error.problem
-        )
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(f"{path}{line}: {problem}") from None
-    except yaml.reader.ReaderError as error:
-        raise BadInput(f"{path} is not UTF-8 text (byte {error.position}); save it as UTF-8") from None
-    except (OSError, ValueError) as error:
-        raise BadInput(f"{path} cannot be read: {error}") from None
 
 
 def _flat(path: Path, mapping: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -93,6 +64,10 @@ def _flat(path: Path, mapping: dict[Any, Any], prefix: str = "") -> dict[str, An
 
 
 def _override(path: Path, key: str, value: Any) -> str:
+    if key.lstrip("+") == "experiment":
+        raise BadInput(
+            f"{path}: an experiment cannot include itself or another; join them with -m experiment=a,b"
+        )
     if value == []:
         raise BadInput(f"{path}: {key} has no values")
     return f"{key}={','.join(map(_literal, value if isinstance(value, list) else [value]))}"
@@ -103,6 +78,8 @@ def _literal(value: Any) -> str:
         return f"[{','.join(map(_literal, value))}]"
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_literal(inner)}" for key, inner in value.items()) + "}"
-    if value is None or isinstance(value, bool | int | float):
+    if (both := spelling.readings(value)) and parse(f"key={both[0]}").value() == both[1]:
+        return both[0]  # Hydra reads it as YAML does. Others, such as `no`, stay marked
+    if value is None or isinstance(value, int):
         return "null" if value is None else str(value)
     return QuotedString(str(value), Quote.single).with_quotes()

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from launcher.config import experiment
+from launcher.config import experiment, spelling
 from launcher.config.compose import Composer, readable_errors
-from launcher.config.overrides import Axis, Grid, grid_size, parse, parse_axis, quoting_hint
+from launcher.config.limits import DEEPEST, FileLimits, SizeLimits
+from launcher.config.overrides import Axis, Grid, grid_size, parse, parse_axis, parse_spelt, quoting_hint
 from launcher.config.schema import LAUNCHERS, SWEEP_KEYS, Settings
 from results.forecast import real_sweep
 from workloads.spec import BadInput, require_at_least
@@ -31,29 +32,65 @@ class Request:
 
 
 def read_request(composer: Composer, lines: Sequence[str], multirun: bool) -> Request:
-    def grid_of(overrides: Sequence[str]) -> Grid:
-        axes = (parse_axis(line, composer.options) for line in overrides)
-        return {axis.key: axis for axis in axes}  # as in Hydra, the last mention of a key wins
-
-    typed = grid_of(lines)
+    typed = _grid(composer, lines)
     for axis in typed.values():
         if axis.override.is_sweep_override() and not multirun:
-            text = f", or, {quoting_hint(axis.key)}" if _is_prose(axis) else ""
+            text = f", or, {_as_one_text(axis)}" if _is_prose(axis) else ""
             raise BadInput(f"{axis.override.input_line} lists several values: add -m to sweep them{text}")
     notes = [
-        f"{axis.key} was split at its commas into {axis.size} values; {quoting_hint(axis.key)}"
+        f"{axis.key} was split at its commas into {axis.size} values; {_as_one_text(axis)}"
         for axis in typed.values()
         if _is_prose(axis)
     ]
+    last = {parse(line).key_or_group: line for line in lines}
+    notes += [
+        f"{key} is given more than once, and only the last counts"
+        for key in dict.fromkeys(parse(line).key_or_group for line in lines if line not in last.values())
+    ]
 
+    composer.file_limits = _file_limits(typed)
     grids = [typed]
     if chosen := typed.pop("experiment", None):
-        names = [str(parse(line).value()) for line in chosen.choices()]
-        grids = [grid_of(grid) for name in names for grid in experiment.read(name, composer.directories)]
+        names = [str(spelling.as_text(parse_spelt(line).value())) for line in chosen.choices()]
+        files = [experiment.read(name, composer.directories, composer.file_limits) for name in names]
+        grids = [_grid(composer, grid) for file in files for grid in file]
         grids = [(_for_real(grid) if _value(typed, "forecast") else grid) | typed for grid in grids]
+    grids = [part for grid in grids for part in _with_sweep_params(composer, grid)]
     request = Request(grids, _settings(composer, grids), notes)
     request.require_room_for(sum(map(grid_size, grids)))
     return request
+
+
+def _grid(composer: Composer, lines: Sequence[str]) -> Grid:
+    axes = (parse_axis(line, composer.options) for line in lines)
+    return {axis.key: axis for axis in axes}  # as in Hydra, the last mention of a key wins
+
+
+def _with_sweep_params(composer: Composer, grid: Grid) -> list[Grid]:
+    """Put the `hydra.sweeper.params` of the chosen files under a grid, which splits if they differ."""
+    groups = [axis for axis in grid.values() if axis.key in composer.groups]
+    params = {
+        choices: tuple(composer.sweep_params(choices))
+        for choices in itertools.product(*(axis.choices() for axis in groups))
+    }
+    if len(alike := set(params.values())) == 1:
+        return [_grid(composer, alike.pop()) | grid]
+    return [_grid(composer, lines) | grid | _grid(composer, choices) for choices, lines in params.items()]
+
+
+def _file_limits(typed: Grid) -> FileLimits:
+    limits = FileLimits({key: _value(typed, key) for key in FileLimits.FIELDS if key in typed})
+    for key, value in limits.items():
+        if type(value) is not int or value < 1:
+            raise BadInput(f"{typed[key].override.input_line} must be one whole number, 1 or more")
+    if limits.max_nesting > DEEPEST:
+        raise BadInput(f"max_nesting={limits.max_nesting} is out of range: the most is {DEEPEST}")
+    return limits
+
+
+def _as_one_text(axis: Axis) -> str:
+    key, _, text = str(axis.override.input_line).partition("=")
+    return quoting_hint(key, text)
 
 
 def _value(grid: Grid, key: str) -> object:
@@ -88,7 +125,10 @@ def _settings(composer: Composer, grids: list[Grid]) -> Settings:
     with readable_errors():
         settings = Settings({key: first[key] for key in SWEEP_KEYS})
         measures = _measures(first.launcher.name)
-    require_at_least(settings, 1, "best")
+    require_at_least(settings, 1, "best", *SizeLimits.FIELDS)
+    for key in FileLimits.FIELDS:
+        if settings[key] != getattr(composer.file_limits, key):
+            raise BadInput(f"{key} bounds the files themselves, so give it on the command line")
     if settings.forecast is None and settings.best is not None:
         raise BadInput(f"best={settings.best} needs a forecast to choose by: add forecast=DIR")
     if settings.forecast is not None and not measures:

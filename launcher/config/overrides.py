@@ -2,18 +2,21 @@
 
 import math
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import cache
+from functools import cache, cached_property
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override, RangeSweep
+from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
+from launcher.config import hydra_internals, spelling
 from results.store.records import one_line
 from workloads.spec import BadInput
 
+_PARSER = OverridesParser.create()
 _HYDRA_KEYS = {
     "hydra/launcher": "use launcher=slurm or launcher=local",
     "hydra.launcher": "use launcher=slurm with launcher.partition=... and the like",
@@ -21,12 +24,14 @@ _HYDRA_KEYS = {
     "hydra.run.dir": "use out=DIR",
     "hydra.searchpath": "use --config-dir DIR",
     "hydra.job.env_set": "use +env.NAME=VALUE",
+    "hydra.job.env_copy": "leave it out: the ranks inherit the environment",
+    "hydra.sweeper.params": "use -m KEY=A,B, or put it in a site file",
+    "hydra.mode": "use -m",
 }
 
-_ARGUMENT_KEYS = re.compile(r"\+*workload\.(args|axis_args)\b")
 # A bare item of a list. What is quoted or interpolated is matched only to be passed over.
 _LIST_ITEM = re.compile(
-    r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\$\{.*?\}|(?<=[\[,])\s*([\w.+-]+)\s*(?=[,\]])"""
+    r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\$\{.*?\}|(?<=[\[,])((?:\$\{[^{}]*\}|[^][,'"{}\\])+)(?=[,\]])"""
 )
 
 
@@ -45,7 +50,11 @@ class Axis:
         """One override of one value for each."""
         if not self.override.is_sweep_override():
             return iter([str(self.override.input_line)])
-        return (f"{self.override.get_key_element()}={v}" for v in self.override.sweep_string_iterator())
+        return (f"{self.override.get_key_element()}={v}" for v in self._as_typed.sweep_string_iterator())
+
+    @cached_property
+    def _as_typed(self) -> Override:
+        return hydra_internals.respelt(self.override, lambda text, value: text)
 
 
 Grid = dict[str, Axis]
@@ -55,32 +64,62 @@ def grid_size(grid: Grid) -> int:
     return math.prod(axis.size for axis in grid.values())
 
 
-def quoting_hint(key: str) -> str:
-    return f"to keep text whole, quote it for both the shell and Hydra: \"{key}='a cat, sitting'\""
+def quoting_hint(key: str, text: str = "a cat, sitting") -> str:
+    word = f"{key}={QuotedString(text, Quote.single).with_quotes()}"
+    for_shell = shlex.quote(word) if re.search(r'["$`!]|\\\\', word) else f'"{word}"'
+    return f"to keep text whole, quote it for both the shell and Hydra: {for_shell}"
+
+
+def hydra_refusal(key: str) -> str:
+    fix = next((fix for start, fix in _HYDRA_KEYS.items() if key.startswith(start)), "leave it out")
+    return f"{key} has no effect, as shardsweep plans and launches the sweep itself; {fix}"
 
 
 @cache
 def parse(line: str) -> Override:
-    key, equals, _ = line.partition("=")
+    key, equals, value = line.partition("=")
     if not equals and not line.startswith("~"):
         raise BadInput(f"{line!r} is not KEY=VALUE; if it is part of a value, {quoting_hint('KEY')}")
     try:
-        return OverridesParser.create().parse_overrides([line])[0]
+        return _PARSER.parse_overrides([line])[0]
+    except RecursionError:
+        raise BadInput(f"the value of {key} is nested too deeply") from None
     except HydraException as error:
         if "while evaluating" in str(error):  # a function such as range() was called wrongly
             raise BadInput(f"{line}: {one_line(str(error).splitlines()[0])}") from None
-        raise BadInput(
-            f"{line} does not fit Hydra's grammar; {quoting_hint(key)}, with \\' for an apostrophe"
-        ) from None
+    if not re.fullmatch(r"[~+]*[\w./@$-]+", key, re.ASCII):
+        raise BadInput(f"{key!r} is not a key: write KEY=VALUE, with no space before the =")
+    if not value.startswith(("[", "{")):
+        raise BadInput(f"{line} does not fit Hydra's grammar; {quoting_hint(key, value)}")
+    # Hydra's grammar has no bare `=` or `(`, which a program's arguments often hold.
+    if (quoted := _LIST_ITEM.sub(_quote_item, value)) != value:
+        return parse(f"{key}={quoted}")
+    raise BadInput(
+        f"{line} does not fit Hydra's grammar; in a list, quote each item: \"{key}=['--name','Ada\\'s']\"; "
+        f"or, {quoting_hint(key, value)}"
+    )
+
+
+def _quote_item(found: re.Match[str]) -> str:
+    item = (found[1] or "").strip()
+    return found[0] if re.fullmatch(r"[\w.+-]*", item, re.ASCII) else f"'{item}'"
+
+
+@cache
+def parse_spelt(line: str) -> Override:
+    """As `parse`, with the marks of `spelling` in its value."""
+    override = parse(line)
+    value = override.value()
+    plain = isinstance(value, str) or (type(value) is int and line.endswith(f"={value}"))
+    return override if plain or override.is_delete() else hydra_internals.respelt(override, spelling.mark)
 
 
 def parse_axis(line: str, options: Callable[[str], list[str]]) -> Axis:
     """`options(group)` lists a config group, for `glob`."""
-    override = parse(_with_quoted_arguments(line))
+    override = parse(line)
     key, value = override.key_or_group, override.value()
     if override.is_hydra_override():
-        fix = next((fix for start, fix in _HYDRA_KEYS.items() if key.startswith(start)), "leave it out")
-        raise BadInput(f"{key} has no effect, as shardsweep plans and launches the sweep itself; {fix}")
+        raise BadInput(hydra_refusal(key))
     if key.startswith("env.") and not override.is_delete():  # every variable is new, so `+` is implied
         override = parse("++" + line.lstrip("+"))
     if isinstance(value, Glob) and (names := value.filter(options(key))):
@@ -91,6 +130,8 @@ def parse_axis(line: str, options: Callable[[str], list[str]]) -> Axis:
     if isinstance(value, RangeSweep):
         span, step = Decimal(str(value.stop)) - Decimal(str(value.start)), Decimal(str(value.step))
         size = max(math.ceil(span / step), 0) if step and span.is_finite() else 0
+        if (names := options(key)) and size > len(names):
+            raise BadInput(f"{line} is not a choice; there are: {', '.join(names)}")
     elif isinstance(value, Glob):
         size = 0
     else:
@@ -98,11 +139,3 @@ def parse_axis(line: str, options: Callable[[str], list[str]]) -> Axis:
     if not size:
         raise BadInput(f"{line} has no values")
     return Axis(override, size)
-
-
-def _with_quoted_arguments(line: str) -> str:
-    """A script's arguments stay as they were typed, where Hydra would make 1.1 of 1.10."""
-    key, equals, value = line.partition("=")
-    if not (_ARGUMENT_KEYS.match(key) and value.startswith(("[", "{"))):
-        return line
-    return key + equals + _LIST_ITEM.sub(lambda m: m[0] if m[1] in (None, "null") else f"'{m[1]}'", value)

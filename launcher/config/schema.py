@@ -6,6 +6,7 @@ from typing import Any, Optional
 
 from hydra.core.config_store import ConfigStore
 
+from launcher.config.limits import FileLimits, SizeLimits
 from launcher.config.slurm import SlurmSchema
 from parallel.layout import AXES, SYNC_MODES
 from workloads.config import LauncherSpec, ParallelSchema, PointConfig, Section
@@ -29,7 +30,7 @@ class LocalSchema(LauncherSpec):
         return None
 
 
-class Settings(Section):
+class Settings(SizeLimits, FileLimits):
     """The keys that belong to the sweep, not to a point."""
 
     out: str | None = None

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import field
+from pathlib import Path
 from typing import Any
 
 from workloads.config import LauncherSpec, PointConfig
@@ -53,6 +54,12 @@ class SlurmSchema(LauncherSpec):
 
     BACKEND = "launcher.backends.slurm.backend.Slurm"
     WHOLE_SWEEP = ("name", "detach", "in_allocation", "max_jobs", "max_array_size")
+    QUEUES = True
+
+    @classmethod
+    def shares_environment(cls, config: PointConfig[Any]) -> bool:
+        site = cls.of(config.launcher)
+        return not (site.python or site.setup or site.srun_args)
 
     @classmethod
     def wants_gpus(cls, config: PointConfig[Any]) -> bool:
@@ -75,6 +82,11 @@ class SlurmSchema(LauncherSpec):
         site.gpu_request = site.gpu_request.replace("-", "_")
         require_one_of("launcher.gpu_request", site.gpu_request, GPU_REQUESTS)
         minutes(site.time)
+        if site.python and len(site.python.split()) > 1 and not Path(site.python).exists():
+            raise BadInput(
+                f"launcher.python={site.python!r} must be one program; "
+                "put the words that go before it in launcher.wrapper, as a list"
+            )
         if len(given := [f"launcher.{key}" for key in MEMORY if site[key] is not None]) > 1:
             raise BadInput(f"{' and '.join(given)} exclude each other; set all but one to null")
 

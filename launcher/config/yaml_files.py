@@ -1,39 +1,102 @@
-"""Reads config and experiment files so that an unquoted `30:00` stays text, as it does in YAML 1.2.
+"""Reads a config or experiment file, within limits, and reports any fault in one line.
 
-PyYAML would make it 1800, which nothing could then tell from minutes. The rule lives in loaders of our own,
-so other users of PyYAML, OmegaConf and Hydra in this process do not see it.
+The loader is our own subclass, so other users of PyYAML, OmegaConf and Hydra in this process are unaffected.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from launcher.config.hydra_internals import omegaconf_yaml_loader
+from launcher.config import spelling
+from launcher.config.hydra_internals import omegaconf_yaml_resolvers
+from launcher.config.limits import DEEPEST, FileLimits
+from workloads.spec import BadInput
 
 
-class Loader(yaml.SafeLoader):
-    """PyYAML's safe loader, without whole numbers in base 60."""
+class _Loader(yaml.CSafeLoader):
+    """Keeps spellings, and refuses a key that is given twice, where PyYAML would let the last win."""
+
+    yaml_implicit_resolvers = omegaconf_yaml_resolvers()
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise _fault(f"{key.value} is given twice", key)
+                seen.add(key.value)
+        return {spelling.as_text(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+    def construct_spelt(self, node: yaml.ScalarNode) -> int | str:
+        if re.search(r":|^[-+]?0[\d_]+$", node.value):  # YAML 1.1 makes 1800 of 30:00, and 83 of 0123
+            return str(node.value)
+        return spelling.mark(node.value, yaml.SafeLoader.yaml_constructors[node.tag](self, node))
 
 
-class _ConfigLoader(omegaconf_yaml_loader()):  # type: ignore[misc]
-    """The same for OmegaConf's, which reads 1e-3 as a number and refuses a key that is given twice."""
+for _kind in ("bool", "int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_spelt)
 
 
-def _int_or_time(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
-    return str(node.value) if ":" in node.value else loader.construct_yaml_int(node)
+def read(path: Path, limits: FileLimits) -> tuple[str, Any]:
+    """A file's text, and its contents with the marks of `spelling`."""
+    text = ""
+    try:
+        if (size := path.stat().st_size) > limits.max_file_bytes:
+            raise BadInput(
+                f"{path} has {size:,} bytes, over the limit of {limits.max_file_bytes:,}; "
+                f"raise it with max_file_bytes={size}"
+            )
+        data = path.read_bytes()
+        text = data.decode(str(yaml.reader.Reader(data).encoding)).removeprefix("\ufeff")
+        _require_within(limits, text)
+        return text, yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        problem = " ".join(filter(None, [error.problem, error.context]))
+        if isinstance(error, yaml.scanner.ScannerError) and "\t" in "".join(text.splitlines()[line:][:1]):
+            problem = "a tab cannot stand here in YAML; use spaces"
+        raise BadInput(f"{path}, line {line + 1}: {problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise BadInput(f"{path} is not UTF-8 text (byte {error.position}); save it as UTF-8") from None
+    except (OSError, ValueError, KeyError) as error:  # the last two from a tag such as `!!bool maybe`
+        raise BadInput(f"{path} cannot be read: {error}") from None
 
 
-for _loader in (Loader, _ConfigLoader):
-    _loader.add_constructor("tag:yaml.org,2002:int", _int_or_time)  # this gives the subclass its own table
+def _require_within(limits: FileLimits, text: str) -> None:
+    """Measure the file from the parser's events, so that nothing is built and no alias is followed."""
+    values = 0
+    anchors: dict[str | None, tuple[int, int] | None] = {}  # their values and levels; None until they end
+    opened: list[tuple[str | None, int]] = []  # each open list or mapping: its anchor, and the values before
+    deepest = [0]  # the deepest level so far in the file, and in each of those
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            deepest.append(len(opened))
+            anchors[event.anchor] = None
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, before), level = opened.pop(), deepest.pop()
+            anchors[anchor] = values - before, level - len(opened)
+            deepest[-1] = max(deepest[-1], level)
+        elif isinstance(event, yaml.ScalarEvent):
+            weight = 1 + len(event.value) // 100  # or one long text could be repeated without bound
+            anchors[event.anchor] = weight, 0
+            values += weight
+        elif isinstance(event, yaml.AliasEvent):
+            if (size := anchors.get(event.anchor, (1, 0))) is None:
+                raise _fault(f"*{event.anchor} includes itself, so its nesting has no end", event)
+            values += size[0]
+            deepest[-1] = max(deepest[-1], len(opened) + size[1])
+
+        if deepest[-1] > (most := limits.max_nesting):
+            hint = f"; raise it with max_nesting={DEEPEST}, the most" if most < DEEPEST else ""
+            raise _fault(f"the nesting is over the limit of {most} levels{hint}", event)
+        if values > (most := limits.max_file_values):
+            problem = f"with aliases written out, the file is over the limit of {most:,} values"
+            raise _fault(f"{problem}; raise it with max_file_values={10 * most}", event)
 
 
-def read_config(file: Path) -> tuple[str, Any]:
-    """A config file's text and contents."""
-    with file.open(encoding="utf-8") as stream:  # as a stream, so that PyYAML's errors name the file
-        text = stream.read()
-        stream.seek(0)
-        data = yaml.load(stream, _ConfigLoader)
-    if not isinstance(data, dict | list | None):
-        raise ValueError(f"{file} must hold KEY: VALUE lines")
-    return text, {} if data is None else data
+def _fault(problem: str, place: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)

@@ -4,15 +4,14 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
-
 from launcher.config import schema
-from launcher.config.compose import Composer, readable_errors, resolve
+from launcher.config.compose import Composed, Composer
 from launcher.config.grids import Request
+from launcher.config.limits import SizeLimits, require_within
 from launcher.config.schema import LayoutRequest
 from launcher.planning import layouts
 from parallel.layout import AXES, OPTIONS, Layout
@@ -42,7 +41,7 @@ class _Draft:
     def spec(self) -> type[WorkloadSpec]:
         return spec_of(self.config)
 
-    @property
+    @cached_property
     def key(self) -> str:
         return json.dumps([self.config, self.skipped], sort_keys=True, default=str)
 
@@ -56,7 +55,7 @@ def make_plan(composer: Composer, request: Request, command: Sequence[str] = ())
     allow_imports_from(Path.cwd())
     drafts: dict[str, _Draft] = {}
     for lines in request.points():
-        for draft in _drafts(composer.compose(lines)):
+        for draft in _drafts(composer.point(lines), request.settings):
             drafts.setdefault(draft.key, draft)
         request.require_room_for(len(drafts))
 
@@ -91,20 +90,22 @@ def make_plan(composer: Composer, request: Request, command: Sequence[str] = ())
     return Plan(points, shown, list(command), created, request.settings.isolate, str(Path.cwd()))
 
 
-def _drafts(composed: DictConfig) -> Iterator[_Draft]:
+def _drafts(composed: Composed, sizes: SizeLimits) -> Iterator[_Draft]:
     """The points of one composed config: one, or many under `parallel=all`."""
     asked = _asked_layout_keys(composed)
     # Which layouts can run depends on the work, and the work may refer to the layout: start from one rank.
-    one_rank = _settle(composed, Layout(), 1, asked)
+    one_rank = _settle(composed, Layout(), 1, asked, sizes)
     preset, limits = asked.parallel.preset, one_rank.work.limits
     if preset == "all" and 1 < (size := asked.n_gpus or asked.degree or 1) <= schema.MAX_RANKS:
-        limits = _settle(composed, Layout(data=size), size, asked).work.limits  # as `${n_gpus}` makes them
+        limits = _settle(
+            composed, Layout(data=size), size, asked, sizes
+        ).work.limits  # as `${n_gpus}` makes them
     for named, skipped in layouts.asked_for(asked, limits):
         layout = named.canonical()
         degree = asked.degree or (layout.world_size if preset == "all" else getattr(layout, preset))
         if not (skipped or one_rank.spec.SPLITS_WORK):
             layout = named = Layout(data=layout.world_size)
-        draft = _settle(composed, layout, degree, asked) if layout.degrees else one_rank
+        draft = _settle(composed, layout, degree, asked, sizes) if layout.degrees else one_rank
         if skipped == layouts.refusal(named, limits):
             skipped = layouts.refusal(named, draft.work.limits)
         if skipped and asked.n_gpus:
@@ -114,27 +115,29 @@ def _drafts(composed: DictConfig) -> Iterator[_Draft]:
         yield replace(draft, skipped=skipped, degree=degree, alone=one_rank.config)
 
 
-def _asked_layout_keys(composed: DictConfig) -> LayoutRequest:
-    with readable_errors():
-        asked = LayoutRequest.of(
-            {"degree": composed.degree, "n_gpus": composed.n_gpus, "parallel": resolve(composed.parallel)}
-        )
+def _asked_layout_keys(composed: Composed) -> LayoutRequest:
+    asked = LayoutRequest.of(composed.resolve({}, only=list(LayoutRequest.FIELDS)))
     schema.validate_layout(asked)
     return asked
 
 
-def _settle(composed: DictConfig, layout: Layout, degree: int, asked: LayoutRequest) -> _Draft:
+def _settle(
+    composed: Composed, layout: Layout, degree: int, asked: LayoutRequest, sizes: SizeLimits
+) -> _Draft:
     """Resolve the config with the layout written into it, so that `${parallel.ring}` is what will run."""
-    composed.degree, composed.n_gpus = degree, layout.world_size
+    changes = {"degree": degree, "n_gpus": layout.world_size}
     for name, value in vars(layout).items():
-        composed.parallel[name] = value or asked.parallel[name] or 1  # no pipeline is one patch
-    values = resolve(composed) | _layout_keys(layout)
+        changes[f"parallel.{name}"] = value or asked.parallel[name] or 1  # no pipeline is one patch
+    values = composed.resolve(changes) | _layout_keys(layout)
     for key in ("degree", *schema.SWEEP_KEYS):
         del values[key]
     spec = spec_of(values)
     config = spec.typed(values)
     schema.validate(config)
-    return _Draft(config, layout, spec.describe(config))
+    require_within(sizes, config, spec)  # describing may try a scheduler for that many steps
+    work = spec.describe(config)
+    require_within(sizes, config, spec)  # with the model's defaults filled in
+    return _Draft(config, layout, work)
 
 
 def _layout_keys(layout: Layout) -> Config:

@@ -1,10 +1,15 @@
 """What a user sees for good input and bad."""
 
+import re
+import subprocess
+
 import pandas as pd
 import pytest
 import yaml
 
 from launcher.cli import main
+from results.keys import flatten
+from results.store.folder import SweepFolder
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +57,13 @@ def elsewhere(tmp_path, monkeypatch):
         (["model.vae.block_out_channels=5"], ["block_out_channels=5", "list"]),
         (["experiment=xdit"], ["experiment=xdit", "xdit_pixart"]),
         (["--config-dir", "nowhere"], ["nowhere is not a folder"]),
+        (["frobnicate", "a"], ["frobnicate is neither a verb", "resume, status"]),
+        (["statsu", "a"], ["did you mean status?"]),
+        (["launcher=slurm", "launcher.python='apptainer exec a.sif python'"], ["launcher.wrapper"]),
+        (["seed =1"], ["'seed ' is not a key"]),
+        (["+env.A=" + "[" * 500 + "]" * 500], ["env.A is nested too deeply"]),
+        (["-m", "seed=1,1.5"], ["seed", "1.5", "Integer"]),
+        (["-m", "model=range(1000000000000)"], ["is not a choice"]),
         (["--multi"], ["--multi"]),
         (["n_gpus=2", "parallel.ulysses=2", "parallel.cfg=2"], ["no point can run", "2 × 2 = 4"]),
         (["-m", "seed=range(1000)", "workload.steps=range(1,1001)"], ["1,000,000", "10,000", "max_points="]),
@@ -108,3 +120,78 @@ def test_help_lists_the_choices_and_keys(capsys):
     out = capsys.readouterr().out
     for part in ("--config-dir", "pipefusion", "xdit_pixart_mini", "warmup_runs"):
         assert part in out
+
+
+SCRIPT = ["workload=script", f"workload.path={__file__}"]
+
+
+def planned(tmp_path, *argv):
+    assert main([*argv, "dry_run=true", "out=planned"]) == 0
+    return flatten(SweepFolder(tmp_path / "planned").plan.points[0].config)
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("workload.prompt", "a cat, sitting"),
+        ("workload.prompt", 'Ada\'s "$5" [hat]!'),
+        ("workload.prompt", "[red] cat"),
+        ("+env.OPTIONS", "a=b,c=d"),
+    ],
+)
+def test_the_hint_for_text_can_be_pasted_into_a_shell(key, text, capsys, tmp_path):
+    assert main([f"{key}={text}"]) == 2
+    hint = capsys.readouterr().err.rpartition("and Hydra: ")[2].strip()
+    word = subprocess.run(["sh", "-c", f"printf %s {hint}"], capture_output=True, text=True).stdout
+    assert planned(tmp_path, word)[key.lstrip("+")] == text
+
+
+def test_arguments_need_no_quotes_for_an_equals_sign(tmp_path):
+    args = planned(tmp_path, *SCRIPT, "workload.args=[--lr=0.10, --n=${n_gpus},'a,b',f(x)]")["workload.args"]
+    assert args == ["--lr=0.10", "--n=1", "a,b", "f(x)"]
+
+
+def test_the_hint_for_a_list_works(capsys, tmp_path):
+    assert main([*SCRIPT, "workload.args=[--name,Ada's]"]) == 2
+    hint = re.search(r'each item: "(.*?)"', capsys.readouterr().err)[1]
+    assert planned(tmp_path, *SCRIPT, hint)["workload.args"] == ["--name", "Ada's"]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "workload.height=1000000",
+        "workload.steps=1000000000",
+        "model.steps=1000000000",
+        "repeats=1000000000",
+        "workload=attention workload.batch_size=1000000000",
+    ],
+)
+def test_a_size_over_its_limit_is_refused_until_the_limit_is_raised(overrides, capsys, tmp_path):
+    assert main([*overrides.split(), "dry_run=true"]) == 2
+    hint = re.search(r"over the limit of [\d,]+; raise it with (\S+)", capsys.readouterr().err)[1]
+    assert planned(tmp_path, *overrides.split(), hint)
+
+
+@pytest.mark.parametrize(
+    ("argv", "unused"),
+    [
+        (["workload=attention", "compile=true"], ["compile"]),
+        (["workload=attention", "compile=true", "workload.backend=auto,flex"], []),
+        (["workload=audio_train", "model=flux,wan", "seed=1"], ["model"]),
+        (["workload=audio_train,diffusion", "model=flux"], []),
+        (
+            ["workload.frames=9", "parallel.num_patches=4", "degree=2"],
+            ["workload.frames", "parallel.num_patches"],
+        ),
+        ([*SCRIPT, "dtype=float16", "seed=1", "workload.args=[${seed}]"], ["dtype"]),
+    ],
+)
+def test_a_key_with_no_effect_on_any_point_is_named(argv, unused, capsys):
+    assert main(["-m", *argv, "dry_run=true"]) == 0
+    assert re.findall(r"note: (\S+) has no effect", capsys.readouterr().out) == unused
+
+
+def test_a_key_that_is_given_twice_is_named(capsys, tmp_path):
+    assert planned(tmp_path, "seed=1", "seed=2")["seed"] == 2
+    assert "seed is given more than once" in capsys.readouterr().out

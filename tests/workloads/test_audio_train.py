@@ -46,7 +46,7 @@ def sweep(tmp_path_factory):
         {"parallel.fsdp": 2, "parallel.ulysses": 2, "dtype": "bfloat16"},
         {"parallel.ulysses": 2, "workload.target": "twin.NoExchange"},
     ]
-    return run_grids(folder, grids, COMMON, env=os.environ | {"PYTHONPATH": str(folder)})
+    return run_grids(folder, grids, COMMON, f"max_side={2**42}", env=os.environ | {"PYTHONPATH": str(folder)})
 
 
 def keys(*overrides):

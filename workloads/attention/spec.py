@@ -11,6 +11,7 @@ from workloads.config import METHOD, NULL, PointConfig
 from workloads.spec import (
     ONE_PASS,
     BadInput,
+    UserCode,
     Work,
     WorkloadSpec,
     compile_on_gpu,
@@ -40,6 +41,7 @@ class AttentionSpec(WorkloadSpec):
     tolerance: float = NULL  # of the relative error against the float32 reference
 
     KEYS: ClassVar = {"compile": Key(Kind.METHOD)}  # only some backends are compiled, and all compete
+    SIZES: ClassVar = {"batch_size": "max_batch", "seq_len": "max_sequence", "calls": "max_repeats"}
     RATE = Rate("tflops", "TFLOP/s", "TFLOP/s")
     COLUMNS_SHOWN = 0
 
@@ -78,9 +80,10 @@ class AttentionSpec(WorkloadSpec):
         return Work(limits, dict.fromkeys(tensors, workload.tolerance))
 
     @classmethod
-    def entry_points(cls, config: "PointConfig[AttentionSpec]") -> list[str]:
+    def user_code(cls, config: "PointConfig[AttentionSpec]") -> list[UserCode]:
         backend = config.workload.backend
-        return super().entry_points(config) + ([] if backend in BACKENDS else [backend])
+        own = [] if backend in BACKENDS else [UserCode("workload.backend", backend, optional=True)]
+        return super().user_code(config) + own
 
     @classmethod
     def modules(cls, config: "PointConfig[AttentionSpec]") -> list[str]:

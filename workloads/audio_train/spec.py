@@ -41,6 +41,7 @@ class AudioTrainSpec(WorkloadSpec):
     total_steps: int = 90_000
 
     DEFAULTS: ClassVar[Config] = {"warmup_runs": 10, "repeats": 40}  # a run is one step
+    SIZES: ClassVar = {"batch_size": "max_batch", "y_res": "max_side", "x_res": "max_side"}
     RATE = Rate("samples_per_s", "samples/s", "Samples per second")
     COLUMNS_SHOWN = 0
 

@@ -1,6 +1,6 @@
 """Checks a diffusion point's config, and works out what follows from it before any model is built."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from parallel.layout import AXES, Axis
 from parallel.rules import Limits
@@ -10,10 +10,12 @@ from workloads.diffusion import estimate, schedulers
 from workloads.diffusion.grid import token_grid, vae_scale
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 from workloads.diffusion.loading import origin
+from workloads.diffusion.loading.configs import shipped_models
 from workloads.spec import (
     MANY_PASSES,
     ONE_PASS,
     BadInput,
+    UserCode,
     Work,
     compile_on_gpu,
     fill,
@@ -29,6 +31,14 @@ _FULL_SIZE_WIDTH = 1024
 class DiffusionSpec(DiffusionKeys):
     TRACEABLE = True
     COLUMNS_SHOWN = 0
+    SIZES: ClassVar = {
+        "height": "max_side",
+        "width": "max_side",
+        "frames": "max_frames",
+        "text_tokens": "max_sequence",
+        "steps": "max_steps",
+        "batch_size": "max_batch",
+    }
 
     @classmethod
     def describe(cls, config: DiffusionConfig) -> Work:
@@ -80,6 +90,12 @@ class DiffusionSpec(DiffusionKeys):
     @classmethod
     def host_memory(cls, config: DiffusionConfig) -> int:
         return estimate.host_memory(config)
+
+    @classmethod
+    def user_code(cls, config: DiffusionConfig) -> list[UserCode]:
+        adapter = config.model.adapter
+        shipped = any(model.get("adapter") == adapter for model in shipped_models().values())
+        return super().user_code(config) + ([] if shipped else [UserCode("model.adapter", adapter)])
 
     @classmethod
     def modules(cls, config: DiffusionConfig) -> list[str]:

@@ -1,6 +1,6 @@
 """The text generation workload's keys."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from parallel.layout import Axis
 from parallel.rules import Limits
@@ -30,6 +30,7 @@ class GenerateSpec(WorkloadSpec):
     top_p: float = 0.9
     batch_size: int = 1
 
+    SIZES: ClassVar = {"batch_size": "max_batch"}
     RATE = Rate("tokens_per_s", "tokens/s", "Tokens per second")
     COLUMNS_SHOWN = 0
 

@@ -26,6 +26,8 @@ class ProbeSpec(WorkloadSpec):
 
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
     SPLITS_WORK: ClassVar[bool] = False
+    SIZES: ClassVar = {"matmul_size": "max_side", "iterations": "max_repeats"}
+    UNUSED = ("compile", "cuda_graph")
     RANKED = False  # its latency is only how long its checks took
     CHECKS_TABLE = "probe"
 

@@ -15,8 +15,7 @@ from workloads.spec import BadInput, Config, Work, WorkloadSpec, fill, require_o
 MEASURES = ("latency_s", "peak_memory_bytes")
 _TAKEN = ("point", "workload", "model", "parallel", "n_gpus", *AXES, "latency_source", "wall_s")
 
-# YAML has made 1.1 of an unquoted 1.10, and True of true, before we see them, so the type refuses those.
-# An interpolation is not held to it.
+# Whatever is typed here keeps its spelling. An interpolation may give any plain value.
 Arguments = list[str | int | None]
 
 
@@ -33,6 +32,7 @@ class ScriptSpec(WorkloadSpec):
     directory: Annotated[str, INCIDENTAL] = "."  # the script's working directory
 
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
+    UNUSED = ("compile", "cuda_graph", "dtype", "seed", "workload.vars")
     KEYS_NAME_LAYOUT: ClassVar[bool] = True
 
     @classmethod

@@ -24,9 +24,9 @@ def site_of(*overrides, config_dir=None):
 
 
 def test_other_numbers_in_a_site_file_are_read_as_hydra_reads_them(tmp_path):
-    write(tmp_path, "site/ours.yaml", SITE + "sbatch: {nice: 1e2}\n")
+    write(tmp_path, "site/ours.yaml", SITE)
     site = site_of("site=ours", config_dir=tmp_path)
-    assert (site["time"], site["max_jobs"], site["sbatch"]) == ("30:00", 16, {"nice": 100.0})
+    assert (site["time"], site["max_jobs"], site["point_s"]) == ("30:00", 16, 100)
 
 
 def test_a_site_file_in_our_own_folder_keeps_its_time(tmp_path, monkeypatch):
@@ -53,7 +53,11 @@ def test_pyyaml_is_unchanged_for_another_thread_while_we_plan(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("time: 1\ntime: 2\n", "duplicate key time"), ("time: [\n", "ours.yaml"), ("5\n", "KEY: VALUE")],
+    [
+        ("time: 1\ntime: 2\n", "ours.yaml, line 3: time is given twice"),
+        ("time: [\n", "ours.yaml"),
+        ("5\n", "KEY: VALUE"),
+    ],
 )
 def test_a_broken_site_file_gets_one_line(tmp_path, text, message):
     write(tmp_path, "site/ours.yaml", "# @package launcher\n" + text)

@@ -180,7 +180,19 @@ def test_points_are_the_configs_that_hydra_composes(points):
         lines = [f"{key}={value}" for key, value in point.items()]
         ours = composer.compose(lines)
         with initialize_config_dir(str(CONF), version_base="1.3"):
-            assert OmegaConf.to_container(ours) == OmegaConf.to_container(compose("config", lines))
+            theirs = compose("config", lines)
+        assert OmegaConf.to_container(ours) == OmegaConf.to_container(theirs)
+
+
+def test_points_that_share_a_template_resolve_as_in_hydra():
+    composer = Composer()
+    fixed = ["workload.prompt='${seed} of ${model.transformer.cross_attention_dim}'", "+env.ALL=${model.vae}"]
+    for heads, seed, guidance in [(2, 1, "3"), (4, "'2'", "1e1"), (4, "${threads}", "2.5"), (6, 3, "null")]:
+        lines = [f"model.transformer.num_attention_heads={heads}", f"seed={seed}", *fixed]
+        lines.append(f"workload.guidance={guidance}")
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            theirs = OmegaConf.to_container(compose("config", lines), resolve=True)
+        assert composer.point(lines).resolve({}) == theirs
 
 
 @pytest.mark.parametrize("sweep", ["experiment=xdit_pixart", "model=glob(*)"])

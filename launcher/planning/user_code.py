@@ -1,0 +1,83 @@
+"""Tries the imports of a user's classes and functions, so that a wrong name is found before the queue.
+
+They are tried in a child process: they bring torch, and may take a GPU or change the environment.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from launcher.config.schema import LAUNCHERS
+from results.store.records import Plan, Point, one_line
+from workloads.registry import config_of, spec_of
+from workloads.spec import BadInput, allow_imports_from, locate
+
+_MAIN = Path(__file__).resolve().parents[1] / "__main__.py"
+_TIMEOUT_S = 120
+
+# A module that is `absent` here may be in another environment. `unsure` may be for want of a GPU.
+Fault = tuple[Literal["broken", "absent", "unsure"], str]
+
+
+def checked(plan: Plan) -> tuple[Plan, list[str]]:
+    """The plan, less the points whose optional code is missing, and notes on what cannot be told here."""
+    faults: dict[tuple[str, str | None], Fault | None] = {}
+    notes: dict[str, None] = {}
+
+    def check(point: Point) -> Point:
+        config = config_of(point)
+        same_python = LAUNCHERS[config.launcher.name].shares_environment(config)
+        for code in [] if point.skipped else spec_of(config).user_code(config):
+            if (asked := (code.path, config.env.get("PYTHONPATH"))) not in faults:
+                faults[asked] = _try_in_child(*asked)
+            if fault := faults[asked]:
+                kind, cause = fault
+                if kind == "unsure" or (kind == "absent" and not same_python):
+                    doubt = f"{code.key}={code.path} cannot be imported here, and may fail in the job"
+                    notes[f"{doubt}: {cause}"] = None
+                elif code.optional:
+                    return replace(point, skipped=f"{code.path} cannot be imported: {cause}")
+                else:
+                    raise BadInput(f"{code.key}={code.path} cannot be imported: {cause}")
+        return point
+
+    return replace(plan, points=list(map(check, plan.points))), list(notes)
+
+
+def _try_in_child(path: str, python_path: str | None) -> Fault | None:
+    env = os.environ | ({} if python_path is None else {"PYTHONPATH": python_path})
+    with tempfile.NamedTemporaryFile("r") as answer:
+        command = [sys.executable, "-P", str(_MAIN), "_import", answer.name, path]
+        try:
+            subprocess.run(command, env=env, input=b"", capture_output=True, timeout=_TIMEOUT_S, check=False)
+        except subprocess.TimeoutExpired:
+            return "unsure", f"the import takes over {_TIMEOUT_S} s"
+        fault: Fault | None = json.loads(answer.read() or '["unsure", "the import ends its process"]')
+    return fault
+
+
+def main(answer_file: str, path: str) -> int:
+    """In the child: import `path`, and write its fault, or null, to the file."""
+    allow_imports_from(Path.cwd())
+    Path(answer_file).write_text(json.dumps(_try(path)))
+    return 0
+
+
+def _try(path: str) -> Fault | None:
+    if not all(path.rpartition(".")):
+        return "broken", "write it as package.module.name"
+    try:
+        return None if callable(locate(path)) else ("broken", "it is neither a class nor a function")
+    except Exception as error:  # whatever the user's module raises
+        cause = one_line(f"{type(error).__name__}: {error}", 200)
+        if isinstance(error, ModuleNotFoundError):
+            return "absent", cause
+        no_such_name = "cannot import name" in cause or (
+            isinstance(error, AttributeError) and error.name == path.rpartition(".")[2]
+        )
+        return "broken" if no_such_name or isinstance(error, SyntaxError | NameError) else "unsure", cause
