@@ -16,8 +16,11 @@ def test_our_loader_and_overrides_give_what_hydra_composes(tmp_path):
     with initialize_config_dir(str(tmp_path), version_base="1.3"):
         theirs = compose("config", ["size=2"])
 
-    def read(file):
-        return file.read_text(), yaml.load(file.read_text(), hydra_internals.omegaconf_yaml_loader())
+    class Loader(yaml.SafeLoader):
+        yaml_implicit_resolvers = hydra_internals.omegaconf_yaml_resolvers()
+
+    def read(file, group):
+        return {"group": "elsewhere"}.get(group), yaml.load(file.read_text(), Loader)
 
     setbase("1.3")
     ours = hydra_internals.config_loader([tmp_path], read).load_configuration("config", [], RunMode.RUN)
