@@ -139,7 +139,7 @@ def run_point(
 def _modules_of(point: Point) -> list[str]:
     """The modules that the point's spec and its entry points are in."""
     spec = spec_of(point.config)
-    return [spec.__module__, *(path.rpartition(".")[0] for path in spec.entry_points(config_of(point)))]
+    return [spec.__module__, *(code.path.rpartition(".")[0] for code in spec.user_code(config_of(point)))]
 
 
 def _plain_outputs(workload: Workload) -> dict[str, Tensor]:

@@ -116,7 +116,7 @@ class WorkloadSpec(Section):
 
     @classmethod
     def user_code(cls, config: PointConfig[Any]) -> list[UserCode]:
-        """What ranks import that is not shipped. The launcher tries it before a dry run or a queue."""
+        """What ranks import that is not shipped. Ranks fingerprint it, and a dry run tries it first."""
         target = config.workload.target
         shipped = target == cls.target and cls.__module__.startswith("workloads.")
         return [] if shipped else [UserCode("workload.target", target)]

@@ -106,10 +106,6 @@ class DiffusionSpec(DiffusionKeys):
         return ["torch._dynamo", *super().modules(config), *ours, *vaes]
 
     @classmethod
-    def entry_points(cls, config: DiffusionConfig) -> list[str]:
-        return [*super().entry_points(config), config.model.adapter]
-
-    @classmethod
     def fetch(cls, config: DiffusionConfig) -> None:
         origin.fetch(config.model, config.workload.decode)
 

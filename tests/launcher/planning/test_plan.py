@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from launcher.config.compose import CONF, Composer
-from launcher.planning import jobs
+from launcher.planning import jobs, timeouts
 from parallel.layout import Layout
 from tests.support import ROOT, plan
 
@@ -116,9 +116,9 @@ def test_in_16_bits_the_final_latent_is_judged_on_random_weights_only():
 
 
 def test_the_xdit_benchmark_leaves_its_largest_baseline_time_to_finish():
-    config = plan("experiment=xdit_pixart", "workload.height=8192").points[0].config
-    generations = 1 + config["warmup_runs"] + config["repeats"]  # one more comes before a graph's capture
-    assert config["timeout"] > 1000 * generations
+    largest = "experiment=xdit_pixart", "workload.height=8192"
+    assert timeouts.warnings(plan(*largest).points) == []
+    assert timeouts.warnings(plan(*largest, "timeout=1800").points)
 
 
 def test_interpolations_see_the_layout_that_will_run_and_the_baseline_does_the_same_work():
