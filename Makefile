@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test test-gpu lint setup
 
 demo: setup
-	$(BIN)/python -m launcher -m parallel=ulysses degree=1,2,4,8
+	$(BIN)/shardsweep -m parallel=ulysses degree=1,2,4,8
 
 test: setup
 	$(BIN)/python -m pytest $(PYTEST_ARGS)

@@ -58,7 +58,7 @@ def build(config: PointConfig[Any]) -> Any:
 
 
 def race(runs: Mapping[str, Callable[[], object]], config: PointConfig[Any]) -> dict[str, float]:
-    """Median seconds of each. They take turns, so that a card that heats up slows them all alike."""
+    """Median seconds of each. They take turns, so that a GPU that heats up slows them all alike."""
     for run in runs.values():
         for _ in range(config.warmup_runs):
             _seconds(run)

@@ -25,7 +25,10 @@ Runs every layout asked for, checks each one's output against one rank, and writ
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 for success, 1 if a point went wrong, 2 for bad input, 130 if interrupted."""
+    """Run the command, and return its exit status.
+
+    Exit status: 0 for success, 1 if a point went wrong, 2 for bad input, 130 if interrupted.
+    """
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] == "_run":  # the launcher's own child, which should not wait for Hydra and pandas
         from launcher.node import runner

@@ -54,7 +54,7 @@ class Group:
         self.next = (self.rank + 1) % self.size
 
     def _start(self, kind: str, to: dict[int, int], result: T, issue: Callable[[], Any]) -> Transfer[T]:
-        """`to` holds the bytes that leave for each peer."""
+        """Count a transfer's bytes, and start it. `to` holds the bytes that leave for each peer."""
         self.traffic.sent_bytes += sum(to.values())
         return Transfer(self.traffic, issue(), result)
 

@@ -36,7 +36,7 @@ SYNC_MODES = {
 
 @dataclass(frozen=True)
 class Layout:
-    """The degree of each axis, and the knobs of the two strategies that reuse stale keys and values."""
+    """The degree of each axis, and the options of the two strategies that reuse stale keys and values."""
 
     ulysses: int = 1
     ring: int = 1
@@ -64,7 +64,7 @@ class Layout:
         return "+".join(self.degrees) or "single"
 
     def canonical(self) -> "Layout":
-        """Fill in the knobs that this layout uses and drop the rest, so that equal layouts compare equal."""
+        """Fill in the options that this layout uses and drop the rest, so that equal layouts compare equal."""
         sync_mode = SYNC_MODES[self.sync_mode or ASYNC] if self.patch > 1 else None
         num_patches = (self.num_patches or self.pipefusion) if self.pipefusion > 1 else None
         stale = sync_mode not in (None, "full_sync") or num_patches not in (None, 1)
@@ -90,7 +90,10 @@ def shares(total: int, parts: int) -> list[int]:
 
 
 def ranks_per_node(ranks: int, most: int) -> int:
-    """On the fewest nodes that all get the same number: 6 ranks at 4 a node is 2 × 3."""
+    """How many ranks each node gets.
+
+    On the fewest nodes that all get the same number: 6 ranks at 4 a node is 2 × 3.
+    """
     return max(count for count in range(1, min(most, ranks) + 1) if ranks % count == 0)
 
 

@@ -31,7 +31,10 @@ class ProcessGroups:
         self._open: dict[tuple[Axis, ...], dist.ProcessGroup] = {}
 
     def switch_to(self, shape: dict[Axis, int]) -> None:
-        """No CUDA graph that uses the old groups may be alive: it would keep them from closing."""
+        """Destroy the open groups, unless they have this shape.
+
+        No CUDA graph that uses the old groups may be alive: it would keep them from closing.
+        """
         if shape != self._shape:
             for group in self._open.values():
                 dist.destroy_process_group(group)

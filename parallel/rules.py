@@ -1,4 +1,4 @@
-"""Which layouts can run a piece of work, and why the others cannot."""
+"""Which layouts can run a work, and why the others cannot."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -23,11 +23,11 @@ UNSUPPORTED_PAIRS = frozenset(
 
 @dataclass(frozen=True)
 class Limits:
-    """What the rules need to know of a piece of work. A size left at None sets no limit."""
+    """What the rules need to know of a work. A size left at None sets no limit."""
 
     axes: tuple[Axis, ...] = ()
     unsupported_pairs: frozenset[frozenset[Axis]] = UNSUPPORTED_PAIRS
-    ruled_out: tuple[tuple[Axis, str], ...] = ()  # axes that this piece of work cannot use, each with why
+    ruled_out: tuple[tuple[Axis, str], ...] = ()  # axes that this work cannot use, each with why
     heads: int | None = None
     mlp_width: int | None = None
     blocks: int | None = None

@@ -40,7 +40,10 @@ class Tokens:
         return Tokens(self.mesh, self.rows, self.columns, 0, self.device)
 
     def sizes(self) -> Hashable:
-        """Ranks for which this is equal compute on the same shapes, and send the same numbers of bytes."""
+        """This rank's token counts.
+
+        Ranks for which this is equal compute on the same shapes, and send the same numbers of bytes.
+        """
         pieces, turn = [*self.pieces.values(), *self.without_text.pieces.values()], self.mesh.ring.rank
         return len(self.text), *(
             (*piece.patch_sizes, *piece.ulysses_sizes, *piece.ring_sizes[turn:], *piece.ring_sizes[:turn])

@@ -25,7 +25,10 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 def distribute(
     model: nn.Module, blocks: Iterable[nn.Module], mesh: Mesh, device: torch.device, dtype: torch.dtype
 ) -> nn.Module:
-    """`model` must start with the same weights on every rank. It computes in `dtype`, under autocast."""
+    """Wrap a model for training over the mesh.
+
+    `model` must start with the same weights on every rank. It computes in `dtype`, under autocast.
+    """
     if mesh.fsdp.process_group is None:
         model.to(device)
         return model if mesh.layout.world_size == 1 else _replicate(model, mesh)
@@ -52,7 +55,7 @@ def local_bytes(x: Tensor) -> int:
 
 
 def _replicate(model: nn.Module, mesh: Mesh) -> nn.Module:
-    """Ulysses ranks hold whole weights too, so all ranks are one group of replicas."""
+    """Wrap a model in DDP. Ulysses ranks hold whole weights too, so all ranks are one group of replicas."""
     group, size = mesh.everyone(), mesh.layout.world_size
 
     def all_reduce(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

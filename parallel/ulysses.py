@@ -31,7 +31,7 @@ def ulysses(group: Group, sizes: Sequence[int], attend: Attend, q: Tensor, k: Te
 
 
 class _AllToAll(torch.autograd.Function):
-    """Gradients go back the way the activations came."""
+    """An all-to-all with a backward pass. Gradients go back the way the activations came."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, send: Sequence[int], receive: Sequence[int]) -> Tensor:

@@ -15,7 +15,7 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def as_text(config: dict[str, Any]) -> dict[str, str]:
-    """Flat, with values that can be shown and hashed."""
+    """A flat config whose values are text, so that they can be shown and hashed."""
     return {
         key: units.label(value) if isinstance(value, str) else json.dumps(value)
         for key, value in flatten(config).items()

@@ -55,7 +55,7 @@ def error(value: Cell) -> str:
 
 
 def rate(value: Cell) -> str:
-    """Three significant digits, and no exponent for a large figure."""
+    """A number as people read it. Three significant digits, and no exponent for a large figure."""
     if not isinstance(value, int | float):
         return ""
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 99.95 else f"{value:#.3g}"

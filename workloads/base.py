@@ -42,7 +42,10 @@ class Shelf:
         self._things: dict[str, tuple[Hashable, Any]] = {}
 
     def get(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
-        """`key` must hold everything that `make` depends on, and points must leave the thing as it is."""
+        """The cached thing of this kind, made anew if its key has changed.
+
+        `key` must hold everything that `make` depends on, and points must leave the thing as it is.
+        """
         self.drop_unless(kind, key)
         if kind not in self._things:
             self._things[kind] = key, make()
@@ -81,7 +84,10 @@ class Rank:
 
 
 class Workload(ABC, Generic[Keys]):
-    """Built once a point on every rank, untimed. Then `run` is timed, several times."""
+    """What a rank runs for one point.
+
+    Built once a point on every rank, untimed. Then `run` is timed, several times.
+    """
 
     TYPED: ClassVar[bool] = False  # whether it is given a `PointConfig`, or plain dicts
 

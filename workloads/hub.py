@@ -138,7 +138,7 @@ def list_files(name: str, revision: str, key: str = "model.checkpoint") -> list[
 
 @cache
 def _commit(key: str, name: str, revision: str | None, small_file: str | None = None) -> str:
-    """Asked once, so that every point of a sweep gets the same."""
+    """The commit that a revision names. Asked once, so that every point of a sweep gets the same."""
     if small_file:
         return download(name, revision, small_file, key=key).parent.name
     from huggingface_hub import HfApi

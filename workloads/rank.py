@@ -39,7 +39,10 @@ _IMPORTS = fingerprint.Imports()
 def main(
     path: str, points: list[Point], agent: socket.socket, watch: freezes.Watch | None = None
 ) -> NoReturn:
-    """After an error the ranks may be out of step, so the process ends and the agent starts new ones."""
+    """Run a job's points in turn.
+
+    After an error the ranks may be out of step, so the process ends and the agent starts new ones.
+    """
     folder, index, shelf = SweepFolder(path), int(os.environ["RANK"]), Shelf()
     link, place = Link(agent, index), None
     freezes.follow(watch)
@@ -174,7 +177,7 @@ def _transports(rank: Rank, log: Path) -> list[str]:
 
 
 def _portable(tensor: Tensor) -> Tensor:
-    """NumPy, which the merge reads with, has no bfloat16."""
+    """A copy of a tensor that can be saved. NumPy, which the merge reads with, has no bfloat16."""
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
     return tensor.detach().to("cpu", dtype, copy=True).contiguous()
 
@@ -187,7 +190,7 @@ def _distance(ours: Tensor, theirs: Tensor) -> float:
 
 
 def _log_to(folder: SweepFolder, point: Point, index: int) -> None:
-    """By descriptor, so that NCCL's own messages are kept too."""
+    """Send this rank's output to the point's log. By descriptor, so that NCCL's own messages are kept too."""
     sys.stdout.flush()
     with folder.log(point.id, index).open("ab") as log:
         os.dup2(log.fileno(), 1)

@@ -123,7 +123,10 @@ class WorkloadSpec(Section):
 
     @classmethod
     def weights_key(cls, config: PointConfig[Any]) -> Any:
-        """Equal for points whose ranks hold the same weights. They run in a row, so those load once."""
+        """A key for the weights that a point's ranks hold.
+
+        Equal for points whose ranks hold the same weights. They run in a row, so those load once.
+        """
         return config.model, config.dtype, config.parallel.tensor, config.parallel.pipefusion
 
     @classmethod
@@ -162,7 +165,10 @@ def require_at_least(config: Config, minimum: float, *keys: str) -> None:
 
 
 def compile_on_gpu(config: PointConfig[Any], worthwhile: bool = True) -> None:
-    """Only a rank knows what `device=auto` finds, so `compile` stays null where that would decide."""
+    """Turn `compile` off where it cannot pay.
+
+    Only a rank knows what `device=auto` finds, so `compile` stays null where that would decide.
+    """
     if not worthwhile or config.device == "cpu":
         fill(config, compile=False)
 

@@ -131,7 +131,10 @@ def _curves(points: list[list[RankRecord]], only: str | None = None) -> list[Cur
 
 
 def rising(timings: list[float]) -> list[float]:
-    """More bytes take no less time, so timings that say otherwise are noise, and share their mean."""
+    """Smooth timings so that they never fall.
+
+    More bytes take no less time, so timings that say otherwise are noise, and share their mean.
+    """
     pools: list[list[float]] = []
     for timing in timings:
         pools.append([timing])

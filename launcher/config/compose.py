@@ -257,7 +257,10 @@ def _suggest(word: str, known: Sequence[str], prefix: str = "") -> str:
 
 
 def _cause(error: BaseException) -> str:
-    """Hydra wraps an error in others that say less, and OmegaConf adds lines of its internals."""
+    """The innermost useful message of an error.
+
+    Hydra wraps an error in others that say less, and OmegaConf adds lines of its internals.
+    """
     while not str(error) or str(error).startswith("Error merging override"):
         if (inner := error.__cause__ or error.__context__) is None:
             break

@@ -23,7 +23,7 @@ _SHAPE = "an experiment has `grids`, a list of KEY: VALUE mappings, and may have
 
 
 def available(directories: list[Path]) -> dict[str, Path]:
-    """By name. An earlier directory wins."""
+    """The experiment files by name. An earlier directory wins."""
     files = [file for d in reversed(directories) for file in sorted(d.glob("experiment/*.y*ml"))]
     return {file.stem: file for file in files}
 
@@ -51,7 +51,7 @@ def read(name: str, directories: list[Path], limits: FileLimits | None = None) -
 
 
 def _flat(path: Path, mapping: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """`workload: {steps: 4}` means `workload.steps: 4`."""
+    """Flatten nested keys. `workload: {steps: 4}` means `workload.steps: 4`."""
     flat: dict[str, Any] = {}
     for key, value in mapping.items():
         leaves = (

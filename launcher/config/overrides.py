@@ -115,7 +115,7 @@ def parse_spelt(line: str) -> Override:
 
 
 def parse_axis(line: str, options: Callable[[str], list[str]]) -> Axis:
-    """`options(group)` lists a config group, for `glob`."""
+    """Parse one override into an axis of a grid. `options(group)` lists a config group, for `glob`."""
     override = parse(line)
     key, value = override.key_or_group, override.value()
     if override.is_hydra_override():

@@ -48,7 +48,7 @@ class Monitor:
         self.folder.write_with_reserve(self.merge.write)
 
     def watch(self, points: Iterable[str]) -> None:
-        """These run in turn, so only the first that is unfinished needs looking at."""
+        """Follow a job's points. These run in turn, so only the first that is unfinished needs looking at."""
         self._queues.append(deque(points))
 
     def check(self) -> None:

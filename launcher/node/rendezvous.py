@@ -22,7 +22,7 @@ class PeerLost(Exception):
 
 
 class Nodes:
-    """One node, until `meet` has joined it to others."""
+    """The nodes of one job, as one of them sees them. One node, until `meet` has joined it to others."""
 
     def __init__(self, names: list[str] | None = None, index: int = 0, patience_s: float = 60) -> None:
         self.names, self.index, self.patience_s = names or ["localhost"], index, patience_s
@@ -54,7 +54,10 @@ class Nodes:
                 address_file.unlink()
 
     def open_store(self) -> TCPStore:
-        """Left to itself a store listens on every interface. Others in this process join it by its port."""
+        """Start a store on a free port of the job's address.
+
+        Left to itself a store listens on every interface. Others in this process join it by its port.
+        """
         both = not self._listen_on and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both or ":" in self._listen_on else socket.AF_INET
         listener = socket.create_server((self._listen_on, 0), family=family, dualstack_ipv6=both)

@@ -76,13 +76,19 @@ def _give_up(folder: SweepFolder, points: list[Point], ending: Ending) -> int:
 
 
 def _names(slurm: TaskPlace, nodes: int) -> list[str]:
-    """For messages. A step that has only some of its job's nodes knows them by number."""
+    """The names of the step's nodes.
+
+    For messages. A step that has only some of its job's nodes knows them by number.
+    """
     names = slurm.hostnames
     return names if len(names) == nodes else [str(index) for index in range(nodes)]
 
 
 def _own_address() -> str:
-    """A node's name need not resolve. Its NodeAddr is how Slurm itself reaches it."""
+    """The address at which other nodes reach this one.
+
+    A node's name need not resolve. Its NodeAddr is how Slurm itself reaches it.
+    """
     with suppress(client.SlurmError):  # a container may lack Slurm's commands
         node = client.ask("scontrol", "show", "node", os.environ["SLURMD_NODENAME"])
         if found := re.search(r"NodeAddr=(\S+)", node):

@@ -43,7 +43,10 @@ def group(points: Iterable[Point], isolate: bool) -> list[Job]:
 
 
 def _by_weights(points: list[Point]) -> list[Point]:
-    """Points that need the same weights on each rank follow one another, so they load once."""
+    """Order a job's points by their weights.
+
+    Points that need the same weights on each rank follow one another, so they load once.
+    """
     runs: dict[str, list[Point]] = {}
     for point in points:
         key = json.dumps(spec_of(point.config).weights_key(config_of(point)))

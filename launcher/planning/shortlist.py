@@ -29,7 +29,7 @@ class Shortlist:
 
 @dataclass(frozen=True, order=True)
 class _Place:
-    """Among the layouts that fit, of one piece of work on one number of ranks."""
+    """A layout's place among those that fit, of one work on one number of ranks."""
 
     place: int
     of: int
@@ -37,7 +37,10 @@ class _Place:
 
 
 def shortlist(plan: Plan, folder: str, best: int) -> Shortlist:
-    """A forecast of several links or cards has an order for each, and the best of every one are kept."""
+    """Mark as skipped the points that a forecast does not put among the best.
+
+    A forecast of several links or memory sizes has an order for each, and the best of every one are kept.
+    """
     forecast = _open(folder)
     asked = [point for point in plan.points if not (point.skipped or point.added)]
     matching = real_sweep.match(asked, forecast)
@@ -136,7 +139,10 @@ def _places(plan: Plan, forecast: Merge, matches: dict[str, list[str]]) -> dict[
 
 
 def _layout(point: Point) -> str:
-    """Equal for points that differ only in their settings, and so share a place."""
+    """A key for a point's layout.
+
+    Equal for points that differ only in their settings, and so share a place.
+    """
     keys = {name: point.key(name) for name in flatten(point.config)}
     free = {
         n
@@ -160,7 +166,7 @@ def _why_left_out(point: Point, found: _Place | None, rows: list[Row], best: int
 
 
 def _why_unplaced(rows: list[Row]) -> str:
-    """From the forecast that came closest to fitting."""
+    """Why a point has no place. From the forecast that came closest to fitting."""
     if not rows:
         return "not in the forecast"
     if not (too_large := [row for row in rows if kind(row) == TOO_LARGE]):
@@ -173,4 +179,4 @@ def _why_unplaced(rows: list[Row]) -> str:
         sized, key=lambda row: number(row, "forecast_peak_memory_bytes") - number(row, "forecast_card_bytes")
     )
     peak, card = units.size(row["forecast_peak_memory_bytes"]), units.size(row.get("forecast_card_bytes"))
-    return f"forecast not to fit: {peak} and headroom on a card of {card}"
+    return f"forecast not to fit: {peak} and headroom on a GPU of {card}"

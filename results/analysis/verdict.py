@@ -1,4 +1,4 @@
-"""Which layout to use, for each piece of work and number of ranks, and how far to trust that."""
+"""Which layout to use, for each work and number of ranks, and how far to trust that."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -36,10 +36,10 @@ class Choice:
 
 @dataclass(frozen=True)
 class Contest:
-    """The rows of one piece of work on one number of ranks and one kind of device."""
+    """The rows of one work on one number of ranks and one kind of device."""
 
     ranks: int
-    device: str | None  # named only if the piece of work ran on several kinds
+    device: str | None  # named only if the work ran on several kinds
     choices: list[Choice]
     left_out: Counter[str]  # the rows that could not win, by kind
 

@@ -20,7 +20,7 @@ class WorkGroup:
 
     workload: str
     name: str  # of its workload and model
-    keys: Row  # the swept keys that tell it from the other pieces of its workload and model
+    keys: Row  # the swept keys that tell it from the other works of its workload and model
     settings: list[str]  # the swept keys, layout aside, that tell its rows apart
     rows: list[Row]
     traits: Traits = field(default_factory=Traits)
@@ -36,7 +36,7 @@ class WorkGroup:
 
 
 def work_groups(merge: Merge) -> list[WorkGroup]:
-    """In the plan's order."""
+    """The sweep's rows grouped by their work, in the plan's order."""
     groups: dict[str, list[Row]] = defaultdict(list)
     sources: dict[str, Point] = {}
     of_source = cache(lambda source: work_of(merge.points[source], merge.points))
@@ -90,7 +90,10 @@ def code_cautions(work: Sequence[WorkGroup], limit: int) -> list[str]:
 
 
 def work_of(point: Point, points: Mapping[str, Point]) -> str:
-    """Equal for the points of one piece of work. `points` is the whole plan, by id."""
+    """A key for a point's work.
+
+    Equal for the points of one work. `points` is the whole plan, by id.
+    """
     source = _source(point, points)
     return repr(sorted(item for item in flatten(source.config).items() if not source.key(item[0]).competes))
 

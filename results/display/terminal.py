@@ -38,7 +38,10 @@ Cells = dict[str, str]
 
 
 def make_console() -> Console:
-    """Nothing is read as markup. Off a terminal, nothing is wrapped or styled either."""
+    """The console that all output goes to.
+
+    Nothing is read as markup. Off a terminal, nothing is wrapped or styled either.
+    """
     console = Console(file=cast(TextIO, Screen(sys.stdout)), markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 10_000
@@ -46,7 +49,10 @@ def make_console() -> Console:
 
 
 def print_table(console: Console, rows: Sequence[Cells], figures: Sequence[str] = ()) -> None:
-    """Columns with nothing in them are left out. `figures` names more columns to align as numbers."""
+    """Print rows of cells.
+
+    Columns with nothing in them are left out. `figures` names more columns to align as numbers.
+    """
     names, numbers = columns.filled(rows), {*columns.NUMBERS, *figures}
     table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, show_edge=False, pad_edge=False)
     for name in names:
@@ -123,7 +129,7 @@ def _print_contests(console: Console, work: Sequence[WorkGroup], view: View) -> 
 
 
 def _print_tables(console: Console, merge: Merge, rows: list[Row], view: View) -> None:
-    """One a workload: they have few columns in common."""
+    """Print the results. One a workload: they have few columns in common."""
     swept, own, cells = merge.folder.plan.swept, columns.own_figures(merge), view.table(merge)
     speeds = [figure.heading for figure in columns.rates(merge).values()]
     workloads = list(dict.fromkeys(row["workload"] for row in rows))

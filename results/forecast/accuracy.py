@@ -1,4 +1,4 @@
-"""How well a forecast foretold a real sweep. An error is forecast / measured − 1; None is not judged."""
+"""How well a forecast predicted a real sweep. An error is forecast / measured − 1; None is not judged."""
 
 import math
 import statistics
@@ -81,7 +81,10 @@ class FirstChoice:
 
     @property
     def slowdown(self) -> float:
-        """0.05 is 5% slower than the best. A choice that did not run to the end is infinitely slow."""
+        """How much slower the choice ran than the best.
+
+        0.05 is 5% slower than the best. A choice that did not run to the end is infinitely slow.
+        """
         return _took(self.chosen) / _took(self.best) - 1
 
 
@@ -103,7 +106,10 @@ class Accuracy:
 
     @property
     def latency_errors(self) -> list[float]:
-        """One rank is left out: its forecast is all but a measurement, and would flatter the rest."""
+        """The latency errors of the points with several ranks.
+
+        One rank is left out: its forecast is all but a measurement, and would flatter the rest.
+        """
         return _judged(trial.latency_error for trial in self.trials if trial.ranks > 1)
 
     @property
@@ -112,21 +118,24 @@ class Accuracy:
 
     @property
     def median_latency_error(self) -> float | None:
-        """Of the absolute errors."""
+        """The median of the absolute latency errors."""
         return statistics.median(map(abs, errors)) if (errors := self.latency_errors) else None
 
     @property
     def largest_memory_error(self) -> float | None:
-        """Of the absolute errors."""
+        """The largest of the absolute memory errors."""
         return max(map(abs, self.memory_errors), default=None)
 
     def first_choices(self) -> list[FirstChoice]:
-        """For each piece of work and number of ranks above one. Shared rows have no order to foretell."""
+        """The forecast's first choices.
+
+        For each work and number of ranks above one. Shared rows have no order to predict.
+        """
         forecast, measured = _titles(self.forecast), _titles(self.measured)
         fields: dict[tuple[str, int], list[Trial]] = defaultdict(list)
         for trial in self.trials:
             if trial.ranks > 1 and not trial.measured.get("shared"):
-                # Either side may tell pieces apart by a key that the other lacks, such as the link.
+                # Either side may tell works apart by a key that the other lacks, such as the link.
                 parts = forecast[str(trial.forecast["point"])] + measured[str(trial.measured["point"])]
                 fields[", ".join(dict.fromkeys(parts)), trial.ranks].append(trial)
         return [choice for (work, ranks), field in fields.items() for choice in _choices(work, ranks, field)]
@@ -149,7 +158,7 @@ def _took(trial: Trial) -> float:
 
 
 def _titles(merge: Merge) -> dict[str, list[str]]:
-    """The parts of the title of each point's piece of work."""
+    """The parts of the title of each point's work."""
     return {
         str(row["point"]): list(
             filter(

@@ -1,4 +1,4 @@
-"""Which layout a forecast would choose, for each piece of work and number of ranks."""
+"""Which layout a forecast would choose, for each work and number of ranks."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -66,7 +66,7 @@ def preface(rows: Sequence[Row]) -> list[str]:
     basis: dict[str, list[Cell]] = {
         "Device": [row.get("device") for row in rows],
         "Link": [row.get("forecast_link") for row in rows],
-        "Card": [units.size(row.get("forecast_card_bytes")) for row in rows],
+        "GPU memory": [units.size(row.get("forecast_card_bytes")) for row in rows],
     }
     named = {name: dict.fromkeys(str(cell) for cell in cells if cell) for name, cells in basis.items()}
     facts = " ".join(f"{name}: {', '.join(values)}." for name, values in named.items() if values)
@@ -76,7 +76,7 @@ def preface(rows: Sequence[Row]) -> list[str]:
 
 
 def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
-    """No line names points, so `limit` has nothing to cut."""
+    """What a reader of a forecast should know. No line names points, so `limit` has nothing to cut."""
     kinds = Counter(map(kind, rows))
     notes = []
     if any(row.get("forecast_bubble_s") for row in rows):
@@ -86,9 +86,9 @@ def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
     if too_large := kinds[TOO_LARGE]:
         judged = too_large + sum(kinds[name] for name in KINDS)
         notes.append(
-            f"{TOO_LARGE}: {too_large} of {units.counted(judged, 'point')} would not fit the card, "
+            f"{TOO_LARGE}: {too_large} of {units.counted(judged, 'point')} would not fit the GPU, "
             "less launcher.headroom_gib"
         )
     if unknown := kinds["oom"]:
-        notes.append(f"oom: {unknown} did not fit the device that made the forecast, but may fit the card")
+        notes.append(f"oom: {unknown} did not fit the device that made the forecast, but may fit the GPU")
     return notes

@@ -25,7 +25,7 @@ def is_own(override: str) -> bool:
 
 
 def match(points: Iterable[Point], forecast: Merge, ignore: Sequence[str] = ()) -> Matching:
-    """Real points to their forecasts, which hold however a point is launched, timed or seeded."""
+    """Match real points to their forecasts, which hold however a point is launched, timed or seeded."""
     keys = {item for point in forecast.points.values() for item in point.traits.keys.items()}
     free = [name for name, key in keys if not key.affects_forecast]
     return Matching(points, forecast.points.values(), [*free, *ignore])

@@ -46,7 +46,7 @@ class Bars:
         show_as(axes.xaxis, panel.show)
 
     def name_rows(self, names: Sequence[str]) -> None:
-        """Once every panel is labelled."""
+        """Write the rows' names, once every panel is labelled."""
         self.panels[0].set_yticks(self.places, list(map(clipped, names)))
         counts = {
             ranks(row): place for row, place in reversed(list(zip(self.rows, self.places, strict=True)))

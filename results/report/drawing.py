@@ -55,7 +55,7 @@ class Chart:
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Charts are drawn within this."""
+    """Apply the report's style to the charts that are drawn within."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the page has the text in full
         yield

@@ -1,4 +1,4 @@
-"""One piece of work as it is forecast: where each layout's time would go, and whether it fits."""
+"""One work as it is forecast: where each layout's time would go, and whether it fits."""
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -22,7 +22,7 @@ _DWARFS = 2  # a one-rank bar this many times the next would leave the others' p
 
 
 def forecast_charts(merge: Merge, group: WorkGroup) -> list[Chart]:
-    """`piece` has two or more rows that are ok."""
+    """Chart a work that has two or more rows that are ok."""
     forecast = sorted((row for row in group.rows if row["status"] == Status.OK), key=latency)
     caption = "A forecast, not a measurement. Communication is what transfers add after overlap."
     *others, slowest = forecast
@@ -70,6 +70,6 @@ def _memory(bars: Bars, axes: Axes, headroom: float) -> list[Artist]:
     cards = [number(row, "forecast_card_bytes") for row in bars.rows if row.get("forecast_card_bytes")]
     if card := min(cards, default=0):
         keys.append(axes.axvspan(max(card - headroom, 0), card, color=_HEADROOM, zorder=0, label="headroom"))
-        keys.append(axes.axvline(card, color=INK, linestyle=":", label=f"card, {units.size(card)}"))
+        keys.append(axes.axvline(card, color=INK, linestyle=":", label=f"GPU, {units.size(card)}"))
     bars.label(axes, MEMORY, peaks, reach=1.04 * card)
     return keys

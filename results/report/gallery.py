@@ -51,7 +51,10 @@ def data_uri(content: bytes, kind: str) -> str:
 
 
 def _inline(picture: Image.Image) -> str:
-    """Small enough that a page of sixty can be mailed. Figures and differences come from the full PNG."""
+    """A thumbnail as a data URI.
+
+    Small enough that a page of sixty can be mailed. Figures and differences come from the full PNG.
+    """
     small, content = picture.copy(), io.BytesIO()
     small.thumbnail((_SIDE, _SIDE))
     small.save(content, "JPEG", quality=90, subsampling=0)

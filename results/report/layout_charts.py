@@ -1,4 +1,4 @@
-"""Charts of one piece of work under its layouts."""
+"""Charts of one work under its layouts."""
 
 import math
 from collections import defaultdict
@@ -46,7 +46,10 @@ def _strategy(row: Row) -> str:
 
 
 def _scaling(rows: list[Row]) -> Chart | None:
-    """Where one rank cannot do the work, the fewest ranks that can stand in for it."""
+    """Chart speedup against ranks.
+
+    Where one rank cannot do the work, the fewest ranks that can take its place.
+    """
     if not rows:
         return None
     start = min(rows, key=lambda row: (ranks(row), not row["exact"], latency(row)))

@@ -32,7 +32,7 @@ from results.tables.merge import Merge
 from results.tables.rows import Row
 from results.tables.stats import CONFIDENCE
 
-_MOST_CHARTED = 24  # pieces of work; each takes about a second to draw
+_MOST_CHARTED = 24  # works; each takes about a second to draw
 _MOST_NAMED = 6  # points in one caution
 _MOST_LOGS = 8  # of one point
 _MOST_ROWS = 200  # of a workload's own table
@@ -48,7 +48,7 @@ class Section:
     title: str
     charts: list[Chart]
     thumbnails: list[gallery.Thumbnail] = field(default_factory=list)
-    settings: list[str] = field(default_factory=list)  # for the names on the cards
+    settings: list[str] = field(default_factory=list)  # for the names on the thumbnails
 
 
 @dataclass(frozen=True)

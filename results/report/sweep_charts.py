@@ -1,4 +1,4 @@
-"""Charts across pieces of work: a workload's own figure against what was swept."""
+"""Charts across works: a workload's own figure against what was swept."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ Best = list[tuple[Row, Row]]  # the swept keys of a row, and the row
 
 
 def sweep_charts(family: Sequence[WorkGroup]) -> list[Chart]:
-    """`family` is the pieces of one workload and model."""
+    """Chart the works of one workload and model against what was swept."""
     best = [
         ({**group.keys, **group.version} | pick(row, group.settings), row)
         for group in family
@@ -36,9 +36,7 @@ def sweep_charts(family: Sequence[WorkGroup]) -> list[Chart]:
         return []
     key = _x_key(best)
     lines = _lines(best, key) if key else {}
-    caption = (
-        "The fastest layout for each piece of work and number of ranks. Shared and wrong rows are left out."
-    )
+    caption = "The fastest layout for each work and number of ranks. Shared and wrong rows are left out."
     if key and len(lines) <= 2 * len(PALETTE) and len(lines) < len(best):
         figure = Figure((WIDE, HALF[1]))
         grid = figure.subplots(1, len(panels), squeeze=False)[0]
@@ -71,7 +69,7 @@ def _x_key(best: Best) -> str | None:
 
 
 def _name(best: Best, keys: Row, row: Row) -> str:
-    """Says only what sets this row apart."""
+    """A label that says only what sets this row apart."""
     ranks = units.counted(int(number(row, "n_gpus")), "rank")
     parts = [
         assignments({key.removeprefix("workload."): value for key, value in keys.items()}),

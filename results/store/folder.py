@@ -109,7 +109,10 @@ class SweepFolder:
         return self.path.joinpath("points", point)
 
     def started(self, point: str) -> bool:
-        """Opening a directory also makes an NFS client look again for files that it has missed before."""
+        """Whether a point has a folder.
+
+        Opening a directory also makes an NFS client look again for files that it has missed before.
+        """
         try:
             for directory in (f"{self.path}/points", f"{self.path}/points/{point}"):
                 os.close(os.open(directory, os.O_RDONLY))
@@ -166,7 +169,7 @@ class SweepFolder:
         write_json(self._made(self.job_dir(job.name)) / "job.json", vars(job))
 
     def jobs(self) -> list[JobRecord]:
-        """Oldest first."""
+        """The stored jobs, oldest first."""
         points = {point.id for point in self.plan.points}
         jobs = (
             _read(JobRecord, d / "job.json", validation.check_job, d.name, points) for d in self._job_dirs()
@@ -260,7 +263,7 @@ def reading(path: str | Path, part: str = "") -> Iterator[None]:
 
 
 def read_json(path: str | Path) -> dict[str, Any] | None:
-    """None if there is no such file."""
+    """Read a stored file. None if there is no such file."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             data = json.loads(file.read())  # msgspec's parser refuses the NaN that a column may hold

@@ -17,7 +17,10 @@ _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|ncclRemoteError|
 
 @dataclass(frozen=True)
 class State:
-    """`ok` here means that every rank finished; the merge then checks the output."""
+    """A point's status, with its reason and its records.
+
+    `ok` here means that every rank finished; the merge then checks the output.
+    """
 
     status: Status
     reason: str = ""

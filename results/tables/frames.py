@@ -16,7 +16,7 @@ def frame(rows: list[Row], leading: list[str]) -> pd.DataFrame:
 
 
 def _column(cells: list[Cell], dtype: Any) -> pd.Series:
-    """Whole numbers and booleans stay so beside empty cells."""
+    """A typed column. Whole numbers and booleans stay so beside empty cells."""
     cells = [str(cell) if isinstance(cell, StrEnum) else cell for cell in cells]
     if dtype is None:
         kinds = frozenset(type(cell) for cell in cells if cell is not None)

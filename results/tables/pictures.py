@@ -31,7 +31,10 @@ def compare(folder: SweepFolder, image: Cell, baseline: Cell) -> float | None:
 
 
 def psnr_db(ours: Image.Image, theirs: Image.Image) -> float:
-    """Over all pixels and channels, at 8 bits. Equal pictures give infinity."""
+    """The peak signal-to-noise ratio of two pictures.
+
+    Over all pixels and channels, at 8 bits. Equal pictures give infinity.
+    """
     counts = np.reshape(ImageChops.difference(ours, theirs).histogram(), (-1, 256)).sum(axis=0)
     mean_square = float(counts @ np.arange(256) ** 2 / counts.sum())
     return 10 * math.log10(255**2 / mean_square) if mean_square else math.inf

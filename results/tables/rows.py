@@ -76,10 +76,11 @@ def build_row(
     edited: Sequence[str] = (),
     memo: Memo | None = None,
 ) -> Row:
-    """`baseline` is the row of the point's baseline, unless it has none or is one.
+    """Build a point's row.
 
-    If one rank was too little for the work, `substitutes` are its two smallest exact layouts that ran.
-    `edited` are the sources that its baseline ran in another version.
+    `baseline` is the row of the point's baseline, unless it has none or is one. If one rank was too little
+    for the work, `substitutes` are its two smallest exact layouts that ran. `edited` are the sources that its
+    baseline ran in another version.
     """
     row: Row = {"point": point.id, **point.labels, "status": state.status, "reason": state.reason or None}
     row |= {"weights": point.weights, "baseline": point.baseline}
@@ -137,7 +138,10 @@ def _other_code(state: State, edited: Sequence[str]) -> str:
 
 
 def _forecast(state: State, baseline: Row | None) -> Row:
-    """No measured column is filled. A point that ran out of memory may still say that it does not fit."""
+    """A forecast's cells.
+
+    No measured column is filled. A point that ran out of memory may still say that it does not fit.
+    """
     row: Row = (
         dict(state.records[0].columns) if state.records and state.status in (Status.OK, Status.OOM) else {}
     )

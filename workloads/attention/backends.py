@@ -26,7 +26,10 @@ SDPA = {
 
 
 def only(backend: str) -> AbstractContextManager[Any]:
-    """Inside, SDPA uses this backend or fails. Any other name leaves it free."""
+    """Restrict SDPA to one backend.
+
+    Inside, SDPA uses this backend or fails. Any other name leaves it free.
+    """
     return sdpa_kernel(SDPA[backend]) if backend in SDPA else nullcontext()
 
 

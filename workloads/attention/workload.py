@@ -67,7 +67,7 @@ class Attention(Workload[AttentionSpec]):
         return [q.contiguous(), k.contiguous(), v]
 
     def _as_exchanged(self) -> list[Tensor]:
-        """Stand-ins for what the kernel is given. An exchange repacks V, however it was stored."""
+        """Empty tensors shaped like those that the kernel is given. An exchange repacks V."""
         mesh = self.rank.mesh
         if mesh.ulysses.size * mesh.ring.size == 1:
             return self.inputs

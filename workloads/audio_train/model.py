@@ -58,7 +58,10 @@ class AudioDiT(nn.Module):
 
 
 class Block(nn.Module):
-    """In two halves, which can each be compiled: the exchanges of `attend` lie between them."""
+    """A transformer block.
+
+    In two halves, which can each be compiled: the exchanges of `attend` lie between them.
+    """
 
     def __init__(self, width: int, heads: int, attend: Attend) -> None:
         super().__init__()

@@ -91,7 +91,10 @@ class AudioTrain(Workload[AudioTrainSpec]):
 
     @contextmanager
     def _settings(self) -> Iterator[None]:
-        """Both are process-wide, and the next point must not inherit them."""
+        """Set the matmul precision and DDP's compiling, and put them back.
+
+        Both are process-wide, and the next point must not inherit them.
+        """
         before = torch.get_float32_matmul_precision()
         if self.keys.tf32 and self.rank.device.type == "cuda":
             torch.set_float32_matmul_precision("high")

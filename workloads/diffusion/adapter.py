@@ -44,7 +44,10 @@ class Adapter(ABC):
 
     @classmethod  # noqa: B027
     def rearrange(cls, net: Any) -> None:
-        """Called on the empty model, before the blocks of other stages are dropped."""
+        """Change the empty model's modules as the adapter needs.
+
+        Called on the empty model, before the blocks of other stages are dropped.
+        """
 
     # Untimed.
 
@@ -100,7 +103,10 @@ class Adapter(ABC):
     # Timed.
 
     def to_tokens(self, latent: Tensor) -> Tensor:
-        """[batch, token, channel × row × column]: the order of a patch convolution's weight."""
+        """Cut a latent into tokens.
+
+        [batch, token, channel × row × column]: the order of a patch convolution's weight.
+        """
         patches = latent.unflatten(2, (self.rows, -1)).unflatten(4, (self.columns, -1))
         return patches.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
 
@@ -110,11 +116,11 @@ class Adapter(ABC):
 
     @abstractmethod
     def condition(self, prompt: Tensors) -> Tensors:
-        """Once a generation. Joint text goes under "text"."""
+        """Project the prompt for the blocks. Once a generation. Joint text goes under "text"."""
 
     @abstractmethod
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
-        """Once a step; `timestep` is [batch]. The result is added to the context."""
+        """Embed the timestep. Once a step; `timestep` is [batch]. The result is added to the context."""
 
     @abstractmethod
     def embed(self, tokens: Tensor, positions: Any) -> Tensor: ...

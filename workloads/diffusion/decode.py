@@ -41,7 +41,10 @@ def _now(device: torch.device) -> float:
 
 
 def _save(pixels: Tensor, folder: Path, suffix: str) -> Path:
-    """`pixels` is [channel, row, column] or [channel, frame, row, column]. Returns the middle frame."""
+    """Save pixels as PNG files.
+
+    `pixels` is [channel, row, column] or [channel, frame, row, column]. Returns the middle frame.
+    """
     levels = ((pixels.float().nan_to_num() / 2 + 0.5).clamp(0, 1) * 255).round().byte().movedim(0, -1).cpu()
     if levels.ndim == 3:
         frames = {folder / f"image{suffix}.png": levels}

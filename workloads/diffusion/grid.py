@@ -50,7 +50,7 @@ def token_grid(config: DiffusionConfig) -> tuple[int, int]:
 
 
 def _require_positions(config: DiffusionConfig, key: str, per_token: int, offset: int = 0) -> None:
-    """Some models look positions up in a table."""
+    """Refuse a size beyond the model's table of positions. Some models look positions up in a table."""
     model, value = config.model, config.workload[key]
     table = model.transformer.get("pos_embed_max_size") or model.transformer.get("rope_max_seq_len")
     if table and value > (most := table * per_token + offset):

@@ -1,4 +1,4 @@
-"""Pieces that several adapters share."""
+"""Layers and helpers that several adapters share."""
 
 from typing import Any
 

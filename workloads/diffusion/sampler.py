@@ -18,7 +18,10 @@ _CAPTURABLE = ("DPMSolverMultistepScheduler", "DDIMScheduler", "FlowMatchEulerDi
 
 
 class Sampler:
-    """One scheduler a patch: a multistep solver's history belongs to the tokens that it came from."""
+    """Steps the latent, patch by patch.
+
+    One scheduler a patch: a multistep solver's history belongs to the tokens that it came from.
+    """
 
     def __init__(self, model: Adapter, tokens: Tokens) -> None:
         config = model.config

@@ -41,6 +41,6 @@ def _denoise(config: Config, steps: int, latent: Tensor, seed: int) -> Tensor:
         torch.default_generator.manual_seed(seed)
         for timestep in scheduler.timesteps[: min(steps, _STEPS)]:
             if hasattr(scheduler, "scale_model_input"):
-                scheduler.scale_model_input(latent, timestep)  # some insist on this call
+                scheduler.scale_model_input(latent, timestep)  # some require this call
             latent = scheduler.step(latent.sin(), timestep, latent, **extra, return_dict=False)[0]
     return latent

@@ -34,7 +34,10 @@ def needs_whole_latent(scheduler: Config, steps: int = 4) -> str | None:
 
 
 def check(model: ModelSpec, given: Config) -> None:
-    """`given` is the part of the model's scheduler config that no checkpoint supplied."""
+    """Refuse a scheduler config that diffusers would refuse or ignore.
+
+    `given` is the part of the model's scheduler config that no checkpoint supplied.
+    """
     shipped = _shipped(model.adapter)
     changed = tuple(key for key, value in given.items() if (key, value) not in shipped)
     if changed or "_class_name" not in model.scheduler:

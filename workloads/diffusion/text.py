@@ -46,7 +46,10 @@ def negative_prompt(config: DiffusionConfig) -> str:
 
 
 def stand_in_text(config: DiffusionConfig, width: int, pooled_width: int | None = None) -> Tensors:
-    """For a model that takes no mask: `words`, and if asked one `pooled` vector for each prompt."""
+    """Seeded embeddings in place of a text encoder's.
+
+    For a model that takes no mask: `words`, and if asked one `pooled` vector for each prompt.
+    """
     prompt, length = config.workload.prompt, config.workload.text_tokens
     text = {"words": stand_in_words(prompt, length, width, negative_prompt(config))[0]}
     if pooled_width:

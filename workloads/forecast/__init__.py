@@ -1,1 +1,1 @@
-"""A many-rank point, forecast by one process: rehearse each role, then play all ranks over a link model."""
+"""A many-rank point, forecast by one process: trace each role, then play all ranks over a link model."""

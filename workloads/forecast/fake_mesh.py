@@ -55,7 +55,10 @@ class _FakeGroup(Group):
         return super()._start(kind, to, result, pretend)
 
     def _fill(self, kind: str, result: Any) -> None:
-        """Nothing arrives, and what memory happens to hold is not computed on at the speed of real data."""
+        """Fill a transfer's result with noise.
+
+        Nothing arrives, and what memory happens to hold is not computed on at the speed of real data.
+        """
         if kind == "all_gather":
             for part in result[: self.rank] + result[self.rank + 1 :]:
                 part.normal_()

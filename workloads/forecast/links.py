@@ -110,7 +110,7 @@ def stored_sites(folder: SweepFolder) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Cluster:
-    """Consecutive ranks fill each node."""
+    """Nodes of GPUs, and the links within and between them. Consecutive ranks fill each node."""
 
     link: Link
     network: Link

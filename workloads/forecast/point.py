@@ -31,7 +31,7 @@ def forecast_point(
     # In place, for the record of a point that runs out of memory.
     record.columns |= {"forecast_card_bytes": card, "forecast_fits": False if card <= own else None}
 
-    # Layouts of one piece of work have many blocks of the same shape, and compiling is most of the time.
+    # Layouts of one work have many blocks of the same shape, and compiling is most of the time.
     work = {key: value for key, value in config.items() if key not in ("launcher", "parallel", "n_gpus")}
     shelf.get("compiled", repr(work), machine.forget_compiled)
     # Points that differ in their links or GPU memory alone are priced from the same traces.

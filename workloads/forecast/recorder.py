@@ -30,7 +30,7 @@ class Recorder:
         return result
 
     def note(self, event: Event, timed: bool = True) -> None:
-        """Without `timed`, nothing was computed since the last event."""
+        """Record an event. Without `timed`, nothing was computed since the last event."""
         if self.rolling:
             self.events.append(event)
             self._stretches.append(len(self._readings) - 1 if timed else None)

@@ -27,7 +27,10 @@ class Outcome:
 
 
 def simulate(traces: Sequence[Trace], shape: Mapping[Axis, int], price: Price) -> Outcome:
-    """`traces` has one for each rank of a mesh of this `shape`."""
+    """Play the ranks' traces against one another.
+
+    `traces` has one for each rank of a mesh of this `shape`.
+    """
     shape = shape if Axis.PIPEFUSION in shape else {Axis.PIPEFUSION: 1, **shape}
     ranks = np.arange(len(traces)).reshape(*shape.values())
     lanes = [_Lane() for _ in range(shape[Axis.PIPEFUSION])]
@@ -60,7 +63,10 @@ class _Lane:
 
 @dataclass
 class _Stage:
-    """Its arrays have the mesh's shape, with one place along the pipeline."""
+    """The ranks of one pipeline stage.
+
+    Its arrays have the mesh's shape, with one place along the pipeline.
+    """
 
     ranks: np.ndarray
     traces: list[Trace]
@@ -76,7 +82,7 @@ class _Stage:
         self._prices: dict[tuple[Start, ...], np.ndarray] = {}
 
     def play(self) -> Iterator[bool]:
-        """Yields whenever it needs another stage to go on first."""
+        """Play this stage's trace. Yields whenever it needs another stage to go on first."""
         lead = self.traces[0]
         computing = np.transpose([trace.compute_s for trace in self.traces]).reshape(-1, *self.ranks.shape)
         for index in lead.order():

@@ -15,7 +15,10 @@ class Start(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """Counted from the latest, so that it still holds when a step is repeated."""
+    """A wait for an earlier transfer.
+
+    Counted from the latest, so that it still holds when a step is repeated.
+    """
 
     axis: Axis
     kind: str
@@ -49,5 +52,8 @@ class Trace:
 
 
 def abridge(steps: int) -> list[int]:
-    """Of a run of like steps, the first and the last may differ. The second stands for all between."""
+    """How many steps each traced step stands for.
+
+    Of a run of like steps, the first and the last may differ. The second stands for all between.
+    """
     return [1, steps - 2, 1] if steps > 3 else [1] * steps

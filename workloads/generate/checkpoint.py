@@ -90,7 +90,10 @@ def read_config(where: Path) -> Config:
 
 @cache
 def tokenizer(where: Path) -> Any:
-    """transformers would import torch, which a plan does without."""
+    """Load the checkpoint's tokenizer with the `tokenizers` library.
+
+    transformers would import torch, which a plan does without.
+    """
     from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
     try:

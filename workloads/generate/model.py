@@ -26,7 +26,7 @@ Cache = tuple[Tensor, Tensor]  # one layer's keys and values, each [batch, head,
 
 
 class GPT2(nn.Module):
-    """Its modules have the names that checkpoints use."""
+    """GPT-2 with a static cache. Its modules have the names that checkpoints use."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -50,7 +50,10 @@ class GPT2(nn.Module):
         return self.lm_head(self.ln_f(x[:, -1]))
 
     def new_caches(self, batch: int, length: int) -> list[Cache]:
-        """For the heads that this rank holds. Zeros, because masking cannot hide a NaN."""
+        """Allocate the keys and values of each block.
+
+        For the heads that this rank holds. Zeros, because masking cannot hide a NaN.
+        """
         qkv = self.h[0].get_parameter("attn.c_attn.weight")
         shape = batch, len(qkv) // (3 * self.head_size), length, self.head_size
         return [(qkv.new_zeros(shape), qkv.new_zeros(shape)) for _ in self.h]
@@ -85,7 +88,10 @@ def flops(config: Config, prompt: int, new: int) -> int:
 
 
 def load(where: Path, group: Group, device: torch.device, dtype: torch.dtype) -> GPT2:
-    """With this rank's tensor slice of each block. Every rank holds the embeddings and the head whole."""
+    """Load GPT-2.
+
+    With this rank's tensor slice of each block. Every rank holds the embeddings and the head whole.
+    """
     config = checkpoint.read_config(where)
     with torch.device("meta"):
         model = GPT2(config)

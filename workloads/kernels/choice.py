@@ -18,7 +18,7 @@ _LEAD = 1.05  # what a backend must win by, so that near ties do not change the 
 
 
 def attention_kernel(asked: str, tuned: bool, size: int, rank: Rank) -> Kernel:
-    """For heads of this `size`."""
+    """The attention kernel for heads of this `size`."""
     device, dtype = rank.device, rank.dtype
     usable = [Kernel(backend) for backend in usable_backends(device, dtype, size)]
     hopper = device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device)[0] == 9

@@ -23,7 +23,7 @@ _DTYPES = ("float32", "float16", "bfloat16")
 
 
 def checks(name: str, every_gpu: bool, matmul_size: int | None, iterations: int) -> list[Check]:
-    """Listing them touches no device."""
+    """The checks of one device. Listing them touches no device."""
     device, found = torch.device(name), list[Check]()
 
     def add(section: str, check: str, function: Callable[..., Finding | str | None], *args: object) -> None:
@@ -76,12 +76,12 @@ def _covered(device: torch.device) -> str:
 
 
 def _inputs(device: torch.device, dtype: str, count: int, *shape: int) -> list[Tensor]:
-    """Drawn on the CPU, so that the kernel under test is the only one that can fail."""
+    """A check's inputs. Drawn on the CPU, so that the kernel under test is the only one that can fail."""
     return [torch.randn(shape).to(getattr(torch, dtype)).to(device) for _ in range(count)]
 
 
 def _verify(out: Tensor, function: Callable[..., Tensor], inputs: list[Tensor]) -> None:
-    """To run is not enough: the result must agree with float64 on the CPU."""
+    """Check a kernel's result. To run is not enough: the result must agree with float64 on the CPU."""
     reference = function(*(x.cpu().double() for x in inputs))
     error = float((out.cpu() - reference).norm() / reference.norm())
     if not error <= ONE_PASS[str(out.dtype).removeprefix("torch.")]:

@@ -21,7 +21,10 @@ def finding(section: str, check: str, **cells: Cell) -> Finding:
 
 
 def attempt(section: str, check: str, run: Callable[[], Finding | str | None], **cells: Cell) -> Finding:
-    """`run` returns the row's detail, or several of its cells. Whatever it raises is a finding too."""
+    """Run one check.
+
+    `run` returns the row's detail, or several of its cells. Whatever it raises is a finding too.
+    """
     try:
         result = run()
     except Missing as error:

@@ -65,7 +65,7 @@ def _child(order: str) -> Iterator[Child]:
 
 
 def _next_line(child: Child, seconds: float) -> bytes | None:
-    """Empty once the child has ended, and None if it says nothing in time."""
+    """Read a line from the child. Empty once the child has ended, and None if it says nothing in time."""
     assert child.stdout is not None
     return child.stdout.readline() if select.select([child.stdout], [], [], seconds)[0] else None
 

@@ -45,7 +45,10 @@ def _shift(group: Group, x: Tensor, overlap: bool) -> Callable[[], list[Tensor]]
 
 
 def _there_and_back(group: Group, x: Tensor, overlap: bool) -> Callable[[], list[Tensor]]:
-    """Ranks half the world apart pair up: on several nodes, that crosses the network. An odd one waits."""
+    """Send to a peer and receive from it.
+
+    Ranks half the world apart pair up: on several nodes, that crosses the network. An odd one waits.
+    """
     half = group.size // 2
     if group.rank >= 2 * half:
         return lambda: [x]
@@ -135,7 +138,7 @@ def _added(rank: Rank, exchange: Exchange, x: Tensor, iterations: int, behind_s:
 
 
 def _seconds(rank: Rank, call: Callable[[], None], count: int) -> float:
-    """Of one call, on the slowest rank."""
+    """The seconds of one call, on the slowest rank."""
 
     def calls() -> None:
         for _ in range(count):

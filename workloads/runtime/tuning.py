@@ -17,7 +17,10 @@ WIDE_NORMS = {"triton.multi_kernel": 1}
 
 
 def compiled(function: Callable[..., T], options: dict[str, Any] | None = None) -> Callable[..., T]:
-    """Blocks of one class share their compiled code, so a model compiles in the time of one block."""
+    """Compile a block.
+
+    Blocks of one class share their compiled code, so a model compiles in the time of one block.
+    """
     # Each shape compiles once more, a forecast meets hundreds, and past these limits dynamo would give up.
     torch_internals.set_recompile_limit(4096)
     # torch 2.11 fails to look up its choice for `WIDE_NORMS` in code that it loaded from its cache.

@@ -52,7 +52,10 @@ def rendezvous(rank: Rank) -> Iterator[int]:
 
 
 def _serve() -> TCPStore:
-    """On the job's own address, if this node has it: left to itself, a store listens on every interface."""
+    """Start a store.
+
+    On the job's own address, if this node has it: left to itself, a store listens on every interface.
+    """
     address = os.environ["MASTER_ADDR"]
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:

@@ -107,7 +107,10 @@ def _measure(name: str, value: Cell) -> float:
 
 
 def _failure(code: int, output: str) -> Exception:
-    """Libraries still print as a process ends, so the last line is not always the error."""
+    """The error for a script that failed.
+
+    Libraries still print as a process ends, so the last line is not always the error.
+    """
     lines = [line for line in output.splitlines() if line.strip()][-50:]
     if code < 0:
         return ScriptError(f"the script was killed by {signal_name(-code)}")

@@ -54,7 +54,10 @@ class Allocation:
 
     @classmethod
     def find(cls, wanted: bool | None) -> "Allocation | None":
-        """Unless told, only an interactive job counts. A batch job may be there just to submit others."""
+        """The enclosing allocation, if jobs should run in it.
+
+        Unless told, only an interactive job counts. A batch job may be there just to submit others.
+        """
         job = os.environ.get("SLURM_JOB_ID", "")
         try:
             said = client.ask("scontrol", "--details", "show", "job", job) if job else ""

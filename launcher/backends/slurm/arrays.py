@@ -63,7 +63,7 @@ def site_of(job: Job) -> SlurmSchema:
 
 
 def sbatch_options(job: Job) -> dict[str, Any]:
-    """One task a node: the runner, which forks that node's ranks."""
+    """The options of a job's script. One task a node: the runner, which forks that node's ranks."""
     site, shape = site_of(job), Shape.of(job)
     options = {key.replace("_", "-"): site[key] for key in (*AS_GIVEN, "exclusive")}
     if job.config.device == "cpu":

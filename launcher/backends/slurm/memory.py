@@ -88,7 +88,10 @@ def _decide(policy: Policy, job: Job, shape: Shape, need: int) -> tuple[int | No
 
 
 def _check_own_key(job: Job, shape: Shape, need: int) -> str | None:
-    """None if the user has set no memory key. Otherwise a warning, which is empty if the key gives enough."""
+    """Check the user's own memory key.
+
+    None if the user has set no memory key. Otherwise a warning, which is empty if the key gives enough.
+    """
     options = sbatch_options(job)
     times = {"mem": 1, "mem-per-cpu": shape.cpus_per_node, "mem-per-gpu": shape.ranks_per_node}
     for option in _OPTIONS.keys() & options.keys():

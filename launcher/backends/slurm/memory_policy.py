@@ -35,7 +35,10 @@ class Policy:
     """The site's partitions, nodes and QOS. Each is asked for once, and only when needed."""
 
     def offer(self, job: Job) -> Offer | None:
-        """None if the site sets no default, and so gives a job all of a node's memory."""
+        """The memory that the site gives this job, by default and at most.
+
+        None if the site sets no default, and so gives a job all of a node's memory.
+        """
         named = str(site_of(job).partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
         offers = [
             offer
@@ -87,7 +90,10 @@ class Policy:
         return Offer(min(least), max(most), limit, "MEMORY" in selection.upper())
 
     def _qos_limits(self, partition: Fields, site: SlurmSchema, nodes: int) -> list[int]:
-        """Slurm takes a job that is over one of these, and then keeps it pending for ever."""
+        """The limits on memory of the job's QOS and associations.
+
+        Slurm takes a job that is over one of these, and then keeps it pending for ever.
+        """
         if not re.search("limits|safe|all", client.config().get("AccountingStorageEnforce", "")):
             return []
         account = site.account or os.environ.get("SBATCH_ACCOUNT")

@@ -46,7 +46,7 @@ def test_only_the_best_that_fit_run_and_the_rest_say_why(capsys):
         "02-ring2": None,
         "03-tensor2": "forecast at 1.40 s, place 4 of the 4 that fit; best=2",
         "04-patch2-w1": None,
-        "05-cfg2": "forecast not to fit: 80.0 GB and headroom on a card of 80.0 GB",
+        "05-cfg2": "forecast not to fit: 80.0 GB and headroom on a GPU of 80.0 GB",
     }
     shown = capsys.readouterr().out
     assert "the forecast leaves out 3 points" in shown and "02-ring2" in shown and "tensor2" not in shown

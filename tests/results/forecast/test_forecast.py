@@ -42,14 +42,14 @@ def test_the_table_says_that_it_is_a_forecast_and_of_what(tmp_path, status):
     lines = status(predicted(tmp_path / "f"))
     assert lines[:4] == [
         "Forecast: these layouts were not measured, and no output was checked.",
-        "Device: Card. Link: nvlink. Card: 80.0 GB.",
+        "Device: Card. Link: nvlink. GPU memory: 80.0 GB.",
         "",
         "point status forecast latency compute bubble comm speedup peak memory sent fits note",
     ]
     assert "02-ring2 ok 1.10 s 1.10 s 1.82× 79.0 GB 1.0 MB no" in lines
     assert "04-patch2-w1 ok 1.00 s 900.0 ms 300.0 ms 100.0 ms 2.00× 1.0 GB 1.0 MB yes stale" in lines
-    assert "too large: 2 of 5 points would not fit the card, less launcher.headroom_gib" in lines
-    assert "oom: 1 did not fit the device that made the forecast, but may fit the card" in lines
+    assert "too large: 2 of 5 points would not fit the GPU, less launcher.headroom_gib" in lines
+    assert "oom: 1 did not fit the device that made the forecast, but may fit the GPU" in lines
 
 
 def test_the_first_choice_fits_and_is_of_its_kind(tmp_path, status):

@@ -99,7 +99,10 @@ class PixArt(Adapter):
 
 
 def _without_padding(words: Tensor, mask: Tensor) -> Tensors:
-    """Masked tokens change nothing, so those past the longer prompt go. Kernels want a multiple of 8."""
+    """Drop the text's padding.
+
+    Masked tokens change nothing, so those past the longer prompt go. Kernels want a multiple of 8.
+    """
     used = int(mask.any(dim=0).nonzero().max()) + 1
     length = -(-used // 8) * 8
     return {"words": words[:, :length], "mask": mask[:, :length]}

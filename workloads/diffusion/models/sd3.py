@@ -24,7 +24,7 @@ class SD3(Joint):
 
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
-        """CLIP's tokens come first, and T5's make up the rest."""
+        """Encode the prompts. CLIP's tokens come first, and T5's make up the rest."""
         prompt, length = config.workload.prompt, config.workload.text_tokens
         # With no T5 the pipeline puts zeros, and asks the transformer, which is not loaded, how wide.
         vars(pipeline)["transformer"] = SimpleNamespace(config=SimpleNamespace(**config.model.transformer))

@@ -101,7 +101,7 @@ class Wan(Adapter):
 
 
 class _SelfAttention:
-    """Queries and keys are normed across heads, and then rotated."""
+    """Wan's self-attention. Queries and keys are normed across heads, and then rotated."""
 
     def __init__(self, attend: Uncompiled, head_size: int) -> None:
         self.attend, self.head_size = attend, head_size

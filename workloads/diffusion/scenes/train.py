@@ -1,6 +1,6 @@
 """Trains `pixart_mini` and its decoder from scratch.
 
-    python -m launcher model=pixart_mini --cfg job --resolve > mini.yaml
+    shardsweep model=pixart_mini --cfg job --resolve > mini.yaml
     python -m workloads.diffusion.scenes.train mini.yaml
 
 A latent is its scene drawn at 32 px, so there is no encoder to train, and the decoder learns to enlarge it.
@@ -31,7 +31,10 @@ _WORDS = 16
 
 
 def train_transformer(model: ModelSpec, scenes: Scenes, steps: int, batch: int, device: torch.device) -> Any:
-    """It predicts velocity: a model this small cannot predict noise closely enough for ten steps."""
+    """Train the transformer.
+
+    It predicts velocity: a model this small cannot predict noise closely enough for ten steps.
+    """
     net = build(model.transformer).to(device)
     texts = [stand_in_words(prompt, _WORDS, net.config.caption_channels) for prompt in [*scenes.prompts, ""]]
     words, masks = (torch.stack([text[part][1] for text in texts]).to(device) for part in (0, 1))

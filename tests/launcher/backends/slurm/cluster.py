@@ -1,4 +1,4 @@
-"""A real Slurm of our own on loopback: two nodes, each with 8 CPUs and 4 stand-in GPUs.
+"""A real Slurm of our own on loopback: two nodes, each with 8 CPUs and 4 dummy GPU devices.
 
 The nodes' names, n1 and n2, do not resolve. Nothing of a Slurm that the machine may belong to is touched.
 """
