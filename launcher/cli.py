@@ -45,6 +45,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv and argv[0] == "_call":  # from `shardsweep.sweep`
         return _call(Path(argv[1]), argv[2:])
 
+    if argv and argv[0] == "_complete":  # from a shell, as Tab is pressed
+        from launcher.completion import candidates
+
+        sys.stdout.writelines(f"{word}\n" for word in candidates(argv[1:]))
+        return 0
+
     # SIGINT too: a shell starts its background jobs with that ignored.
     stops = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup

@@ -64,7 +64,7 @@ class Layout:
         return "+".join(self.degrees) or "single"
 
     def canonical(self) -> "Layout":
-        """Fill in the options that this layout uses and drop the rest, so that equal layouts compare equal."""
+        """Fill in the options that this layout uses and drop the rest, so equal layouts compare equal."""
         sync_mode = SYNC_MODES[self.sync_mode or ASYNC] if self.patch > 1 else None
         num_patches = (self.num_patches or self.pipefusion) if self.pipefusion > 1 else None
         stale = sync_mode not in (None, "full_sync") or num_patches not in (None, 1)

@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, get_args, g
 
 import yaml
 
-from parallel.layout import Layout
+from parallel.layout import SYNC_MODES, Layout
 from results.store.traits import Key, Kind, Match
 
 # Null, in a key whose type does not admit it: until planning fills the key in, or where it does not apply.
@@ -34,6 +34,7 @@ class Field:
     type: Any
     default: Any  # or a dataclass field with a factory
     key: Key | None
+    choices: tuple[str, ...] = ()  # the values that it takes, if they are a fixed few
 
     def __get__(self, section: "Section | None", _: object) -> Any:
         if section is not None and self.name in section:
@@ -51,7 +52,10 @@ class Field:
 
 
 class Section(dict[str, Any]):
-    """A dict whose keys are declared as a dataclass's fields are. `Annotated` gives a key its kind."""
+    """A dict whose keys are declared as a dataclass's fields are.
+
+    `Annotated` gives a key its kind, and as a tuple its choices.
+    """
 
     FIELDS: ClassVar[dict[str, Field]] = {}
 
@@ -62,8 +66,10 @@ class Section(dict[str, Any]):
         for name, hint in inspect.get_annotations(cls, eval_str=True).items():
             if ClassVar not in (hint, get_origin(hint)):
                 inherited = cls.FIELDS[name].key if name in cls.FIELDS else None
-                kind, key = get_args(hint) if get_origin(hint) is Annotated else (hint, inherited)
-                cls.FIELDS[name] = Field(name, kind, vars(cls).get(name), key)
+                kind, *marks = get_args(hint) if get_origin(hint) is Annotated else [hint]
+                key = next((mark for mark in marks if isinstance(mark, Key)), inherited)
+                choices = next((mark for mark in marks if isinstance(mark, tuple)), ())
+                cls.FIELDS[name] = Field(name, kind, vars(cls).get(name), key, choices)
                 setattr(cls, name, cls.FIELDS[name])
 
     @classmethod
@@ -106,7 +112,7 @@ class ParallelSchema(Section):
     cfg: int = NULL
     data: int = NULL
     fsdp: int = NULL
-    sync_mode: Annotated[str, LOSSY] = "corrected_async_gn"
+    sync_mode: Annotated[str, LOSSY, tuple(SYNC_MODES)] = "corrected_async_gn"
     num_patches: Annotated[int | None, LOSSY] = None
     warmup_steps: Annotated[int, LOSSY] = 1
 
@@ -130,7 +136,9 @@ class ModelSpec(Section):
     vae: dict[str, Any] = field(default_factory=dict)
     cfg: bool = True  # whether guidance takes a second, unconditional prediction
     packing: int = 1  # the side of the latent cells that the pipeline, not the transformer, makes one token
-    balance_stages: str = "blocks"  # what PipeFusion's stages get equal shares of: blocks, or weights
+    balance_stages: Annotated[str, ("blocks", "weights")] = (
+        "blocks"  # what PipeFusion's stages get equal shares of: blocks, or weights
+    )
     # Defaults for the workload. With no height, it is the transformer's `sample_size`.
     height: int | None = None
     width: int | None = None
@@ -190,8 +198,8 @@ class PointConfig(Section, Generic[W]):
     n_gpus: Annotated[int, METHOD] = NULL
 
     seed: Annotated[int, Key(Kind.WORK, affects_forecast=False)] = 0
-    dtype: Annotated[str, WORK] = NULL
-    device: Annotated[str, Key(Kind.PLACE, per_job=True)] = "auto"
+    dtype: Annotated[str, WORK, ("float32", "float16", "bfloat16")] = NULL
+    device: Annotated[str, Key(Kind.PLACE, per_job=True), ("auto", "cuda", "cpu")] = "auto"
     threads: Annotated[int, Key(Kind.PLACE, per_job=True)] = 1
     # Null leaves these two to the rank, which knows its device.
     compile: Annotated[bool | None, Key(Kind.METHOD, judged_apart=True)] = None

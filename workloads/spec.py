@@ -188,3 +188,10 @@ def allow_imports_from(directory: str | Path) -> None:
     """Let `locate` find a user's modules. They come last, so that none can shadow ours."""
     if str(directory) not in sys.path:
         sys.path.append(str(directory))
+
+
+def require_choices(section: Section, prefix: str = "") -> None:
+    """Each key that declares its choices is null, or one of them."""
+    for name, declared in section.FIELDS.items():
+        if declared.choices:
+            require_one_of(prefix + name, section.get(name), declared.choices)

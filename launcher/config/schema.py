@@ -8,11 +8,11 @@ from hydra.core.config_store import ConfigStore
 
 from launcher.config.limits import FileLimits, SizeLimits
 from launcher.config.slurm import SlurmSchema
-from parallel.layout import AXES, SYNC_MODES
+from parallel.layout import AXES
 from workloads.config import LauncherSpec, ParallelSchema, PointConfig, Section
 from workloads.forecast.spec import ForecastSchema
 from workloads.registry import SPECS
-from workloads.spec import ONE_PASS, BadInput, require_at_least, require_one_of
+from workloads.spec import BadInput, require_at_least, require_choices, require_one_of
 
 MAX_RANKS = 4096
 
@@ -93,7 +93,7 @@ def validate_layout(config: LayoutRequest) -> None:
     counts = (f"parallel.{key}" for key in (*AXES, "num_patches", "warmup_steps"))
     require_at_least(config, 1, "degree", "n_gpus", *counts)
     require_one_of("parallel.preset", config.parallel.preset, (*AXES, "all"))
-    require_one_of("parallel.sync_mode", config.parallel.sync_mode, SYNC_MODES)
+    require_choices(config.parallel, "parallel.")
 
 
 def validate(config: PointConfig[Any]) -> None:
@@ -103,8 +103,8 @@ def validate(config: PointConfig[Any]) -> None:
     require_at_least(config, 0.001, "timeout")
     if config.seed >= 2**63:
         raise BadInput(f"seed={config.seed} is out of range: it must be below 2**63")
-    require_one_of("dtype", config.dtype, ONE_PASS)
-    require_one_of("device", config.device, ("auto", "cuda", "cpu"))
+    require_choices(config)
+    require_choices(config.workload, "workload.")
     require_one_of("launcher.name", config.launcher.name, LAUNCHERS)
     LAUNCHERS[config.launcher.name].validate(config)
     config.env = {name: _env_text(name, value) for name, value in config.env.items() if value is not None}

@@ -4,10 +4,10 @@ import math
 import re
 from dataclasses import field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from workloads.config import LauncherSpec, PointConfig
-from workloads.spec import BadInput, require_at_least, require_one_of
+from workloads.spec import BadInput, require_at_least, require_choices
 
 GPU_REQUESTS = ("gres", "gpus_per_node", "gpus_per_task", "none")
 MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
@@ -38,7 +38,7 @@ class SlurmSchema(LauncherSpec):
     cpus_per_rank: int | None = None
     exclusive: Any = False  # or `user`, say
     gpus_per_node: int | None = None  # the most ranks on one node
-    gpu_request: str = "gres"
+    gpu_request: Annotated[str, GPU_REQUESTS] = "gres"
     gpu_type: str | None = None
     setup: list[str] = field(default_factory=list)
     python: str | None = None
@@ -80,7 +80,7 @@ class SlurmSchema(LauncherSpec):
         require_at_least(config, 1, *(f"launcher.{key}" for key in counts))
         require_at_least(config, 0, "launcher.max_requeues")
         site.gpu_request = site.gpu_request.replace("-", "_")
-        require_one_of("launcher.gpu_request", site.gpu_request, GPU_REQUESTS)
+        require_choices(site, "launcher.")
         minutes(site.time)
         if site.python and len(site.python.split()) > 1 and not Path(site.python).exists():
             raise BadInput(

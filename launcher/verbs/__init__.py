@@ -16,8 +16,14 @@ class Parser(argparse.ArgumentParser):
         raise BadInput(f"{message}; see {self.prog} --help")
 
 
-def run(name: str, argv: Sequence[str]) -> int:
+def parser_of(name: str) -> Parser:
     verb = importlib.import_module(f"{__name__}.{name}")
     parser = Parser(f"shardsweep {name}", description=verb.__doc__)
     verb.add_arguments(parser)
-    return int(verb.main(parser.parse_args(argv)))
+    parser.set_defaults(main=verb.main)
+    return parser
+
+
+def run(name: str, argv: Sequence[str]) -> int:
+    args = parser_of(name).parse_args(argv)
+    return int(args.main(args))

@@ -17,7 +17,6 @@ from workloads.spec import (
     compile_on_gpu,
     fill,
     require_at_least,
-    require_one_of,
 )
 
 SDPA_BACKENDS = ("auto", "flash", "cudnn", "efficient", "math")
@@ -29,7 +28,7 @@ class AttentionSpec(WorkloadSpec):
     name: str = "attention"
     target: str = "workloads.attention.workload.Attention"
     backend: Annotated[str, METHOD] = "auto"  # or a function of the user's own, as package.module.function
-    mode: str = "fwd"  # `bwd` is forward plus backward
+    mode: Annotated[str, ("fwd", "bwd")] = "fwd"  # `bwd` is forward plus backward
     batch_size: int = 4
     heads: int = 8
     seq_len: int = 512
@@ -53,7 +52,6 @@ class AttentionSpec(WorkloadSpec):
         require_at_least(config, 0, "workload.scale", "workload.tolerance")
         if workload.scale == 0:
             raise BadInput("workload.scale=0 is out of range: it must be above 0")
-        require_one_of("workload.mode", workload.mode, ("fwd", "bwd"))
         backend = workload.backend = workload.backend.replace(":", ".")
         if backend not in BACKENDS and not re.fullmatch(r"\w+(\.\w+)+", backend):
             raise BadInput(

@@ -1,6 +1,6 @@
 """The audio training workload's keys."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from parallel.layout import Axis
 from parallel.rules import Limits
@@ -16,7 +16,6 @@ from workloads.spec import (
     compile_on_gpu,
     fill,
     require_at_least,
-    require_one_of,
 )
 
 SIZES = {
@@ -28,7 +27,7 @@ SIZES = {
 class AudioTrainSpec(WorkloadSpec):
     name: str = "audio_train"
     target: str = "workloads.audio_train.workload.AudioTrain"
-    size: str = "full"  # it fills in the next five
+    size: Annotated[str, tuple(SIZES)] = "full"  # it fills in the next five
     width: int = NULL
     depth: int = NULL
     heads: int = NULL
@@ -48,7 +47,6 @@ class AudioTrainSpec(WorkloadSpec):
     @classmethod
     def describe(cls, config: "PointConfig[AudioTrainSpec]") -> Work:
         workload = config.workload
-        require_one_of("workload.size", workload.size, SIZES)
         fill(workload, **SIZES[workload.size])
         counts = (*SIZES["full"], "y_res", "x_res", "total_steps")
         require_at_least(config, 1, *(f"workload.{key}" for key in counts))

@@ -6,6 +6,8 @@ from results.store.traits import Key, Kind, Match
 from workloads.config import INCIDENTAL, NULL, PointConfig
 from workloads.spec import WorkloadSpec
 
+_ATTENTION = ("auto", "cudnn", "flash", "efficient", "head72")
+
 
 class DiffusionKeys(WorkloadSpec):
     name: str = "diffusion"
@@ -20,7 +22,7 @@ class DiffusionKeys(WorkloadSpec):
     class_label: int = NULL
     frames: int = NULL
     batch_size: int = 1
-    attention: Annotated[str, Key(Kind.METHOD, Match.ALWAYS, affects_forecast=False)] = (
+    attention: Annotated[str, Key(Kind.METHOD, Match.ALWAYS, affects_forecast=False), _ATTENTION] = (
         "auto"  # the backend of self-attention
     )
     decode: Annotated[bool, INCIDENTAL] = NULL  # null: only with the shipped weights

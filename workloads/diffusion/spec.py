@@ -20,11 +20,10 @@ from workloads.spec import (
     compile_on_gpu,
     fill,
     require_at_least,
-    require_one_of,
+    require_choices,
 )
 
 _AXES = tuple(axis for axis in AXES if axis != Axis.FSDP)
-_ATTENTION = ("auto", "cudnn", "flash", "efficient", "head72")
 _FULL_SIZE_WIDTH = 1024
 
 
@@ -48,8 +47,7 @@ class DiffusionSpec(DiffusionKeys):
         schedulers.check(model, given)
         net = model.transformer
         _require_sizes(model)
-        require_one_of("model.balance_stages", model.balance_stages, ("blocks", "weights"))
-        require_one_of("workload.attention", workload.attention, _ATTENTION)
+        require_choices(model, "model.")
         _settle_workload(config)
         if workload.decode:
             origin.require_decoder(model, own_vae)
