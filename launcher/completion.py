@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -40,7 +41,7 @@ def _in_sweep(before: list[str], word: str) -> list[str]:
         return []
     if word.startswith("-"):
         return list(_OPTIONS)
-    given = [folder for option, folder in zip(before, before[1:], strict=False) if option in folder_options]
+    given = [folder for option, folder in pairwise(before) if option in folder_options]
     composer = Composer(given + [one.partition("=")[2] for one in before if one.startswith("--config-dir=")])
     keys = _keys(composer, before)
     key, equals, typed = word.partition("=")
@@ -65,7 +66,7 @@ def _keys(composer: Composer, before: list[str]) -> dict[str, Sequence[str]]:
     with suppress(ShardsweepError):  # a choice is mistyped, which running the command will say
         config = composer.compose(choices)
     values: Any = OmegaConf.to_container(config)
-    sections = {
+    sections: dict[str, type[Section]] = {
         "": schema.Schema,
         "workload.": spec_for(values["workload"].get("name")),
         "launcher.": schema.LAUNCHERS[values["launcher"]["name"]],

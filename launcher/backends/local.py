@@ -2,14 +2,17 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from launcher.backends.base import Backend, Launch
+from launcher.config.command import CommandKeys
 from launcher.monitor.logs import failure_note
 from launcher.monitor.progress import Monitor
 from launcher.node import runner
@@ -46,20 +49,28 @@ def has_gpu_driver() -> bool:
 def check_machine(points: list[Point]) -> None:
     if any(config_of(point).device == "cuda" for point in points) and not has_gpu_driver():
         raise BadInput("device=cuda, but this machine has no GPU; use device=cpu, or launcher=slurm")
+    for keys in (CommandKeys.of(config_of(point).launcher) for point in points):
+        key, program = ("wrapper", keys.wrapper[0]) if keys.wrapper else ("python", keys.python)
+        if program and not shutil.which(program):
+            raise BadInput(f"launcher.{key} starts with {program!r}, which is no program on this machine")
 
 
 def run(monitor: Monitor, jobs: list[Job]) -> None:
     """Run the jobs, with a runner for each environment, as torch reads some variables only on import."""
 
-    def start(tasks: list[list[str]]) -> tuple[JobRecord, list[str], Mapping[str, str]]:
+    def start(keys: CommandKeys, tasks: list[list[str]]) -> tuple[JobRecord, list[str], Mapping[str, str]]:
         record = monitor.folder.new_job(JobKind.LOCAL, tasks)
-        return record, runner.command(monitor.folder, record), os.environ
+        command = runner.command(
+            monitor.folder, record, keys.python, monitor.folder.secrets.reveal(keys.wrapper)
+        )
+        return record, command, os.environ
 
     by_env: dict[str, list[Job]] = {}
     for job in jobs:
-        by_env.setdefault(json.dumps(job.env, sort_keys=True), []).append(job)
+        keys = CommandKeys.of(job.config.launcher)
+        by_env.setdefault(json.dumps([job.env, keys.python, keys.wrapper], sort_keys=True), []).append(job)
     for alike in by_env.values():
-        run_attached(monitor, alike, start)
+        run_attached(monitor, alike, partial(start, CommandKeys.of(alike[0].config.launcher)))
 
 
 def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Optional
 
 from hydra.core.config_store import ConfigStore
 
+from launcher.config.command import CommandKeys
 from launcher.config.limits import FileLimits, SizeLimits
 from launcher.config.slurm import SlurmSchema
 from parallel.layout import AXES
@@ -17,7 +18,7 @@ from workloads.spec import BadInput, require_at_least, require_choices, require_
 MAX_RANKS = 4096
 
 
-class LocalSchema(LauncherSpec):
+class LocalSchema(CommandKeys):
     name: str = "local"
     max_ranks: int = 64  # a slip of the finger should not fork a thousand processes
 

@@ -3,10 +3,10 @@
 import math
 import re
 from dataclasses import field
-from pathlib import Path
 from typing import Annotated, Any
 
-from workloads.config import LauncherSpec, PointConfig
+from launcher.config.command import CommandKeys
+from workloads.config import PointConfig
 from workloads.spec import BadInput, require_at_least, require_choices
 
 GPU_REQUESTS = ("gres", "gpus_per_node", "gpus_per_task", "none")
@@ -25,7 +25,7 @@ _TAKEN = {
 }
 
 
-class SlurmSchema(LauncherSpec):
+class SlurmSchema(CommandKeys):
     name: str = "slurm"
     partition: str | None = None
     account: str | None = None
@@ -41,7 +41,6 @@ class SlurmSchema(LauncherSpec):
     gpu_request: Annotated[str, GPU_REQUESTS] = "gres"
     gpu_type: str | None = None
     setup: list[str] = field(default_factory=list)
-    python: str | None = None
     srun_args: list[str] = field(default_factory=list)
     sbatch: dict[str, Any] = field(default_factory=dict)
     point_s: float = 300  # what packing allows for a point, unless its timeout is less
@@ -59,7 +58,7 @@ class SlurmSchema(LauncherSpec):
     @classmethod
     def shares_environment(cls, config: PointConfig[Any]) -> bool:
         site = cls.of(config.launcher)
-        return not (site.python or site.setup or site.srun_args)
+        return super().shares_environment(config) and not (site.setup or site.srun_args)
 
     @classmethod
     def wants_gpus(cls, config: PointConfig[Any]) -> bool:
@@ -82,11 +81,7 @@ class SlurmSchema(LauncherSpec):
         site.gpu_request = site.gpu_request.replace("-", "_")
         require_choices(site, "launcher.")
         minutes(site.time)
-        if site.python and len(site.python.split()) > 1 and not Path(site.python).exists():
-            raise BadInput(
-                f"launcher.python={site.python!r} must be one program; "
-                "put the words that go before it in launcher.wrapper, as a list"
-            )
+        super().validate(config)
         if len(given := [f"launcher.{key}" for key in MEMORY if site[key] is not None]) > 1:
             raise BadInput(f"{' and '.join(given)} exclude each other; set all but one to null")
 

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,13 +23,17 @@ from workloads.spec import allow_imports_from
 DISK_FULL = os.EX_IOERR  # its exit status
 
 
-def command(folder: SweepFolder, job: JobRecord, python: str | None = None) -> list[str]:
+def command(
+    folder: SweepFolder, job: JobRecord, python: str | None = None, wrapper: Sequence[str] = ()
+) -> list[str]:
     """The command that runs a job on a node. `-P` keeps users' modules from shadowing ours.
 
     PYTHONSAFEPATH would also break their scripts.
     """
-    main = Path(__file__).parents[1] / "__main__.py"
-    return [python or sys.executable, "-P", str(main), "_run", str(folder.path), job.name]
+    arguments = ["_run", str(folder.path), job.name]
+    if wrapper:  # in a container, both Python and this package lie elsewhere
+        return [*wrapper, python or "python3", "-P", "-m", "launcher", *arguments]
+    return [python or sys.executable, "-P", str(Path(__file__).parents[1] / "__main__.py"), *arguments]
 
 
 def main(path: str, name: str) -> int:

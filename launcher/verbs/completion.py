@@ -1,4 +1,4 @@
-"""Print the script for tab completion. In your shell's start-up file: eval "$(shardsweep completion bash)"."""
+"""Print the script for tab completion. In ~/.bashrc: eval "$(shardsweep completion bash)"."""
 
 import argparse
 

@@ -36,7 +36,12 @@ class Faulty(Workload):
     def columns(self, latencies):
         seen = ("SLURM_JOB_ID", "SLURM_JOB_NUM_NODES", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
         columns = {name: os.environ.get(name) for name in (*seen, "CUDA_VISIBLE_DEVICES", "SEEN")}
-        return columns | {"pid": os.getpid(), "ranks": int(self.total), "groups": self.groups}
+        return columns | {
+            "pid": os.getpid(),
+            "ranks": int(self.total),
+            "groups": self.groups,
+            "file": __file__,
+        }
 
     def none(self):
         pass

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from results.store.folder import SweepFolder
 from results.store.state import read_state
@@ -59,3 +60,18 @@ def alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def container(folder):
+    """Overrides for ranks in a mount namespace, where shardsweep lies at another path and not at its own."""
+    inside, unshare = folder / "opt", ["unshare", "--map-root-user", "--mount"]
+    inside.mkdir()
+    if subprocess.run([*unshare, "mount", "--bind", ROOT, inside]).returncode:
+        pytest.skip("cannot make a mount namespace")
+    python = Path(sys.executable)
+    python = inside / python.relative_to(ROOT) if python.is_relative_to(ROOT) else python
+    (script := folder / "enter it.sh").write_text(
+        f'mount --bind "{ROOT}" "{inside}" && mount -t tmpfs none "{ROOT}" || exit\n'
+        f'PATH="{python.parent}:$PATH" PYTHONPATH="{inside}" exec "$@"\n'
+    )
+    return f"launcher.wrapper={[*unshare, 'sh', str(script)]}", inside

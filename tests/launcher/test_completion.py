@@ -55,7 +55,8 @@ def test_tab_completes_in_a_real_shell(shell, tmp_path):
     with subprocess.Popen(
         ["setsid", "--ctty", "--wait", *shell], cwd=tmp_path, env=env, **streams
     ) as process:
-        keys = f'eval "$(shardsweep completion {shell[0]})"\nshardsweep paral\t=ring,te\tdty\tbf\tout=some_\t\nexit\n'
+        keys = f'eval "$(shardsweep completion {shell[0]})"\n'
+        keys += "shardsweep paral\t=ring,te\tdty\tbf\tout=some_\t\nexit\n"
         os.write(ours, keys.encode())
         while process.poll() is None:
             if select.select([ours], [], [], 0.1)[0]:

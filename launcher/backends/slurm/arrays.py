@@ -94,8 +94,8 @@ def pack(jobs: list[Job]) -> list[Job]:
 def arrange(jobs: list[Job], max_size: int, max_jobs: int | None) -> list[Array]:
     alike: dict[str, list[Job]] = {}
     for job in jobs:
-        keys = ("setup", "srun_args", "python", "max_requeues")
-        script = [sbatch_options(job), *(site_of(job)[key] for key in keys)]
+        keys = ("setup", "srun_args", "python", "wrapper", "max_requeues")
+        script = [sbatch_options(job), *(getattr(site_of(job), key) for key in keys)]
         alike.setdefault(json.dumps(script), []).append(job)
     chunks = [some[n : n + max_size] for some in alike.values() for n in range(0, len(some), max_size)]
     if max_jobs is None or max_jobs >= len(jobs):

@@ -40,9 +40,9 @@ def commands(folder: SweepFolder, job: JobRecord, site: SlurmSchema, srun_args: 
         # Newer releases of srun stop if these two disagree, as they do when a site adds CPUs for memory.
         "unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK",
         # A secret's placeholder is left for the shell to fill in.
-        PLACEHOLDER.sub(r"""'"\g<0>"'""", shlex.join(srun))
-        + " "
-        + shlex.join(runner.command(folder, job, site.python)),
+        PLACEHOLDER.sub(
+            r"""'"\g<0>"'""", shlex.join([*srun, *runner.command(folder, job, site.python, site.wrapper)])
+        ),
     ]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from results.store.folder import SweepFolder
 from results.store.records import Ending
-from tests.launcher.harness import background, faults, statuses
+from tests.launcher.harness import background, container, faults, statuses
 from tests.support import Sweep, launcher, released_project
 
 SLURM = ("launcher=slurm", "launcher.gpus_per_node=4")
@@ -117,3 +117,12 @@ def test_a_script_that_the_first_release_wrote_still_runs(slurm, tmp_path):
     folder = released_project(tmp_path) / "slurm"
     job = slurm.run("sbatch", "--parsable", folder / "jobs/001-batch/sbatch.sh")
     assert slurm.await_end(job) == ["COMPLETED"] and statuses(folder) == ["ok"]
+
+
+def test_a_wrapper_goes_before_the_command_on_every_node(slurm, tmp_path):
+    wrapper, inside = container(tmp_path)
+    args = *faults(tmp_path, "none"), "launcher=slurm", "launcher.gpus_per_node=1", wrapper
+    done = launcher(*args, cwd=tmp_path, env=slurm.env)
+    row = Sweep(tmp_path / "sweep", done).row()
+    assert row["status"] == "ok", done.stdout + done.stderr
+    assert (row["SLURM_JOB_NUM_NODES"], row["file"]) == ("2", f"{inside}/tests/launcher/faulty.py")
