@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import rel_error
+from tests.support import ONCE, rel_error, run_grids
 from tests.workloads.diffusion.models import cases
 from tests.workloads.diffusion.models.cases import DECODE, layout
+from tests.workloads.diffusion.models.pipelines import PROMPT
 from tests.workloads.diffusion.models.reference import generate, generate_stale
 
 
@@ -58,3 +59,16 @@ def test_a_stale_layout_gives_what_one_process_works_out(name, split, saved, swe
     assert (row["status"], row["exact"]) == ("ok", False), row["reason"]
     assert rel_error(sweep.tensors(row)["output"], expected) < 2e-5
     assert row["rel_error"] > 2e-4, "staleness must show, or the comparison proves nothing"
+
+
+@pytest.mark.gpu
+def test_checkpoints_load_straight_onto_a_gpu(saved, tmp_path):
+    two_prompts = {"workload.prompt": ["fox", PROMPT]}
+    grids = [cases.saved(saved.root, name) | two_prompts for name in ("flux", "sd3")]
+    grids += [cases.with_lora(saved.root, "wan") | layout(**{axis: 2}) for axis in ("tensor", "pipefusion")]
+    common = ONCE | {"device": "cuda", "dtype": "float32", "workload.steps": cases.STEPS}
+    sweep = run_grids(tmp_path, grids, common)
+    assert sweep.process.returncode == 0, sweep.process.stdout + sweep.process.stderr
+    for name in ("flux", "sd3"):
+        row = sweep.row({"workload.prompt": PROMPT}, model=name)
+        assert rel_error(sweep.tensors(row)["output"], generate(name, saved.pipelines[name])[0]) < 1e-4
