@@ -19,8 +19,11 @@ class _Labels(TypedDict):
     n_gpus: _Ranks
 
 
-class _Config(TypedDict):
+class _BareConfig(TypedDict):
     n_gpus: _Ranks
+
+
+class _Config(_BareConfig):
     parallel: dict[str, Cell]
     workload: dict[str, Any]
     launcher: dict[str, Any]
@@ -64,7 +67,10 @@ def check_plan(plan: Plan) -> None:
         raise ValueError("two points have the same id")
     for point in plan.points:
         try:
-            _check_point(point, plan.forecast)
+            if plan.directory:  # the planner always gives one
+                _check_point(point, plan.forecast)
+            else:  # a program built the plan, and its points need only their size
+                msgspec.convert(point.config, _BareConfig)
             if point.baseline is not None and baselines.get(point.baseline) != point.baseline:
                 raise ValueError(f"the plan has no baseline {point.baseline!r}")
         except INVALID as error:

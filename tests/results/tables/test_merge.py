@@ -20,10 +20,8 @@ from results.tables.stats import median_interval
 
 def make_folder(path, sizes, tolerances=None):
     tolerances = tolerances or {"output": 1e-4}
-    config, labels = {"parallel": {}, "workload": {}, "launcher": {}}, {"workload": "own", "parallel": "data"}
     points = [
-        Point(f"p{n}", config | {"n_gpus": n}, labels | {"n_gpus": n}, baseline="p1", tolerances=tolerances)
-        for n in sizes
+        Point(f"p{n}", {"n_gpus": n}, {"n_gpus": n}, baseline="p1", tolerances=tolerances) for n in sizes
     ]
     return SweepFolder.create(path, Plan(points, [], [], ""))
 
