@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, GrammarParseError, OmegaConfBaseException
 
 from launcher.config import config_files, hydra_internals, schema, spelling
-from launcher.config.limits import FileLimits
+from launcher.config.limits import FileLimits, require_bounded_expansion
 from launcher.config.overrides import parse, parse_spelt
 from launcher.config.template import Template
 from results.keys import flatten
@@ -90,6 +90,8 @@ class Composer:
         for override in values:
             self._apply(override, config)
         _choose_spellings(config)
+        leaves = {leaf.key: leaf.value for leaf in hydra_internals.leaves(config)}
+        require_bounded_expansion(self.file_limits, leaves)
         with readable_errors():
             if config.model.checkpoint is not None:
                 _defer_to_checkpoint(config.model, values)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from launcher.config import experiment, spelling
 from launcher.config.compose import Composer, readable_errors
-from launcher.config.limits import DEEPEST, FileLimits, SizeLimits
+from launcher.config.limits import DEEPEST, FileLimits, SizeLimits, looks_oversized
 from launcher.config.overrides import Axis, Grid, grid_size, parse, parse_axis, parse_spelt, quoting_hint
 from launcher.config.schema import LAUNCHERS, SWEEP_KEYS, Settings
 from results.forecast import real_sweep
@@ -22,6 +22,13 @@ class Request:
     def points(self) -> Iterator[tuple[str, ...]]:
         for grid in self.grids:
             yield from itertools.product(*(axis.choices() for axis in grid.values()))
+
+    def suspects(self) -> Iterator[list[str]]:
+        """For each axis with a value that looks over its limit, the first point that has it."""
+        for grid in self.grids:
+            for key, axis in grid.items():
+                if line := next((one for one in axis.choices() if looks_oversized(self.settings, one)), None):
+                    yield [line if name == key else next(other.choices()) for name, other in grid.items()]
 
     def require_room_for(self, points: int) -> None:
         if points > self.settings.max_points:

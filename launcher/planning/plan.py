@@ -53,6 +53,8 @@ class _Draft:
 
 def make_plan(composer: Composer, request: Request, command: Sequence[str] = ()) -> Plan:
     allow_imports_from(Path.cwd())
+    for suspect in request.suspects():  # refused now, and not after thousands of sound points
+        list(_drafts(composer.point(suspect), request.settings))
     drafts: dict[str, _Draft] = {}
     for lines in request.points():
         for draft in _drafts(composer.point(lines), request.settings):
