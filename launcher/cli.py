@@ -10,12 +10,13 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from launcher import __version__, verbs
 from results.display.screen import Screen
 from results.errors import ShardsweepError
 from results.store.folder import SweepFolder
-from results.store.secrets import Secrets
+from results.store.secrets import Secrets, is_secret
 
 _DESCRIPTION = """\
 Runs every layout asked for, checks each one's output against one rank, and writes one table:
@@ -66,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise ShardsweepError(f"{argv[0]} is neither a verb nor KEY=VALUE; {hint}")
         return _sweep(argv)
     except ShardsweepError as error:
-        print(f"error: {Secrets(os.environ).censor(str(error))}", file=stderr)
+        print(f"error: {Secrets(os.environ).censor(str(error), argv)}", file=stderr)
         return 2
     except KeyboardInterrupt:
         print("interrupted", file=stderr)
@@ -93,7 +94,7 @@ def _call(outcome_file: Path, argv: Sequence[str]) -> int:
         _sweep(argv, folders.append)
         outcome = {"folder": str(folders[0].path)}
     except (ShardsweepError, OSError) as error:
-        outcome = {"error": Secrets(os.environ).censor(str(error))}
+        outcome = {"error": Secrets(os.environ).censor(str(error), argv)}
     outcome_file.write_text(json.dumps(outcome))
     return 0
 
@@ -134,6 +135,9 @@ def _sweep(argv: Sequence[str], on_folder: Callable[[SweepFolder], object] = lam
         choices["verbs (shardsweep VERB --help)"] = verbs.NAMES
         listed = "".join(f"  {group}: {', '.join(names)}\n" for group, names in choices.items())
         print(f"{parser.format_help()}\nchoices:\n{listed}\nkeys (null leaves it to the workload):")
-    shown = resolve(config) if args.resolve else OmegaConf.to_container(config)
+    shown: Any = resolve(config) if args.resolve else OmegaConf.to_container(config)
+    # Only text is hidden, and a password may be all digits.
+    if isinstance(env := shown.get("env"), dict):
+        env |= {name: str(one) for name, one in env.items() if one and is_secret(name)}
     print(OmegaConf.to_yaml(Secrets(os.environ).hide(shown)), end="")
     return 0

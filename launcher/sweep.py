@@ -66,7 +66,7 @@ def sweep(
 
     _print_plan(console, chosen, len(launch.jobs))
     for note in (*notes, *chosen.notes, *timeouts.warnings(runnable)):
-        console.print(f"note: {note}", style="yellow", soft_wrap=True)
+        console.print(f"note: {folder.secrets.censor(note, lines)}", style="yellow", soft_wrap=True)
     console.print()
     if request.settings.dry_run:
         with Monitor(folder, console, bar=False) as monitor:

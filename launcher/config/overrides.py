@@ -14,6 +14,7 @@ from hydra.errors import HydraException
 
 from launcher.config import hydra_internals, spelling
 from results.store.records import one_line
+from results.store.secrets import is_secret
 from workloads.spec import BadInput
 
 _PARSER = OverridesParser.create()
@@ -65,6 +66,8 @@ def grid_size(grid: Grid) -> int:
 
 
 def quoting_hint(key: str, text: str = "a cat, sitting") -> str:
+    if is_secret(key):  # once quoted, its value could no longer be found and hidden
+        return f"to keep a secret whole, export it and write '{key}=${{oc.env:{key.rpartition('.')[2]}}}'"
     word = f"{key}={QuotedString(text, Quote.single).with_quotes()}"
     for_shell = shlex.quote(word) if re.search(r'["$`!]|\\\\', word) else f'"{word}"'
     return f"to keep text whole, quote it for both the shell and Hydra: {for_shell}"
@@ -90,7 +93,8 @@ def parse(line: str) -> Override:
     if not re.fullmatch(r"[~+]*[\w./@$-]+", key, re.ASCII):
         raise BadInput(f"{key!r} is not a key: write KEY=VALUE, with no space before the =")
     if not value.startswith(("[", "{")):
-        raise BadInput(f"{line} does not fit Hydra's grammar; {quoting_hint(key, value)}")
+        culprit = f"the value of {key}" if is_secret(key) else line
+        raise BadInput(f"{culprit} does not fit Hydra's grammar; {quoting_hint(key, value)}")
     # Hydra's grammar has no bare `=` or `(`, which a program's arguments often hold.
     if (quoted := _LIST_ITEM.sub(_quote_item, value)) != value:
         return parse(f"{key}={quoted}")

@@ -52,6 +52,8 @@ def _run(folder: SweepFolder, name: str) -> int:
     if job.kind == JobKind.BATCH:
         tasks = [tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]]
     secrets.take_from_environment(folder, itertools.chain(*tasks))
+    for log in folder.job_dir(name).glob("*.log"):  # set-up lines and wrappers may have printed one
+        folder.secrets.scrub(log)
     _start_over_with(folder.secrets.reveal(PointConfig.of(tasks[0][0].config).env))
     if job.kind != JobKind.BATCH:
         threading.Thread(target=_end_with_launcher, daemon=True).start()

@@ -5,7 +5,7 @@ nodes in the environment variable of that name.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,9 +19,24 @@ PLACEHOLDER = re.compile(rf"\$\{{({PREFIX}\w+)\}}")
 _NAME = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|AUTH|PRIVATE|SECRET)_?KEY)$"
 )
-_NOT_SECRET = re.compile(r"(^|_)(PAD|BOS|EOS|UNK|SEP|CLS|MASK|START|END|STOP|PER|MAX|NUM|FIRST)_TOKEN$")
-# NAME=VALUE within a text, unless a shell or Hydra is to work the value out.
-_ASSIGNMENT = re.compile(r"""(?P<name>[\w-]+)=["']?(?P<value>[^\s"'$`{}\[\]][^\s"'{}\[\]]*)""")
+_NOT_SECRET = re.compile(
+    r"(^|_)(PAD|BOS|EOS|UNK|SEP|CLS|MASK|START|END|STOP|PER|MAX|NUM|FIRST|PLACEHOLDER|INITIALIZER)_TOKEN$"
+)
+_SWITCHES = ("", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "null")
+# One argument of a program, whose value is all the rest of it.
+_ARGUMENT = re.compile(r"""(?P<name>-[\w-]+(?==)|[\w-]+(?==[^\s,]*\Z))=(?P<value>[^"'$`~].*)""", re.DOTALL)
+# NAME=VALUE or --NAME VALUE in a line, as far as a shell would take the value as it stands.
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w-])(?P<name>--[\w-]+(?=[ ,][^-])|[\w-]+(?==)).["']?
+    (?P<value>
+        (?<=')(?!\$\{)[^']+(?=')
+        | (?<=")[^"$`\\]+
+        | (?<!["'])(?![~,])[^\s"'$`\\;&|<>(){}\[\]]+
+    )""",
+    re.VERBOSE,
+)
+# The keys whose text goes to another program.
+_PASSED_ON = re.compile(r"(env|workload\.(args|vars)|launcher\.(setup|srun_args|wrapper))(\.|$)")
 _BY_SHAPE = {
     "HF_TOKEN": re.compile(r"\bhf_[A-Za-z0-9]{30,}"),
     "URL_PASSWORD": re.compile(r"(?<=://)[^/\s:@$]+:[^/\s@$]+(?=@)"),
@@ -34,6 +49,11 @@ def is_secret(name: str) -> bool:
     """Whether a variable, a key or an option holds a secret, by its name."""
     name = _as_variable(name)
     return bool(_NAME.search(name)) and not _NOT_SECRET.search(name)
+
+
+def _could_be_secret(value: str) -> bool:
+    """`HF_HUB_DISABLE_IMPLICIT_TOKEN=1` and `--use_auth_token=True` only turn something on."""
+    return value.lower() not in _SWITCHES
 
 
 def _as_variable(name: str) -> str:
@@ -72,8 +92,16 @@ class Secrets:
         """Whether a value holds neither a secret nor a placeholder."""
         return not PLACEHOLDER.search(self._mask_text(self._hide_text(name, value)))
 
-    def censor(self, text: str) -> str:
-        """A command's word or a message with `${oc.env:NAME}` for each secret, so it can be typed again."""
+    def censor(self, text: str, typed: Sequence[str] = ()) -> str:
+        """A message with `${oc.env:NAME}` for each secret, so that what it quotes can be typed again.
+
+        `typed` are the words of the command, which it may repeat.
+        """
+        for word in sorted(typed, key=len, reverse=True):
+            name, _, value = (word := word.lstrip("+")).partition("=")
+            known = all(PLACEHOLDER.fullmatch(one) for one in self._mask_text(value).split(","))
+            if is_secret(name) and _could_be_secret(value) and not (known or "${" in value):
+                text = text.replace(word, f"{name}=${{{PREFIX}{_as_variable(name)}}}")
         text = _replace_assigned(self._mask_text(text), lambda name, _: f"${{{PREFIX}{_as_variable(name)}}}")
         text = Secrets(self._exported).hide(text)
         return PLACEHOLDER.sub(lambda found: f"${{oc.env:{found[1].removeprefix(PREFIX)}}}", text)
@@ -84,11 +112,14 @@ class Secrets:
         if self.hidden:  # a value may also stand where nothing gives it away, as through an interpolation
             points = [
                 replace(
-                    p, config=self.mask(p.config), labels=self.mask(p.labels), skipped=self.mask(p.skipped)
+                    p,
+                    config=self._mask_keys(p.config),
+                    labels=self._mask_keys(p.labels),
+                    skipped=self.mask(p.skipped),
                 )
                 for p in points
             ]
-        command = [self.censor(word) for word in plan.command]
+        command = [self.censor(word, [word]) for word in plan.command]
         return replace(
             plan, points=points if self.hidden else plan.points, command=command, secrets=list(self.hidden)
         )
@@ -108,8 +139,10 @@ class Secrets:
         return self._texts[key, text]
 
     def _search(self, key: str, text: str) -> str:
-        if text and is_secret(key) and not PLACEHOLDER.fullmatch(text):
+        if is_secret(key) and _could_be_secret(text) and not PLACEHOLDER.fullmatch(text):
             return self._placeholder(key, text)
+        if (whole := _ARGUMENT.fullmatch(text)) and is_secret(whole["name"]):
+            return f"{whole['name']}={self._search(whole['name'], whole['value'])}"
         for name, value in self._exported.items():
             if value in text:
                 text = text.replace(value, self._placeholder(name.removeprefix(PREFIX), value))
@@ -131,9 +164,16 @@ class Secrets:
         known = [(variable, value) for variable, value in self.values.items() if len(value) >= _SHORTEST]
         return sorted(known, key=lambda item: -len(item[1]))
 
-    def _mask_text(self, text: str) -> str:
+    def _mask_keys(self, data: Any, key: str = "") -> Any:
+        """As `mask`, but a password such as `ubuntu` is left in the paths and names that we need to read."""
+        if isinstance(data, dict):
+            return {name: self._mask_keys(one, f"{key}{name}.") for name, one in data.items()}
+        return _map_text(data, "", lambda _, text: self._mask_text(text, bool(_PASSED_ON.match(key))))
+
+    def _mask_text(self, text: str, words: bool = True) -> str:
         for variable, value in self._maskable():
-            text = text.replace(value, f"${{{variable}}}")
+            if words or not value.isalpha() or len(value) >= _UNMISTAKABLE:
+                text = text.replace(value, f"${{{variable}}}")
         return text
 
 
@@ -142,7 +182,7 @@ def _replace_assigned(text: str, replacement: Callable[[str, str], str]) -> str:
     start = 0
     while found := _ASSIGNMENT.search(text, start):
         start = found.start("value")
-        if is_secret(found["name"]):
+        if is_secret(found["name"]) and _could_be_secret(found["value"]):
             text = text[:start] + (new := replacement(found["name"], found["value"])) + text[found.end() :]
             start += len(new)
     return text

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -37,6 +38,11 @@ def test_a_secret_reaches_the_ranks_and_resume_takes_it_from_the_environment(tmp
     (tmp_path / "script.py").write_text(SCRIPT)
     out, args = tmp_path / "out", ["workload=script", f"workload.path={tmp_path / 'script.py'}", "device=cpu"]
     args += [f"+env.HF_TOKEN={FIRST},{SECOND}", "workload.args=['-k${oc.env:MY_API_KEY}']"]
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\necho $SECRET_HF_TOKEN\nexec {sys.executable} "$@"'
+    )
+    python.chmod(0o755)
+    args += [f"launcher.python={python}"]
     args += [r"+workload.patterns={digest:'digest (\w+)',echo:'of (.*)'}"]
     ran = [launcher("-m", *args, f"out={out}", env=os.environ | {"MY_API_KEY": EXPORTED})]
     table = shardsweep.load(out)
@@ -69,12 +75,53 @@ def test_an_sbatch_script_leaves_secrets_to_the_shell(tmp_path, capsys):
         (["--cfg", "job", f"+env.HF_TOKEN={FIRST}"], 0),
         ([f"+env.HF_TOKEN={FIRST},{SECOND}"], 2),  # without -m
         ([f"+env.HF_TOKEN={FIRST}(", "dry_run=true"], 2),
+        ([f'+env.DB_PASSWORD=a"{FIRST}'], 2),
+        ([f"+env.DB_PASSWORD=${FIRST}!"], 2),
+        ([f"+env.DB_PASSWORD=a {FIRST},b {SECOND}"], 2),
+        (["-m", f"+env.DB_PASSWORD=a {FIRST},b {SECOND}", "dry_run=true"], 0),
+        ([f"+env.DB_PASSWORD=a {FIRST}", "+env.DB_PASSWORD=other", "dry_run=true"], 0),
+        (["launcher=slurm", f"launcher.setup=['hf auth login --token {FIRST}']", "dry_run=true"], 0),
+        (["launcher=slurm", f"launcher.setup=['export DB_PASSWORD=\"a {FIRST}\"']", "dry_run=true"], 0),
+        (
+            [
+                "workload=script",
+                f"workload.path={__file__}",
+                "workload.args=['--token=a;s3cr3t']",
+                "dry_run=true",
+            ],
+            0,
+        ),
         (["launcher=slurm", f"+launcher.sbatch.export='HF_TOKEN={FIRST}'", "dry_run=true"], 2),
     ],
 )
-def test_no_message_repeats_a_secret(args, status, capsys):
-    assert main(args) == status
-    assert "s3cr3t" not in "".join(capsys.readouterr())
+def test_no_message_repeats_a_secret(args, status, capsys, tmp_path):
+    assert main([*args, f"out={tmp_path}"]) == status
+    assert "s3cr3t" not in "".join(capsys.readouterr()) and leaks(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export A_TOKEN=abcdef; printenv A_TOKEN",
+        "export A_TOKEN=abcdef&&printenv A_TOKEN",
+        'export A_TOKEN="abc def-$HOME"; printenv A_TOKEN',
+        "export A_CREDENTIALS=~/key.json; printenv A_CREDENTIALS",
+        "echo --token abcdef|tr a b",
+    ],
+)
+def test_a_set_up_line_does_the_same_with_its_secret_hidden(line):
+    secrets = Secrets({})
+    hidden = secrets.hide(line)
+    env = {"HOME": "/home/ada", "PATH": os.defpath} | secrets.values
+    before, after = (subprocess.check_output(["bash", "-c", one], env=env) for one in (line, hidden))
+    assert before == after and "abc" not in hidden
+
+
+def test_a_password_that_is_a_plain_word_leaves_names_alone(tmp_path):
+    args = ["+env.DB_PASSWORD=diffusion", "+env.LOGIN=me/${env.DB_PASSWORD}", "dry_run=true"]
+    assert main([*args, f"out={tmp_path}"]) == 0
+    config = json.loads((tmp_path / "plan.json").read_text())["points"][0]["config"]
+    assert config["workload"]["name"] == "diffusion" and "diffusion" not in str(config["env"])
 
 
 def test_what_is_made_from_an_older_folder_masks_them(tmp_path, monkeypatch):
@@ -105,6 +152,7 @@ def test_what_is_made_from_an_older_folder_masks_them(tmp_path, monkeypatch):
             {"TOKENIZERS_PARALLELISM": "false", "MAX_TOKENS": "5", "NCCL_IB_PKEY": "1", "pad_token": "x"},
             False,
         ),
+        ({"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "args": ["--use_auth_token=True"]}, False),
         (["--use-auth-token", "--sort-key=x", "export HF_TOKEN=$(cat file)", "http://host:80/a@b"], False),
     ],
 )
@@ -112,3 +160,14 @@ def test_what_counts_as_a_secret(data, hidden):
     secrets = Secrets({})
     assert (secrets.hide(data) != data) == hidden
     assert secrets.reveal(secrets.hide(data)) == data
+
+
+def test_a_password_of_digits_is_not_printed(capsys):
+    assert main(["--cfg", "job", "+env.DB_PASSWORD=9876543"]) == 0
+    assert "9876543" not in capsys.readouterr().out
+
+
+def test_the_stored_command_still_sweeps_each_secret(tmp_path):
+    assert main(["-m", f"+env.HF_TOKEN={FIRST},{SECOND}", "dry_run=true", f"out={tmp_path}"]) == 0
+    command = json.loads((tmp_path / "plan.json").read_text())["command"]
+    assert "+env.HF_TOKEN=${oc.env:HF_TOKEN},${oc.env:HF_TOKEN_2}" in command
