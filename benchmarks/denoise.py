@@ -31,7 +31,7 @@ PEERS = {
 
 
 def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[[], Tensor]:
-    """The first peer fills `weights`, and the others share them: a card holds Flux only twice."""
+    """The first peer fills `weights`, and the others share them: a GPU holds Flux only twice."""
     config, workload = ours.config, ours.config.workload
     with init_empty_weights(include_buffers=False):
         net = build(config.model.transformer).eval()

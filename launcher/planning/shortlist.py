@@ -178,5 +178,5 @@ def _why_unplaced(rows: list[Row]) -> str:
     row = min(
         sized, key=lambda row: number(row, "forecast_peak_memory_bytes") - number(row, "forecast_card_bytes")
     )
-    peak, card = units.size(row["forecast_peak_memory_bytes"]), units.size(row.get("forecast_card_bytes"))
-    return f"forecast not to fit: {peak} and headroom on a GPU of {card}"
+    peak, capacity = units.size(row["forecast_peak_memory_bytes"]), units.size(row.get("forecast_card_bytes"))
+    return f"forecast not to fit: {peak} and headroom on a GPU of {capacity}"

@@ -67,9 +67,11 @@ def _memory(bars: Bars, axes: Axes, headroom: float) -> list[Artist]:
     keys: list[Artist] = [
         Patch(color=colour, label=name) for colour, name in names.items() if colour in colours
     ]
-    cards = [number(row, "forecast_card_bytes") for row in bars.rows if row.get("forecast_card_bytes")]
-    if card := min(cards, default=0):
-        keys.append(axes.axvspan(max(card - headroom, 0), card, color=_HEADROOM, zorder=0, label="headroom"))
-        keys.append(axes.axvline(card, color=INK, linestyle=":", label=f"GPU, {units.size(card)}"))
-    bars.label(axes, MEMORY, peaks, reach=1.04 * card)
+    capacities = [number(row, "forecast_card_bytes") for row in bars.rows if row.get("forecast_card_bytes")]
+    if capacity := min(capacities, default=0):
+        keys.append(
+            axes.axvspan(max(capacity - headroom, 0), capacity, color=_HEADROOM, zorder=0, label="headroom")
+        )
+        keys.append(axes.axvline(capacity, color=INK, linestyle=":", label=f"GPU, {units.size(capacity)}"))
+    bars.label(axes, MEMORY, peaks, reach=1.04 * capacity)
     return keys

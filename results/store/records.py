@@ -139,7 +139,7 @@ class RankRecord:
 
 @dataclass(frozen=True)
 class Ending:
-    """The last word on a point whose ranks did not all finish, from whoever watched them."""
+    """How a point ended whose ranks did not all finish, written by whoever watched them."""
 
     status: Status  # skipped, oom, wrong, timeout, failed or cancelled
     reason: str

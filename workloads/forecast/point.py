@@ -27,9 +27,9 @@ def forecast_point(
     config, device = config_of(point), place.device
     site = ForecastSchema.of(config.launcher)
     own = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
-    card = int(site.card_gib * _GIB) if site.card_gib else own
+    capacity = int(site.card_gib * _GIB) if site.card_gib else own
     # In place, for the record of a point that runs out of memory.
-    record.columns |= {"forecast_card_bytes": card, "forecast_fits": False if card <= own else None}
+    record.columns |= {"forecast_card_bytes": capacity, "forecast_fits": False if capacity <= own else None}
 
     # Layouts of one work have many blocks of the same shape, and compiling is most of the time.
     work = {key: value for key, value in config.items() if key not in ("launcher", "parallel", "n_gpus")}
@@ -58,7 +58,7 @@ def forecast_point(
         "forecast_bubble_s": max(free.latency_s - free.busiest_s, 0.0) if Axis.PIPEFUSION in shape else 0.0,
         "forecast_peak_memory_bytes": peak,
         "forecast_sent_bytes": max(role.trace.sent_bytes for role in distinct),
-        "forecast_fits": peak + site.headroom_gib * _GIB <= card if peak else None,
+        "forecast_fits": peak + site.headroom_gib * _GIB <= capacity if peak else None,
         "forecast_link": link,
         "forecast_nodes": nodes,
         "forecast_roles": len(distinct),

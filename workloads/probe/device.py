@@ -62,16 +62,14 @@ def _host_memory() -> str:
 
 
 def _gpu(index: int) -> str:
-    card = torch.cuda.get_device_properties(index)
+    gpu = torch.cuda.get_device_properties(index)
     free, total = torch.cuda.mem_get_info(index)
-    return (
-        f"{card.name}, capability {card.major}.{card.minor}, {units.size(free)} free of {units.size(total)}"
-    )
+    return f"{gpu.name}, capability {gpu.major}.{gpu.minor}, {units.size(free)} free of {units.size(total)}"
 
 
 def _covered(device: torch.device) -> str:
-    card = torch.cuda.get_device_properties(device)
-    name = card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    gpu = torch.cuda.get_device_properties(device)
+    name = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     return software.coverage(software.architectures(), name)
 
 
