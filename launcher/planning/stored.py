@@ -25,6 +25,9 @@ def checked_plan(folder: SweepFolder) -> Plan:
 
 def _check(point: Point) -> None:
     config = point.config
+    for section in ("launcher", "workload"):  # a plan that a program built may lack them
+        if not isinstance(config.get(section), dict):
+            raise ValueError(f"its config has no {section}")
     if (launcher := str(config["launcher"].get("name"))) not in LAUNCHERS:
         raise ValueError(f"launcher.name={launcher} is not one of: {', '.join(LAUNCHERS)}")
     # A user's spec may not be importable here, and checks its own keys.

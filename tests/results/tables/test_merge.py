@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 import results
+from launcher.cli import main
 from results.store.folder import SweepFolder
 from results.store.records import Plan, Point, RankRecord
 from results.tables.merge import Merge
@@ -133,3 +134,9 @@ def test_a_moved_folder_merges_to_the_same_csv(tmp_path):
     cells = pd.read_csv(moved.results_csv, dtype=str, keep_default_na=False)
     assert list(cells["peak_memory_bytes"]) == ["10", "11", ""]
     assert list(cells["shared"]) == ["False", "False", ""]
+
+
+def test_a_plan_of_bare_points_cannot_be_resumed(tmp_path, capsys):
+    make_folder(tmp_path, [1, 2])
+    assert main(["resume", str(tmp_path)]) == 2
+    assert "point p1: its config has no launcher" in capsys.readouterr().err
