@@ -23,6 +23,7 @@ _CHECK = (
     'shardsweep_check() { [ "$1" = 0 ] && return; '
     """printf 'error: the set-up line "%s" ended with code %s\\n' "$2" "$1" >&2; exit 1; }"""
 )
+_QUOTED = re.compile(r"""('[^'\n]*')|"(?:\\.|[^"\\])*"|\\.""")  # only single quotes are captured
 
 
 def log(folder: SweepFolder, job: JobRecord, task: int) -> Path:
@@ -39,11 +40,13 @@ def commands(folder: SweepFolder, job: JobRecord, site: SlurmSchema, srun_args: 
         *_checked(site.setup),
         # Newer releases of srun stop if these two disagree, as they do when a site adds CPUs for memory.
         "unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK",
-        # A secret's placeholder is left for the shell to fill in.
-        PLACEHOLDER.sub(
-            r"""'"\g<0>"'""", shlex.join([*srun, *runner.command(folder, job, site.python, site.wrapper)])
-        ),
+        _unquote_secrets(shlex.join([*srun, *runner.command(folder, job, site.python, site.wrapper)])),
     ]
+
+
+def _unquote_secrets(quoted: str) -> str:
+    """Take each placeholder out of the single quotes around it, so that the shell fills it in."""
+    return PLACEHOLDER.sub(r"""'"\g<0>"'""", quoted)
 
 
 def _checked(setup: list[str]) -> list[str]:
@@ -51,7 +54,7 @@ def _checked(setup: list[str]) -> list[str]:
     lines = [_CHECK] if setup else []
     for entry in setup:
         lines += [
-            re.sub(f"'({PLACEHOLDER.pattern})'", r'"\1"', entry),
+            _QUOTED.sub(lambda found: _unquote_secrets(found[0]) if found[1] else found[0], entry),
             f"shardsweep_check $? {shlex.quote(one_line(entry, 120))}",
         ]
     return lines

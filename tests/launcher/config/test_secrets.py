@@ -59,14 +59,15 @@ def test_a_secret_reaches_the_ranks_and_resume_takes_it_from_the_environment(tmp
 
 
 def test_an_sbatch_script_leaves_secrets_to_the_shell(tmp_path, capsys):
-    setup = f"launcher.setup=[\"export DB_PASSWORD='{FIRST}'\",'srun() {{ echo $DB_PASSWORD $*; }}']"
+    lines = f"\"export DB_PASSWORD='{FIRST}'\",\"echo 'A_TOKEN={FIRST}'\""
+    setup = f"launcher.setup=[{lines},'srun() {{ echo $DB_PASSWORD $*; }}']"
     args = [setup, f"launcher.srun_args=['--export=ALL,HF_TOKEN={SECOND}']", f"out={tmp_path}"]
     assert main(["launcher=slurm", "dry_run=true", *args]) == 0
     assert leaks(tmp_path) == [] and "s3cr3t" not in capsys.readouterr().out
     (script,) = tmp_path.glob("jobs/*/sbatch.sh")
     env = os.environ | {"PATH": str(tmp_path)}  # so no Slurm is asked
     said = subprocess.run([shutil.which("bash"), script], env=env, capture_output=True, text=True).stdout
-    assert said.startswith(FIRST) and f" --export=ALL,HF_TOKEN={SECOND} " in said
+    assert said.startswith(f"A_TOKEN={FIRST}\n{FIRST}") and f" --export=ALL,HF_TOKEN={SECOND} " in said
 
 
 @pytest.mark.parametrize(
