@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint setup
+.PHONY: demo test test-quick test-gpu lint setup
 
 demo: setup
 	$(BIN)/shardsweep -m parallel=ulysses degree=1,2,4,8
 
 test: setup
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Planning, merging and the verdict, and one sweep on real ranks.
+QUICK := tests/launcher/config tests/launcher/planning/test_plan.py tests/results/analysis tests/results/tables \
+	tests/results/store/test_format.py tests/parallel/test_rules.py tests/parallel/test_schedule.py \
+	tests/workloads/test_own_workload.py tests/workloads/diffusion/models/test_prompts.py
+
+test-quick: setup
+	$(BIN)/python -m pytest -m 'not slow and not download' $(QUICK) $(PYTEST_ARGS)
 
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu --capture=no $(PYTEST_ARGS)

@@ -82,6 +82,9 @@ class SlurmSchema(CommandKeys):
         require_choices(site, "launcher.")
         minutes(site.time)
         super().validate(config)
+        for key in MEMORY:
+            if site[key] is not None and not re.fullmatch(r"\d[\d.]*([KMGTP]I?)?B?", site[key].upper()):
+                raise BadInput(f"launcher.{key}={site[key]} is not a size that sbatch takes, such as 64G")
         if len(given := [f"launcher.{key}" for key in MEMORY if site[key] is not None]) > 1:
             raise BadInput(f"{' and '.join(given)} exclude each other; set all but one to null")
 

@@ -125,9 +125,9 @@ def _sections(merge: Merge, work: list[WorkGroup], limits: Limits) -> list[Secti
         limits.note(len(drawn), total, what)
     charts = dict(zip(rivals, drawn[len(overviews) :], strict=False))
 
-    cards = _cards(merge, work, limits)
+    pictures = _thumbnails(merge, work, limits)
     sections = [Section(title, one) for (title, _), one in zip(overviews, drawn, strict=False)]
-    sections += [Section(g.title, charts.get(i, []), cards[i], g.settings) for i, g in enumerate(work)]
+    sections += [Section(g.title, charts.get(i, []), pictures[i], g.settings) for i, g in enumerate(work)]
     return [section for section in sections if section.charts or section.thumbnails]
 
 
@@ -142,15 +142,17 @@ def _overviews(merge: Merge, work: list[WorkGroup]) -> list[tuple[str, Callable[
     return found
 
 
-def _cards(merge: Merge, work: list[WorkGroup], limits: Limits) -> list[list[gallery.Thumbnail]]:
+def _thumbnails(merge: Merge, work: list[WorkGroup], limits: Limits) -> list[list[gallery.Thumbnail]]:
     """The pictures of each work."""
-    made = ((index, card) for index, group in enumerate(work) for card in gallery.thumbnails(merge, group))
+    made = (
+        (index, picture) for index, group in enumerate(work) for picture in gallery.thumbnails(merge, group)
+    )
     total = sum(bool(row.get("image")) for row in merge.rows.values())
     kept = limits.within(made, _PICTURE_BYTES, lambda pair: pair[1].size, total, "pictures")
-    cards: list[list[gallery.Thumbnail]] = [[] for _ in work]
-    for index, card in kept:
-        cards[index].append(card)
-    return cards
+    pictures: list[list[gallery.Thumbnail]] = [[] for _ in work]
+    for index, picture in kept:
+        pictures[index].append(picture)
+    return pictures
 
 
 def _faults(merge: Merge, rows: list[Row], limits: Limits) -> list[tuple[Row, list[Log]]]:

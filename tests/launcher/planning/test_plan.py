@@ -148,7 +148,12 @@ def test_full_size_models_leave_compile_to_the_device_and_mini_ones_turn_it_off(
 
 
 @pytest.mark.parametrize(
-    "path", sorted(CONF.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.stem}"
+    "path",
+    [
+        pytest.param(path, marks=[pytest.mark.download] * path.match("experiment/generate*"))
+        for path in sorted(CONF.glob("*/*.yaml"))
+    ],
+    ids=lambda path: f"{path.parent.name}/{path.stem}",
 )
 def test_every_shipped_config_composes(path):
     group, name = path.parent.name, path.stem

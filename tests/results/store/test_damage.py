@@ -179,6 +179,7 @@ def test_any_other_damaged_file_is_named(sweeps, tmp_path, verb, name, place, va
     assert status == 2 and errors.startswith(f"error: {tmp_path / name} is damaged") and cause in errors
 
 
+@pytest.mark.download
 def test_a_sound_plan_of_every_workload_is_accepted(tmp_path):
     sweep = MadeUp(tmp_path / "sweep", "workload=diffusion,attention,audio_train,generate,probe", "degree=2")
     assert run("status", sweep.path) == (0, "")

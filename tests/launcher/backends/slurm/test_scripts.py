@@ -182,6 +182,7 @@ def test_time_limits_are_read_as_sbatch_reads_them(limit, expected):
         (("launcher.gpus_per_node=0",), "launcher.gpus_per_node=0 is out of range"),
         (("launcher.gpu_request=all",), "is not one of: gres"),
         (("launcher.mem=1G", "launcher.mem_per_cpu=1G"), "exclude each other"),
+        (("launcher.mem=lots",), "launcher.mem=lots is not a size"),
         (("+launcher.sbatch.nodes=2",), "use launcher.gpus_per_node"),
         (("launcher.account='a\necho b'",), "on one line"),
         (("launcher.detach=true,false",), "belongs to the whole sweep"),
