@@ -129,6 +129,14 @@ class Workload(ABC, Generic[Keys]):
         """This rank's rows for tables of the workload's own. The merge writes each as NAME.csv. Untimed."""
         return {}
 
+    def saved_tolerances(self) -> dict[str, float]:
+        """The error allowed to each tensor of an output file that another program saved. Untimed."""
+        return {}
+
+    def doubts(self) -> list[str]:
+        """Warnings about its figures, for the row's `reason`. Untimed."""
+        return []
+
     def fingerprints(self) -> dict[str, str]:
         """Digests, by name, of code that its runs used without importing it, such as a script. Untimed."""
         return {}

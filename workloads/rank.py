@@ -55,10 +55,8 @@ def main(
             _log_to(folder, point, index)
             place = place or machine.join(point)
             link.device = place.device
-            record = replace(
-                record, device=place.name, shared=place.shared, bus_id=machine.bus_id(place.device)
-            )
-            record.environment = machine.environment(place.device)
+            record = replace(record, device=place.name, shared=place.shared, bus_id=place.hardware.bus_id)
+            record.environment = place.hardware.environment
             folder.write_record(point.id, record)
             run = locate(point.traits.program) if point.traits.program else run_point
             _IMPORTS.declare(modules := _modules_of(point))
@@ -116,17 +114,19 @@ def run_point(
     columns |= _check_tuning(point, outputs, plain)
     if config.profile:
         columns |= profile(workload.run, rank)
-    unseen = place.device.type == "cpu" and machine.unseen_gpus(config)
+    unseen = not place.hardware.gpus and machine.unseen_gpus(config)
+    warnings = [f"ran on the CPU: {unseen}" if unseen else "", frozen, *workload.doubts()]
+    saved = {name: allowed if point.exact else None for name, allowed in workload.saved_tolerances().items()}
     return replace(
         record,
         status=Status.OK,
-        reason="; ".join(filter(None, [f"ran on the CPU: {unseen}" if unseen else "", frozen])),
+        reason="; ".join(filter(None, warnings)),
         setup_s=setup_s,
         warmup_s=timing.warmup_s,
         latencies_s=timing.latencies_s,
         peak_memory_bytes=max(timing.peak_memory_bytes or 0, workload.graph_peak_bytes) or None,
         device_memory_bytes=timing.device_memory_bytes,
-        transports=_transports(rank, folder.log(point.id, rank.index)),
+        transports=_transports(rank, place, folder.log(point.id, rank.index)),
         sent_bytes=workload.sent_bytes(timing.sent_bytes),
         weight_bytes=workload.weight_bytes,
         finite=all(bool(tensor.isfinite().all()) for tensor in outputs.values()),
@@ -135,6 +135,7 @@ def run_point(
         tables=workload.tables(),
         report=workload.report(),
         code=workload.fingerprints(),
+        tolerances=saved,
         ended=time.time(),
     )
 
@@ -165,10 +166,10 @@ def _check_tuning(point: Point, outputs: dict[str, Tensor], plain: dict[str, Ten
     return {"plain_rel_error": max(errors.values())} if errors else {}
 
 
-def _transports(rank: Rank, log: Path) -> list[str]:
+def _transports(rank: Rank, place: machine.Place, log: Path) -> list[str]:
     if rank.world_size == 1:
         return []
-    if rank.device.type == "cpu":
+    if not place.hardware.gpus:
         return ["gloo"]
     # NCCL logs a connection only as it makes it, which may have been in an earlier point of this layout.
     seen: set[str] = rank.shelf.get("transports", str(rank.mesh.layout.degrees), set)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from parallel.layout import AXES
+from parallel.layout import AXES, Axis
 from parallel.rules import Limits
 from results.errors import ShardsweepError
 from results.keys import value_at
-from results.store.traits import Key, Kind, Match, Rate, Traits
+from results.store.traits import Key, Kind, Match, Objective, Rate, Traits
 from workloads.config import INCIDENTAL, NULL, LauncherSpec, PointConfig, Section
 
 Config = dict[str, Any]  # one whose keys are not ours, such as a diffusers config
@@ -27,6 +27,14 @@ class BadInput(ShardsweepError):
 
 
 @dataclass(frozen=True)
+class Program:
+    """How a layout reaches a program that the ranks start, other than through interpolations."""
+
+    axes_with_args: tuple[Axis, ...]
+    implied_axes: tuple[Axis, ...] | None  # those that it works out for itself; None if not declared
+
+
+@dataclass(frozen=True)
 class Work:
     """What a point computes, whatever layout runs it."""
 
@@ -38,6 +46,8 @@ class Work:
     model: str | None = None
     weights: str | None = None
     skipped: str | None = None  # why no layout can run it
+    objective: Objective | None = None
+    program: Program | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,10 @@ class WorkloadSpec(Section):
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 1, "repeats": 5, "compile": False}
     # The keys hand the layout on to another program, so a baseline resolves them again for one rank.
     KEYS_NAME_LAYOUT: ClassVar[bool] = False
+    # The keys in which its ranks fill in `${point}` and `${point_dir}`.
+    KEYS_NAMING_POINT: ClassVar[tuple[str, ...]] = ()
+    # Its ranks only start another program, and so leave the GPUs to that.
+    STARTS_PROGRAM: ClassVar[bool] = False
     # If not, each rank works for itself: a layout is only a number of ranks, and there is no baseline.
     SPLITS_WORK: ClassVar[bool] = True
     # Whether a forecast can trace it. That takes the diffusion workload's denoising loop.

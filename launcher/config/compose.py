@@ -150,6 +150,8 @@ class Composer:
 
     def _apply(self, override: Override, config: DictConfig) -> None:
         key = override.key_or_group
+        if key in schema.PointNames.FIELDS:
+            raise BadInput(f"{key} cannot be set: it is there to be read, as ${{{key}}}")
         parent = OmegaConf.select(config, key.rpartition(".")[0], throw_on_resolution_failure=False)
         # Hydra lets `+` and `~` change a typed schema, where a mistyped key would then pass in silence.
         if isinstance(parent, DictConfig) and is_dataclass(OmegaConf.get_type(parent)):

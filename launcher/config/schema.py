@@ -10,6 +10,7 @@ from launcher.config.command import CommandKeys
 from launcher.config.limits import FileLimits, SizeLimits
 from launcher.config.slurm import SlurmSchema
 from parallel.layout import AXES
+from workloads import placeholders
 from workloads.config import LauncherSpec, ParallelSchema, PointConfig, Section
 from workloads.forecast.spec import ForecastSchema
 from workloads.registry import SPECS
@@ -51,10 +52,18 @@ class LayoutRequest(Section):
     parallel: ParallelSchema = field(default_factory=ParallelSchema)
 
 
+class PointNames(Section):
+    """The keys behind `${point}` and `${point_dir}`. They are only read, and give text that ranks fill in."""
+
+    point: str = "\\" + placeholders.POINT
+    point_dir: str = "\\" + placeholders.POINT_DIR
+
+
 class Schema(Section):
     """Every top-level key."""
 
     FIELDS = PointConfig.FIELDS | {"degree": LayoutRequest.FIELDS["degree"]} | Settings.FIELDS
+    FIELDS |= PointNames.FIELDS
 
 
 SWEEP_KEYS = tuple(Settings.FIELDS)

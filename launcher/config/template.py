@@ -41,6 +41,9 @@ class Template:
     def interpolations(self) -> list[str]:
         return [str(leaf.value) for leaf in self._unresolved]
 
+    def interpolations_in(self, *sections: str) -> list[str]:
+        return [str(leaf.value) for leaf in self._unresolved if leaf.path[0] in sections]
+
     def takes(self, key: str) -> bool:
         return key in self._leaves and self._leaves[key].is_scalar
 

@@ -1,7 +1,7 @@
 """The whole sweep, checked before anything starts: equal points merged, baselines added."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache, cached_property
@@ -13,14 +13,15 @@ from launcher.config.compose import Composed, Composer
 from launcher.config.grids import Request
 from launcher.config.limits import SizeLimits, require_within
 from launcher.config.schema import LayoutRequest
-from launcher.planning import layouts
+from launcher.planning import layouts, reach
 from parallel.layout import AXES, OPTIONS, Layout
 from results.keys import flatten
 from results.store.records import Cell, Plan, Point
-from results.store.traits import Traits
+from results.store.traits import Objective, Traits
+from workloads import placeholders
 from workloads.config import PointConfig
 from workloads.registry import spec_of
-from workloads.spec import Config, Work, WorkloadSpec, allow_imports_from
+from workloads.spec import BadInput, Config, Work, WorkloadSpec, allow_imports_from
 
 # The layout's own columns say these.
 _LAYOUT_KEYS = {"parallel", "parallel.preset", "n_gpus", *(f"parallel.{axis}" for axis in AXES)}
@@ -59,7 +60,10 @@ def make_plan(composer: Composer, request: Request, command: Sequence[str] = ())
     for lines in request.points():
         for draft in _drafts(composer.point(lines), request.settings):
             drafts.setdefault(draft.key, draft)
+            if placeholders.PREFIX in draft.key:
+                placeholders.require_only_in(draft.spec.KEYS_NAMING_POINT, draft.config)
         request.require_room_for(len(drafts))
+    _require_one_objective(drafts.values())
 
     # A baseline goes just before the first point that needs it, so rows are checked as they arrive.
     ordered: dict[str, _Draft] = {}
@@ -92,6 +96,14 @@ def make_plan(composer: Composer, request: Request, command: Sequence[str] = ())
     return Plan(points, shown, list(command), created, request.settings.isolate, str(Path.cwd()))
 
 
+def _require_one_objective(drafts: Iterable[_Draft]) -> None:
+    """A plan stores one set of traits for each workload."""
+    objectives: dict[str, Objective | None] = {}
+    for draft in drafts:
+        if objectives.setdefault(draft.config.workload.name, draft.work.objective) != draft.work.objective:
+            raise BadInput("workload.objective takes one value in a sweep")
+
+
 def _drafts(composed: Composed, sizes: SizeLimits) -> Iterator[_Draft]:
     """The points of one composed config: one, or many under `parallel=all`."""
     asked = _asked_layout_keys(composed)
@@ -114,6 +126,9 @@ def _drafts(composed: Composed, sizes: SizeLimits) -> Iterator[_Draft]:
             draft = replace(draft, config=draft.config | {"n_gpus": asked.n_gpus})
         launcher = schema.LAUNCHERS[draft.config.launcher.name]
         skipped = draft.work.skipped or skipped or launcher.why_not(draft.config, draft.spec)
+        if draft.work.program and not skipped:
+            interpolations = composed.template.interpolations_in("workload", "env")
+            skipped = reach.why_not(layout, draft.work.program, interpolations, preset)
         yield replace(draft, skipped=skipped, degree=degree, alone=one_rank.config)
 
 
@@ -131,7 +146,7 @@ def _settle(
     for name, value in vars(layout).items():
         changes[f"parallel.{name}"] = value or asked.parallel[name] or 1  # no pipeline is one patch
     values = composed.resolve(changes) | _layout_keys(layout)
-    for key in ("degree", *schema.SWEEP_KEYS):
+    for key in ("degree", *schema.SWEEP_KEYS, *schema.PointNames.FIELDS):
         del values[key]
     spec = spec_of(values)
     config = spec.typed(values)
@@ -147,8 +162,8 @@ def _layout_keys(layout: Layout) -> Config:
 
 
 @cache
-def _traits(spec: type[WorkloadSpec], launcher: str) -> Traits:
-    return spec.traits(schema.LAUNCHERS[launcher])
+def _traits(spec: type[WorkloadSpec], launcher: str, objective: Objective | None) -> Traits:
+    return replace(spec.traits(schema.LAUNCHERS[launcher]), objective=objective)
 
 
 def _swept_keys(request: Request, flats: list[dict[str, Any]]) -> list[str]:
@@ -189,7 +204,7 @@ def _point(point_id: str, draft: _Draft, baseline: str | None, swept: dict[str, 
         name: tolerance if exact or name in work.always_exact else None
         for name, tolerance in work.tolerances.items()
     }
-    traits = _traits(draft.spec, draft.config.launcher.name)
+    traits = _traits(draft.spec, draft.config.launcher.name, work.objective)
     return Point(
         point_id,
         draft.config,

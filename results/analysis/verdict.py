@@ -1,13 +1,15 @@
 """Which layout to use, for each work and number of ranks, and how far to trust that."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from results import units
 from results.analysis.work import WorkGroup, row_name
 from results.store.records import Cell, Status
-from results.store.traits import Rate
+from results.store.traits import Objective, Rate, Traits
 from results.tables.rows import RANDOM_WEIGHTS, TOO_LARGE, Row, number, ranks
 from results.tables.stats import LAG, NOISE
 
@@ -18,13 +20,24 @@ MIXED_CODE = "of mixed code"
 
 @dataclass(frozen=True)
 class Choice:
-    """The fastest row of one kind."""
+    """The best row of one kind: the fastest, unless there is an objective."""
 
     kind: str
     row: Row
-    ties: list[Row]  # their intervals overlap this row's; the fastest first
+    ties: list[Row]  # their intervals overlap this row's; the best first
     remarks: list[str]
     rate: Rate | None = None  # its workload's own measure of speed
+    objective: Objective | None = None
+    gain: float | None = None  # its objective over its baseline's
+
+    @property
+    def score(self) -> str:
+        """The objective with its value, if there is one."""
+        if self.objective is None:
+            return ""
+        column = self.objective.column
+        gain = f" ({units.ratio(self.gain)} one rank's)" if self.gain is not None else ""
+        return f"{column} {units.rate(self.row[column])}{gain}"
 
     @property
     def speed(self) -> str:
@@ -72,6 +85,23 @@ def latency(row: Row) -> float:
     return number(row, "latency_s")
 
 
+def cost(row: Row, objective: Objective | None) -> float:
+    """What rows are ranked by: the lowest wins. Infinite for a row that lacks the objective."""
+    if objective is None:
+        return latency(row)
+    value = number(row, objective.column)
+    return math.inf if math.isnan(value) else -value if objective.maximise else value
+
+
+def _cost_interval(row: Row, objective: Objective | None) -> tuple[float, float]:
+    if objective is None:
+        return number(row, "latency_low_s"), number(row, "latency_high_s")
+    low, high = (number(row, column) for column in Objective.INTERVAL)
+    if math.isnan(low):  # it was measured under another objective
+        low = high = number(row, objective.column)
+    return (-high, -low) if objective.maximise else (low, high)
+
+
 def contests(group: WorkGroup) -> list[Contest]:
     if not group.traits.ranked:
         return []
@@ -82,50 +112,62 @@ def contests(group: WorkGroup) -> list[Contest]:
             groups[ranks(row), str(row.get("device") or "") if several else ""].append(row)
     baselines = {row["point"]: row for row in group.rows if row["point"] == row["baseline"]}
     return [
-        _contest(count, device or None, rows, baselines, group.traits.rate)
+        _contest(count, device or None, rows, baselines, group.traits)
         for (count, device), rows in sorted(groups.items())
     ]
 
 
 def _contest(
-    ranks: int, device: str | None, rows: list[Row], baselines: dict[Cell, Row], rate: Rate | None
+    ranks: int, device: str | None, rows: list[Row], baselines: dict[Cell, Row], traits: Traits
 ) -> Contest:
+    objective = traits.objective
+    left_out = Counter(kind(row) for row in rows if kind(row) not in KINDS)
+    rows = [row for row in rows if kind(row) in KINDS]
+    ranked = [row for row in rows if cost(row, objective) != math.inf]
+    if objective and len(ranked) < len(rows):
+        left_out[f"without {objective.column}"] = len(rows) - len(ranked)
     fields: dict[tuple[int, bool], list[Row]] = defaultdict(list)
-    for row in sorted((row for row in rows if kind(row) in KINDS), key=latency):
+    for row in sorted(ranked, key=partial(cost, objective=objective)):
         fields[KINDS.index(kind(row)), not row["exact"]].append(row)
     exact = next((field[0] for field in fields.values() if kind(field[0]) == "exact"), None)
     choices = [
-        _choice(field, exact, baselines.get(field[0]["baseline"]), rate)
+        _choice(field, exact, baselines.get(field[0]["baseline"]), traits)
         for _, field in sorted(fields.items())
     ]
-    return Contest(ranks, device, choices, Counter(kind(row) for row in rows if kind(row) not in KINDS))
+    return Contest(ranks, device, choices, left_out)
 
 
-def _choice(field: list[Row], exact: Row | None, baseline: Row | None, rate: Rate | None) -> Choice:
+def _choice(field: list[Row], exact: Row | None, baseline: Row | None, traits: Traits) -> Choice:
     best, *others = field
-    name = kind(best)
+    name, objective = kind(best), traits.objective
+    comparable = baseline is not best and best.get("speedup")
+    low, high = _cost_interval(best, objective)
     remarks = {
-        "approximate, with an unknown error": name == "unchecked" and not best["exact"],
-        _doubt(best, exact, "exact"): exact is not best,
-        _doubt(best, baseline, "one rank"): baseline is not best and best.get("speedup"),
-        "noisy": best.get("noisy"),
+        "approximate, with an unknown error": name == "unchecked" and not (best["exact"] or quality(best)),
+        _doubt(best, exact, "exact", objective): exact is not best,
+        _doubt(best, baseline, "one rank", objective): comparable,
+        "noisy": high - low > NOISE * abs(cost(best, objective)) if objective else best.get("noisy"),
         "NCCL went over sockets": any(map(_over_sockets, field)),
         f"rank {best.get('straggler')} straggles": best.get("straggler") is not None,
         "timed once, so the order is unsure": others and best["repeats"] == 1,
         "random weights": name == "approximate" and best.get("quality_note"),
     }
-    ties = [row for row in others if not _beats(best, row)]
-    return Choice(name, best, ties, [text for text, holds in remarks.items() if text and holds], rate)
+    ties = [row for row in others if not _beats(best, row, objective)]
+    alone = cost(baseline, objective) if objective and baseline and comparable else 0
+    gain = cost(best, objective) / alone if 0 < abs(alone) < math.inf else None
+    said = [text for text, holds in remarks.items() if text and holds]
+    return Choice(name, best, ties, said, traits.rate, objective, gain)
 
 
-def _doubt(row: Row, rival: Row | None, name: str) -> str:
-    if rival is None or _beats(row, rival):
+def _doubt(row: Row, rival: Row | None, name: str, objective: Objective | None) -> str:
+    if rival is None or _beats(row, rival, objective):
         return ""
-    return f"slower than {name}" if _beats(rival, row) else f"a tie with {name}"
+    worse = "worse" if objective else "slower"
+    return f"{worse} than {name}" if _beats(rival, row, objective) else f"a tie with {name}"
 
 
-def _beats(row: Row, other: Row) -> bool:
-    return number(row, "latency_high_s") < number(other, "latency_low_s")
+def _beats(row: Row, other: Row, objective: Objective | None) -> bool:
+    return _cost_interval(row, objective)[1] < _cost_interval(other, objective)[0]
 
 
 def _over_sockets(row: Row) -> bool:
@@ -137,6 +179,8 @@ def describe(choice: Choice, settings: Sequence[str]) -> str:
     speedup = units.ratio(row.get("speedup")) if row["baseline"] != row["point"] else ""
     memory = units.size(row["peak_memory_bytes"])
     figures = [units.seconds(row["latency_s"]), speedup and f"speedup {speedup}", choice.speed, memory]
+    if choice.objective:  # the speedup is of the latency, which did not decide
+        figures = [choice.score, units.seconds(row["latency_s"]), memory]
     return f"{row_name(row, settings)}: {', '.join(filter(None, [*figures, quality(row)]))}"
 
 

@@ -8,7 +8,7 @@ from itertools import chain
 
 from results import units
 from results.store.records import Cell, Status
-from results.store.traits import Traits
+from results.store.traits import Objective, Traits
 from results.tables.merge import Merge
 from results.tables.rows import COLUMNS, FORECAST_COLUMNS, Row
 
@@ -41,7 +41,10 @@ NUMBERS = {
 
 
 def rate_figure(traits: Traits) -> Figure | None:
-    """The workload's own measure of speed, if it has one."""
+    """The workload's objective or its own measure of speed, if it has one that is not shown anyway."""
+    if (goal := traits.objective) and goal.column not in (LATENCY.column, MEMORY.column):
+        heading = f"{goal.column} ({'max' if goal.maximise else 'min'})"
+        return Figure(goal.column, heading, heading, units.rate)
     rate = traits.rate
     return Figure(rate.column, rate.heading, rate.title, units.rate) if rate else None
 
@@ -54,12 +57,14 @@ def rates(merge: Merge) -> dict[Cell, Figure]:
 
 def own_figures(merge: Merge) -> dict[Cell, list[str]]:
     """The first few numeric columns of each workload that asks for them to be shown."""
-    taken = {*COLUMNS, *FORECAST_COLUMNS, *NUMBERS, "profiled_s", COMMUNICATION.column}
+    taken = {*COLUMNS, *FORECAST_COLUMNS, *NUMBERS, "profiled_s", COMMUNICATION.column, *Objective.INTERVAL}
+    ranked_by = {(workload, figure.column) for workload, figure in rates(merge).items()}
     found: dict[Cell, list[str]] = defaultdict(list)
     for point, state in merge.states.items():
         workload, most = merge.rows[point]["workload"], merge.points[point].traits.columns_shown
         if state.status == Status.OK and most:
             names = [name for name, value in state.records[0].columns.items() if _is_figure(value)]
+            names = [name for name in names if (workload, name) not in ranked_by]
             found[workload] += [name for name in names if name not in taken and name not in found[workload]]
             del found[workload][most:]
     return dict(found)

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from results import units
-from results.analysis.verdict import KINDS, kind, latency
+from results.analysis.verdict import KINDS, cost, kind
 from results.analysis.work import WorkGroup, assignments, pick
 from results.display import columns
 from results.report.drawing import HALF, MARKERS, PALETTE, WIDE, Chart, clipped, doubling_x, finish, show_as
@@ -36,7 +36,7 @@ def sweep_charts(family: Sequence[WorkGroup]) -> list[Chart]:
         return []
     key = _x_key(best)
     lines = _lines(best, key) if key else {}
-    caption = "The fastest layout for each work and number of ranks. Shared and wrong rows are left out."
+    caption = "The best layout for each work and number of ranks. Shared and wrong rows are left out."
     if key and len(lines) <= 2 * len(PALETTE) and len(lines) < len(best):
         figure = Figure((WIDE, HALF[1]))
         grid = figure.subplots(1, len(panels), squeeze=False)[0]
@@ -56,7 +56,8 @@ def sweep_charts(family: Sequence[WorkGroup]) -> list[Chart]:
 
 def _fastest(group: WorkGroup) -> list[Row]:
     found: dict[object, Row] = {}
-    for row in sorted((row for row in group.rows if kind(row) in KINDS), key=latency):
+    sound = (row for row in group.rows if kind(row) in KINDS)
+    for row in sorted(sound, key=lambda row: cost(row, group.traits.objective)):
         found.setdefault((row["n_gpus"], kind(row), *pick(row, group.settings).values()), row)
     return sorted(
         found.values(), key=lambda row: (number(row, "n_gpus"), KINDS.index(kind(row)), row["point"])

@@ -135,6 +135,8 @@ class RankRecord:
     transports: list[str] = field(default_factory=list)  # to its peers: gloo, or those that NCCL chose
     device_memory_bytes: Count | None = None  # all that was in use on its GPU after the timed runs
     code: dict[str, str] = field(default_factory=dict)  # digests of the sources that it ran, by name
+    # As a point's, for the output of a program, whose tensors the plan cannot know.
+    tolerances: dict[str, Distance | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import ClassVar
 
 
 class Kind(StrEnum):
@@ -49,6 +50,16 @@ class Rate:
 
 
 @dataclass(frozen=True)
+class Objective:
+    """The column that ranks a workload's rows in place of their latency."""
+
+    column: str
+    maximise: bool
+
+    INTERVAL: ClassVar = ("objective_low", "objective_high")  # the columns that bound its median
+
+
+@dataclass(frozen=True)
 class Traits:
     keys: dict[str, Key] = field(default_factory=dict)  # by dotted name
 
@@ -61,6 +72,9 @@ class Traits:
     # From the backend.
     measured: bool = True  # if not, one process stands for all ranks, and records figures but no timings
     program: str | None = None  # the function that a rank runs in place of timing the workload
+
+    # From the config.
+    objective: Objective | None = None
 
 
 def declared(keys: Mapping[str, Key], name: str) -> Key:

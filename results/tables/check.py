@@ -1,16 +1,20 @@
 """The proof in a row: a point's saved output against one rank's."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors import SafetensorError, deserialize
 
 from results.store.folder import FolderError, SweepFolder
 from results.store.memo import Memo
 from results.store.records import Point, RankRecord
+
+_DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
+    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,17 @@ def compare(folder: SweepFolder, point: Point, baseline: str, memo: Memo | None 
     return Check(errors, wrong, any(tolerance is not None for tolerance in point.tolerances.values()))
 
 
+def compare_saved(
+    folder: SweepFolder, point: Point, baseline: str, tolerances: dict[str, float | None], memo: Memo | None
+) -> Check:
+    """As `compare`, for a file that a program saved. It may hold any tensors, so the worst is reported."""
+    ours, theirs = set(tolerances), set(record.tolerances if (record := folder.record(baseline, 0)) else ())
+    if ours != theirs:
+        return Check(wrong=f"only one of its output and {baseline}'s has the tensor {min(ours ^ theirs)!r}")
+    result = compare(folder, replace(point, tolerances=tolerances), baseline, memo)
+    return replace(result, errors={"rel_error": max(result.errors.values())})
+
+
 def _errors(folder: SweepFolder, point: str, baseline: str, names: list[str]) -> dict[str, float]:
     ours = read_output(folder, point)
     theirs = ours if baseline == point else read_output(folder, baseline)
@@ -66,6 +81,12 @@ def _errors(folder: SweepFolder, point: str, baseline: str, names: list[str]) ->
 
 def read_output(folder: SweepFolder, point: str) -> dict[str, np.ndarray]:
     try:
-        return load_file(folder.output(point))
-    except (OSError, SafetensorError, TypeError):  # the last for a dtype that NumPy lacks
+        return {name: _array(**stored) for name, stored in deserialize(folder.output(point).read_bytes())}
+    except (OSError, SafetensorError, KeyError):  # the last for a dtype that NumPy lacks
         raise FolderError(f"the saved output of {point} is missing or damaged") from None
+
+
+def _array(dtype: str, shape: list[int], data: Any) -> np.ndarray:
+    """A stored tensor. NumPy has no bfloat16, which is the upper half of a float32."""
+    array = np.frombuffer(data, _DTYPES[dtype])
+    return ((array.astype("<u4") << 16).view("<f4") if dtype == "BF16" else array).reshape(shape)

@@ -185,14 +185,20 @@ def _proof(
         row["output"] = "/".join(output.parts[len(folder.path.parts) :])
     if fault := check.own_fault(point, records):
         return row | {"status": Status.WRONG, "reason": fault}
-    if not point.tolerances:
+    saved = records[0].tolerances  # by a program, which need not save anything
+    if not (point.tolerances or saved):
         return row | {"reason": apart or "unchecked: this workload saves no output to compare"}
 
     usable = point.baseline == point.id or (baseline is not None and baseline["status"] == Status.OK)
     against = point.baseline if usable else next((one for one in substitutes if one != point.id), None)
+    if saved and against and against != point.id and not folder.output(against).exists():
+        return row | {"reason": apart or f"unchecked: {against} saved no output to compare"}
     try:
         # With nothing else to use, comparing the output with itself still shows that it is there.
-        result = check.compare(folder, point, against or point.id, memo)
+        if saved:
+            result = check.compare_saved(folder, point, against or point.id, saved, memo)
+        else:
+            result = check.compare(folder, point, against or point.id, memo)
     except FolderError as error:
         return row | {"status": Status.FAILED, "reason": str(error)}
     if apart:

@@ -38,7 +38,7 @@ class Imports:
     def __init__(self) -> None:
         files = sorted(file for package in _PACKAGES for file in (_ROOT / package).rglob("*.py"))
         self._ours = {file: _read(file) for file in files}
-        self._versions = {_digest(b"".join(self._ours.values()))}
+        self._versions = {digest(b"".join(self._ours.values()))}
         self._declared: set[str] = set()
         self._sources: dict[str, _Source] = {}
         sys.meta_path.insert(0, self)
@@ -66,7 +66,7 @@ class Imports:
         package = module.partition(".")[0]
         if package in _PACKAGES:
             if (text := _read(file)) != self._ours.get(file.resolve()):  # edited since this process began
-                self._versions.add(_digest(text))
+                self._versions.add(digest(text))
         elif module not in sys.modules and (package in self._declared or not _is_library(file)):
             self._sources[module] = _source(module, file)
 
@@ -74,19 +74,26 @@ class Imports:
 def of_script(path: str, directory: str, pythonpath: str) -> dict[str, str]:
     """The fingerprints of a script, and of the user's modules that it would import if it started now."""
     script = Path(path)
+    main, find = _Source(script.name, _read(script)), _finder(script.resolve().parent, directory, pythonpath)
+    return _fingerprints(["__main__"], lambda module: main if module == "__main__" else find(module))
+
+
+def of_module(module: str, directory: str, pythonpath: str) -> dict[str, str]:
+    """As `of_script`, for `python -m`."""
+    return _fingerprints([f"{module}.__main__"], _finder(Path(directory), directory, pythonpath))
+
+
+def _finder(first: Path, directory: str, pythonpath: str) -> Callable[[str], _Source | None]:
+    """What finds a module of the user's for a new process, whose `sys.path` starts with `first`."""
     given = [Path(directory, entry) for entry in pythonpath.split(os.pathsep) if entry]
-    roots = [
-        root for root in (script.resolve().parent, *given, *map(Path, sys.path)) if not _is_library(root)
-    ]
+    roots = [root for root in (first, *given, *map(Path, sys.path)) if not _is_library(root)]
 
     def find(module: str) -> _Source | None:
-        if module == "__main__":
-            return _Source(script.name, _read(script))
-        stem = module.replace(".", "/")
+        stem = module.replace(".", "/").lstrip("/")
         files = (root / name for root in roots for name in (f"{stem}/__init__.py", f"{stem}.py"))
         return next((_source(module, file) for file in files if os.path.isfile(file)), None)  # noqa: PTH113
 
-    return _fingerprints(["__main__"], find)
+    return find
 
 
 def _fingerprints(modules: Iterable[str], find: Callable[[str], _Source | None]) -> dict[str, str]:
@@ -97,7 +104,7 @@ def _fingerprints(modules: Iterable[str], find: Callable[[str], _Source | None])
             seen.add(module)
             waiting.append(module.rpartition(".")[0])
             if source := find(module):
-                found[source.name] = _digest(source.text)
+                found[source.name] = digest(source.text)
                 waiting += _imported_by(source)
     return dict(sorted(found.items()))
 
@@ -138,5 +145,5 @@ def _read(file: Path) -> bytes:
         return b""
 
 
-def _digest(text: bytes) -> str:
+def digest(text: bytes) -> str:
     return hashlib.sha256(text).hexdigest()[:12]

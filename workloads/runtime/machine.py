@@ -1,9 +1,11 @@
 """A rank's place in its job: its device, its peers, and the software that it runs on."""
 
+import multiprocessing
 import os
 import platform
 import re
 import socket
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -21,11 +23,22 @@ from parallel.mesh import ProcessGroups
 from results.store.records import Point
 from workloads import memory
 from workloads.config import PointConfig
+from workloads.registry import spec_of
 from workloads.runtime import transport
 
 _PACKAGES = ("shardsweep", "diffusers", "transformers", "triton")
 
 INHERITED = dict(os.environ)  # before `join` adds a rank's own settings for gloo and NCCL
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a rank was given. A program that the rank starts may use it in the rank's place."""
+
+    gpus: int = 0  # on its node
+    name: str = ""
+    bus_id: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,7 @@ class Place:
     shared: bool
     control: dist.ProcessGroup
     groups: ProcessGroups = field(default_factory=ProcessGroups)
+    hardware: Hardware = field(default_factory=Hardware)
 
 
 def join(point: Point) -> Place:
@@ -46,7 +60,9 @@ def join(point: Point) -> Place:
 
     config: PointConfig[Any] = PointConfig.of(point.config)
     torch.set_num_threads(config.threads)
-    gpus = 0 if config.device == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
+    starts_program = spec_of(config).STARTS_PROGRAM
+    hardware = (_survey_in_a_fork if starts_program else _survey)(config.device, local_rank)
+    gpus = hardware.gpus
     if config.device == "cuda" and not gpus:
         raise RuntimeError(f"device=cuda, but torch {torch.__version__} sees no GPU")
     shared = local_size > gpus if gpus else local_size * config.threads > _cores()
@@ -67,16 +83,29 @@ def join(point: Point) -> Place:
         settings |= {"NCCL_HOSTID": f"shardsweep-{rank}", "NCCL_IB_DISABLE": "1"}
     os.environ.update(settings | config.env)
 
-    device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
-    if gpus:
+    on_gpu = gpus and not starts_program
+    device = torch.device("cuda", local_rank % gpus) if on_gpu else torch.device("cpu")
+    if on_gpu:
         torch.cuda.set_device(device)
     # The agent enforces each point's timeout; a collective must not give up first and blame a healthy rank.
     patience = timedelta(days=7)
-    dist.init_process_group("nccl" if gpus else "gloo", timeout=patience)
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=patience)
     control = dist.new_group(backend="gloo", timeout=patience)
     assert isinstance(control, dist.ProcessGroup)
+    return Place(device, hardware.name, shared, control, ProcessGroups(patience), hardware)
+
+
+def _survey(wanted: str, local_rank: int) -> Hardware:
+    gpus = 0 if wanted == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
+    device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
     name = torch.cuda.get_device_name(device) if gpus else _cpu_name()
-    return Place(device, name, shared, control, ProcessGroups(patience))
+    return Hardware(gpus, name, bus_id(device), environment(device))
+
+
+def _survey_in_a_fork(wanted: str, local_rank: int) -> Hardware:
+    """Survey the hardware from a child process, so that this one never initialises CUDA."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        return child.submit(_survey, wanted, local_rank).result()
 
 
 def bus_id(device: torch.device) -> str:

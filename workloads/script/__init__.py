@@ -1,1 +1,1 @@
-"""Any torchrun script, unchanged."""
+"""Any program, unchanged: a script, a module or a command."""

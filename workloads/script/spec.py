@@ -3,48 +3,92 @@
 import re
 import sys
 from dataclasses import field
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from parallel.layout import AXES
+from parallel.layout import AXES, Axis
 from parallel.rules import Limits
+from results.store.traits import Key, Kind, Match, Objective
 from workloads.config import INCIDENTAL, NULL, PointConfig
-from workloads.spec import BadInput, Config, Work, WorkloadSpec, fill, require_one_of
+from workloads.spec import (
+    BadInput,
+    Config,
+    Program,
+    Work,
+    WorkloadSpec,
+    fill,
+    require_at_least,
+    require_one_of,
+)
 
-# A pattern may fill these of the table's own columns, and no other.
+# A program may fill these of the table's own columns, and no other.
 MEASURES = ("latency_s", "peak_memory_bytes")
-_TAKEN = ("point", "workload", "model", "parallel", "n_gpus", *AXES, "latency_source", "wall_s")
+_TAKEN: tuple[str, ...] = (
+    "point",
+    "workload",
+    "model",
+    "parallel",
+    "n_gpus",
+    *AXES,
+    "latency_source",
+    "wall_s",
+)
+_TAKEN += Objective.INTERVAL
+_READING = Key(Kind.TIMING, Match.NEVER, affects_forecast=False)  # it changes nothing that runs
 
 # Whatever is typed here keeps its spelling. An interpolation may give any plain value.
 Arguments = list[str | int | None]
 
 
+class Reduce(StrEnum):
+    """Which of the values that a run reports for a column is kept."""
+
+    LAST = "last"
+    MEDIAN = "median"
+
+
 class ScriptSpec(WorkloadSpec):
     name: str = "script"
     target: str = "workloads.script.workload.Script"
+    # One of these three.
     path: Annotated[str, INCIDENTAL] = NULL
+    module: str = NULL
+    command: Arguments = field(default_factory=list)
+    per_rank: bool = True  # if not, once a node
     args: Arguments = field(default_factory=list)
     # More arguments, for each axis that is in use.
     axis_args: dict[str, Arguments] = field(default_factory=lambda: {axis: [] for axis in AXES})
+    implied_axes: Annotated[list[str] | None, _READING] = None  # those that follow from WORLD_SIZE
     # Mappings. An empty one would refuse `workload.patterns={...}`, whose keys are all new to Hydra.
     vars: Any = None  # values of the user's own, to sweep and to name in `args`
     patterns: Any = None  # by column
+    metrics: Annotated[str | None, INCIDENTAL] = None  # a JSON or JSON Lines file that the program writes
+    reduce: str = Reduce.LAST.value
+    skip_steps: int = 1  # the values that a median leaves out
+    objective: Annotated[str | None, _READING] = None  # COLUMN:max or COLUMN:min
+    tolerance: Annotated[float | None, _READING] = None  # of a saved output. Null goes by each tensor's dtype
     directory: Annotated[str, INCIDENTAL] = "."  # the script's working directory
 
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
     UNUSED = ("compile", "cuda_graph", "dtype", "seed", "workload.vars")
     KEYS_NAME_LAYOUT: ClassVar[bool] = True
+    KEYS_NAMING_POINT = ("env", *(f"workload.{key}" for key in ("args", "command", "metrics", "vars")))
+    STARTS_PROGRAM = True
+
+    def ranked_by(self) -> Objective | None:
+        """`objective`, unless it is the latency, which ranks rows anyway."""
+        if self.objective in (None, "latency_s:min"):
+            return None
+        column, _, direction = str(self.objective).rpartition(":")
+        if not column or direction not in ("max", "min"):
+            raise BadInput(f"workload.objective={self.objective} must be COLUMN:max or COLUMN:min")
+        return Objective(column, maximise=direction == "max")
 
     @classmethod
     def describe(cls, config: "PointConfig[ScriptSpec]") -> Work:
         workload = config.workload
-        if not workload.path:
-            raise BadInput("workload=script needs workload.path, the file that you would give to torchrun")
-        for key, exists, kind in (("path", Path.is_file, "file"), ("directory", Path.is_dir, "folder")):
-            if not exists(path := Path(workload[key]).expanduser().absolute()):
-                raise BadInput(f"workload.{key}={workload[key]} is not a {kind}")
-            workload[key] = str(path)
-
+        _settle_program(workload)
         for key in ("vars", "patterns"):
             fill(workload, **{key: {}})
             if not isinstance(workload[key], dict):
@@ -56,14 +100,68 @@ class ScriptSpec(WorkloadSpec):
             require_one_of("a key of workload.axis_args", axis, AXES)
             more = _arguments(f"workload.axis_args.{axis}", args)
             workload.args += more if config.parallel[axis] > 1 else []
+        with_args = tuple(Axis(axis) for axis, args in workload.axis_args.items() if args)
         workload.axis_args = {}
+        for axis in workload.implied_axes or ():
+            require_one_of("workload.implied_axes", axis, AXES)
+        implied = None if workload.implied_axes is None else tuple(map(Axis, workload.implied_axes))
 
-        for column, pattern in workload.patterns.items():
-            _check_pattern(column, pattern)
+        _check_figures(workload)
         fill(config, **cls.DEFAULTS)
         config.model, config.profile = NULL, False  # the profiler cannot see into another process
         # The script knows its own limits. Its steps are unknown, so a stale layout is never exact.
-        return Work(Limits(axes=AXES, unsupported_pairs=frozenset()), steps=sys.maxsize)
+        return Work(
+            Limits(axes=AXES, unsupported_pairs=frozenset()),
+            steps=sys.maxsize,
+            objective=workload.ranked_by(),
+            program=Program(with_args, implied),
+        )
+
+
+def is_taken(column: str) -> bool:
+    """Whether the table has its own use for a column of this name."""
+    from results.tables.rows import COLUMNS  # it imports NumPy, which the ranks' parent can spare
+
+    return column in (*_TAKEN, *COLUMNS) and column not in MEASURES
+
+
+def _settle_program(workload: ScriptSpec) -> None:
+    """Check what is to be started, and make its paths absolute."""
+    given = [f"workload.{key}" for key in ("path", "module", "command") if workload.get(key)]
+    if not given:
+        raise BadInput(
+            "workload=script needs workload.path, the file that you would give to torchrun, "
+            "or workload.module, or workload.command"
+        )
+    if len(given) > 1:
+        raise BadInput(f"{' and '.join(given)} each name a program; keep one")
+    if workload.module and not re.fullmatch(r"\w[\w-]*(\.[\w-]+)*(?<!\.py)", workload.module):
+        raise BadInput(
+            f"workload.module={workload.module} must be a name as for python -m, such as app.train"
+        )
+    if workload.path and workload.path.endswith((".sh", ".bash")):
+        raise BadInput(f"workload.path is run by Python; use workload.command=[bash,{workload.path}]")
+    workload.command = [*_arguments("workload.command", workload.command)]
+    for key, exists, kind in (("path", Path.is_file, "file"), ("directory", Path.is_dir, "folder")):
+        if workload.get(key) is not None:
+            if not exists(path := Path(workload[key]).expanduser().absolute()):
+                raise BadInput(f"workload.{key}={workload[key]} is not a {kind}")
+            workload[key] = str(path)
+
+
+def _check_figures(workload: ScriptSpec) -> None:
+    for column, pattern in workload.patterns.items():
+        _check_pattern(column, pattern)
+    require_one_of("workload.reduce", workload.reduce, list(Reduce))
+    numbers = {"skip_steps": workload.skip_steps, "tolerance": workload.tolerance}
+    require_at_least({"workload": numbers}, 0, *(f"workload.{key}" for key in numbers))
+    columns = [*workload.patterns, "wall_s"]
+    # Only a run shows which columns a metrics file has.
+    if (objective := workload.ranked_by()) and objective.column not in columns and not workload.metrics:
+        raise BadInput(
+            f"workload.objective={workload.objective} names no column; there are: {', '.join(columns)}. "
+            "Add it with workload.patterns or workload.metrics"
+        )
 
 
 def _arguments(key: str, values: Any) -> list[str]:
@@ -76,12 +174,8 @@ def _arguments(key: str, values: Any) -> list[str]:
 
 
 def _check_pattern(column: str, pattern: Any) -> None:
-    from results.tables.rows import (
-        COLUMNS,  # it imports NumPy, which the process that starts the ranks can spare
-    )
-
     key = f"workload.patterns.{column}"
-    if not str(column).isidentifier() or (column in (*_TAKEN, *COLUMNS) and column not in MEASURES):
+    if not str(column).isidentifier() or is_taken(column):
         raise BadInput(f"{key}: name the column with a plain word that the table does not already use")
     if not isinstance(pattern, str):
         raise BadInput(f"{key}={pattern} must be a regular expression, in quotes")

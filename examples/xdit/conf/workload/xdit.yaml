@@ -22,6 +22,7 @@ axis_args:
   pipefusion:
     - --num_pipeline_patch=${parallel.num_patches}
     - --warmup_steps=${parallel.warmup_steps}
+implied_axes: []  # xDiT takes no degree from WORLD_SIZE, so a layout with any other axis is skipped
 patterns:
   latency_s: 'denoising took (\S+) s'
   peak_memory_bytes: 'a peak of (\d+) bytes'
