@@ -71,7 +71,7 @@ def _keys(composer: Composer, before: list[str]) -> dict[str, Sequence[str]]:
         "workload.": spec_for(values["workload"].get("name")),
         "launcher.": schema.LAUNCHERS[values["launcher"]["name"]],
     }
-    keys: dict[str, Sequence[str]] = dict.fromkeys(flatten(values), ())
+    keys: dict[str, Sequence[str]] = dict.fromkeys(flatten(values).keys() - schema.PointNames.FIELDS, ())
     for prefix, section in sections.items():
         keys |= _choices(section, prefix)
     return {key: known for key, known in keys.items() if not key.rpartition(".")[2].startswith("_")}

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from launcher.cli import main
 from results.display import columns
 from results.store.folder import SweepFolder
 from results.tables.merge import Merge
-from tests.support import ROOT, plan, run_grids
+from tests.support import ROOT, launcher, plan, run_grids
 from workloads.spec import BadInput
 
 CASE = "workload.vars.case"
@@ -68,12 +69,31 @@ elif mode == "raise" and size > 1:
     raise ValueError("no such shard")
 """
 
+# Twice the ranks are twice as fast. It saves two bfloat16 ones by hand, which needs no torch.
+MODULE = """
+import json, os, struct, sys
+from .rate import RATE
+
+size, (folder, point) = int(os.environ["WORLD_SIZE"]), sys.argv[1:]
+if os.environ["RANK"] == "0":
+    with open(f"{folder}/metrics.jsonl", "a") as file:
+        for rate in (1, RATE * size - 1, RATE * size + 1):
+            print(json.dumps({"tokens_per_s": rate, "seen": point, "peak_memory_bytes": 21.5}), file=file)
+    header = json.dumps({"x": {"dtype": "BF16", "shape": [2], "data_offsets": [0, 4]}}).encode()
+    with open(f"{folder}/output.safetensors", "xb") as file:
+        file.write(struct.pack("<Q", len(header)) + header + struct.pack("<2H", 0x3F80, 0x3F80))
+"""
+WRAPPER = 'echo "step 110 of $WORLD_SIZE in $OUT: $1"'
+
 
 @pytest.fixture(scope="module")
 def script(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my scripts")
     (folder / "neighbour.py").touch()
     (folder / "train.py").write_text(SCRIPT)
+    (folder / "app").mkdir()
+    for name, text in {"app/train.py": MODULE, "app/rate.py": "RATE = 1000", "run.sh": WRAPPER}.items():
+        (folder / name).write_text(text)
     return folder / "train.py"
 
 
@@ -85,7 +105,13 @@ def sweep(tmp_path_factory, script):
 
     timed = {"latency_s": r"took (\S+) s", "place": r"on (\w+)", "peak_memory_bytes": r"peak (\d+)"}
     summed = {"total": r"total (\d+)", "degree_seen": r"of (\d+)$", "norm": r"norm (\S+)"}
+    elsewhere = {"workload.path": [None], "workload.directory": str(script.parent)}
+    torchrun = {"workload.command": [["torchrun", "train.py"]], "workload.per_rank": False}
+    wrapper = {"workload.command": [["bash", "run.sh"]], "+env.OUT": "${point_dir}"}
     grids = [
+        grid("torchrun", "sum", "${n_gpus}", degree=2, **summed) | elsewhere | torchrun,
+        grid("bash", TEXT, latency_s=r"step (\d+)", out=r"of 1 in (.*)") | elsewhere | wrapper,
+        grid("absent") | elsewhere | {"workload.command": [["./absent"]]},
         grid("hang", "hang") | {"timeout": 10},
         grid("sum", "sum", "${parallel.ulysses}", degree=2, **summed),
         grid("env", "env", str(script.parent / "ours"), TEXT, 3, "True", "1.10", "${profile}", degree=2),
@@ -108,6 +134,39 @@ def test_the_script_has_a_process_group_of_its_own_and_the_baseline_its_own_argu
     rows = sweep.rows({CASE: "sum"})
     assert list(rows["status"]) == ["ok", "ok"], list(rows["reason"])
     assert rows[["n_gpus", "degree_seen", "total"]].to_numpy().tolist() == [[1, 1, 1], [2, 2, 3]]
+
+
+def test_torchrun_is_started_once_and_starts_the_ranks(sweep):
+    rows = sweep.rows({CASE: "torchrun"})
+    assert list(rows["status"]) == ["ok", "ok"], list(rows["reason"])
+    assert list(rows["total"]) == [1, 3]
+    assert "total" not in (sweep.path / "points" / rows["point"].iloc[1] / "rank1.log").read_text()
+
+
+def test_a_bash_wrapper_runs_and_an_absurd_latency_is_questioned(sweep):
+    row = sweep.row({CASE: "bash"})
+    assert row["out"] == f"{sweep.path}/points/{row['point']}: {TEXT}"
+    assert row["status"] == "ok" and "latency_s=110 has no unit" in row["reason"]
+    assert "no unit" not in sweep.row({CASE: "time"}, n_gpus=2)["reason"].partition("peak_memory")[0]
+
+
+def test_a_module_is_checked_and_ranked_by_its_metrics_in_a_folder_that_has_moved(script, tmp_path):
+    keys = [
+        "module=app.train",
+        f"directory='{script.parent}'",
+        "args=[${point_dir},${point}]",
+        "reduce=median",
+    ]
+    keys += ["metrics=${point_dir}/metrics.jsonl", "objective=tokens_per_s:max"]
+    lines = ["workload=script", *(f"workload.{key}" for key in keys), "device=cpu", "degree=2", "repeats=2"]
+    assert main([*lines, f"out={tmp_path}/planned", "dry_run=true"]) == 0
+    moved = shutil.move(tmp_path / "planned", tmp_path / "moved")
+    assert "exact        00-single: tokens_per_s 1,000" in launcher("resume", moved).stdout
+    merge = Merge(SweepFolder(moved))
+    row = merge.rows["01-ulysses2"]
+    assert (row["tokens_per_s"], row["objective_low"], row["seen"]) == (2000, 2000, "01-ulysses2")
+    assert row["checked"] and row["rel_error"] == 0 and "peak_memory_bytes=21.5 has no unit" in row["reason"]
+    assert "app/rate.py" in merge.states["01-ulysses2"].code
 
 
 def test_the_environment_is_torchruns(sweep, script):
@@ -154,6 +213,7 @@ def test_without_a_pattern_the_latency_is_wall_time_and_nothing_else_is_claimed(
     [
         ("unmatched", 1, "failed", "workload.patterns.loss matched no"),
         ("not a number", 1, "failed", "'cpu', which is not a number"),
+        ("absent", 1, "failed", "./absent cannot be started: No such file"),
         ("full", 1, "oom", "MemoryError"),
         ("noise", 1, "failed", "ValueError: ab"),
         ("signal", 1, "failed", "the script was killed by signal 40"),

@@ -12,7 +12,7 @@ from workloads.script.spec import ScriptSpec
 
 _WORD = re.compile(r"[\w./+-]+")
 _COMMENT = re.compile(r"(?<!\S)#.*")
-_SYSTEM = ("/bin", "/usr", Path(sys.prefix, "bin"), Path(sys.base_prefix, "bin"))
+_SYSTEM = (Path("/bin"), Path("/usr"), Path(sys.prefix, "bin"), Path(sys.base_prefix, "bin"))
 
 
 def of_program(keys: ScriptSpec, env: dict[str, str]) -> dict[str, str]:
@@ -57,5 +57,5 @@ def _named_by(
 
 def _is_users(file: Path) -> bool:
     """Whether it is a readable file, and not one of the system's programs, which may differ between nodes."""
-    installed = file.parent.name in ("bin", "sbin") and any(map(file.is_relative_to, _SYSTEM))
+    installed = file.parent.name in ("bin", "sbin") and any(file.is_relative_to(root) for root in _SYSTEM)
     return not installed and os.access(file, os.R_OK) and file.is_file()

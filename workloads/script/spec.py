@@ -64,7 +64,7 @@ class ScriptSpec(WorkloadSpec):
     vars: Any = None  # values of the user's own, to sweep and to name in `args`
     patterns: Any = None  # by column
     metrics: Annotated[str | None, INCIDENTAL] = None  # a JSON or JSON Lines file that the program writes
-    reduce: str = Reduce.LAST.value
+    reduce: Annotated[str, tuple(Reduce)] = Reduce.LAST.value
     skip_steps: int = 1  # the values that a median leaves out
     objective: Annotated[str | None, _READING] = None  # COLUMN:max or COLUMN:min
     tolerance: Annotated[float | None, _READING] = None  # of a saved output. Null goes by each tensor's dtype
@@ -152,7 +152,6 @@ def _settle_program(workload: ScriptSpec) -> None:
 def _check_figures(workload: ScriptSpec) -> None:
     for column, pattern in workload.patterns.items():
         _check_pattern(column, pattern)
-    require_one_of("workload.reduce", workload.reduce, list(Reduce))
     numbers = {"skip_steps": workload.skip_steps, "tolerance": workload.tolerance}
     require_at_least({"workload": numbers}, 0, *(f"workload.{key}" for key in numbers))
     columns = [*workload.patterns, "wall_s"]

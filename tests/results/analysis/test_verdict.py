@@ -164,9 +164,9 @@ def test_the_table_gives_up_detail_to_fit_100_columns(tmp_path):
 
 
 def test_a_script_is_one_piece_of_work_though_its_arguments_spell_the_layout(tmp_path):
-    overrides = f"workload.path='{__file__}'", "workload.args=['${parallel.ring}']", "parallel=ulysses,ring"
+    overrides = f"workload.path='{__file__}'", "workload.args=['${parallel.ring}']", "parallel=data,ring"
     sweep = MadeUp(tmp_path / "sweep", "workload=script", *overrides, "degree=2")
-    for slug, seconds in (("single", 1), ("ulysses2", 0.7), ("ring2", 0.6)):
+    for slug, seconds in (("single", 1), ("data2", 0.7), ("ring2", 0.6)):
         last = sweep.finish(slug, seconds, columns={"rate": 1234, "version": "text"})
 
     assert winners(contest(sweep, 2)) == {"unchecked": last}
