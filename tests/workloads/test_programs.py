@@ -140,7 +140,7 @@ def test_what_a_program_saved_is_checked_against_one_rank(tmp_path, baseline, ou
     ("keys", "expected"),
     [
         ({"module": "app"}, {"app/__init__.py", "app/__main__.py", "app/util.py"}),
-        ({"command": ["bash", "bin/run.sh", "data.txt"]}, {"run.sh", "train.py", "app/__init__.py", "bench"}),
+        ({"command": ["bash", "bin/run.sh", "data.txt"]}, {"run.sh", "train.py", "helper.py", "bench"}),
         ({"command": ["sh", "-c", "python -m app.util"]}, {"app/__init__.py", "app/util.py"}),
         ({"command": ["bench"]}, {"bench"}),
     ],
@@ -153,7 +153,7 @@ def test_fingerprints_cover_modules_and_commands(tmp_path, keys, expected):
         "data.txt": "",
     }
     files |= {"bin/run.sh": '# not app/util.py\npython "$(dirname "$0")/train.py" && bin/bench'}
-    for name, text in (files | {"bin/train.py": "import app"}).items():
+    for name, text in (files | {"bin/train.py": "import helper", "bin/helper.py": ""}).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     shutil.copy(shutil.which("true"), tmp_path / "bin/bench")
