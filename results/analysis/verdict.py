@@ -37,7 +37,8 @@ class Choice:
             return ""
         column = self.objective.column
         gain = f" ({units.ratio(self.gain)} one rank's)" if self.gain is not None else ""
-        return f"{column} {units.rate(self.row[column])}{gain}"
+        show = units.size if column.endswith("_bytes") else units.rate
+        return f"{column} {show(self.row[column])}{gain}"
 
     @property
     def speed(self) -> str:
@@ -141,11 +142,12 @@ def _choice(field: list[Row], exact: Row | None, baseline: Row | None, traits: T
     best, *others = field
     name, objective = kind(best), traits.objective
     comparable = baseline is not best and best.get("speedup")
+    alone = cost(baseline, objective) if baseline and comparable else math.inf
     low, high = _cost_interval(best, objective)
     remarks = {
         "approximate, with an unknown error": name == "unchecked" and not (best["exact"] or quality(best)),
         _doubt(best, exact, "exact", objective): exact is not best,
-        _doubt(best, baseline, "one rank", objective): comparable,
+        _doubt(best, baseline, "one rank", objective): alone < math.inf,
         "noisy": high - low > NOISE * abs(cost(best, objective)) if objective else best.get("noisy"),
         "NCCL went over sockets": any(map(_over_sockets, field)),
         f"rank {best.get('straggler')} straggles": best.get("straggler") is not None,
@@ -153,8 +155,7 @@ def _choice(field: list[Row], exact: Row | None, baseline: Row | None, traits: T
         "random weights": name == "approximate" and best.get("quality_note"),
     }
     ties = [row for row in others if not _beats(best, row, objective)]
-    alone = cost(baseline, objective) if objective and baseline and comparable else 0
-    gain = cost(best, objective) / alone if 0 < abs(alone) < math.inf else None
+    gain = cost(best, objective) / alone if objective and 0 < abs(alone) < math.inf else None
     said = [text for text, holds in remarks.items() if text and holds]
     return Choice(name, best, ties, said, traits.rate, objective, gain)
 

@@ -71,6 +71,12 @@ def test_a_metrics_file_is_json_or_json_lines(tmp_path, text):
     assert kept(metrics.series(), reduce="median") == expected
 
 
+def test_a_metrics_file_gives_plain_text(tmp_path):
+    metrics = figures.MetricsFile(tmp_path / "m")
+    metrics.path.write_text(r'{"\u001b[2Ja": "b\u0007\ud800"}')
+    assert kept(metrics.series()) == {"a": "b?"}
+
+
 def test_only_what_a_run_wrote_is_read(tmp_path):
     (file := tmp_path / "m").write_text('{"a": 1, "old": 1}\n')
     os.utime(file, (0, 0))
@@ -193,7 +199,7 @@ def test_points_that_name_themselves_still_merge():
 )
 def test_only_layouts_that_reach_the_program_run(lines, run):
     points = plan(*PROGRAM, *lines, "degree=2").points
-    assert [point.labels["parallel"] for point in points if not point.skipped] == ["single", *run]
+    assert [point.labels["parallel"] for point in points if not (point.skipped or point.added)] == run
 
 
 def test_the_xdit_example_skips_the_axes_that_it_has_no_flag_for(monkeypatch):
@@ -244,6 +250,11 @@ def test_doubled_throughput_is_not_a_tie(tmp_path):
     pages = [(sweep.path / name).read_text() for name in ("report.html", "report.md")]
     for text in (printed(sweep), *pages):
         assert "rate 2,000 (2.00× one rank" in text and "rate (max)" in text and "tie with one" not in text
+
+
+def test_a_baseline_without_the_objective_is_no_rival(tmp_path):
+    [choice] = contest(scored(tmp_path, "max", single=None, data2=1500), 2).choices
+    assert (choice.score, choice.remarks) == ("rate 1,500", [])
 
 
 def test_an_objective_may_be_minimised(tmp_path):

@@ -5,10 +5,12 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from results.keys import flatten
+from results.store.records import plain_text
 from results.tables.rows import MACHINE_COLUMNS
 from workloads.script.errors import ScriptError
 from workloads.script.quantities import Value, read
@@ -41,13 +43,13 @@ class MetricsFile:
         """What the run wrote. A nested key's column has a dotted name, and a list holds a value a step."""
         series: Series = defaultdict(list)
         for record in self._records():
-            for name, values in flatten(record).items():
-                column = f"program_{name}" if is_taken(name) or name in _READ_BY_TABLES else name
+            for key, values in flatten(record).items():
+                column = _column(key)
                 for value in values if isinstance(values, list) else [values]:
-                    if isinstance(value, str | int | float):
-                        series[column].append(
-                            Value(value) if type(value) is bool else read(column, str(value))
-                        )
+                    if isinstance(value, bool):
+                        series[column].append(Value(value))
+                    elif isinstance(value, str | int | float):
+                        series[column].append(read(column, _printable(str(value))))
         if not series:
             raise self._error("holds no figures")
         return series
@@ -82,6 +84,16 @@ class MetricsFile:
 
     def _error(self, what: str) -> ScriptError:
         return ScriptError(f"workload.metrics: {self.path} {what}")
+
+
+@cache
+def _column(key: str) -> str:
+    name = _printable(key)
+    return f"program_{name}" if is_taken(name) or name in _READ_BY_TABLES else name
+
+
+def _printable(text: str) -> str:
+    return plain_text(text).encode(errors="replace").decode()  # JSON can spell half a character
 
 
 def reduced(series: Series, keys: ScriptSpec) -> dict[str, Value]:
