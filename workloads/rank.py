@@ -53,7 +53,7 @@ def main(
         try:
             folder.write_record(point.id, record)
             _log_to(folder, point, index)
-            place = place or machine.join(point)
+            place = place or machine.join(point, spec_of(point.config).STARTS_PROGRAM)
             link.device = place.device
             record = replace(record, device=place.name, shared=place.shared, bus_id=place.hardware.bus_id)
             record.environment = place.hardware.environment

@@ -23,7 +23,6 @@ from parallel.mesh import ProcessGroups
 from results.store.records import Point
 from workloads import memory
 from workloads.config import PointConfig
-from workloads.registry import spec_of
 from workloads.runtime import transport
 
 _PACKAGES = ("shardsweep", "diffusers", "transformers", "triton")
@@ -51,8 +50,11 @@ class Place:
     hardware: Hardware = field(default_factory=Hardware)
 
 
-def join(point: Point) -> Place:
-    """Take a device and join the process group that the elastic agent describes in the environment."""
+def join(point: Point, starts_program: bool = False) -> Place:
+    """Take a device and join the process group that the elastic agent describes in the environment.
+
+    A rank that only starts a program stays on the CPU, and leaves its GPU to that.
+    """
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     if world_size != point.processes:
@@ -60,7 +62,6 @@ def join(point: Point) -> Place:
 
     config: PointConfig[Any] = PointConfig.of(point.config)
     torch.set_num_threads(config.threads)
-    starts_program = spec_of(config).STARTS_PROGRAM
     hardware = (_survey_in_a_fork if starts_program else _survey)(config.device, local_rank)
     gpus = hardware.gpus
     if config.device == "cuda" and not gpus:
