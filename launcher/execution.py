@@ -12,7 +12,7 @@ from launcher.monitor.progress import Monitor
 from results.display import terminal
 from results.store.folder import FolderGone, SweepFolder
 from results.store.records import Point, Status
-from results.store.state import UNFINISHED
+from results.store.state import NO_RESULT, UNFINISHED
 from results.tables.merge import Merge
 from results.units import counted
 from workloads.registry import config_of, spec_of
@@ -56,12 +56,22 @@ def execute(console: Console, folder: SweepFolder, launch: Launch) -> int:
 
 def exit_status(merge: Merge, waiting: bool = False) -> int:
     fine = (Status.OK, Status.SKIPPED, Status.OOM, *(UNFINISHED if waiting else ()))
-    return 0 if all(row["status"] in fine for row in merge.rows.values()) else 1
+    return 0 if all(status in fine for status in _statuses(merge)) else 1
+
+
+def _statuses(merge: Merge) -> list[object]:
+    """Those of the rows, and of the retries that have not replaced theirs."""
+    return [*(row["status"] for row in merge.rows.values()), *(one.status for one in merge.retries.values())]
 
 
 def advise(console: Console, merge: Merge, queued: Sequence[Queued]) -> None:
     """Print what is left, and the commands that deal with it."""
     path = shlex.quote(str(merge.folder.path))
+    for point, retry in merge.retries.items():
+        why = f": {retry.reason}" if retry.reason else ""
+        console.print(
+            f"{point} shows its earlier result, as its retry is {retry.status}{why}", soft_wrap=True
+        )
     if queued:
         ids = ", ".join(dict.fromkeys(task.scheduler_id for task in queued))
         points = sum(len(task.points) for task in queued)
@@ -73,7 +83,7 @@ def advise(console: Console, merge: Merge, queued: Sequence[Queued]) -> None:
             f"  cancel:  shardsweep cancel {path}",
         ]
         console.print("\n".join(lines), soft_wrap=True)
-    elif any(row["status"] in (*UNFINISHED, Status.CANCELLED) for row in merge.rows.values()):
+    elif any(status in NO_RESULT for status in _statuses(merge)):
         console.print(f"To run the rest: shardsweep resume {path}", soft_wrap=True)
 
 

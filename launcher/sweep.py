@@ -1,27 +1,36 @@
 """A sweep from start to end: plan it, show the plan, run it, show the table."""
 
+import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
 from rich.console import Console
 
+from launcher import resuming
 from launcher.backends.base import Refused, backend_of
 from launcher.config import secrets
 from launcher.config.compose import Composer
-from launcher.config.grids import read_request
+from launcher.config.grids import Request, read_request
 from launcher.config.schema import LAUNCHERS
 from launcher.execution import execute, prepare
+from launcher.growing.append import grow
 from launcher.monitor import locking
 from launcher.monitor.progress import Monitor
 from launcher.planning import timeouts, unused, user_code
 from launcher.planning.plan import make_plan
 from launcher.planning.shortlist import Shortlist, shortlist
+from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.forecast.real_sweep import BEST
 from results.store.folder import SweepFolder
 from results.store.records import Point
+from results.store.secrets import Secrets
+from results.store.state import NO_RESULT, read_state
+from results.tables.merge import Merge
 from results.units import counted
 from workloads.registry import config_of
 from workloads.spec import BadInput
@@ -39,6 +48,8 @@ def sweep(
 ) -> int:
     """Plan and run a sweep, and return the exit status. `on_folder` is told its folder once that is made."""
     request = read_request(composer, lines, multirun)
+    if request.settings.append and not request.settings.out:
+        raise BadInput("append=true needs the sweep to add to: out=DIR")
     plan = make_plan(composer, request, argv)
     notes = request.notes + unused.notes(request, plan.points, composer.interpolations)
     if request.settings.dry_run or LAUNCHERS[config_of(plan.points[0]).launcher.name].QUEUES:
@@ -57,6 +68,11 @@ def sweep(
     _require_one_value(runnable)
     detach = config_of(runnable[0]).launcher.get("detach", False)
     backend.check(SweepFolder(out or "sweeps"), detach)
+    notes = [Secrets(os.environ).censor(note, lines) for note in (*notes, *chosen.notes)]
+    if request.settings.append and (folder := SweepFolder(str(out))).plan_file.exists():
+        on_folder(folder)
+        with nullcontext() if request.settings.dry_run else locking.lock(folder):
+            return _append(console, folder, request, chosen, notes, detach)
     if request.settings.dry_run:
         launch = backend.preview(runnable, plan.isolate)
     else:
@@ -65,9 +81,7 @@ def sweep(
     on_folder(folder)
 
     _print_plan(console, chosen, len(launch.jobs))
-    for note in (*notes, *chosen.notes, *timeouts.warnings(runnable)):
-        console.print(f"note: {folder.secrets.censor(note, lines)}", style="yellow", soft_wrap=True)
-    console.print()
+    _print_notes(console, [*notes, *timeouts.warnings(runnable)])
     if request.settings.dry_run:
         with Monitor(folder, console, bar=False) as monitor:
             launch.start(monitor, launch.jobs)
@@ -79,6 +93,48 @@ def sweep(
     except Refused:
         folder.discard()  # so that the corrected command can have the same `out`
         raise
+
+
+def _append(
+    console: Console, folder: SweepFolder, request: Request, asked: Shortlist, notes: list[str], detach: bool
+) -> int:
+    """Add the points that the folder lacks, and run all that were asked for and have no result."""
+    stored, dry_run = checked_plan(folder), request.settings.dry_run
+    grown = grow(stored, asked.plan, request)
+    new = grown.plan.points[len(stored.points) :]
+    queued = set() if dry_run else resuming.settle(folder)
+    wanted = set(grown.ids.values()) - queued
+    points = [p for p in grown.plan.points if p.id in wanted and read_state(folder, p).status in NO_RESULT]
+    isolate = stored.isolate or asked.plan.isolate
+    if dry_run:
+        launch = backend_of(stored.points).preview(points, isolate)
+    else:
+        folder.plan = grown.plan
+        folder.secrets.values |= Secrets(os.environ).values  # today's, over those that an old plan holds
+        launch = prepare(points, isolate, detach, folder)
+
+    held = len(grown.ids) - len(new)
+    news = f"Appending {counted(len(new), 'point')}; the sweep has {held} already; {len(points)} to run"
+    console.print(news, style="bold")
+    if new:
+        left_out = frozenset(grown.ids[point] for point in asked.left_out)
+        _print_plan(console, Shortlist(replace(grown.plan, points=new), left_out), len(launch.jobs))
+    _print_notes(console, [*notes, *timeouts.warnings(points)])
+    if dry_run:
+        console.print("Dry run: nothing was added or started.")
+        return 0
+    try:
+        with folder.growing(grown.plan, undo_on=Refused) if new else nullcontext():
+            return resuming.run(console, folder, launch, points)
+    except Refused:
+        Merge(folder).write()
+        raise
+
+
+def _print_notes(console: Console, notes: Sequence[str]) -> None:
+    for note in notes:
+        console.print(f"note: {note}", style="yellow", soft_wrap=True)
+    console.print()
 
 
 def _require_one_value(points: list[Point]) -> None:

@@ -22,6 +22,11 @@ def as_text(config: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def as_cell(value: Any) -> Any:
+    """A config value as a table holds it."""
+    return json.dumps(value) if isinstance(value, list) else value
+
+
 def value_at(config: Any, key: str) -> Any:
     for part in key.split("."):
         config = config[part]

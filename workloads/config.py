@@ -22,6 +22,7 @@ NULL: Any = None
 WORK = Key(Kind.WORK, Match.ALWAYS)
 INCIDENTAL = Key(Kind.WORK, Match.NEVER)  # it may differ between two sweeps of the same work
 METHOD = Key(Kind.METHOD, Match.ALWAYS)
+ORIGIN = Key(Kind.WORK)  # where a model comes from, which may differ between two sweeps that are compared
 LOSSY = Key(Kind.LOSSY, Match.ALWAYS)
 TIMING = Key(Kind.TIMING, affects_forecast=False)
 
@@ -124,15 +125,16 @@ class ModelSpec(Section):
     adapter: str = "???"  # the `Adapter` class
     pipelines: list[str] = field(default_factory=list)  # the diffusers pipelines whose checkpoints load
     unsupported: list[str] = field(default_factory=list)  # what a checkpoint's pipeline must leave unset
-    checkpoint: str = NULL
-    revision: str | None = None  # a branch, tag or commit on the hub; the plan holds the commit
-    transformer_from: str = NULL  # a transformer alone, in place of the checkpoint's
-    lora: Any = None  # a file, folder or hub id, or a list of them
-    lora_scale: Any = 1.0  # a number, or one for each LoRA
-    trained: bool = False  # use the shipped weights, if there is no checkpoint and they fit the configs below
+    checkpoint: Annotated[str, ORIGIN] = NULL
+    revision: Annotated[str | None, ORIGIN] = None  # a branch, tag or commit; the plan holds the commit
+    transformer_from: Annotated[str, ORIGIN] = NULL  # a transformer alone, in place of the checkpoint's
+    lora: Annotated[Any, ORIGIN] = None  # a file, folder or hub id, or a list of them
+    lora_scale: Annotated[Any, ORIGIN] = 1.0  # a number, or one for each LoRA
+    # Use the shipped weights, if there is no checkpoint and they fit the configs below.
+    trained: Annotated[bool, ORIGIN] = False
     # diffusers' own configs: `_class_name` and the arguments of that class.
     transformer: Annotated[dict[str, Any], WORK] = field(default_factory=dict)
-    scheduler: dict[str, Any] = field(default_factory=dict)
+    scheduler: Annotated[dict[str, Any], ORIGIN] = field(default_factory=dict)
     vae: dict[str, Any] = field(default_factory=dict)
     cfg: bool = True  # whether guidance takes a second, unconditional prediction
     packing: int = 1  # the side of the latent cells that the pipeline, not the transformer, makes one token
@@ -160,6 +162,7 @@ class LauncherSpec(Section):
 
     BACKEND: ClassVar[str]  # the `Backend` class
     WHOLE_SWEEP: ClassVar[tuple[str, ...]] = ("name",)  # the keys that take one value in a sweep
+    SCHEDULING: ClassVar[tuple[str, ...]] = ()  # the keys that decide when a point runs, and not what on
     KEY: ClassVar[Key] = Key(Kind.PLACE, per_job=True, affects_forecast=False)
     QUEUES: ClassVar[bool] = False  # whether a job may wait long before it shows a fault
     # As in `Traits`.
@@ -192,7 +195,8 @@ class PointConfig(Section, Generic[W]):
     """All that a rank is told. docs/config.md explains the keys."""
 
     workload: Annotated[W, WORK]
-    model: Annotated[ModelSpec, Key(Kind.WORK)] = field(default_factory=ModelSpec)  # null if it has none
+    # Null if it has none. Most of its keys are defaults for the workload, which would mislead as columns.
+    model: Annotated[ModelSpec, Key(Kind.WORK, column=False)] = field(default_factory=ModelSpec)
     parallel: Annotated[ParallelSchema, METHOD] = field(default_factory=ParallelSchema)
     launcher: LauncherSpec  # the backend declares its kind
     n_gpus: Annotated[int, METHOD] = NULL

@@ -24,6 +24,7 @@ class LocalSchema(CommandKeys):
     max_ranks: int = 64  # a slip of the finger should not fork a thousand processes
 
     BACKEND = "launcher.backends.local.Local"
+    SCHEDULING = ("max_ranks",)
 
     @classmethod
     def why_not(cls, config: PointConfig[Any], spec: Any) -> str | None:
@@ -36,6 +37,7 @@ class Settings(SizeLimits, FileLimits):
     """The keys that belong to the sweep, not to a point."""
 
     out: str | None = None
+    append: bool = False  # add to the sweep in `out` the points that it lacks
     dry_run: bool = False
     baseline: bool = True
     isolate: bool = False

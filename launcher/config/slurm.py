@@ -52,6 +52,7 @@ class SlurmSchema(CommandKeys):
     detach: bool = False
 
     BACKEND = "launcher.backends.slurm.backend.Slurm"
+    SCHEDULING = ("account", "qos", "time", "point_s", "max_requeues", "connect_timeout")
     WHOLE_SWEEP = ("name", "detach", "in_allocation", "max_jobs", "max_array_size")
     QUEUES = True
 

@@ -14,6 +14,7 @@ from launcher.monitor.locking import Cancelled
 from launcher.planning.jobs import Job
 from results.display.terminal import STYLES
 from results.display.views import view_of
+from results.store import retries
 from results.store.folder import SweepFolder
 from results.store.records import Ending, Point, Status
 from results.tables.merge import Merge
@@ -24,7 +25,7 @@ _WRITE_SHARE = 0.2
 
 class Monitor:
     def __init__(self, folder: SweepFolder, console: Console, bar: bool = True) -> None:
-        self.folder, self.console, self.merge = folder, console, Merge(folder)
+        self.folder, self.console, self.merge = folder, console, Merge(folder, latest=True)
         self._shows_bar = bar and console.is_terminal
         self._queues: list[deque[str]] = []
         self._announced = {point for point, state in self.merge.states.items() if state.final}
@@ -110,6 +111,6 @@ class Monitor:
     def _write(self) -> None:
         start = time.monotonic()
         with suppress(OSError):  # a full disk is for the jobs, and the last write, to report
-            self.merge.write()
+            (Merge(self.folder) if retries.waiting(self.folder) else self.merge).write()
         self._unwritten = False
         self._next_write = start + (time.monotonic() - start) / _WRITE_SHARE

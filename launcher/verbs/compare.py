@@ -1,6 +1,6 @@
 """Match the points of two sweeps, and exit 1 if one that was ok in A is slower or no longer ok in B.
 
-If either is a forecast, show it beside the other and exit 0.
+It also exits 1 if B fails a gate. If either is a forecast, show it beside the other and exit 0.
 """
 
 import argparse
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from results import units
+from results.analysis import gates
 from results.analysis.compare import Comparison, Pair
 from results.analysis.matching import Matching
 from results.display import forecast_comparison, terminal
@@ -22,6 +23,7 @@ from results.tables.rows import Row, number
 from workloads.spec import BadInput
 
 _FIGURES = ("A", "B", "B/A", "memory B/A")
+_NAMED = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,11 +43,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help="match points although they differ in this key, such as dtype; may be repeated",
     )
+    parser.add_argument(
+        "--gate",
+        action="append",
+        default=[],
+        metavar="WHAT",
+        help="also fail on a changed `output`, on `missing` points, or on a column that rises or falls too "
+        "far, as peak_memory_bytes:+10%% or tokens_per_s:-5%%; may be repeated",
+    )
 
 
 def main(args: argparse.Namespace) -> int:
     a, b = Merge(SweepFolder(args.a)), Merge(SweepFolder(args.b))
     console = terminal.make_console()
+    if args.gate and (a.folder.plan.forecast or b.folder.plan.forecast):
+        raise BadInput(f"--gate {args.gate[0]} cannot be judged: a forecast is no measurement")
     if a.folder.plan.forecast != b.folder.plan.forecast:
         forecast, measured = (a, b) if a.folder.plan.forecast else (b, a)
         accuracy = Accuracy(forecast, measured, args.ignore)
@@ -67,7 +79,20 @@ def main(args: argparse.Namespace) -> int:
         forecast_comparison.print_forecasts(console, comparison)
         _print_notes(console, comparison)
         return 0
-    return _judge(console, comparison, args.threshold)
+    outcomes = [gates.judge(gate, comparison) for gate in dict.fromkeys(args.gate)]
+    status = _judge(console, comparison, args.threshold)
+    for outcome in outcomes:
+        _print_gate(console, outcome)
+    return 1 if any(outcome.failures for outcome in outcomes) else status
+
+
+def _print_gate(console: Console, outcome: gates.Outcome) -> None:
+    line = f"Gate {outcome.gate}: {len(outcome.failures)} failed, {outcome.passed} passed"
+    if outcome.unjudged:
+        line += f"; not judged, as A has nothing to hold B to: {units.listed(outcome.unjudged, _NAMED)}"
+    console.print(line, style="red" if outcome.failures else "green", soft_wrap=True)
+    for point, why in outcome.failures.items():
+        console.print(f"  {point}: {why}", soft_wrap=True)
 
 
 def _unmatched(args: argparse.Namespace, matching: Matching) -> BadInput:
@@ -91,6 +116,8 @@ def _judge(console: Console, comparison: Comparison, threshold: float) -> int:
     terminal.print_table(console, [_cells(pair, a.plan.swept, threshold) for pair in pairs], _FIGURES)
     broken = [pair.b for pair in pairs if pair.outcome(threshold) == "broken"]
     faults = [f"{row['point']} in B: {row['reason'] or row['status']}" for row in broken]
+    if any(pair.timed_once and pair.outcome(threshold) == "unsure" for pair in pairs):
+        faults.append("one repeat cannot tell a change from noise: raise repeats, or --gate latency_s:+50%")
     _print_notes(console, comparison, faults)
 
     regressions = sum(pair.regressed(threshold) for pair in pairs)
@@ -116,7 +143,6 @@ def _percent(text: str) -> float:
 def _cells(pair: Pair, swept: list[str], threshold: float) -> dict[str, str]:
     a, b = pair.a, pair.b
     ratio, low, high = pair.ratios or (None, None, None)
-    timed_once = a.get("repeats") == b.get("repeats") == 1
     memory = number(b, "peak_memory_bytes") / (number(a, "peak_memory_bytes") or math.nan)
     return {
         "point": str(a["point"]),
@@ -125,7 +151,7 @@ def _cells(pair: Pair, swept: list[str], threshold: float) -> dict[str, str]:
         "A": _latency(a),
         "B": _latency(b),
         "B/A": units.ratio(ratio),
-        "interval": "" if ratio is None or timed_once else f"{low:.2f}–{units.ratio(high)}",
+        "interval": "" if ratio is None or pair.timed_once else f"{low:.2f}–{units.ratio(high)}",
         "memory B/A": "" if math.isnan(memory) else units.ratio(memory),
         "outcome": pair.outcome(threshold),
     }

@@ -1,58 +1,79 @@
 """Runs the points that have no final result, from the stored plan, and follows jobs that are still queued."""
 
 import argparse
+from collections.abc import Sequence
+from difflib import get_close_matches
 
-from launcher.backends.base import Refused, backend_of
-from launcher.execution import execute, prepare
+from launcher import resuming
+from launcher.backends.base import backend_of
+from launcher.execution import prepare
+from launcher.growing.joining import launcher_of
 from launcher.monitor import locking
 from launcher.planning.stored import checked_plan
 from results.display import terminal
-from results.errors import SchedulerError
 from results.store.folder import SweepFolder
-from results.store.records import Status
+from results.store.records import Plan, Point, Status
+from results.store.state import NO_RESULT
 from results.tables.merge import Merge
 from results.units import counted
 from workloads.spec import BadInput
 
-_NOT_RUN = (Status.PENDING, Status.RUNNING, Status.CANCELLED)
 _FAILED = (Status.FAILED, Status.TIMEOUT, Status.OOM, Status.WRONG)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a sweep folder")
     parser.add_argument("--retry-failed", action="store_true", help=f"also run: {', '.join(_FAILED)}")
+    parser.add_argument(
+        "--retry", action="extend", nargs="+", default=[], metavar="POINT", help="also run these points again"
+    )
+    parser.add_argument("--retry-noisy", action="store_true", help="also run the noisy points again")
     parser.add_argument("--detach", action="store_true", help="return once Slurm has the jobs")
 
 
 def main(args: argparse.Namespace) -> int:
     folder, console = SweepFolder(args.folder), terminal.make_console()
-    plan = checked_plan(folder)
-    backend = backend_of(plan.points)
+    backend = backend_of(checked_plan(folder).points)
+    _require_runnable(args.retry, folder.plan)
     backend.check(folder, args.detach)
     with locking.lock(folder):
-        locking.settle_attached(folder)
-        try:
-            queued = {point.id for task in backend.look_up(folder, settle=True) for point in task.points}
-        except SchedulerError as error:
-            raise BadInput(
-                f"the sweep may still have jobs, and {backend.name} cannot be asked: {error}"
-            ) from None
-        rows = Merge(folder).rows
-        wanted = _NOT_RUN + (_FAILED if args.retry_failed else ())
-        points = [p for p in plan.points if rows[p.id]["status"] in wanted and p.id not in queued]
-        launch = prepare(points, plan.isolate, args.detach, folder)
-        attempts = {point.id: attempt for point in points if (attempt := folder.set_aside(point.id))}
+        queued = resuming.settle(folder)
+        rows = Merge(folder, latest=True).rows
+        again = set(args.retry)
+        if args.retry_noisy:
+            again |= {point for point, row in Merge(folder).rows.items() if row.get("noisy")}
+        wanted = NO_RESULT + (_FAILED if args.retry_failed else ())
+        points = [p for p in folder.plan.points if rows[p.id]["status"] in wanted or p.id in again]
+        points = [point for point in points if point.id not in queued]
+        _require_one_launcher(points, folder.plan)
+        launch = prepare(points, folder.plan.isolate, args.detach, folder)
 
-        news = [f"{counted(len(points), 'point')} to run"] + [
-            f"{len(queued)} already in {backend.name}"
-        ] * bool(queued)
-        if (failed := sum(row["status"] in _FAILED for row in rows.values())) and not args.retry_failed:
+        news = [f"{counted(len(points), 'point')} to run"]
+        news += [f"{len(queued)} already in {backend.name}"] * bool(queued)
+        failed = sum(row["status"] in _FAILED and point not in again for point, row in rows.items())
+        if failed and not args.retry_failed:
             news.append(f"{failed} that went wrong, which --retry-failed would run again")
         console.print(f"Resuming: {'; '.join(news)}", style="bold", soft_wrap=True)
-        try:
-            return execute(console, folder, launch)
-        except Refused:
-            for point, attempt in attempts.items():
-                folder.put_back(point, attempt)
-            Merge(folder).write()
-            raise
+        return resuming.run(console, folder, launch, points, keep=again)
+
+
+def _require_runnable(names: Sequence[str], plan: Plan) -> None:
+    points = {point.id: point for point in plan.points}
+    for name in names:
+        if name not in points:
+            close = [point for point in points if name in point] or get_close_matches(name, points, 1)
+            hint = f"did you mean {close[0]}?" if close else "the column `point` has their names"
+            raise BadInput(f"--retry {name}: the sweep has no such point; {hint}")
+        if points[name].skipped:
+            raise BadInput(f"--retry {name}: that point is skipped: {points[name].skipped}")
+
+
+def _require_one_launcher(points: Sequence[Point], plan: Plan) -> None:
+    """A merged folder may hold the points of several launchers, and runs those of its first."""
+    ours = launcher_of(plan.points[0])
+    for point in points:
+        if launcher_of(point) != ours:
+            raise BadInput(
+                f"{point.id} has launcher={launcher_of(point)}, and this folder runs launcher={ours}; "
+                "resume the sweep that it came from, and merge again"
+            )

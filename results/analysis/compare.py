@@ -31,6 +31,11 @@ class Pair:
             number(b, "latency_high_s") / number(a, "latency_low_s"),
         )
 
+    @property
+    def timed_once(self) -> bool:
+        """Whether a row has one repeat, and so no interval to tell a change from noise."""
+        return 1 in (self.a.get("repeats"), self.b.get("repeats"))
+
     def outcome(self, threshold: float) -> str:
         if self.a["status"] != Status.OK:
             return "fixed" if self.b["status"] == Status.OK else ""
@@ -42,9 +47,9 @@ class Pair:
             return ""
         ratio, low, high = self.ratios
         if ratio > 1 + threshold:
-            return "slower" if low > 1 else "unsure"
+            return "slower" if low > 1 and not self.timed_once else "unsure"
         if ratio < 1 / (1 + threshold):
-            return "faster" if high < 1 else "unsure"
+            return "faster" if high < 1 and not self.timed_once else "unsure"
         return "same"
 
     def regressed(self, threshold: float) -> bool:

@@ -16,6 +16,7 @@ from results.tables.stats import LAG, NOISE
 # A row competes only with others of its kind. Any other kind of row cannot win.
 KINDS = ("exact", "approximate", "unchecked")
 MIXED_CODE = "of mixed code"
+BOUND = "no_sync bound"  # it exchanges nothing, to show what a layout would gain if sending were free
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Contest:
 
 
 def kind(row: Row) -> str:
-    """One of `KINDS`, `shared`, `forecast`, `MIXED_CODE`, or the status of a row that is not ok."""
+    """One of `KINDS`, `shared`, `forecast`, `MIXED_CODE`, `BOUND`, or the status of a row that is not ok."""
     if row["status"] != Status.OK:
         return str(row["status"])
     if row.get("latency_s") is None:
@@ -77,9 +78,15 @@ def kind(row: Row) -> str:
         return MIXED_CODE
     if row.get("shared"):
         return "shared"
+    if is_bound(row):
+        return BOUND
     if not row.get("checked"):
         return "unchecked"
     return "exact" if row["exact"] else "approximate"
+
+
+def is_bound(row: Row) -> bool:
+    return row.get("parallel.sync_mode") == "no_sync" and not row["exact"]
 
 
 def latency(row: Row) -> float:

@@ -8,7 +8,7 @@ from functools import cache
 from results import units
 from results.keys import flatten
 from results.store import code
-from results.store.records import Cell, Point
+from results.store.records import Cell, Point, Status
 from results.store.traits import Traits
 from results.tables.merge import Merge
 from results.tables.rows import Row
@@ -28,7 +28,11 @@ class WorkGroup:
 
     @property
     def title(self) -> str:
-        return ", ".join(filter(None, [self.name, assignments(self.keys), self.version_title]))
+        """Its name, and those of its keys that are the same in all its rows."""
+        differ = varying([row for row in self.rows if row["status"] != Status.SKIPPED], list(self.keys))
+        same = assignments({key: value for key, value in self.keys.items() if key not in differ})
+        keys = same or (f"the work of {self.rows[0]['point']}" if differ else "")
+        return ", ".join(filter(None, [self.name, keys, self.version_title]))
 
     @property
     def version_title(self) -> str:

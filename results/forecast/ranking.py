@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from results import units
-from results.analysis.verdict import MIXED_CODE, Choice, Contest
+from results.analysis.verdict import BOUND, MIXED_CODE, Choice, Contest, is_bound
 from results.analysis.work import WorkGroup, row_name
 from results.store.records import Cell, Status
 from results.tables.rows import Row, number, ranks
@@ -21,6 +21,8 @@ def kind(row: Row) -> str:
         return str(row["status"])
     if row.get("mixed_code"):
         return MIXED_CODE
+    if is_bound(row):
+        return BOUND
     return "exact" if row["exact"] else "approximate"
 
 

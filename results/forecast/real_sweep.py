@@ -16,7 +16,7 @@ BEST = 3
 INVITATION = f"To run the best {BEST} for real:"
 
 # The keys that said how the forecast was made and where it went.
-_OWN_KEY = re.compile(r"[+~]*(launcher|out|dry_run)([.=]|$)")
+_OWN_KEY = re.compile(r"[+~]*(launcher|out|append|dry_run)([.=]|$)")
 
 
 def is_own(override: str) -> bool:

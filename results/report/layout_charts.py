@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from results import units
-from results.analysis.verdict import KINDS, kind, latency
+from results.analysis.verdict import BOUND, KINDS, kind, latency
 from results.analysis.work import WorkGroup, row_name
 from results.display import columns
 from results.report.bars import MOST_BARS, THICKNESS, Bars
@@ -25,6 +25,7 @@ _KIND_COLOURS = {
     "approximate": "#eeb84a",
     "unchecked": "#b99ad0",
     "shared": "#c5cbd2",
+    BOUND: "#8c949c",
     Status.WRONG: "#e0745a",
 }
 _STRATEGIES = ("ulysses", "pipefusion", "ring", "patch", "tensor", "cfg", "data", "fsdp")

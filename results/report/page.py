@@ -78,7 +78,7 @@ def write_report(merge: Merge) -> list[Path]:
         "preface": view.preface(rows),
         "next_command": view.next_command(merge),
         "plan": merge.folder.plan,
-        "command": shlex.join(["shardsweep", *merge.folder.plan.command]),
+        "command": "\n".join(shlex.join(["shardsweep", *one]) for one in merge.folder.plan.commands),
         "statuses": Counter(row["status"] for row in rows),
         "verdicts": limits.first(verdicts, _MOST_LISTED, "verdicts"),
         "cautions": code_cautions(work, _MOST_NAMED) + view.cautions(rows, _MOST_NAMED),

@@ -45,6 +45,7 @@ class SweepFolder:
         self.links_file = self.path / "links.json"
         self.memo_file = self.path / ".memo"
         self.own_probe = self.path / "probe"
+        self.earlier = self.path / "earlier"
         self.lock_file = self.path / ".lock"
         self.cancel_request = self.path / ".cancel"
         self.reserve = self.path / ".reserve"
@@ -61,7 +62,9 @@ class SweepFolder:
             write_json(folder.plan_file, _stored(plan))
         except FileExistsError:
             if folder.plan_file.exists():
-                raise FolderError(f"out={path} holds another sweep; name a new one, or resume it") from None
+                raise FolderError(
+                    f"out={path} holds another sweep; name a new one, resume it, or add append=true"
+                ) from None
             raise FolderError(f"out={path} is not an empty folder; name a new one") from None
         except OSError as error:
             raise FolderError(f"out={path} cannot be written: {error.strerror}") from None
@@ -93,6 +96,22 @@ class SweepFolder:
             # The first release stored secrets as they were. They stay in that file, and go no further.
             return plan if plan.secrets is not None else self.secrets.hide_in_plan(plan)
 
+    @contextmanager
+    def growing(self, plan: Plan, undo_on: type[Exception]) -> Iterator[None]:
+        """Store a plan that has more points. If the block raises `undo_on`, none of them has started."""
+        before, jobs = self.plan_file.read_bytes(), self._job_dirs()
+        write_json(self.plan_file, _stored(plan))
+        self.plan = plan
+        try:
+            yield
+        except undo_on:
+            for directory in set(self._job_dirs()).difference(jobs):  # first, as they name the new points
+                shutil.rmtree(directory)
+            with atomically(self.plan_file) as scratch:
+                scratch.write_bytes(before)
+            del self.plan
+            raise
+
     def require(self) -> None:
         """Raise `FolderGone` unless the folder is still there."""
         if not self.plan_file.exists():
@@ -105,8 +124,12 @@ class SweepFolder:
         directory.mkdir(exist_ok=True)
         return directory
 
+    def home(self, point: str) -> str:
+        """A point's directory, within the folder."""
+        return f"points/{point}"
+
     def point_dir(self, point: str) -> Path:
-        return self.path.joinpath("points", point)
+        return self.path / self.home(point)
 
     def started(self, point: str) -> bool:
         """Whether a point has a folder.
@@ -114,7 +137,7 @@ class SweepFolder:
         Opening a directory also makes an NFS client look again for files that it has missed before.
         """
         try:
-            for directory in (f"{self.path}/points", f"{self.path}/points/{point}"):
+            for directory in (f"{self.path}/points", f"{self.path}/{self.home(point)}"):
                 os.close(os.open(directory, os.O_RDONLY))
         except (FileNotFoundError, NotADirectoryError):
             return False
@@ -122,11 +145,12 @@ class SweepFolder:
 
     def set_aside(self, point: str) -> Path | None:
         """Makes a point pending again. What its last attempt left, logs included, moves to attempts/."""
-        if not self.started(point):
-            return None
+        return self.point_dir(point).rename(self.next_attempt(point)) if self.started(point) else None
+
+    def next_attempt(self, point: str) -> Path:
         (self.path / "attempts").mkdir(exist_ok=True)
         names = (self.path / "attempts" / f"{point}.{number}" for number in count(1))
-        return self.point_dir(point).rename(next(name for name in names if not name.exists()))
+        return next(name for name in names if not name.exists())
 
     def put_back(self, point: str, attempt: Path) -> None:
         """Undoes `set_aside`, for a point that has not started again."""
@@ -147,7 +171,7 @@ class SweepFolder:
 
     def record(self, point: str, rank: int) -> RankRecord | None:
         # As text, since building a `Path` takes as long as reading the file.
-        file = f"{self.path}/points/{point}/rank{rank}.json"
+        file = f"{self.path}/{self.home(point)}/rank{rank}.json"
         return _read(RankRecord, file, validation.check_record, rank, mask=self.secrets.mask)
 
     def write_ending(self, point: str, ending: Ending) -> None:
@@ -155,9 +179,8 @@ class SweepFolder:
         self.write_with_reserve(lambda: write_json(self._made(self.point_dir(point)) / "ending.json", data))
 
     def ending(self, point: str) -> Ending | None:
-        return _read(
-            Ending, f"{self.path}/points/{point}/ending.json", validation.check_ending, mask=self.secrets.mask
-        )
+        file = f"{self.path}/{self.home(point)}/ending.json"
+        return _read(Ending, file, validation.check_ending, mask=self.secrets.mask)
 
     def new_job(self, kind: JobKind, tasks: list[list[str]], **details: Any) -> JobRecord:
         number = max((_job_number(path) for path in self._job_dirs()), default=0) + 1
@@ -170,6 +193,13 @@ class SweepFolder:
 
     def jobs(self) -> list[JobRecord]:
         """The stored jobs, oldest first."""
+        try:
+            return self._jobs()
+        except FolderError:  # a job may name points that were appended since the plan was read
+            vars(self).pop("plan", None)
+            return self._jobs()
+
+    def _jobs(self) -> list[JobRecord]:
         points = {point.id for point in self.plan.points}
         jobs = (
             _read(JobRecord, d / "job.json", validation.check_job, d.name, points) for d in self._job_dirs()

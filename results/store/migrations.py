@@ -18,6 +18,8 @@ _KEYS = {
     **dict.fromkeys(("device", "threads"), Key(Kind.PLACE, per_job=True)),
     "launcher": Key(Kind.PLACE, per_job=True, affects_forecast=False),
     "env": Key(Kind.METHOD, per_job=True, affects_forecast=False),
+    "model": Key(Kind.WORK, column=False),
+    **{f"model.{name}": Key(Kind.WORK) for name in ("checkpoint", "revision", "trained", "scheduler")},
     "seed": Key(Kind.WORK, affects_forecast=False),
 }
 _WORKLOADS = {

@@ -100,6 +100,11 @@ class Plan:
     isolate: bool = False
     directory: str = ""  # where the command ran: relative paths and users' own modules start here
     secrets: list[str] | None = None  # the variables that its placeholders stand for; None if never hidden
+    later_commands: list[list[str]] = field(default_factory=list)  # those that appended, or were merged in
+
+    @property
+    def commands(self) -> list[list[str]]:
+        return [self.command, *self.later_commands]
 
     @property
     def forecast(self) -> bool:

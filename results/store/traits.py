@@ -33,6 +33,7 @@ class Key:
     per_job: bool = False  # it is fixed as ranks start, so points that differ in it cannot share them
     affects_forecast: bool = True
     judged_apart: bool = False  # a method whose values each get a verdict of their own
+    column: bool = True  # whether a key of the work is in results.csv even when it is not swept
 
     @property
     def competes(self) -> bool:

@@ -15,11 +15,22 @@ def frame(rows: list[Row], leading: list[str]) -> pd.DataFrame:
     return pd.DataFrame({name: _column([row.get(name) for row in rows], dtypes.get(name)) for name in names})
 
 
+def joined(table: pd.DataFrame, rows: list[Row], index: list[int]) -> pd.DataFrame:
+    """The table with more columns, in which its row `n` has `rows[index[n]]`. Its own columns prevail."""
+    more = frame(rows, [])
+    more = more.drop(columns=table.columns.intersection(more.columns))
+    return pd.concat([table, more.take(index).reset_index(drop=True)], axis=1) if more.size else table
+
+
 def _column(cells: list[Cell], dtype: Any) -> pd.Series:
     """A typed column. Whole numbers and booleans stay so beside empty cells."""
-    cells = [str(cell) if isinstance(cell, StrEnum) else cell for cell in cells]
+    if any(issubclass(kind, StrEnum) for kind in set(map(type, cells))):
+        cells = [str(cell) if isinstance(cell, StrEnum) else cell for cell in cells]
     if dtype is None:
-        kinds = frozenset(type(cell) for cell in cells if cell is not None)
+        kinds = frozenset(map(type, cells)) - {type(None)}
         nullable = {frozenset({bool}): "boolean", frozenset({int}): "Int64", frozenset({str}): "string"}
         dtype = nullable.get(kinds, "float64" if kinds and kinds <= {int, float} else object)
-    return pd.Series(cells, dtype=dtype)
+    try:
+        return pd.Series(cells, dtype=dtype)
+    except (OverflowError, TypeError):  # a whole number of more than 63 bits
+        return pd.Series(cells, dtype=object)

@@ -4,13 +4,14 @@ from collections import defaultdict
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from results.store import code
+from results.store import code, retries
 from results.store.folder import SweepFolder
 from results.store.memo import Memo
 from results.store.records import Point, Status
 from results.store.state import State, read_state
 from results.tables import check
 from results.tables.rows import COLUMNS, FORECAST_COLUMNS, MACHINE_COLUMNS, TOO_LARGE, Row, build_row
+from results.tables.work_columns import work_cells
 
 # pandas takes half a second to import, which a sweep spends better once its ranks are starting.
 if TYPE_CHECKING:
@@ -28,12 +29,18 @@ _PER_RANK = (
 
 
 class Merge:
-    """A folder's tables. It reads everything once; after that, `refresh` re-reads one point."""
+    """A folder's tables. It reads everything once; after that, `refresh` re-reads one point.
 
-    def __init__(self, folder: SweepFolder) -> None:
+    A point that is being retried shows its earlier result, unless `latest`.
+    """
+
+    def __init__(self, folder: SweepFolder, latest: bool = False) -> None:
         self.folder = folder
+        waiting = set() if latest else retries.waiting(folder)
+        self.files = retries.Earlier(folder, waiting) if waiting else folder  # where the rows' files are
+        self.retries = {p.id: read_state(folder, p) for p in folder.plan.points if p.id in waiting}
         self.points = {point.id: point for point in folder.plan.points}
-        self.states: dict[str, State] = {p.id: read_state(folder, p) for p in self.points.values()}
+        self.states: dict[str, State] = {p.id: read_state(self.files, p) for p in self.points.values()}
         self.rows: dict[str, Row] = {}
         self._memo = Memo(folder.memo_file)
         self._dependants: dict[str | None, list[Point]] = defaultdict(list)
@@ -47,7 +54,7 @@ class Merge:
     def refresh(self, point_id: str) -> bool:
         """Read one point again, and return whether anything about it has changed."""
         point = self.points[point_id]
-        state = read_state(self.folder, point)
+        state = read_state(self.files, point)
         if state == self.states[point_id]:
             return False
         moved = state.status != self.states[point_id].status
@@ -81,17 +88,17 @@ class Merge:
             one for one in self._substitute_ids.get(point.baseline, []) if not self._edited(point, one)
         ]
         edited = self._edited(point, point.baseline or point.id)
-        self.rows[point.id] = build_row(self.folder, point, state, baseline, substitutes, edited, self._memo)
+        self.rows[point.id] = build_row(self.files, point, state, baseline, substitutes, edited, self._memo)
 
     def _edited(self, point: Point, other: str) -> list[str]:
         return code.differing(self.states[point.id].code, self.states[other].code)
 
     def results(self) -> "pd.DataFrame":
-        from results.tables.frames import frame
+        from results.tables.frames import frame, joined
 
         rows = [self.rows[point] for point in self.points]
         labels = [name for point in self.points.values() for name in point.labels]
-        return frame(
+        table = frame(
             rows,
             [
                 "point",
@@ -101,6 +108,7 @@ class Merge:
                 *MACHINE_COLUMNS,
             ],
         )
+        return joined(table, *work_cells(self.folder.plan.points))
 
     def ranks(self) -> "pd.DataFrame":
         import pandas as pd

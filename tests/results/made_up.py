@@ -30,6 +30,13 @@ class MadeUp:
         self.folder = SweepFolder.create(path, planned)
         self.path, self.points = self.folder.path, planned.points
 
+    @classmethod
+    def of(cls, folder):
+        """For a folder that is there already."""
+        sweep = cls.__new__(cls)
+        sweep.folder, sweep.path, sweep.points = folder, folder.path, folder.plan.points
+        return sweep
+
     def point(self, slug, where=None):
         [point] = [
             point

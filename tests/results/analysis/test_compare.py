@@ -102,3 +102,48 @@ def test_bad_input_is_not_a_pass(made, compare, tmp_path, capsys):
         assert status == 2 and "is not a percentage" in text
     assert main(["compare", str(good.path), str(tmp_path)]) == 2
     assert "is not a sweep folder" in capsys.readouterr().err
+
+
+def test_one_repeat_is_unsure_and_a_gate_still_judges_it(made, compare):
+    a, b = made("a", latencies_s=[1.0]), made("b", latencies_s=[1.3])
+    for sides in ((a, b), (b, a)):
+        status, text = compare(*sides)
+        assert status == 0 and text.endswith(": 1 unsure\n")
+    assert compare(a, b, "--gate", "latency_s:+20%")[0] == 1
+
+
+@pytest.mark.parametrize(
+    "gate, b, status, said",
+    [
+        ("peak_memory_bytes:+10%", {"peak_memory_bytes": 9 * 10**9}, 1, "1e+09 → 9e+09 (+800.0%)"),
+        ("peak_memory_bytes:+10%", {"peak_memory_bytes": 11 * 10**8}, 0, "0 failed, 1 passed"),
+        ("peak_memory_bytes:+10%", {"peak_memory_bytes": None}, 1, "B has no number for it"),
+        ("score:-5%", {"columns": {"score": -11}}, 1, "-10 → -11 (-10.0%)"),
+        ("score:-5%", {"columns": {"score": 50}}, 0, "1 passed"),
+        ("score:+5%", {"columns": {"score": float("nan")}}, 1, "cannot be judged"),
+        ("scor:+5%", {}, 2, "has scor; did you mean score?"),
+        ("score:5%", {}, 2, "is not output, missing, or a column"),
+        ("output", {"error": 1e-6}, 0, "1 passed"),
+        ("output", {"error": 0.01}, 1, "output differs from A's by 1.0e-02"),
+        ("output", {"seconds": None}, 1, "cannot be judged: it is pending in B"),
+        ("missing", {"seconds": None}, 1, "00-single: it is pending in B"),
+    ],
+)
+def test_gates(made, compare, gate, b, status, said):
+    found, text = compare(made("a", columns={"score": -10}), made("b", **b), "--gate", gate)
+    assert found == status and said in text
+
+
+def test_only_what_b_lacks_is_missing(made, compare):
+    a, b = made("a", *LAYOUTS), made("b", "degree=2")
+    status, text = compare(a, b, "--gate", "missing")
+    assert status == 1 and "02-ring2: B has no such point" in text
+    assert compare(b, a, "--gate", "missing")[0] == 0
+
+
+def test_a_gate_with_nothing_to_judge_is_no_pass(made, compare):
+    forecast = made("forecast", "launcher=forecast", seconds=None)
+    assert compare(made("a"), forecast, "--gate", "output")[0] == 2
+    script = made("script", "workload=script", f"workload.path={__file__}")
+    status, text = compare(script, script, "--gate", "output")
+    assert status == 2 and "saves an output" in text

@@ -224,3 +224,20 @@ def test_sockets_are_remarked_on_unless_ranks_share_a_gpu(tmp_path):
     assert (row["transport"], row["bus_ids"].split()) == ("NET/Socket+P2P", ["0000:19:00.0"] * 4)
     assert f"logs say why): {slow}\n" in printed(sweep)
     assert [contest(sweep, n).choices[0].remarks for n in (2, 4)] == [[], ["NCCL went over sockets"]]
+
+
+def test_no_sync_is_a_bound_and_never_wins(tmp_path):
+    sweep = MadeUp(tmp_path, "parallel=patch", "degree=2", "parallel.sync_mode=no_sync,corrected_async_gn")
+    for slug, seconds in {"single": 1, "01-patch2-nosync-w1": 0.1, "02-patch2-w1": 0.6}.items():
+        sweep.finish(slug, seconds)
+    [group] = work_groups(sweep.merge())
+    contest = verdict.contests(group)[-1]
+    assert [choice.row["point"] for choice in contest.choices] == ["02-patch2-w1"]
+    assert contest.absent == "left out: 1 no_sync bound"
+
+
+def test_a_title_shows_only_what_is_the_same_in_its_rows(tmp_path):
+    script = ("workload=script", f"workload.path={__file__}", "degree=2", "+workload.vars.size=1,2")
+    sweep = MadeUp(tmp_path, *script, "workload.args=['${n_gpus}','${workload.vars.size}']")
+    titles = [group.title for group in work_groups(sweep.merge())]
+    assert titles == ["script, workload.vars.size=1", "script, workload.vars.size=2"]

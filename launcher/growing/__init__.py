@@ -1,0 +1,1 @@
+"""Sweeps that grow: appending points to a folder, and merging folders."""

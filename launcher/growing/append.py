@@ -1,0 +1,106 @@
+"""`append=true`: a stored plan, with the points of a new one that it lacks."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from launcher.config.grids import Request
+from launcher.growing.joining import Configs, is_layout, launcher_of, renamed, require_same_reading
+from results.keys import flatten
+from results.store.records import Plan, Point, one_line
+from workloads.registry import config_of, spec_of
+from workloads.spec import BadInput
+
+# The key that choosing from a group stands for. What else the group's file sets, nobody typed.
+_GROUPS = {
+    "workload": "workload.name",
+    "model": "model.name",
+    "launcher": "launcher.name",
+    "site": "launcher",
+}
+
+
+@dataclass(frozen=True)
+class Grown:
+    plan: Plan
+    ids: dict[str, str]  # in `plan`, of each point that was asked for, by its id in the new plan
+
+
+def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
+    """Raises `BadInput` if the new points would change what the stored ones mean."""
+    ours, theirs = launcher_of(asked.points[0]), launcher_of(stored.points[0])
+    if ours != theirs:
+        raise BadInput(f"the sweep has launcher={theirs}, and cannot take points of launcher={ours}")
+    old = {id(point) for point in stored.points}
+    require_same_reading(
+        stored.points + asked.points, lambda p: "the sweep" if id(p) in old else "this command"
+    )
+
+    configs = Configs([stored, asked])
+    ids = _stored_twins(stored, asked, configs)
+    new = [point for point in asked.points if point.id not in ids]
+    if not new:
+        return Grown(stored, ids)
+    named = _named_keys(request, asked)
+    _require_asked_for(new, stored, configs, named)
+    ids |= renamed(new, stored.points)
+    added = [replace(point, id=ids[point.id], baseline=ids.get(point.baseline or "")) for point in new]
+    points, swept = configs.labelled(stored.points + added, named)
+    request.require_room_for(len(points))
+    plan = replace(
+        stored,
+        points=points,
+        swept=swept,
+        directory=_directory(stored, asked, new),
+        secrets=list(dict.fromkeys([*(stored.secrets or ()), *(asked.secrets or ())])),
+        later_commands=[*stored.later_commands, asked.command],
+    )
+    return Grown(plan, ids)
+
+
+def _stored_twins(stored: Plan, asked: Plan, configs: Configs) -> dict[str, str]:
+    """The stored point for each new one that has one. A skipped row does not stand for one that can run."""
+    known: dict[str, Point] = {}
+    for point in sorted(stored.points, key=lambda point: bool(point.skipped)):
+        known.setdefault(configs.identity(point), point)
+    twins = ((point, known.get(configs.identity(point))) for point in asked.points)
+    return {point.id: twin.id for point, twin in twins if twin and (point.skipped or not twin.skipped)}
+
+
+def _named_keys(request: Request, asked: Plan) -> set[str]:
+    """The keys that the command, or its experiment, sets."""
+    given = {_GROUPS.get(key, key) for grid in request.grids for key in grid}
+    leaves = {leaf for point in asked.points for leaf in flatten(point.config)}
+    return given | {leaf for leaf in leaves for key in given if leaf.startswith(f"{key}.")}
+
+
+def _require_asked_for(new: list[Point], stored: Plan, configs: Configs, named: Collection[str]) -> None:
+    """Refuse a point that reads as a stored one, and differs only in keys that nobody set or swept.
+
+    An override was then left out, or a config file, a default or a checkpoint has changed.
+    """
+    telling = {"workload.name", "model.name", *named, *configs.swept}
+
+    def outline(point: Point) -> str:
+        flat = configs.flat(point)
+        return repr(sorted(item for item in flat.items() if item[0] in telling or is_layout(item[0])))
+
+    lookalikes = {outline(point): point for point in reversed(stored.points) if not point.skipped}
+    for point in new:
+        if not point.skipped and (other := lookalikes.get(outline(point))):
+            here, there = configs.flat(point), configs.flat(other)
+            key = next(key for key in there | here if repr(here.get(key)) != repr(there.get(key)))
+            was, now = (one_line(str(flat.get(key, "unset")), 60) for flat in (there, here))
+            raise BadInput(
+                f"append would change what {other.id} means: its {key} is {was}, and here {now}; "
+                f"set {key}, to the first to reuse that point or to the second to add one"
+            )
+
+
+def _directory(stored: Plan, asked: Plan, new: list[Point]) -> str:
+    """Where ranks run. It is one for the sweep, and users' modules are looked for there."""
+    if not Path(stored.directory).is_dir():
+        return asked.directory
+    if stored.directory != asked.directory and any(spec_of(p.config).user_code(config_of(p)) for p in new):
+        raise BadInput(f"the sweep imports your code from {stored.directory}; append from there")
+    return stored.directory

@@ -1,0 +1,173 @@
+"""One sweep folder from several, which are only read. Each row keeps its figures and its own baseline."""
+
+import shutil
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+from launcher.growing.joining import Configs, renamed, require_same_reading
+from results.store import retries
+from results.store.folder import SweepFolder, write_json
+from results.store.records import Ending, Plan, Point, Status
+from results.store.state import NO_RESULT, State
+from results.tables.merge import Merge
+from workloads.forecast.links import stored_sites
+from workloads.spec import BadInput
+
+
+@dataclass(frozen=True, eq=False)
+class _Entry:
+    """A point of one of the sources."""
+
+    source: Merge
+    point: Point
+
+    @property
+    def state(self) -> State:
+        return self.source.states[self.point.id]
+
+    @property
+    def has_result(self) -> bool:
+        return self.state.status not in (*NO_RESULT, Status.SKIPPED)
+
+    @property
+    def machine(self) -> set[tuple[str, str]]:
+        return {(record.host, record.device) for record in self.state.records}
+
+    def __str__(self) -> str:
+        return f"{self.point.id} of {self.source.folder.path}"
+
+
+def merge(out: Path, sources: Sequence[Merge], keep_both: bool = False) -> SweepFolder:
+    """Write the merged folder beside `out`, and give it that name once it is whole."""
+    _require_free(out, sources)
+    plan, entries = _plan(sources, keep_both)
+    scratch = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        folder = SweepFolder.create(scratch, plan)
+        for number, source in enumerate(sources, 1):
+            _copy_history(source.folder, scratch / "sources" / str(number))
+        for point, entry in entries.items():
+            if entry.has_result:
+                _copy_point(entry, folder, point, f"sources/{sources.index(entry.source) + 1}")
+        if sites := {key: site for one in sources[::-1] for key, site in stored_sites(one.folder).items()}:
+            write_json(folder.links_file, {"sites": sites})
+        Merge(folder).write()
+        scratch.rename(out)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return SweepFolder(out)
+
+
+def _require_free(out: Path, sources: Sequence[Merge]) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise BadInput(f"{out} is not an empty folder; name a new one first, then the sweeps to merge")
+    for source in sources:
+        if out.is_relative_to(source.folder.path.resolve()):
+            raise BadInput(f"{out} lies inside {source.folder.path}; name a folder outside the sweeps")
+
+
+def _plan(sources: Sequence[Merge], keep_both: bool) -> tuple[Plan, dict[str, _Entry]]:
+    """The merged plan, and where each of its points comes from."""
+    plans = [source.folder.plan for source in sources]
+    if len(kinds := {source.folder.plan.forecast: source.folder.path for source in sources}) > 1:
+        raise BadInput(f"{kinds[True]} is a forecast and {kinds[False]} was measured; compare them instead")
+    homes = {id(point): str(source.folder.path) for source in sources for point in source.points.values()}
+    require_same_reading((point for plan in plans for point in plan.points), lambda point: homes[id(point)])
+    configs = Configs(plans)
+    entries = [{point.id: _Entry(one, point) for point in one.points.values()} for one in sources]
+    stands_for = _choose([entry for own in entries for entry in own.values()], configs, keep_both)
+
+    ids: dict[_Entry, str] = {}
+    for own in entries:
+        kept = [entry for entry in own.values() if stands_for[entry] is entry]
+        earlier = [replace(entry.point, id=name) for entry, name in ids.items()]
+        names = renamed([entry.point for entry in kept], earlier) if earlier else {}
+        ids |= {entry: names.get(entry.point.id, entry.point.id) for entry in kept}
+    points = []
+    for entry, name in ids.items():
+        baseline = entries[sources.index(entry.source)].get(entry.point.baseline or "")
+        points.append(
+            replace(
+                entry.point,
+                id=name,
+                config=configs.common(entry.point),
+                labels=entry.point.labels | {"merged_from": f"{entry.source.folder.path}:{entry.point.id}"},
+                baseline=ids[stands_for[baseline]] if baseline else None,
+            )
+        )
+    points, swept = configs.labelled(points)
+    commands = [command for plan in plans for command in plan.commands]
+    plan = replace(
+        plans[0],
+        points=points,
+        swept=swept,
+        created=datetime.now().astimezone().isoformat(timespec="seconds"),
+        isolate=any(plan.isolate for plan in plans),
+        secrets=list(dict.fromkeys(name for plan in plans for name in plan.secrets or ())),
+        later_commands=commands[1:],
+    )
+    return plan, {name: entry for entry, name in ids.items()}
+
+
+def _choose(entries: list[_Entry], configs: Configs, keep_both: bool) -> dict[_Entry, _Entry]:
+    """For each entry, the one that gets a row: itself, or an equal one that makes it needless."""
+    used = {(e.source, e.point.baseline) for e in entries if e.has_result and e.point.baseline != e.point.id}
+    equal: dict[str, list[_Entry]] = defaultdict(list)
+    chosen = {}
+    for entry in sorted(entries, key=lambda entry: (not entry.has_result, bool(entry.point.skipped))):
+        twins = equal[configs.identity(entry.point)]
+        others = [twin for twin in twins if twin.source is not entry.source]
+        if entry.has_result:
+            same = next((twin for twin in others if twin.state == entry.state), None)  # a copied folder
+            if not (same or keep_both or entry.point.baseline == entry.point.id):
+                _require_no_clash(entry, others)
+        else:  # rows that were measured are not handed to another machine's baseline
+            same = None if (entry.source, entry.point.id) in used else next(iter(others), None)
+        chosen[entry] = same or entry
+        if not same:
+            twins.append(entry)
+    return chosen
+
+
+def _require_no_clash(entry: _Entry, twins: list[_Entry]) -> None:
+    for twin in twins:
+        if twin.state.status == entry.state.status == Status.OK and twin.machine == entry.machine:
+            raise BadInput(
+                f"{twin} and {entry} clash: they are one point, measured twice on one machine; "
+                "--keep-both gives each a row"
+            )
+
+
+def _copy_history(source: SweepFolder, target: Path) -> None:
+    """Copy the logs of jobs and attempts to where no verb takes them for the new folder's own."""
+    for name in ("jobs", "attempts", "sources"):
+        if (source.path / name).is_dir():
+            _copy(source, source.path / name, target / name)
+
+
+def _copy_point(entry: _Entry, folder: SweepFolder, point: str, history: str) -> None:
+    files, old = entry.source.files, entry.point.id
+    _copy(files, files.point_dir(old), folder.point_dir(point))
+    for record in entry.state.records:
+        folder.write_record(point, retries.moved(record, files.home(old), folder.home(point)))
+    if "; see jobs/" in entry.state.reason:
+        reason = entry.state.reason.replace("; see jobs/", f"; see {history}/jobs/")
+        folder.write_ending(point, Ending(entry.state.status, reason))
+
+
+def _copy(source: SweepFolder, directory: Path, target: Path) -> None:
+    """Copy without the modes, as a source may be read-only, and without the secrets in old logs."""
+    target.mkdir(parents=True)
+    for path in directory.iterdir():
+        if path.is_symlink():
+            (target / path.name).symlink_to(path.readlink())
+        elif path.is_dir():
+            _copy(source, path, target / path.name)
+        else:
+            shutil.copyfile(path, target / path.name)
+            if path.suffix in (".log", ".sh"):
+                source.secrets.scrub(target / path.name)

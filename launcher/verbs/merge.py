@@ -1,0 +1,42 @@
+"""Makes one sweep folder from several, such as those of two machines. They are left as they are."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from launcher.backends.base import backend_of
+from launcher.execution import advise
+from launcher.growing.merge import merge
+from launcher.planning.stored import checked_plan
+from results.display import terminal
+from results.store.folder import SweepFolder
+from results.tables.merge import Merge
+from results.units import counted
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
+    parser.add_argument(
+        "folders", metavar="DIR", nargs="+", help="the sweep folders; the first keeps its names"
+    )
+    parser.add_argument(
+        "--keep-both", action="store_true", help="give two rows to a point that one machine measured twice"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    folders, console = [SweepFolder(path) for path in args.folders], terminal.make_console()
+    queued = [folder for folder in folders if backend_of(checked_plan(folder).points).queued(folder)]
+    out = Path(args.out).expanduser().resolve()
+    merged = Merge(merge(out, [Merge(folder) for folder in folders], args.keep_both))
+    summary = f"Merged {counted(len(folders), 'sweep')}: {counted(len(merged.points), 'point')}\n"
+    console.print(summary, style="bold")
+    terminal.print_results(console, merged)
+    for folder in queued:
+        note = (
+            f"note: {shlex.quote(str(folder.path))} has jobs that may still be queued. They write there, "
+            "and their points are pending here: merge again once they end, or cancel them and resume here"
+        )
+        console.print(note, style="yellow", soft_wrap=True)
+    advise(console, merged, [])
+    return 0

@@ -1,0 +1,100 @@
+import os
+
+import pandas as pd
+import pytest
+
+from launcher.backends.base import Refused
+from results import load
+from results.store.folder import SweepFolder
+from results.store.records import JobKind
+from tests.support import released_project
+
+FIRST = ("-m", "degree=1,2", "workload.steps=2", "out=a")
+MORE = ("-m", "parallel=ring,ulysses", "degree=2", "workload.steps=2", "out=a", "append=true")
+
+
+def test_only_what_is_lacking_runs_against_the_stored_baseline(run, ranks):
+    run(*FIRST)
+    before, ranks.seconds = load("a"), 0.5
+    assert run(*MORE, "timeout=99", "launcher.max_ranks=8")[0] == 0
+    after = load("a")
+    assert ranks.ran == ["02-ring2"]
+    pd.testing.assert_frame_equal(after[:2], before)
+    assert list(after.loc[2, ["baseline", "speedup", "checked"]]) == ["00-single", 4, True]
+    assert run(*MORE)[0] == 0 and ranks.ran == []
+
+
+def test_a_new_value_is_judged_as_if_it_had_been_swept(run):
+    run(*FIRST)
+    _, text = run("degree=2", "workload.steps=3", "out=a", "append=true")
+    assert list(load("a")["baseline"]) == ["00-single"] * 2 + ["02-single"] * 2
+    assert all(f"Verdict for diffusion, pixart_mini, workload.steps={n}\n" in text for n in (2, 3))
+
+
+@pytest.mark.parametrize(
+    "argv, status, said",
+    [
+        (["degree=4", "out=a"], 2, "what 00-single means: its workload.steps is 2, and here 10"),
+        (["launcher=slurm", "out=a"], 2, "the sweep has launcher=local"),
+        (["degree=4"], 2, "needs the sweep to add to"),
+        (["degree=4", "workload.steps=2", "out=a", "dry_run=true"], 0, "02-ulysses4"),
+    ],
+)
+def test_bad_input_and_dry_runs_change_nothing(run, contents, argv, status, said):
+    run(*FIRST)
+    before = contents(".")
+    found, text = run(*argv, "append=true")
+    assert found == status and said in text and contents(".") == before
+    assert status == 0 or text.count("\n") == 1
+
+
+def test_a_kill_at_any_step_loses_nothing(run, stops):
+    run(*FIRST)
+    before, sizes = load("a")["latency_s"], set()
+    for copy in stops(*MORE):
+        sizes.add(len(table := load(copy / "a")))
+        assert list(table["latency_s"][:2]) == list(before)
+        run("resume", copy / "a", "--retry-failed")
+        assert set(load(copy / "a")["status"]) == {"ok"}
+    assert sizes == {2, 3}
+
+
+def test_a_refused_submission_is_undone(run, contents, monkeypatch):
+    def refuse(monitor, jobs):
+        monitor.folder.new_job(JobKind.BATCH, [["02-ring2"]])
+        raise Refused("no such partition")
+
+    run(*FIRST)
+    before = contents("a")
+    monkeypatch.setattr("launcher.backends.local.run", refuse)
+    assert run(*MORE)[0] == 2
+    assert {file: data for file, data in contents("a").items() if file.name != ".reserve"} == before
+
+
+def test_a_released_folder_lends_its_baseline(run, ranks, tmp_path):
+    folder = released_project(tmp_path) / "local"
+    old = SweepFolder(folder).plan.points[2].config
+    assert "negative_prompt" not in old["workload"]
+    same = [f"{key}={old[key]}" for key in ("device", "repeats", "warmup_runs")]
+    same += [f"workload.{key}={old['workload'][key]}" for key in ("height", "steps")]
+    same += [f"model={old['model']['name']}", f"model.adapter={old['model']['adapter']}"]
+    os.chdir(folder.parent)
+    _, text = run("parallel=ring", "degree=2", *same, "out=local", "append=true")
+    assert ranks.ran == ["02-single", "04-ring2"], text
+    assert load(folder)["speedup"][4] == 2
+
+
+def test_secrets_match_by_name_and_reach_no_file(run, ranks, contents, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    run(*FIRST, "+env.MY_TOKEN=first-value")
+    run(*MORE, "+env.MY_TOKEN=second-value")
+    assert ranks.ran == ["02-ring2"] and os.environ["SECRET_MY_TOKEN"] == "second-value"
+    assert not any(b"-value" in data for data in contents("a").values())
+
+
+def test_a_job_that_read_the_old_plan_goes_on(run):
+    run(*FIRST)
+    assert len((waiting := SweepFolder("a")).plan.points) == 2
+    run(*MORE)
+    SweepFolder("a").new_job(JobKind.BATCH, [["02-ring2"]])
+    assert list(waiting.owners()) == ["02-ring2"]
