@@ -43,8 +43,13 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
         return Grown(stored, ids)
     named = _named_keys(request, asked)
     _require_asked_for(new, stored, configs, named)
+    if any("degree" in point.labels for point in stored.points):
+        new = [_with_degree(point, request) for point in new]
     ids |= renamed(new, stored.points)
-    added = [replace(point, id=ids[point.id], baseline=ids.get(point.baseline or "")) for point in new]
+    added = [
+        replace(point, id=ids[point.id], config=configs.common(point), baseline=ids.get(point.baseline or ""))
+        for point in new
+    ]
     points, swept = configs.labelled(stored.points + added, named)
     request.require_room_for(len(points))
     plan = replace(
@@ -65,6 +70,14 @@ def _stored_twins(stored: Plan, asked: Plan, configs: Configs) -> dict[str, str]
         known.setdefault(configs.identity(point), point)
     twins = ((point, known.get(configs.identity(point))) for point in asked.points)
     return {point.id: twin.id for point, twin in twins if twin and (point.skipped or not twin.skipped)}
+
+
+def _with_degree(point: Point, request: Request) -> Point:
+    """Label a point with its `degree`, which no config holds, though the command gave only one."""
+    axis = request.grids[0].get("degree")
+    if "degree" in point.labels or axis is None or not isinstance(degree := axis.override.value(), int):
+        return point
+    return replace(point, labels=point.labels | {"degree": 1 if point.added else degree})
 
 
 def _named_keys(request: Request, asked: Plan) -> set[str]:

@@ -68,7 +68,7 @@ class Configs:
         by_id = {point.id: point for point in points}
         # A script's arguments may spell out the layout, so a baseline speaks for its points.
         sources = {point.baseline or point.id for point in points if not point.skipped}
-        flats = [flatten(self.common(by_id[one])) | _family(by_id[one]) for one in by_id if one in sources]
+        flats = [self.flat(by_id[one]) | _family(by_id[one]) for one in by_id if one in sources]
         swept = list(self.swept)
         swept[:0] = [key for key in _FAMILY if key not in swept and _varies(flats, key, ())]
         keys = dict.fromkeys(key for flat in flats for key in flat if not is_layout(key))

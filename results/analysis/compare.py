@@ -61,7 +61,10 @@ class Comparison:
         """Points may differ in the keys in `ignore`, and in any key under them, and still match."""
         self.a, self.b = a, b
         self.matching = Matching(a.points.values(), b.points.values(), ignore)
-        self._partners = partners = self.matching.partners()
+        # A merged sweep may hold a point once for each kind of device.
+        self._partners = partners = self.matching.partners(
+            lambda ours, theirs: a.rows[ours].get("device") == b.rows[theirs].get("device")
+        )
         self.pairs = [
             Pair(a.rows[point], b.rows[partner], a.points[point].traits.ranked)
             for point, partner in partners.items()

@@ -1,7 +1,7 @@
 """Which points of two plans are the same work under the same layout."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import product
 
@@ -24,11 +24,14 @@ class Matching:
         self._a, self._b = ({point.id: as_text(point.config) for point in side} for side in (a, b))
         self._candidates = sorted(self._match())
 
-    def partners(self) -> dict[str, str]:
-        """A point of B for each point of A that has one, in A's order. None is used twice."""
+    def partners(self, alike: Callable[[str, str], bool] = lambda ours, theirs: True) -> dict[str, str]:
+        """A point of B for each point of A that has one, in A's order. None is used twice.
+
+        Among equally near pairs, those that are `alike` come first.
+        """
         found: dict[str, str] = {}
         free = set(self._b)
-        for _, ours, theirs in self._candidates:
+        for _, ours, theirs in sorted(self._candidates, key=lambda pair: (pair[0], not alike(*pair[1:]))):
             if ours not in found and theirs in free:
                 free.remove(theirs)
                 found[ours] = theirs

@@ -99,7 +99,10 @@ def work_of(point: Point, points: Mapping[str, Point]) -> str:
     Equal for the points of one work. `points` is the whole plan, by id.
     """
     source = _source(point, points)
-    return repr(sorted(item for item in flatten(source.config).items() if not source.key(item[0]).competes))
+    # Appended points may have been scheduled otherwise, so the launcher's keys count only if they are swept.
+    flat = flatten({**source.config, "launcher": {}})
+    flat |= {name: value for name, value in source.labels.items() if name.startswith("launcher.")}
+    return repr(sorted(item for item in flat.items() if not source.key(item[0]).competes))
 
 
 def _source(point: Point, points: Mapping[str, Point]) -> Point:

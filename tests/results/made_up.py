@@ -50,7 +50,7 @@ class MadeUp:
         """Five repeats within `spread` of `seconds`. `lag` multiplies the times of some ranks."""
         point = self.point(slug, where)
         directory = self.folder.point_dir(point.id)
-        directory.mkdir()
+        directory.mkdir(parents=True)
         if picture is not None:
             Image.fromarray(np.asarray(picture, np.uint8)).save(directory / "image.png")
             fields["columns"] = fields.get("columns", {}) | {"image": f"points/{point.id}/image.png"}

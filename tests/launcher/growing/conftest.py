@@ -52,7 +52,7 @@ def contents():
 
 @pytest.fixture
 def stops(run, tmp_path_factory, monkeypatch):
-    """Runs a command, and gives a copy of the working directory as a kill at each of its renames leaves it."""
+    """Runs a command, and copies the working directory as a kill at each of its renames would leave it."""
 
     def copies(*argv):
         found = []

@@ -20,7 +20,7 @@ def test_only_what_is_lacking_runs_against_the_stored_baseline(run, ranks):
     after = load("a")
     assert ranks.ran == ["02-ring2"]
     pd.testing.assert_frame_equal(after[:2], before)
-    assert list(after.loc[2, ["baseline", "speedup", "checked"]]) == ["00-single", 4, True]
+    assert list(after.loc[2, ["degree", "baseline", "speedup", "checked"]]) == [2, "00-single", 4, True]
     assert run(*MORE)[0] == 0 and ranks.ran == []
 
 
@@ -82,6 +82,9 @@ def test_a_released_folder_lends_its_baseline(run, ranks, tmp_path):
     _, text = run("parallel=ring", "degree=2", *same, "out=local", "append=true")
     assert ranks.ran == ["02-single", "04-ring2"], text
     assert load(folder)["speedup"][4] == 2
+    _, text = run("+env.ALGO=tree", "launcher.max_ranks=8", "timeout=9", *same, "out=local", "append=true")
+    assert ranks.ran == ["05-single"] and text.count("Verdict for diffusion") == 1
+    assert "timeout" not in load(folder)
 
 
 def test_secrets_match_by_name_and_reach_no_file(run, ranks, contents, monkeypatch):

@@ -18,7 +18,6 @@ from matplotlib.figure import Figure
 
 import results
 from launcher.cli import main
-from launcher.verbs import resume
 from results.store.folder import FolderError, write_json
 from results.store.records import JobKind
 from tests.results.made_up import MadeUp
@@ -61,7 +60,7 @@ def sweeps(tmp_path_factory):
     shutil.rmtree(root / "slurm/points/01-ulysses2")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(root))
-        patch.setattr(resume, "execute", lambda *_: 0)
+        patch.setattr("launcher.resuming.execute", lambda *_: 0)
         patch.setattr(Figure, "savefig", lambda *_, **__: None)  # nine tenths of a report's time
         yield root
 

@@ -6,9 +6,11 @@ import signal
 import pandas as pd
 import pytest
 
+from results import load
 from results.store.folder import SweepFolder
 from results.store.records import Ending
 from tests.launcher.harness import background, container, faults, statuses
+from tests.results.made_up import MadeUp
 from tests.support import Sweep, launcher, released_project
 
 SLURM = ("launcher=slurm", "launcher.gpus_per_node=4")
@@ -126,3 +128,18 @@ def test_a_wrapper_goes_before_the_command_on_every_node(slurm, tmp_path):
     row = Sweep(tmp_path / "sweep", done).row()
     assert row["status"] == "ok", done.stdout + done.stderr
     assert (row["SLURM_JOB_NUM_NODES"], row["file"]) == ("2", f"{inside}/tests/launcher/faulty.py")
+
+
+def test_a_sweep_grows_and_is_retried_in_the_queue(slurm, tmp_path):
+    path, one = tmp_path / "sweep", {"n_gpus": 1}
+    held = (*SLURM, "+launcher.sbatch.hold=true", "launcher.detach=true")
+    assert launcher(*faults(tmp_path, one), *held, env=slurm.env).returncode == 0
+    grown = launcher(*faults(tmp_path, one, one), *held, "launcher.time=9", "append=true", env=slurm.env)
+    assert "Appending 1 point; the sweep has 1 already; 1 to run" in grown.stdout, grown.stderr
+    assert [job.tasks for job in SweepFolder(path).jobs()] == [[["00-single"]], [["01-single"]]]
+
+    MadeUp.of(SweepFolder(path)).finish("00-single", 2.0)
+    assert launcher("resume", path, "--retry", "00-single", "--detach", env=slurm.env).returncode == 0
+    assert SweepFolder(path).jobs()[-1].tasks == [["00-single"]]
+    assert "its retry is cancelled" in launcher("cancel", path, env=slurm.env).stdout
+    assert load(path)["latency_s"][0] == 2
