@@ -99,6 +99,8 @@ class SweepFolder:
     @contextmanager
     def growing(self, plan: Plan, undo_on: type[Exception]) -> Iterator[None]:
         """Store a plan that has more points. If the block raises `undo_on`, none of them has started."""
+        with reading(self.plan_file, "with the new points, "):
+            validation.check_plan(plan)
         before, jobs = self.plan_file.read_bytes(), self._job_dirs()
         write_json(self.plan_file, _stored(plan))
         self.plan = plan

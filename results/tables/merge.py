@@ -1,8 +1,11 @@
 """From the plan and the ranks' records to `results.csv` and `ranks.csv`."""
 
 from collections import defaultdict
+from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from results.store import code, retries
 from results.store.folder import SweepFolder
@@ -120,11 +123,10 @@ class Merge:
         )
         table = table.astype({name: "Int64" for name in _PER_RANK if name.endswith("_bytes")})
         timings = [record.latencies_s for _, record in records]
-        table = table.iloc[[index for index, times in enumerate(timings) for _ in times]].reset_index(
-            drop=True
-        )
-        table.insert(2, "repeat", [repeat for times in timings for repeat in range(len(times))])
-        table.insert(3, "latency_s", [latency for times in timings for latency in times])
+        counts = np.fromiter(map(len, timings), int)
+        table = table.take(np.arange(len(records)).repeat(counts)).reset_index(drop=True)
+        table.insert(2, "repeat", np.fromiter(chain.from_iterable(map(range, counts)), int))
+        table.insert(3, "latency_s", np.fromiter(chain.from_iterable(timings), float))
         return table
 
     def workload_tables(self) -> dict[str, "pd.DataFrame"]:
