@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from results.keys import as_cell, flatten
-from results.store.records import Point
+from results.store.records import Cell, Point
 from results.store.traits import Kind, Traits, declared
 from results.tables.rows import Row
 
@@ -13,10 +13,10 @@ _LABELLED = ("workload.name", "model.name", "model")  # the columns `workload` a
 
 def work_cells(points: Sequence[Point]) -> tuple[list[Row], list[int]]:
     """Each distinct set of cells once, and for each point the index of its own."""
-    traits = {point.labels["workload"]: point.traits for point in points}
+    traits = {point.labels.get("workload"): point.traits for point in points}
 
     @cache
-    def is_column(workload: str, name: str) -> bool:
+    def is_column(workload: Cell, name: str) -> bool:
         key = declared(traits[workload].keys, name)
         return key.kind == Kind.WORK and key.column and name not in _LABELLED
 
@@ -24,7 +24,7 @@ def work_cells(points: Sequence[Point]) -> tuple[list[Row], list[int]]:
     rows: list[Row] = []
     index, last = [], None
     for point in points:
-        workload = point.labels["workload"]
+        workload = point.labels.get("workload")
         work = {name: value for name, value in point.config.items() if name not in others[workload]}
         if work != last:  # the layouts of a work follow one another, and flattening each would take long
             rows.append({name: as_cell(v) for name, v in flatten(work).items() if is_column(workload, name)})
