@@ -28,6 +28,7 @@ from workloads.base import Rank, Shelf, Workload, Wrong
 from workloads.registry import config_of, spec_of
 from workloads.runtime import failures, fingerprint, freezes, machine, transport
 from workloads.runtime.agent_link import Link
+from workloads.runtime.company import Company
 from workloads.runtime.profiling import profile
 from workloads.runtime.timer import measure
 from workloads.spec import locate
@@ -37,7 +38,11 @@ _IMPORTS = fingerprint.Imports()
 
 
 def main(
-    path: str, points: list[Point], agent: socket.socket, watch: freezes.Watch | None = None
+    path: str,
+    points: list[Point],
+    agent: socket.socket,
+    watch: freezes.Watch | None = None,
+    company: Company | None = None,
 ) -> NoReturn:
     """Run a job's points in turn.
 
@@ -46,6 +51,7 @@ def main(
     folder, index, shelf = SweepFolder(path), int(os.environ["RANK"]), Shelf()
     link, place = Link(agent, index), None
     freezes.follow(watch)
+    company = company or Company()
     for number, point in enumerate(points, 1):
         link.tell(begun=number)
         point = replace(point, config=folder.secrets.reveal(point.config))
@@ -60,7 +66,11 @@ def main(
             folder.write_record(point.id, record)
             run = locate(point.traits.program) if point.traits.program else run_point
             _IMPORTS.declare(modules := _modules_of(point))
+            company.take(record.bus_id)
+            start = time.monotonic()
             done = run(folder, point, record, place, shelf)
+            done.neighbours = company.neighbours(start)
+            done.strangers = company.strangers(record.bus_id, start)
             folder.write_record(point.id, replace(done, code=combined([done.code, _IMPORTS.code(modules)])))
         except (Exception, SystemExit) as error:
             _give_up(error, record, link, partial(folder.write_record, point.id))

@@ -1,4 +1,4 @@
-"""`launcher=local`: runs jobs on this machine, one at a time, so that timed points never share a device."""
+"""`launcher=local`: runs jobs on this machine, one at a time or side by side, never two on one device."""
 
 import json
 import os
@@ -11,8 +11,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from launcher.backends import devices
 from launcher.backends.base import Backend, Launch
+from launcher.backends.devices import has_gpu_driver
 from launcher.config.command import CommandKeys
+from launcher.config.schema import LocalSchema
 from launcher.monitor.logs import failure_note
 from launcher.monitor.progress import Monitor
 from launcher.node import runner
@@ -20,9 +23,9 @@ from launcher.planning.jobs import Job, group
 from results.store.folder import SweepFolder
 from results.store.records import Ending, JobKind, JobRecord, Point, Status
 from workloads.registry import config_of
+from workloads.runtime import gpus
 from workloads.spec import BadInput
 
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _STOP_S = 10
 
 # Records a job for these lists of points, and gives the command that runs it and that command's environment.
@@ -42,10 +45,6 @@ class Local(Backend):
         return Launch(group(points, isolate), run)
 
 
-def has_gpu_driver() -> bool:
-    return any(map(os.path.exists, _GPU_DRIVERS))
-
-
 def check_machine(points: list[Point]) -> None:
     if any(config_of(point).device == "cuda" for point in points) and not has_gpu_driver():
         raise BadInput("device=cuda, but this machine has no GPU; use device=cpu, or launcher=slurm")
@@ -56,21 +55,34 @@ def check_machine(points: list[Point]) -> None:
 
 
 def run(monitor: Monitor, jobs: list[Job]) -> None:
-    """Run the jobs, with a runner for each environment, as torch reads some variables only on import."""
+    """Run the jobs, with a runner for each environment, as torch reads some variables only on import.
 
-    def start(keys: CommandKeys, tasks: list[list[str]]) -> tuple[JobRecord, list[str], Mapping[str, str]]:
-        record = monitor.folder.new_job(JobKind.LOCAL, tasks)
-        command = runner.command(
-            monitor.folder, record, keys.python, monitor.folder.secrets.reveal(keys.wrapper)
-        )
-        return record, command, os.environ
-
-    by_env: dict[str, list[Job]] = {}
+    A runner keeps its devices until its last job ends.
+    """
+    by_runner: dict[str, list[Job]] = {}
     for job in jobs:
-        keys = CommandKeys.of(job.config.launcher)
-        by_env.setdefault(json.dumps([job.env, keys.python, keys.wrapper], sort_keys=True), []).append(job)
-    for alike in by_env.values():
-        run_attached(monitor, alike, partial(start, CommandKeys.of(alike[0].config.launcher)))
+        keys = LocalSchema.of(job.config.launcher)
+        key = [job.env, keys.python, keys.wrapper, keys.side_by_side, devices.may_use_gpus(job)]
+        by_runner.setdefault(json.dumps(key, sort_keys=True), []).append(job)
+    for alike in by_runner.values():
+        with devices.share(monitor, alike) as share:
+            run_attached(monitor, share.jobs, partial(_start, monitor.folder, share))
+
+
+def _start(
+    folder: SweepFolder, share: devices.Share, tasks: list[list[str]]
+) -> tuple[JobRecord, list[str], Mapping[str, str]]:
+    record = folder.new_job(
+        JobKind.LOCAL,
+        tasks,
+        gpus=share.gpus,
+        cores=share.cores,
+        distances=share.distances,
+        side_by_side=share.side_by_side,
+    )
+    keys = CommandKeys.of(share.jobs[0].config.launcher)
+    command = runner.command(folder, record, keys.python, folder.secrets.reveal(keys.wrapper))
+    return record, command, os.environ | ({gpus.VISIBLE: ",".join(share.gpus)} if share.gpus else {})
 
 
 def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:
@@ -79,7 +91,7 @@ def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:
     while tasks := [ids for job in jobs if (ids := [point.id for point in monitor.unfinished([job])])]:
         record, command, env = start(tasks)
         log = folder.job_dir(record.name) / "runner.log"
-        monitor.watch(point for task in tasks for point in task)
+        monitor.watch(*tasks)
         try:
             code = _supervise(monitor, command, env, log)
         except KeyboardInterrupt:

@@ -22,6 +22,7 @@ MAX_RANKS = 4096
 class LocalSchema(CommandKeys):
     name: str = "local"
     max_ranks: int = 64  # a slip of the finger should not fork a thousand processes
+    side_by_side: bool = False  # run jobs at once, each on devices of its own
 
     BACKEND = "launcher.backends.local.Local"
     SCHEDULING = ("max_ranks",)

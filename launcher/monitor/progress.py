@@ -7,10 +7,11 @@ from contextlib import suppress
 from types import TracebackType
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.live import Live
 from rich.text import Text
 
 from launcher.monitor.locking import Cancelled
+from launcher.monitor.progress_line import ProgressLine
 from launcher.planning.jobs import Job
 from results.display.terminal import STYLES
 from results.display.views import view_of
@@ -27,18 +28,19 @@ class Monitor:
     def __init__(self, folder: SweepFolder, console: Console, bar: bool = True) -> None:
         self.folder, self.console, self.merge = folder, console, Merge(folder, latest=True)
         self._shows_bar = bar and console.is_terminal
-        self._queues: list[deque[str]] = []
+        self._watched: list[deque[deque[str]]] = []
         self._announced = {point for point, state in self.merge.states.items() if state.final}
-        self._total, self._done = len(self.merge.points) - len(self._announced), 0
+        self._line = ProgressLine(len(self.merge.points) - len(self._announced))
         self._warned: set[int] = set()
         self._unwritten, self._next_write = True, 0.0
-        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)
-        self._task = self._bar.add_task("starting ranks", total=self._total)
+        for point, state in self.merge.states.items():
+            if state.status == Status.RUNNING:  # a queued job got there first
+                self._line.start(point)
+        self._bar = Live(self._line, console=console, transient=True, refresh_per_second=2)
 
     def __enter__(self) -> "Monitor":
         if self._shows_bar:
-            self._bar.start()
+            self._bar.start(refresh=True)
         return self
 
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
@@ -48,9 +50,20 @@ class Monitor:
         self.merge = Merge(self.folder)
         self.folder.write_with_reserve(self.merge.write)
 
-    def watch(self, points: Iterable[str]) -> None:
-        """Follow a job's points. These run in turn, so only the first that is unfinished needs looking at."""
-        self._queues.append(deque(points))
+    def watch(self, *tasks: Iterable[str]) -> None:
+        """Follow tasks that start in this order, and each run their points in turn.
+
+        So only each one's first unfinished point needs looking at, up to the first that has not started.
+        """
+        self._watched.append(deque(map(deque, tasks)))
+
+    def wait_for(self, what: str, why: str) -> None:
+        """Say what the sweep is waiting for. The progress line keeps saying so until `stop_waiting`."""
+        self._line.idle = f"waiting for {what}"
+        self.console.print(Text(f"Waiting for {what}, {why}", "yellow"), soft_wrap=True)
+
+    def stop_waiting(self) -> None:
+        self._line.idle = ""
 
     def check(self) -> None:
         """Raise if the sweep must stop: it was cancelled, or its folder has gone."""
@@ -60,16 +73,21 @@ class Monitor:
 
     def poll(self) -> None:
         self.check()
-        for queue in self._queues:
-            while queue and self._refresh(queue[0]):
-                queue.popleft()
+        for tasks in self._watched:
+            for queue in tasks:
+                while queue and self._refresh(queue[0]):
+                    queue.popleft()
+                if queue and self.merge.states[queue[0]].status == Status.PENDING:
+                    break
+            while tasks and not tasks[0]:
+                tasks.popleft()
         if self._unwritten and time.monotonic() >= self._next_write:
             self._write()
 
     @property
     def done(self) -> bool:
         """Whether every point that is watched has finished."""
-        return not any(self._queues)
+        return not any(map(any, self._watched))
 
     def status(self, point: Point) -> str:
         return self.merge.states[point.id].status
@@ -97,15 +115,16 @@ class Monitor:
             devices = "cores" if str(row["device"]).startswith("cpu") else "GPUs"
             warning = f"warning: {ranks} ranks share fewer {devices}; their times say nothing about scaling"
             self.console.print(warning, style="yellow", soft_wrap=True)
-        if not self.merge.states[point].final:
-            self._bar.update(self._task, description=point)
+        state = self.merge.states[point]
+        if not state.final:
+            (self._line.start if state.status == Status.RUNNING else self._line.stop)(point)
             return
         self._announced.add(point)
-        self._done += 1
-        self._bar.update(self._task, completed=self._done)
+        self._line.finish(point, state)
         status = str(row["status"])
         detail = view_of(self.merge).progress(row) if status == Status.OK else str(row["reason"])
-        line = f"[{self._done}/{self._total}] {point}  ", (status, STYLES.get(status, "red")), f"  {detail}"
+        count = f"[{self._line.done}/{self._line.total}]"
+        line = f"{count} {point}  ", (status, STYLES.get(status, "red")), f"  {detail}"
         self.console.print(Text.assemble(*line), soft_wrap=True)
 
     def _write(self) -> None:

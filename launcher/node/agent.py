@@ -8,7 +8,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 from torch.distributed.elastic.agent.server import RunResult, WorkerSpec, WorkerState
@@ -25,6 +25,7 @@ from workloads import rank
 from workloads.registry import config_of
 from workloads.runtime import freezes, processes
 from workloads.runtime.agent_link import DUMP_STACKS
+from workloads.runtime.company import Company, Presence
 
 # Why ranks were stopped.
 CRASH, TIMEOUT, TIME_LIMIT = "crash", "timeout", "time limit"
@@ -50,25 +51,28 @@ def launch(
     nodes: Nodes,
     out_of_time: Callable[[], bool],
     last_tries: Collection[str] = (),
+    neighbours: Presence | None = None,
 ) -> Outcome:
     """Runs the points on new ranks. Those in `last_tries` keep their timings even if they are frozen."""
     _await_forkserver()
     store = nodes.open_store() if nodes.leads else None
     port = nodes.gather(store.port if store else None)[0]
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
-    watch = freezes.Watch(last_tries)
+    watch, company = freezes.Watch(last_tries), Company(neighbours)
+    ranks = points[0].processes // nodes.size
+    on_gpus = nullcontext() if config_of(points[0]).device == "cpu" else company.watching(ranks)
     spec = WorkerSpec(
         role="rank",
-        local_world_size=points[0].processes // nodes.size,
+        local_world_size=ranks,
         entrypoint=rank.main,
-        args=(str(folder.path), points, theirs, watch),
+        args=(str(folder.path), points, theirs, watch, company),
         rdzv_handler=StaticTCPRendezvous(
             nodes.address, port, nodes.index, nodes.size, points[0].id, timeout=int(nodes.patience_s) + 1
         ),
         max_restarts=0,
         monitor_interval=0.05,
     )
-    with ours, theirs, watch.running(), tempfile.TemporaryDirectory(prefix="shardsweep-") as scratch:
+    with ours, theirs, watch.running(), on_gpus, tempfile.TemporaryDirectory(prefix="shardsweep-") as scratch:
         agent = _Agent(spec, scratch, folder, points, nodes, ours, watch, out_of_time)
         agent.run()
     own = [agent.why, agent.current, [vars(report) for report in agent.reports.values()], agent.frozen]

@@ -9,6 +9,7 @@ from results.store.folder import SweepFolder
 from results.store.records import Ending, JobRecord, Point, Status
 from results.store.state import read_state
 from workloads.registry import config_of
+from workloads.runtime.company import Presence
 
 _RERUNS = 2  # of a point whose ranks were frozen
 
@@ -18,7 +19,11 @@ class DiskFull(Exception):
 
 
 def run_points(
-    folder: SweepFolder, points: list[Point], nodes: Nodes, out_of_time: Callable[[], bool] = lambda: False
+    folder: SweepFolder,
+    points: list[Point],
+    nodes: Nodes,
+    out_of_time: Callable[[], bool] = lambda: False,
+    neighbours: Presence | None = None,
 ) -> tuple[bool, list[Point]]:
     """Whether no point failed, and the points that there was no time for.
 
@@ -29,7 +34,7 @@ def run_points(
     while ids := nodes.gather([] if out_of_time() else [point.id for point in points])[0]:
         points = [by_id[point] for point in ids]
         last_tries = nodes.gather([point for point in reruns if reruns[point] == _RERUNS])[0]
-        outcome = agent.launch(folder, points, nodes, out_of_time, last_tries)
+        outcome = agent.launch(folder, points, nodes, out_of_time, last_tries, neighbours)
         folder.require()
         for point in points[outcome.at : outcome.at + 2]:  # a rank that was stopped has not scrubbed its log
             for log in folder.point_dir(point.id).glob("rank*.log"):

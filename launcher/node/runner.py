@@ -12,15 +12,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.config import secrets
-from launcher.node import preload
+from launcher.node import lanes, preload
 from results.store.folder import FolderGone, SweepFolder
 from results.store.records import JobKind, JobRecord, Point
 from workloads.config import PointConfig
 from workloads.registry import config_of, spec_of
 from workloads.runtime import processes
+from workloads.runtime.company import Presence
 from workloads.spec import allow_imports_from
 
-DISK_FULL = os.EX_IOERR  # its exit status
+DISK_FULL = lanes.DISK_FULL  # its exit status
 
 
 def command(
@@ -61,7 +62,9 @@ def _run(folder: SweepFolder, name: str) -> int:
     with suppress(OSError):  # the folder may have moved to another machine
         os.chdir(folder.plan.directory)
     allow_imports_from(folder.plan.directory)
-    _start_forkserver([point for task in tasks for point in task])
+    _start_forkserver([point for task in tasks for point in task], lanes.MODULES if job.side_by_side else [])
+    if job.side_by_side:
+        return lanes.run(folder, job, tasks)
 
     from torch.distributed.elastic.multiprocessing import SignalException
 
@@ -70,7 +73,7 @@ def _run(folder: SweepFolder, name: str) -> int:
 
     try:
         if job.kind == JobKind.LOCAL:
-            outcomes = [run_points(folder, task, Nodes())[0] for task in tasks]
+            outcomes = [run_points(folder, task, Nodes(), neighbours=Presence())[0] for task in tasks]
             return 0 if all(outcomes) else 1
 
         from launcher.node import slurm
@@ -98,11 +101,11 @@ def _start_over_with(env: dict[str, str]) -> None:
         os.execve(sys.executable, sys.orig_argv, os.environ | env | {"SHARDSWEEP_ENV_SET": "1"})
 
 
-def _start_forkserver(points: list[Point]) -> None:
+def _start_forkserver(points: list[Point], more_modules: list[str]) -> None:
     # Asking CUDA itself whether there is a GPU would leave forked ranks unable to use it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     os.environ.setdefault("OMP_NUM_THREADS", str(max(config_of(point).threads for point in points)))
-    modules = ["torch.distributed.elastic.multiprocessing", "workloads.rank"]
+    modules = ["torch.distributed.elastic.multiprocessing", "workloads.rank", *more_modules]
     for point in points:
         modules += spec_of(point.config).modules(config_of(point))
     os.environ[preload.VARIABLE] = " ".join(dict.fromkeys(modules))

@@ -156,6 +156,9 @@ def _choice(field: list[Row], exact: Row | None, baseline: Row | None, traits: T
         _doubt(best, exact, "exact", objective): exact is not best,
         _doubt(best, baseline, "one rank", objective): alone < math.inf,
         "noisy": high - low > NOISE * abs(cost(best, objective)) if objective else best.get("noisy"),
+        "a stranger's process was on its GPU": _disturbed(best),
+        "a stranger's process may have slowed a rival": any(map(_disturbed, others)),
+        "a stranger's process may have slowed the baseline": baseline is not best and _disturbed(baseline),
         "NCCL went over sockets": any(map(_over_sockets, field)),
         f"rank {best.get('straggler')} straggles": best.get("straggler") is not None,
         "timed once, so the order is unsure": others and best["repeats"] == 1,
@@ -176,6 +179,10 @@ def _doubt(row: Row, rival: Row | None, name: str, objective: Objective | None) 
 
 def _beats(row: Row, other: Row, objective: Objective | None) -> bool:
     return _cost_interval(row, objective)[1] < _cost_interval(other, objective)[0]
+
+
+def _disturbed(row: Row | None) -> bool:
+    return row is not None and row.get("strangers") is True
 
 
 def _over_sockets(row: Row) -> bool:
@@ -214,6 +221,16 @@ def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
     if noisy := [str(row["point"]) for row in sound if row.get("noisy")]:
         notes.append(
             f"noisy (an interval wider than {NOISE:.0%} of the latency): {units.listed(noisy, limit)}"
+        )
+    if disturbed := [str(row["point"]) for row in sound if _disturbed(row)]:
+        notes.append(
+            "a stranger's process was on the GPU, so these times may be too long: "
+            + units.listed(disturbed, limit)
+        )
+    if packed := [str(row["point"]) for row in sound if row.get("neighbours") is True]:
+        notes.append(
+            "ran beside other jobs, which share the host's memory, buses and cooling: "
+            + units.listed(packed, limit)
         )
     if slow := [str(row["point"]) for row in sound if _over_sockets(row)]:
         notes.append(

@@ -142,6 +142,8 @@ class RankRecord:
     code: dict[str, str] = field(default_factory=dict)  # digests of the sources that it ran, by name
     # As a point's, for the output of a program, whose tensors the plan cannot know.
     tolerances: dict[str, Distance | None] = field(default_factory=dict)
+    neighbours: bool | None = None  # whether other jobs of its sweep ran beside it
+    strangers: bool | None = None  # whether another process computed on its GPU; None if nobody could tell
 
 
 @dataclass(frozen=True)
@@ -164,6 +166,11 @@ class JobRecord:
     slurm_id: str = ""  # empty until sbatch has taken it
     cluster: str = ""  # set, with the user, just before sbatch runs; empty if it never did, or refused
     user: str = ""
+    # A local job's leased devices, and whether its tasks run at once on parts of them.
+    gpus: list[str] = field(default_factory=list)  # as CUDA_VISIBLE_DEVICES names them
+    cores: list[int] = field(default_factory=list)
+    distances: list[list[int]] = field(default_factory=list)  # between those GPUs
+    side_by_side: bool = False
 
     @property
     def unanswered(self) -> bool:

@@ -48,7 +48,15 @@ COLUMNS = {
 }
 
 # Then these, unless a workload has a column of its own by the same name.
-MACHINE_COLUMNS = ("checked_against", "device_memory_bytes", "transport", "bus_ids", "mixed_code")
+MACHINE_COLUMNS = (
+    "checked_against",
+    "device_memory_bytes",
+    "transport",
+    "bus_ids",
+    "mixed_code",
+    "neighbours",
+    "strangers",
+)
 
 # A forecast's table has these next.
 FORECAST_COLUMNS = {
@@ -159,6 +167,8 @@ def _measurements(records: list[RankRecord]) -> Row:
         row["noisy"] = high - low > NOISE * statistics.median(repeats)
     row["transport"] = "+".join(sorted({name for record in records for name in record.transports})) or None
     row["bus_ids"] = " ".join(record.bus_id for record in records).strip() or None
+    for name in ("neighbours", "strangers"):
+        row[name] = max((seen for r in records if (seen := getattr(r, name)) is not None), default=None)
     for name in (
         "peak_memory_bytes",
         "device_memory_bytes",

@@ -24,6 +24,7 @@ from results.store.records import Point
 from workloads import memory
 from workloads.config import PointConfig
 from workloads.runtime import transport
+from workloads.runtime.gpus import VISIBLE
 
 _PACKAGES = ("shardsweep", "diffusers", "transformers", "triton")
 
@@ -48,6 +49,11 @@ class Place:
     control: dist.ProcessGroup
     groups: ProcessGroups = field(default_factory=ProcessGroups)
     hardware: Hardware = field(default_factory=Hardware)
+
+
+def confine(gpus: str) -> None:
+    """Leave only these GPUs to the ranks that are forked from this process, and to their programs."""
+    os.environ[VISIBLE] = INHERITED[VISIBLE] = gpus
 
 
 def join(point: Point, starts_program: bool = False) -> Place:

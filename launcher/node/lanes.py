@@ -1,0 +1,77 @@
+"""Runs a local runner's tasks side by side, each in a lane: a process with devices of its own.
+
+A lane is forked with everything imported, and then does for one task what a runner does. So its ranks, and
+whatever they start, are its own descendants, and a fault in one lane ends nothing in another.
+"""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections import deque
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from launcher.node.multiprocessing_internals import fork_server
+from launcher.planning import packing
+from results.store.folder import SweepFolder
+from results.store.records import JobRecord, Point
+from workloads.runtime import processes
+from workloads.runtime.company import Presence
+
+MODULES = ["launcher.node.relaunch", __name__]  # for the fork server to import
+DISK_FULL = os.EX_IOERR  # the exit status of a lane, and of a runner
+
+_POINT_FAILED = 3  # a lane's exit status; 1 is an exception's
+
+
+def run(folder: SweepFolder, job: JobRecord, tasks: list[list[Point]]) -> int:
+    """Start the tasks in order, each once there are devices for it, and return the runner's exit status.
+
+    After a lane has died no more start, and the launcher deals with what is left.
+    """
+    total, context = len(job.gpus or job.cores), multiprocessing.get_context("forkserver")
+    waiting, neighbours = deque(tasks), Presence()
+    lanes: dict[BaseProcess, list[int]] = {}
+    clean, fault = True, 0
+    while lanes or (waiting and not fault):
+        while waiting and not fault:
+            free = sorted(set(range(total)).difference(*lanes.values()))
+            count = packing.width(waiting[0][0], bool(job.gpus), total)
+            if not (devices := packing.place(free, count, job.distances)):
+                break
+            args = str(folder.path), job, waiting.popleft(), devices, neighbours
+            lane: BaseProcess = context.Process(target=_lane, args=args)
+            lane.start()
+            lanes[lane] = devices
+        neighbours.note(len(lanes) > 1)
+        wait([lane.sentinel for lane in lanes])
+        neighbours.note(len(lanes) > 1)
+        for lane in [lane for lane in lanes if lane.exitcode is not None]:
+            del lanes[lane]
+            clean = clean and not lane.exitcode
+            if lane.exitcode and lane.exitcode != _POINT_FAILED:
+                fault = fault or (lane.exitcode if lane.exitcode > 0 else 128 - lane.exitcode)
+    if fault:
+        processes.kill_descendants()  # what the dead lane's ranks started
+    return fault or int(not clean)
+
+
+def _lane(path: str, job: JobRecord, points: list[Point], devices: list[int], neighbours: Presence) -> None:
+    from launcher.node.relaunch import DiskFull, run_points
+    from launcher.node.rendezvous import Nodes
+    from workloads.runtime import machine
+
+    processes.adopt_orphans()
+    if job.gpus:
+        machine.confine(",".join(job.gpus[index] for index in devices))
+    with tempfile.TemporaryDirectory(prefix="shardsweep-") as scratch:
+        server = fork_server(Path(scratch, "server"))
+        if job.cores:  # ranks inherit these, while their agent stays free to keep out of their way
+            os.sched_setaffinity(server, [job.cores[index] for index in devices])
+        try:
+            clean, _ = run_points(SweepFolder(path), points, Nodes(), neighbours=neighbours)
+        except DiskFull:
+            sys.exit(DISK_FULL)
+    sys.exit(0 if clean else _POINT_FAILED)
