@@ -25,7 +25,7 @@ class LocalSchema(CommandKeys):
     side_by_side: bool = False  # run jobs at once, each on devices of its own
 
     BACKEND = "launcher.backends.local.Local"
-    SCHEDULING = ("max_ranks",)
+    SCHEDULING = ("max_ranks", "side_by_side")
 
     @classmethod
     def why_not(cls, config: PointConfig[Any], spec: Any) -> str | None:
