@@ -6,11 +6,12 @@ BIN := .venv/bin
 demo: setup
 	$(BIN)/shardsweep -m parallel=ulysses degree=1,2,4,8
 
+# Two workers, as most tests leave a core idle while Python imports or Slurm waits.
 test: setup
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup $(PYTEST_ARGS)
 
 # Planning, merging and the verdict, and one sweep on real ranks.
-QUICK := tests/launcher/config tests/launcher/planning/test_plan.py tests/results/analysis tests/results/tables \
+QUICK := tests/launcher/config tests/launcher/planning/test_plan.py tests/results/analysis tests/results/choosing tests/results/tables \
 	tests/results/store/test_format.py tests/parallel/test_rules.py tests/parallel/test_schedule.py \
 	tests/workloads/test_own_workload.py tests/workloads/diffusion/models/test_prompts.py
 

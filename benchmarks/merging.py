@@ -45,6 +45,7 @@ def large_plan(size: int) -> Plan:
                     point,
                     id=f"{seed}{point.id}",
                     baseline=f"{seed}{point.baseline}",
+                    reference=f"{seed}{point.reference}",
                     config=point.config | ours,
                     labels=point.labels | ours,
                 )

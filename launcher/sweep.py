@@ -1,6 +1,7 @@
 """A sweep from start to end: plan it, show the plan, run it, show the table."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -27,7 +28,7 @@ from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.forecast.real_sweep import BEST
 from results.store.folder import SweepFolder
-from results.store.records import Point
+from results.store.records import Plan, Point
 from results.store.secrets import Secrets
 from results.store.state import NO_RESULT, read_state
 from results.tables.merge import Merge
@@ -163,22 +164,34 @@ def _print_plan(console: Console, chosen: Shortlist, n_jobs: int) -> None:
     plan = chosen.plan
     shown = [point for point in plan.points if point.id not in chosen.left_out]
     skipped = [point for point in plan.points if point.skipped]
-    added = sum(point.added for point in plan.points)
+    roles = _roles(plan)
+    added = Counter(roles[point.id] for point in plan.points if point.added)
     summary = f"Plan: {counted(len(plan.points), 'point')} in {counted(n_jobs, 'job')}"
-    summary += f", {counted(added, 'baseline')} added" if added else ""
+    summary += "".join(f", {counted(count, role)} added" for role, count in added.items())
     console.print(summary + (f", {len(skipped)} skipped" if skipped else ""), style="bold")
-    terminal.print_table(console, [_plan_row(point, plan.swept) for point in shown[:_PLAN_ROWS]])
+    terminal.print_table(
+        console, [_plan_row(point, plan.swept, roles.get(point.id, "")) for point in shown[:_PLAN_ROWS]]
+    )
     if len(shown) > _PLAN_ROWS:
         console.print(f"… and {len(shown) - _PLAN_ROWS} more, which results.csv lists")
     for point in [point for point in shown if point.skipped][:_PLAN_ROWS]:
         console.print(f"{point.id}: {point.skipped}", soft_wrap=True)
 
 
-def _plan_row(point: Point, swept: Sequence[str]) -> dict[str, str]:
-    note = "skipped" if point.skipped else "baseline" if point.baseline == point.id else ""
+def _roles(plan: Plan) -> dict[str, str]:
+    """A baseline is called a reference only where it is that for another baseline's rows."""
+    roles = {point.id: "baseline" for point in plan.points if point.baseline == point.id or point.added}
+    return roles | {
+        p.reference: "reference" for p in plan.points if p.reference and p.reference != p.baseline
+    }
+
+
+def _plan_row(point: Point, swept: Sequence[str], role: str) -> dict[str, str]:
+    note = ("skipped" if point.skipped else role) + " (added)" * point.added
+    lossy = "approximate" if not point.skipped and (point.lossy or not point.exact) else ""
     return {
         "point": point.id,
         "ranks": str(point.n_gpus),
         **{key: terminal.label(point.labels.get(key)) for key in swept},
-        "note": note + (" (added)" if point.added else "") or ("" if point.exact else "approximate"),
+        "note": ", ".join(filter(None, [note, lossy])),
     }

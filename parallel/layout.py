@@ -23,7 +23,7 @@ class Axis(StrEnum):
 
 
 AXES = tuple(Axis)
-OPTIONS = ("sync_mode", "num_patches", "warmup_steps")
+OPTIONS = ("sync_mode", "num_patches", "warmup_steps", "vae")
 
 ASYNC = "corrected_async_gn"
 # DistriFusion's `_gn` modes differ only in GroupNorm statistics, and a transformer has no GroupNorm.
@@ -36,7 +36,7 @@ SYNC_MODES = {
 
 @dataclass(frozen=True)
 class Layout:
-    """The degree of each axis, and the options of the two strategies that reuse stale keys and values."""
+    """The degree of each axis, the options of the stale strategies, and whether decoding is spread."""
 
     ulysses: int = 1
     ring: int = 1
@@ -49,6 +49,7 @@ class Layout:
     sync_mode: str | None = None
     num_patches: int | None = None
     warmup_steps: int | None = None
+    vae: bool = False
 
     @property
     def degrees(self) -> dict[Axis, int]:
@@ -76,7 +77,7 @@ class Layout:
         return min(steps, self.canonical().warmup_steps or steps)
 
     def __str__(self) -> str:
-        options = {option: value for option in OPTIONS if (value := getattr(self, option)) is not None}
+        options = {option: value for option in OPTIONS if (value := getattr(self, option))}
         return (
             " ".join(f"{key}={value}" for key, value in [*self.degrees.items(), *options.items()])
             or "one rank"

@@ -14,6 +14,10 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def is_layout(key: str) -> bool:
+    return key == "n_gpus" or key.startswith("parallel.")
+
+
 def as_text(config: dict[str, Any]) -> dict[str, str]:
     """A flat config whose values are text, so that they can be shown and hashed."""
     return {

@@ -2,6 +2,7 @@
 
 table = shardsweep.sweep("parallel=ulysses", "degree=1,2", out="sweeps/a")
 table = shardsweep.load("sweeps/a")
+best = shardsweep.pick("sweeps/a", max_latency=2.0)
 """
 
 import os
@@ -14,7 +15,7 @@ from results.errors import ShardsweepError
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["ShardsweepError", "__version__", "load", "sweep"]
+__all__ = ["ShardsweepError", "__version__", "load", "pick", "sweep"]
 
 _Path = str | os.PathLike[str]
 
@@ -39,3 +40,29 @@ def load(folder: _Path) -> "pd.DataFrame":
     import results
 
     return results.load(folder)
+
+
+def pick(
+    *folders: _Path | Sequence[_Path],
+    max_latency: float | str | None = None,
+    max_memory: float | str | None = None,
+    min_psnr: float | None = None,
+    max_gpus: int | None = None,
+    price: float | None = None,
+    by: str | None = None,
+) -> "pd.DataFrame":
+    """The best row of each work within the limits, as `shardsweep pick` chooses it.
+
+    Limits are in seconds and bytes, or text such as "500ms" and "40GB". A work with no row within them is
+    absent from the table; `attrs["misses"]` has its title, with the nearest rows and the limits they broke.
+    """
+    from results.choosing import pick as choosing
+    from results.choosing.limits import Limits
+    from results.display import picks
+
+    paths = [path for one in folders for path in ([one] if isinstance(one, str | os.PathLike) else one)]
+    question = choosing.Question.read(Limits.read(max_latency, max_memory, min_psnr, max_gpus), by, price)
+    found = choosing.pick(paths, question)
+    table = picks.table(found, question)
+    table.attrs["misses"] = {one.work.title: picks.misses(one) for one in found if not one.best}
+    return table

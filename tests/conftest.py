@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from functools import cache
 
 import pytest
@@ -8,6 +9,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # or under nohup, no test could hang up on a launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -30,6 +32,14 @@ def pytest_runtest_setup(item):
             (pytest.fail if item.config.option.markexpr == "gpu" else pytest.skip)("torch sees no GPU")
         if (wanted := mark.kwargs.get("capability")) not in (None, torch.cuda.get_device_capability()[0]):
             pytest.skip(f"needs a GPU of compute capability {wanted}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep tests that share a sweep or a cluster on one worker."""
+    for item in items:
+        folder = item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group(folder if folder in ("models", "slurm") else item.path.stem))
 
 
 def pytest_collection_finish():

@@ -1,10 +1,14 @@
 """The commands and links in the README and the docs."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
+import shardsweep
 from launcher import verbs
 from launcher.cli import main
 from tests.support import ROOT
@@ -12,7 +16,7 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need the user's own files or a download; the tests of each feature run their like.
 ELSEWHERE = ("checkpoint=", "vars.model=", "train.py", "site=NAME", "model=mine", "workload=mlp", "generate")
-ELSEWHERE += ("forecast=sweeps", "link=sweeps")
+ELSEWHERE += ("forecast=sweeps", "link=sweeps", "prompts.txt")
 
 
 def blocks(page, language):
@@ -36,6 +40,23 @@ def test_a_documented_sweep_plans(argv, tmp_path, monkeypatch, capsys):
     (tmp_path / "my_conf/experiment/split.yaml").write_text(blocks(ROOT / "docs/config.md", "yaml")[0])
     monkeypatch.chdir(tmp_path)
     assert main([*argv, "dry_run=true"]) == 0, capsys.readouterr().err
+
+
+def test_the_walk_from_a_question_to_a_decision(tmp_path):
+    command = f'shardsweep() {{ {shlex.quote(sys.executable)} -m launcher "$@"; }}\n'
+    env, said = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}, []
+    for block in blocks(ROOT / "docs/choosing.md", "sh"):
+        done = subprocess.run(
+            ["bash", "-ec", command + block], cwd=tmp_path, env=env, capture_output=True, text=True
+        )
+        assert done.returncode == ("exits with 1" in block), done.stdout + done.stderr
+        said.append(done.stdout)
+    _, decision, misses, _ = said
+    assert re.search(r"pick +\d+-\w+ workload.steps=(8|12): .* for 1,000 samples", decision)
+    assert "is over the limit of 10.0 ms" in misses
+    worst = shardsweep.load(tmp_path / "sweeps/choice").groupby("workload.steps")["worst_psnr_db"]
+    assert worst.max()[3] < 25 < worst.min()[8]
+    assert "The worst of 4" in (tmp_path / "sweeps/choice/report.html").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -116,6 +116,8 @@ class ParallelSchema(Section):
     sync_mode: Annotated[str, LOSSY, tuple(SYNC_MODES)] = "corrected_async_gn"
     num_patches: Annotated[int | None, LOSSY] = None
     warmup_steps: Annotated[int, LOSSY] = 1
+    # Decode in tiles, on all ranks.
+    vae: Annotated[bool, Key(Kind.METHOD, affects_forecast=False, plain=(False,))] = False
 
 
 class ModelSpec(Section):
@@ -206,14 +208,14 @@ class PointConfig(Section, Generic[W]):
     device: Annotated[str, Key(Kind.PLACE, per_job=True), ("auto", "cuda", "cpu")] = "auto"
     threads: Annotated[int, Key(Kind.PLACE, per_job=True)] = 1
     # Null leaves these two to the rank, which knows its device.
-    compile: Annotated[bool | None, Key(Kind.METHOD, judged_apart=True)] = None
-    cuda_graph: Annotated[bool | None, Key(Kind.METHOD, judged_apart=True)] = None
+    compile: Annotated[bool | None, Key(Kind.METHOD, plain=(False, None))] = None
+    cuda_graph: Annotated[bool | None, Key(Kind.METHOD, plain=(False, None))] = None
     warmup_runs: Annotated[int, TIMING] = NULL
     repeats: Annotated[int, TIMING] = NULL
     timeout: Annotated[float, TIMING] = 1800
-    profile: Annotated[bool, TIMING] = False
-    env: Annotated[dict[str, Any], Key(Kind.METHOD, per_job=True, affects_forecast=False)] = field(
-        default_factory=dict
+    profile: Annotated[bool, Key(Kind.TIMING, affects_forecast=False, plain=(False,))] = False
+    env: Annotated[dict[str, Any], Key(Kind.METHOD, per_job=True, affects_forecast=False, plain=(None,))] = (
+        field(default_factory=dict)
     )
 
     @property

@@ -48,6 +48,8 @@ class Work:
     skipped: str | None = None  # why no layout can run it
     objective: Objective | None = None
     program: Program | None = None
+    shape: tuple[int | None, ...] = ()  # of its output, which a reference must share
+    decodes: bool = False  # whether it runs a VAE, which `parallel.vae` can then spread
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,11 @@ class WorkloadSpec(Section):
     def flops(cls, config: PointConfig[Any]) -> float | None:
         """Roughly the arithmetic of one run, over all ranks. None if unknown."""
         return None
+
+    @classmethod
+    def runs_untimed(cls, config: PointConfig[Any]) -> int:
+        """How many more runs follow the timed ones."""
+        return 0
 
     @classmethod
     def host_memory(cls, config: PointConfig[Any]) -> int | None:

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from launcher.config import experiment, spelling
 from launcher.config.compose import Composer, readable_errors
 from launcher.config.limits import DEEPEST, FileLimits, SizeLimits, looks_oversized
 from launcher.config.overrides import Axis, Grid, grid_size, parse, parse_axis, parse_spelt, quoting_hint
+from launcher.config.reference import take_reference
 from launcher.config.schema import LAUNCHERS, SWEEP_KEYS, Settings
 from results.forecast import real_sweep
 from workloads.spec import BadInput, require_at_least
@@ -18,6 +19,7 @@ class Request:
     grids: list[Grid]
     settings: Settings
     notes: list[str]
+    reference: Grid = field(default_factory=dict)  # what `+reference.KEY=VALUE` gives, by KEY
 
     def points(self) -> Iterator[tuple[str, ...]]:
         for grid in self.grids:
@@ -63,7 +65,8 @@ def read_request(composer: Composer, lines: Sequence[str], multirun: bool) -> Re
         grids = [_grid(composer, grid) for file in files for grid in file]
         grids = [(_for_real(grid) if _value(typed, "forecast") else grid) | typed for grid in grids]
     grids = [part for grid in grids for part in _with_sweep_params(composer, grid)]
-    request = Request(grids, _settings(composer, grids), notes)
+    reference = take_reference(grids, composer.options)
+    request = Request(grids, _settings(composer, grids), notes, reference)
     request.require_room_for(sum(map(grid_size, grids)))
     return request
 

@@ -32,6 +32,7 @@ class SizeLimits(Section):
     max_sequence: int = 100_000_000
     max_steps: int = 10_000
     max_batch: int = 1_000_000
+    max_prompts: int = 10_000
     max_repeats: int = 1_000_000
 
 
@@ -39,10 +40,13 @@ def require_within(limits: SizeLimits, config: PointConfig[Any], spec: type[Work
     sizes = [(key, config[key], limit) for key, limit in _RUNS.items()]
     sizes += [(f"workload.{key}", config.workload.get(key), limit) for key, limit in spec.SIZES.items()]
     for key, value, limit in sizes:
-        if isinstance(value, int) and value > limits[limit]:
-            raise BadInput(
-                f"{key}={value} is over the limit of {limits[limit]:,}; raise it with {limit}={value}"
-            )
+        size, what = (
+            (len(value), f"the length of {key}, {len(value)},")
+            if isinstance(value, list)
+            else (value, f"{key}={value}")
+        )
+        if isinstance(size, int) and size > limits[limit]:
+            raise BadInput(f"{what} is over the limit of {limits[limit]:,}; raise it with {limit}={size}")
 
 
 def looks_oversized(limits: SizeLimits, line: str) -> bool:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.config.grids import Request
-from launcher.growing.joining import Configs, is_layout, launcher_of, renamed, require_same_reading
-from results.keys import flatten
+from launcher.growing.joining import Configs, launcher_of, renamed, require_same_reading
+from results.keys import flatten, is_layout
 from results.store.records import Plan, Point, one_line
+from results.store.traits import Kind
 from workloads.registry import config_of, spec_of
 from workloads.spec import BadInput
 
@@ -38,7 +39,12 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
 
     configs = Configs([stored, asked])
     ids = _stored_twins(stored, asked, configs)
+    references = _stored_references(stored, asked, configs)
+    _require_same_pricing(stored, asked, ids, references, request)
     new = [point for point in asked.points if point.id not in ids]
+    needed = {point.baseline for point in new if not point.added}
+    needless = {p.id for p in new if p.added and p.id in references and p.id not in needed}
+    new = [point for point in new if point.id not in needless]
     if not new:
         return Grown(stored, ids)
     named = _named_keys(request, asked)
@@ -47,7 +53,13 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
         new = [_with_degree(point, request) for point in new]
     ids |= renamed(new, stored.points)
     added = [
-        replace(point, id=ids[point.id], config=configs.common(point), baseline=ids.get(point.baseline or ""))
+        replace(
+            point,
+            id=ids[point.id],
+            config=configs.common(point),
+            baseline=ids.get(point.baseline or ""),
+            reference=(references if point.reference in references else ids).get(point.reference or ""),
+        )
         for point in new
     ]
     points, swept = configs.labelled(stored.points + added, named)
@@ -72,6 +84,41 @@ def _stored_twins(stored: Plan, asked: Plan, configs: Configs) -> dict[str, str]
     return {point.id: twin.id for point, twin in twins if twin and (point.skipped or not twin.skipped)}
 
 
+def _stored_references(stored: Plan, asked: Plan, configs: Configs) -> dict[str, str]:
+    """For each new reference whose work has one already, that one. A work never gets a second."""
+
+    def work(point: Point) -> str:
+        return repr(sorted(item for item in configs.flat(point).items() if not point.key(item[0]).competes))
+
+    known = {work(p): p.id for p in reversed(stored.points) if p.reference == p.id and not p.skipped}
+    return {p.id: known[work(p)] for p in asked.points if p.reference == p.id and work(p) in known}
+
+
+def _require_same_pricing(
+    stored: Plan, asked: Plan, ids: dict[str, str], references: dict[str, str], request: Request
+) -> None:
+    """Refuse to take a key as a lossy method for some of a workload's points, and as work for others."""
+    points, workloads = {p.id: p for p in stored.points}, {p.labels["workload"] for p in asked.points}
+    for old in (point for point in stored.points if point.labels["workload"] in workloads):
+        for key in old.lossy:
+            if old.key(key).kind != Kind.LOSSY and key not in request.reference:
+                raise BadInput(
+                    f"the sweep prices {key} against {old.reference}; repeat its +reference.{key}=VALUE"
+                )
+    for point in asked.points:
+        twin = points.get(ids.get(point.id, ""))
+        if (
+            twin
+            and twin.reference
+            and (point.lossy or twin.lossy)
+            and references.get(point.reference or "") != twin.reference
+        ):
+            raise BadInput(
+                f"append would change what {twin.id} means: its reference is {twin.reference}; "
+                "keep to that one, or start a new sweep"
+            )
+
+
 def _with_degree(point: Point, request: Request) -> Point:
     """Label a point with its `degree`, which no config holds, though the command gave only one."""
     axis = request.grids[0].get("degree")
@@ -82,7 +129,7 @@ def _with_degree(point: Point, request: Request) -> Point:
 
 def _named_keys(request: Request, asked: Plan) -> set[str]:
     """The keys that the command, or its experiment, sets."""
-    given = {_GROUPS.get(key, key) for grid in request.grids for key in grid}
+    given = {_GROUPS.get(key, key) for grid in (*request.grids, request.reference) for key in grid}
     leaves = {leaf for point in asked.points for leaf in flatten(point.config)}
     return given | {leaf for leaf in leaves for key in given if leaf.startswith(f"{key}.")}
 

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from launcher.config.schema import LAUNCHERS
-from results.keys import as_cell, flatten
+from results.keys import as_cell, flatten, is_layout
 from results.store.records import Plan, Point
 from workloads.config import PointConfig, Section
 from workloads.registry import spec_for
@@ -21,10 +21,6 @@ _FAMILY = ("workload", "model")
 
 def launcher_of(point: Point) -> str:
     return str(point.config["launcher"]["name"])
-
-
-def is_layout(key: str) -> bool:
-    return key == "n_gpus" or key.startswith("parallel.")
 
 
 class Configs:

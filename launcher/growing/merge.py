@@ -1,4 +1,4 @@
-"""One sweep folder from several, which are only read. Each row keeps its figures and its own baseline."""
+"""One sweep folder from several, which are only read. Each row keeps its figures, baseline and reference."""
 
 import shutil
 import uuid
@@ -89,7 +89,8 @@ def _plan(sources: Sequence[Merge], keep_both: bool) -> tuple[Plan, dict[str, _E
         ids |= {entry: names.get(entry.point.id, entry.point.id) for entry in kept}
     points = []
     for entry, name in ids.items():
-        baseline = entries[sources.index(entry.source)].get(entry.point.baseline or "")
+        own = entries[sources.index(entry.source)]
+        baseline, reference = (own.get(one or "") for one in (entry.point.baseline, entry.point.reference))
         points.append(
             replace(
                 entry.point,
@@ -97,6 +98,7 @@ def _plan(sources: Sequence[Merge], keep_both: bool) -> tuple[Plan, dict[str, _E
                 config=configs.common(entry.point),
                 labels=entry.point.labels | {"merged_from": f"{entry.source.folder.path}:{entry.point.id}"},
                 baseline=ids[stands_for[baseline]] if baseline else None,
+                reference=ids[stands_for[reference]] if reference else None,
             )
         )
     points, swept = configs.labelled(points)
@@ -115,11 +117,12 @@ def _plan(sources: Sequence[Merge], keep_both: bool) -> tuple[Plan, dict[str, _E
 
 def _choose(entries: list[_Entry], configs: Configs, keep_both: bool) -> dict[_Entry, _Entry]:
     """For each entry, the one that gets a row: itself, or an equal one that makes it needless."""
-    used = {(e.source, e.point.baseline) for e in entries if e.has_result and e.point.baseline != e.point.id}
+    measured = [(e.source, e.point) for e in entries if e.has_result]
+    used = {(source, one) for source, p in measured for one in (p.baseline, p.reference) if one != p.id}
     equal: dict[str, list[_Entry]] = defaultdict(list)
     chosen = {}
     for entry in sorted(entries, key=lambda entry: (not entry.has_result, bool(entry.point.skipped))):
-        twins = equal[configs.identity(entry.point)]
+        twins = equal[_identity(entry, configs)]
         others = [twin for twin in twins if twin.source is not entry.source]
         if entry.has_result:
             same = next((twin for twin in others if twin.state == entry.state), None)  # a copied folder
@@ -131,6 +134,13 @@ def _choose(entries: list[_Entry], configs: Configs, keep_both: bool) -> dict[_E
         if not same:
             twins.append(entry)
     return chosen
+
+
+def _identity(entry: _Entry, configs: Configs) -> str:
+    """A lossy point's figures are against its reference, so that is part of what it is."""
+    point = entry.point
+    against = entry.source.points[point.reference] if point.lossy and point.reference else None
+    return configs.identity(point) + (configs.identity(against) if against else "")
 
 
 def _require_no_clash(entry: _Entry, twins: list[_Entry]) -> None:

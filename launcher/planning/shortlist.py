@@ -10,7 +10,7 @@ from results.analysis.matching import Matching
 from results.analysis.work import work_of
 from results.forecast import real_sweep
 from results.forecast.ranking import KINDS, TOO_LARGE, kind, latency
-from results.keys import as_text, flatten
+from results.keys import as_text, flatten, is_layout
 from results.store.folder import FolderError, SweepFolder
 from results.store.records import Plan, Point
 from results.store.traits import Match
@@ -53,7 +53,7 @@ def shortlist(plan: Plan, folder: str, best: int) -> Shortlist:
         raise BadInput(f"forecast={folder} leaves no layout of this sweep to run; at best, {nearest}")
 
     kept = {point for point, found in places.items() if found.place <= best}
-    kept |= {point.baseline for point in asked if point.id in kept and point.baseline}
+    kept |= {one for p in asked if p.id in kept for one in (p.baseline, p.reference) if one}
     reasons = {
         point.id: _why_left_out(point, places.get(point.id), rows.get(point.id, []), best)
         for point in plan.points
@@ -125,7 +125,7 @@ def _places(plan: Plan, forecast: Merge, matches: dict[str, list[str]]) -> dict[
         for theirs in forecasts:
             if kind(row := forecast.rows[theirs]) in KINDS:
                 scenario = work_of(forecast.points[theirs], forecast.points)
-                fields[work_of(points[ours], points), points[ours].n_gpus, scenario].append(
+                fields[_field(points[ours], points), points[ours].n_gpus, scenario].append(
                     (latency(row), ours)
                 )
 
@@ -136,6 +136,13 @@ def _places(plan: Plan, forecast: Merge, matches: dict[str, list[str]]) -> dict[
         for seconds, point, layout in entries:
             found[point].append(_Place(order[layout], len(order), seconds))
     return {point: min(places) for point, places in found.items()}
+
+
+def _field(point: Point, points: dict[str, Point]) -> str:
+    """A key for the points whose layouts vie for the same places. Fewer steps would take them all."""
+    flat = flatten(point.config)
+    settings = {k: v for k, v in flat.items() if point.key(k).affects_forecast and not is_layout(k)}
+    return repr([work_of(point, points), sorted(settings.items())])
 
 
 def _layout(point: Point) -> str:

@@ -28,4 +28,5 @@ def _seconds(point: Point) -> float:
     config = config_of(point)
     if not point.traits.measured or not (flops := spec_of(config).flops(config)):
         return 0
-    return float(flops * (config.warmup_runs + config.repeats) / point.n_gpus / _FLOPS)
+    runs = config.warmup_runs + config.repeats + spec_of(config).runs_untimed(config)
+    return float(flops * runs / point.n_gpus / _FLOPS)

@@ -3,10 +3,11 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from results import units
+from results.analysis.front import front
 from results.analysis.work import WorkGroup, row_name
 from results.store.records import Cell, Status
 from results.store.traits import Objective, Rate, Traits
@@ -30,6 +31,7 @@ class Choice:
     rate: Rate | None = None  # its workload's own measure of speed
     objective: Objective | None = None
     gain: float | None = None  # its objective over its baseline's
+    closer: list[Row] = field(default_factory=list)  # slower lossy rows that lose less, and still beat exact
 
     @property
     def score(self) -> str:
@@ -82,7 +84,11 @@ def kind(row: Row) -> str:
         return BOUND
     if not row.get("checked"):
         return "unchecked"
-    return "exact" if row["exact"] else "approximate"
+    return "approximate" if is_lossy(row) else "exact"
+
+
+def is_lossy(row: Row) -> bool:
+    return not row["exact"] or bool(row.get("lossy_methods"))
 
 
 def is_bound(row: Row) -> bool:
@@ -101,7 +107,7 @@ def cost(row: Row, objective: Objective | None) -> float:
     return math.inf if math.isnan(value) else -value if objective.maximise else value
 
 
-def _cost_interval(row: Row, objective: Objective | None) -> tuple[float, float]:
+def cost_interval(row: Row, objective: Objective | None) -> tuple[float, float]:
     if objective is None:
         return number(row, "latency_low_s"), number(row, "latency_high_s")
     low, high = (number(row, column) for column in Objective.INTERVAL)
@@ -136,30 +142,30 @@ def _contest(
         left_out[f"without {objective.column}"] = len(rows) - len(ranked)
     fields: dict[tuple[int, bool], list[Row]] = defaultdict(list)
     for row in sorted(ranked, key=partial(cost, objective=objective)):
-        fields[KINDS.index(kind(row)), not row["exact"]].append(row)
-    exact = next((field[0] for field in fields.values() if kind(field[0]) == "exact"), None)
+        fields[KINDS.index(kind(row)), is_lossy(row)].append(row)
+    exact = next((rivals[0] for rivals in fields.values() if kind(rivals[0]) == "exact"), None)
     choices = [
-        _choice(field, exact, baselines.get(field[0]["baseline"]), traits)
-        for _, field in sorted(fields.items())
+        _choice(rivals, exact, baselines.get(rivals[0]["baseline"]), traits)
+        for _, rivals in sorted(fields.items())
     ]
     return Contest(ranks, device, choices, left_out)
 
 
-def _choice(field: list[Row], exact: Row | None, baseline: Row | None, traits: Traits) -> Choice:
-    best, *others = field
+def _choice(rivals: list[Row], exact: Row | None, baseline: Row | None, traits: Traits) -> Choice:
+    best, *others = rivals
     name, objective = kind(best), traits.objective
     comparable = baseline is not best and best.get("speedup")
     alone = cost(baseline, objective) if baseline and comparable else math.inf
-    low, high = _cost_interval(best, objective)
+    low, high = cost_interval(best, objective)
     remarks = {
-        "approximate, with an unknown error": name == "unchecked" and not (best["exact"] or quality(best)),
+        "approximate, with an unknown error": name == "unchecked" and is_lossy(best) and not quality(best),
         _doubt(best, exact, "exact", objective): exact is not best,
         _doubt(best, baseline, "one rank", objective): alone < math.inf,
         "noisy": high - low > NOISE * abs(cost(best, objective)) if objective else best.get("noisy"),
-        "a stranger's process was on its GPU": _disturbed(best),
-        "a stranger's process may have slowed a rival": any(map(_disturbed, others)),
-        "a stranger's process may have slowed the baseline": baseline is not best and _disturbed(baseline),
-        "NCCL went over sockets": any(map(_over_sockets, field)),
+        "a stranger's process was on its GPU": is_disturbed(best),
+        "a stranger's process may have slowed a rival": any(map(is_disturbed, others)),
+        "a stranger's process may have slowed the baseline": baseline is not best and is_disturbed(baseline),
+        "NCCL went over sockets": any(map(_over_sockets, rivals)),
         f"rank {best.get('straggler')} straggles": best.get("straggler") is not None,
         "timed once, so the order is unsure": others and best["repeats"] == 1,
         "random weights": name == "approximate" and best.get("quality_note"),
@@ -167,7 +173,22 @@ def _choice(field: list[Row], exact: Row | None, baseline: Row | None, traits: T
     ties = [row for row in others if not _beats(best, row, objective)]
     gain = cost(best, objective) / alone if objective and 0 < abs(alone) < math.inf else None
     said = [text for text, holds in remarks.items() if text and holds]
-    return Choice(name, best, ties, said, traits.rate, objective, gain)
+    closer = _closer(rivals, exact, objective) if name == "approximate" else []
+    return Choice(name, best, ties, said, traits.rate, objective, gain, closer)
+
+
+def _closer(rivals: list[Row], exact: Row | None, objective: Objective | None) -> list[Row]:
+    """The rest of the front of speed against quality, as far as it is faster than the best exact row."""
+    bound = cost(exact, objective) if exact else math.inf
+    sound = [row for row in rivals if cost(row, objective) < bound and not row.get("quality_note")]
+    pictured = any(row.get("worst_psnr_db") is not None for row in sound)
+
+    def loss(row: Row) -> float:
+        return -number(row, "worst_psnr_db") if pictured else number(row, "reference_error")
+
+    return [
+        row for row in front(sound, lambda row: (cost(row, objective), loss(row))) if row is not rivals[0]
+    ]
 
 
 def _doubt(row: Row, rival: Row | None, name: str, objective: Objective | None) -> str:
@@ -178,10 +199,10 @@ def _doubt(row: Row, rival: Row | None, name: str, objective: Objective | None) 
 
 
 def _beats(row: Row, other: Row, objective: Objective | None) -> bool:
-    return _cost_interval(row, objective)[1] < _cost_interval(other, objective)[0]
+    return cost_interval(row, objective)[1] < cost_interval(other, objective)[0]
 
 
-def _disturbed(row: Row | None) -> bool:
+def is_disturbed(row: Row | None) -> bool:
     return row is not None and row.get("strangers") is True
 
 
@@ -193,7 +214,8 @@ def describe(choice: Choice, settings: Sequence[str]) -> str:
     row = choice.row
     speedup = units.ratio(row.get("speedup")) if row["baseline"] != row["point"] else ""
     memory = units.size(row["peak_memory_bytes"])
-    figures = [units.seconds(row["latency_s"]), speedup and f"speedup {speedup}", choice.speed, memory]
+    speedups = [speedup and f"speedup {speedup}", against_reference(row)]
+    figures = [units.seconds(row["latency_s"]), *speedups, choice.speed, memory]
     if choice.objective:  # the speedup is of the latency, which did not decide
         figures = [choice.score, units.seconds(row["latency_s"]), memory]
     return f"{row_name(row, settings)}: {', '.join(filter(None, [*figures, quality(row)]))}"
@@ -204,12 +226,33 @@ def describe_ties(choice: Choice, settings: Sequence[str], limit: int | None = N
     return f"a tie with {units.listed(names, limit)}" if names else ""
 
 
+def against_reference(row: Row) -> str:
+    """Its speedup over its reference, unless that is its baseline."""
+    ratio = units.ratio(row.get("reference_speedup")) if row.get("reference") != row["baseline"] else ""
+    return ratio and f"{ratio} the reference's speed"
+
+
+def describe_closer(choice: Choice, settings: Sequence[str], limit: int | None = None) -> str:
+    names = []
+    for row in choice.closer:
+        loss = units.decibels(row.get("worst_psnr_db")) or f"error {units.error(row['reference_error'])}"
+        names.append(f"{row_name(row, settings)} ({units.seconds(latency(row))}, {loss})")
+    return f"slower, but closer to the reference: {units.listed(names, limit)}" if names else ""
+
+
 def quality(row: Row) -> str:
-    """What an approximate row gives up."""
-    if row.get("exact") or row.get("rel_error") is None:
+    """What a lossy row gives up against its reference."""
+    if not is_lossy(row):
         return ""
-    psnr = units.decibels(row.get("psnr_db"))
-    return f"error {units.error(row['rel_error'])}" + (f", PSNR {psnr}" if psnr else "")
+    error = units.error(row.get("reference_error"))
+    return ", ".join(filter(None, [error and f"error {error}", picture_quality(row)]))
+
+
+def picture_quality(row: Row) -> str:
+    mean, worst = (units.decibels(row.get(column)) for column in ("reference_psnr_db", "worst_psnr_db"))
+    if number(row, "pictures") > 1 and worst != units.decibels(math.inf):
+        return f"PSNR {mean}, worst of {row['pictures']} pictures {worst}"
+    return mean and f"PSNR {mean}"
 
 
 def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
@@ -222,7 +265,7 @@ def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
         notes.append(
             f"noisy (an interval wider than {NOISE:.0%} of the latency): {units.listed(noisy, limit)}"
         )
-    if disturbed := [str(row["point"]) for row in sound if _disturbed(row)]:
+    if disturbed := [str(row["point"]) for row in sound if is_disturbed(row)]:
         notes.append(
             "a stranger's process was on the GPU, so these times may be too long: "
             + units.listed(disturbed, limit)

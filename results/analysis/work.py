@@ -45,7 +45,7 @@ def work_groups(merge: Merge) -> list[WorkGroup]:
     sources: dict[str, Point] = {}
     of_source = cache(lambda source: work_of(merge.points[source], merge.points))
     for point in merge.points.values():
-        work = of_source(point.baseline or point.id)
+        work = of_source(_source(point, merge.points).id)
         groups[work].append(merge.rows[point.id])
         sources.setdefault(work, _source(point, merge.points))
     labels = {work: source.labels for work, source in sources.items()}
@@ -59,7 +59,10 @@ def work_groups(merge: Merge) -> list[WorkGroup]:
         swept = varying([labels[work] for work in works], merge.folder.plan.swept)
         keys = [key for key in swept if not first.key(key).competes]
         swept = varying([row for work in works for row in groups[work]], merge.folder.plan.swept)
-        settings = [key for key in swept if first.key(key).competes]
+        lossy = {
+            key for work in works for row in groups[work] for key in merge.points[str(row["point"])].lossy
+        }
+        settings = [key for key in swept if first.key(key).competes or key in lossy]
         name = f"{workload}, {model}" if model else str(workload)
         for work in works:
             found[work] = WorkGroup(
@@ -106,8 +109,8 @@ def work_of(point: Point, points: Mapping[str, Point]) -> str:
 
 
 def _source(point: Point, points: Mapping[str, Point]) -> Point:
-    """A script's arguments may spell out the layout, so the baseline's config speaks for the point."""
-    return points.get(point.baseline or "", point)
+    """The point whose config speaks for this one, whose own may be lossy, or spell out its layout."""
+    return points.get(point.reference or point.baseline or "", point)
 
 
 def by_name(work: Sequence[WorkGroup]) -> dict[str, list[WorkGroup]]:

@@ -1,5 +1,6 @@
 """The columns that people are shown, in the terminal, the page and Markdown alike."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -7,10 +8,10 @@ from dataclasses import dataclass
 from itertools import chain
 
 from results import units
-from results.store.records import Cell, Status
+from results.store.records import Cell, Point, Status
 from results.store.traits import Objective, Traits
 from results.tables.merge import Merge
-from results.tables.rows import COLUMNS, FORECAST_COLUMNS, Row
+from results.tables.rows import COLUMNS, FORECAST_COLUMNS, Row, number
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ NUMBERS = {
     "speedup": "speedup",
     "efficiency": "efficiency",
     "error": "rel_error",
-    "PSNR": "psnr_db",
+    "ref. speedup": "reference_speedup",
+    "ref. error": "reference_error",
+    "PSNR": "reference_psnr_db",
+    "worst": "worst_psnr_db",
+    "SSIM": "reference_ssim",
 }
 
 
@@ -90,12 +95,17 @@ def table(merge: Merge) -> list[dict[str, str]]:
             cells[speed.heading] = speed.show(row.get(speed.column))
         return blank | cells
 
-    return [_cells(row, merge.folder.plan.swept, figures(row)) for row in rows]
+    points = merge.points.values()
+    apart = any(point.reference not in (None, point.baseline) for point in points)
+    return [
+        _cells(row, point, merge.folder.plan.swept, figures(row)) | _against_reference(row, point, apart)
+        for row, point in zip(rows, points, strict=True)
+    ]
 
 
-def _cells(row: Row, swept: Sequence[str], own: dict[str, str]) -> dict[str, str]:
-    reference = row["baseline"] == row["point"]
-    error = "reference" if reference else units.error(row.get("rel_error"))
+def _cells(row: Row, point: Point, swept: Sequence[str], own: dict[str, str]) -> dict[str, str]:
+    role = "reference" if point.reference == point.id else "baseline" if point.baseline == point.id else ""
+    error = role or units.error(row.get("rel_error"))
     interval = units.interval(row.get("latency_low_s"), row.get("latency_high_s"))
     return {
         "point": str(row["point"]),
@@ -107,7 +117,19 @@ def _cells(row: Row, swept: Sequence[str], own: dict[str, str]) -> dict[str, str
         **own,
         **{one.heading: one.show(row.get(one.column)) for one in (MEMORY, SENT, COMMUNICATION)},
         "error": error + ("" if row.get("exact") else " (stale)") if row.get("checked") else "",
-        "PSNR": "" if reference else units.decibels(row.get("psnr_db")),
+    }
+
+
+def _against_reference(row: Row, point: Point, apart: bool) -> dict[str, str]:
+    """`apart` is whether the sweep has baselines that are not references, so that these figures are news."""
+    figures = {} if point.reference == point.id else row
+    differs = number(figures, "worst_psnr_db") < math.inf
+    return {
+        "ref. speedup": units.ratio(figures.get("reference_speedup")) if apart else "",
+        "ref. error": units.error(figures.get("reference_error")) if apart else "",
+        "PSNR": units.decibels(figures.get("reference_psnr_db")),
+        "worst": units.decibels(row["worst_psnr_db"]) if differs and number(row, "pictures") > 1 else "",
+        "SSIM": f"{number(row, 'reference_ssim'):.3f}" if differs and row.get("reference_ssim") else "",
     }
 
 

@@ -149,9 +149,8 @@ def _contest_lines(contest: verdict.Contest, settings: Sequence[str], view: View
     for choice in contest.choices:
         style = "green" if choice.kind == "exact" else "yellow"
         yield Text.assemble((choice.kind.ljust(width), style), view.describe(choice, settings))
-        for more in filter(
-            None, [verdict.describe_ties(choice, settings, _NAMED), "; ".join(choice.remarks)]
-        ):
+        others = [tell(choice, settings, _NAMED) for tell in (verdict.describe_ties, verdict.describe_closer)]
+        for more in filter(None, [*others, "; ".join(choice.remarks)]):
             yield Text(" " * width + more, "dim")
     if contest.absent:
         yield Text(contest.absent, "dim")

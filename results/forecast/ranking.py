@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from results import units
-from results.analysis.verdict import BOUND, MIXED_CODE, Choice, Contest, is_bound
+from results.analysis.verdict import BOUND, MIXED_CODE, Choice, Contest, is_bound, is_lossy
 from results.analysis.work import WorkGroup, row_name
 from results.store.records import Cell, Status
 from results.tables.rows import Row, number, ranks
@@ -23,7 +23,7 @@ def kind(row: Row) -> str:
         return MIXED_CODE
     if is_bound(row):
         return BOUND
-    return "exact" if row["exact"] else "approximate"
+    return "approximate" if is_lossy(row) else "exact"
 
 
 def latency(row: Row) -> float:
@@ -48,7 +48,7 @@ def _contest(ranks: int, rows: list[Row]) -> Contest:
 
 def _choice(row: Row, exact: Row | None) -> Choice:
     remarks = {
-        "its error is not forecast": not row["exact"],
+        "its error is not forecast": is_lossy(row),
         "would be slower than exact": exact and latency(row) > latency(exact),
         "would be slower than one rank": number(row, "forecast_speedup") < 1,
     }

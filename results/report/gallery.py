@@ -1,4 +1,4 @@
-"""Each layout's picture beside its baseline's, and where the two differ."""
+"""Each row's worst picture beside its reference's, and where the two differ."""
 
 import base64
 import io
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from PIL import Image
 
 from results.analysis.work import WorkGroup
-from results.store.records import Cell
-from results.tables import pictures
+from results.store.records import Point
+from results.tables import pictures, quality
 from results.tables.merge import Merge
 from results.tables.rows import Row
 
@@ -23,27 +23,55 @@ class Thumbnail:
     picture: str
     baseline: str | None = None  # the id of the point that it is set beside
     difference: str | None = None
+    beside: str = ""  # that point's picture, which the page stores once however many rows show it
+    subject: str = ""  # which of the row's pictures it is
+    new_bytes: int = 0  # of `beside`, if no earlier thumbnail has it
 
     @property
     def size(self) -> int:
-        """About the bytes that it adds to the page. A baseline's picture is in the style sheet too."""
-        return 1000 + len(self.picture) + len(self.difference or self.picture)
+        """About the bytes that it adds to the page."""
+        return 1000 + len(self.picture) + len(self.difference or "") + self.new_bytes
 
 
 def thumbnails(merge: Merge, group: WorkGroup) -> Iterator[Thumbnail]:
-    baselines: dict[Cell, Image.Image] = {}
-    # A baseline comes before the points that need it.
-    for row in group.rows:
-        if not (ours := pictures.read(merge.folder, row.get("image"))):
+    """A reference has none of its own if it is beside others."""
+    points = [merge.points[str(row["point"])] for row in group.rows]
+    beside = {point.id: _their_picture(merge, point) for point in points}
+    shown_anyway = {found[0] for found in beside.values() if found}
+    inlined: dict[str, str] = {}
+    for point, row in zip(points, group.rows, strict=True):
+        name = row.get("worst_picture") or row.get("image")
+        if point.id in shown_anyway or not (ours := pictures.read(merge.folder, name)):
             continue
-        theirs = baselines.get(row["baseline"])
-        if row["baseline"] == row["point"]:
-            baselines[row["point"]] = ours
-        if theirs and theirs.size == ours.size:
-            difference = pictures.difference(ours, theirs).point(lambda level: min(255, GAIN * level))
-            yield Thumbnail(row, _inline(ours), str(row["baseline"]), _inline(difference))
-        else:
+        other, their_name = beside[point.id] or ("", "")
+        if not (theirs := pictures.read(merge.folder, their_name)) or theirs.size != ours.size:
             yield Thumbnail(row, _inline(ours))
+            continue
+        new = "" if their_name in inlined else inlined.setdefault(their_name, _inline(theirs))
+        difference = _inline(pictures.difference(ours, theirs).point(lambda level: min(255, GAIN * level)))
+        subject = _subject(point, str(name)) if row.get("pictures") != 1 else ""
+        yield Thumbnail(row, _inline(ours), other, difference, inlined[their_name], subject, len(new))
+
+
+def _their_picture(merge: Merge, point: Point) -> tuple[str, str] | None:
+    """The point's reference, and its picture that the point's worst was set against."""
+    worst, other = merge.rows[point.id].get("worst_picture"), merge.reference_of(point)
+    if not (worst and other and other is not point):
+        return None
+    return other.id, quality.counterpart(str(worst), str(merge.rows[other.id].get("image")))
+
+
+def _subject(point: Point, name: str) -> str:
+    sample, frame = quality.position(name)
+    workload = point.config.get("workload", {})
+    prompts, batch = workload.get("prompt_list"), workload.get("batch_size")
+    prompt, sample = divmod(sample, batch) if isinstance(batch, int) and batch > 0 else (0, sample)
+    parts = [
+        f"“{prompts[prompt]}”" if isinstance(prompts, list) and prompt < len(prompts) else "",
+        f"sample {sample}" if batch != 1 else "",
+        "" if frame is None else f"frame {frame}",
+    ]
+    return ", ".join(filter(None, parts))
 
 
 def data_uri(content: bytes, kind: str) -> str:

@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from results import units
-from results.analysis.verdict import BOUND, KINDS, kind, latency
+from results.analysis.verdict import BOUND, KINDS, is_lossy, kind, latency
 from results.analysis.work import WorkGroup, row_name
 from results.display import columns
 from results.report.bars import MOST_BARS, THICKNESS, Bars
@@ -38,7 +38,12 @@ def layout_charts(merge: Merge, group: WorkGroup) -> list[Chart]:
     if len(measured) < 2 or not group.traits.ranked:
         return []
     sound = [row for row in measured if kind(row) in KINDS and row["latency_low_s"]]
-    charts = _scaling(sound), _error(measured), _bars(merge, measured, group)
+    # Fewer steps or bits are no scaling.
+    charts = (
+        _scaling([row for row in sound if not merge.points[str(row["point"])].lossy]),
+        _error(measured),
+        _bars(merge, measured, group),
+    )
     return [chart for chart in charts if chart]
 
 
@@ -53,7 +58,7 @@ def _scaling(rows: list[Row]) -> Chart | None:
     """
     if not rows:
         return None
-    start = min(rows, key=lambda row: (ranks(row), not row["exact"], latency(row)))
+    start = min(rows, key=lambda row: (ranks(row), is_lossy(row), latency(row)))
     rows = [row for row in rows if row.get("device") == start.get("device")]
     counts = sorted({ranks(row) for row in rows})
     if len(counts) < 2:
@@ -61,7 +66,7 @@ def _scaling(rows: list[Row]) -> Chart | None:
     lines: dict[tuple[str, str], dict[int, Row]] = defaultdict(dict)
     for row in sorted(rows, key=latency):
         if ranks(row) > 1:
-            marks = ["" if row["exact"] else "approximate", "" if row.get("checked") else "unchecked"]
+            marks = ["approximate" if is_lossy(row) else "", "" if row.get("checked") else "unchecked"]
             lines[_strategy(row), ", ".join(filter(None, marks))].setdefault(ranks(row), row)
 
     figure = Figure(HALF)

@@ -17,12 +17,14 @@ from results import units
 from results.analysis import verdict
 from results.analysis.environment import environment
 from results.analysis.work import WorkGroup, assignments, by_name, code_cautions, row_name, work_groups
+from results.choosing.options import known, options_of
 from results.display.views import view_of
 from results.forecast.real_sweep import INVITATION
 from results.report import drawing, gallery, table
 from results.report.check_charts import check_charts
 from results.report.drawing import Chart
 from results.report.forecast_charts import forecast_charts
+from results.report.front_charts import Front, fronts
 from results.report.layout_charts import layout_charts
 from results.report.limits import Limits
 from results.report.sweep_charts import sweep_charts
@@ -38,7 +40,7 @@ _MOST_LOGS = 8  # of one point
 _MOST_ROWS = 200  # of a workload's own table
 _MOST_POINTS = 2000  # in the table
 _MOST_LISTED = 200  # verdicts; failed points; skipped points; texts that ranks printed
-_CHART_BYTES, _PICTURE_BYTES, _ALL_LOG_BYTES = 4_000_000, 8_000_000, 1_000_000
+_FRONT_BYTES, _CHART_BYTES, _PICTURE_BYTES, _ALL_LOG_BYTES = 2_000_000, 3_500_000, 7_000_000, 1_000_000
 _LOG_BYTES = 6000
 _CHART_FILE = re.compile(r"\d+-[a-z]+\.png")
 
@@ -49,6 +51,7 @@ class Section:
     charts: list[Chart]
     thumbnails: list[gallery.Thumbnail] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)  # for the names on the thumbnails
+    fronts: list[Front] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,12 @@ def write_report(merge: Merge) -> list[Path]:
     charts = {
         f"{number}-{chart.name}.png": chart
         for number, section in enumerate(sections, 1)
-        for chart in section.charts
+        for chart in (*section.charts, *(front.chart for front in section.fronts))
     }
     rows = [merge.rows[point] for point in merge.points]
     verdicts = [(group, contests) for group in work if (contests := view.contests(group))]
     printed = [(p, r) for p, state in merge.states.items() for r in state.records if r.report]
+    besides = [one.beside for section in sections for one in section.thumbnails if one.beside]
     facts = {
         "name": root.name,
         "view": view,
@@ -83,6 +87,7 @@ def write_report(merge: Merge) -> list[Path]:
         "verdicts": limits.first(verdicts, _MOST_LISTED, "verdicts"),
         "cautions": code_cautions(work, _MOST_NAMED) + view.cautions(rows, _MOST_NAMED),
         "sections": sections,
+        "besides": {uri: n for n, uri in enumerate(dict.fromkeys(besides))},
         "table": table.points_table(merge, len(limits.first(rows, _MOST_POINTS, "rows of the table"))),
         "printed": limits.first(printed, _MOST_LISTED, "findings"),
         "tables": merge.workload_tables(),
@@ -93,7 +98,6 @@ def write_report(merge: Merge) -> list[Path]:
         "environment": environment(merge),
         "first": (first := merge.folder.plan.points[0]),
         "config": json.dumps(first.config, indent=2, ensure_ascii=False),
-        "place": {point: index for index, point in enumerate(merge.points)},
         "overrides": {point.id: _overrides(point) for point in merge.points.values()},
         "left_out": limits.summary,
     }
@@ -127,8 +131,22 @@ def _sections(merge: Merge, work: list[WorkGroup], limits: Limits) -> list[Secti
 
     pictures = _thumbnails(merge, work, limits)
     sections = [Section(title, one) for (title, _), one in zip(overviews, drawn, strict=False)]
-    sections += [Section(g.title, charts.get(i, []), pictures[i], g.settings) for i, g in enumerate(work)]
-    return [section for section in sections if section.charts or section.thumbnails]
+    found = _fronts(merge, work, rivals, limits)
+    for index, group in enumerate(work):
+        own = charts.get(index, []), pictures[index], group.settings, found.get(index, [])
+        sections.append(Section(group.title, *own))
+    return [section for section in sections if section.charts or section.thumbnails or section.fronts]
+
+
+def _fronts(merge: Merge, work: list[WorkGroup], rivals: list[int], limits: Limits) -> dict[int, list[Front]]:
+    """Of the works that have rows to choose between, by their places in `work`."""
+    made = (fronts(options_of(merge, work[index])) for index in rivals[:_MOST_CHARTED])
+    kept = limits.within(made, _FRONT_BYTES, _front_bytes, len(rivals), "works' fronts")
+    return dict(zip(rivals, kept, strict=False))
+
+
+def _front_bytes(found: list[Front]) -> int:
+    return sum(len(front.chart.png) + 300 * len(front.options) for front in found)
 
 
 def _overviews(merge: Merge, work: list[WorkGroup]) -> list[tuple[str, Callable[[], list[Chart]]]]:
@@ -178,9 +196,9 @@ def _has_rivals(group: WorkGroup) -> bool:
 def _overrides(point: Point) -> str:
     """What to type to run the point's layout again."""
     layout = point.config["parallel"]
-    options = ("num_patches", "warmup_steps")  # for these, 1 is not the same as unset
+    options = ("num_patches", "warmup_steps", "vae")  # for these, 1 is not the same as unset
     return assignments(
-        {f"parallel.{key}": value for key, value in layout.items() if value != 1 or key in options}
+        {f"parallel.{key}": value or None for key, value in layout.items() if value != 1 or key in options}
     )
 
 
@@ -219,6 +237,7 @@ def _templates() -> jinja2.Environment:
         "units": units,
         "verdict": verdict,
         "row_name": row_name,
+        "known": known,
         "INVITATION": INVITATION,
     }
     templates.globals |= {"CONFIDENCE": CONFIDENCE, "GAIN": gallery.GAIN, "MOST_ROWS": _MOST_ROWS}

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from results import units
+from results.analysis.verdict import is_lossy
 from results.display import columns
 from results.display.views import view_of
 from results.store.records import Status
@@ -64,7 +65,7 @@ def _widened(row: Row, narrow: dict[str, str]) -> dict[str, str]:
         if heading == "speedup":
             cells["efficiency"] = units.percent(row.get("efficiency"))
     if row.get("quality_note"):
-        doubtful = ["PSNR"] if row["exact"] else ["PSNR", "error"]
+        doubtful = ["PSNR", "worst", "SSIM", *["ref. error"] * is_lossy(row), *["error"] * (not row["exact"])]
         cells |= {heading: f"{cells[heading]}{DAGGER}" for heading in doubtful if cells[heading]}
     notes = {
         "unchecked": row["status"] == Status.OK and row.get("checked") is False,

@@ -18,6 +18,7 @@ import msgspec
 from results.errors import ShardsweepError
 from results.store import validation
 from results.store.records import FORMAT, Ending, JobKind, JobRecord, Plan, RankRecord, Status, one_line
+from results.store.references import with_references
 from results.store.secrets import Secrets
 from results.store.traits import Traits
 
@@ -93,6 +94,8 @@ class SweepFolder:
                 replace(p, traits=traits.get(str(p.labels.get("workload")), p.traits)) for p in plan.points
             ]
             validation.check_plan(plan := replace(plan, points=points))
+            if "reference" not in data["points"][0]:
+                plan = replace(plan, points=with_references(points))
             # The first release stored secrets as they were. They stay in that file, and go no further.
             return plan if plan.secrets is not None else self.secrets.hide_in_plan(plan)
 

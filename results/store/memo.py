@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,16 +13,17 @@ from results.store.folder import atomically
 
 T = TypeVar("T")
 
-_WORTH_SAVING = 200  # figures
+_WORTH_SAVING_S = 0.5
 
 
 class Memo:
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._stored: dict[str, Any] = {}
-        self._used: dict[str, Any] = {}
+        self._figures: dict[str, Any] = {}
+        self._used: set[str] = set()
+        self._unsaved_s = 0.0  # what the figures that are not in the file took
         with suppress(OSError, ValueError, zlib.error):  # zlib's checksum tells a damaged one
-            self._stored = json.loads(zlib.decompress(file.read_bytes()))
+            self._figures = json.loads(zlib.decompress(file.read_bytes()))
 
     def get(self, name: str, files: Iterable[str | Path], compute: Callable[[], T]) -> T:
         """The result of `compute`, which is plain JSON, and depends only on `name` and these files."""
@@ -30,12 +32,17 @@ class Memo:
         except (OSError, ValueError):
             return compute()
         key = f"{name} {stamps}"
-        figure: T = self._stored[key] if key in self._stored else compute()
-        self._used[key] = figure
+        if key not in self._figures:
+            start = time.perf_counter()
+            self._figures[key] = compute()
+            self._unsaved_s += time.perf_counter() - start
+        self._used.add(key)
+        figure: T = self._figures[key]
         return figure
 
     def save(self) -> None:
-        if len(self._used) >= _WORTH_SAVING and self._used.keys() != self._stored.keys():
+        if self._unsaved_s >= _WORTH_SAVING_S:
+            used = {key: self._figures[key] for key in self._used}
             with suppress(OSError), atomically(self._file) as scratch:
-                scratch.write_bytes(zlib.compress(json.dumps(self._used).encode(), 1))
-            self._stored = dict(self._used)
+                scratch.write_bytes(zlib.compress(json.dumps(used).encode(), 1))
+            self._unsaved_s = 0.0

@@ -13,21 +13,24 @@ _KEYS = {
         for name in ("target", "decode", "revision", "path", "directory")
     },
     **dict.fromkeys(("parallel", "n_gpus"), Key(Kind.METHOD, Match.ALWAYS)),
-    **dict.fromkeys(("compile", "cuda_graph"), Key(Kind.METHOD, judged_apart=True)),
-    **dict.fromkeys(("warmup_runs", "repeats", "timeout", "profile"), _TIMING),
+    **dict.fromkeys(("compile", "cuda_graph"), Key(Kind.METHOD, plain=(False, None))),
+    **dict.fromkeys(("warmup_runs", "repeats", "timeout"), _TIMING),
+    "profile": replace(_TIMING, plain=(False,)),
     **dict.fromkeys(("device", "threads"), Key(Kind.PLACE, per_job=True)),
     "launcher": Key(Kind.PLACE, per_job=True, affects_forecast=False),
-    "env": Key(Kind.METHOD, per_job=True, affects_forecast=False),
+    "env": Key(Kind.METHOD, per_job=True, affects_forecast=False, plain=(None,)),
     "model": Key(Kind.WORK, column=False),
     **{f"model.{name}": Key(Kind.WORK) for name in ("checkpoint", "revision", "trained", "scheduler")},
     "seed": Key(Kind.WORK, affects_forecast=False),
 }
+_BACKENDS = ("auto", "math", "flash", "efficient", "cudnn", "flex")
 _WORKLOADS = {
     "diffusion": Traits(
-        {"workload.attention": Key(Kind.METHOD, Match.ALWAYS, affects_forecast=False)}, columns_shown=0
+        {"workload.attention": Key(Kind.METHOD, Match.ALWAYS, affects_forecast=False, plain=("auto",))},
+        columns_shown=0,
     ),
     "attention": Traits(
-        {"workload.backend": Key(Kind.METHOD, Match.ALWAYS), "compile": Key(Kind.METHOD)},
+        {"workload.backend": Key(Kind.METHOD, Match.ALWAYS, plain=_BACKENDS)},
         rate=Rate("tflops", "TFLOP/s", "TFLOP/s"),
         columns_shown=0,
     ),
@@ -35,6 +38,8 @@ _WORKLOADS = {
     "generate": Traits(rate=Rate("tokens_per_s", "tokens/s", "Tokens per second"), columns_shown=0),
     "probe": Traits(ranked=False, checks_table="probe"),
 }
+# What earlier releases did, of the work's keys that came later and are not null by default.
+IMPLIED = {"workload.negative_prompt": "", "model.lora_scale": 1.0}
 
 
 @cache

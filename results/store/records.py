@@ -58,14 +58,16 @@ class Point:
     config: dict[str, Any]  # resolved: all that a rank is told
     labels: dict[str, OwnCell]  # the columns that say what ran
     skipped: str | None = None  # why it cannot run
-    baseline: str | None = None  # the one-rank point of the same work; a baseline names itself
-    added: bool = False  # a baseline that was not asked for
+    baseline: str | None = None  # the one-rank point with the same settings; a baseline names itself
+    added: bool = False  # a baseline or a reference that was not asked for
     exact: bool = True
     # The saved tensors to compare with the baseline's, and the relative error that each may have (None:
     # reported, not judged). The first is `rel_error`.
     tolerances: dict[str, Distance | None] = field(default_factory=dict)
     weights: str | None = None
     traits: Traits = _UNDECLARED
+    reference: str | None = None  # the one point that all of its work is measured against, itself included
+    lossy: list[str] = field(default_factory=list)  # the lossy methods that set it apart from that, by key
 
     def __post_init__(self) -> None:
         if self.traits is _UNDECLARED:

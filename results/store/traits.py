@@ -32,13 +32,13 @@ class Key:
     match: Match = Match.IF_SWEPT
     per_job: bool = False  # it is fixed as ranks start, so points that differ in it cannot share them
     affects_forecast: bool = True
-    judged_apart: bool = False  # a method whose values each get a verdict of their own
     column: bool = True  # whether a key of the work is in results.csv even when it is not swept
+    plain: tuple[str | int | bool | None, ...] = ()  # the values that a reference prefers, the plainest first
 
     @property
     def competes(self) -> bool:
         """Whether rows that differ only in this key are ranked against each other."""
-        return self.kind not in (Kind.WORK, Kind.PLACE) and not self.judged_apart
+        return self.kind not in (Kind.WORK, Kind.PLACE)
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,8 @@ def check_plan(plan: Plan) -> None:
                 msgspec.convert(point.config, _BareConfig)
             if point.baseline is not None and baselines.get(point.baseline) != point.baseline:
                 raise ValueError(f"the plan has no baseline {point.baseline!r}")
+            if point.reference is not None and baselines.get(point.reference) != point.reference:
+                raise ValueError(f"the plan has no reference {point.reference!r}")
         except INVALID as error:
             raise ValueError(f"point {point.id}: {error}") from None
 

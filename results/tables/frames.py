@@ -6,13 +6,12 @@ from typing import Any
 import pandas as pd
 
 from results.store.records import Cell
-from results.tables.rows import COLUMNS, FORECAST_COLUMNS, Row
+from results.tables.rows import COLUMNS, FORECAST_COLUMNS, REFERENCE_COLUMNS, Row
 
 
 def frame(rows: list[Row], leading: list[str]) -> pd.DataFrame:
     names = dict.fromkeys([*leading, *(name for row in rows for name in row)])
-    dtypes = COLUMNS | FORECAST_COLUMNS
-    return pd.DataFrame({name: _column([row.get(name) for row in rows], dtypes.get(name)) for name in names})
+    return pd.DataFrame({name: _column(name, [row.get(name) for row in rows]) for name in names})
 
 
 def joined(table: pd.DataFrame, rows: list[Row], index: list[int]) -> pd.DataFrame:
@@ -22,14 +21,16 @@ def joined(table: pd.DataFrame, rows: list[Row], index: list[int]) -> pd.DataFra
     return pd.concat([table, more.take(index).reset_index(drop=True)], axis=1) if more.size else table
 
 
-def _column(cells: list[Cell], dtype: Any) -> pd.Series:
+def _column(name: str, cells: list[Cell]) -> pd.Series:
     """A typed column. Whole numbers and booleans stay so beside empty cells."""
+    dtype: Any = COLUMNS.get(name) or FORECAST_COLUMNS.get(name)
     if any(issubclass(kind, StrEnum) for kind in set(map(type, cells))):
         cells = [str(cell) if isinstance(cell, StrEnum) else cell for cell in cells]
     if dtype is None:
         kinds = frozenset(map(type, cells)) - {type(None)}
         nullable = {frozenset({bool}): "boolean", frozenset({int}): "Int64", frozenset({str}): "string"}
-        dtype = nullable.get(kinds, "float64" if kinds and kinds <= {int, float} else object)
+        otherwise = object if kinds else REFERENCE_COLUMNS.get(name, object)
+        dtype = nullable.get(kinds, "float64" if kinds and kinds <= {int, float} else otherwise)
     try:
         return pd.Series(cells, dtype=dtype)
     except (OverflowError, TypeError):  # a whole number of more than 63 bits

@@ -1,6 +1,7 @@
 """From the plan and the ranks' records to `results.csv` and `ranks.csv`."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -12,8 +13,16 @@ from results.store.folder import SweepFolder
 from results.store.memo import Memo
 from results.store.records import Point, Status
 from results.store.state import State, read_state
-from results.tables import check
-from results.tables.rows import COLUMNS, FORECAST_COLUMNS, MACHINE_COLUMNS, TOO_LARGE, Row, build_row
+from results.tables import check, reference
+from results.tables.rows import (
+    COLUMNS,
+    FORECAST_COLUMNS,
+    MACHINE_COLUMNS,
+    REFERENCE_COLUMNS,
+    TOO_LARGE,
+    Row,
+    build_row,
+)
 from results.tables.work_columns import work_cells
 
 # pandas takes half a second to import, which a sweep spends better once its ranks are starting.
@@ -47,12 +56,14 @@ class Merge:
         self.rows: dict[str, Row] = {}
         self._memo = Memo(folder.memo_file)
         self._dependants: dict[str | None, list[Point]] = defaultdict(list)
+        self._measured_by: dict[str | None, list[Point]] = defaultdict(list)
         for point in self.points.values():
             if point.baseline != point.id:
                 self._dependants[point.baseline].append(point)
+            if point.reference != point.id:
+                self._measured_by[point.reference].append(point)
         self._substitute_ids = {baseline: self._substitutes(baseline) for baseline in self._dependants}
-        for point in sorted(self.points.values(), key=lambda point: point.baseline != point.id):
-            self._build(point)
+        self._build_all(self.points.values())
 
     def refresh(self, point_id: str) -> bool:
         """Read one point again, and return whether anything about it has changed."""
@@ -67,8 +78,8 @@ class Merge:
             point.baseline, []
         )
         self._substitute_ids[point.baseline] = substitutes
-        for stale in [point, *(self._dependants[point.baseline] if moved else [])]:
-            self._build(stale)
+        stale = self._dependants[point.baseline] + self._measured_by.get(point.baseline, []) if moved else []
+        self._build_all({one.id: one for one in (point, *stale)}.values())
         return True
 
     def _substitutes(self, baseline: str | None) -> list[str]:
@@ -84,6 +95,24 @@ class Merge:
         ]
         return [point.id for point in sorted(ran, key=lambda point: point.n_gpus)[:2]]
 
+    def reference_of(self, point: Point) -> Point | None:
+        """Its reference, or the layout that substitutes for one that was too large for one rank."""
+        substitutes = self._substitute_ids.get(point.reference, [])
+        return self.points.get(substitutes[0] if substitutes else point.reference or "")
+
+    def _build_all(self, points: Iterable[Point]) -> None:
+        """Each row after those that it reads."""
+
+        def turn(point: Point) -> tuple[bool, ...]:
+            return (
+                point.reference != point.id,
+                self.reference_of(point) is not point,
+                point.baseline != point.id,
+            )
+
+        for point in sorted(points, key=turn):
+            self._build(point)
+
     def _build(self, point: Point) -> None:
         baseline = self.rows[point.baseline] if point.baseline and point.baseline != point.id else None
         state = self.states[point.id]
@@ -91,7 +120,16 @@ class Merge:
             one for one in self._substitute_ids.get(point.baseline, []) if not self._edited(point, one)
         ]
         edited = self._edited(point, point.baseline or point.id)
-        self.rows[point.id] = build_row(self.files, point, state, baseline, substitutes, edited, self._memo)
+        row = build_row(self.files, point, state, baseline, substitutes, edited, self._memo)
+        cells = reference.own_cells(point, row)
+        if (other := self.reference_of(point)) and row.get("latency_s") is not None:
+            theirs = row if other is point else self.rows[other.id]
+            if theirs["status"] == Status.OK and not (row.get("mixed_code") or self._edited(point, other.id)):
+                cells |= reference.against(
+                    self.files, point, row, state.records[0], other, theirs, self._memo
+                )
+        # A workload's own column prevails over one of these.
+        self.rows[point.id] = row | cells | {name: row[name] for name in REFERENCE_COLUMNS if name in row}
 
     def _edited(self, point: Point, other: str) -> list[str]:
         return code.differing(self.states[point.id].code, self.states[other].code)
@@ -109,6 +147,7 @@ class Merge:
                 *COLUMNS,
                 *(FORECAST_COLUMNS if self.folder.plan.forecast else ()),
                 *MACHINE_COLUMNS,
+                *REFERENCE_COLUMNS,
             ],
         )
         return joined(table, *work_cells(self.folder.plan.points))

@@ -58,6 +58,21 @@ MACHINE_COLUMNS = (
     "strangers",
 )
 
+# And these, likewise.
+REFERENCE_COLUMNS = {
+    "reference": "string",
+    "lossy_methods": "string",
+    "reference_error": "float64",
+    "reference_speedup": "float64",
+    "reference_psnr_db": "float64",
+    "worst_psnr_db": "float64",
+    "reference_ssim": "float64",
+    "worst_ssim": "float64",
+    "worst_picture": "string",
+    "pictures": "Int64",
+    "gpu_seconds": "float64",
+}
+
 # A forecast's table has these next.
 FORECAST_COLUMNS = {
     "forecast_latency_s": "float64",
@@ -120,7 +135,7 @@ def build_row(
         if name not in row or name in MACHINE_COLUMNS
     }
     baseline = row if point.baseline == point.id and not apart else baseline
-    if baseline and _comparable(row, baseline):
+    if baseline and comparable(row, baseline):
         speedup = float(baseline["latency_s"] or 0) / float(row["latency_s"] or "nan")
         row |= {"speedup": speedup, "efficiency": speedup / point.n_gpus}
     return row | _quality(folder, point, row, baseline, memo)
@@ -239,6 +254,7 @@ def _quality(folder: SweepFolder, point: Point, row: Row, baseline: Row | None, 
     return quality
 
 
-def _comparable(row: Row, baseline: Row) -> bool:
+def comparable(row: Row, baseline: Row) -> bool:
+    """Whether the ratio of two rows' latencies is a speedup."""
     sound = all(one["status"] == Status.OK and not one.get("shared") for one in (row, baseline))
     return sound and row.get("device") == baseline.get("device")

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar
 
 from parallel.layout import Axis
 from parallel.rules import Limits
-from results.store.traits import Key, Kind, Rate
-from workloads.config import METHOD, NULL, PointConfig
+from results.store.traits import Key, Kind, Match, Rate
+from workloads.config import NULL, PointConfig
 from workloads.spec import (
     ONE_PASS,
     BadInput,
@@ -21,13 +21,15 @@ from workloads.spec import (
 
 SDPA_BACKENDS = ("auto", "flash", "cudnn", "efficient", "math")
 BACKENDS = (*SDPA_BACKENDS, "flex")
+_PLAINEST = ("auto", "math", "flash", "efficient", "cudnn", "flex")  # the first two run everywhere
 GRADIENTS = ("grad_q", "grad_k", "grad_v")
 
 
 class AttentionSpec(WorkloadSpec):
     name: str = "attention"
     target: str = "workloads.attention.workload.Attention"
-    backend: Annotated[str, METHOD] = "auto"  # or a function of the user's own, as package.module.function
+    # One of `BACKENDS`, or a function of the user's own, as package.module.function.
+    backend: Annotated[str, Key(Kind.METHOD, Match.ALWAYS, plain=_PLAINEST)] = "auto"
     mode: Annotated[str, ("fwd", "bwd")] = "fwd"  # `bwd` is forward plus backward
     batch_size: int = 4
     heads: int = 8
@@ -39,7 +41,6 @@ class AttentionSpec(WorkloadSpec):
     calls: int = 1  # back to back in one run, for a kernel too short to time alone
     tolerance: float = NULL  # of the relative error against the float32 reference
 
-    KEYS: ClassVar = {"compile": Key(Kind.METHOD)}  # only some backends are compiled, and all compete
     SIZES: ClassVar = {"batch_size": "max_batch", "seq_len": "max_sequence", "calls": "max_repeats"}
     RATE = Rate("tflops", "TFLOP/s", "TFLOP/s")
     COLUMNS_SHOWN = 0

@@ -1,56 +1,75 @@
 """From the final latent to pictures on disk, apart from the timed runs."""
 
 import time
-from pathlib import Path
+from itertools import count
+from typing import Any
 
 import torch
-from PIL import Image
+import torch.distributed as dist
 from torch import Tensor
 
 from results.store.records import Cell
 from workloads.base import Rank
 from workloads.diffusion.adapter import Adapter
+from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.loading import weights
+from workloads.diffusion.pictures import save
+from workloads.diffusion.spread import spread
 
 _TILE = 1024  # pixels: a larger picture is decoded in overlapping tiles of this size
 
 
-@torch.no_grad()
-def decode(model: Adapter, latent: Tensor, rank: Rank) -> dict[str, Cell]:
-    """Decode every sample on this rank, and save it in the point's folder."""
-    # These VAEs overflow in float16.
-    dtype = torch.float32 if model.float32_vae or rank.dtype == torch.float16 else rank.dtype
-    vae = weights.load_vae(model.config.model, rank.device, dtype)
-    samples = latent.to(rank.device, dtype).split(1)
-    if model.config.warmup_runs:
-        model.decode(vae, samples[0], _TILE)
+class Decoder:
+    """Saves latents as pictures in the point's folder, numbering the samples as they come.
 
-    pictures, seconds = [], 0.0
-    for number, sample in enumerate(samples):
-        start = _now(rank.device)
-        pixels = model.decode(vae, sample, _TILE)[0]
-        seconds += _now(rank.device) - start
-        pictures.append(_save(pixels, rank.directory, f"-{number}" if number else ""))
-    return {"decode_s": seconds, "image": pictures[0].relative_to(rank.directory.parents[1]).as_posix()}
+    Rank 0 alone has one, or under `parallel.vae` every rank.
+    """
+
+    def __init__(self, model: Adapter, rank: Rank) -> None:
+        self._model, self._rank, self._samples = model, rank, count()
+        # These VAEs overflow in float16.
+        self._dtype = torch.float32 if model.float32_vae or rank.dtype == torch.float16 else rank.dtype
+        self._vae = weights.load_vae(model.config.model, rank.device, self._dtype)
+        self._shared = spread(self._vae, rank.mesh) if model.config.parallel.vae else None
+        self._cold = bool(model.config.warmup_runs)
+
+    @torch.no_grad()
+    def __call__(self, latent: Tensor) -> dict[str, Cell]:
+        """Decode and save every sample, and return their columns."""
+        model, rank, vae, shared = self._model, self._rank, self._vae, self._shared
+        ranks, tile = rank.world_size if shared else 1, _tile(model.config, vae)
+        batches = latent.to(rank.device, self._dtype).split(ranks)  # pictures of one tile are shared out too
+        if self._cold:
+            model.decode(vae, batches[0], tile)
+            self._cold = False
+
+        pictures: list[str] = []
+        seconds, tiles = 0.0, 0
+        for batch in batches:
+            if ranks > 1:
+                dist.barrier(rank.control)  # or the others would start while rank 0 saves
+            start = _now(rank.device)
+            samples = model.decode(vae, batch, tile)
+            seconds += _now(rank.device) - start
+            tiles += shared.tiles if shared else 0
+            for pixels in samples if rank.index == 0 else ():
+                pictures.append(save(pixels.float().movedim(0, -1) / 2 + 0.5, rank, next(self._samples)))
+        columns: dict[str, Cell] = {"decode_s": seconds, "image": pictures[0] if pictures else None}
+        return columns | {"vae_tiles": tiles} if shared else columns
+
+
+def decode(model: Adapter, latent: Tensor, rank: Rank) -> dict[str, Cell]:
+    """Decode and save one latent."""
+    return Decoder(model, rank)(latent)
+
+
+def _tile(config: DiffusionConfig, vae: Any) -> int:
+    """Spread decoding keeps the VAE's own size of tile, as it does in a pipeline."""
+    own = getattr(vae, "tile_sample_min_height", None) or config.model.vae.get("sample_size")
+    return int(config.workload.vae_tile or (config.parallel.vae and own) or _TILE)
 
 
 def _now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
-
-
-def _save(pixels: Tensor, folder: Path, suffix: str) -> Path:
-    """Save pixels as PNG files.
-
-    `pixels` is [channel, row, column] or [channel, frame, row, column]. Returns the middle frame.
-    """
-    levels = ((pixels.float().nan_to_num() / 2 + 0.5).clamp(0, 1) * 255).round().byte().movedim(0, -1).cpu()
-    if levels.ndim == 3:
-        frames = {folder / f"image{suffix}.png": levels}
-    else:
-        frames = {folder / f"frames{suffix}" / f"{n:04}.png": frame for n, frame in enumerate(levels)}
-    for path, frame in frames.items():
-        path.parent.mkdir(exist_ok=True)
-        Image.fromarray(frame.numpy()).save(path)
-    return list(frames)[len(frames) // 2]

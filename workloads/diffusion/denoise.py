@@ -32,7 +32,7 @@ class Denoiser:
         self.branches = 1 if without_cfg(model.config) else 2
         self.samples = len(self.sampler.noise)
         self.batch = self.branches // mesh.cfg.size * self.samples
-        self.prompt = {name: self._batched(x) for name, x in (prompt | model.constants()).items()}
+        self.prompt = self._inputs(prompt)
 
         self.steps = len(self.sampler.timesteps)
         # A second-order scheduler takes more timesteps than the steps by which the plan calls a point exact.
@@ -59,15 +59,18 @@ class Denoiser:
         pipeline, work = self.mesh.pipefusion, passes(steps, exact_steps, len(self.tokens.patches))
         self.program: Iterable[Action] = program(pipeline.rank, pipeline.size, work)
 
+    def _inputs(self, prompt: Tensors) -> Tensors:
+        return {name: self._batched(x) for name, x in (prompt | self.model.constants()).items()}
+
     def _batched(self, x: Tensor) -> Tensor:
         x = x.to(self.model.device, self.model.dtype if x.is_floating_point() else x.dtype)
         branches = x[-self.branches :, None].expand(self.branches, self.samples, *x.shape[1:])
         return cfg.own_branches(self.mesh.cfg, branches).contiguous()
 
-    def __call__(self) -> Tensors:
-        """The final latent and the first step's predictions, on the last stage."""
+    def __call__(self, prompt: Tensors | None = None) -> Tensors:
+        """The final latent and the first step's predictions, on the last stage. `prompt` replaces its own."""
         try:
-            return _Generation(self).run()
+            return _Generation(self, self._inputs(prompt) if prompt else self.prompt).run()
         finally:
             self.attention.forget()
 
@@ -75,11 +78,11 @@ class Denoiser:
 class _Generation:
     """One run's state. All of it goes when the run ends."""
 
-    def __init__(self, denoiser: Denoiser) -> None:
+    def __init__(self, denoiser: Denoiser, prompt: Tensors) -> None:
         self.shared, self.model, self.sampler = denoiser, denoiser.model, denoiser.sampler
         self.tokens, self.mesh = denoiser.tokens, denoiser.mesh
         self.pipe = Pipe(self.mesh.pipefusion, self.model.dtype, self.model.device)
-        self.context = self.model.condition(denoiser.prompt)
+        self.context = self.model.condition(prompt)
         self.joint = "text" in self.context
         self.sampler.start()
         self.inputs = [self._own_input(patch, 0) for patch in range(len(self.tokens.patches))]

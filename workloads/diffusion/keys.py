@@ -7,6 +7,7 @@ from workloads.config import INCIDENTAL, NULL, PointConfig
 from workloads.spec import WorkloadSpec
 
 _ATTENTION = ("auto", "cudnn", "flash", "efficient", "head72")
+_BACKEND = Key(Kind.METHOD, Match.ALWAYS, affects_forecast=False, plain=("auto",))
 
 
 class DiffusionKeys(WorkloadSpec):
@@ -17,15 +18,17 @@ class DiffusionKeys(WorkloadSpec):
     steps: int = NULL
     guidance: float = NULL
     prompt: str = "a red circle above a blue square"
+    # A file of prompts, and its lines. They define the work, wherever the file lay.
+    prompts: Annotated[str | None, INCIDENTAL] = None
+    prompt_list: Annotated[list[str] | None, Key(Kind.WORK, Match.ALWAYS, column=False)] = None
     negative_prompt: str | None = ""
     text_tokens: int = NULL
     class_label: int = NULL
     frames: int = NULL
     batch_size: int = 1
-    attention: Annotated[str, Key(Kind.METHOD, Match.ALWAYS, affects_forecast=False), _ATTENTION] = (
-        "auto"  # the backend of self-attention
-    )
-    decode: Annotated[bool, INCIDENTAL] = NULL  # null: only with the shipped weights
+    attention: Annotated[str, _BACKEND, _ATTENTION] = "auto"  # the backend of self-attention
+    decode: Annotated[bool, INCIDENTAL] = NULL  # null: with the shipped weights, `prompts` or `parallel.vae`
+    vae_tile: Annotated[int | None, INCIDENTAL] = None  # the side of a decoded tile, in pixels
 
 
 DiffusionConfig = PointConfig[DiffusionKeys]

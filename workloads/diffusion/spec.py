@@ -6,7 +6,7 @@ from parallel.layout import AXES, Axis
 from parallel.rules import Limits
 from results.store.records import has_random_weights
 from workloads.config import NULL, ModelSpec
-from workloads.diffusion import estimate, schedulers
+from workloads.diffusion import estimate, prompt_file, schedulers, tiles
 from workloads.diffusion.grid import token_grid, vae_scale
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 from workloads.diffusion.loading import origin
@@ -37,6 +37,7 @@ class DiffusionSpec(DiffusionKeys):
         "text_tokens": "max_sequence",
         "steps": "max_steps",
         "batch_size": "max_batch",
+        "prompt_list": "max_prompts",
     }
 
     @classmethod
@@ -51,6 +52,8 @@ class DiffusionSpec(DiffusionKeys):
         _settle_workload(config)
         if workload.decode:
             origin.require_decoder(model, own_vae)
+            tiles.require_tile(workload.vae_tile, vae_scale(model))
+        spreads = workload.decode and config.parallel.vae
 
         width, mlp_width, blocks = estimate.sizes(net)
         fill(config, **cls.DEFAULTS | {"dtype": model.dtype, "compile": None})
@@ -72,6 +75,7 @@ class DiffusionSpec(DiffusionKeys):
         weights = origin.label(model)
         # A trained model can turn 16-bit rounding into another picture.
         judged = dtype == "float32" or has_random_weights(weights)
+        sizes = workload.height, workload.width, workload.frames, workload.batch_size
         return Work(
             limits,
             tolerances={"output": MANY_PASSES[dtype] if judged else None, "first_step": ONE_PASS[dtype]},
@@ -79,11 +83,18 @@ class DiffusionSpec(DiffusionKeys):
             always_exact=("first_step",),
             model=model.name,
             weights=weights,
+            shape=(*sizes, cls.runs_untimed(config)),
+            skipped=tiles.why_not_spread(model.vae["_class_name"]) if spreads else None,
+            decodes=workload.decode,
         )
 
     @classmethod
     def flops(cls, config: DiffusionConfig) -> float:
         return estimate.flops(config, branches=1 if without_cfg(config) else 2)
+
+    @classmethod
+    def runs_untimed(cls, config: DiffusionConfig) -> int:
+        return len((config.workload.prompt_list or [])[1:])
 
     @classmethod
     def host_memory(cls, config: DiffusionConfig) -> int:
@@ -137,12 +148,14 @@ def _settle_workload(config: DiffusionConfig) -> None:
         height = model.height or model.transformer["sample_size"] * vae_scale(model)
         fill(workload, height=height, width=model.width)
     fill(workload, width=workload.height, steps=model.steps, guidance=model.guidance)
-    fill(workload, decode=model.trained)
     for key in ("text_tokens", "class_label", "frames"):
         if model[key] is None or workload[key] is None:
             workload[key] = model[key]
     if workload.text_tokens is None:
-        workload.prompt = NULL
+        workload.prompt, workload.prompts = NULL, None
+    prompt_file.adopt(workload)
+    fill(workload, decode=model.trained or config.parallel.vae)
+    workload.vae_tile = workload.vae_tile if workload.decode else None
     fill(workload, negative_prompt="")
     if workload.text_tokens is None or without_cfg(config):
         workload.negative_prompt = None

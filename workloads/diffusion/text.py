@@ -1,6 +1,12 @@
 """From a prompt to the tensors that condition a model, outside the timed region."""
 
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
 import torch
+from safetensors.torch import load, save
 from torch import Tensor
 
 from workloads import memory, seeded
@@ -12,32 +18,77 @@ from workloads.diffusion.loading import text_encoders
 _KEPT_PROMPTS = 16  # a few MB each, so that a sweep that returns to one need not load anything
 
 
+class _Spool:
+    """Encoded prompts in a file that has no name, so that memory does not grow with their number."""
+
+    def __init__(self, directory: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115 (it goes with this object)
+        self._spans: list[tuple[int, int]] = []
+
+    def add(self, tensors: Tensors) -> None:
+        content = save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
+        self._spans.append((self._file.seek(0, os.SEEK_END), self._file.write(content)))
+
+    def __getitem__(self, index: int) -> Tensors:
+        start, size = self._spans[index]
+        self._file.seek(start)
+        return load(self._file.read(size))
+
+
+_Encoded = tuple[Tensors, _Spool | None]  # the first prompt, and on rank 0 the others
+
+
 def encode_prompt(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> Tensors:
     """The prompt's tensors, on the CPU. Rank 0 alone loads the text encoders, and frees them at once.
 
     An earlier point's transformer goes first, so that whether a point fits does not depend on its order.
     """
-    model = config.model
-    if model.checkpoint is None or config.workload.prompt is None:
+    if config.model.checkpoint is None or config.workload.prompt is None:
         return adapter.stand_in(config)
+    return _encoded(adapter, config, rank)[0]
 
-    def encode() -> Tensors:
+
+def other_prompts(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> Iterator[Tensors]:
+    """Likewise for each later prompt of `workload.prompts`. Every rank must take all of them."""
+    for index, own in enumerate(_others(config)):
+        if config.model.checkpoint is None:
+            yield adapter.stand_in(own)
+        else:
+            spool = _encoded(adapter, config, rank)[1]
+            yield rank.broadcast(spool and spool[index])
+
+
+def _others(config: DiffusionConfig) -> Iterator[DiffusionConfig]:
+    for prompt in (config.workload.prompt_list or [])[1:]:
+        yield config | {"workload": config.workload | {"prompt": prompt}}
+
+
+def _encoded(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> _Encoded:
+    model, workload = config.model, config.workload
+
+    def encode() -> _Encoded:
         rank.shelf.drop_unless("weights", None)
         if rank.world_size > 1:
             rank.gather(None)  # the others may share rank 0's device
-        prompt: Tensors = {}
-        if rank.index == 0:
-            prompt = adapter.encode(text_encoders.load(model, rank.device, rank.dtype), config)
+        prompt, spool = _encode_all(adapter, config, rank) if rank.index == 0 else ({}, None)
         memory.release()
-        return rank.broadcast({name: tensor.cpu() for name, tensor in prompt.items()})
+        return rank.broadcast({name: tensor.cpu() for name, tensor in prompt.items()}), spool
 
-    encoded: dict[tuple[str, str, int], Tensors] = rank.shelf.get("prompt", repr((model, rank.dtype)), dict)
-    text = config.workload.prompt, negative_prompt(config), config.workload.text_tokens
+    encoded: dict[str, _Encoded] = rank.shelf.get("prompt", repr((model, rank.dtype)), dict)
+    text = repr([workload.prompt, workload.prompt_list, negative_prompt(config), workload.text_tokens])
     if text not in encoded:
         if len(encoded) == _KEPT_PROMPTS:
             del encoded[next(iter(encoded))]
         encoded[text] = encode()
     return encoded[text]
+
+
+def _encode_all(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> _Encoded:
+    encoders, spool = text_encoders.load(config.model, rank.device, rank.dtype), None
+    for own in _others(config):
+        spool = spool or _Spool(rank.directory.parents[1])  # /tmp may be memory
+        spool.add(adapter.encode(encoders, own))
+    return adapter.encode(encoders, config), spool
 
 
 def negative_prompt(config: DiffusionConfig) -> str:

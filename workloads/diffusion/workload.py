@@ -4,6 +4,7 @@ import copy
 import statistics
 import traceback
 from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 
@@ -11,13 +12,14 @@ from parallel import tensor
 from parallel.data import all_samples
 from parallel.kernel import choose_kernel
 from results.store.records import Cell, one_line
-from workloads.base import Rank, Workload
+from workloads.base import Rank, Workload, Wrong
+from workloads.diffusion import tiles
 from workloads.diffusion.adapter import Adapter, Tensors
-from workloads.diffusion.decode import decode
+from workloads.diffusion.decode import Decoder
 from workloads.diffusion.denoise import Denoiser
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 from workloads.diffusion.loading import weights
-from workloads.diffusion.text import encode_prompt
+from workloads.diffusion.text import encode_prompt, other_prompts
 from workloads.kernels.choice import attention_kernel
 from workloads.runtime.tuning import WIDE_NORMS, Graphed, compiled
 from workloads.spec import locate
@@ -50,6 +52,7 @@ class Diffusion(Workload[DiffusionKeys]):
         self.generate: Callable[[], Tensors] = self.denoiser
         self.result: Tensors = {}
         self.whole: Tensors = {}
+        self.decoded: dict[str, Cell] = {}
         self.decode_error = ""
 
         if self.compiled:
@@ -79,27 +82,29 @@ class Diffusion(Workload[DiffusionKeys]):
             self.denoiser.attach()
 
     def outputs(self) -> Tensors:
+        self.whole = self._gathered(self.result)
+        return self.whole
+
+    def _gathered(self, result: Tensors) -> Tensors:
         mesh, batch_size = self.rank.mesh, self.config.workload.batch_size
         whole = {}
         if self.denoiser.last:
-            whole["output"] = all_samples(mesh.data, self.result["output"], batch_size).cpu()
-            whole["first_step"] = all_samples(mesh.data, self.result["first_step"], batch_size, dim=1).cpu()
+            whole["output"] = all_samples(mesh.data, result["output"], batch_size).cpu()
+            whole["first_step"] = all_samples(mesh.data, result["first_step"], batch_size, dim=1).cpu()
         if mesh.pipefusion.size > 1:
             # The last rank is always in the last stage.
             last = self.rank.broadcast(whole, source=self.rank.world_size - 1)
             whole = whole or last
-        self.whole = whole
         return whole
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
         samples, latency = self.config.workload.batch_size, statistics.median(latencies)
         predictions = samples * self.denoiser.branches * self.denoiser.steps
-        decodes = self.config.workload.decode and self.rank.index == 0
         return {
             "samples_per_s": samples / latency,
             "tflops": predictions * self.model.flops(self.denoiser.prompt) / latency / 1e12,
             **self.tuning(),
-            **(self._decode() if decodes else {}),
+            **(self._pictures() if self.config.workload.decode else {}),
         }
 
     def tuning(self) -> dict[str, Cell]:
@@ -109,13 +114,33 @@ class Diffusion(Workload[DiffusionKeys]):
             "graphed": isinstance(self.generate, Graphed),
         }
 
-    def _decode(self) -> dict[str, Cell]:
+    def _pictures(self) -> dict[str, Cell]:
+        """Decode the timed prompt's latent, and then generate and decode each other prompt's."""
+        decoder = cache(partial(Decoder, self.model, self.rank))
+        self.decoded = self._decode(decoder, self.whole["output"])
+        for number, prompt in enumerate(other_prompts(type(self.model), self.config, self.rank), 2):
+            with torch.no_grad():
+                latent = self._gathered(self.denoiser(prompt))["output"]
+            if not latent.isfinite().all():
+                raise Wrong(f"the output of prompt {number} is not finite")
+            self._decode(decoder, latent)
+        return {"decode_error": self.decode_error} if self.decode_error else self.decoded
+
+    def _decode(self, decoder: Callable[[], Decoder], latent: torch.Tensor) -> dict[str, Cell]:
+        spread = self.config.parallel.vae and self.rank.world_size > 1
+        if self.decode_error or not (spread or self.rank.index == 0):
+            return {}
         try:
-            return decode(self.model, self.whole["output"], self.rank)
+            return decoder()(latent)
         except Exception as error:  # the timings stand without a picture
+            if spread:
+                raise  # the others would wait for this rank's tiles
             traceback.print_exception(error)
             self.decode_error = one_line(f"{type(error).__name__}: {error}")
-            return {"decode_error": self.decode_error}
+            return {}
+
+    def doubts(self) -> list[str]:
+        return tiles.doubts(self.decoded.get("vae_tiles"), self.rank.world_size)
 
     def report(self) -> str:
         return self.decode_error and f"Decoding failed: {self.decode_error}"

@@ -34,9 +34,9 @@ def forecast_point(
     # Layouts of one work have many blocks of the same shape, and compiling is most of the time.
     work = {key: value for key, value in config.items() if key not in ("launcher", "parallel", "n_gpus")}
     shelf.get("compiled", repr(work), machine.forget_compiled)
-    # Points that differ in their links or GPU memory alone are priced from the same traces.
+    # Points that differ in their links or GPU memory, or in how they decode, are priced from the same traces.
     traced: dict[str, list[Role]] = shelf.get("roles", None, dict)
-    if (key := repr([work, config.parallel])) not in traced:
+    if (key := repr([work, replace(config.layout, vae=False)])) not in traced:
         mesh, dtype = Mesh(Layout(), device.type), getattr(torch, config.dtype)
         alone = Rank(0, 1, device, dtype, mesh, place.control, shelf, folder.point_dir(point.id))
         traced[key] = trace_ranks(config, alone)

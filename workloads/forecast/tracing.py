@@ -43,6 +43,8 @@ class Role:
 
 def trace_ranks(config: PointConfig[Any], alone: Rank) -> list[Role]:
     """The role of every rank, in order. `alone` is this process, as a world of one."""
+    if config.workload.get("prompt_list"):  # only the first is timed
+        config = config | {"workload": config.workload | {"prompt_list": None}}
     layout = config.layout
     shape = shape_of(layout)
     places = [dict(zip(shape, at, strict=True)) for at in itertools.product(*map(range, shape.values()))]

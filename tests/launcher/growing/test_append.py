@@ -101,3 +101,15 @@ def test_a_job_that_read_the_old_plan_goes_on(run):
     run(*MORE)
     SweepFolder("a").new_job(JobKind.BATCH, [["02-ring2"]])
     assert list(waiting.owners()) == ["02-ring2"]
+
+
+def test_a_work_keeps_its_reference(run, ranks):
+    priced = "out=a", "+reference.workload.steps=8"
+    run("workload.steps=2", "compile=true", *priced)
+    assert run("workload.steps=4", "compile=false", *priced, "append=true")[0] == 0
+    assert ranks.ran == ["02-single"] and set(load("a")["reference"]) == {"00-single"}
+
+    assert "repeat its +reference.workload.steps=" in run("workload.steps=6", "out=a", "append=true")[1]
+    other = "workload.steps=2", "compile=true", "out=a", "+reference.workload.steps=9", "append=true"
+    assert "what 01-single means: its reference is 00-single" in run(*other)[1]
+    assert len(load("a")) == 3

@@ -84,3 +84,12 @@ def test_a_kill_at_any_step_leaves_no_half_folder(stops):
     copies = stops("merge", "all", "a", "b", "--keep-both")
     assert len(copies) > 4 and not any((copy / "all").exists() for copy in copies)
     assert list(load("all")["latency_s"]) == [1, 0.5, 2, 1]
+
+
+def test_a_row_keeps_its_reference_whatever_the_other_folder_made_of_its_keys(run):
+    run("workload.steps=2", "degree=2", "out=a")
+    run("workload.steps=2", "degree=2", "+reference.workload.steps=8", "out=b")
+    assert run("merge", "both", "a", "b")[0] == 0
+    table = load("both")
+    assert list(table["reference"]) == ["00-single"] * 2 + ["02-single"] * 3
+    assert list(table["lossy_methods"].notna()) == [False] * 3 + [True] * 2

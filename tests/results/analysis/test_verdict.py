@@ -112,7 +112,8 @@ def test_attention_backends_compete_and_show_their_main_figure(tmp_path):
     sweep.finish("01-single", 0.1, columns={"tflops": 600.0})
     table, verdicts = printed(sweep).split("Verdict")
     assert "TFLOP/s" in table and " 150 " in table
-    assert "01-single workload.backend=flex: 100.0 ms, 600 TFLOP/s" in verdicts and "math" not in verdicts
+    assert "01-single workload.backend=flex: 100.0 ms, 4.00× the reference's speed, 600 TFLOP/s" in verdicts
+    assert "math" not in verdicts
 
 
 def test_kinds_of_device_do_not_compete(sweep):

@@ -48,7 +48,7 @@ def test_the_report_says_what_it_leaves_out(sweep, monkeypatch):
 
 
 def test_a_picture_is_read_again_only_once_it_has_changed(sweep, monkeypatch):
-    monkeypatch.setattr(memo, "_WORTH_SAVING", 1)
+    monkeypatch.setattr(memo, "_WORTH_SAVING_S", 0)
     sweep.merge().write()
     with monkeypatch.context() as patch:
         patch.delattr(pictures, "read")

@@ -17,11 +17,14 @@ DEFAULT = {"workload.prompt": "a red circle above a blue square"}
 
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    (folder / "prompts.txt").write_text(f"a blue square\n{OTHER_PROMPT}\n")
     grids = [
         {"parallel": "patch", "degree": 2, "parallel.sync_mode": ["corrected_async_gn", "no_sync"]},
         {"workload.prompt": OTHER_PROMPT},
+        {"workload.prompts": str(folder / "prompts.txt"), "parallel": "pipefusion", "degree": 2},
     ]
-    return run_grids(tmp_path_factory.mktemp("scenes"), grids, ONCE)
+    return run_grids(folder, grids, ONCE)
 
 
 def shape_of(picture, colour):
@@ -53,6 +56,21 @@ def test_staleness_has_a_real_cost(sweep):
     assert 15 < rows.loc["no_sync", "psnr_db"] < rows.loc["corrected_async_gn", "psnr_db"] < 60
     assert set(sweep.table["weights"]) == {"scenes"}
     assert sweep.table["quality_note"].isna().all()
+
+
+def test_each_prompt_of_a_file_gets_the_picture_that_it_would_get_alone(sweep):
+    row, alone = sweep.row(pipefusion=2), picture(sweep, {"workload.prompt": OTHER_PROMPT})
+    ours, theirs = (
+        [
+            np.asarray(Image.open(sweep.path / "points" / point / name)) / 255
+            for name in ("image.png", "image-1.png")
+        ]
+        for point in (row["point"], row["reference"])
+    )
+    assert np.array_equal(theirs[1], alone)
+    psnrs = [-10 * np.log10(np.mean((a - b) ** 2)) for a, b in zip(ours, theirs, strict=True)]
+    found = row[["psnr_db", "reference_psnr_db", "worst_psnr_db", "pictures"]]
+    assert list(found) == pytest.approx([psnrs[0], np.mean(psnrs), min(psnrs), 2]) and min(psnrs) > 15
 
 
 @pytest.mark.parametrize("change", ["model.trained=false", "model.transformer.num_layers=4", "model=pixart"])

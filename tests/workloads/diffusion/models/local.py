@@ -32,6 +32,8 @@ def config_of(*overrides):
 def rank_of(config, device="cpu", directory=None, **places):
     """`places` gives an axis its (rank, size). Such a rank can load weights, but has no peers."""
     mesh = Mesh(Layout(), "cpu")
+    if directory:
+        directory.mkdir(parents=True, exist_ok=True)
     for axis, (rank, size) in places.items():
         setattr(mesh, axis, SimpleNamespace(rank=rank, size=size))
     return _Alone(0, 1, torch.device(device), getattr(torch, config["dtype"]), mesh, None, Shelf(), directory)

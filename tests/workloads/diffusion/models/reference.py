@@ -19,13 +19,13 @@ _ARGUMENTS = {
 }
 
 
-def generate(name, pipeline, **more):
+def generate(name, pipeline, prompts=(PROMPT, PROMPT), **more):
     """The final latent, as the VAE would be given it before scaling, and the pixels from 0 to 1."""
     options = {"num_inference_steps": STEPS, "guidance_scale": 3.0, "output_type": "np", **more}
     if name == "dit":
         options |= {"class_labels": [3, 3]}
     else:
-        options |= {"prompt": [PROMPT] * 2, **_ARGUMENTS[name]}
+        options |= {"prompt": list(prompts), **_ARGUMENTS[name]}
         options |= {key: SAVED[name][f"workload.{key}"] for key in ("height", "width")}
 
     latents, step = [], pipeline.scheduler.step

@@ -1,8 +1,10 @@
-"""The negative prompt, and what a warm rank holds while it encodes a new prompt."""
+"""The negative prompt, files of prompts, and what a warm rank holds while it encodes a new prompt."""
 
 import weakref
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from tests.support import plan, rel_error
 from tests.workloads.diffusion.models.cases import NEGATIVE
@@ -51,6 +53,28 @@ def test_no_transformer_is_held_while_a_second_prompt_is_encoded(saved, monkeypa
     reloaded = Diffusion(second, warm).model.net
     assert Diffusion(first, warm).model.net is reloaded, "the first prompt is still encoded"
     assert held == [False]
+
+
+@pytest.mark.parametrize("name", ["sigma", "flux"])
+def test_a_file_of_prompts_gives_the_pipelines_pictures_and_loads_the_encoders_once(
+    name, saved, tmp_path, monkeypatch
+):
+    prompts = ["fox", NEGATIVE, "red fox"]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    default = f"workload.prompt='{prompts[0]}'"
+    config = prepared(
+        saved, name, default, f"workload.prompts={tmp_path}/prompts.txt", "workload.decode=true"
+    )
+    loads, load = [], text_encoders.load
+    monkeypatch.setattr(text_encoders, "load", lambda *args: loads.append(1) or load(*args))
+    workload = Diffusion(config, rank_of(config, directory=(directory := tmp_path / "points/0")))
+    workload.run()
+    workload.outputs()
+    assert workload.columns([1.0])["image"] == "points/0/image.png" and len(loads) == 1
+    for number, prompt in enumerate(prompts):
+        pixels = generate(name, saved.pipelines[name], prompts=[prompt] * 2)[1][1]
+        ours = np.asarray(Image.open(directory / f"image-{2 * number + 1}.png")) / 255
+        assert np.abs(ours - pixels).max() < 0.6 / 255
 
 
 def test_a_point_planned_before_the_newer_keys_runs(saved):

@@ -1,0 +1,82 @@
+"""Finds each work's reference: on one rank, with no lossy method, and as plain as the sweep allows."""
+
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from typing import Any
+
+from launcher.config.compose import Composer
+from launcher.config.grids import Request
+from launcher.config.reference import PREFIX, replaced
+from launcher.planning.drafts import Draft, recast
+from results.keys import is_layout, value_at
+from results.store.references import work_and_plainness
+from results.store.traits import Kind, declared
+from workloads.spec import BadInput
+
+
+class References:
+    """Drafts go by their keys."""
+
+    def __init__(self, composer: Composer, request: Request) -> None:
+        self._composer, self._request = composer, request
+        self._candidates: dict[str, Draft] = {}  # for each draft, its baseline less its lossy methods
+
+    def note(self, draft: Draft, lines: Sequence[str]) -> None:
+        """Take in a draft that has a baseline, and the overrides that made it."""
+        baseline = draft.baseline or draft
+        if baseline.key not in self._candidates:
+            self._candidates[baseline.key] = self._without_loss(draft, lines) or baseline
+        self._candidates[draft.key] = self._candidates[baseline.key]
+
+    def choose(self, held: Container[str]) -> dict[str, Draft]:
+        """The reference of each draft that has one. One that the sweep holds goes before one to add."""
+        request = self._request
+        distinct = {draft.key: draft for draft in self._candidates.values()}
+        found = {key: work_and_plainness(one.config, one.traits.keys) for key, one in distinct.items()}
+        plainest: dict[str, Draft] = {}
+        for key in sorted(distinct, key=lambda key: (key not in held, found[key][1])):
+            if key in held or request.settings.baseline or request.reference:
+                plainest.setdefault(found[key][0], distinct[key])
+        chosen = {key: plainest.get(found[one.key][0]) for key, one in self._candidates.items()}
+        return {key: one for key, one in chosen.items() if one} | {one.key: one for one in plainest.values()}
+
+    def lossy(self, draft: Draft, reference: Draft) -> list[str]:
+        """The lossy methods in which a draft differs from its reference, by key."""
+        keys = draft.traits.keys
+        priced = [
+            k for k in self._request.reference if declared(keys, k).kind not in (Kind.TIMING, Kind.PLACE)
+        ]
+        own = draft.baseline or draft  # a program's arguments may spell out the layout
+        return [
+            key
+            for key in dict.fromkeys([*priced, *_declared_lossy(draft)])
+            if _value(own, key) != _value(reference, key)
+        ]
+
+    def _without_loss(self, draft: Draft, lines: Sequence[str]) -> Draft | None:
+        """None if its baseline is that already."""
+        given = self._request.reference
+        plain = replaced(lines, _declared_lossy(draft), given)
+        if plain == list(lines):
+            return None
+        asked = " ".join(f"+{PREFIX}{key}" for key in given) or "the reference"
+        try:
+            reference = recast(draft, self._composer.point(plain), self._request.settings)
+        except BadInput as error:
+            raise BadInput(f"{asked}: {error}") from None
+        if reference.work.shape != draft.work.shape:
+            raise BadInput(
+                f"{asked}: the reference's output would have another size, so no row could match it"
+            )
+        return reference
+
+
+def _declared_lossy(draft: Draft) -> list[str]:
+    """The keys of that kind, less those of layouts, which one rank does not have."""
+    keys = draft.traits.keys.items()
+    return [name for name, key in keys if key.kind == Kind.LOSSY and not is_layout(name)]
+
+
+def _value(draft: Draft, key: str) -> Any:
+    with suppress(KeyError, TypeError):  # a workload or a model that lacks the key
+        return value_at(draft.config, key)

@@ -1,0 +1,136 @@
+"""The best row of each work within limits, with all that a user should know before relying on it."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from results import units
+from results.analysis import verdict
+from results.choosing.limits import Breach, Limits, Quantity, quantity
+from results.choosing.options import Option, Work, works
+from results.errors import ShardsweepError
+from results.keys import flatten
+from results.store.folder import Glance
+from results.store.state import NO_RESULT
+from results.tables.merge import Merge
+from results.tables.rows import number
+
+GOALS = ("cost", "latency")
+_MISSES = 3
+
+
+@dataclass(frozen=True)
+class Question:
+    limits: Limits
+    by: str | None = None  # null: cost under a latency limit; otherwise the workload's objective, or latency
+    price: float | None = None  # of a GPU-hour
+
+    @classmethod
+    def read(cls, limits: Limits, by: str | None, price: Quantity) -> "Question":
+        if by not in (None, *GOALS):
+            raise ShardsweepError(f"by={by!r} is not one of: {', '.join(GOALS)}")
+        goal = by or ("cost" if limits.max_latency else None)
+        return cls(limits, goal, quantity("price", price, {"": 1}, "2.5"))
+
+    def score(self, option: Option) -> tuple[float, float, float]:
+        """What rows are ranked by, lowest first, and the ends of its interval."""
+        if not self.by and (objective := option.point.traits.objective):
+            return verdict.cost(option.row, objective), *verdict.cost_interval(option.row, objective)
+        scale, (low, high) = option.gpus_per_sample if self.by == "cost" else 1, option.interval
+        return scale * option.latency_s, scale * low, scale * high
+
+    def money(self, option: Option) -> float | None:
+        """What a sample costs."""
+        return self.price and self.price * option.gpu_seconds / 3600
+
+
+@dataclass(frozen=True)
+class Pick:
+    work: Work
+    best: Option | None
+    ties: list[Option] = field(default_factory=list)  # their intervals overlap the best's
+    remarks: list[str] = field(default_factory=list)
+    misses: list[tuple[Option, list[Breach]]] = field(default_factory=list)  # the nearest that would beat it
+    measured: Option | None = None  # the best that was measured, if a forecast beat it
+
+
+def pick(folders: Sequence[str | os.PathLike[str]], question: Question) -> list[Pick]:
+    distinct = {folder.path.resolve(): folder for folder in map(Glance, folders)}
+    if not (found := works([Merge(folder) for folder in distinct.values()])):
+        raise ShardsweepError("there is nothing to pick from: name a sweep with a timed workload")
+    return [_pick(work, question) for work in found]
+
+
+def _pick(work: Work, question: Question) -> Pick:
+    def order(option: Option) -> tuple[float, bool, int, float]:
+        return question.score(option)[0], option.lossy, option.point.n_gpus, option.latency_s
+
+    options = sorted((one for one in _unsuperseded(work.options) if one.eligible), key=order)
+    breaches = {option: question.limits.breaches(option) for option in options}
+    fitting = [option for option in options if not breaches[option]]
+    if any(option.kind != "unchecked" and not option.forecast for option in fitting):
+        breaches |= {
+            one: [Breach("its output was not checked")] for one in fitting if one.kind == "unchecked"
+        }
+        fitting = [option for option in fitting if not breaches[option]]
+
+    better = options[: options.index(fitting[0])] if fitting else options
+    nearest = sorted(better, key=lambda one: (math.prod(b.excess for b in breaches[one]), len(breaches[one])))
+    misses = [(option, breaches[option]) for option in nearest[:_MISSES]]
+    if not fitting:
+        return Pick(work, None, remarks=list(_about_work(work)), misses=misses)
+    best, *others = fitting
+    ties = [other for other in others if question.score(other)[1] <= question.score(best)[2]]
+    remarks = [*_about_row(best, others, question), *_about_work(work)]
+    measured = next((other for other in others if best.forecast and not other.forecast), None)
+    return Pick(work, best, ties, remarks, misses, measured)
+
+
+def _unsuperseded(options: list[Option]) -> list[Option]:
+    """Less the forecasts of what has since been run on that device, however it ended."""
+    if not any(option.forecast for option in options):
+        return options
+    ran = [one for one in options if not one.forecast and one.kind not in ("shared", *NO_RESULT)]
+    known = {_setting(option) for option in ran}
+    return [option for option in options if not (option.forecast and _setting(option) in known)]
+
+
+def _setting(option: Option) -> str:
+    point = option.point
+    keys = {name: value for name, value in flatten(point.config).items() if point.key(name).affects_forecast}
+    own = {k: v for k, v in keys.items() if v and (k in point.lossy or point.key(k).competes)}
+    return repr([option.row.get("device"), sorted(own.items())])
+
+
+def _about_row(best: Option, others: list[Option], question: Question) -> Iterator[str]:
+    row, limits = best.row, question.limits
+    if best.forecast:
+        yield "a forecast: it was not measured, and its output was not checked"
+        return
+    if best.kind == "unchecked":
+        yield "unchecked: nothing has shown its output to be right"
+    if row.get("noisy"):
+        yield f"noisy: its latency may be {units.interval(*best.interval)}"
+    if limits.max_latency and best.interval[1] > limits.max_latency:
+        yield f"its interval reaches {units.seconds(best.interval[1])}, which is over the latency limit"
+    if row.get("repeats") == 1:
+        yield "timed once, so " + ("the order" if others else "its latency") + " is unsure"
+    if any(verdict.is_disturbed(option.row) for option in (best, *others)):
+        whose = "its GPU" if verdict.is_disturbed(row) else "a rival's GPU"
+        yield f"a stranger's process was on {whose}, so that time may be too long"
+    if limits.max_memory and number(row, "device_memory_bytes") > limits.max_memory:
+        in_use = units.size(row["device_memory_bytes"])
+        yield f"with CUDA's context and caches its GPU held {in_use}, which is over the memory limit"
+    if best.lossy and row.get("pictures") == 1:
+        yield "its quality rests on one picture; workload.prompts=FILE gives it more"
+    if not best.lossy and limits.min_psnr and best.worst_psnr_db < limits.min_psnr:
+        worst = units.decibels(best.worst_psnr_db)
+        yield f"it is exact, so the PSNR limit does not apply, but its worst picture is at {worst}"
+
+
+def _about_work(work: Work) -> Iterator[str]:
+    if len(devices := sorted({str(one.row["device"]) for one in work.options if one.eligible})) > 1:
+        yield f"rows ran on {' and '.join(devices)}, and a second of each counts the same"
+    if left_out := work.left_out:
+        yield "left out: " + ", ".join(f"{count} {kind}" for kind, count in left_out.items())

@@ -1,0 +1,190 @@
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardsweep
+from launcher.cli import main
+from results.analysis.front import front
+from tests.results.made_up import MadeUp
+from tests.support import ROOT
+
+GREY = np.full((8, 8, 3), 100)
+FEW, MANY = {"workload.steps": 4}, {"workload.steps": 8}
+SWEEP = "workload.steps=8,4", "degree=1,2,4,8", "+reference.workload.steps=8"
+
+
+def measured(path, weights="trained"):
+    """Exact rows take 8, 4.4, 2.5 and 1.6 s. With fewer steps, at 28.1 dB, one rank takes 4 s and two 2.2."""
+    sweep = MadeUp(path, *SWEEP, weights=weights)
+    for slug, seconds, gb in [
+        ("single", 8, 60),
+        ("ulysses2", 4.4, 35),
+        ("ulysses4", 2.5, 20),
+        ("ulysses8", 1.6, 12),
+    ]:
+        sweep.finish(slug, seconds, MANY, picture=GREY, peak_memory_bytes=gb * 10**9)
+    for slug, seconds in [("single", 4), ("ulysses2", 2.2)]:
+        sweep.finish(slug, seconds, FEW, picture=GREY + 10, error=0.1, peak_memory_bytes=60 * 10**9)
+    sweep.finish("ulysses4", 0.1, FEW, picture=GREY, error=0.5)  # wrong
+    sweep.finish("ulysses8", 0.1, FEW, picture=GREY, error=0.1, shared=True)
+    return sweep
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return measured(tmp_path_factory.mktemp("pick") / "a").path
+
+
+@pytest.fixture
+def pick(capsys):
+    def run(*argv):
+        return main(["pick", *map(str, argv)]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("limits", "point"),
+    [
+        ({}, "03-ulysses8"),
+        ({"by": "cost"}, "00-single"),
+        ({"max_latency": 3}, "02-ulysses4"),
+        ({"max_latency": "3000 ms", "by": "latency"}, "03-ulysses8"),
+        ({"max_gpus": 2}, "01-ulysses2"),
+        ({"max_memory": "40GB", "by": "cost"}, "01-ulysses2"),
+        ({"max_memory": "33GiB", "by": "cost"}, "01-ulysses2"),
+        ({"max_memory": 33e9, "by": "cost"}, "02-ulysses4"),
+        ({"max_latency": 3, "min_psnr": 28}, "05-ulysses2"),
+        ({"max_latency": 3, "min_psnr": 29}, "02-ulysses4"),
+        ({"min_psnr": 0}, "03-ulysses8"),
+    ],
+)
+def test_the_best_within_the_limits(folder, limits, point):
+    assert list(shardsweep.pick(folder, **limits)["point"]) == [point]
+
+
+def test_json_has_the_row_and_its_price(folder, pick):
+    status, out, _ = pick(folder, "--max-latency=3s", "--price=3.6", "--json")
+    [row] = json.loads(out, parse_constant=pytest.fail)
+    assert (status, row["point"], row["folder"], row["reason"]) == (0, "02-ulysses4", str(folder), None)
+    assert [row["gpu_seconds"], row["cost_per_sample"]] == pytest.approx([10, 0.01])
+    assert row["worst_psnr_db"] == math.inf and row["forecast"] is False
+
+
+def test_it_says_what_a_quality_limit_would_gain(folder, pick):
+    out = pick(folder, "--max-latency=3s", "--price=3.6")[1]
+    assert "2.50 s on 4 ranks, 10.0 GPU-seconds a sample, 10.0 for 1,000 samples, 20.0 GB, exact" in out
+    assert (
+        "05-ulysses2 workload.steps=4: it is lossy (worst PSNR 28.1 dB), and no PSNR limit was given" in out
+    )
+    assert "left out: 1 wrong, 1 shared" in out
+
+
+def test_where_nothing_fits_the_nearest_misses_name_their_limits(folder, pick):
+    limits = "--max-latency=2.3s", "--max-gpus=4", "--min-psnr=30"
+    status, out, _ = pick(folder, *limits)
+    assert status == 1 and [
+        line.split(maxsplit=line.count("nearest"))[-1].strip() for line in out.splitlines()[2:5]
+    ] == [
+        "02-ulysses4 workload.steps=8: latency 2.50 s is over the limit of 2.30 s",
+        "05-ulysses2 workload.steps=4: worst PSNR 28.1 dB is under the limit of 30.0 dB",
+        "01-ulysses2 workload.steps=8: latency 4.40 s is over the limit of 2.30 s",
+    ]
+    assert pick(folder, *limits, "--json") == (1, "[]\n", out)
+    table = shardsweep.pick(folder, max_latency=1)
+    assert table.empty and "latency_s" in table
+    assert "03-ulysses8" in table.attrs["misses"]["diffusion, pixart_mini"][0]
+
+
+def test_a_lossy_row_never_wins_on_random_weights(tmp_path, pick):
+    out = pick(measured(tmp_path, "random").path, "--max-latency=3", "--min-psnr=0")[1]
+    assert "pick         02-ulysses4" in out and "random weights say nothing of quality" in out
+
+
+def test_ties_noise_and_a_limit_within_the_interval_are_said(tmp_path):
+    sweep = MadeUp(tmp_path, "parallel=ulysses,ring,tensor", "degree=2")
+    for slug, seconds, spread in [
+        ("single", 9, 0),
+        ("ulysses2", 2, 0.1),
+        ("ring2", 2.1, 0),
+        ("tensor2", 2.3, 0),
+    ]:
+        sweep.finish(slug, seconds, spread=spread)
+    best = shardsweep.pick(tmp_path, max_latency=2.15).iloc[0]
+    assert (best["point"], best["ties"]) == ("01-ulysses2", ["02-ring2"])
+    assert [remark.split()[0] for remark in best["remarks"]] == ["noisy:", "its"]
+
+
+def test_an_unchecked_row_wins_only_where_no_checked_one_fits(tmp_path):
+    unchecked = MadeUp(tmp_path / "a", "degree=4", "baseline=false")
+    unchecked.finish("ulysses4", 1.0)
+    MadeUp(tmp_path / "b", "degree=1").finish("single", 3.0)
+    folders = [tmp_path / "a", tmp_path / "b"]
+    assert list(shardsweep.pick(folders)["point"]) == ["00-single"]
+    [remarks] = shardsweep.pick(*folders, max_latency=2)["remarks"]
+    assert remarks[0].startswith("unchecked")
+
+
+def test_folders_are_joined_by_their_work_and_each_work_has_an_answer(folder, tmp_path, pick):
+    other = MadeUp(tmp_path / "b", "workload.steps=8", "seed=0,1", "threads=2")
+    other.finish("00-single", 2.9, device="Faster card")
+    other.finish("01-single", 5.0)
+    status, out, _ = pick(folder, other.path, "--max-latency=3")
+    first, second = out.split("\n\n")
+    assert "seed=0" in first and "/b: 2.90 s on 1 rank" in first and "Card and Faster card" in first
+    assert status == 1 and "seed=1" in second and "no row is within the limits" in second
+
+
+def test_a_forecast_is_labelled_and_gives_way_to_the_measurement(tmp_path, pick):
+    keys = "workload.steps=8", "degree=1,2,4"
+    forecast = MadeUp(tmp_path / "f", *keys, "launcher=forecast")
+    for slug, seconds, peak in [("single", 3.0, 90e9), ("ulysses2", 2.0, 50e9), ("ulysses4", 1.5, 30e9)]:
+        forecast.predict(slug, seconds, peak=int(peak))
+    assert "forecast     01-ulysses2: 2.00 s" in pick(forecast.path, "--max-latency=3")[1]
+    assert list(shardsweep.pick(forecast.path, max_latency=3, max_memory="141GB")["point"]) == ["00-single"]
+
+    real = MadeUp(tmp_path / "r", *keys)
+    real.finish("single", 6.0)
+    real.finish("ulysses2", 3.5)
+    best = shardsweep.pick(forecast.path, real.path, max_latency=3).iloc[0]
+    assert (best["point"], best["forecast"], best["gpu_seconds"]) == ("02-ulysses4", True, 6)
+    assert "best measured  01-ulysses2" in pick(forecast.path, real.path)[1]
+
+
+def test_a_folder_of_the_first_release_is_the_same_work_as_todays(tmp_path):
+    old = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old")
+    [work] = shardsweep.pick(old)["work"]
+    config = json.loads((old / "plan.json").read_text())["points"][0]["config"]["workload"]
+    new = MadeUp(
+        tmp_path / "new", *(f"workload.{key}={config[key]}" for key in ("height", "steps", "guidance"))
+    )
+    new.finish("single", 1e-4)
+    best = shardsweep.pick(old, new.path)
+    assert (list(best["work"]), list(best["folder"])) == ([work], [str(new.path)])
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--max-latency=fast",
+        "--max-latency=0",
+        "--max-memory=40",
+        "--max-memory=40XB",
+        "--max-gpus=1.5",
+        "--price=nan",
+    ],
+)
+def test_a_limit_that_is_no_figure_gets_one_line(folder, pick, option):
+    status, out, error = pick(folder, option)
+    assert (status, out, error.count("\n")) == (2, "", 1) and option.partition("=")[2] in error
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5))))
+def test_a_front_is_what_nothing_beats(spots):
+    beaten = {a for a in spots for b in spots if b != a and b[0] <= a[0] and b[1] <= a[1]}
+    assert front(spots, lambda spot: spot) == sorted(set(spots) - beaten)

@@ -1,0 +1,129 @@
+"""Spreads a VAE's decoding over ranks, a tile at a time.
+
+diffusers' own `decode` cuts the tiles and blends them. It runs twice: first with a decoder that only notes
+what it is asked, and then with one that hands back what the ranks made of that.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import update_wrapper
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from parallel.comm import Group
+from parallel.mesh import Mesh
+from workloads.diffusion.tiles import why_not_spread
+
+
+@dataclass(frozen=True)
+class _Call:
+    """The arguments of one call of the decoder."""
+
+    latent: Tensor
+    options: dict[str, Any]
+
+    def continues(self, last: "_Call") -> bool:
+        """A causal video decoder takes a tile frame by frame, and keeps the earlier frames in one cache."""
+        cache = self.options.get("feat_cache")
+        return cache is not None and cache is last.options.get("feat_cache")
+
+
+_Tile = list[_Call]
+
+
+def refusal(vae: Any) -> str | None:
+    """Why this VAE cannot be spread, if it cannot."""
+    return why_not_spread(*(kind.__name__ for kind in type(vae).__mro__))
+
+
+def spread(vae: Any, mesh: Mesh) -> "SpreadDecode":
+    """Make `vae.decode` share its tiles, and the samples of a batch, among all of the mesh's ranks.
+
+    Every rank must then call it with the same latent, and each gets the whole result.
+    """
+    if reason := refusal(vae):
+        raise ValueError(reason)
+    vae.enable_slicing()
+    everyone = Group(mesh.traffic, mesh.everyone() if mesh.layout.degrees else None)
+    vae.decode = decode = SpreadDecode(vae, everyone)
+    return decode
+
+
+class SpreadDecode:
+    """Stands in for one VAE's `decode`."""
+
+    def __init__(self, vae: Any, group: Group) -> None:
+        update_wrapper(self, vae.decode, updated=())
+        self._vae, self._decode, self._group = vae, vae.decode, group
+        self.tiles = 0  # in the last call, over all its samples
+
+    @torch.no_grad()
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        tiles = self._cut(args, options)
+        self.tiles = len(tiles)
+        if self._group.size == 1 or len(tiles) == 1:
+            return self._decode(*args, **options)
+
+        owners = assign([sum(call.latent.numel() for call in tile) for tile in tiles], self._group.size)
+        # The rank that made each call's pixels, in the order of the calls.
+        sources = iter([owner for tile, owner in zip(tiles, owners, strict=True) for _ in tile])
+        device, own = tiles[0][0].latent.device, []
+        for tile, owner in zip(tiles, owners, strict=True):
+            if owner == self._group.rank:
+                own += [self._vae.decoder(call.latent, **call.options) for call in tile]
+            tile.clear()  # frees its cache of frames
+        made = [iter(pixels) for pixels in _exchange(own, self._group, device)]
+        with _replaced(self._vae.decoder, lambda *_, **__: next(made[next(sources)])):
+            return self._decode(*args, **options)
+
+    def _cut(self, args: tuple[Any, ...], options: dict[str, Any]) -> list[_Tile]:
+        tiles: list[_Tile] = []
+        channels = self._vae.config.get("out_channels", 3)
+
+        def note(latent: Tensor, **options: Any) -> Tensor:
+            call = _Call(latent, options)
+            if not (tiles and call.continues(tiles[-1][-1])):
+                tiles.append([])
+            tiles[-1].append(call)
+            return latent.new_zeros(len(latent), channels, *latent.shape[2:-2], 1, 1)  # quick to blend
+
+        with _replaced(self._vae.decoder, note):
+            self._decode(*args, **options)
+        return tiles
+
+
+def assign(sizes: list[int], ranks: int) -> list[int]:
+    """A rank for each tile: the largest first, each to the rank that has least so far."""
+    loads, owners = [0] * ranks, [0] * len(sizes)
+    for tile in sorted(range(len(sizes)), key=lambda tile: -sizes[tile]):
+        owners[tile] = loads.index(min(loads))
+        loads[owners[tile]] += sizes[tile]
+    return owners
+
+
+def _exchange(own: list[Tensor], group: Group, device: torch.device) -> list[list[Tensor]]:
+    """Every rank's tensors. They differ in shape and number, and only rank 0 is sure to have any."""
+    described: list[Any] = [None] * group.size
+    dist.all_gather_object(described, [(part.shape, part.dtype) for part in own], group.process_group)
+    sizes = [[shape.numel() for shape, _ in parts] for parts in described]
+    nothing = torch.empty(0, dtype=described[0][0][1], device=device)
+    flat = torch.cat([nothing, *(part.flatten() for part in own)])
+    gathered = group.all_gather(flat, list(map(sum, sizes))).wait()
+    return [
+        [part.view(shape) for part, (shape, _) in zip(whole.split(lengths), parts, strict=True)]
+        for whole, lengths, parts in zip(gathered, sizes, described, strict=True)
+    ]
+
+
+@contextmanager
+def _replaced(decoder: Any, forward: Callable[..., Tensor]) -> Iterator[None]:
+    """The module itself stays in the VAE, so that offloading still moves its weights."""
+    original, decoder.forward = decoder.forward, forward
+    try:
+        yield
+    finally:
+        decoder.forward = original

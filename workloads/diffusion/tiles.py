@@ -1,0 +1,51 @@
+"""The tiles that a VAE decodes in, and the VAEs whose tiles can be spread over ranks. No torch."""
+
+from typing import Any
+
+from workloads.spec import BadInput
+
+# Their decoders return one tensor, draw no noise, and carry nothing from one tile to the next.
+SPREADABLE = (
+    "AutoencoderKL",
+    "AutoencoderKLFlux2",
+    "AutoencoderDC",
+    "AutoencoderKLWan",
+    "AutoencoderKLQwenImage",
+    "AutoencoderKLHunyuanVideo",
+)
+
+
+def why_not_spread(*classes: str) -> str | None:
+    """Why a VAE cannot be spread, given the names of its class and of any that it inherits from."""
+    if set(classes) & set(SPREADABLE):
+        return None
+    return f"decoding cannot be spread for {classes[0]}, only for {', '.join(SPREADABLE)}"
+
+
+def doubts(tiles: object, ranks: int) -> list[str]:
+    """A warning for a row whose ranks had a single tile to share."""
+    warning = "parallel.vae spread nothing, as the picture is one tile: set a smaller workload.vae_tile"
+    return [warning] if tiles == 1 < ranks else []
+
+
+def require_tile(pixels: int | None, scale: int) -> None:
+    """Tiles overlap by a quarter, which must be whole latent cells of `scale` pixels."""
+    if pixels is not None and (pixels < 1 or pixels % (4 * scale)):
+        raise BadInput(f"workload.vae_tile={pixels} must be a positive multiple of {4 * scale} for this VAE")
+
+
+def enable_tiling(vae: Any, pixels: int | None = None) -> None:
+    """Turn on diffusers' own tiling, in square tiles of `pixels`, or else at the size that the VAE has."""
+    vae.enable_tiling()
+    if pixels is None:
+        return
+    if hasattr(vae, "tile_sample_stride_height"):
+        require_tile(pixels, vae.spatial_compression_ratio)
+        sides = {"tile_sample_min_height": pixels, "tile_sample_min_width": pixels}
+        stride = pixels * 3 // 4
+        vae.enable_tiling(**sides, tile_sample_stride_height=stride, tile_sample_stride_width=stride)
+    elif hasattr(vae, "tile_latent_min_size") and "block_out_channels" in vae.config:
+        require_tile(pixels, scale := 2 ** (len(vae.config.block_out_channels) - 1))
+        vae.tile_sample_min_size, vae.tile_latent_min_size = pixels, pixels // scale
+    else:
+        raise BadInput(f"workload.vae_tile cannot size the tiles of {type(vae).__name__}; do so in a factory")
