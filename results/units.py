@@ -1,8 +1,12 @@
 """Figures as people read them. A figure that does not apply is an empty string."""
 
-import math
+from __future__ import annotations
 
-from results.store.records import Cell
+import math
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from results.store.records import Cell
 
 
 def label(value: Cell) -> str:
