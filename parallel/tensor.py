@@ -14,7 +14,12 @@ from parallel.uncompiled import Uncompiled
 
 @dataclass(frozen=True)
 class Column:
-    """A linear layer split by output features. Its output stays split."""
+    """A linear layer split by output features. Its output stays split.
+
+    `parts` gives the relative widths of an output that packs several projections.
+    """
+
+    parts: tuple[int, ...] = (1,)
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ def split(block: nn.Module, plan: Plan, group: Group) -> None:
             continue
         if isinstance(how, Column):
             for name, whole in list(layer.named_parameters()):
-                setattr(layer, name, _slice(whole, 0, group))
+                setattr(layer, name, _slice(whole, 0, group, how.parts))
         else:
             block.set_submodule(
                 path, _Row(layer, how, group) if isinstance(how, Row) else _Norm(layer, group)
@@ -66,6 +71,8 @@ def connect(model: nn.Module, group: Group) -> None:
 
 def side_by_side(layer: Any, *parts: Tensor) -> Tensor:
     """A linear layer, split by rows or not, of `parts` joined along their features. No copy joins them."""
+    if not isinstance(layer, nn.Linear | _Row):  # a wrapper, such as a LoRA's, is more than its weight
+        return layer(torch.cat(parts, dim=-1))
     weights = layer.weight.split([part.shape[-1] for part in parts], dim=1)
     first, *others = (F.linear(part, weight) for part, weight in zip(parts, weights, strict=True))
     out = sum(others, first)

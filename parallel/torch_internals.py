@@ -37,6 +37,11 @@ def addmm_gelu(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return torch._addmm_activation(bias, x, weight, use_gelu=True)
 
 
+def version(x: Tensor) -> int | None:
+    """A number that grows when `x` is changed in place. Tensors made in inference mode have none."""
+    return None if x.is_inference() else x._version
+
+
 # CUDA.
 
 
@@ -66,6 +71,15 @@ def is_compiler_error(error: BaseException) -> bool:
 
 def set_recompile_limit(limit: int) -> None:
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = limit
+
+
+def recompile_limit(limit: int) -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(recompile_limit=limit, accumulated_recompile_limit=limit)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether it came from `torch.compile`, or has had its `compile` called."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def without_ddp_graph_breaks() -> AbstractContextManager[Any]:

@@ -3,11 +3,14 @@
 table = shardsweep.sweep("parallel=ulysses", "degree=1,2", out="sweeps/a")
 table = shardsweep.load("sweeps/a")
 best = shardsweep.pick("sweeps/a", max_latency=2.0)
+
+
+pipe = shardsweep.parallelize(pipe, ulysses=2)
 """
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from launcher import __version__
 from results.errors import ShardsweepError
@@ -15,9 +18,10 @@ from results.errors import ShardsweepError
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["ShardsweepError", "__version__", "load", "pick", "sweep"]
+__all__ = ["ShardsweepError", "__version__", "load", "parallelize", "pick", "sweep"]
 
 _Path = str | os.PathLike[str]
+_Pipeline = TypeVar("_Pipeline")
 
 
 def sweep(
@@ -66,3 +70,23 @@ def pick(
     table = picks.table(found, question)
     table.attrs["misses"] = {one.work.title: picks.misses(one) for one in found if not one.best}
     return table
+
+
+def parallelize(
+    pipe: _Pipeline,
+    *,
+    ulysses: int = 1,
+    ring: int = 1,
+    tensor: int = 1,
+    cfg: int = 1,
+    compile: bool = False,
+    **others: object,
+) -> _Pipeline:
+    """Split a diffusers pipeline over torchrun's ranks, in place, and return it. See docs/deploying.md.
+
+    Every rank calls this, and then the pipeline, with the same arguments. What cannot be honoured raises
+    `ShardsweepError` on every rank.
+    """
+    from workloads.deploy.parallelize import parallelize
+
+    return parallelize(pipe, ulysses=ulysses, ring=ring, tensor=tensor, cfg=cfg, compile=compile, **others)

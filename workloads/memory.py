@@ -13,6 +13,11 @@ import torch
 def release() -> None:
     """Give back whatever nothing refers to, so that an earlier point does not count against this one."""
     _set_imports_aside()
+    collect()
+
+
+def collect() -> None:
+    """As `release`, but what is alive now can still be collected later, as a user's process needs."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

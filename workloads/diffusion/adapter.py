@@ -31,11 +31,20 @@ class Adapter(ABC):
 
     def __init__(self, net: Any, config: DiffusionConfig, device: torch.device, dtype: torch.dtype) -> None:
         config = DiffusionKeys.typed(config)  # a subclass may pass a plain dict
-        self.net, self.config, self.device, self.dtype = net, config, device, dtype
+        self.config = config
         self.rows, self.columns = token_grid(config)
         self.side = patch_side(config.model)
+        self._hold(net, device, dtype)
+
+    def _hold(self, net: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self.net, self.device, self.dtype = net, device, dtype
         self.width: int = net.config.num_attention_heads * net.config.attention_head_dim
         self.blocks = self.blocks_of(net)
+
+    @property
+    def channels(self) -> int:
+        """How many of the predicted channels `head` keeps. Any beyond the latent's are a variance."""
+        return int(self.net.config.in_channels)
 
     @classmethod
     def blocks_of(cls, net: Any) -> list[Any]:

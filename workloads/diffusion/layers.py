@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers.models.embeddings import apply_rotary_emb, get_2d_sincos_pos_embed
-from torch import Tensor
+from torch import Tensor, nn
 
 from parallel.tensor import Column, Plan, Row
 from parallel.uncompiled import Uncompiled
@@ -118,7 +118,7 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 def sincos_positions(patch_embed: Any, rows: int, columns: int, device: torch.device) -> Tensor:
     """What diffusers' `PatchEmbed` adds to each token of a whole grid."""
     return get_2d_sincos_pos_embed(
-        patch_embed.proj.out_channels,
+        len(patch_embed.proj.weight),
         (rows, columns),
         base_size=patch_embed.base_size,
         interpolation_scale=patch_embed.interpolation_scale,
@@ -129,6 +129,9 @@ def sincos_positions(patch_embed: Any, rows: int, columns: int, device: torch.de
 
 def embed_patches(convolution: Any, tokens: Tensor) -> Tensor:
     """A convolution whose stride is its size is a linear layer over tokens, and so takes any subset."""
+    if not isinstance(convolution, nn.Conv2d | nn.Conv3d):  # a LoRA's wrapper: each token is a small picture
+        patches = tokens.reshape(-1, *convolution.weight.shape[1:])
+        return convolution(patches).reshape(*tokens.shape[:2], -1)
     return F.linear(tokens, convolution.weight.flatten(1), convolution.bias)
 
 

@@ -19,11 +19,17 @@ _LEAD = 1.05  # what a backend must win by, so that near ties do not change the 
 
 def attention_kernel(asked: str, tuned: bool, size: int, rank: Rank) -> Kernel:
     """The attention kernel for heads of this `size`."""
-    device, dtype = rank.device, rank.dtype
+    return kernel_on(rank.device, rank.dtype, rank.mesh.traffic, asked, tuned, size)
+
+
+def kernel_on(
+    device: torch.device, dtype: torch.dtype, traffic: Traffic, asked: str, tuned: bool, size: int
+) -> Kernel:
+    """As `attention_kernel`, for a process that is no rank of a sweep."""
     usable = [Kernel(backend) for backend in usable_backends(device, dtype, size)]
     hopper = device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device)[0] == 9
     if hopper and size == 72 and dtype.itemsize == 2:
-        usable.append(_Head72("head72", traffic=rank.mesh.traffic))
+        usable.append(_Head72("head72", traffic=traffic))
     if not (kernels := [kernel for kernel in usable if asked in ("auto", kernel.backend)]):
         raise Unavailable(
             f"workload.attention={asked} cannot run heads of size {size} in {dtype} on this device "

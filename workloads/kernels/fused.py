@@ -18,7 +18,7 @@ def fusing(x: Tensor) -> bool:
 
 def linear_gelu(layer: Any, x: Tensor) -> Tensor:
     """As the product's epilogue, a tanh GELU saves writing and reading a block's widest activation again."""
-    if fusing(x) and x.numel() and layer.bias is not None:
+    if fusing(x) and x.numel() and isinstance(layer, nn.Linear) and layer.bias is not None:
         return _linear_gelu(x, layer.weight, layer.bias)
     return F.gelu(layer(x), approximate="tanh")
 

@@ -1,7 +1,8 @@
 """The tuned path: compiled blocks, and a CUDA graph over a whole run."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -15,17 +16,40 @@ T = TypeVar("T")
 # Inductor reads a row wider than 1,024 twice to normalise it. With this, it also tries once.
 WIDE_NORMS = {"triton.multi_kernel": 1}
 
+# Each shape compiles once more, a forecast meets hundreds, and past its limits dynamo would give up.
+_RECOMPILES = 4096
+# torch 2.11 fails to look up its choice for `WIDE_NORMS` in code that it loaded from its cache.
+_NO_CHOICE_CACHE = "TORCHINDUCTOR_DISABLE_MULTI_KERNEL_CACHE"
+
 
 def compiled(function: Callable[..., T], options: dict[str, Any] | None = None) -> Callable[..., T]:
     """Compile a block.
 
     Blocks of one class share their compiled code, so a model compiles in the time of one block.
     """
-    # Each shape compiles once more, a forecast meets hundreds, and past these limits dynamo would give up.
-    torch_internals.set_recompile_limit(4096)
-    # torch 2.11 fails to look up its choice for `WIDE_NORMS` in code that it loaded from its cache.
-    os.environ["TORCHINDUCTOR_DISABLE_MULTI_KERNEL_CACHE"] = "1"
+    torch_internals.set_recompile_limit(_RECOMPILES)
+    os.environ[_NO_CHOICE_CACHE] = "1"
+    return compiled_as_guest(function, options)
+
+
+def compiled_as_guest(function: Callable[..., T], options: dict[str, Any] | None = None) -> Callable[..., T]:
+    """As `compiled`, but the process keeps its settings. Call the result within `compiler_settings`."""
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+
+
+@contextmanager
+def compiler_settings() -> Iterator[None]:
+    """What `compiled` sets for good, for a while."""
+    before = os.environ.get(_NO_CHOICE_CACHE)
+    os.environ[_NO_CHOICE_CACHE] = "1"
+    try:
+        with torch_internals.recompile_limit(_RECOMPILES):
+            yield
+    finally:
+        if before is None:
+            del os.environ[_NO_CHOICE_CACHE]
+        else:
+            os.environ[_NO_CHOICE_CACHE] = before
 
 
 class Graphed(Generic[T]):
@@ -57,7 +81,7 @@ class Graphed(Generic[T]):
         torch.cuda.synchronize()
         # The graph gets a cuBLAS workspace in its own pool. torch.compile would free a shared one under it.
         torch_internals.free_cublas_workspaces()
-        memory.release()
+        memory.collect()
         torch.cuda.reset_peak_memory_stats()
         traffic.sent_bytes = before
         # NCCL's watchdog thread makes CUDA calls of its own, which the default mode forbids.

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from diffusers.models.activations import GELU
-from torch import nn
+from torch import Tensor, nn
 
 from parallel import tensor
 from parallel.comm import Group
@@ -49,10 +49,22 @@ def _join(block: nn.Module, path: str, parts: tuple[str, ...]) -> None:
     layers: list[Any] = [getattr(parent, part, None) for part in parts]
     if None in layers:
         return
+    plain = all(isinstance(layer, nn.Linear) for layer in layers)
+    setattr(parent, name, _as_one(layers) if plain else _InTurn(layers))
+    for part in parts:
+        delattr(parent, part)
+
+
+def _as_one(layers: list[Any]) -> nn.Linear:
     fused = nn.Linear(1, 1, bias=layers[0].bias is not None, device="meta")
     for key, _ in list(fused.named_parameters()):
         joined = torch.cat([getattr(layer, key) for layer in layers])
         setattr(fused, key, nn.Parameter(joined, requires_grad=False))
-    setattr(parent, name, fused)
-    for part in parts:
-        delattr(parent, part)
+    return fused
+
+
+class _InTurn(nn.ModuleList):
+    """Layers that cannot become one, because a LoRA is attached to some."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([layer(x) for layer in self], dim=-1)

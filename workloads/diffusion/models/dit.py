@@ -63,4 +63,4 @@ class DiT(Adapter):
         embedded = net.head_embedder(context["timestep"], context["label"], self.dtype)
         shift, scale = net.proj_out_1(F.silu(embedded))[:, None].chunk(2, dim=-1)
         out = net.proj_out_2(net.norm_out(hidden) * (1 + scale) + shift)
-        return layers.channels_first(out, self.side**2, net.config.in_channels)
+        return layers.channels_first(out, self.side**2, self.channels)

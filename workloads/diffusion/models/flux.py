@@ -61,7 +61,10 @@ class Flux(Joint):
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
         # diffusers' pipeline divides and its model multiplies, each rounding to the model's dtype.
-        inputs = [timestep.to(self.dtype) / 1000 * 1000]
+        return self._modulate(context, timestep.to(self.dtype) / 1000)
+
+    def _modulate(self, context: Tensors, fraction: Tensor) -> Tensors:
+        inputs = [fraction * 1000]
         if self.net.config.guidance_embeds:
             inputs.append(context["guidance"] * 1000)
         return {"time": self.net.time_text_embed(*inputs, context["pooled"])}

@@ -66,7 +66,7 @@ class PixArt(Adapter):
         return prompt | kv | {"bias": ((1 - prompt["mask"].to(self.dtype)) * -10000)[:, None, None]}
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
-        size = {name: context[name] for name in ("resolution", "aspect_ratio")}
+        size = {name: context.get(name) for name in ("resolution", "aspect_ratio")}
         blocks, head = self.net.adaln_single(timestep, size, len(timestep), self.dtype)
         return {"blocks": blocks, "head": head}
 
@@ -87,7 +87,7 @@ class PixArt(Adapter):
         net = self.net
         shift, scale = (net.scale_shift_table + context["head"][:, None]).chunk(2, dim=1)
         out = net.proj_out(net.norm_out(hidden) * (1 + scale) + shift)
-        return channels_first(out, net.config.patch_size**2, net.config.in_channels)
+        return channels_first(out, net.config.patch_size**2, self.channels)
 
     def step(
         self, scheduler: Any, prediction: Tensor, timestep: Tensor, latent: Tensor, **extra: Any

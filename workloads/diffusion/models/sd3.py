@@ -64,4 +64,4 @@ class SD3(Joint):
 
     def head(self, hidden: Tensor, context: Tensors) -> Tensor:
         out = self.net.proj_out(self.net.norm_out(hidden, context["time"]))
-        return layers.channels_first(out, self.side**2, self.net.config.in_channels)
+        return layers.channels_first(out, self.side**2, self.channels)

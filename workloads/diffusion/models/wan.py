@@ -82,7 +82,8 @@ class Wan(Adapter):
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
         embedder = self.net.condition_embedder
-        time = embedder.time_embedder(embedder.timesteps_proj(timestep)).to(self.dtype)  # from float32
+        waves = embedder.timesteps_proj(timestep).to(embedder.time_embedder.linear_1.weight.dtype)
+        time = embedder.time_embedder(waves).to(self.dtype)  # from float32, unless the user has cast it
         return {"head": time, "blocks": embedder.time_proj(embedder.act_fn(time)).unflatten(1, (6, -1))}
 
     def embed(self, tokens: Tensor, positions: Rotation) -> Tensor:
@@ -97,7 +98,7 @@ class Wan(Adapter):
         net = self.net
         shift, scale = (net.scale_shift_table + context["head"][:, None]).chunk(2, dim=1)
         out = net.proj_out((net.norm_out(hidden.float()) * (1 + scale) + shift).to(self.dtype))
-        return layers.channels_first(out, self.side**2, net.config.in_channels)
+        return layers.channels_first(out, self.side**2, self.channels)
 
 
 class _SelfAttention:

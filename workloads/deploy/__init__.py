@@ -1,0 +1,1 @@
+"""`shardsweep.parallelize`: a user's own diffusers pipeline, on the runtime that a sweep times."""

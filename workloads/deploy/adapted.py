@@ -1,0 +1,164 @@
+"""A transformer's forward pass through its adapter: what a sweep times, one step at a time."""
+
+import warnings
+from collections.abc import Hashable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch import Tensor
+
+from parallel import cfg, tensor
+from parallel.attention import Attention
+from parallel.comm import Group
+from parallel.kernel import Kernel
+from parallel.mesh import Mesh
+from parallel.rules import Limits, why_not
+from parallel.tokens import Tokens
+from parallel.torch_internals import tree_leaves
+from workloads.base import Unavailable
+from workloads.deploy import lora, refusals
+from workloads.deploy.calls import Arguments
+from workloads.deploy.reuse import Memo, Replay
+from workloads.deploy.served import Served
+from workloads.diffusion.adapter import Tensors
+from workloads.diffusion.loading import blocks
+from workloads.kernels.choice import kernel_on
+from workloads.runtime.tuning import WIDE_NORMS, compiled_as_guest, compiler_settings
+from workloads.spec import BadInput
+
+_SHAPES_KEPT = 4  # a shape's CUDA graph holds on to the memory of one step's activations
+_EACH_STEP = ("hidden_states", "timestep", "return_dict", "skip_layers")
+
+
+@dataclass(frozen=True, eq=False)
+class _Size:
+    """What all calls share that have the same shape of latent and length of joint text."""
+
+    model: Served
+    attention: Attention
+    halves: Group  # the ranks that share out the batch
+
+    def own(self, x: Tensor) -> Tensor:
+        """This rank's part of a batch."""
+        x = x.to(self.model.device).expand(self.model.shape[0], *x.shape[1:])
+        return cfg.own_branches(self.halves, x.unflatten(0, (self.halves.size, -1)))
+
+
+class Adapted:
+    """Shards and fuses `net`'s blocks. Calling it with `forward`'s arguments gives `forward`'s result."""
+
+    def __init__(self, net: Any, adapter: type[Served], mesh: Mesh, compile: bool) -> None:
+        self.net, self.adapter, self.mesh, self.compile = net, adapter, mesh, compile
+        net.requires_grad_(False)
+        for block in blocks.keep_stage(net, adapter, mesh.pipefusion):
+            tensor.split(block, lora.through_wrappers(block, adapter.tensor_plan), mesh.tensor)
+            blocks.fuse(block, adapter)
+        tensor.connect(net, mesh.tensor)
+        self._weights = list(net.parameters())
+        self._state: Hashable = None
+
+    def _start_afresh(self) -> None:
+        """Drop all that was made from the weights."""
+        net = self.net
+        self.device, self.dtype = self._weights[0].device, net.dtype
+        self._kernel = self._choose_kernel()
+        self._blocks = self.adapter.blocks_of(net)
+        if self.compile:
+            options = WIDE_NORMS if self.device.type == "cuda" else None
+            self._blocks = [compiled_as_guest(block.forward, options) for block in self._blocks]
+        self._attached: _Size | None = None
+        self._size = lru_cache(_SHAPES_KEPT)(self._new_size)
+        self._replay = lru_cache(_SHAPES_KEPT)(self._new_replay)
+        self._prepared: Memo[tuple[_Size, tuple[Tensors, Any]]] = Memo()
+
+    def _choose_kernel(self) -> Kernel:
+        size = self.net.config.attention_head_dim
+        try:
+            return kernel_on(self.device, self.dtype, self.mesh.traffic, "auto", self.compile, size)
+        except Unavailable:
+            raise BadInput(f"no attention backend here takes heads of size {size} in {self.dtype}") from None
+
+    def __call__(self, given: Arguments) -> Any:
+        adapter = self.adapter
+        options = dict(given.get(adapter.lora_scale_in) or {})
+        scale = options.pop("scale", 1.0)
+        read = (*_EACH_STEP, *adapter.prompt_names, *adapter.also_read, adapter.lora_scale_in)
+        refusals.require_unused(self.net, options | {k: x for k, x in given.items() if k not in read})
+        latent, timestep = given["hidden_states"], given["timestep"]
+        if timestep.ndim > 1:
+            raise BadInput(f"{type(self.net).__name__}'s adapter takes no timestep for each token")
+
+        with lora.scaled(self.net, scale):
+            # `pipe.to` gives the weights new addresses, and a CUDA graph would go on reading the old ones.
+            state = lora.state(self.net), [weight.data_ptr() for weight in self._weights]
+            if state != self._state:
+                self._start_afresh()
+                self._state = state  # type: ignore[assignment]
+            constant = {name: x for name, x in given.items() if name not in _EACH_STEP}
+            size, prepared = self._prepared.get(
+                latent.shape, constant, partial(self._prepare, latent.shape, given)
+            )
+            inputs = size.own(latent).to(self.dtype), size.own(timestep.reshape(-1)), prepared
+            skipped = tuple(given.get("skip_layers") or ())
+            if self.compile and can_capture(self.device):
+                kinds = tuple((x.shape, x.dtype) for x in tree_leaves(inputs))
+                out = self._replay(size, skipped, kinds)(*inputs)
+            else:
+                out = self._predict(size, skipped, *inputs)
+        return Transformer2DModelOutput(sample=out) if given.get("return_dict", True) else (out,)
+
+    def _new_size(self, shape: torch.Size, text: int) -> _Size:
+        mesh, model = self.mesh, self.adapter(self.net, shape, self.device, self.dtype)
+        limits = Limits(axes=refusals.AXES, rows=model.rows * model.columns)
+        if reason := why_not(mesh.layout, limits):
+            raise BadInput(reason)
+        model.blocks, halves = self._blocks, mesh.cfg
+        if shape[0] % halves.size:
+            warnings.warn(
+                f"cfg=2 cannot halve a batch of {shape[0]}, so both halves run it all", stacklevel=1
+            )
+            halves = Group(mesh.traffic)
+        tokens = Tokens(mesh, model.rows, model.columns, text, self.device)
+        return _Size(model, Attention(tokens, self._kernel, steps=1, exact_steps=1), halves)
+
+    def _new_replay(self, size: _Size, skipped: tuple[int, ...], _kinds: Hashable) -> Replay:
+        return Replay(partial(self._predict, size, skipped), self.mesh.traffic)
+
+    def _prepare(self, shape: torch.Size, given: Arguments) -> tuple[_Size, tuple[Tensors, Any]]:
+        """The work that no step changes: the prompt's projections, and the positions."""
+        reader = self.adapter(self.net, shape, self.device, self.dtype)
+        prompt = reader.prompt(given)
+        size = self._size(shape, reader.joint_text_tokens(prompt))
+        model, tokens = size.model, size.attention.tokens
+        prompt = {k: size.own(x.to(self.dtype) if x.is_floating_point() else x) for k, x in prompt.items()}
+        context = model.condition({name: x.contiguous() for name, x in prompt.items()})
+        if "text" in context:
+            context["text"] = context["text"][:, tokens.text.start : tokens.text.stop].contiguous()
+        return size, (context, model.locate(tokens.pieces[None].image_ids, tokens.text, given))
+
+    def _predict(
+        self, size: _Size, skipped: tuple[int, ...], latent: Tensor, timestep: Tensor, prepared: Any
+    ) -> Tensor:
+        model, tokens, (context, positions) = size.model, size.attention.tokens, prepared
+        if self._attached is not size:
+            for block in model.blocks_of(self.net):
+                model.attach(block, size.attention.layer)
+            self._attached = size
+        context = context | model.modulate(context, timestep)
+        shard = tokens.image_shards[0][tokens.holder]
+        hidden = model.embed(model.to_tokens(latent)[:, shard.start : shard.stop].contiguous(), positions)
+        text = context.get("text")
+        with compiler_settings() if self.compile else nullcontext():
+            for index in range(len(model.blocks)):
+                if index not in skipped:
+                    hidden, text = model.block(index, hidden, text, positions, context)
+        prediction = tokens.pieces[None].gather(model.head(hidden, context))
+        return model.to_latent(cfg.all_branches(size.halves, prediction, len(latent)).flatten(0, 1))
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"

@@ -1,0 +1,117 @@
+"""What surrounds each call of a parallel pipeline, and of its transformer."""
+
+import functools
+import inspect
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workloads.deploy import lora
+from workloads.deploy.peers import Disagreement, Peers, describe
+from workloads.spec import BadInput
+
+Arguments = dict[str, Any]
+
+
+class Forward:
+    """Takes the place of one transformer's `forward`, and hands its arguments, by name, to `run`."""
+
+    def __init__(self, net: Any, run: Callable[[Arguments], Any], peers: Peers) -> None:
+        functools.update_wrapper(self, net.forward, updated=())
+        self._signature, self._place = inspect.signature(net.forward), f"calling {type(net).__name__}"
+        self._net, self._run, self._peers = net, run, peers
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        peers = self._peers
+        # Reading values waits for the device, so it is left out where the pipeline's call has been checked.
+        contents = not peers.in_call
+        with peers.together():
+            given = _by_name(self._signature, args, kwargs)
+            device = next(self._net.parameters()).device
+            if peers.size > 1:
+                peers.agree(self._place, {name: describe(x, contents) for name, x in given.items()})
+            # Triton, NCCL and CUDA graphs go by the current device, which the user need not have set.
+            on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+            with on_device, torch.inference_mode(False), torch.no_grad():
+                return self._run(given)
+
+
+def keep_in_step(pipe: Any, nets: Mapping[str, Any], peers: Peers) -> None:
+    """Have the ranks check their arguments, and share their noise, at each call of this pipeline.
+
+    Python looks `__call__` up on the class, so the pipeline gets a subclass of its own, of the same name.
+    """
+    base = type(pipe)
+    signature, place = inspect.signature(pipe.__call__), f"calling {base.__name__}"
+
+    @functools.wraps(base.__call__)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self is not pipe:  # built from `type(pipe)`, out of other parts
+            return base.__call__(self, *args, **kwargs)
+        with peers.together():
+            for name, net in nets.items():
+                if getattr(pipe, name) is not net:
+                    raise BadInput(f"the pipeline's {name} was replaced after parallelize")
+            if peers.size == 1:
+                return base.__call__(pipe, *args, **kwargs)
+            peers.agree(place, _facts(pipe, nets, _by_name(signature, args, kwargs)))
+            device = next(next(iter(nets.values())).parameters()).device
+            _require_own_gpu(peers, device)
+            with _same_noise(peers, device):
+                result = base.__call__(pipe, *args, **kwargs)
+            peers.exchange("at the end of the call", None)
+            return result
+
+    pipe.__class__ = type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
+
+
+def _by_name(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    return (
+        dict(zip(signature.parameters, signature.bind(*args, **kwargs).args[: len(args)], strict=False))
+        | kwargs
+    )
+
+
+def _facts(pipe: Any, nets: Mapping[str, Any], given: Arguments) -> dict[str, str]:
+    """All that decides the result. One rank alone may have a callback, to show progress."""
+    facts = {name: describe(x) for name, x in given.items() if x is not None and "callback" not in name}
+    if (scheduler := getattr(pipe, "scheduler", None)) is not None:
+        facts["scheduler"] = type(scheduler).__name__
+        facts |= {f"the scheduler's {k}": describe(x) for k, x in scheduler.config.items() if k[0] != "_"}
+    return facts | {f"the {name}'s LoRAs": repr(lora.state(net)) for name, net in nets.items()}
+
+
+def _require_own_gpu(peers: Peers, device: torch.device) -> None:
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    gpu = f"{host} {torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+    gpus = peers.exchange("comparing devices", gpu)
+    if any(gpus) and len(set(gpus) - {None}) < len(gpus):
+        raise Disagreement(
+            "each rank needs a GPU of its own: move the pipeline with "
+            "pipe.to(f\"cuda:{os.environ['LOCAL_RANK']}\")"
+        )
+
+
+@contextmanager
+def _same_noise(peers: Peers, device: torch.device) -> Iterator[None]:
+    """Draw from rank 0's default generators. A rank whose own were elsewhere gets them back afterwards."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    own = [generator.get_state() for generator in generators]
+    first = peers.exchange("sharing noise", [state.numpy() for state in own])[0]
+    borrowed: list[tuple[torch.Generator, Tensor]] = []
+    for generator, state, wanted in zip(generators, own, map(torch.tensor, first), strict=True):
+        if not torch.equal(state, wanted):
+            generator.set_state(wanted)
+            borrowed.append((generator, state))
+    try:
+        yield
+    finally:
+        for generator, state in borrowed:
+            generator.set_state(state)

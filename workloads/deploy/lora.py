@@ -1,0 +1,61 @@
+"""LoRAs that are attached to a transformer, as peft's layers. They stay so, and can be scaled or switched."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+from diffusers.utils import scale_lora_layers, unscale_lora_layers
+from torch import nn
+
+from parallel.tensor import Column, Plan
+from workloads.spec import BadInput
+
+
+def through_wrappers(module: nn.Module, plan: Plan) -> Plan:
+    """The tensor plan, with each wrapped layer's entry moved to its base and to the factor on that side."""
+    layers: dict[str, Any] = dict(module.named_modules())
+    moved = {}
+    for path, how in plan.items():
+        if not hasattr(layer := layers.get(path), "base_layer"):
+            moved[path] = how
+            continue
+        if not hasattr(layer, "lora_A") or layer.lora_variant:
+            raise BadInput(f"tensor parallel splits plain LoRAs only, not DoRA or the like, as on {path}")
+        factor = "lora_B" if isinstance(how, Column) else "lora_A"
+        moved |= {f"{path}.{part}": how for part in ["base_layer", *(f"{factor}.{x}" for x in layer.lora_A)]}
+    return moved
+
+
+def is_attached(net: Any) -> bool:
+    return bool(getattr(net, "peft_config", None))
+
+
+def state(net: Any) -> Hashable:
+    """Changes when a LoRA is scaled, switched, fused or unloaded."""
+    if not is_attached(net):
+        return None
+    layers = (layer for layer in net.modules() if hasattr(layer, "base_layer"))
+    states = [
+        (
+            # Scaling and unscaling leaves rounding errors.
+            *((name, round(layer.scaling.get(name, 0), 9)) for name in layer.active_adapters),
+            *layer.merged_adapters,
+            layer.disable_adapters,
+        )
+        for layer in layers
+    ]
+    return tuple((one, len(list(run))) for one, run in groupby(states))
+
+
+@contextmanager
+def scaled(net: Any, scale: float) -> Iterator[None]:
+    """What diffusers makes of a call's `scale`."""
+    if not is_attached(net):
+        yield
+        return
+    scale_lora_layers(net, scale)
+    try:
+        yield
+    finally:
+        unscale_lora_layers(net, scale)

@@ -1,0 +1,126 @@
+"""Split a pipeline that the user has built. Every rank checks it, all agree, and only then is it changed."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from parallel.layout import Layout
+from parallel.mesh import Mesh
+from workloads.deploy import calls, lora, planned, refusals
+from workloads.deploy.adapted import Adapted
+from workloads.deploy.peers import Peers, describe
+from workloads.deploy.served import adapter_for
+from workloads.spec import BadInput
+
+Pipeline = TypeVar("Pipeline")
+
+
+def parallelize(
+    pipe: Pipeline,
+    *,
+    ulysses: int = 1,
+    ring: int = 1,
+    tensor: int = 1,
+    cfg: int = 1,
+    compile: bool = False,
+    **others: object,
+) -> Pipeline:
+    """Split `pipe` over all of torchrun's ranks, and return it. A transformer alone will do too."""
+    degrees = {"ulysses": ulysses, "ring": ring, "tensor": tensor, "cfg": cfg, **others}
+    weights = (weight for net in _transformers(pipe).values() for weight in net.parameters())
+    device_type = next(weights, torch.empty(0)).device.type
+    peers = Peers(_join(device_type))
+    with peers.together():
+        peers.agree("calling parallelize", {name: describe(x) for name, x in degrees.items()})
+        layout = _layout(degrees, peers.size)
+        _check(pipe, layout, peers, compile)  # before any group is opened for it
+    return apply(pipe, Mesh(layout, device_type), compile=compile)
+
+
+def apply(pipe: Pipeline, mesh: Mesh, *, compile: bool = False) -> Pipeline:
+    """As `parallelize`, over a mesh that the caller has."""
+    peers, nets = Peers(mesh.layout.world_size), _transformers(pipe)
+    with peers.together():
+        _check(pipe, mesh.layout, peers, compile)
+    for net in nets.values():
+        adapter = adapter_for(net, pipe)
+        run = Adapted(net, adapter, mesh, compile) if adapter else planned.Planned(net, mesh, peers, compile)
+        net.forward = calls.Forward(net, run, peers)
+        refusals.seal(net)
+    if not isinstance(pipe, nn.Module):
+        calls.keep_in_step(pipe, nets, peers)
+        refusals.seal(pipe)
+    return pipe
+
+
+def _transformers(pipe: Any) -> dict[str, Any]:
+    """Wan2.2 has two."""
+    parts = {"transformer": pipe} if isinstance(pipe, nn.Module) else getattr(pipe, "components", {})
+    return {name: x for name, x in parts.items() if "transformer" in name and isinstance(x, nn.Module)}
+
+
+def _join(device_type: str) -> int:
+    """Start torch.distributed from torchrun's environment, if nobody has. Returns the number of ranks."""
+    if not dist.is_initialized():
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return 1
+        # A pipeline may be split on the CPU, and only its share moved to the GPU.
+        on_cpu = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group("nccl" if device_type == "cuda" else on_cpu)
+    return dist.get_world_size()
+
+
+def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
+    options = {field.name for field in fields(Layout)}
+    for name, degree in degrees.items():
+        if name not in options:
+            raise BadInput(f"parallelize has no {name}; it takes {', '.join(refusals.AXES)} and compile")
+        if name in (*refusals.AXES, *refusals.OTHER_AXES) and (type(degree) is not int or degree < 1):
+            raise BadInput(f"{name}={degree!r} must be a whole number, 1 or more")
+    layout = Layout(**degrees)
+    for reason in refusals.of_layout(layout):
+        raise BadInput(reason)
+    if unused := [name for name in degrees if name not in (*refusals.AXES, *refusals.OTHER_AXES)]:
+        raise BadInput(f"{unused[0]} belongs to PipeFusion or patch parallel, which cannot be deployed")
+    if (needed := layout.world_size) != ranks:
+        raise BadInput(
+            f"the degrees ({layout}) multiply to {needed}, but the world has {ranks}; "
+            f"change them, or start with torchrun --nproc-per-node {needed}"
+        )
+    return layout
+
+
+def _check(pipe: Any, layout: Layout, peers: Peers, compile: bool) -> None:
+    for reason in _reasons(pipe, layout, compile):
+        raise BadInput(reason)
+    if peers.size > 1:
+        facts = {"the pipeline": type(pipe).__name__, "compile": repr(compile)}
+        for name, net in _transformers(pipe).items():
+            # A few values of each weight tell one model, seed or LoRA from another.
+            sample = torch.cat([weight.detach().flatten()[:16].float() for weight in net.parameters()])
+            facts[f"the {name}'s weights"] = describe(sample)
+        peers.agree("calling parallelize", facts)
+
+
+def _reasons(pipe: Any, layout: Layout, compile: bool) -> Iterator[str]:
+    """Why it cannot be done. Only the first is asked for, so each may rely on those before it."""
+    yield from refusals.of_layout(layout)
+    if not (nets := _transformers(pipe)):
+        yield f"parallelize takes a diffusers pipeline with a transformer, and {type(pipe).__name__} has none"
+    yield from refusals.of_pipeline(pipe)
+    for net in nets.values():
+        yield from refusals.of_transformer(net, layout)
+        if (adapter := adapter_for(net, pipe)) is None:
+            yield from planned.why_not(net, layout, compile)
+            continue
+        yield from refusals.of_adapting(net)
+        if layout.cfg > 1 and not adapter.batches_branches:
+            yield f"cfg=2 halves a batch of both guidance branches, which {type(net).__name__} is never given"
+        for block in adapter.blocks_of(net) if layout.tensor > 1 else ():
+            plan = lora.through_wrappers(block, adapter.tensor_plan)
+            yield from refusals.of_tensor_plan(block, plan, layout.tensor)

@@ -1,0 +1,117 @@
+"""How ranks find out that they are about to do different things, while they still can.
+
+They talk through the process group's store. That needs no device, so it never waits for a GPU, and a rank
+that fails can leave word without waiting for the others.
+"""
+
+import hashlib
+import itertools
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from PIL.Image import Image
+from torch import Tensor
+
+from results.store.records import one_line
+from workloads.spec import BadInput
+
+T = TypeVar("T")
+
+_FAILED = "failed"
+_rounds = itertools.count()  # of the process, so that ranks in different pipelines still meet
+_posted: list[str] = []
+
+
+class Disagreement(BadInput):
+    """Raised by every rank at the same meeting."""
+
+
+class Peers:
+    """All the ranks, or with a `size` of one, this process alone."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.rank = dist.get_rank() if size > 1 else 0
+        self.in_call = False
+
+    def exchange(self, place: str, value: T) -> list[T]:
+        """Every rank's `value`. All must have come to the same `place`, which reads as "rank 1 is ..."."""
+        if self.size == 1:
+            return [value]
+        store, turn = _store(), self._post(place, value)
+        messages = [pickle.loads(x) for x in store.multi_get([f"{turn}/{r}" for r in range(self.size)])]
+        while len(_posted) > 1:  # all have come this far, so nobody still reads the older ones
+            store.delete_key(_posted.pop(0))
+        for rank, (where, what) in enumerate(messages):
+            if where == _FAILED:
+                raise Disagreement(f"rank {rank} failed: {what}")
+        for rank, (where, _) in enumerate(messages):
+            if where != messages[0][0]:
+                raise Disagreement(
+                    f"the ranks are out of step: rank 0 is {messages[0][0]}, rank {rank} {where}"
+                )
+        return [what for _, what in messages]
+
+    def agree(self, place: str, facts: Mapping[str, str]) -> None:
+        """Refuse, by name, any of the `facts` that is not the same on all ranks."""
+        first, *others = self.exchange(place, facts)
+        for rank, other in enumerate(others, 1):
+            for name in {**first, **other}:
+                if first.get(name) != other.get(name):
+                    ours, theirs = (one_line(x.get(name, "not given"), 80) for x in (first, other))
+                    raise Disagreement(
+                        f"the ranks differ in {name} while {place}: {ours} on rank 0, {theirs} on rank {rank}"
+                    )
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If this rank fails in here, the others raise at their next meeting, and do not wait for it."""
+        outermost, self.in_call = not self.in_call, True
+        try:
+            yield
+        except Exception as error:
+            if outermost and self.size > 1 and not isinstance(error, Disagreement):
+                self._post(_FAILED, one_line(f"{type(error).__name__}: {error}", 400))
+            raise
+        finally:
+            self.in_call = not outermost
+
+    def _post(self, place: str, value: object) -> int:
+        turn = next(_rounds)
+        _posted.append(f"{turn}/{self.rank}")
+        _store().set(_posted[-1], pickle.dumps((place, value)))
+        return turn
+
+
+def _store() -> Any:
+    assert dist.group.WORLD is not None
+    return dist.PrefixStore("shardsweep", dist.group.WORLD.get_group_store())
+
+
+def describe(value: object, contents: bool = True) -> str:
+    """Text that is equal for equal arguments. Without `contents`, only the shapes of tensors count."""
+    if isinstance(value, Tensor):
+        shape = f"a tensor of {list(value.shape)} in {value.dtype}"
+        if not contents:
+            return shape
+        data = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        return f"{shape} ({_digest(data.view(torch.uint8).numpy())})"
+    if isinstance(value, np.ndarray | Image):
+        return f"an array of {list(np.shape(value))} ({_digest(np.asarray(value))})"
+    if isinstance(value, torch.Generator):
+        return f"seed {value.initial_seed()} (state {_digest(value.get_state().numpy())})"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(sorted(f'{key}: {describe(x, contents)}' for key, x in value.items()))}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(describe(x, contents) for x in value)}]"
+    plain = value is None or isinstance(value, str | int | float | np.generic)
+    return repr(value) if plain else f"a {type(value).__name__}"
+
+
+def _digest(array: Any) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()[:8]

@@ -1,0 +1,185 @@
+"""A transformer that has no adapter, split as its own `_cp_plan` and `_tp_plan` say."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.hooks.tensor_parallel import PackedColwiseParallel, PackedRowwiseParallel
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from parallel import tensor
+from parallel.layout import Layout
+from parallel.mesh import Mesh
+from parallel.tensor import Column, Plan, Row
+from parallel.torch_internals import tree_leaves
+from workloads.deploy import dispatch, lora, refusals
+from workloads.deploy.calls import Arguments
+from workloads.deploy.peers import Peers
+from workloads.deploy.shards import Shards
+from workloads.runtime.tuning import compiler_settings
+from workloads.spec import BadInput
+
+_STYLES: dict[str, Column | Row] = {
+    "colwise": Column(),
+    "rowwise": Row(),
+    "rowwise_split_input": Row(whole_input=True),
+}
+_TEXT_MASKS = ("encoder_hidden_states_mask", "encoder_attention_mask")
+# Inputs that follow the tokens, and that no plan cuts.
+_UNCUT = ("controlnet", "ip_adapter", "kv_cache_mode")
+
+
+def why_not(net: Any, layout: Layout, compile: bool) -> Iterator[str]:
+    name = type(net).__name__
+    if layout.cfg > 1:
+        yield f"cfg=2 needs one of our adapters, and this {name} has none"
+    if compile and not getattr(net, "_repeated_blocks", None):
+        yield f"compile=True compiles a model's _repeated_blocks, and {name} names none"
+    if layout.ulysses * layout.ring > 1:
+        if not getattr(net, "_cp_plan", None):
+            yield f"ulysses and ring need an adapter or a _cp_plan, and this {name} has neither"
+        if getattr(net, "config", {}).get("is_amplify_history"):
+            yield f"{name}'s _cp_plan is wrong with is_amplify_history: no shard knows where history ends"
+        for path, attention in _attentions(net):
+            if not dispatch.can_reroute(attention.processor):
+                kind = type(attention.processor).__name__
+                yield f"{name}'s {path} has the processor {kind}, which does not use dispatch_attention_fn"
+    if layout.tensor > 1:
+        if not getattr(net, "_tp_plan", None):
+            yield f"tensor needs an adapter or a _tp_plan, and this {name} has neither"
+        if any(getattr(module, "fused_projections", False) for module in net.modules()):
+            yield f"{name}'s _tp_plan does not cover fused projections; call unfuse_qkv_projections first"
+        yield from refusals.of_quantized(net)
+        yield from refusals.of_tensor_plan(net, _tensor_plan(net), layout.tensor)
+
+
+class Planned:
+    """Splits `net`. Calling it with `forward`'s arguments runs the model's own `forward`."""
+
+    def __init__(self, net: Any, mesh: Mesh, peers: Peers, compile: bool) -> None:
+        self.net, self.compile, self._forward = net, compile, net.forward
+        self.shards = Shards(type(net).__name__, mesh, peers)
+        self._masks = [name for name in _TEXT_MASKS if name in inspect.signature(net.forward).parameters]
+        self._hooks: list[RemovableHandle] = []
+        self._with_lora: bool | None = None
+        if mesh.tensor.size > 1:
+            tensor.split(net, _tensor_plan(net), mesh.tensor)
+            tensor.connect(net, mesh.tensor)
+        if self.shards.count > 1:
+            for _, attention in _attentions(net):
+                attention.processor = dispatch.rerouted(attention.processor, self.shards)
+        for module in net.modules() if compile else ():
+            if type(module).__name__ in net._repeated_blocks:
+                module.forward = torch.compile(module.forward)
+
+    def __call__(self, given: Arguments) -> Any:
+        if self.shards.count > 1:
+            given = self._cut_arguments(given)
+            self._place_hooks()
+        with compiler_settings() if self.compile else nullcontext():
+            return self._forward(**given)
+
+    def _cut_arguments(self, given: Arguments) -> Arguments:
+        nested = {k: x for options in given.values() if isinstance(options, dict) for k, x in options.items()}
+        uncut = {name: x for name, x in (given | nested).items() if any(part in name for part in _UNCUT)}
+        refusals.require_unused(self.net, uncut)
+        given = given | self._longer_text(given)
+        self.shards.start(tuple(x.shape for x in tree_leaves(given) if isinstance(x, Tensor)))
+        return given | self._cut(given, self.net._cp_plan.get("", {}))
+
+    def _longer_text(self, given: Arguments) -> Arguments:
+        """Masked padding for a text with fewer tokens than there are ranks, as an empty prompt may have."""
+        text = given.get("encoder_hidden_states")
+        if not self._masks or not isinstance(text, Tensor) or text.shape[1] >= self.shards.count:
+            return {}
+        name, missing = self._masks[0], self.shards.count - text.shape[1]
+        mask = text.new_ones(text.shape[:2], dtype=torch.bool) if given.get(name) is None else given[name]
+        if mask.ndim != 2:
+            return {}
+        return {"encoder_hidden_states": F.pad(text, (0, 0, 0, missing)), name: F.pad(mask, (0, missing))}
+
+    def _place_hooks(self) -> None:
+        """Once, and again if a LoRA is unloaded: its wrappers take their hooks with them."""
+        if self._with_lora != lora.is_attached(self.net):
+            self._with_lora = lora.is_attached(self.net)
+            for hook in self._hooks:
+                hook.remove()
+            entries = _entries(self.net, self.net._cp_plan)
+            self._hooks = [hook for _, module, entry in entries for hook in self._hook(module, entry)]
+
+    def _hook(self, module: nn.Module, entry: Any) -> Iterator[RemovableHandle]:
+        if not isinstance(entry, Mapping):
+            yield module.register_forward_hook(partial(self._gather_outputs, entry))
+            return
+        if outputs := {place: how for place, how in entry.items() if isinstance(place, int)}:
+            yield module.register_forward_hook(partial(self._cut_outputs, outputs))
+        if module is not self.net and len(outputs) < len(entry):
+            names = list(inspect.signature(module.forward).parameters)
+            yield module.register_forward_pre_hook(partial(self._cut_inputs, entry, names), with_kwargs=True)
+
+    def _cut(self, values: Mapping[Any, Any], entry: Mapping[Any, Any]) -> dict[Any, Any]:
+        """This rank's shards of those `values` that the plan's `entry` names."""
+
+        def own(x: Any, how: Any, name: object) -> Any:
+            if isinstance(how, list | tuple) and x is not None:
+                return [own(*pair, name) for pair in zip(x, how, strict=True)]
+            # A plan passes over a tensor with other dimensions, such as one timestep for all tokens.
+            cuts = isinstance(x, Tensor) and how.expected_dims in (None, x.ndim)
+            return self.shards.own(x, how.split_dim, str(name)) if cuts else x
+
+        return {name: own(values[name], how, name) for name, how in entry.items() if name in values}
+
+    @torch.compiler.disable
+    def _cut_inputs(self, entry: Any, names: list[str], _: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        placed = dict(zip(names, args, strict=False))
+        return tuple((placed | self._cut(placed, entry)).values()), kwargs | self._cut(kwargs, entry)
+
+    @torch.compiler.disable
+    def _cut_outputs(self, entry: Any, _module: Any, _args: Any, output: Any) -> Any:
+        outputs = dict(enumerate([output] if isinstance(output, Tensor) else output))
+        outputs |= self._cut(outputs, entry)
+        return outputs[0] if isinstance(output, Tensor) else tuple(outputs.values())
+
+    @torch.compiler.disable
+    def _gather_outputs(self, entry: Any, _module: Any, _args: Any, output: Any) -> Any:
+        def whole(x: Tensor, how: Any) -> Tensor:
+            dim = how.gather_dim % x.ndim
+            return self.shards.gather(x, dim, *self.shards.lengths(x.shape[dim]))
+
+        hows = entry if isinstance(entry, list | tuple) else [entry]
+        if isinstance(output, Tensor):
+            return whole(output, *hows)
+        return tuple(x if how is None else whole(x, how) for x, how in zip(output, hows, strict=True))
+
+
+def _attentions(net: nn.Module) -> list[tuple[str, Any]]:
+    return [(path, module) for path, module in net.named_modules() if hasattr(module, "processor")]
+
+
+def _entries(net: nn.Module, plan: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Each module that the plan names, with its path and its entry. A star stands for one step of a path."""
+    for path, module in net.named_modules():
+        for pattern, entry in plan.items():
+            if path.count(".") == pattern.count(".") and fnmatchcase(path, pattern):
+                yield path, module, entry
+
+
+def _tensor_plan(net: Any) -> Plan:
+    plan: dict[str, Column | Row] = {}
+    for path, module, style in _entries(net, net._tp_plan):
+        layer = getattr(module, "base_layer", module)
+        if isinstance(style, PackedColwiseParallel):
+            plan[path] = Column(tuple(style.blocks or layer._tp_packed_col_blocks))
+        elif isinstance(style, PackedRowwiseParallel):
+            plan[path] = Row(tuple(style.blocks or layer._tp_packed_row_blocks))
+        elif style in _STYLES:
+            plan[path] = _STYLES[style]
+        else:
+            raise BadInput(f"{type(net).__name__}'s _tp_plan has the unknown style {style!r} for {path}")
+    return lora.through_wrappers(net, plan)
