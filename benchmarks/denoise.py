@@ -20,7 +20,7 @@ from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.loading.weights import build, random_weight
 from workloads.diffusion.text import stand_in_words
 
-_RANDOM_WEIGHTS = "model.checkpoint=null", "model.trained=false", "workload.decode=false"
+RANDOM_WEIGHTS = "model.checkpoint=null", "model.trained=false", "workload.decode=false"
 PEERS = {
     "eager": "diffusers, eager",
     "blocks": "diffusers, blocks compiled",
@@ -31,28 +31,41 @@ PEERS = {
 
 
 def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[[], Tensor]:
-    """The first peer fills `weights`, and the others share them: a GPU holds Flux only twice."""
-    config, workload = ours.config, ours.config.workload
-    with init_empty_weights(include_buffers=False):
-        net = build(config.model.transformer).eval()
-    for name, empty in net.named_parameters():
-        if name not in weights:
-            weights[name] = random_weight(name, empty.shape, DEVICE).to(ours.dtype)
-    net.load_state_dict(weights, assign=True)
-    net.to(DEVICE)
+    pipeline, text = like(ours, weights)
+    net = pipeline.transformer
     if peer == "blocks":
         for block in ours.blocks_of(net):
             block.compile(fullgraph=True, dynamic=False)
     elif peer == "graphs":
         net.fuse_qkv_projections()
         net.compile(mode="reduce-overhead", fullgraph=True, dynamic=False)
-
-    packed = config.model.packing > 1  # Flux's pipeline takes and gives tokens
-    prepare = _flux if packed else _pixart
-    pipeline, text = prepare(ours, net, build(config.model.scheduler))
-    pipeline.set_progress_bar_config(disable=True)
-    if peer.startswith("xfuser"):
+    elif peer.startswith("xfuser"):
         pipeline = _under_xfuser(pipeline, compile_it=peer == "xfuser-compiled")
+    return generation(ours, pipeline, text)
+
+
+def like(ours: Adapter, weights: dict[str, Tensor]) -> tuple[Any, dict[str, Any]]:
+    """diffusers' pipeline with our weights, and our text as its arguments.
+
+    The first fills `weights`, and the others share them: a GPU holds Flux only twice.
+    """
+    model = ours.config.model
+    with init_empty_weights(include_buffers=False):
+        net = build(model.transformer).eval()
+    for name, empty in net.named_parameters():
+        if name not in weights:
+            weights[name] = random_weight(name, empty.shape, DEVICE).to(ours.dtype)
+    net.load_state_dict(weights, assign=True)
+    net.to(DEVICE)
+    pipeline, text = (_flux if model.packing > 1 else _pixart)(ours, net, build(model.scheduler))
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline, text
+
+
+def generation(ours: Adapter, pipeline: Any, text: dict[str, Any]) -> Callable[[], Tensor]:
+    """The pipeline's call, from our noise to the final latent."""
+    config, workload = ours.config, ours.config.workload
+    packed = config.model.packing > 1  # Flux's pipeline takes and gives tokens
     noise = ours.noise(torch.Generator().manual_seed(config.seed), 1).to(DEVICE)
     call = partial(
         pipeline,
@@ -119,7 +132,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--peers", choices=PEERS, nargs="+", default=["blocks"])
     args = parser.parse_args()
-    for config in harness.configs("model=pixart", "warmup_runs=2", *args.overrides, *_RANDOM_WEIGHTS):
+    for config in harness.configs("model=pixart", "warmup_runs=2", *args.overrides, *RANDOM_WEIGHTS):
         measure(config, args.peers)
         torch.compiler.reset()
         memory.release()

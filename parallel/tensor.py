@@ -71,7 +71,7 @@ def connect(model: nn.Module, group: Group) -> None:
 
 def side_by_side(layer: Any, *parts: Tensor) -> Tensor:
     """A linear layer, split by rows or not, of `parts` joined along their features. No copy joins them."""
-    if not isinstance(layer, nn.Linear | _Row):  # a wrapper, such as a LoRA's, is more than its weight
+    if not isinstance(layer, (nn.Linear, _Row)):  # a wrapper, such as a LoRA's, is more than its weight
         return layer(torch.cat(parts, dim=-1))
     weights = layer.weight.split([part.shape[-1] for part in parts], dim=1)
     first, *others = (F.linear(part, weight) for part, weight in zip(parts, weights, strict=True))

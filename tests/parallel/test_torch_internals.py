@@ -33,6 +33,15 @@ def test_the_compilers_settings_and_errors():
     torch_internals.set_recompile_limit(4096)  # torch refuses a setting that it does not have
 
 
+def test_what_tells_that_a_tensor_or_a_module_has_changed():
+    x, layer = torch.ones(1), torch.nn.Identity()
+    assert torch_internals.version(x) < torch_internals.version(x.add_(1))
+    assert torch_internals.is_compiled(torch.compile(layer, backend="eager"))
+    assert not torch_internals.is_compiled(layer)
+    layer.compile(backend="eager")
+    assert torch_internals.is_compiled(layer)
+
+
 def test_process_groups():
     fake = torch_internals.fake_process_group(1, 4, "cpu")
     assert (fake.rank(), fake.size()) == (1, 4)

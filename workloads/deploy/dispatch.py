@@ -24,7 +24,7 @@ _kernel = functools.cache(choose_kernel)
 
 def can_reroute(processor: Any) -> bool:
     code = getattr(type(processor).__call__, "__code__", None)
-    return hasattr(processor, "_parallel_config") and "dispatch_attention_fn" in getattr(code, "co_names", ())
+    return {"dispatch_attention_fn", "_parallel_config"} <= set(getattr(code, "co_names", ()))
 
 
 def rerouted(processor: Any, shards: Shards) -> Any:

@@ -76,7 +76,8 @@ class Peers:
             yield
         except Exception as error:
             if outermost and self.size > 1 and not isinstance(error, Disagreement):
-                self._post(_FAILED, one_line(f"{type(error).__name__}: {error}", 400))
+                kind = "" if isinstance(error, BadInput) else f"{type(error).__name__}: "
+                self._post(_FAILED, one_line(f"{kind}{error}", 400))
             raise
         finally:
             self.in_call = not outermost

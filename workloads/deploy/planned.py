@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -17,10 +18,9 @@ from parallel import tensor
 from parallel.layout import Layout
 from parallel.mesh import Mesh
 from parallel.tensor import Column, Plan, Row
-from parallel.torch_internals import tree_leaves
 from workloads.deploy import dispatch, lora, refusals
 from workloads.deploy.calls import Arguments
-from workloads.deploy.peers import Peers
+from workloads.deploy.peers import Peers, describe
 from workloads.deploy.shards import Shards
 from workloads.runtime.tuning import compiler_settings
 from workloads.spec import BadInput
@@ -44,8 +44,8 @@ def why_not(net: Any, layout: Layout, compile: bool) -> Iterator[str]:
     if layout.ulysses * layout.ring > 1:
         if not getattr(net, "_cp_plan", None):
             yield f"ulysses and ring need an adapter or a _cp_plan, and this {name} has neither"
-        if getattr(net, "config", {}).get("is_amplify_history"):
-            yield f"{name}'s _cp_plan is wrong with is_amplify_history: no shard knows where history ends"
+        if flaw := _flaw(net):
+            yield f"{name}'s _cp_plan cannot be followed: {flaw}"
         for path, attention in _attentions(net):
             if not dispatch.can_reroute(attention.processor):
                 kind = type(attention.processor).__name__
@@ -57,6 +57,17 @@ def why_not(net: Any, layout: Layout, compile: bool) -> Iterator[str]:
             yield f"{name}'s _tp_plan does not cover fused projections; call unfuse_qkv_projections first"
         yield from refusals.of_quantized(net)
         yield from refusals.of_tensor_plan(net, _tensor_plan(net), layout.tensor)
+
+
+def _flaw(net: Any) -> str | None:
+    """What is known to be wrong with a `_cp_plan`."""
+    if not _attentions(net):
+        return "the model has no attention processors, through which the ranks would exchange keys"
+    if getattr(net, "config", {}).get("is_amplify_history"):  # Helios
+        return "with is_amplify_history, a shard cannot tell where the history ends"
+    if hasattr(net, "cross_attn_rope") and "cross_attn_rope" not in net._cp_plan:  # LTX-2
+        return "it cuts the video's tokens, but not their positions in cross_attn_rope"
+    return None
 
 
 class Planned:
@@ -90,8 +101,11 @@ class Planned:
         uncut = {name: x for name, x in (given | nested).items() if any(part in name for part in _UNCUT)}
         refusals.require_unused(self.net, uncut)
         given = given | self._longer_text(given)
-        self.shards.start(tuple(x.shape for x in tree_leaves(given) if isinstance(x, Tensor)))
-        return given | self._cut(given, self.net._cp_plan.get("", {}))
+        self.shards.start(describe(given, contents=False))
+        entry = self.net._cp_plan.get("", {})
+        if "hidden_states" in entry and _has_timestep_for_each_token(given):
+            entry = {"timestep": replace(entry["hidden_states"], expected_dims=2), **entry}
+        return given | self._cut(given, entry)
 
     def _longer_text(self, given: Arguments) -> Arguments:
         """Masked padding for a text with fewer tokens than there are ranks, as an empty prompt may have."""
@@ -131,7 +145,8 @@ class Planned:
                 return [own(*pair, name) for pair in zip(x, how, strict=True)]
             # A plan passes over a tensor with other dimensions, such as one timestep for all tokens.
             cuts = isinstance(x, Tensor) and how.expected_dims in (None, x.ndim)
-            return self.shards.own(x, how.split_dim, str(name)) if cuts else x
+            label = name if isinstance(name, str) else "positions"  # which is what plans cut of outputs
+            return self.shards.own(x, how.split_dim, label) if cuts else x
 
         return {name: own(values[name], how, name) for name, how in entry.items() if name in values}
 
@@ -156,6 +171,12 @@ class Planned:
         if isinstance(output, Tensor):
             return whole(output, *hows)
         return tuple(x if how is None else whole(x, how) for x, how in zip(output, hows, strict=True))
+
+
+def _has_timestep_for_each_token(given: Arguments) -> bool:
+    """As in LTX's image-to-video, which its plan overlooks."""
+    timestep, tokens = given.get("timestep"), given.get("hidden_states")
+    return isinstance(timestep, Tensor) and tokens is not None and timestep.shape == tokens.shape[:-1]
 
 
 def _attentions(net: nn.Module) -> list[tuple[str, Any]]:

@@ -24,7 +24,7 @@ class Shards:
         self._trail = 0
 
     def start(self, shapes: Hashable) -> None:
-        """Begin a forward pass on inputs of these shapes."""
+        """Begin a forward pass on arguments of these shapes and settings."""
         self._trail = hash(shapes)
         if len(self._known) > _LENGTHS_KEPT:
             self._known.clear()

@@ -1,0 +1,333 @@
+"""Pipelines of the models that have an adapter, used as users use them."""
+
+import copy
+from contextlib import nullcontext
+from functools import cache, partial
+from unittest import mock
+
+import diffusers
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+
+import shardsweep
+from tests.workloads.deploy.parity import broken_exchange, layout, on_first_rank
+from tests.workloads.diffusion.models import loras, pipelines
+from tests.workloads.diffusion.models.pipelines import HEADS, PROMPT, WIDTH, scrambled
+
+
+def sigma():
+    """It takes multiples of 8 pixels only, so for an odd number of tokens its VAE must shrink by 4."""
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
+    vae = diffusers.AutoencoderKL(block_out_channels=[4] * 3, norm_num_groups=4, **blocks)
+    return diffusers.PixArtSigmaPipeline(**pipelines.sigma().components | {"vae": vae})
+
+
+def alpha():
+    """With conditions on the size, which need a width that 3 divides."""
+    sizes = {"cross_attention_dim": 48, "caption_channels": WIDTH, "sample_size": 128, "out_channels": 8}
+    net = diffusers.PixArtTransformer2DModel(4, 12, num_layers=2, **sizes)
+    return diffusers.PixArtAlphaPipeline(**sigma().components | {"transformer": scrambled(net)})
+
+
+def wan22():
+    parts = pipelines.wan().components | {"transformer_2": pipelines.wan().transformer}
+    return diffusers.WanPipeline(**parts, boundary_ratio=0.9)
+
+
+def wan22_5b():
+    return diffusers.WanPipeline(**pipelines.wan().components, expand_timesteps=True)
+
+
+def qwen():
+    net = diffusers.QwenImageTransformer2DModel(
+        in_channels=16,
+        out_channels=4,
+        num_layers=2,
+        joint_attention_dim=16,
+        axes_dims_rope=(2, 2, 4),
+        **HEADS,
+    )
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    return diffusers.QwenImagePipeline(scheduler, None, None, None, scrambled(net))
+
+
+BUILDERS = {
+    "pixart": alpha,
+    "sigma": sigma,
+    "dit": pipelines.dit,
+    "flux": partial(pipelines.flux, True),
+    "schnell": partial(pipelines.flux, False),
+    "sd3": partial(pipelines.sd3, False),
+    "sd35": partial(pipelines.sd3, True),
+    "wan": pipelines.wan,
+    "wan22": wan22,
+    "wan22_5b": wan22_5b,
+    "qwen": qwen,
+}
+
+
+@cache
+def _built(model):
+    torch.manual_seed(0)
+    pipe = BUILDERS[model]()
+    for part in pipe.components.values():
+        if isinstance(part, torch.nn.Module):
+            part.eval()
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def build_all():
+    for model in BUILDERS:
+        _built(model)
+
+
+def fresh(model):
+    pipe = copy.copy(_built(model))
+    for name in ("transformer", "transformer_2", "scheduler"):
+        if getattr(pipe, name, None) is not None:
+            setattr(pipe, name, copy.deepcopy(getattr(pipe, name)))
+    return pipe
+
+
+def seeded(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def generate(pipe, rows=5, columns=3, **changes):
+    """By default 15 tokens, which no degree divides."""
+    kind = type(pipe).__name__
+    call = {"num_inference_steps": 2, "generator": torch.Generator().manual_seed(1), "output_type": "latent"}
+    side = 16 if kind.startswith(("Wan", "Qwen")) else 8 if kind.startswith("PixArt") else 4
+    text = {"prompt": PROMPT, "negative_prompt": "fox", "max_sequence_length": 7}
+    call |= {"height": rows * side, "width": columns * side}
+    if kind.startswith("DiT"):
+        call = {k: call[k] for k in ("num_inference_steps", "generator")} | {"output_type": "pt"}
+        call |= {"class_labels": [3, 7]}
+    elif kind.startswith("Qwen"):
+        call |= {
+            "prompt_embeds": seeded(2, 9, 16),
+            "prompt_embeds_mask": torch.arange(9) < torch.tensor([[2], [7]]),
+            "negative_prompt_embeds": seeded(2, 3, 16),  # fewer tokens than ranks
+            "negative_prompt_embeds_mask": torch.ones(2, 3, dtype=torch.bool),
+        }
+    elif kind.startswith("PixArt"):
+        call |= text | {"max_sequence_length": 40, "use_resolution_binning": False, "clean_caption": False}
+    else:
+        call |= text | ({"num_frames": 9} if kind.startswith("Wan") else {})
+    return pipe(**call | changes)[0]
+
+
+# Each use takes a pipeline and a function that splits it, or for the untouched one does nothing.
+
+
+def once(pipe, split):
+    return [generate(split(pipe))]
+
+
+def sizes(pipe, split):
+    split(pipe)
+    return [
+        generate(pipe),
+        generate(pipe, 2, 7, prompt=["a fox", "red " * 20], negative_prompt=["", "a"]),
+        generate(pipe, prompt="a"),
+    ]
+
+
+def no_generator(pipe, split):
+    """Ranks start from different seeds, and the scheduler draws noise at every step."""
+    pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler()
+    split(pipe)
+    torch.manual_seed(dist.get_rank())
+    before = torch.get_rng_state()
+    outputs = [generate(pipe, generator=None) for _ in range(2)]
+    assert not torch.equal(*outputs)
+    assert torch.equal(torch.get_rng_state(), before) == (dist.get_rank() > 0)
+    return outputs
+
+
+def image_to_image(pipe, split):
+    flux = isinstance(pipe, diffusers.FluxPipeline)
+    kind = diffusers.FluxImg2ImgPipeline if flux else diffusers.StableDiffusion3Img2ImgPipeline
+    pipe = kind(**pipe.components)
+    pipe.set_progress_bar_config(disable=True)
+    image = seeded(1, 3, 20, 12).sigmoid()
+    return [generate(split(pipe), image=image, strength=0.5, num_inference_steps=4)]
+
+
+def kontext(pipe, split):
+    """A second picture's tokens, with positions of their own."""
+    pipe = diffusers.FluxKontextPipeline(**pipe.components)
+    pipe.set_progress_bar_config(disable=True)
+    return [generate(split(pipe), image=seeded(1, 3, 8, 8).sigmoid(), max_area=240, _auto_resize=False)]
+
+
+def callback(pipe, split):
+    """One step changes the prompt in place, and the next replaces it."""
+    seen = []
+
+    def on_step(_pipe, step, _timestep, tensors):
+        seen.append(tensors["latents"])
+        words = tensors["prompt_embeds"].mul_(-1) if step == 0 else tensors["prompt_embeds"].flip(-1)
+        return {"latents": tensors["latents"] * 0.9, "prompt_embeds": words}
+
+    call = {
+        "callback_on_step_end": on_step,
+        "callback_on_step_end_tensor_inputs": ["latents", "prompt_embeds"],
+    }
+    outputs = [generate(split(pipe), num_inference_steps=3, **call)]
+    with torch.inference_mode():
+        outputs.append(generate(pipe, num_inference_steps=3, **call))
+    return outputs + seen
+
+
+def true_cfg(pipe, split):
+    return [generate(split(pipe), true_cfg_scale=3.0)]
+
+
+def skip_layers(pipe, split):
+    """Its extra pass has one branch only, which the CFG split cannot halve."""
+    skipping = {"skip_guidance_layers": [1], "skip_layer_guidance_start": -1, "skip_layer_guidance_stop": 1}
+    return [generate(split(pipe), **skipping)]
+
+
+def load_lora(pipe):
+    torch.manual_seed(2)
+    pipe.load_lora_weights(loras.everywhere(pipe.transformer), adapter_name="style")
+    return pipe
+
+
+def scaled_lora(pipe, split):
+    split(load_lora(pipe))
+    joint = isinstance(pipe, diffusers.FluxPipeline | diffusers.StableDiffusion3Pipeline)
+    scaled = {"joint_attention_kwargs" if joint else "attention_kwargs": {"scale": 0.5}}
+    return [generate(pipe, **scaled)]
+
+
+def attached_lora(pipe, split):
+    outputs = [*scaled_lora(pipe, split), generate(pipe)]
+    for change in (partial(pipe.set_adapters, "style", 0.2), pipe.fuse_lora, pipe.unload_lora_weights):
+        change()
+        outputs.append(generate(pipe))
+    assert not any(torch.allclose(*outputs[n : n + 2], atol=1e-2) for n in (0, 1))
+    return outputs
+
+
+def fused_lora(pipe, split):
+    load_lora(pipe).fuse_lora(lora_scale=0.7)
+    pipe.unload_lora_weights()
+    return once(pipe, split)
+
+
+def partial_lora(pipe, split):
+    """As PixArt's are trained: on some projections only, and on the patches' convolution."""
+    torch.manual_seed(2)
+    config = LoraConfig(r=2, target_modules=["to_k", "proj"], init_lora_weights=False)
+    wrapped = get_peft_model(pipe.transformer, config)
+    pipe.transformer = wrapped.base_model.model
+    return once(pipe, split)
+
+
+def fused_qkv(pipe, split):
+    pipe.transformer.fuse_qkv_projections()
+    return once(pipe, split)
+
+
+def transformer_alone(pipe, split):
+    """The variance channels too, which a pipeline throws away."""
+    given = {"timestep": torch.tensor([5, 500]), "class_labels": torch.tensor([1, 2])}
+    with torch.no_grad():
+        return [split(pipe.transformer)(seeded(2, 4, 10, 10), **given).sample]
+
+
+class _Rerun:
+    """Stands in for a CUDA graph: it reads the same tensors each time, and writes over its one result."""
+
+    def __init__(self, run, _traffic):
+        self.run, self.result = run, None
+
+    def __call__(self):
+        self.result = self.run() if self.result is None else self.result.copy_(self.run())
+        return self.result
+
+
+def tuned(use, traced=False):
+    """`compile=True` as a GPU runs it. Blocks are at most traced: generating code would take minutes."""
+    compiler = partial(torch.compile, backend=lambda graph, _, **__: graph) if traced else lambda f, **_: f
+
+    def run(pipe, split):
+        with (
+            mock.patch("workloads.deploy.adapted.can_capture", return_value=True),
+            mock.patch("workloads.deploy.reuse.Graphed", _Rerun),
+            mock.patch("torch.compile", compiler),
+        ):
+            return use(pipe, partial(split, compile=True))
+
+    run.__name__ = f"{'traced' if traced else 'replayed'} {use.__name__}"
+    return run
+
+
+@cache
+def _untouched(model, use):
+    return use(fresh(model), lambda pipe, **_: pipe)
+
+
+def compare(model, degrees, use, twin=False):
+    with broken_exchange() if twin else nullcontext():
+        ours = use(fresh(model), partial(shardsweep.parallelize, **layout(degrees)))
+    # After ours, so that anything that was changed for the whole process would show.
+    return {"ours": ours, "untouched": on_first_rank(partial(_untouched, model, use))}
+
+
+def weights_left(model):
+    """The blocks' share of their bytes that is still allocated."""
+    pipe = fresh(model)
+
+    def allocated():
+        weights = [x for name, x in pipe.transformer.named_parameters() if "blocks." in name and x.ndim == 2]
+        return sum(x.untyped_storage().nbytes() for x in weights)
+
+    pipe.transformer.fuse_qkv_projections() if model == "flux" else None
+    before = allocated()
+    shardsweep.parallelize(pipe, tensor=4)
+    return allocated() / before
+
+
+PURE = ["ulysses4", "ring4", "tensor4"]
+FIVE = ["pixart", "dit", "flux", "sd35", "wan"]
+USES = [
+    *((model, degrees, once) for model in FIVE for degrees in PURE),
+    ("pixart", "cfg2+ulysses2", sizes),
+    ("dit", "cfg2+ring2", once),
+    ("sd3", "cfg2+tensor2", sizes),
+    ("flux", "ring2+tensor2", sizes),
+    ("wan", "ulysses2+ring2", sizes),
+    ("schnell", "ulysses4", true_cfg),
+    ("sigma", "cfg2+ring2", no_generator),
+    ("flux", "ulysses4", image_to_image),
+    ("sd3", "cfg2+ulysses2", image_to_image),
+    ("flux", "ring4", kontext),
+    ("flux", "ulysses4", callback),
+    ("flux", "ulysses2+tensor2", tuned(attached_lora)),
+    ("wan", "ring2+tensor2", scaled_lora),
+    ("sd3", "ulysses2+tensor2", fused_lora),
+    ("pixart", "ulysses2+tensor2", partial_lora),
+    ("flux", "tensor4", fused_qkv),
+    ("dit", "cfg2+ulysses2", transformer_alone),
+    ("wan22", "ulysses2+tensor2", once),
+    ("pixart", "ulysses2+tensor2", tuned(sizes)),
+    ("flux", "ulysses2+ring2", tuned(true_cfg)),
+    ("sd35", "cfg2+ring2", tuned(skip_layers)),
+    # These two have no adapter.
+    ("wan22_5b", "ulysses2+ring2", once),
+    *(("qwen", degrees, once) for degrees in PURE),
+    ("qwen", "ring2+tensor2", attached_lora),
+    ("qwen", "ulysses2+tensor2", tuned(once, traced=True)),
+]
+PARITY = {f"{m} {d} {use.__name__}": partial(compare, m, d, use) for m, d, use in USES}
+BROKEN = [*((model, "ulysses2+ring2") for model in FIVE), *((model, "tensor4") for model in FIVE)]
+BROKEN += [("qwen", degrees) for degrees in PURE]
+TWINS = {f"broken {m} {d}": partial(compare, m, d, once, True) for m, d in BROKEN}
+WEIGHTS = {f"weights of {model}": partial(weights_left, model) for model in ("pixart", "flux", "wan", "qwen")}
+CASES = PARITY | TWINS | WEIGHTS

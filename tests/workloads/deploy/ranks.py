@@ -1,0 +1,58 @@
+"""Runs every case on four ranks that are forked after one import, and saves what each rank got.
+
+python -m tests.workloads.deploy.ranks FOLDER [PART OF A CASE'S NAME]
+"""
+
+import gc
+import socket
+import sys
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import diffusers
+import torch
+import torch.distributed as dist
+import transformers
+
+from shardsweep import ShardsweepError
+from tests.workloads.deploy import adapter_cases, plan_cases, refusal_cases
+
+RANKS = 4
+CASES = adapter_cases.CASES | plan_cases.CASES | refusal_cases.CASES
+
+
+def run(rank, listener, folder, part):
+    torch.set_num_threads(1)
+    patience = timedelta(seconds=120)
+    server = {"is_master": True, "master_listen_fd": listener.fileno()} if rank == 0 else {}
+    store = dist.TCPStore(*listener.getsockname(), RANKS, timeout=patience, **server)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=patience)
+    results = {}
+    for name, case in CASES.items():
+        if part in name:
+            start = time.perf_counter()
+            try:
+                results[name] = case()
+            except ShardsweepError as error:
+                results[name] = f"refused: {error}"
+            except Exception:
+                results[name] = traceback.format_exc()
+            if rank == 0:
+                print(f"{time.perf_counter() - start:5.2f} s {name}", flush=True)
+    torch.save(results, folder / f"{rank}.pt")
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    diffusers.logging.set_verbosity_error()
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    adapter_cases.build_all()
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))  # its imports, once for all ranks
+    gc.freeze()
+    arguments = socket.create_server(("127.0.0.1", 0)), Path(sys.argv[1]), "".join(sys.argv[2:])
+    torch.multiprocessing.start_processes(run, arguments, RANKS, start_method="fork")

@@ -1,0 +1,256 @@
+"""What must be refused on every rank. They share ranks with the other cases, so a hang would fail those."""
+
+from contextlib import suppress
+from functools import partial
+
+import diffusers
+import torch
+import torch.distributed as dist
+from accelerate import cpu_offload
+from diffusers.models.attention_processor import SlicedAttnProcessor
+from diffusers.models.transformers.transformer_flux import FluxIPAdapterAttnProcessor
+from peft import LoraConfig
+
+from parallel.layout import Layout
+from parallel.mesh import Mesh
+from shardsweep import ShardsweepError, parallelize
+from tests.workloads.deploy import plan_cases
+from tests.workloads.deploy.adapter_cases import fresh, generate, load_lora, seeded
+from workloads.deploy.parallelize import apply
+
+REFUSALS = {}  # by name: the case, and words of its message
+
+
+def refused(*words):
+    def register(case):
+        REFUSALS[f"refusal of {case.__name__}"] = case, words
+
+    return register
+
+
+def last():
+    return dist.get_rank() == 3
+
+
+def split(model="flux"):
+    return parallelize(fresh(model), ulysses=4)
+
+
+for model, arguments, words in [
+    ("flux", {"pipefusion": 4}, ["PipeFusion"]),
+    ("flux", {"ulysses": 2, "patch": 2}, ["patch=2"]),
+    ("flux", {"data": 4}, ["data=4"]),
+    ("flux", {"ulysses": 4, "num_patches": 2}, ["num_patches"]),
+    ("flux", {"ulyses": 4}, ["ulyses", "ulysses"]),
+    ("flux", {"ring": 0}, ["ring=0"]),
+    ("flux", {"ring": "4"}, ["ring='4'"]),
+    ("flux", {"ulysses": 2}, ["multiply to 2", "has 4"]),
+    ("flux", {}, ["multiply to 1", "has 4"]),
+    ("flux", {"ulysses": 2, "cfg": 2}, ["cfg=2", "Flux"]),
+    ("wan", {"ulysses": 2, "cfg": 2}, ["cfg=2", "Wan"]),
+    ("qwen", {"ulysses": 2, "cfg": 2}, ["cfg=2", "Qwen"]),
+    ("sd3", {"cfg": 4}, ["1 or 2"]),
+    ("wan22_5b", {"tensor": 4}, ["_tp_plan"]),
+]:
+    REFUSALS[f"refusal of {model} {arguments}"] = (
+        lambda m=model, a=arguments: parallelize(fresh(m), **a),
+        words,
+    )
+
+
+@refused("PipeFusion")
+def a_mesh_with_stages():
+    apply(fresh("flux"), Mesh(Layout(pipefusion=4), "cpu"))
+
+
+@refused("4 does not divide 6")
+def six_heads():
+    parallelize(diffusers.DiTTransformer2DModel(6, 8, num_layers=1), ulysses=4)
+
+
+@refused("ffn.net.0.proj", "4 does not divide 18")
+def an_odd_mlp():
+    parallelize(diffusers.WanTransformer3DModel((1, 2, 2), 4, 8, ffn_dim=18, num_layers=1), tensor=4)
+
+
+@refused("Linear", "_cp_plan")
+def a_model_with_no_plan():
+    parallelize(torch.nn.Linear(2, 2), ring=4)
+
+
+@refused("DDPMPipeline has none")
+def a_unet():
+    parallelize(diffusers.DDPMPipeline(None, None), ring=4)
+
+
+@refused("already")
+def a_second_time():
+    parallelize(split(), ring=4)
+
+
+@refused("differ in ulysses", "rank 3")
+def different_degrees():
+    parallelize(fresh("flux"), **{"ring" if last() else "ulysses": 4})
+
+
+@refused("differ in the transformer's weights")
+def different_weights():
+    pipe = fresh("flux")
+    pipe.transformer.proj_out.bias.data += last()
+    parallelize(pipe, ring=4)
+
+
+@refused("offload")
+def offload_on_one_rank():
+    pipe = fresh("flux")
+    if last():
+        cpu_offload(pipe.transformer, torch.device("cpu"))
+    parallelize(pipe, ring=4)
+
+
+@refused("enable_model_cpu_offload")
+def offload_afterwards():
+    split().enable_model_cpu_offload()
+
+
+@refused("load_lora_weights")
+def a_lora_afterwards():
+    load_lora(split())
+
+
+@refused("DoRA")
+def dora_under_tensor():
+    pipe = fresh("flux")
+    pipe.transformer.add_adapter(LoraConfig(r=2, target_modules=["to_q"], use_dora=True))
+    parallelize(pipe, tensor=4)
+
+
+@refused("hook", "fbc")
+def a_step_cache():
+    pipe = fresh("flux")
+    pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig())
+    parallelize(pipe, ring=4)
+
+
+@refused("compile=True")
+def a_compiled_transformer():
+    pipe = fresh("flux")
+    pipe.transformer = torch.compile(pipe.transformer, backend="eager")
+    parallelize(pipe, ring=4)
+
+
+@refused("replaced")
+def another_transformer_afterwards():
+    pipe = split()
+    pipe.transformer = fresh("flux").transformer
+    generate(pipe)
+
+
+@refused("SlicedAttnProcessor")
+def another_processor():
+    pipe = fresh("pixart")
+    pipe.transformer.set_attn_processor(SlicedAttnProcessor(1))
+    parallelize(pipe, ring=4)
+
+
+@refused("SlicedAttnProcessor", "dispatch_attention_fn")
+def another_processor_under_a_plan():
+    pipe = fresh("qwen")
+    pipe.transformer.set_attn_processor(SlicedAttnProcessor(1))
+    parallelize(pipe, ring=4)
+
+
+@refused("IP-Adapter")
+def an_ip_adapter():
+    pipe = fresh("flux")
+    pipe.transformer.transformer_blocks[0].attn.set_processor(FluxIPAdapterAttnProcessor(32, 8))
+    parallelize(pipe, ring=4)
+
+
+@refused("IP-Adapter input ip_adapter_image_embeds")
+def ip_adapter_embeddings():
+    generate(split("sd3"), joint_attention_kwargs={"ip_adapter_image_embeds": seeded(1, 8)})
+
+
+@refused("FluxControlNetPipeline has a ControlNet")
+def a_controlnet():
+    net = diffusers.FluxControlNetModel(1, 16, 1, 1, 8, 4, 32, 8, axes_dims_rope=(2, 2, 4))
+    parallelize(diffusers.FluxControlNetPipeline(**fresh("flux").components, controlnet=net), ring=4)
+
+
+def residuals(model):
+    given = plan_cases.MODELS[f"{model}Transformer2DModel"][1]
+    split("flux" if model == "Flux" else "qwen").transformer(
+        **given, controlnet_block_samples=[seeded(2, 15, 32)]
+    )
+
+
+for model in ("Flux", "QwenImage"):
+    REFUSALS[f"refusal of residuals in {model}"] = partial(residuals, model), ["controlnet_block_samples"]
+
+
+@refused("4 ranks for 2 tokens")
+def too_few_tokens():
+    generate(split(), 1, 2)
+
+
+@refused("4 ranks for 2", "Qwen")
+def too_few_tokens_under_a_plan():
+    generate(split("qwen"), 1, 2)
+
+
+for argument, values in {
+    "prompt": ["a fox", "a red fox"],
+    "height": [20, 24],
+    "num_inference_steps": [2, 3],
+    "guidance_scale": [2.0, 3.0],
+    "generator": [torch.Generator().manual_seed(seed) for seed in (1, 2)],
+    "latents": [seeded(1, 15, 16), -seeded(1, 15, 16)],
+}.items():
+    REFUSALS[f"refusal of a different {argument}"] = (
+        lambda name=argument, values=values: generate(split(), **{name: values[last()]}),
+        [f"differ in {argument}", "rank 3"],
+    )
+
+
+@refused("differ in scheduler")
+def different_schedulers():
+    pipe = split("pixart")
+    pipe.scheduler = diffusers.DDIMScheduler() if last() else pipe.scheduler
+    generate(pipe)
+
+
+@refused("differ in hidden_states")
+def unshared_noise_in_a_second_pipeline():
+    """It has the split transformer, but nothing shares out its noise."""
+    pipe = diffusers.FluxPipeline(**split().components)
+    pipe.set_progress_bar_config(disable=True)
+    generate(pipe, generator=torch.Generator().manual_seed(dist.get_rank()))
+
+
+@refused("out of step", "rank 3 at the end of the call")
+def an_interrupt_on_one_rank():
+    def interrupt(pipe, *_):
+        pipe._interrupt = True
+        return {}
+
+    generate(split(), callback_on_step_end=interrupt if last() else None)
+
+
+def a_failure_on_one_rank():
+    def fail(*_):
+        raise OSError("no space for the preview")
+
+    generate(split(), callback_on_step_end=fail if last() else None)
+
+
+def after_a_refusal():
+    """The pipeline is as it was, and the ranks are still in step after all the cases above."""
+    pipe = fresh("flux")
+    with suppress(ShardsweepError):
+        parallelize(pipe, tensor=2, cfg=2)
+    return {"untouched": [generate(pipe)], "ours": [generate(parallelize(pipe, tensor=4))]}
+
+
+CASES = {name: case for name, (case, _) in REFUSALS.items()}
+CASES |= {"a failure on one rank": a_failure_on_one_rank, "after a refusal": after_a_refusal}
