@@ -76,7 +76,8 @@ def side_by_side(layer: Any, *parts: Tensor) -> Tensor:
     weights = layer.weight.split([part.shape[-1] for part in parts], dim=1)
     first, *others = (F.linear(part, weight) for part, weight in zip(parts, weights, strict=True))
     out = sum(others, first)
-    return (layer.total(out) if isinstance(layer, _Row) else out) + layer.bias
+    out = layer.total(out) if isinstance(layer, _Row) else out
+    return out if layer.bias is None else out + layer.bias
 
 
 def _slice(whole: Tensor, dim: int, group: Group, parts: tuple[int, ...] = (1,)) -> nn.Parameter:

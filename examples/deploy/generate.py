@@ -54,8 +54,6 @@ def main() -> None:
             expected = generate(small_flux(), height, width)
             error = (latent - expected).norm() / expected.norm()
             print(f"{height} × {width} on {ranks} ranks: {error:.1e} from the untouched pipeline")
-    if ranks > 1:
-        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

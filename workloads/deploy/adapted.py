@@ -18,7 +18,7 @@ from parallel.kernel import Kernel
 from parallel.mesh import Mesh
 from parallel.rules import Limits, why_not
 from parallel.tokens import Tokens
-from parallel.torch_internals import tree_leaves
+from parallel.torch_internals import tree_leaves, version
 from workloads.base import Unavailable
 from workloads.deploy import lora, refusals
 from workloads.deploy.calls import Arguments
@@ -59,7 +59,7 @@ class Adapted:
             blocks.fuse(block, adapter)
         tensor.connect(net, mesh.tensor)
         self._weights = list(net.parameters())
-        self._state: Hashable = None
+        self._state: object = None
 
     def _start_afresh(self) -> None:
         """Drop all that was made from the weights."""
@@ -94,10 +94,10 @@ class Adapted:
 
         with lora.scaled(self.net, scale):
             # `pipe.to` gives the weights new addresses, and a CUDA graph would go on reading the old ones.
-            state = lora.state(self.net), [weight.data_ptr() for weight in self._weights]
+            state = lora.state(self.net), [(x.data_ptr(), version(x)) for x in self._weights]
             if state != self._state:
                 self._start_afresh()
-                self._state = state  # type: ignore[assignment]
+                self._state = state
             constant = {name: x for name, x in given.items() if name not in _EACH_STEP}
             size, prepared = self._prepared.get(
                 latent.shape, constant, partial(self._prepare, latent.shape, given)

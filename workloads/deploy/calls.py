@@ -71,10 +71,8 @@ def keep_in_step(pipe: Any, nets: Mapping[str, Any], peers: Peers) -> None:
 
 
 def _by_name(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
-    return (
-        dict(zip(signature.parameters, signature.bind(*args, **kwargs).args[: len(args)], strict=False))
-        | kwargs
-    )
+    signature.bind(*args, **kwargs)  # raises what the call would
+    return dict(zip(signature.parameters, args, strict=False)) | kwargs
 
 
 def _facts(pipe: Any, nets: Mapping[str, Any], given: Arguments) -> dict[str, str]:
@@ -82,7 +80,8 @@ def _facts(pipe: Any, nets: Mapping[str, Any], given: Arguments) -> dict[str, st
     facts = {name: describe(x) for name, x in given.items() if x is not None and "callback" not in name}
     if (scheduler := getattr(pipe, "scheduler", None)) is not None:
         facts["scheduler"] = type(scheduler).__name__
-        facts |= {f"the scheduler's {k}": describe(x) for k, x in scheduler.config.items() if k[0] != "_"}
+        settings = getattr(scheduler, "config", {})
+        facts |= {f"the scheduler's {key}": describe(x) for key, x in settings.items() if key[0] != "_"}
     return facts | {f"the {name}'s LoRAs": repr(lora.state(net)) for name, net in nets.items()}
 
 

@@ -33,7 +33,7 @@ def rerouted(processor: Any, shards: Shards) -> Any:
     diffusers' list of backends is closed and belongs to the process, so it is no place for this.
     """
     own = copy.copy(processor)
-    own.__class__, own._parallel_config = _rerouted_class(type(processor)), shards
+    own.__class__, own._parallel_config = _rerouted_class(processor.__class__), shards
     return own
 
 

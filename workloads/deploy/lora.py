@@ -14,10 +14,11 @@ from workloads.spec import BadInput
 
 def through_wrappers(module: nn.Module, plan: Plan) -> Plan:
     """The tensor plan, with each wrapped layer's entry moved to its base and to the factor on that side."""
-    layers: dict[str, Any] = dict(module.named_modules())
+    layers = dict(module.named_modules())
     moved = {}
     for path, how in plan.items():
-        if not hasattr(layer := layers.get(path), "base_layer"):
+        layer: Any = layers.get(path)
+        if not hasattr(layer, "base_layer"):
             moved[path] = how
             continue
         if not hasattr(layer, "lora_A") or layer.lora_variant:

@@ -38,7 +38,6 @@ def parallelize(
     with peers.together():
         peers.agree("calling parallelize", {name: describe(x) for name, x in degrees.items()})
         layout = _layout(degrees, peers.size)
-        _check(pipe, layout, peers, compile)  # before any group is opened for it
     return apply(pipe, Mesh(layout, device_type), compile=compile)
 
 

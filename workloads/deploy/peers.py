@@ -103,7 +103,8 @@ def describe(value: object, contents: bool = True) -> str:
         data = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
         return f"{shape} ({_digest(data.view(torch.uint8).numpy())})"
     if isinstance(value, np.ndarray | Image):
-        return f"an array of {list(np.shape(value))} ({_digest(np.asarray(value))})"
+        array = np.asarray(value)
+        return f"an array of {list(array.shape)} ({_digest(array)})"
     if isinstance(value, torch.Generator):
         return f"seed {value.initial_seed()} (state {_digest(value.get_state().numpy())})"
     if isinstance(value, Mapping):

@@ -1,5 +1,6 @@
 """What `parallelize` cannot honour. Each is named before the pipeline is changed."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -86,7 +87,7 @@ def of_transformer(net: Any, layout: Layout) -> Iterator[str]:
 def of_adapting(net: Any) -> Iterator[str]:
     """An adapter brings its own forward pass and attention processors, and joins weights."""
     name = type(net).__name__
-    if getattr(net.forward, "__func__", None) is not type(net).forward:
+    if inspect.unwrap(net.forward).__module__ != type(net).__module__:
         yield f"this {name}'s forward has been replaced, and the replacement would be dropped"
     for path, module in net.named_modules():
         if (processor := getattr(module, "processor", None)) is not None:

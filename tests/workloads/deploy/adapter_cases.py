@@ -183,7 +183,8 @@ def callback(pipe, split):
 
 
 def true_cfg(pipe, split):
-    return [generate(split(pipe), true_cfg_scale=3.0)]
+    """Two passes a step, on a text that leaves some ranks no token."""
+    return [generate(split(pipe), true_cfg_scale=3.0, max_sequence_length=3)]
 
 
 def skip_layers(pipe, split):

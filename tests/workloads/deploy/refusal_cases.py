@@ -146,6 +146,13 @@ def another_transformer_afterwards():
     generate(pipe)
 
 
+@refused("forward has been replaced")
+def a_patched_forward():
+    pipe = fresh("flux")
+    pipe.transformer.forward = lambda **_: None
+    parallelize(pipe, ring=4)
+
+
 @refused("SlicedAttnProcessor")
 def another_processor():
     pipe = fresh("pixart")

@@ -74,9 +74,18 @@ def test_a_pipeline_may_be_cast_afterwards():
         assert ours.dtype == dtype and rel_error(ours, expected.detach()) < TOLERANCE
 
 
-def test_a_pipeline_that_is_dropped_is_freed():
-    pipe = parallelize(fresh("qwen"))
-    generate(pipe)
+def test_weights_that_are_loaded_afterwards_reach_a_prompt_that_was_seen_before():
+    pipe, untouched = parallelize(fresh("flux")), fresh("flux")
+    text = {"prompt_embeds": seeded(1, 5, 32), "pooled_prompt_embeds": seeded(1, 8), "prompt": None}
+    generate(pipe, **text)
+    for one in (pipe, untouched):
+        one.transformer.load_state_dict({"context_embedder.weight": seeded(32, 32)}, strict=False)
+    assert rel_error(generate(pipe, **text), generate(untouched, **text)) < TOLERANCE
+
+
+@pytest.mark.parametrize("model", ["flux", "qwen"])
+def test_a_pipeline_that_is_dropped_is_freed(model):
+    tuned(once)(pipe := fresh(model), parallelize)
     net = weakref.ref(pipe.transformer)
     del pipe
     gc.collect()
