@@ -9,12 +9,14 @@ from workloads.audio_train.spec import AudioTrainSpec
 from workloads.config import PointConfig
 from workloads.diffusion.spec import DiffusionSpec
 from workloads.generate.spec import GenerateSpec
+from workloads.pipeline.spec import PipelineSpec
 from workloads.probe.spec import ProbeSpec
 from workloads.script.spec import ScriptSpec
 from workloads.spec import BadInput, WorkloadSpec, YamlSpec, locate
 
 SPECS: dict[str, type[WorkloadSpec]] = {
     "diffusion": DiffusionSpec,
+    "pipeline": PipelineSpec,
     "audio_train": AudioTrainSpec,
     "attention": AttentionSpec,
     "generate": GenerateSpec,

@@ -79,6 +79,8 @@ class WorkloadSpec(Section):
     STARTS_PROGRAM: ClassVar[bool] = False
     # If not, each rank works for itself: a layout is only a number of ranks, and there is no baseline.
     SPLITS_WORK: ClassVar[bool] = True
+    # Top-level keys that a baseline has at these values, whatever its rows have.
+    BASELINE: ClassVar[Config] = {}
     # Whether a forecast can trace it. That takes the diffusion workload's denoising loop.
     TRACEABLE: ClassVar[bool] = False
     # Kinds for keys that are not its fields, by their full names.

@@ -48,7 +48,7 @@ class Draft:
         """The same work, even if a key grows with the ranks, as in `workload.batch_size=${n_gpus}`."""
         config = self.alone if self.alone and self.spec.KEYS_NAME_LAYOUT else self.config
         layout = Layout(vae=self.layout.vae)  # so that it decodes in the same tiles
-        return Draft(config | _layout_keys(layout), layout, self.work, added=True)
+        return Draft(config | self.spec.BASELINE | _layout_keys(layout), layout, self.work, added=True)
 
 
 def drafts_of(composed: Composed, sizes: SizeLimits) -> Iterator[Draft]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from parallel import torch_internals
 from results.store.records import Status
 from workloads.base import Unavailable, Wrong
+from workloads.spec import BadInput
 
 # Only torch's own allocator raises a typed error. NCCL, cuBLAS, cuDNN and the driver each have their words.
 OUT_OF_MEMORY = re.compile(
@@ -24,6 +25,8 @@ def classify(error: BaseException, rank: int) -> tuple[Status, str]:
     said = [f"{type(one).__name__}: {one}" for one in _causes(error)]
     if cause := next(filter(OUT_OF_MEMORY.search, said), None):
         return Status.OOM, f"rank {rank}: {cause}"
+    if isinstance(error, BadInput):
+        return Status.FAILED, f"rank {rank}: {error}"
     if any(map(_NO_COMPILER.search, said)):
         advice = "this node has no C compiler, which compiling needs; load one, or run with compile=false"
         return Status.FAILED, f"rank {rank}: {advice}"

@@ -1,0 +1,2 @@
+defaults:
+  - /schema/workload@_here_: pipeline

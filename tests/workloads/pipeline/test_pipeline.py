@@ -1,0 +1,189 @@
+"""`workload=pipeline`, on real ranks and at planning."""
+
+import shutil
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from launcher.cli import main
+from results.analysis.work import work_groups
+from results.report.gallery import thumbnails
+from results.store.folder import SweepFolder
+from results.tables.merge import Merge
+from tests.support import plan, rel_error
+from tests.workloads.diffusion.models.pipelines import edit_json
+from tests.workloads.pipeline import cases, mine
+from workloads.pipeline import arguments
+from workloads.spec import BadInput
+
+SAVED = {"model": "StableDiffusion3Pipeline", "workload.target": "workloads.pipeline.workload.Pipeline"}
+WHOLE = SAVED | {"parallel.vae": False}
+
+
+def called(pipe, **call):
+    pipe.set_progress_bar_config(disable=True)
+    return torch.as_tensor(
+        pipe(**{"output_type": "np"} | call, generator=torch.Generator().manual_seed(0))[0]
+    )
+
+
+def made_by(sweep, name, **columns):
+    return sweep.rows({"workload.factory": f"{cases.MINE}:{name}"}, **columns)
+
+
+@pytest.fixture(scope="module")
+def loaded(checkpoint):
+    return diffusers.DiffusionPipeline.from_pretrained(checkpoint, variant="fp16")
+
+
+@pytest.mark.parametrize("parallel", ["single", "ulysses", "ring", "tensor", "cfg"])
+def test_a_checkpoint_gives_what_diffusers_does(sweep, loaded, parallel):
+    row = sweep.row(WHOLE, parallel=parallel)
+    assert row["status"] == "ok" and row["checked"], row["reason"]
+    theirs = called(loaded, **cases.IMAGE)
+    assert rel_error(sweep.tensors(row)["output"], theirs) < 1e-5
+    assert (row["sent_bytes"] > 0) == (parallel != "single") and row["psnr_db"] > 60
+    for name, sample in zip(["image.png", "image-1.png"], theirs, strict=True):
+        ours = Image.open(sweep.path / "points" / row["point"] / name)
+        assert np.abs(np.asarray(ours) - sample.numpy() * 255).max() < 0.51
+
+
+@pytest.mark.parametrize("parallel", ["single", "ulysses"])
+def test_the_parts_are_timed_within_the_run(sweep, parallel):
+    row = sweep.row(WHOLE, parallel=parallel)
+    parts = row[["text_encoder_s", "denoiser_s", "vae_s"]]
+    assert (parts > 0).all() and parts.sum() < row["latency_s"]
+
+
+def test_spread_decoding_gives_the_pipelines_own_tiles(sweep, checkpoint):
+    row = sweep.row(SAVED | {"parallel.vae": True}, n_gpus=2)
+    pipe = diffusers.DiffusionPipeline.from_pretrained(checkpoint, variant="fp16")
+    pipe.vae.enable_tiling()
+    pipe.vae.tile_sample_min_size, pipe.vae.tile_latent_min_size = 16, 8
+    assert row["status"] == "ok" and row["vae_tiles"] == 2 * 8
+    assert rel_error(sweep.tensors(row)["output"], called(pipe, **cases.IMAGE)) < 1e-5
+    assert row["sent_bytes"] > sweep.row(WHOLE, parallel="ulysses")["sent_bytes"]
+
+
+def test_a_factory_makes_a_video(sweep):
+    row = made_by(sweep, "video", n_gpus=2).iloc[0]
+    torch.manual_seed(0)
+    pipe = mine.video()
+    pipe.vae.enable_tiling(32, 32, 24, 24)
+    assert row["status"] == "ok" and row["vae_tiles"] == 4, row["reason"]
+    assert rel_error(sweep.tensors(row)["output"], called(pipe, **cases.VIDEO)) < 1e-5
+    assert row["image"].endswith("frames/0002.png") and row["psnr_db"] > 60
+
+
+def test_a_picture_is_given_by_its_path(sweep):
+    row = made_by(sweep, "image_to_image", parallel="ulysses").iloc[0]
+    torch.manual_seed(0)
+    theirs = called(mine.image_to_image("cpu", torch.float32), **cases.EDIT, image=cases.picture())
+    assert rel_error(sweep.tensors(row)["output"], theirs) < 1e-5
+    ours = np.asarray(Image.open(sweep.path / row["image"]))
+    assert np.abs(ours - theirs[0].movedim(0, -1).numpy() * 255).max() < 0.51
+
+
+def test_the_gallery_sets_each_picture_beside_the_baselines(sweep):
+    merge, row = Merge(SweepFolder(sweep.path)), sweep.row(WHOLE, parallel="ring")
+    shown = {one.row["point"]: one for group in work_groups(merge) for one in thumbnails(merge, group)}
+    assert shown[row["point"]].baseline == row["baseline"] and shown[row["point"]].difference
+
+
+def test_a_broken_twin_is_wrong_on_two_ranks_and_on_one(sweep):
+    rows = sweep.rows({"workload.target": cases.BROKEN})
+    assert sorted(zip(rows["n_gpus"], rows["compile"], rows["status"], strict=True)) == [
+        (1, False, "ok"),
+        (1, True, "wrong"),
+        (2, False, "wrong"),
+    ]
+    baseline, sound = rows[rows["status"] == "ok"].iloc[0], sweep.row(WHOLE, parallel="single")
+    assert torch.equal(sweep.tensors(baseline)["output"], sweep.tensors(sound)["output"])
+
+
+def test_a_layout_that_only_the_ranks_can_refuse_is_skipped(sweep):
+    row = made_by(sweep, "image_to_image", parallel="cfg").iloc[0]
+    assert row["status"] == "skipped" and "cfg" in row["reason"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("raises", "mine:raises raised RuntimeError: no weights here"),
+        ("no_pipeline", "returned AutoencoderKL, not a diffusers pipeline"),
+        ("absent", "mine:absent cannot be imported"),
+        ("in_bfloat16", "set dtype=bfloat16"),
+        (
+            "image_to_image",
+            "call.steps is no argument of FluxImg2ImgPipeline; did you mean num_inference_steps?",
+        ),
+    ],
+)
+def test_a_bad_factory_or_call_fails_in_one_line(sweep, name, cause):
+    (reason,) = made_by(sweep, name, status="failed")["reason"]
+    assert cause in reason
+
+
+@pytest.mark.parametrize(
+    ("layout", "why"),
+    [
+        (["parallel=pipefusion", "degree=2"], "no pipefusion axis"),
+        (["parallel=ulysses", "degree=3"], "3 does not divide 4"),
+        (["launcher=forecast"], "takes the diffusion workload only"),
+    ],
+)
+def test_planning_skips_what_cannot_run(checkpoint, layout, why):
+    (point,) = plan("workload=pipeline", f"model.checkpoint={checkpoint}", *layout).points
+    assert why in point.skipped
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ([], "needs model.checkpoint or workload.factory"),
+        (["workload.factory=a:b", "model.checkpoint=owner/name"], "not both"),
+        (["workload.factory=make.py"], "must be module:function"),
+        (["workload.factory=a:b", "model.lora=ink"], "does not take model.lora"),
+        (["workload.factory=a:b", "+workload.call.generator=1"], "seed= makes the generator"),
+        (["workload.factory=a:b", "+workload.call.output_type=pil"], "not one of: np, pt, latent"),
+        (["workload.factory=a:b", "+workload.call.mask_image=no.png"], "mask_image=no.png: no such file"),
+    ],
+)
+def test_planning_refuses_bad_input(keys, cause):
+    with pytest.raises(BadInput, match=cause):
+        plan("workload=pipeline", *keys)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda folder: None, "call.hight is no argument of StableDiffusion3Pipeline; did you mean height?"),
+        (lambda folder: (folder / "model_index.json").unlink(), "no model_index.json"),
+        (lambda folder: edit_json(folder / "model_index.json", _class_name="Mine"), "is a Mine, which"),
+        (lambda folder: shutil.rmtree(folder / "vae"), "not a whole diffusers pipeline: no vae/config.json"),
+    ],
+)
+def test_a_checkpoint_and_its_call_are_checked_before_any_job(checkpoint, tmp_path, capsys, damage, cause):
+    damage(folder := shutil.copytree(checkpoint, tmp_path / "copy"))
+    call = f"+workload.call.{'hight' if 'hight' in cause else 'height'}=8"
+    assert main(["workload=pipeline", f"model.checkpoint={folder}", call, f"out={tmp_path / 'out'}"]) == 2
+    assert cause in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_misspelt_argument_is_not_lost_in_kwargs():
+    class Wrapped(diffusers.PixArtAlphaPipeline):
+        def __call__(self, style=None, **options):
+            return super().__call__(**options)
+
+    arguments.require_known({"style": 1, "height": 8}, Wrapped)
+    with pytest.raises(BadInput, match="did you mean height"):
+        arguments.require_known({"hight": 8}, Wrapped)
+
+
+@pytest.mark.parametrize("text", ["2024", "1.10", "no", "true"])
+def test_a_prompt_stays_text(text):
+    (point,) = plan("workload=pipeline", "workload.factory=a:b", f"+workload.call.prompt={text}").points
+    assert point.config["workload"]["call"] == {"prompt": text}

@@ -1,0 +1,1 @@
+"""A whole diffusers pipeline, timed end to end through `parallelize`."""

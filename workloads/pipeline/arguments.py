@@ -1,0 +1,61 @@
+"""The arguments of a pipeline's call, as `workload.call` gives them. No torch."""
+
+import difflib
+import inspect
+import re
+from inspect import Parameter
+from typing import Any
+
+from workloads import hub
+from workloads.spec import BadInput, Config
+
+_OUTPUT_TYPES = ("np", "pt", "latent")
+_TAKEN = {"generator": "seed= makes the generator", "return_dict": "the result is read either way"}
+_TEXT = re.compile(r"(negative_)?prompt(_\d)?")
+_PICTURE = re.compile(r"(\w+_)?image")
+
+
+def settle(call: Config) -> Config:
+    """Check what can be checked without the pipeline, and pin each picture to an absolute path."""
+    call = {name: value for name, value in call.items() if value is not None}
+    for name, value in call.items():
+        if name in _TAKEN:
+            raise BadInput(f"workload.call.{name} cannot be set: {_TAKEN[name]}")
+        if _TEXT.fullmatch(name) and not isinstance(value, list):
+            call[name] = str(value).lower() if isinstance(value, bool) else str(value)
+        if is_picture(name, value):
+            if not ((path := hub.on_disk(value)) and path.is_file()):
+                raise BadInput(f"workload.call.{name}={value}: no such file")
+            call[name] = str(path)
+    if call.get("output_type", "np") not in _OUTPUT_TYPES:
+        raise BadInput(
+            f"workload.call.output_type={call['output_type']} is not one of: {', '.join(_OUTPUT_TYPES)}; "
+            "the output is checked before it is rounded to 8 bits, and saved as PNG anyway"
+        )
+    return call
+
+
+def is_picture(name: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(_PICTURE.fullmatch(name))
+
+
+def accepted(pipeline: type) -> list[str]:
+    """The names that a class of pipeline takes.
+
+    Many swallow any other in `**kwargs`, so that counts only as what a base class takes.
+    """
+    names: list[str] = []
+    for kind in (kind for kind in pipeline.__mro__ if "__call__" in vars(kind)):
+        own = list(inspect.signature(vars(kind)["__call__"]).parameters.values())[1:]
+        names += [one.name for one in own if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+        if not any(one.kind == Parameter.VAR_KEYWORD for one in own):
+            break
+    return list(dict.fromkeys(names))
+
+
+def require_known(call: Config, pipeline: type) -> None:
+    names = accepted(pipeline)
+    for name in sorted(call.keys() - names):
+        near = difflib.get_close_matches(name, names, 1) or [one for one in names if name in one][:1]
+        hint = f"did you mean {near[0]}?" if near else f"it takes: {', '.join(names)}"
+        raise BadInput(f"workload.call.{name} is no argument of {pipeline.__name__}; {hint}")

@@ -1,0 +1,61 @@
+"""Makes a point's pipeline, from its checkpoint or by the user's factory."""
+
+import inspect
+from typing import Any
+
+import diffusers
+import torch
+
+from workloads.config import ModelSpec
+from workloads.pipeline import checkpoint
+from workloads.spec import BadInput, locate
+
+
+def class_of(model: ModelSpec) -> Any:
+    if not isinstance(kind := getattr(diffusers, model.name, None), type):
+        raise BadInput(
+            f"model.checkpoint={model.checkpoint} is a {model.name}, which diffusers "
+            f"{diffusers.__version__} does not have; load it in a workload.factory"
+        )
+    return kind
+
+
+def from_checkpoint(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
+    saved = checkpoint.read(model.checkpoint, model.revision)
+    variant = checkpoint.variant(saved)
+    return class_of(model).from_pretrained(saved.source.local, torch_dtype=dtype, variant=variant).to(device)
+
+
+def from_factory(path: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """A factory is given `device` and `dtype` if it names them. With the device, it places its parts."""
+    setting = f"workload.factory={path}"
+    try:
+        factory = locate(path.replace(":", "."))
+        named = inspect.signature(factory).parameters
+    except Exception as error:  # whatever the user's module raises
+        raise BadInput(f"{setting} cannot be imported: {type(error).__name__}: {error}") from error
+    try:
+        pipe = factory(**{name: v for name, v in (("device", device), ("dtype", dtype)) if name in named})
+    except Exception as error:
+        raise BadInput(f"{setting} raised {type(error).__name__}: {error}") from error
+    if not isinstance(pipe, diffusers.DiffusionPipeline):
+        raise BadInput(f"{setting} returned {type(pipe).__name__}, not a diffusers pipeline")
+    return pipe if "device" in named else pipe.to(device)
+
+
+def require_dtype(denoiser: torch.nn.Module, dtype: torch.dtype) -> None:
+    """The row's `dtype` sets its tolerances, so it must be the one that runs.
+
+    Casting here would also cast what the user kept in float32 on purpose.
+    """
+    kinds = {weight.dtype for weight in denoiser.parameters()}
+    if narrow := sorted(kinds & {torch.float16, torch.bfloat16}, key=str):
+        found = narrow[0]
+    else:
+        found = torch.float32
+    if found != dtype:
+        ours, theirs = (str(one).removeprefix("torch.") for one in (dtype, found))
+        raise BadInput(
+            f"dtype={ours}, but the pipeline's denoiser is in {theirs}; "
+            f"set dtype={theirs}, or give the factory a dtype argument"
+        )

@@ -1,0 +1,109 @@
+"""The pipeline workload's keys. docs/pipelines.md explains them."""
+
+import re
+from dataclasses import field, replace
+from typing import Any, ClassVar
+
+from parallel.layout import Axis
+from parallel.rules import Limits
+from results.store.traits import Key, Kind
+from workloads.config import NULL, ModelSpec, PointConfig
+from workloads.diffusion import tiles
+from workloads.pipeline import arguments, checkpoint
+from workloads.pipeline.checkpoint import Checkpoint
+from workloads.spec import (
+    MANY_PASSES,
+    ONE_PASS,
+    BadInput,
+    UserCode,
+    Work,
+    WorkloadSpec,
+    fill,
+    require_at_least,
+)
+
+_FACTORY = re.compile(r"\w+(\.\w+)*:\w+")
+_FULL_SIZE_WIDTH = 1024
+_LIMITS = Limits(axes=(Axis.ULYSSES, Axis.RING, Axis.TENSOR, Axis.CFG))
+
+
+class PipelineSpec(WorkloadSpec):
+    name: str = "pipeline"
+    target: str = "workloads.pipeline.workload.Pipeline"
+    factory: str = NULL  # `module:function`, which returns a pipeline, in place of `model.checkpoint`
+    call: dict[str, Any] = field(default_factory=dict)  # the arguments of its call
+    vae_tile: int | None = None  # the side of a decoded tile, in pixels
+
+    # The baseline is the pipeline as it came, and compiled rows compete with it.
+    BASELINE: ClassVar = {"compile": False}
+    KEYS: ClassVar = {"compile": Key(Kind.METHOD)}
+    UNUSED = ("model.transformer", "model.scheduler", "model.vae", "cuda_graph")
+
+    @classmethod
+    def describe(cls, config: "PointConfig[PipelineSpec]") -> Work:
+        workload, model = config.workload, config.model
+        _require_one_source(workload.factory, model)
+        require_at_least(config, 1, "workload.vae_tile")
+        workload.call = arguments.settle(workload.call)
+        config.cuda_graph = None
+        if workload.factory:
+            fill(config, **cls.DEFAULTS)
+            config.model = NULL
+            work = Work(_LIMITS, weights=workload.factory)
+        else:
+            work = _adopt(config, checkpoint.read(model.checkpoint, model.revision))
+        decodes = workload.call.get("output_type") != "latent"
+        workload.vae_tile = workload.vae_tile if decodes else None
+        # A trained model can turn 16-bit rounding into another picture.
+        output = MANY_PASSES["float32"] if config.dtype == "float32" else None
+        tolerances = {"output": output, "first_step": ONE_PASS[config.dtype]}
+        return replace(work, tolerances=tolerances, decodes=decodes)
+
+    @classmethod
+    def user_code(cls, config: "PointConfig[PipelineSpec]") -> list[UserCode]:
+        factory = config.workload.factory
+        own = [UserCode("workload.factory", factory.replace(":", "."))] if factory else []
+        return super().user_code(config) + own
+
+    @classmethod
+    def modules(cls, config: "PointConfig[PipelineSpec]") -> list[str]:
+        return ["torch._dynamo", *super().modules(config), "diffusers.models.autoencoders"]
+
+    @classmethod
+    def fetch(cls, config: "PointConfig[PipelineSpec]") -> None:
+        if config.workload.factory:
+            return
+        from workloads.pipeline import loading  # torch, which planning does without
+
+        model = config.model
+        arguments.require_known(config.workload.call, loading.class_of(model))  # before the download
+        checkpoint.fetch(model.checkpoint, model.revision)
+
+
+def _require_one_source(factory: str | None, model: ModelSpec) -> None:
+    if (factory is None) == (model.checkpoint is None):
+        both = "" if factory is None else ", not both"
+        raise BadInput(f"workload=pipeline needs model.checkpoint or workload.factory=module:function{both}")
+    if factory is not None and not _FACTORY.fullmatch(factory):
+        raise BadInput(f"workload.factory={factory} must be module:function, as in my_package.models:make")
+    for key in ("lora", "transformer_from"):
+        if model[key]:
+            raise BadInput(f"workload=pipeline does not take model.{key}; load it in a workload.factory")
+
+
+def _adopt(config: PointConfig[PipelineSpec], saved: Checkpoint) -> Work:
+    """Leave in `model` only where the checkpoint lies, and say what its configs rule out."""
+    net, source = saved.transformer, saved.source
+    heads = net.get("num_attention_heads")
+    full_size = (heads or 0) * net.get("attention_head_dim", 0) >= _FULL_SIZE_WIDTH
+    fill(config, **PipelineSpec.DEFAULTS | {"dtype": "bfloat16" if full_size else config.model.dtype})
+    config.model = ModelSpec.of(
+        {"name": saved.pipeline, "checkpoint": source.name, "revision": source.revision}
+    )
+    spreads = config.parallel.vae and config.workload.call.get("output_type") != "latent"
+    return Work(
+        replace(_LIMITS, heads=heads),
+        model=saved.pipeline,
+        weights=source.name,
+        skipped=tiles.why_not_spread(saved.classes.get("vae", "a pipeline with no VAE")) if spreads else None,
+    )
