@@ -23,7 +23,7 @@ def class_of(model: ModelSpec) -> Any:
 def from_checkpoint(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
     saved = checkpoint.read(model.checkpoint, model.revision)
     variant = checkpoint.variant(saved)
-    return class_of(model).from_pretrained(saved.source.local, torch_dtype=dtype, variant=variant).to(device)
+    return class_of(model).from_pretrained(saved.source.local, dtype=dtype, variant=variant).to(device)
 
 
 def from_factory(path: str, device: torch.device, dtype: torch.dtype) -> Any:

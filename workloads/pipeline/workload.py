@@ -79,7 +79,7 @@ class Pipeline(Workload[PipelineSpec]):
         return tiles.doubts(getattr(self.spread, "tiles", None), self.rank.world_size)
 
     def _modules(self, *prefixes: str) -> list[nn.Module]:
-        parts = ((name, getattr(self.pipe, name, None)) for name in self.pipe.config)
+        parts = vars(self.pipe).items()
         return [part for name, part in parts if name.startswith(prefixes) and isinstance(part, nn.Module)]
 
     def _arguments(self) -> dict[str, Any]:
