@@ -4,12 +4,10 @@ import re
 from dataclasses import field, replace
 from typing import Any, ClassVar
 
-from parallel.layout import Axis
-from parallel.rules import Limits
 from results.store.traits import Key, Kind
 from workloads.config import NULL, ModelSpec, PointConfig
 from workloads.diffusion import tiles
-from workloads.pipeline import arguments, checkpoint
+from workloads.pipeline import arguments, checkpoint, limits
 from workloads.pipeline.checkpoint import Checkpoint
 from workloads.spec import (
     MANY_PASSES,
@@ -24,7 +22,6 @@ from workloads.spec import (
 
 _FACTORY = re.compile(r"\w+(\.\w+)*:\w+")
 _FULL_SIZE_WIDTH = 1024
-_LIMITS = Limits(axes=(Axis.ULYSSES, Axis.RING, Axis.TENSOR, Axis.CFG))
 
 
 class PipelineSpec(WorkloadSpec):
@@ -49,7 +46,7 @@ class PipelineSpec(WorkloadSpec):
         if workload.factory:
             fill(config, **cls.DEFAULTS)
             config.model = NULL
-            work = Work(_LIMITS, weights=workload.factory)
+            work = Work(limits.of(None, workload.call), weights=workload.factory)
         else:
             work = _adopt(config, checkpoint.read(model.checkpoint, model.revision))
         decodes = workload.call.get("output_type") != "latent"
@@ -94,15 +91,14 @@ def _require_one_source(factory: str | None, model: ModelSpec) -> None:
 def _adopt(config: PointConfig[PipelineSpec], saved: Checkpoint) -> Work:
     """Leave in `model` only where the checkpoint lies, and say what its configs rule out."""
     net, source = saved.transformer, saved.source
-    heads = net.get("num_attention_heads")
-    full_size = (heads or 0) * net.get("attention_head_dim", 0) >= _FULL_SIZE_WIDTH
+    full_size = net.get("num_attention_heads", 0) * net.get("attention_head_dim", 0) >= _FULL_SIZE_WIDTH
     fill(config, **PipelineSpec.DEFAULTS | {"dtype": "bfloat16" if full_size else config.model.dtype})
     config.model = ModelSpec.of(
         {"name": saved.pipeline, "checkpoint": source.name, "revision": source.revision}
     )
     spreads = config.parallel.vae and config.workload.call.get("output_type") != "latent"
     return Work(
-        replace(_LIMITS, heads=heads),
+        limits.of(saved, config.workload.call),
         model=saved.pipeline,
         weights=source.name,
         skipped=tiles.why_not_spread(saved.classes.get("vae", "a pipeline with no VAE")) if spreads else None,

@@ -11,6 +11,7 @@ from results.store.records import Cell
 from workloads.base import Rank, Unavailable, Workload
 from workloads.config import PointConfig
 from workloads.deploy.parallelize import apply
+from workloads.deploy.peers import Disagreement
 from workloads.diffusion import pictures, spread, tiles
 from workloads.diffusion.keys import DiffusionKeys
 from workloads.pipeline import arguments, loading
@@ -51,7 +52,12 @@ class Pipeline(Workload[PipelineSpec]):
 
     def parallelize(self) -> None:
         config = self.config
-        apply(self.pipe, self.rank.mesh, vae=config.parallel.vae, compile=bool(config.compile))
+        try:
+            apply(self.pipe, self.rank.mesh, vae=config.parallel.vae, compile=bool(config.compile))
+        except Disagreement:  # the factory's fault, and not the layout's
+            raise
+        except BadInput as refusal:
+            raise Unavailable(str(refusal)) from None
 
     def run(self) -> None:
         self.result = self.first_step = None  # or the last run's would count in this one's peak

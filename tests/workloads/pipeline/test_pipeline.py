@@ -16,7 +16,8 @@ from results.tables.merge import Merge
 from tests.support import plan, rel_error
 from tests.workloads.diffusion.models.pipelines import edit_json
 from tests.workloads.pipeline import cases, mine
-from workloads.pipeline import arguments
+from workloads.deploy import refusals, served
+from workloads.pipeline import arguments, limits
 from workloads.spec import BadInput
 
 SAVED = {"model": "StableDiffusion3Pipeline", "workload.target": "workloads.pipeline.workload.Pipeline"}
@@ -69,7 +70,8 @@ def test_spread_decoding_gives_the_pipelines_own_tiles(sweep, checkpoint):
 
 
 def test_a_factory_makes_a_video(sweep):
-    row = made_by(sweep, "video", n_gpus=2).iloc[0]
+    row, one_tile = (row for _, row in made_by(sweep, "video", n_gpus=2).iterrows())
+    assert one_tile["status"] == "ok" and "spread nothing" in one_tile["reason"]
     torch.manual_seed(0)
     pipe = mine.video()
     pipe.vae.enable_tiling(32, 32, 24, 24)
@@ -132,12 +134,35 @@ def test_a_bad_factory_or_call_fails_in_one_line(sweep, name, cause):
     [
         (["parallel=pipefusion", "degree=2"], "no pipefusion axis"),
         (["parallel=ulysses", "degree=3"], "3 does not divide 4"),
+        (["parallel=cfg", "degree=2", "+workload.call.guidance_scale=1"], "turns guidance off"),
         (["launcher=forecast"], "takes the diffusion workload only"),
     ],
 )
 def test_planning_skips_what_cannot_run(checkpoint, layout, why):
     (point,) = plan("workload=pipeline", f"model.checkpoint={checkpoint}", *layout).points
     assert why in point.skipped
+
+
+@pytest.mark.parametrize(
+    ("transformer", "axes"),
+    [
+        ("FluxTransformer2DModel", {"ulysses", "ring", "tensor"}),
+        ("LTXVideoTransformer3DModel", {"ulysses", "ring"}),
+        ("SanaTransformer2DModel", set()),
+        (None, set()),
+    ],
+)
+def test_the_class_of_transformer_decides_the_axes(checkpoint, tmp_path, transformer, axes):
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    edit_json(folder / "model_index.json", transformer=[transformer and "diffusers", transformer])
+    points = plan("workload=pipeline", f"model.checkpoint={folder}", "parallel=all", "n_gpus=2").points
+    assert {point.labels["parallel"] for point in points if not point.skipped} - {"single"} == axes
+
+
+def test_planning_and_parallelize_agree_on_what_can_be_split():
+    assert limits.AXES == refusals.AXES
+    batched = {net.__name__ for net, adapter in served._ADAPTERS.items() if adapter.batches_branches}
+    assert set(limits.BATCHED) == batched
 
 
 @pytest.mark.parametrize(
