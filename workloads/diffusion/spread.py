@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import update_wrapper
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,8 @@ from torch import Tensor
 from parallel.comm import Group
 from parallel.mesh import Mesh
 from workloads.diffusion.tiles import why_not_spread
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -45,20 +47,20 @@ def spread(vae: Any, mesh: Mesh) -> "SpreadDecode":
 
     Every rank must then call it with the same latent, and each gets the whole result.
     """
-    if reason := refusal(vae):
-        raise ValueError(reason)
-    vae.enable_slicing()
-    everyone = Group(mesh.traffic, mesh.everyone() if mesh.layout.degrees else None)
-    vae.decode = decode = SpreadDecode(vae, everyone)
+    vae.decode = decode = SpreadDecode(vae, mesh)
     return decode
 
 
 class SpreadDecode:
     """Stands in for one VAE's `decode`."""
 
-    def __init__(self, vae: Any, group: Group) -> None:
+    def __init__(self, vae: Any, mesh: Mesh) -> None:
+        if reason := refusal(vae):
+            raise ValueError(reason)
+        vae.enable_slicing()  # each sample then has tiles of its own
         update_wrapper(self, vae.decode, updated=())
-        self._vae, self._decode, self._group = vae, vae.decode, group
+        self._vae, self._decode = vae, vae.decode
+        self._group = Group(mesh.traffic, mesh.everyone() if mesh.layout.degrees else None)
         self.tiles = 0  # in the last call, over all its samples
 
     @torch.no_grad()
@@ -76,7 +78,7 @@ class SpreadDecode:
             if owner == self._group.rank:
                 own += [self._vae.decoder(call.latent, **call.options) for call in tile]
             tile.clear()  # frees its cache of frames
-        made = [iter(pixels) for pixels in _exchange(own, self._group, device)]
+        made = [iter(pixels) for pixels in self._exchange(own, device)]
         with _replaced(self._vae.decoder, lambda *_, **__: next(made[next(sources)])):
             return self._decode(*args, **options)
 
@@ -95,6 +97,23 @@ class SpreadDecode:
             self._decode(*args, **options)
         return tiles
 
+    def _exchange(self, own: list[Tensor], device: torch.device) -> list[list[Tensor]]:
+        """Every rank's tensors. They differ in shape and number, and only rank 0 is sure to have any."""
+        described = self._gather([(part.shape, part.dtype) for part in own])
+        sizes = [[shape.numel() for shape, _ in parts] for parts in described]
+        nothing = torch.empty(0, dtype=described[0][0][1], device=device)
+        flat = torch.cat([nothing, *(part.flatten() for part in own)])
+        gathered = self._group.all_gather(flat, list(map(sum, sizes))).wait()
+        return [
+            [part.view(shape) for part, (shape, _) in zip(whole.split(lengths), parts, strict=True)]
+            for whole, lengths, parts in zip(gathered, sizes, described, strict=True)
+        ]
+
+    def _gather(self, thing: T) -> list[T]:
+        things: list[Any] = [None] * self._group.size
+        dist.all_gather_object(things, thing, self._group.process_group)
+        return things
+
 
 def assign(sizes: list[int], ranks: int) -> list[int]:
     """A rank for each tile: the largest first, each to the rank that has least so far."""
@@ -103,20 +122,6 @@ def assign(sizes: list[int], ranks: int) -> list[int]:
         owners[tile] = loads.index(min(loads))
         loads[owners[tile]] += sizes[tile]
     return owners
-
-
-def _exchange(own: list[Tensor], group: Group, device: torch.device) -> list[list[Tensor]]:
-    """Every rank's tensors. They differ in shape and number, and only rank 0 is sure to have any."""
-    described: list[Any] = [None] * group.size
-    dist.all_gather_object(described, [(part.shape, part.dtype) for part in own], group.process_group)
-    sizes = [[shape.numel() for shape, _ in parts] for parts in described]
-    nothing = torch.empty(0, dtype=described[0][0][1], device=device)
-    flat = torch.cat([nothing, *(part.flatten() for part in own)])
-    gathered = group.all_gather(flat, list(map(sum, sizes))).wait()
-    return [
-        [part.view(shape) for part, (shape, _) in zip(whole.split(lengths), parts, strict=True)]
-        for whole, lengths, parts in zip(gathered, sizes, described, strict=True)
-    ]
 
 
 @contextmanager

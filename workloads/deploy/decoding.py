@@ -1,0 +1,38 @@
+"""`vae=True`: spread decoding, among ranks that may be out of step."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from parallel.mesh import Mesh
+from workloads.deploy.peers import Peers, describe
+from workloads.diffusion import spread
+
+T = TypeVar("T")
+
+
+def why_not(pipe: Any) -> Iterator[str]:
+    if (vae := getattr(pipe, "vae", None)) is None:
+        yield f"vae=True spreads a pipeline's VAE, and {type(pipe).__name__} has none"
+    elif isinstance(vae.decode, spread.SpreadDecode):
+        yield f"this {type(vae).__name__} has been spread already; give each pipeline a VAE of its own"
+    elif reason := spread.refusal(vae):
+        yield reason
+
+
+class Decode(spread.SpreadDecode):
+    """Refuses, before any tile is sent, a call that some rank does not make alike."""
+
+    def __init__(self, vae: Any, mesh: Mesh, peers: Peers) -> None:
+        super().__init__(vae, mesh)
+        self._peers = peers
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        peers, contents = self._peers, not self._peers.in_call
+        with peers.together():
+            if peers.size > 1:
+                tiling = {k: repr(x) for k, x in vars(self._vae).items() if k.startswith(("tile_", "use_"))}
+                peers.agree("decoding", {"the latent": describe([args, options], contents)} | tiling)
+            return super().__call__(*args, **options)
+
+    def _gather(self, thing: T) -> list[T]:
+        return self._peers.exchange("sharing tiles", thing)
