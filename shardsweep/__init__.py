@@ -79,6 +79,7 @@ def parallelize(
     ring: int = 1,
     tensor: int = 1,
     cfg: int = 1,
+    vae: bool = False,
     compile: bool = False,
     **others: object,
 ) -> _Pipeline:
@@ -89,4 +90,6 @@ def parallelize(
     """
     from workloads.deploy.parallelize import parallelize
 
-    return parallelize(pipe, ulysses=ulysses, ring=ring, tensor=tensor, cfg=cfg, compile=compile, **others)
+    return parallelize(
+        pipe, ulysses=ulysses, ring=ring, tensor=tensor, cfg=cfg, vae=vae, compile=compile, **others
+    )

@@ -19,7 +19,13 @@ def why_not(pipe: Any) -> Iterator[str]:
         yield reason
 
 
-class Decode(spread.SpreadDecode):
+def apply(pipe: Any, mesh: Mesh, peers: Peers) -> None:
+    """The tiles are the VAE's own, or those that the user has set."""
+    pipe.vae.enable_tiling()
+    pipe.vae.decode = _Decode(pipe.vae, mesh, peers)
+
+
+class _Decode(spread.SpreadDecode):
     """Refuses, before any tile is sent, a call that some rank does not make alike."""
 
     def __init__(self, vae: Any, mesh: Mesh, peers: Peers) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 
 from parallel.layout import Layout
 from parallel.mesh import Mesh
-from workloads.deploy import calls, lora, planned, refusals
+from workloads.deploy import calls, decoding, lora, planned, refusals
 from workloads.deploy.adapted import Adapted
 from workloads.deploy.peers import Peers, describe
 from workloads.deploy.served import adapter_for
@@ -27,6 +27,7 @@ def parallelize(
     ring: int = 1,
     tensor: int = 1,
     cfg: int = 1,
+    vae: bool = False,
     compile: bool = False,
     **others: object,
 ) -> Pipeline:
@@ -38,19 +39,21 @@ def parallelize(
     with peers.together():
         peers.agree("calling parallelize", {name: describe(x) for name, x in degrees.items()})
         layout = _layout(degrees, peers.size)
-    return apply(pipe, Mesh(layout, device_type), compile=compile)
+    return apply(pipe, Mesh(layout, device_type), vae=vae, compile=compile)
 
 
-def apply(pipe: Pipeline, mesh: Mesh, *, compile: bool = False) -> Pipeline:
+def apply(pipe: Pipeline, mesh: Mesh, *, vae: bool = False, compile: bool = False) -> Pipeline:
     """As `parallelize`, over a mesh that the caller has."""
     peers, nets = Peers(mesh.layout.world_size), _transformers(pipe)
     with peers.together():
-        _check(pipe, mesh.layout, peers, compile)
+        _check(pipe, mesh.layout, peers, vae, compile)
     for net in nets.values():
         adapter = adapter_for(net, pipe)
         run = Adapted(net, adapter, mesh, compile) if adapter else planned.Planned(net, mesh, peers, compile)
         net.forward = calls.Forward(net, run, peers)
         refusals.seal(net)
+    if vae:
+        decoding.apply(pipe, mesh, peers)
     if not isinstance(pipe, nn.Module):
         calls.keep_in_step(pipe, nets, peers)
         refusals.seal(pipe)
@@ -78,7 +81,7 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
     options = {field.name for field in fields(Layout)}
     for name, degree in degrees.items():
         if name not in options:
-            raise BadInput(f"parallelize has no {name}; it takes {', '.join(refusals.AXES)} and compile")
+            raise BadInput(f"parallelize has no {name}; it takes {', '.join(refusals.AXES)}, vae and compile")
         if name in (*refusals.AXES, *refusals.OTHER_AXES) and (type(degree) is not int or degree < 1):
             raise BadInput(f"{name}={degree!r} must be a whole number, 1 or more")
     layout = Layout(**degrees)
@@ -94,11 +97,11 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
     return layout
 
 
-def _check(pipe: Any, layout: Layout, peers: Peers, compile: bool) -> None:
-    for reason in _reasons(pipe, layout, compile):
+def _check(pipe: Any, layout: Layout, peers: Peers, vae: bool, compile: bool) -> None:
+    for reason in _reasons(pipe, layout, vae, compile):
         raise BadInput(reason)
     if peers.size > 1:
-        facts = {"the pipeline": type(pipe).__name__, "compile": repr(compile)}
+        facts = {"the pipeline": type(pipe).__name__, "vae": repr(vae), "compile": repr(compile)}
         for name, net in _transformers(pipe).items():
             # A few values of each weight tell one model, seed or LoRA from another.
             sample = torch.cat([weight.detach().flatten()[:16].float() for weight in net.parameters()])
@@ -106,12 +109,14 @@ def _check(pipe: Any, layout: Layout, peers: Peers, compile: bool) -> None:
         peers.agree("calling parallelize", facts)
 
 
-def _reasons(pipe: Any, layout: Layout, compile: bool) -> Iterator[str]:
+def _reasons(pipe: Any, layout: Layout, vae: bool, compile: bool) -> Iterator[str]:
     """Why it cannot be done. Only the first is asked for, so each may rely on those before it."""
     yield from refusals.of_layout(layout)
     if not (nets := _transformers(pipe)):
         yield f"parallelize takes a diffusers pipeline with a transformer, and {type(pipe).__name__} has none"
     yield from refusals.of_pipeline(pipe)
+    if vae:
+        yield from decoding.why_not(pipe)
     for net in nets.values():
         yield from refusals.of_transformer(net, layout)
         if (adapter := adapter_for(net, pipe)) is None:
