@@ -66,6 +66,8 @@ class Pipeline(Workload[PipelineSpec]):
         torch.manual_seed(self.config.seed)  # for noise that is not drawn from the generator
         seeded = {"generator": generator} if "generator" in self.accepted else {}
         self.result = self.pipe(**self.arguments, **seeded)[0]
+        if self.config.compile and self.rank.device.type == "cuda" and not self.graph_peak_bytes:
+            self.graph_peak_bytes = torch.cuda.max_memory_allocated()  # this run captured the graphs
 
     def outputs(self) -> dict[str, Tensor]:
         if self.first_step is None:
