@@ -16,6 +16,7 @@ from parallel.mesh import Mesh
 from shardsweep import ShardsweepError, parallelize
 from tests.workloads.deploy import plan_cases
 from tests.workloads.deploy.adapter_cases import fresh, generate, load_lora, seeded
+from tests.workloads.deploy.vae_cases import with_small_tiles
 from workloads.deploy.parallelize import apply
 
 REFUSALS = {}  # by name: the case, and words of its message
@@ -242,6 +243,33 @@ def an_interrupt_on_one_rank():
         return {}
 
     generate(split(), callback_on_step_end=interrupt if last() else None)
+
+
+@refused("cannot be spread for AutoencoderTiny")
+def a_vae_of_another_class():
+    pipe = fresh("flux")
+    pipe.vae = diffusers.AutoencoderTiny()
+    parallelize(pipe, ring=4, vae=True)
+
+
+@refused("vae=True", "has none")
+def spreading_no_vae():
+    parallelize(fresh("qwen"), ring=4, vae=True)
+
+
+@refused("differ in the latent", "rank 3")
+def decoding_different_latents():
+    vae = parallelize(with_small_tiles("flux"), ring=4, vae=True).vae
+    vae.decode(seeded(1, 4, 9, 9) + last())
+
+
+@refused("out of step", "rank 3 decoding")
+def a_preview_on_one_rank():
+    def preview(pipe, *_):
+        pipe.vae.decode(seeded(1, 4, 9, 9))
+
+    pipe = parallelize(with_small_tiles("flux"), ring=4, vae=True)
+    generate(pipe, callback_on_step_end=preview if last() else None)
 
 
 def a_failure_on_one_rank():

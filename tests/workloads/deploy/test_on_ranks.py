@@ -25,6 +25,10 @@ def test_a_plan_gives_what_the_untouched_transformer_does_or_is_refused(got, mod
         assert_equal_to_untouched(ranks)
 
 
+def test_spread_decoding_gives_the_untouched_pipelines_tiles(got):
+    assert_equal_to_untouched(got("spread decoding"))
+
+
 def test_no_class_with_a_plan_is_left_out():
     files = (Path(diffusers.__file__).parent / "models").rglob("*.py")
     classes = [body for file in files for body in file.read_text().split("\nclass ")[1:]]
