@@ -50,6 +50,7 @@ class Work:
     program: Program | None = None
     shape: tuple[int | None, ...] = ()  # of its output, which a reference must share
     decodes: bool = False  # whether it runs a VAE, which `parallel.vae` can then spread
+    lossy: tuple[str, ...] = ()  # keys that are exact methods elsewhere, but change this output
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class References:
         own = draft.baseline or draft  # a program's arguments may spell out the layout
         return [
             key
-            for key in dict.fromkeys([*priced, *_declared_lossy(draft)])
+            for key in dict.fromkeys([*priced, *_declared_lossy(draft), *draft.work.lossy])
             if _value(own, key) != _value(reference, key)
         ]
 

@@ -4,7 +4,6 @@ import re
 from dataclasses import field, replace
 from typing import Any, ClassVar
 
-from results.store.traits import Key, Kind
 from workloads.config import NULL, ModelSpec, PointConfig
 from workloads.diffusion import tiles
 from workloads.pipeline import arguments, checkpoint, limits
@@ -22,6 +21,7 @@ from workloads.spec import (
 
 _FACTORY = re.compile(r"\w+(\.\w+)*:\w+")
 _FULL_SIZE_WIDTH = 1024
+_SIZES = ("height", "width", "num_frames", "num_images_per_prompt", "num_videos_per_prompt")
 
 
 class PipelineSpec(WorkloadSpec):
@@ -31,9 +31,7 @@ class PipelineSpec(WorkloadSpec):
     call: dict[str, Any] = field(default_factory=dict)  # the arguments of its call
     vae_tile: int | None = None  # the side of a decoded tile, in pixels
 
-    # The baseline is the pipeline as it came, and compiled rows compete with it.
-    BASELINE: ClassVar = {"compile": False}
-    KEYS: ClassVar = {"compile": Key(Kind.METHOD)}
+    BASELINE: ClassVar = {"compile": False}  # the pipeline as it came
     UNUSED = ("model.transformer", "model.scheduler", "model.vae", "cuda_graph")
 
     @classmethod
@@ -54,7 +52,10 @@ class PipelineSpec(WorkloadSpec):
         # A trained model can turn 16-bit rounding into another picture.
         output = MANY_PASSES["float32"] if config.dtype == "float32" else None
         tolerances = {"output": output, "first_step": ONE_PASS[config.dtype]}
-        return replace(work, tolerances=tolerances, decodes=decodes)
+        # Unless a tile is given, spreading is what turns tiling on, and the pixels change with it.
+        lossy = ("parallel.vae",) if decodes and config.parallel.vae and not workload.vae_tile else ()
+        shape = tuple(map(workload.call.get, _SIZES))
+        return replace(work, tolerances=tolerances, decodes=decodes, lossy=lossy, shape=shape)
 
     @classmethod
     def user_code(cls, config: "PointConfig[PipelineSpec]") -> list[UserCode]:

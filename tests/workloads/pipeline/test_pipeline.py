@@ -159,6 +159,16 @@ def test_the_class_of_transformer_decides_the_axes(checkpoint, tmp_path, transfo
     assert {point.labels["parallel"] for point in points if not point.skipped} - {"single"} == axes
 
 
+@pytest.mark.parametrize(("tile", "lossy"), [("null", ["parallel.vae"]), (16, [])])
+def test_tiling_is_priced_against_the_untouched_pipeline(tile, lossy):
+    keys = ["workload.factory=a:b", "compile=true", "parallel.vae=false,true", f"workload.vae_tile={tile}"]
+    points = {point.id: point for point in plan("workload=pipeline", "degree=2", *keys).points}
+    plain, spread = (point for point in points.values() if point.n_gpus == 2)
+    assert (plain.lossy, spread.lossy) == ([], lossy)
+    assert plain.reference == spread.reference == plain.baseline != spread.baseline
+    assert not any(points[point.baseline].config["compile"] for point in (plain, spread))
+
+
 def test_planning_and_parallelize_agree_on_what_can_be_split():
     assert limits.AXES == refusals.AXES
     batched = {net.__name__ for net, adapter in served._ADAPTERS.items() if adapter.batches_branches}
