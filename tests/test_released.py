@@ -79,7 +79,8 @@ def test_declared_keys_behave_as_those_of_an_old_plan(name, backend):
     point = plan(f"workload={name}", f"launcher={backend}").points[0]
     old = Point(point.id, point.config, point.labels)
 
-    names = [key for key in flatten(point.config) if key not in ("parallel.vae", "workload.vae_tile")]
+    newer = ("parallel.vae", "workload.vae_tile", "workload.prompts")
+    names = [key for key in flatten(point.config) if key not in newer]
 
     def behaviour(one):
         keys = [one.key(key) for key in names]
