@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import fields
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from parallel.layout import Layout
-from parallel.mesh import Mesh
+from parallel.mesh import Mesh, ProcessGroups
 from workloads.deploy import calls, decoding, lora, planned, refusals
 from workloads.deploy.adapted import Adapted
 from workloads.deploy.peers import Peers, describe
@@ -39,7 +40,7 @@ def parallelize(
     with peers.together():
         peers.agree("calling parallelize", {name: describe(x) for name, x in degrees.items()})
         layout = _layout(degrees, peers.size)
-    return apply(pipe, Mesh(layout, device_type), vae=vae, compile=compile)
+    return apply(pipe, Mesh(layout, device_type, _groups(layout, dist.group.WORLD)), vae=vae, compile=compile)
 
 
 def apply(pipe: Pipeline, mesh: Mesh, *, vae: bool = False, compile: bool = False) -> Pipeline:
@@ -58,6 +59,12 @@ def apply(pipe: Pipeline, mesh: Mesh, *, vae: bool = False, compile: bool = Fals
         calls.keep_in_step(pipe, nets, peers)
         refusals.seal(pipe)
     return pipe
+
+
+@cache
+def _groups(layout: Layout, world: object) -> ProcessGroups:
+    """Pipelines of one layout share their groups, each of which holds threads and NCCL's buffers."""
+    return ProcessGroups()
 
 
 def _transformers(pipe: Any) -> dict[str, Any]:
