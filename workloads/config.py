@@ -25,6 +25,7 @@ METHOD = Key(Kind.METHOD, Match.ALWAYS)
 ORIGIN = Key(Kind.WORK)  # where a model comes from, which may differ between two sweeps that are compared
 LOSSY = Key(Kind.LOSSY, Match.ALWAYS)
 TIMING = Key(Kind.TIMING, affects_forecast=False)
+_RUNS = Key(Kind.TIMING, affects_forecast=False, checked_apart=True)  # each may move a workload that learns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,13 +206,15 @@ class PointConfig(Section, Generic[W]):
 
     seed: Annotated[int, Key(Kind.WORK, affects_forecast=False)] = 0
     dtype: Annotated[str, WORK, ("float32", "float16", "bfloat16")] = NULL
-    device: Annotated[str, Key(Kind.PLACE, per_job=True), ("auto", "cuda", "cpu")] = "auto"
+    device: Annotated[str, Key(Kind.PLACE, per_job=True, checked_apart=True), ("auto", "cuda", "cpu")] = (
+        "auto"
+    )
     threads: Annotated[int, Key(Kind.PLACE, per_job=True)] = 1
     # Null leaves these two to the rank, which knows its device.
     compile: Annotated[bool | None, Key(Kind.METHOD, plain=(False, None))] = None
     cuda_graph: Annotated[bool | None, Key(Kind.METHOD, plain=(False, None))] = None
-    warmup_runs: Annotated[int, TIMING] = NULL
-    repeats: Annotated[int, TIMING] = NULL
+    warmup_runs: Annotated[int, _RUNS] = NULL
+    repeats: Annotated[int, _RUNS] = NULL
     timeout: Annotated[float, TIMING] = 1800
     profile: Annotated[bool, Key(Kind.TIMING, affects_forecast=False, plain=(False,))] = False
     env: Annotated[dict[str, Any], Key(Kind.METHOD, per_job=True, affects_forecast=False, plain=(None,))] = (

@@ -1,15 +1,13 @@
 """Finds each work's reference: on one rank, with no lossy method, and as plain as the sweep allows."""
 
 from collections.abc import Container, Sequence
-from contextlib import suppress
-from typing import Any
 
 from launcher.config.compose import Composer
 from launcher.config.grids import Request
 from launcher.config.reference import PREFIX, replaced
 from launcher.planning.drafts import Draft, recast
-from results.keys import is_layout, value_at
-from results.store.references import work_and_plainness
+from results.keys import is_layout
+from results.store.references import setting, work_and_plainness
 from results.store.traits import Kind, declared
 from workloads.spec import BadInput
 
@@ -50,7 +48,7 @@ class References:
         return [
             key
             for key in dict.fromkeys([*priced, *_declared_lossy(draft), *draft.work.lossy])
-            if _value(own, key) != _value(reference, key)
+            if setting(own.config, key) != setting(reference.config, key)
         ]
 
     def _without_loss(self, draft: Draft, lines: Sequence[str]) -> Draft | None:
@@ -75,8 +73,3 @@ def _declared_lossy(draft: Draft) -> list[str]:
     """The keys of that kind, less those of layouts, which one rank does not have."""
     keys = draft.traits.keys.items()
     return [name for name, key in keys if key.kind == Kind.LOSSY and not is_layout(name)]
-
-
-def _value(draft: Draft, key: str) -> Any:
-    with suppress(KeyError, TypeError):  # a workload or a model that lacks the key
-        return value_at(draft.config, key)

@@ -14,9 +14,11 @@ _KEYS = {
     },
     **dict.fromkeys(("parallel", "n_gpus"), Key(Kind.METHOD, Match.ALWAYS)),
     **dict.fromkeys(("compile", "cuda_graph"), Key(Kind.METHOD, plain=(False, None))),
-    **dict.fromkeys(("warmup_runs", "repeats", "timeout"), _TIMING),
+    **dict.fromkeys(("warmup_runs", "repeats"), replace(_TIMING, checked_apart=True)),
+    "timeout": _TIMING,
     "profile": replace(_TIMING, plain=(False,)),
-    **dict.fromkeys(("device", "threads"), Key(Kind.PLACE, per_job=True)),
+    "device": Key(Kind.PLACE, per_job=True, checked_apart=True),
+    "threads": Key(Kind.PLACE, per_job=True),
     "launcher": Key(Kind.PLACE, per_job=True, affects_forecast=False),
     "env": Key(Kind.METHOD, per_job=True, affects_forecast=False, plain=(None,)),
     "model": Key(Kind.WORK, column=False),
@@ -26,11 +28,14 @@ _KEYS = {
 _BACKENDS = ("auto", "math", "flash", "efficient", "cudnn", "flex")
 _WORKLOADS = {
     "diffusion": Traits(
-        {"workload.attention": Key(Kind.METHOD, Match.ALWAYS, affects_forecast=False, plain=("auto",))},
+        {
+            "workload.attention": Key(Kind.METHOD, Match.ALWAYS, affects_forecast=False, plain=("auto",)),
+            **dict.fromkeys(("warmup_runs", "repeats"), _TIMING),
+        },
         columns_shown=0,
     ),
     "attention": Traits(
-        {"workload.backend": Key(Kind.METHOD, Match.ALWAYS, plain=_BACKENDS)},
+        {"workload.backend": Key(Kind.METHOD, Match.ALWAYS, plain=_BACKENDS, checked_apart=True)},
         rate=Rate("tflops", "TFLOP/s", "TFLOP/s"),
         columns_shown=0,
     ),

@@ -34,6 +34,7 @@ class Key:
     affects_forecast: bool = True
     column: bool = True  # whether a key of the work is in results.csv even when it is not swept
     plain: tuple[str | int | bool | None, ...] = ()  # the values that a reference prefers, the plainest first
+    checked_apart: bool = False  # outputs may rightly differ with it, so no row is held to another value's
 
     @property
     def competes(self) -> bool:

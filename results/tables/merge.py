@@ -12,6 +12,7 @@ from results.store import code, retries
 from results.store.folder import SweepFolder
 from results.store.memo import Memo
 from results.store.records import Point, Status
+from results.store.references import controls
 from results.store.state import State, read_state
 from results.tables import check, reference
 from results.tables.rows import (
@@ -55,13 +56,14 @@ class Merge:
         self.states: dict[str, State] = {p.id: read_state(self.files, p) for p in self.points.values()}
         self.rows: dict[str, Row] = {}
         self._memo = Memo(folder.memo_file)
+        self._controls = controls(folder.plan.points)
         self._dependants: dict[str | None, list[Point]] = defaultdict(list)
         self._measured_by: dict[str | None, list[Point]] = defaultdict(list)
         for point in self.points.values():
             if point.baseline != point.id:
                 self._dependants[point.baseline].append(point)
-            if point.reference != point.id:
-                self._measured_by[point.reference].append(point)
+            for other in {point.reference, self._controls.get(point.id)} - {point.id, None}:
+                self._measured_by[other].append(point)
         self._substitute_ids = {baseline: self._substitutes(baseline) for baseline in self._dependants}
         self._build_all(self.points.values())
 
@@ -79,6 +81,8 @@ class Merge:
         )
         self._substitute_ids[point.baseline] = substitutes
         stale = self._dependants[point.baseline] + self._measured_by.get(point.baseline, []) if moved else []
+        # A reference may itself have turned out wrong.
+        stale += [one for other in stale for one in self._measured_by.get(other.id, [])]
         self._build_all({one.id: one for one in (point, *stale)}.values())
         return True
 
@@ -97,8 +101,11 @@ class Merge:
 
     def reference_of(self, point: Point) -> Point | None:
         """Its reference, or the layout that substitutes for one that was too large for one rank."""
-        substitutes = self._substitute_ids.get(point.reference, [])
-        return self.points.get(substitutes[0] if substitutes else point.reference or "")
+        return self._or_substitute(point.reference)
+
+    def _or_substitute(self, alone: str | None) -> Point | None:
+        substitutes = self._substitute_ids.get(alone, [])
+        return self.points.get(substitutes[0] if substitutes else alone or "")
 
     def _build_all(self, points: Iterable[Point]) -> None:
         """Each row after those that it reads."""
@@ -121,6 +128,8 @@ class Merge:
         ]
         edited = self._edited(point, point.baseline or point.id)
         row = build_row(self.files, point, state, baseline, substitutes, edited, self._memo)
+        if row["status"] == Status.OK and (control := self._control_of(point, row)):
+            row |= reference.strayed(self.files, point, state.records[0], control, self._memo)
         cells = reference.own_cells(point, row)
         if (other := self.reference_of(point)) and row.get("latency_s") is not None:
             theirs = row if other is point else self.rows[other.id]
@@ -130,6 +139,16 @@ class Merge:
                 )
         # A workload's own column prevails over one of these.
         self.rows[point.id] = row | cells | {name: row[name] for name in REFERENCE_COLUMNS if name in row}
+
+    def _control_of(self, point: Point, row: Row) -> str | None:
+        """The point that its output must match besides its baseline, if that has an output to go by."""
+        control = self._or_substitute(self._controls.get(point.id))
+        if not control or point.forecast or row.get("mixed_code") or self._edited(point, control.id):
+            return None
+        state = self.states[control.id]
+        return (
+            control.id if state.status == Status.OK and not check.own_fault(control, state.records) else None
+        )
 
     def _edited(self, point: Point, other: str) -> list[str]:
         return code.differing(self.states[point.id].code, self.states[other].code)

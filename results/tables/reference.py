@@ -3,11 +3,9 @@
 import math
 from functools import partial
 
-from results.keys import flatten, is_layout
 from results.store.folder import FolderError, SweepFolder
 from results.store.memo import Memo
 from results.store.records import Cell, Point, RankRecord, Status, has_random_weights
-from results.store.traits import Kind
 from results.tables import check, quality
 from results.tables.rows import RANDOM_WEIGHTS, Row, comparable, number
 
@@ -33,6 +31,14 @@ def samples(point: Point, row: Row) -> float:
     return size if isinstance(size, int) and size > 0 else 1
 
 
+def strayed(folder: SweepFolder, point: Point, record: RankRecord, control: str, memo: Memo) -> Row:
+    """The cells of a wrong row, if its output is past a tolerance from its control's."""
+    if not (wrong := _compare(folder, point, record, control, memo).wrong):
+        return {}
+    reason = f"it strays from {'its reference' if control == point.reference else 'a plainer point'}: {wrong}"
+    return {"status": Status.WRONG, "reason": reason, "speedup": None, "efficiency": None}
+
+
 def against(
     folder: SweepFolder, point: Point, row: Row, record: RankRecord, reference: Point, theirs: Row, memo: Memo
 ) -> Row:
@@ -40,35 +46,21 @@ def against(
     cells: Row = {"reference": reference.id}
     if row.get("checked_against") == reference.id:
         cells["reference_error"] = row.get("rel_error")
-    elif point.tolerances or record.tolerances:
-        result = _compare(folder, point, record, reference.id, memo)
-        error = result.errors.get("rel_error", math.inf)
+    else:
+        error = _compare(folder, point, record, reference.id, memo).errors.get("rel_error", math.inf)
         cells["reference_error"] = error if math.isfinite(error) else None
-        if result.wrong and row["status"] == Status.OK and _should_agree(point, reference):
-            reason = f"it strays from its reference: {result.wrong}"
-            cells |= {"status": Status.WRONG, "reason": reason, "speedup": None, "efficiency": None}
-    if comparable(row | cells, theirs):
+    if comparable(row, theirs):
         cells["reference_speedup"] = number(theirs, "latency_s") / (number(row, "latency_s") or math.nan)
     return cells | _quality(folder, row.get("image"), theirs.get("image"), memo)
 
 
-def _compare(
-    folder: SweepFolder, point: Point, record: RankRecord, reference: str, memo: Memo
-) -> check.Check:
+def _compare(folder: SweepFolder, point: Point, record: RankRecord, other: str, memo: Memo) -> check.Check:
     try:
         if record.tolerances:
-            return check.compare_saved(folder, point, reference, record.tolerances, memo)
-        return check.compare(folder, point, reference, memo)
+            return check.compare_saved(folder, point, other, record.tolerances, memo)
+        return check.compare(folder, point, other, memo)
     except FolderError:  # the row whose output is missing says so
         return check.Check()
-
-
-def _should_agree(point: Point, reference: Point) -> bool:
-    """Whether the two differ in exact methods. More repeats alone may rightly move a workload that learns."""
-    ours, theirs = flatten(point.config), flatten(reference.config)
-    differ = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    methods = [name for name in differ if point.key(name).kind == Kind.METHOD]
-    return not point.lossy and not all(map(is_layout, methods))
 
 
 def _quality(folder: SweepFolder, image: Cell, theirs: Cell, memo: Memo) -> Row:

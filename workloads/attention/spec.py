@@ -22,6 +22,8 @@ from workloads.spec import (
 SDPA_BACKENDS = ("auto", "flash", "cudnn", "efficient", "math")
 BACKENDS = (*SDPA_BACKENDS, "flex")
 _PLAINEST = ("auto", "math", "flash", "efficient", "cudnn", "flex")  # the first two run everywhere
+# Each is held to float32 attention, and two that pass can be twice the tolerance apart.
+_BACKEND = Key(Kind.METHOD, Match.ALWAYS, plain=_PLAINEST, checked_apart=True)
 GRADIENTS = ("grad_q", "grad_k", "grad_v")
 
 
@@ -29,7 +31,7 @@ class AttentionSpec(WorkloadSpec):
     name: str = "attention"
     target: str = "workloads.attention.workload.Attention"
     # One of `BACKENDS`, or a function of the user's own, as package.module.function.
-    backend: Annotated[str, Key(Kind.METHOD, Match.ALWAYS, plain=_PLAINEST)] = "auto"
+    backend: Annotated[str, _BACKEND] = "auto"
     mode: Annotated[str, ("fwd", "bwd")] = "fwd"  # `bwd` is forward plus backward
     batch_size: int = 4
     heads: int = 8

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from parallel.layout import AXES, Axis
 from parallel.rules import Limits
 from results.store.records import has_random_weights
-from workloads.config import NULL, ModelSpec
+from workloads.config import NULL, TIMING, ModelSpec
 from workloads.diffusion import estimate, prompt_file, schedulers, tiles
 from workloads.diffusion.grid import token_grid, vae_scale
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
@@ -30,6 +30,7 @@ _FULL_SIZE_WIDTH = 1024
 class DiffusionSpec(DiffusionKeys):
     TRACEABLE = True
     COLUMNS_SHOWN = 0
+    KEYS: ClassVar = dict.fromkeys(("warmup_runs", "repeats"), TIMING)  # every run gives the same output
     SIZES: ClassVar = {
         "height": "max_side",
         "width": "max_side",

@@ -6,6 +6,10 @@ import pytest
 from PIL import Image
 
 import results
+from launcher.config.compose import Composer
+from launcher.config.grids import read_request
+from launcher.growing.append import grow
+from launcher.planning.plan import make_plan
 from results.analysis import verdict
 from results.analysis.work import work_groups
 from results.tables.quality import ssim
@@ -60,18 +64,32 @@ def test_a_method_that_strays_is_wrong_on_one_rank_and_on_two(tmp_path):
     assert table[["speedup", "reference_speedup"]][:2].isna().all(axis=None)
 
 
-def test_methods_that_agree_compete_and_more_repeats_may_move_the_output(tmp_path):
-    sweep = MadeUp(tmp_path / "a", "compile=true,false")
+def test_methods_that_agree_compete(tmp_path):
+    sweep = MadeUp(tmp_path, "compile=true,false")
     sweep.finish("00-single", 1.0)
     sweep.finish("01-single", 2.0)
     [work] = work_groups(merge := sweep.merge())
     assert verdict.contests(work)[0].choices[0].row["point"] == "00-single"
     assert [merge.rows["00-single"][name] for name in ("speedup", "reference_speedup")] == [1, 2]
 
-    sweep = MadeUp(tmp_path / "b", "repeats=5,9")
-    sweep.finish("00-single", 1.0)
-    sweep.finish("01-single", 1.0, error=0.5)
-    assert sweep.merge().rows["01-single"]["status"] == "ok"
+
+@pytest.mark.parametrize(
+    ("swept", "errors", "wrong"),
+    [
+        (["workload=audio_train", "repeats=5,9", "compile=false,true"], [0, 0, 0.5, 0.5], []),
+        (["workload=audio_train", "repeats=5,9", "compile=false,true"], [0, 0, 0.5, 0], ["03-single"]),
+        (["repeats=5,9", "compile=false,true"], [0, 0, 0, 0.5], ["03-single"]),
+        (["+reference.repeats=1", "compile=false,true"], [0, 0, 0.5], ["02-single"]),
+        (["workload=attention", "workload.backend=my.a,my.b", "workload.tolerance=0.1"], [-0.08, 0.08], []),
+    ],
+)
+def test_a_row_is_held_only_to_one_that_it_should_equal(tmp_path, swept, errors, wrong):
+    sweep = MadeUp(tmp_path, *swept)
+    merge = sweep.merge()
+    for point, error in reversed(list(zip(sweep.points, errors, strict=True))):
+        merge.refresh(sweep.finish(point.id, 1.0, error=error))
+    assert merge.rows == sweep.merge().rows
+    assert [name for name, row in merge.rows.items() if row["status"] != "ok"] == wrong
 
 
 def test_quality_covers_every_sample_and_frame_or_is_left_empty(tmp_path):
@@ -118,3 +136,16 @@ def test_ssim_is_scikit_images():
     others = np.roll(picture, 1, 1), picture // 2, 255 - picture
     found = [ssim(Image.fromarray(picture), Image.fromarray(other)) for other in others]
     assert found == pytest.approx([0.8359750699455993, 0.6421603787058329, -0.873595230362045])
+
+
+def test_a_plainer_point_that_is_appended_judges_the_stored_ones(tmp_path):
+    stored = MadeUp(tmp_path, "compile=true", "degree=1,2")
+    for slug in ("single", "ulysses2"):
+        stored.finish(slug, 1.0, error=0.5)
+    request = read_request(composer := Composer([]), ["compile=false"], multirun=True)
+    grown = grow(stored.folder.plan, make_plan(composer, request), request).plan
+    with stored.folder.growing(grown, OSError):
+        merge = stored.merge()
+        merge.refresh(MadeUp.of(stored.folder).finish("02-single", 2.0))
+    assert [merge.rows[name]["status"] for name in merge.points] == ["wrong", "wrong", "ok"]
+    assert merge.rows == stored.merge().rows
