@@ -87,18 +87,25 @@ def _plan(sources: Sequence[Merge], keep_both: bool) -> tuple[Plan, dict[str, _E
         earlier = [replace(entry.point, id=name) for entry, name in ids.items()]
         names = renamed([entry.point for entry in kept], earlier) if earlier else {}
         ids |= {entry: names.get(entry.point.id, entry.point.id) for entry in kept}
+
+    def beside(entry: _Entry, point: str | None) -> _Entry | None:
+        """The entry that stands for another point of the same source."""
+        return stands_for[entries[sources.index(entry.source)][point]] if point else None
+
     points = []
     for entry, name in ids.items():
-        own = entries[sources.index(entry.source)]
-        baseline, reference = (own.get(one or "") for one in (entry.point.baseline, entry.point.reference))
+        baseline, reference = beside(entry, entry.point.baseline), beside(entry, entry.point.reference)
+        # What stands for its reference may have a plainer one.
+        while reference and reference.point.reference not in (None, reference.point.id):
+            reference = beside(reference, reference.point.reference)
         points.append(
             replace(
                 entry.point,
                 id=name,
                 config=configs.common(entry.point),
                 labels=entry.point.labels | {"merged_from": f"{entry.source.folder.path}:{entry.point.id}"},
-                baseline=ids[stands_for[baseline]] if baseline else None,
-                reference=ids[stands_for[reference]] if reference else None,
+                baseline=ids[baseline] if baseline else None,
+                reference=ids[reference] if reference else None,
             )
         )
     points, swept = configs.labelled(points)

@@ -63,6 +63,7 @@ class _Check(TypedDict):
 
 def check_plan(plan: Plan) -> None:
     baselines = {point.id: point.baseline for point in plan.points}
+    references = {p.id for p in plan.points if p.reference == p.baseline == p.id}
     if len(baselines) < len(plan.points):
         raise ValueError("two points have the same id")
     for point in plan.points:
@@ -73,7 +74,7 @@ def check_plan(plan: Plan) -> None:
                 msgspec.convert(point.config, _BareConfig)
             if point.baseline is not None and baselines.get(point.baseline) != point.baseline:
                 raise ValueError(f"the plan has no baseline {point.baseline!r}")
-            if point.reference is not None and baselines.get(point.reference) != point.reference:
+            if point.reference is not None and point.reference not in references:
                 raise ValueError(f"the plan has no reference {point.reference!r}")
         except INVALID as error:
             raise ValueError(f"point {point.id}: {error}") from None

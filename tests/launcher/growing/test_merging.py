@@ -93,3 +93,10 @@ def test_a_row_keeps_its_reference_whatever_the_other_folder_made_of_its_keys(ru
     table = load("both")
     assert list(table["reference"]) == ["00-single"] * 2 + ["02-single"] * 3
     assert list(table["lossy_methods"].notna()) == [False] * 3 + [True] * 2
+
+
+def test_a_reference_that_never_ran_gives_way_to_the_other_folders(run):
+    run("-m", "compile=true,false", "out=a")
+    run("compile=true", "degree=2", "dry_run=true", "out=b")
+    run("merge", "both", "a", "b")
+    assert list(load("both")["reference"]) == ["01-single"] * 3

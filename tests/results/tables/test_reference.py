@@ -12,6 +12,7 @@ from launcher.growing.append import grow
 from launcher.planning.plan import make_plan
 from results.analysis import verdict
 from results.analysis.work import work_groups
+from results.store.folder import FolderError
 from results.tables.quality import ssim
 from tests.results.made_up import MadeUp
 
@@ -149,3 +150,13 @@ def test_a_plainer_point_that_is_appended_judges_the_stored_ones(tmp_path):
         merge.refresh(MadeUp.of(stored.folder).finish("02-single", 2.0))
     assert [merge.rows[name]["status"] for name in merge.points] == ["wrong", "wrong", "ok"]
     assert merge.rows == stored.merge().rows
+
+
+@pytest.mark.parametrize("reference", ["00-single", "nowhere", None])
+def test_a_reference_that_is_not_its_own_is_damage(tmp_path, reference):
+    file = MadeUp(tmp_path, "compile=true,false").folder.plan_file
+    stored = json.loads(file.read_text())
+    stored["points"][1]["reference"] = reference
+    file.write_text(json.dumps(stored))
+    with pytest.raises(FolderError, match="damaged: point 00-single: the plan has no reference"):
+        results.load(tmp_path)
