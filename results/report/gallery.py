@@ -58,7 +58,8 @@ def _their_picture(merge: Merge, point: Point) -> tuple[str, str] | None:
     worst, other = merge.rows[point.id].get("worst_picture"), merge.reference_of(point)
     if not (worst and other and other is not point):
         return None
-    return other.id, quality.counterpart(str(worst), str(merge.rows[other.id].get("image")))
+    images = (str(merge.rows[one.id].get("image")) for one in (point, other))
+    return other.id, quality.counterpart(str(worst), *images)
 
 
 def _subject(point: Point, name: str) -> str:

@@ -21,9 +21,9 @@ def home(image: str) -> str:
     return "/".join(image.split("/")[:2])
 
 
-def counterpart(picture: str, image: str) -> str:
-    """The same picture, of the point that `image` belongs to."""
-    return home(image) + picture.removeprefix(home(picture))
+def counterpart(picture: str, image: str, theirs: str) -> str:
+    """The same picture of another point. `image` and `theirs` are the two points' `image` cells."""
+    return theirs if picture == image else home(theirs) + picture.removeprefix(home(picture))
 
 
 def position(picture: str) -> tuple[int, int | None]:
@@ -36,11 +36,11 @@ def position(picture: str) -> tuple[int, int | None]:
 def measure(folder: SweepFolder, image: str, theirs: str) -> dict[str, Cell]:
     """The quality columns of one row's pictures against another's. Empty unless every pair can be read."""
     names, psnrs, ssims = _all_pictures(folder, image), [], []
-    if [counterpart(name, theirs) for name in names] != _all_pictures(folder, theirs):
+    if [counterpart(name, image, theirs) for name in names] != _all_pictures(folder, theirs):
         return {}
     for name in names:
         ours = pictures.read(folder, name)
-        other = ours if image == theirs else pictures.read(folder, counterpart(name, theirs))
+        other = ours if image == theirs else pictures.read(folder, counterpart(name, image, theirs))
         if not (ours and other and ours.size == other.size):
             return {}
         psnrs.append(psnr := pictures.psnr_db(ours, other))
@@ -61,7 +61,10 @@ def measure(folder: SweepFolder, image: str, theirs: str) -> dict[str, Cell]:
 def _all_pictures(folder: SweepFolder, image: str) -> list[str]:
     """`image` first. A user's workload may have given it any name."""
     directory = folder.path / home(image)
-    found = (path for pattern in _PATTERNS for path in sorted(directory.glob(pattern)))
+    try:
+        found = [path for pattern in _PATTERNS for path in sorted(directory.glob(pattern))]
+    except OSError:  # the cell is no path at all
+        found = []
     return list(dict.fromkeys([image, *(f"{home(image)}/{path.relative_to(directory)}" for path in found)]))
 
 

@@ -160,3 +160,13 @@ def test_a_reference_that_is_not_its_own_is_damage(tmp_path, reference):
     file.write_text(json.dumps(stored))
     with pytest.raises(FolderError, match="damaged: point 00-single: the plan has no reference"):
         results.load(tmp_path)
+
+
+def test_a_workloads_own_image_column_may_name_any_file_or_none(tmp_path):
+    sweep = MadeUp(tmp_path, "degree=1,2,4")
+    for point, offset in zip(sweep.points[:2], (0, 4), strict=True):
+        sweep.finish(point.id, 1.0, columns={"image": f"points/{point.id}/{point.id}.png"})
+        add_pictures(sweep, point.id, {f"{point.id}.png": offset})
+    sweep.finish("ulysses4", 1.0, columns={"image": "a long caption " * 30})
+    found = [row.get("worst_psnr_db") for row in sweep.merge().rows.values()]
+    assert found == [math.inf, pytest.approx(decibels(4)), None]
