@@ -56,12 +56,13 @@ def work_groups(merge: Merge) -> list[WorkGroup]:
     found = {}
     for (workload, model), works in families.items():
         first = sources[works[0]]
+        rows = [row for work in works for row in groups[work]]
+        lossy = {key for row in rows for key in merge.points[str(row["point"])].lossy}
+        # A skipped point has no reference, so its value of a lossy key makes it look like another work.
+        phantoms = lossy.difference(varying([labels[w] for w in works if sources[w].reference], list(lossy)))
         swept = varying([labels[work] for work in works], merge.folder.plan.swept)
-        keys = [key for key in swept if not first.key(key).competes]
-        swept = varying([row for work in works for row in groups[work]], merge.folder.plan.swept)
-        lossy = {
-            key for work in works for row in groups[work] for key in merge.points[str(row["point"])].lossy
-        }
+        keys = [key for key in swept if not (first.key(key).competes or key in phantoms)]
+        swept = varying(rows, merge.folder.plan.swept)
         settings = [key for key in swept if first.key(key).competes or key in lossy]
         name = f"{workload}, {model}" if model else str(workload)
         for work in works:

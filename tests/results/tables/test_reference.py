@@ -170,3 +170,9 @@ def test_a_workloads_own_image_column_may_name_any_file_or_none(tmp_path):
     sweep.finish("ulysses4", 1.0, columns={"image": "a long caption " * 30})
     found = [row.get("worst_psnr_db") for row in sweep.merge().rows.values()]
     assert found == [math.inf, pytest.approx(decibels(4)), None]
+
+
+def test_a_skipped_lossy_point_does_not_change_the_works_title(tmp_path):
+    sweep = MadeUp(tmp_path, *PRICED, "parallel=tensor", "degree=1,3")
+    assert sweep.points[1].skipped
+    assert work_groups(sweep.merge())[0].title == "diffusion, pixart_mini"
