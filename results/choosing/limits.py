@@ -9,6 +9,7 @@ from results import units
 from results.choosing.options import Option
 from results.errors import ShardsweepError
 from results.forecast.ranking import TOO_LARGE
+from results.store.records import Status
 
 Quantity = str | float | None  # as typed, or as a number
 
@@ -75,6 +76,8 @@ class Limits:
             yield Breach("it is lossy, and random weights say nothing of quality")
         elif option.forecast:
             yield Breach("it is lossy, and quality is not forecast")
+        elif (other := option.reference) and (status := option.merge.rows[other.id]["status"]) != Status.OK:
+            yield Breach(f"it is lossy, and its reference {other.id} is {status}")
         elif math.isnan(worst):
             yield Breach("it is lossy, and has no pictures to set against its reference's")
         elif limit is None:

@@ -1,20 +1,27 @@
 """Rows as ways to do a work, with the same figures whether they were measured or forecast."""
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
 
 from results.analysis import verdict
 from results.analysis.work import WorkGroup, assignments, row_name, varying, work_groups
 from results.forecast import ranking
 from results.keys import flatten
 from results.store.migrations import IMPLIED
-from results.store.records import Point, Status, has_random_weights
+from results.store.records import Cell, Point, Status, has_random_weights
+from results.store.references import setting
 from results.store.traits import Kind, Match
 from results.tables.merge import Merge
 from results.tables.reference import samples
 from results.tables.rows import Row, number
+
+_LONGEST = 120  # characters of a value in a title
+_WORK_WITHOUT_COLUMN = ("model.cfg", "model.packing")  # unlike a model's defaults, they change a run
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +48,11 @@ class Option:
 
     @property
     def random_weights(self) -> bool:
-        return has_random_weights(self.point.weights)
+        return any(has_random_weights(one.weights) for one in (self.point, self.reference) if one)
+
+    @property
+    def reference(self) -> Point | None:
+        return self.merge.reference_of(self.point)
 
     @property
     def latency_s(self) -> float:
@@ -114,15 +125,29 @@ def works(merges: Sequence[Merge]) -> list[Work]:
 
 def _defining_keys(merge: Merge, point: Point) -> Row:
     """Less a model's defaults and where files lay, so that two releases or machines agree on them."""
-    swept = merge.folder.plan.swept
     source = merge.points[point.reference or point.baseline or point.id]
-    return {
-        name: value if isinstance(value, str | int | float) else repr(value)
+    telling = {*merge.folder.plan.swept, *_WORK_WITHOUT_COLUMN}
+    keys = {
+        name: value
         for name, value in flatten(source.config).items()
         if (key := source.key(name)).kind == Kind.WORK
-        and (name in swept or key.match == Match.ALWAYS or (key.column and key.match != Match.NEVER))
+        and (name in telling or key.match == Match.ALWAYS or (key.column and key.match != Match.NEVER))
         and value not in (None, IMPLIED.get(name))
     }
+    if path := setting(source.config, "workload.path"):  # its name tells one script from another
+        keys.setdefault("workload.path", PurePath(str(path)).name)
+    if objective := source.traits.objective:
+        keys["workload.objective"] = f"{objective.column}:{'max' if objective.maximise else 'min'}"
+    return {name: _brief(value) for name, value in keys.items()}
+
+
+def _brief(value: Any) -> Cell:
+    """A value for a title, where a long one, such as a list of prompts, ends in a digest of the whole."""
+    if isinstance(value, int | float):
+        return value
+    if len(text := str(value)) <= _LONGEST:
+        return text
+    return f"{text[: _LONGEST // 2]}… {hashlib.sha256(ascii(text).encode()).hexdigest()[:8]}"
 
 
 def _title(work: Work, family: list[Row], swept: set[str]) -> str:

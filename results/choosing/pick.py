@@ -11,6 +11,7 @@ from results.choosing.limits import Breach, Limits, Quantity, quantity
 from results.choosing.options import Option, Work, works
 from results.errors import ShardsweepError
 from results.keys import flatten
+from results.store import code
 from results.store.folder import Glance
 from results.store.state import NO_RESULT
 from results.tables.merge import Merge
@@ -18,6 +19,7 @@ from results.tables.rows import number
 
 GOALS = ("cost", "latency")
 _MISSES = 3
+_NAMED = 3  # files in one remark
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,12 @@ class Question:
             return verdict.cost(option.row, objective), *verdict.cost_interval(option.row, objective)
         scale, (low, high) = option.gpus_per_sample if self.by == "cost" else 1, option.interval
         return scale * option.latency_s, scale * low, scale * high
+
+    def breaches(self, option: Option) -> list[Breach]:
+        objective = None if self.by else option.point.traits.objective
+        unranked = objective and verdict.cost(option.row, objective) == math.inf
+        lacks = [Breach(f"it has no {objective.column}")] if objective and unranked else []
+        return self.limits.breaches(option) + lacks
 
     def money(self, option: Option) -> float | None:
         """What a sample costs."""
@@ -67,7 +75,7 @@ def _pick(work: Work, question: Question) -> Pick:
         return question.score(option)[0], option.lossy, option.point.n_gpus, option.latency_s
 
     options = sorted((one for one in _unsuperseded(work.options) if one.eligible), key=order)
-    breaches = {option: question.limits.breaches(option) for option in options}
+    breaches = {option: question.breaches(option) for option in options}
     fitting = [option for option in options if not breaches[option]]
     if any(option.kind != "unchecked" and not option.forecast for option in fitting):
         breaches |= {
@@ -132,5 +140,8 @@ def _about_row(best: Option, others: list[Option], question: Question) -> Iterat
 def _about_work(work: Work) -> Iterator[str]:
     if len(devices := sorted({str(one.row["device"]) for one in work.options if one.eligible})) > 1:
         yield f"rows ran on {' and '.join(devices)}, and a second of each counts the same"
+    ran = (one.merge.states[one.point.id].code for one in work.options if one.eligible)
+    if edited := code.mixed(code.combined(ran)):
+        yield f"the folders ran different versions of {units.listed(edited, _NAMED)}"
     if left_out := work.left_out:
         yield "left out: " + ", ".join(f"{count} {kind}" for kind, count in left_out.items())

@@ -69,7 +69,7 @@ def _described(option: Option, pick: Pick, question: Question) -> str:
         f"{units.rate(option.gpu_seconds)} GPU-seconds a sample",
         money and f"{units.rate(1000 * money)} for 1,000 samples",
         units.size(known(option.memory_bytes)),
-        verdict.picture_quality(option.row) if option.lossy else "exact",
+        verdict.picture_quality(option.row) if option.lossy else option.kind != "unchecked" and "exact",
     ]
     return f"{_name(option, pick)}: {', '.join(str(figure) for figure in figures if figure)}"
 

@@ -23,7 +23,7 @@ class MadeUp:
 
     def __init__(self, path, *overrides, edit=None, weights="trained"):
         planned = deepcopy(_plan(*overrides))
-        points = [replace(point, weights=weights) for point in planned.points]
+        points = [replace(point, weights=weights or point.weights) for point in planned.points]
         planned = replace(planned, points=points, command=["-m", *overrides])
         for point in planned.points if edit else ():
             edit(point.config)

@@ -188,3 +188,47 @@ def test_a_limit_that_is_no_figure_gets_one_line(folder, pick, option):
 def test_a_front_is_what_nothing_beats(spots):
     beaten = {a for a in spots for b in spots if b != a and b[0] <= a[0] and b[1] <= a[1]}
     assert front(spots, lambda spot: spot) == sorted(set(spots) - beaten)
+
+
+SCRIPT = "workload=script", "+workload.patterns.fid='fid (.+)'"
+
+
+@pytest.mark.parametrize(
+    ("common", "key", "values"),
+    [
+        (SCRIPT, "workload.path", ["{}/a.py", "{}/b.py"]),
+        ((*SCRIPT, "workload.path={}/a.py"), "workload.objective", ["fid:min", "fid:max"]),
+        ((), "model.cfg", ["true", "false"]),
+        ((), "workload.prompts", ["{}/a.py", "{}/b.py"]),
+    ],
+)
+def test_folders_of_other_work_do_not_compete(tmp_path, common, key, values):
+    for name, value in zip("ab", values, strict=True):
+        (tmp_path / f"{name}.py").write_text("# the same\n" * 99 + f"# {name}")
+        overrides = (line.format(tmp_path) for line in (*common, f"{key}={value}"))
+        MadeUp(tmp_path / name, *overrides).finish("single", 1.0, columns={"fid": 3.0})
+    titles = set(shardsweep.pick(tmp_path / "a", tmp_path / "b")["work"])
+    assert len(titles) == 2 and max(map(len, titles)) < 150
+
+
+def test_a_row_without_the_objective_cannot_win_and_an_edit_is_said(tmp_path, pick):
+    (tmp_path / "a.py").touch()
+    for name in "ab":
+        sweep = MadeUp(
+            tmp_path / name, *SCRIPT, f"workload.path={tmp_path}/a.py", "workload.objective=fid:min"
+        )
+        sweep.finish("single", 1.0, code={"a.py": name})
+    status, out, _ = pick(tmp_path / "a", tmp_path / "b")
+    assert status == 1 and "it has no fid" in out and "different versions of a.py" in out
+
+
+def test_a_lossy_row_needs_a_reference_that_ran_on_real_weights(tmp_path, pick):
+    sweep = MadeUp(tmp_path / "a", "workload.steps=4", "+reference.workload.steps=8")
+    sweep.finish("single", 1.0, FEW, picture=GREY)
+    sweep.fail("single", "oom", "rank 0: out of memory", MANY)
+    assert "its reference 00-single is oom" in pick(sweep.path, "--min-psnr=0")[1]
+
+    sweep = MadeUp(tmp_path / "b", "+reference.model.trained=false", weights=None)
+    sweep.finish("00-single", 2.0, picture=GREY)
+    sweep.finish("01-single", 1.0, picture=GREY)
+    assert list(shardsweep.pick(sweep.path, min_psnr=0)["point"]) == ["00-single"]
