@@ -1,5 +1,6 @@
 """Points in the making: a composed config, resolved and checked for each layout that it asks for."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -36,9 +37,14 @@ class Draft:
     def traits(self) -> Traits:
         return _traits(self.spec, self.config.launcher.name, self.work.objective)
 
+    @property
+    def text(self) -> str:
+        return json.dumps([self.config, self.skipped], sort_keys=True, default=str)
+
     @cached_property
     def key(self) -> str:
-        return json.dumps([self.config, self.skipped], sort_keys=True, default=str)
+        """Equal for equal points. It is a digest, as a config may hold thousands of prompts."""
+        return hashlib.sha256(self.text.encode()).hexdigest()
 
     @cached_property
     def baseline(self) -> "Draft | None":

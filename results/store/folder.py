@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from results.errors import ShardsweepError
-from results.store import validation
+from results.store import prompt_lists, validation
 from results.store.records import FORMAT, Ending, JobKind, JobRecord, Plan, RankRecord, Status, one_line
 from results.store.references import with_references
 from results.store.secrets import Secrets
@@ -91,7 +91,8 @@ class SweepFolder:
             plan = msgspec.convert(data, Plan, strict=False)
             traits = msgspec.convert(data.get("traits", {}), dict[str, Traits])
             points = [
-                replace(p, traits=traits.get(str(p.labels.get("workload")), p.traits)) for p in plan.points
+                replace(p, traits=traits.get(str(p.labels.get("workload")), p.traits))
+                for p in prompt_lists.put_back(plan.points, data.get("prompt_lists", []))
             ]
             validation.check_plan(plan := replace(plan, points=points))
             if "reference" not in data["points"][0]:
@@ -262,10 +263,10 @@ class Glance(SweepFolder):
 def _stored(plan: Plan) -> dict[str, Any]:
     """A plan as JSON holds it. The points of a workload have the same traits, which are stored once."""
     traits = {point.labels.get("workload"): point.traits for point in plan.points}
-    points = [
-        {name: value for name, value in vars(point).items() if name != "traits"} for point in plan.points
-    ]
-    return vars(plan) | {"traits": {str(name): asdict(one) for name, one in traits.items()}, "points": points}
+    bare, lists = prompt_lists.take_out(plan.points)
+    points = [{name: value for name, value in vars(point).items() if name != "traits"} for point in bare]
+    shared = {"traits": {str(name): asdict(one) for name, one in traits.items()}, "prompt_lists": lists}
+    return vars(plan) | shared | {"points": points}
 
 
 def _job_number(directory: Path) -> int:

@@ -1,5 +1,6 @@
 """Which points are one work, and which of them is plain enough to be its reference."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +20,7 @@ def work_and_plainness(config: Mapping[str, Any], keys: Mapping[str, Key]) -> tu
             work.append((name, value))
         elif key.plain:
             distance += key.plain.index(value) if value in key.plain else len(key.plain)
-    return repr(sorted(work)), distance
+    return hashlib.sha256(ascii(sorted(work)).encode()).hexdigest(), distance
 
 
 def with_references(points: Sequence[Point]) -> list[Point]:

@@ -22,10 +22,10 @@ def adopt(workload: DiffusionKeys) -> None:
         raise BadInput("give workload.prompt or workload.prompts, not both")
     if workload.decode is False:
         raise BadInput("workload.prompts compares pictures, so it cannot go with workload.decode=false")
-    workload.prompt, workload.prompt_list, workload.decode = prompts[0], list(prompts), True
+    workload.prompt, workload.prompt_list, workload.decode = prompts[0], prompts, True
 
 
-def _read(name: str) -> tuple[str, ...]:
+def _read(name: str) -> list[str]:
     try:
         path = Path(name).expanduser()
         path = path if path.is_file() else SHIPPED.get(name, path)
@@ -42,8 +42,8 @@ def _read(name: str) -> tuple[str, ...]:
 
 
 @lru_cache(16)
-def _lines(path: Path, *stamp: int) -> tuple[str, ...]:
-    """Cached, as every point of a sweep reads it."""
+def _lines(path: Path, *stamp: int) -> list[str]:
+    """Cached, as every point of a sweep reads it. They share the list."""
     # Files that were joined have a byte order mark at the start of each part.
     lines = [line.replace("\ufeff", "").strip() for line in path.read_text("utf-8").split("\n")]
     for number, line in enumerate(lines, 1):
@@ -51,4 +51,4 @@ def _lines(path: Path, *stamp: int) -> tuple[str, ...]:
             raise ValueError(f"line {number} has a control character; save the file as plain UTF-8 text")
     if not any(lines):
         raise ValueError("it has no prompts; write one a line")
-    return tuple(filter(None, lines))
+    return list(filter(None, lines))

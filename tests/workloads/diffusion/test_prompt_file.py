@@ -1,5 +1,6 @@
 import pytest
 
+from results.store.folder import SweepFolder
 from tests.support import plan
 from workloads.diffusion.prompt_file import SHIPPED
 from workloads.diffusion.scenes.draw import Scenes
@@ -50,3 +51,10 @@ def test_the_shipped_prompts_are_of_scenes_that_the_mini_model_learnt():
     prompts = plan("workload.prompts=scenes").points[0].config["workload"]["prompt_list"]
     assert prompts == SHIPPED["scenes"].read_text().splitlines()
     assert len(set(prompts) & set(Scenes("cpu").prompts)) == 20
+
+
+def test_a_plan_stores_its_prompts_once(tmp_path):
+    planned = plan("workload.prompts=scenes,null", "degree=1,2", "seed=1,2")
+    folder = SweepFolder.create(tmp_path, planned)
+    assert folder.plan_file.read_text().count('"a green square"') == 1
+    assert [point.config for point in folder.plan.points] == [point.config for point in planned.points]
