@@ -159,10 +159,10 @@ def test_a_forecast_is_labelled_and_gives_way_to_the_measurement(tmp_path, pick)
 def test_a_folder_of_the_first_release_is_the_same_work_as_todays(tmp_path):
     old = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old")
     [work] = shardsweep.pick(old)["work"]
-    config = json.loads((old / "plan.json").read_text())["points"][0]["config"]["workload"]
-    new = MadeUp(
-        tmp_path / "new", *(f"workload.{key}={config[key]}" for key in ("height", "steps", "guidance"))
-    )
+    config = json.loads((old / "plan.json").read_text())["points"][0]["config"]
+    sizes = (f"workload.{key}={config['workload'][key]}" for key in ("height", "steps", "guidance"))
+    untrained = {"trained": None, "scheduler": config["model"]["scheduler"]}  # as the mini model then was
+    new = MadeUp(tmp_path / "new", *sizes, edit=lambda ours: ours["model"].update(untrained))
     new.finish("single", 1e-4)
     best = shardsweep.pick(old, new.path)
     assert (list(best["work"]), list(best["folder"])) == ([work], [str(new.path)])

@@ -115,7 +115,7 @@ def test_pictures_come_with_their_amplified_difference(page):
 
 
 def test_charts_are_saved_and_only_our_own_old_ones_removed(sweep, page):
-    names = ["1-sweep.png", "2-cost.png", "2-error.png", "2-layouts.png", "2-quality.png", "2-scaling.png"]
+    names = ["1-sweep.png", "2-cost.png", "2-error.png", "2-layouts.png", "2-scaling.png"]
     assert sorted(path.name for path in (sweep.path / "charts").iterdir()) == [*names, "mine.png"]
     for name in names:
         assert base64.b64encode((sweep.path / "charts" / name).read_bytes()).decode() in page.source
