@@ -79,12 +79,14 @@ def test_declared_keys_behave_as_those_of_an_old_plan(name, backend):
     point = plan(f"workload={name}", f"launcher={backend}").points[0]
     old = Point(point.id, point.config, point.labels)
 
-    newer = ("parallel.vae", "workload.vae_tile", "workload.prompts")
-    names = [key for key in flatten(point.config) if key not in newer]
+    later = "parallel.vae", "workload.vae_tile", "workload.prompts", "workload.prompt_list"
+    names = [key for key in flatten(point.config) if key not in later]
 
     def behaviour(one):
         keys = [one.key(key) for key in names]
-        uses = [(key.competes, key.match, key.per_job, key.affects_forecast) for key in keys]
+        uses = [
+            (key.competes, key.match, key.per_job, key.affects_forecast, key.checked_apart) for key in keys
+        ]
         return dict(zip(names, uses, strict=True)), replace(one.traits, keys={})
 
     assert behaviour(point) == behaviour(old)
