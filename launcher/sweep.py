@@ -76,6 +76,7 @@ def sweep(
             return _append(console, folder, request, chosen, notes, detach)
     if request.settings.dry_run:
         launch = backend.preview(runnable, plan.isolate)
+        notes += backend.doubts(runnable)
     else:
         launch = prepare(runnable, plan.isolate, detach)
     folder = SweepFolder.create(out or _new_folder(), plan)

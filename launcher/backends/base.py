@@ -54,6 +54,10 @@ class Backend(Protocol):
         """For a dry run: the jobs, with a `start` that only shows them. It may be on another machine."""
         ...
 
+    def doubts(self, points: list[Point]) -> list[str]:
+        """For a dry run: what would stop a real one on this machine."""
+        return []
+
     def prepare(
         self, points: list[Point], isolate: bool, detach: bool, resumed: SweepFolder | None
     ) -> Launch:

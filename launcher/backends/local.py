@@ -38,6 +38,13 @@ class Local(Backend):
     def preview(self, points: list[Point], isolate: bool) -> Launch:
         return Launch(group(points, isolate), lambda *_: None)
 
+    def doubts(self, points: list[Point]) -> list[str]:
+        try:
+            check_machine(points)
+        except BadInput as error:
+            return [f"a real run would be refused here: {error}"]
+        return []
+
     def prepare(
         self, points: list[Point], isolate: bool, detach: bool, resumed: SweepFolder | None
     ) -> Launch:

@@ -26,12 +26,15 @@ from launcher.config.template import Template
 from results.keys import flatten
 from results.store.records import one_line
 from workloads.diffusion.loading import transformer_from
+from workloads.registry import SPECS
 from workloads.spec import BadInput, Config
 
 CONF = Path(__file__).resolve().parents[2] / "conf"
 
 _TEMPLATES_KEPT = 256
-_DECISIVE = ("model.name", "model.checkpoint", transformer_from.KEY)  # `compose` reads their values
+_BUILT_IN = {"workload.name": list(SPECS), "launcher.name": list(schema.LAUNCHERS)}
+# `compose` reads their values.
+_DECISIVE = ("model.name", "model.checkpoint", transformer_from.KEY, *_BUILT_IN)
 
 
 @dataclass(frozen=True)
@@ -152,6 +155,9 @@ class Composer:
         key = override.key_or_group
         if key in schema.PointNames.FIELDS:
             raise BadInput(f"{key} cannot be set: it is there to be read, as ${{{key}}}")
+        group, name = key.partition(".")[0], override.value()
+        if name in _BUILT_IN.get(key, []) and name != config[group].get("name"):
+            raise BadInput(f"{override.input_line} brings none of its keys; use {group}={name}")
         parent = OmegaConf.select(config, key.rpartition(".")[0], throw_on_resolution_failure=False)
         # Hydra lets `+` and `~` change a typed schema, where a mistyped key would then pass in silence.
         if isinstance(parent, DictConfig) and is_dataclass(OmegaConf.get_type(parent)):

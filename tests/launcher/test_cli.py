@@ -23,6 +23,8 @@ def elsewhere(tmp_path, monkeypatch):
         (["degree=0"], ["degree=0", "1 or more"]),
         (["degree=two"], ["degree=two", "Integer"]),
         (["degree=100000"], ["100000 ranks"]),
+        (["launcher.name=slurm"], ["use launcher=slurm"]),
+        (["workload.name=attention"], ["use workload=attention"]),
         (["paralel=ring"], ["paralel is not a key", "did you mean parallel?"]),
         (["workload.hieght=64"], ["did you mean workload.height?"]),
         (["steps=3"], ["did you mean workload.steps?"]),
@@ -87,6 +89,11 @@ def test_a_dry_run_prints_the_plan_and_writes_pending_rows(capsys, tmp_path):
     for part in ("3 points", "baseline (added)", "3 does not divide 8", str(csv)):
         assert part in out
     assert "\x1b" not in out
+
+
+def test_a_dry_run_says_what_would_stop_a_real_one(capsys):
+    assert main(["launcher.python=/nowhere/python", "dry_run=true"]) == 0
+    assert "a real run would be refused here: launcher.python" in capsys.readouterr().out
 
 
 def test_a_prompt_split_at_its_comma_is_shown_with_how_to_quote_it(capsys):
