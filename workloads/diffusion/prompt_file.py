@@ -44,8 +44,9 @@ def _read(name: str) -> list[str]:
 @lru_cache(16)
 def _lines(path: Path, *stamp: int) -> list[str]:
     """Cached, as every point of a sweep reads it. They share the list."""
-    # Files that were joined have a byte order mark at the start of each part.
-    lines = [line.replace("\ufeff", "").strip() for line in path.read_text("utf-8").split("\n")]
+    # Joined files have a byte order mark at the start of each part, and pasted text has no-break spaces.
+    text = path.read_text("utf-8").replace("\ufeff", "").replace("\xa0", " ")
+    lines = [line.strip() for line in text.split("\n")]
     for number, line in enumerate(lines, 1):
         if plain_text(line) != line:
             raise ValueError(f"line {number} has a control character; save the file as plain UTF-8 text")

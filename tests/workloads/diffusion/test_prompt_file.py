@@ -21,6 +21,7 @@ def workload(path, content, *more):
         CLEAN,
         f"\ufeff{CLEAN}\n".replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace(" ", "\xa0"),
         f"\n {CLEAN} \n\n".replace("\n#", "\t\n \n#"),
     ],
 )
