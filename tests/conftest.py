@@ -14,6 +14,8 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)  # or under nohup, no test could ha
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
+SHARED_BY_FOLDER = ("models", "slurm", "deploy", "pipeline", "export")  # their fixtures serve several files
+
 
 @cache
 def why_no_gpt2():
@@ -39,7 +41,7 @@ def pytest_collection_modifyitems(items):
     """Keep tests that share a sweep or a cluster on one worker."""
     for item in items:
         folder = item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group(folder if folder in ("models", "slurm") else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(folder if folder in SHARED_BY_FOLDER else item.path.stem))
 
 
 def pytest_collection_finish():
