@@ -23,16 +23,21 @@ def candidates(words: Sequence[str]) -> list[str]:
     """Whole words that the last of `words` could become. With none, the shell offers file names."""
     *before, word = [word.lstrip("'\"").rstrip("'\"") for word in words] or [""]
     try:
-        found = (
-            _after_verb(before[0], word) if before and before[0] in verbs.NAMES else _in_sweep(before, word)
-        )
+        found = _after_verb(before, word) if before and before[0] in verbs.NAMES else _in_sweep(before, word)
     except ShardsweepError:
         return []
     return sorted(one for one in set(found) if one.startswith(word))
 
 
-def _after_verb(verb: str, word: str) -> list[str]:
-    return re.findall(r"--[\w-]+", verbs.parser_of(verb).format_usage()) if word.startswith("-") else []
+def _after_verb(before: list[str], word: str) -> list[str]:
+    if not (word.startswith("-") or before[-1].startswith("-")):
+        return []
+    usage = verbs.parser_of(before[0]).format_usage()
+    choices = {option: listed.split(",") for option, listed in re.findall(r"(--[\w-]+)\s+\{(.*?)\}", usage)}
+    option, equals, _ = word.partition("=")
+    if equals:
+        return [f"{option}={choice}" for choice in choices.get(option, ())]
+    return re.findall(r"--[\w-]+", usage) if word.startswith("-") else choices.get(before[-1], [])
 
 
 def _in_sweep(before: list[str], word: str) -> list[str]:

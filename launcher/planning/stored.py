@@ -1,5 +1,6 @@
 """Checks the configs of a stored plan against the schema, before the launcher acts on them."""
 
+from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,7 @@ from results.store.folder import SweepFolder, reading
 from results.store.records import Plan, Point
 from workloads.config import PointConfig, Section
 from workloads.registry import spec_for
-from workloads.spec import YamlSpec
+from workloads.spec import BadInput, YamlSpec
 
 _ALWAYS_SET = ("device", "threads", "env", "timeout")
 
@@ -21,6 +22,16 @@ def checked_plan(folder: SweepFolder) -> Plan:
         with reading(folder.plan_file, f"point {point.id}: "):
             _check(point)
     return folder.plan
+
+
+def named_point(plan: Plan, name: str, option: str = "") -> Point:
+    """The point that a user named, on the command line after `option` if there is one."""
+    points = {point.id: point for point in plan.points}
+    if name not in points:
+        close = [point for point in points if name in point] or get_close_matches(name, points, 1)
+        hint = f"did you mean {close[0]}?" if close else "the column `point` has their names"
+        raise BadInput(f"{option} {name}: the sweep has no such point; {hint}".lstrip())
+    return points[name]
 
 
 def _check(point: Point) -> None:

@@ -2,14 +2,13 @@
 
 import argparse
 from collections.abc import Sequence
-from difflib import get_close_matches
 
 from launcher import resuming
 from launcher.backends.base import backend_of
 from launcher.execution import prepare
 from launcher.growing.joining import launcher_of
 from launcher.monitor import locking
-from launcher.planning.stored import checked_plan
+from launcher.planning.stored import checked_plan, named_point
 from results.display import terminal
 from results.store.folder import SweepFolder
 from results.store.records import Plan, Point, Status
@@ -58,14 +57,9 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _require_runnable(names: Sequence[str], plan: Plan) -> None:
-    points = {point.id: point for point in plan.points}
     for name in names:
-        if name not in points:
-            close = [point for point in points if name in point] or get_close_matches(name, points, 1)
-            hint = f"did you mean {close[0]}?" if close else "the column `point` has their names"
-            raise BadInput(f"--retry {name}: the sweep has no such point; {hint}")
-        if points[name].skipped:
-            raise BadInput(f"--retry {name}: that point is skipped: {points[name].skipped}")
+        if skipped := named_point(plan, name, "--retry").skipped:
+            raise BadInput(f"--retry {name}: that point is skipped: {skipped}")
 
 
 def _require_one_launcher(points: Sequence[Point], plan: Plan) -> None:

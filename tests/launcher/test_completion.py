@@ -32,6 +32,9 @@ from tests.support import ROOT
         (f"--config-dir {ROOT}/examples/own_workload/conf workload=m", ["workload=mlp"]),
         ("resume --det", ["--detach"]),
         ("status ", []),
+        ("exp", ["experiment=", "export"]),
+        ("export DIR POINT --to ", ["diffusers", "python", "sglang", "vllm-omni", "xdit"]),
+        ("export DIR POINT --to=v", ["--to=vllm-omni"]),
         ("--config-dir nowhere deg", []),
     ],
 )

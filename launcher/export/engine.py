@@ -1,0 +1,64 @@
+"""The seam between a recipe and the engines. Each is a module of `engines/` with a `NAME` and a `write`."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from launcher.export.recipe import Recipe
+from parallel.layout import Layout
+from workloads.spec import BadInput, Config
+
+T = TypeVar("T")
+FLOW_SHIFT = "model.scheduler.flow_shift"
+
+
+@dataclass
+class Script:
+    body: str
+    carried: set[str]  # the names, among the recipe's settings, that the body honours
+    notes: list[str] = field(default_factory=list)
+    launch: str = ""  # the command that starts the body, if that is a Python program
+
+
+class Engine(Protocol):
+    NAME: str  # with the version whose flags are written
+
+    def write(self, recipe: Recipe) -> Script:
+        """Raises `BadInput` for a model or a layout that the engine lacks."""
+
+
+def model_of(recipe: Recipe, models: Mapping[str, T]) -> T:
+    """An engine's entry for the row's class of pipeline."""
+    if recipe.weights.factory:
+        raise BadInput("it loads a checkpoint, and cannot call workload.factory")
+    if (pipeline := recipe.weights.pipeline) not in models:
+        raise BadInput(
+            f"{pipeline} is not among the pipelines that it is known to split: {', '.join(models)}"
+        )
+    if not isinstance(recipe.call["prompt"], str):
+        raise BadInput("its command takes one prompt, and workload.call.prompt is a list")
+    return models[pipeline]
+
+
+def require_axes(layout: Layout, axes: Collection[str], model: str = "") -> None:
+    """Patch parallel counts only in `full_sync`, as an all-gather of keys and values."""
+    for axis, degree in layout.degrees.items():
+        if axis not in axes:
+            has = f"it has only {', '.join(axes)}" if axes else "it runs on one rank only"
+            raise BadInput(f"it lacks {axis}={degree}{model and f' for {model}'}; {has}")
+    if layout.patch > 1 and layout.sync_mode != "full_sync":
+        raise BadInput(f"it lacks patch parallel with sync_mode={layout.sync_mode}; it has only full_sync")
+
+
+def as_flags(recipe: Recipe, flags: Mapping[str, str], fixed: Config) -> tuple[Config, set[str]]:
+    """The row's call under an engine's `flags`, and the names that this carries.
+
+    `fixed` is what the engine uses where it has no flag, which carries an equal value.
+    """
+    call = dict(recipe.call)
+    if recipe.weights.pipeline == "WanPipeline":  # engines have their own defaults for both
+        call = call | {"negative_prompt": call.get("negative_prompt", "")}
+        call[FLOW_SHIFT] = recipe.weights.scheduler.get("flow_shift")
+    given = {name: value for name, value in call.items() if name in flags and value is not None}
+    equal = {name for name, value in call.items() if name in fixed and fixed[name] == value}
+    return {flags[name]: value for name, value in given.items()}, given.keys() | equal

@@ -1,0 +1,71 @@
+"""diffusers' own parallelism, which follows a transformer's `_cp_plan` or `_tp_plan`."""
+
+import inspect
+from typing import Any, get_args
+
+from launcher.export.engine import Script, require_axes
+from launcher.export.program import program
+from launcher.export.recipe import Recipe
+from launcher.export.source import call
+from parallel.layout import Axis
+from workloads.spec import BadInput
+
+NAME = "diffusers 0.43"
+
+
+def write(recipe: Recipe) -> Script:
+    layout, net = recipe.layout, _transformer_class(recipe)
+    axes = [Axis.ULYSSES, Axis.RING] if net is None or net._cp_plan else []
+    axes += [Axis.TENSOR] if net is None or net._tp_plan else []
+    require_axes(layout, axes, recipe.weights.pipeline)
+    if layout.tensor > 1 and len(layout.degrees) > 1:
+        raise BadInput("it does not combine tensor with ulysses or ring")
+
+    if layout.ring > 1 and recipe.config.dtype == "float32":
+        raise BadInput("its ring needs an attention backend that takes only 16 bits, and dtype=float32")
+
+    # Its default backend returns no log-sum-exp, by which a ring merges.
+    steps = ['set_attention_backend("_native_cudnn")'] if layout.ring > 1 else []
+    steps += ["enable_parallelism(config=config)"] if layout.degrees else []
+    if recipe.compile:
+        steps.append("compile_repeated_blocks()" if net and net._repeated_blocks else "compile()")
+    second = any(recipe.weights.saved("model_index.json").get("transformer_2", ()))  # Wan2.2's
+    lines = [
+        f"pipe.{part}.{step}" for part in ("transformer", "transformer_2")[: 1 + second] for step in steps
+    ]
+    start = ["torch.distributed.init_process_group()", _config(recipe)] if layout.degrees else []
+    script = program(recipe, start + lines)
+    script.carried.add("compile")
+    if layout.degrees:
+        script.notes.append("diffusers splits a model only on accelerators, and not on CPU ranks.")
+    if layout.degrees and net is None:
+        script.notes.append("The factory's transformer must have a plan for this layout.")
+    if layout.ring > 1 and "Qwen" in recipe.weights.pipeline:
+        script.notes.append("Its ring does not rotate the text's mask, so padded prompts come out wrong.")
+    return script
+
+
+def _transformer_class(recipe: Recipe) -> Any:
+    """None if only running the factory would tell."""
+    if recipe.weights.factory:
+        return None
+    import diffusers  # torch
+
+    part = inspect.signature(getattr(diffusers, recipe.weights.pipeline)).parameters.get("transformer")
+    if part is None:
+        raise BadInput(f"{recipe.weights.pipeline} has no transformer")
+    return next(kind for kind in (*get_args(part.annotation), part.annotation) if inspect.isclass(kind))
+
+
+def _config(recipe: Recipe) -> str:
+    layout = recipe.layout
+    if layout.tensor > 1:
+        return f"config = diffusers.TensorParallelConfig(tp_degree={layout.tensor})"
+    arguments = {f"{axis}_degree": str(degree) for axis, degree in layout.degrees.items()}
+    # The modes that take any number of tokens allow no hybrid.
+    uneven = [length for length in recipe.tokens if length % layout.world_size]
+    if uneven and len(layout.degrees) > 1:
+        raise BadInput(f"its ulysses+ring needs even shares, and {uneven[0]} tokens do not give them")
+    if len(layout.degrees) == 1 and (uneven or not recipe.tokens):
+        arguments[f"{layout.strategy}_anything"] = "True"
+    return call("config = diffusers.ContextParallelConfig", **arguments)

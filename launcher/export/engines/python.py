@@ -1,0 +1,23 @@
+"""diffusers' pipeline, split by `shardsweep.parallelize`."""
+
+from launcher.export.engine import Script, require_axes
+from launcher.export.program import program
+from launcher.export.recipe import Recipe
+from launcher.export.source import call
+from parallel.layout import Axis
+from workloads.spec import BadInput
+
+NAME = "shardsweep.parallelize"
+
+
+def write(recipe: Recipe) -> Script:
+    layout = recipe.layout
+    require_axes(layout, (Axis.ULYSSES, Axis.RING, Axis.TENSOR, Axis.CFG))
+    if layout.cfg > 1 and recipe.weights.pipeline == "WanPipeline":
+        raise BadInput("cfg=2 halves a batch of both guidance branches, and WanPipeline runs them in turn")
+    switches = {name: "True" for name, on in (("vae", layout.vae), ("compile", recipe.compile)) if on}
+    degrees = {str(axis): str(degree) for axis, degree in layout.degrees.items()}
+    split = call("pipe = shardsweep.parallelize", "pipe", **degrees, **switches)
+    script = program(recipe, [split], ["import shardsweep"])
+    script.carried |= {"compile", "parallel.vae"}
+    return script

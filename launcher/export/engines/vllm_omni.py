@@ -1,0 +1,96 @@
+"""vllm-omni: the command of its server, and the request that generates."""
+
+import json
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from launcher.export import shell
+from launcher.export.engine import FLOW_SHIFT, Script, as_flags, model_of, require_axes
+from launcher.export.recipe import Recipe
+from launcher.export.weights import Weights, is_peft
+from parallel.layout import Axis
+from workloads.spec import BadInput, Config
+
+NAME = "vllm-omni 0.30.0"
+
+_DEGREES = {
+    Axis.ULYSSES: "--usp",
+    Axis.RING: "--ring",
+    Axis.PATCH: "--allgather-degree",
+    Axis.TENSOR: "--tensor-parallel-size",
+    Axis.CFG: "--cfg-parallel-size",
+}
+_FIELDS = {
+    name: name
+    for name in ("prompt", "negative_prompt", "num_inference_steps", "guidance_scale", "true_cfg_scale")
+}
+_VIDEO = _FIELDS | {name: name for name in ("height", "width", "num_frames")} | {FLOW_SHIFT: "flow_shift"}
+_SAMPLES = {"num_images_per_prompt": "n"}  # a video's request returns one
+_HOST, _PORT = "127.0.0.1", 8000
+_MOST_SAMPLES = 10
+
+
+@dataclass(frozen=True)
+class _Model:
+    axes: tuple[Axis, ...]
+    text_tokens: int | None
+    spreads_vae: bool = True
+
+
+# With no `_sp_plan`, as for Flux and SD3, it takes --usp and --ring and splits nothing.
+_MODELS = {
+    "FluxPipeline": _Model((Axis.TENSOR,), 512, spreads_vae=False),
+    "Flux2Pipeline": _Model(tuple(_DEGREES), 512),
+    "StableDiffusion3Pipeline": _Model((Axis.TENSOR, Axis.CFG), 256),
+    "WanPipeline": _Model(tuple(_DEGREES), 512),
+    "QwenImagePipeline": _Model(tuple(_DEGREES), None),
+}
+
+
+def write(recipe: Recipe) -> Script:
+    layout, weights, model = recipe.layout, recipe.weights, model_of(recipe, _MODELS)
+    require_axes(layout, model.axes, weights.pipeline)
+    if layout.patch > 1 and layout.ulysses * layout.ring > 1:
+        raise BadInput("it does not combine patch with ulysses or ring")
+    if recipe.nodes > 1:
+        raise BadInput(f"it runs a diffusion model on one node, and the row took {recipe.nodes}")
+
+    options: Config = {"--omni": True, "--host": _HOST, "--port": _PORT, "--dtype": recipe.config.dtype}
+    options |= {_DEGREES[axis]: degree for axis, degree in layout.degrees.items()}
+    options |= {"--vae-patch-parallel-size": layout.world_size} if layout.vae and model.spreads_vae else {}
+    options |= {"--enforce-eager": not recipe.compile}
+    start = shell.started(recipe, "vllm serve", shell.quote(weights.checkpoint))
+    server = shell.command(start, shell.options(options))
+
+    video, lora = weights.pipeline == "WanPipeline", _lora(weights)
+    names = _VIDEO if video else _FIELDS | (_SAMPLES if recipe.samples <= _MOST_SAMPLES else {})
+    fields, carried = as_flags(recipe, names, {"max_sequence_length": model.text_tokens})
+    if not video and {"height", "width"} <= recipe.call.keys():
+        fields["size"] = "{width}x{height}".format_map(recipe.call)
+        carried |= {"height", "width"}
+    request = _request(fields | {"seed": recipe.config.seed} | lora, video)
+
+    carried |= {"dtype", "compile"} | ({"model.lora"} if lora else set())
+    carried |= {"parallel.vae"} if model.spreads_vae else set()
+    note = "vllm-omni has its own models and samplers, so the seed may give another picture."
+    return Script(f"{server}\n\n# Once it is up, from another shell:\n{request}", carried, [note])
+
+
+def _lora(weights: Weights) -> Config:
+    """A request can name one LoRA, which must be a folder that PEFT saved."""
+    match weights.loras:
+        case [(file, scale)] if is_peft(file) and not file.revision:
+            return {"lora": {"name": "lora", "path": str(PurePosixPath(file.name).parent), "scale": scale}}
+    return {}
+
+
+def _request(fields: Config, video: bool) -> str:
+    curl = f"curl --fail-with-body http://{_HOST}:{_PORT}/v1"
+    if video:  # --form would read a file for a value that starts with @ or <
+        form = (f"{name}={json.dumps(one) if isinstance(one, dict) else one}" for name, one in fields.items())
+        return shell.command(
+            f"{curl}/videos/sync --output video.mp4", (shell.option("--form-string", one) for one in form)
+        )
+    data = json.dumps(fields | {"generator_device": "cpu"}, ensure_ascii=False, indent=2)
+    arguments = shell.options({"--header": "Content-Type: application/json", "--data-raw": data})
+    return shell.command(f"{curl}/images/generations --output images.json", arguments)
