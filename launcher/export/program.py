@@ -25,6 +25,8 @@ _SAVE_PICTURES = """\
             sample.save(f"image-{number}.png")"""
 _SAVE_TENSOR = '    torch.save(torch.as_tensor(samples), "output.pt")'
 _END = """\
+del pipe
+gc.collect()  # NCCL cannot close a group while a CUDA graph uses it
 if torch.distributed.is_initialized():
     torch.distributed.destroy_process_group()"""
 
@@ -32,7 +34,7 @@ if torch.distributed.is_initialized():
 def program(recipe: Recipe, split: list[str], imports: Iterable[str] = ()) -> Script:
     """`split` are the engine's own lines, which find `pipe` on its `device`."""
     config, code = recipe.config, load(recipe)
-    needed = {"import os", "import diffusers", "import torch", *code.imports, *imports}
+    needed = {"import gc", "import os", "import diffusers", "import torch", *code.imports, *imports}
     ordered = sorted(needed, key=lambda line: (line.startswith("from"), line))
     paragraphs = [
         [line for line in ordered if line.split()[1] in sys.stdlib_module_names],
