@@ -1,6 +1,8 @@
 """The pipeline workload: a run is one call of a diffusers pipeline, from the prompt to the pixels."""
 
 import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -65,7 +67,8 @@ class Pipeline(Workload[PipelineSpec]):
         generator = torch.Generator().manual_seed(self.config.seed)
         torch.manual_seed(self.config.seed)  # for noise that is not drawn from the generator
         seeded = {"generator": generator} if "generator" in self.accepted else {}
-        self.result = self.pipe(**self.arguments, **seeded)[0]
+        with _true_float32(self.rank.dtype):
+            self.result = self.pipe(**self.arguments, **seeded)[0]
         if self.config.compile and self.rank.device.type == "cuda" and not self.graph_peak_bytes:
             self.graph_peak_bytes = torch.cuda.max_memory_allocated()  # this run captured the graphs
 
@@ -131,3 +134,14 @@ class Pipeline(Workload[PipelineSpec]):
         samples = samples.movedim(-3, -1) if kind == "pt" else samples
         saved = [pictures.save(pixels, self.rank, number) for number, pixels in enumerate(samples)]
         return {"image": saved[0]}
+
+
+@contextmanager
+def _true_float32(dtype: torch.dtype) -> Iterator[None]:
+    """cuDNN rounds a convolution's inputs to 10 bits by default, which alone would fail the pixels' check."""
+    before = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = before and dtype != torch.float32
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before

@@ -7,7 +7,16 @@ from tests.workloads.diffusion.models import pipelines
 
 
 def video():
-    return pipelines.wan()
+    pipe = pipelines.wan()
+    for layer in pipe.vae.modules():
+        if isinstance(layer, torch.nn.Conv3d):
+            layer.register_forward_pre_hook(_round_as_cudnn_would)
+    return pipe
+
+
+def _round_as_cudnn_would(_layer, inputs):
+    """TF32 keeps 10 bits, as float16 does."""
+    return (inputs[0].half().float(), *inputs[1:]) if torch.backends.cudnn.allow_tf32 else None
 
 
 def image_to_image(device, dtype):

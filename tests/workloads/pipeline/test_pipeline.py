@@ -14,7 +14,7 @@ from results.report.gallery import thumbnails
 from results.store.folder import SweepFolder
 from results.tables.merge import Merge
 from tests.support import plan, rel_error
-from tests.workloads.diffusion.models.pipelines import edit_json
+from tests.workloads.diffusion.models.pipelines import edit_json, wan
 from tests.workloads.pipeline import cases, mine
 from workloads.deploy import refusals, served
 from workloads.pipeline import arguments, limits
@@ -73,7 +73,7 @@ def test_a_factory_makes_a_video(sweep):
     row, one_tile = (row for _, row in made_by(sweep, "video", n_gpus=2).iterrows())
     assert one_tile["status"] == "ok" and "spread nothing" in one_tile["reason"]
     torch.manual_seed(0)
-    pipe = mine.video()
+    pipe = wan()
     pipe.vae.enable_tiling(32, 32, 24, 24)
     assert row["status"] == "ok" and row["vae_tiles"] == 4, row["reason"]
     assert rel_error(sweep.tensors(row)["output"], called(pipe, **cases.VIDEO)) < 1e-5
