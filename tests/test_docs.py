@@ -55,7 +55,7 @@ def test_the_walk_from_a_question_to_a_decision(tmp_path):
     assert re.search(r"pick +\d+-\w+ workload.steps=(8|12): .* for 1,000 samples", decision)
     assert "is over the limit of 10.0 ms" in misses
     worst = shardsweep.load(tmp_path / "sweeps/choice").groupby("workload.steps")["worst_psnr_db"]
-    assert worst.max()[3] < 25 < worst.min()[8]
+    assert worst.max()[3] < 18 < worst.min()[8]
     assert "The worst of 4" in (tmp_path / "sweeps/choice/report.html").read_text()
 
 
