@@ -60,7 +60,7 @@ class SweepFolder:
             if any(folder.path.iterdir()):
                 raise FileExistsError
             (folder.path / "points").mkdir()  # of two launchers that got this far, one fails here
-            write_json(folder.plan_file, _stored(plan))
+            _write_plan(folder.plan_file, plan)
         except FileExistsError:
             if folder.plan_file.exists():
                 raise FolderError(
@@ -106,7 +106,7 @@ class SweepFolder:
         with reading(self.plan_file, "with the new points, "):
             validation.check_plan(plan)
         before, jobs = self.plan_file.read_bytes(), self._job_dirs()
-        write_json(self.plan_file, _stored(plan))
+        _write_plan(self.plan_file, plan)
         self.plan = plan
         try:
             yield
@@ -260,13 +260,14 @@ class Glance(SweepFolder):
         return record
 
 
-def _stored(plan: Plan) -> dict[str, Any]:
-    """A plan as JSON holds it. The points of a workload have the same traits, which are stored once."""
+def _write_plan(path: Path, plan: Plan) -> None:
+    """The points of a workload have the same traits, which are stored once."""
     traits = {point.labels.get("workload"): point.traits for point in plan.points}
     bare, lists = prompt_lists.take_out(plan.points)
     points = [{name: value for name, value in vars(point).items() if name != "traits"} for point in bare]
     shared = {"traits": {str(name): asdict(one) for name, one in traits.items()}, "prompt_lists": lists}
-    return vars(plan) | shared | {"points": points}
+    # Indenting takes json's slow encoder: a fifth of the time to plan a large sweep.
+    write_json(path, vars(plan) | shared | {"points": points}, indent=1 if len(points) <= 100 else None)
 
 
 def _job_number(directory: Path) -> int:
@@ -284,9 +285,9 @@ def atomically(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_json(path: Path, data: dict[str, Any]) -> None:
+def write_json(path: Path, data: dict[str, Any], indent: int | None = 1) -> None:
     with atomically(path) as scratch:
-        scratch.write_text(json.dumps({"format": FORMAT} | data, indent=1) + "\n", encoding="utf-8")
+        scratch.write_text(json.dumps({"format": FORMAT} | data, indent=indent) + "\n", encoding="utf-8")
 
 
 @contextmanager

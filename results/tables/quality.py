@@ -79,10 +79,13 @@ def ssim(ours: Image.Image, theirs: Image.Image) -> float:
 def _channel_ssim(ours: Image.Image, theirs: Image.Image) -> float:
     x, y, n = np.asarray(ours, np.int32), np.asarray(theirs, np.int32), _WINDOW**2
     sum_x, sum_y, squares, products = map(_window_sums, (x, y, x * x + y * y, x * y))
-    means, mean_squares = sum_x * sum_y / n**2, (sum_x**2 + sum_y**2) / n**2
-    covariance, variances = (products - n * means) / (n - 1), (squares - n * mean_squares) / (n - 1)
-    c1, c2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
-    return float(((2 * means + c1) * (2 * covariance + c2) / ((mean_squares + c1) * (variances + c2))).mean())
+    # The differences are taken in integers, where they are exact, so float32 does for the rest.
+    means, mean_squares = 2 * sum_x * sum_y, sum_x * sum_x + sum_y * sum_y
+    covariance, variances = 2 * n * products - means, n * squares - mean_squares
+    c1, c2 = (0.01 * 255) ** 2 * n * n, (0.03 * 255) ** 2 * n * (n - 1)
+    brightness = (np.float32(means) + c1) / (np.float32(mean_squares) + c1)
+    structure = (np.float32(covariance) + c2) / (np.float32(variances) + c2)
+    return float((brightness * structure).mean(dtype=np.float64))
 
 
 def _window_sums(values: np.ndarray) -> np.ndarray:
