@@ -1,12 +1,13 @@
 """The layout's self-attention: the strategies put together behind one call of q, k and v."""
 
 import itertools
-from functools import partial
+from functools import cache, partial
 
 from torch import Tensor
 
 from parallel.kernel import Kernel
 from parallel.layout import ASYNC
+from parallel.masking import Kept, Masked, TextMask, kept_keys
 from parallel.patch import Bands
 from parallel.pipefusion import PatchCache
 from parallel.ring import ring
@@ -19,34 +20,46 @@ from parallel.uncompiled import Uncompiled
 class Attention:
     """Hands out one callable a layer. Set `work` before each pass, and `forget` after each generation."""
 
-    def __init__(self, tokens: Tokens, kernel: Kernel, steps: int, exact_steps: int) -> None:
+    def __init__(
+        self, tokens: Tokens, kernel: Kernel, steps: int, exact_steps: int, text_mask: TextMask | None = None
+    ) -> None:
         self.tokens, self.mesh, self.kernel = tokens, tokens.mesh, kernel
+        self._mask = text_mask or ((True,) * tokens.text_shards[-1].stop,)
+        self._kept = cache(partial(kept_keys, tokens))
         self.steps, self.exact_steps = steps, exact_steps
         self.work = Pass(0, None)
         self._layers = itertools.count()
         self._bands: dict[int, Bands] = {}
         self._caches: dict[int, PatchCache] = {}
 
-    def layer(self, with_text: bool = True) -> Uncompiled:
-        """A model with joint text may also have layers in which the image attends to itself alone."""
-        tokens = self.tokens if with_text else self.tokens.without_text
-        return Uncompiled(partial(self._attend, next(self._layers), tokens))
+    def layer(self, with_text: bool = True, first_text: int | None = None) -> Uncompiled:
+        """A layer may take no text, or take it all and attend to its `first_text` tokens only."""
+        tokens, mask = self.tokens if with_text else self.tokens.without_text, self._mask
+        if first_text is not None:
+            mask = tuple(row[:first_text] + (False,) * len(row[first_text:]) for row in mask)
+        kept = self._kept(mask) if with_text and not all(map(all, mask)) else None
+        return Uncompiled(partial(self._attend, next(self._layers), tokens, kept))
 
     def forget(self) -> None:
         self._bands.clear()
         self._caches.clear()
 
-    def _attend(self, layer: int, tokens: Tokens, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend(
+        self, layer: int, tokens: Tokens, kept: list[Kept] | None, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        kernel = Masked(self.kernel.backend, inner=self.kernel, blocks=kept) if kept else self.kernel
         if self.mesh.patch.size > 1:
-            return self.kernel(q, *self._all_bands(layer, tokens, k, v))
-        sizes = tokens.pieces[self.work.patch].ulysses_sizes
-        return ulysses(self.mesh.ulysses, sizes, partial(self._attend_own_heads, layer, tokens), q, k, v)
+            return kernel(q, *self._all_bands(layer, tokens, k, v))
+        attend = partial(self._attend_own_heads, layer, tokens, kernel)
+        return ulysses(self.mesh.ulysses, tokens.pieces[self.work.patch].ulysses_sizes, attend, q, k, v)
 
-    def _attend_own_heads(self, layer: int, tokens: Tokens, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend_own_heads(
+        self, layer: int, tokens: Tokens, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
         if self.exact_steps < self.steps and self.work.step >= self.exact_steps - 1:
-            cache = self._caches.setdefault(layer, PatchCache())
-            k, v = cache.update(k, v, tokens.pieces[self.work.patch].slots)
-        return ring(self.mesh.ring, tokens.pieces[None].ring_sizes, self.kernel, q, k, v)
+            cached = self._caches.setdefault(layer, PatchCache())
+            k, v = cached.update(k, v, tokens.pieces[self.work.patch].slots)
+        return ring(self.mesh.ring, tokens.pieces[None].ring_sizes, kernel, q, k, v)
 
     def _all_bands(self, layer: int, tokens: Tokens, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._bands:

@@ -28,6 +28,10 @@ class Kernel:
         """What has run."""
         return self.backend
 
+    def for_block(self, source: int) -> "Kernel":
+        """The kernel for the keys that a ring gets from its rank `source`."""
+        return self
+
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         needs_lse = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
         return self._run(q, k, v, needs_lse)[0].transpose(1, 2)

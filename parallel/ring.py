@@ -92,7 +92,7 @@ def _unpack(block: Tensor) -> tuple[Tensor, Tensor]:
 def _visible(kernel: Kernel, sizes: Sequence[int], rank: int, source: int) -> tuple[Kernel, slice, slice]:
     """Which of `rank`'s queries see which of `source`'s keys. Only a rank's own block needs a mask."""
     if not kernel.causal or source == rank:
-        return kernel, _ALL, _ALL
+        return kernel.for_block(source), _ALL, _ALL
     early = [len(stretch) for stretch, _ in zigzag(sum(sizes), len(sizes))]
     unmasked = replace(kernel, causal=False)
     if source < rank:
