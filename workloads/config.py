@@ -122,10 +122,11 @@ class ParallelSchema(Section):
 
 
 class ModelSpec(Section):
-    """The keys of `model`. A checkpoint brings its own `transformer`, `scheduler` and `vae`."""
+    """The keys of `model`. A checkpoint brings its own `transformer`, `scheduler`, `vae` and `pipeline`."""
 
     name: Annotated[str, WORK] = "???"
     adapter: str = "???"  # the `Adapter` class
+    geometry: str | None = None  # its `Geometry` class, if diffusers' usual names do not give its sizes
     pipelines: list[str] = field(default_factory=list)  # the diffusers pipelines whose checkpoints load
     unsupported: list[str] = field(default_factory=list)  # what a checkpoint's pipeline must leave unset
     checkpoint: Annotated[str, ORIGIN] = NULL
@@ -139,7 +140,9 @@ class ModelSpec(Section):
     transformer: Annotated[dict[str, Any], WORK] = field(default_factory=dict)
     scheduler: Annotated[dict[str, Any], ORIGIN] = field(default_factory=dict)
     vae: dict[str, Any] = field(default_factory=dict)
+    pipeline: Annotated[dict[str, Any] | None, ORIGIN] = None  # the pipeline's own, such as `boundary_ratio`
     cfg: bool = True  # whether guidance takes a second, unconditional prediction
+    unguided_up_to: float = 1.0  # the most guidance at which that prediction is left out
     packing: int = 1  # the side of the latent cells that the pipeline, not the transformer, makes one token
     balance_stages: Annotated[str, ("blocks", "weights")] = (
         "blocks"  # what PipeFusion's stages get equal shares of: blocks, or weights
@@ -149,6 +152,7 @@ class ModelSpec(Section):
     width: int | None = None
     steps: int = 20
     guidance: float = 4.5
+    guidance_2: float | None = None  # of a second transformer
     # A model takes those of these three that it has a default for.
     text_tokens: int = NULL
     class_label: int = NULL

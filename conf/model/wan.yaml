@@ -2,7 +2,6 @@
 name: wan
 adapter: workloads.diffusion.models.wan.Wan
 pipelines: [WanPipeline]
-unsupported: [boundary_ratio, expand_timesteps]  # Wan2.2's second transformer, and its timestep a token
 height: 480
 width: 832
 frames: 81

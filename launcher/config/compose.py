@@ -230,7 +230,7 @@ def _defer_to_checkpoint(model: DictConfig, overrides: list[Override]) -> None:
     kept = set()
     for override in overrides:
         for key in _typed([override]):
-            if f"{key}.".startswith(("model.transformer.", "model.vae.")):
+            if f"{key}.".startswith(("model.transformer.", "model.vae.", "model.pipeline.")):
                 raise BadInput(f"{key} cannot be changed with model.checkpoint, whose weights fix it")
             if f"{key}.".startswith("model.scheduler."):
                 if override.is_delete():

@@ -20,7 +20,10 @@ if "device" not in named:
 _LORA_PARTS = {
     "FluxPipeline": ["transformer", "text_encoder"],
     "StableDiffusion3Pipeline": ["transformer", "text_encoder", "text_encoder_2"],
-    "WanPipeline": ["transformer"],
+    **{
+        f"{name}Pipeline": ["transformer"]
+        for name in ("Wan", "QwenImage", "Flux2", "Flux2Klein", "ZImage", "HunyuanVideo")
+    },
 }
 
 

@@ -10,12 +10,13 @@ from results.store.records import Point, RankRecord
 from results.store.secrets import PLACEHOLDER
 from results.tables.rows import Row
 from workloads.config import PointConfig
-from workloads.diffusion.grid import token_grid, vae_scale
-from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
+from workloads.diffusion.call import arguments
+from workloads.diffusion.geometry import geometry_of
+from workloads.diffusion.grid import token_grid
+from workloads.diffusion.keys import DiffusionKeys
 from workloads.registry import config_of
 from workloads.spec import BadInput, Config
 
-_CLIP_TOKENS = 77
 _TILE = 1024  # the diffusion workload decodes a larger picture in tiles of this size
 # Other engines have their own defaults for these, so the pipeline's are written out.
 _DEFAULTS = ("height", "width", "num_frames", "num_inference_steps", "guidance_scale", "true_cfg_scale")
@@ -93,10 +94,10 @@ def read(point: Point, row: Row, records: list[RankRecord]) -> Recipe:
     weights = of_diffusion(config)
     large = max(workload.height, workload.width) > _TILE and not config.parallel.vae
     rows, columns = token_grid(config)
-    joint = (workload.text_tokens,) if "joint_attention_dim" in config.model.transformer else ()
+    joint = (workload.text_tokens,) if geometry_of(config.model).joint_text else ()
     return Recipe(
         weights=weights,
-        call=_call(config, weights),
+        call=arguments(config, weights.saved("tokenizer/tokenizer_config.json")),
         vae_tile=workload.vae_tile or (_TILE if large else None),
         tokens=(rows * columns, *joint),
         **common,
@@ -107,33 +108,6 @@ def _nodes(config: PointConfig[Any], row: Row, records: list[RankRecord]) -> int
     most = config.launcher.get("gpus_per_node") or config.n_gpus
     planned = int(row.get("forecast_nodes") or config.n_gpus // ranks_per_node(config.n_gpus, most))
     return max(planned, len({record.host for record in records}))
-
-
-def _call(config: DiffusionConfig, weights: Weights) -> Config:
-    """The call that computes what the diffusion workload did."""
-    workload = config.workload
-    call: Config = {"num_inference_steps": workload.steps, "guidance_scale": workload.guidance}
-    if workload.class_label is not None:
-        side = config.model.transformer["sample_size"] * vae_scale(config.model)
-        if (workload.height, workload.width) != (side, side):
-            raise BadInput(f"{weights.pipeline} takes no size, and draws only {side} × {side}")
-        return {"class_labels": [workload.class_label] * workload.batch_size, **call}
-
-    text = {"prompt": workload.prompt}
-    if config.model.cfg and workload.guidance > 1:
-        text["negative_prompt"] = workload.negative_prompt or ""
-    video = workload.frames is not None
-    size = {"height": workload.height, "width": workload.width}
-    size |= {"num_frames": workload.frames} if video else {}
-    call["max_sequence_length"] = workload.text_tokens
-    if weights.pipeline == "StableDiffusion3Pipeline":  # `text_tokens` counts CLIP's too
-        clip = weights.saved("tokenizer/tokenizer_config.json").get("model_max_length", _CLIP_TOKENS)
-        call["max_sequence_length"] = max(workload.text_tokens - clip, 1)
-    if weights.pipeline.startswith("PixArt"):
-        call["use_resolution_binning"] = False
-    if workload.batch_size > 1:
-        call[f"num_{'videos' if video else 'images'}_per_prompt"] = workload.batch_size
-    return text | size | call
 
 
 def _completed(call: Config, weights: Weights) -> Config:

@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from workloads.config import ModelSpec, PointConfig
+from workloads.diffusion.geometry import geometry_of
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.loading import lora_files, parts
 from workloads.diffusion.loading.configs import shipped_models
@@ -24,6 +25,13 @@ PUBLISHED = {
     "flux_schnell": "black-forest-labs/FLUX.1-schnell",
     "sd3": "stabilityai/stable-diffusion-3-medium-diffusers",
     "wan": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+    "wan22": "Wan-AI/Wan2.2-T2V-A14B-Diffusers",
+    "wan22_5b": "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+    "qwen_image": "Qwen/Qwen-Image",
+    "flux2": "black-forest-labs/FLUX.2-dev",
+    "flux2_klein": "black-forest-labs/FLUX.2-klein-4B",
+    "z_image": "Tongyi-MAI/Z-Image",
+    "hunyuan_video": "hunyuanvideo-community/HunyuanVideo",
 }
 _SCHEDULER = "scheduler/scheduler_config.json"
 _SCALES = ("weight_scale", "scale_weight", "weight_scale_inv")
@@ -116,7 +124,10 @@ def _published(config: DiffusionConfig) -> Weights:
         name = "flux_schnell"
     full = _preset(name, "transformer")
     same = bool(model.transformer_from) or _has(model, full)
-    heads, split = full["num_attention_heads"], config.layout.ulysses * config.layout.tensor
+    heads, split = (
+        geometry_of(model | {"transformer": full}).heads,
+        config.layout.ulysses * config.layout.tensor,
+    )
     if not same and heads % split:
         raise BadInput(
             f"it ran with no checkpoint, and the {heads} heads of {PUBLISHED[name]} do not split {split} ways"

@@ -64,11 +64,11 @@ def _try_in_child(path: str, python_path: str | None) -> Fault | None:
 def main(answer_file: str, path: str) -> int:
     """In the child: import `path`, and write its fault, or null, to the file."""
     allow_imports_from(Path.cwd())
-    Path(answer_file).write_text(json.dumps(_try(path)))
+    Path(answer_file).write_text(json.dumps(try_import(path)))
     return 0
 
 
-def _try(path: str) -> Fault | None:
+def try_import(path: str) -> Fault | None:
     if not all(path.rpartition(".")):
         return "broken", "write it as package.module.name"
     try:

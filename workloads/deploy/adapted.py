@@ -15,6 +15,7 @@ from parallel import cfg, tensor
 from parallel.attention import Attention
 from parallel.comm import Group
 from parallel.kernel import Kernel
+from parallel.masking import TextMask, as_text_mask
 from parallel.mesh import Mesh
 from parallel.rules import Limits, why_not
 from parallel.tokens import Tokens
@@ -31,16 +32,17 @@ from workloads.runtime.tuning import WIDE_NORMS, compiled_as_guest, compiler_set
 from workloads.spec import BadInput
 
 _SHAPES_KEPT = 4  # a shape's CUDA graph holds on to the memory of one step's activations
-_EACH_STEP = ("hidden_states", "timestep", "return_dict", "skip_layers")
+_EACH_STEP = ("return_dict", "skip_layers")
 
 
 @dataclass(frozen=True, eq=False)
 class _Size:
-    """What all calls share that have the same shape of latent and length of joint text."""
+    """What all calls share that have the same shape of latent, and length and mask of joint text."""
 
     model: Served
     attention: Attention
     halves: Group  # the ranks that share out the batch
+    mask: Tensor | None  # of this rank's part of it
 
     def own(self, x: Tensor) -> Tensor:
         """This rank's part of a batch."""
@@ -55,7 +57,7 @@ class Adapted:
         self.net, self.adapter, self.mesh, self.compile = net, adapter, mesh, compile
         net.requires_grad_(False)
         for block in blocks.keep_stage(net, adapter, mesh.pipefusion):
-            tensor.split(block, lora.through_wrappers(block, adapter.tensor_plan), mesh.tensor)
+            tensor.split(block, lora.through_wrappers(block, adapter.tensor_plan_of(block)), mesh.tensor)
             blocks.fuse(block, adapter)
         tensor.connect(net, mesh.tensor)
         self._weights = list(net.parameters())
@@ -76,7 +78,7 @@ class Adapted:
         self._prepared: Memo[tuple[_Size, tuple[Tensors, Any]]] = Memo()
 
     def _choose_kernel(self) -> Kernel:
-        size = self.net.config.attention_head_dim
+        _, size = self.adapter.heads_of(self.net)
         try:
             return kernel_on(self.device, self.dtype, self.mesh.traffic, "auto", self.compile, size)
         except Unavailable:
@@ -86,10 +88,11 @@ class Adapted:
         adapter = self.adapter
         options = dict(given.get(adapter.lora_scale_in) or {})
         scale = options.pop("scale", 1.0)
-        read = (*_EACH_STEP, *adapter.prompt_names, *adapter.also_read, adapter.lora_scale_in)
+        each_step = (*_EACH_STEP, *adapter.step_names)
+        read = (*each_step, *adapter.prompt_names, *adapter.also_read, adapter.lora_scale_in)
         refusals.require_unused(self.net, options | {k: x for k, x in given.items() if k not in read})
-        latent, timestep = given["hidden_states"], given["timestep"]
-        if timestep.ndim > 1:
+        latent, timestep = adapter.step_inputs(given)
+        if timestep.ndim > 1 and not adapter.timestep_by_token:
             raise BadInput(f"{type(self.net).__name__}'s adapter takes no timestep for each token")
 
         with lora.scaled(self.net, scale):
@@ -98,20 +101,21 @@ class Adapted:
             if state != self._state:
                 self._start_afresh()
                 self._state = state
-            constant = {name: x for name, x in given.items() if name not in _EACH_STEP}
+            constant = {name: x for name, x in given.items() if name not in each_step}
             size, prepared = self._prepared.get(
                 latent.shape, constant, partial(self._prepare, latent.shape, given)
             )
-            inputs = size.own(latent).to(self.dtype), size.own(timestep.reshape(-1)), prepared
+            inputs = size.own(latent).to(self.dtype), size.own(torch.atleast_1d(timestep)), prepared
             skipped = tuple(given.get("skip_layers") or ())
             if self.compile and can_capture(self.device):
                 kinds = tuple((x.shape, x.dtype) for x in tree_leaves(inputs))
                 out = self._replay(size, skipped, kinds)(*inputs)
             else:
                 out = self._predict(size, skipped, *inputs)
-        return Transformer2DModelOutput(sample=out) if given.get("return_dict", True) else (out,)
+        sample = adapter.returned(out)
+        return Transformer2DModelOutput(sample=sample) if given.get("return_dict", True) else (sample,)
 
-    def _new_size(self, shape: torch.Size, text: int) -> _Size:
+    def _new_size(self, shape: torch.Size, text: int, rows: TextMask | None) -> _Size:
         mesh, model = self.mesh, self.adapter(self.net, shape, self.device, self.dtype)
         limits = Limits(axes=refusals.AXES, rows=model.rows * model.columns)
         if reason := why_not(mesh.layout, limits):
@@ -123,7 +127,10 @@ class Adapted:
             )
             halves = Group(mesh.traffic)
         tokens = Tokens(mesh, model.rows, model.columns, text, self.device)
-        return _Size(model, Attention(tokens, self._kernel, steps=1, exact_steps=1), halves)
+        mask = (
+            None if rows is None else torch.tensor(rows).expand(shape[0], -1).chunk(halves.size)[halves.rank]
+        )
+        return _Size(model, Attention(tokens, self._kernel, 1, 1, as_text_mask(mask)), halves, mask)
 
     def _new_replay(self, size: _Size, skipped: tuple[int, ...], _kinds: Hashable) -> Replay:
         return Replay(partial(self._predict, size, skipped), self.mesh.traffic)
@@ -132,13 +139,12 @@ class Adapted:
         """The work that no step changes: the prompt's projections, and the positions."""
         reader = self.adapter(self.net, shape, self.device, self.dtype)
         prompt = reader.prompt(given)
-        size = self._size(shape, reader.joint_text_tokens(prompt))
+        size = self._size(shape, reader.joint_text_tokens(prompt), as_text_mask(reader.text_mask(prompt)))
         model, tokens = size.model, size.attention.tokens
         prompt = {k: size.own(x.to(self.dtype) if x.is_floating_point() else x) for k, x in prompt.items()}
         context = model.condition({name: x.contiguous() for name, x in prompt.items()})
-        if "text" in context:
-            context["text"] = context["text"][:, tokens.text.start : tokens.text.stop].contiguous()
-        return size, (context, model.locate(tokens.pieces[None].image_ids, tokens.text, given))
+        positions = model.locate(tokens.pieces[None].image_ids, tokens.text, given)
+        return size, (context, positions if size.mask is None else model.by_sample(positions, size.mask))
 
     def _predict(
         self, size: _Size, skipped: tuple[int, ...], latent: Tensor, timestep: Tensor, prepared: Any
@@ -148,10 +154,12 @@ class Adapted:
             for block in model.blocks_of(self.net):
                 model.attach(block, size.attention.layer)
             self._attached = size
-        context = context | model.modulate(context, timestep)
         shard = tokens.image_shards[0][tokens.holder]
+        timestep = timestep[:, shard.start : shard.stop] if timestep.ndim > 1 else timestep
+        context = context | model.modulate(context, timestep)
         hidden = model.embed(model.to_tokens(latent)[:, shard.start : shard.stop].contiguous(), positions)
-        text = context.get("text")
+        own = tokens.text
+        text = context["text"][:, own.start : own.stop].contiguous() if "text" in context else None
         with compiler_settings() if self.compile else nullcontext():
             for index in range(len(model.blocks)):
                 if index not in skipped:

@@ -14,8 +14,8 @@ from parallel.layout import Layout
 from parallel.mesh import Mesh, ProcessGroups
 from workloads.deploy import calls, decoding, lora, planned, refusals
 from workloads.deploy.adapted import Adapted
+from workloads.deploy.models import adapter_for
 from workloads.deploy.peers import Peers, describe
-from workloads.deploy.served import adapter_for
 from workloads.spec import BadInput
 
 Pipeline = TypeVar("Pipeline")
@@ -49,7 +49,7 @@ def apply(pipe: Pipeline, mesh: Mesh, *, vae: bool = False, compile: bool = Fals
     with peers.together():
         _check(pipe, mesh.layout, peers, vae, compile)
     for net in nets.values():
-        adapter = adapter_for(net, pipe)
+        adapter = adapter_for(net)
         run = Adapted(net, adapter, mesh, compile) if adapter else planned.Planned(net, mesh, peers, compile)
         net.forward = calls.Forward(net, run, peers)
         refusals.seal(net)
@@ -126,12 +126,12 @@ def _reasons(pipe: Any, layout: Layout, vae: bool, compile: bool) -> Iterator[st
         yield from decoding.why_not(pipe)
     for net in nets.values():
         yield from refusals.of_transformer(net, layout)
-        if (adapter := adapter_for(net, pipe)) is None:
+        if (adapter := adapter_for(net)) is None:
             yield from planned.why_not(net, layout, compile)
             continue
         yield from refusals.of_adapting(net)
         if layout.cfg > 1 and not adapter.batches_branches:
             yield f"cfg=2 halves a batch of both guidance branches, which {type(net).__name__} is never given"
         for block in adapter.blocks_of(net) if layout.tensor > 1 else ():
-            plan = lora.through_wrappers(block, adapter.tensor_plan)
+            plan = lora.through_wrappers(block, adapter.tensor_plan_of(block))
             yield from refusals.of_tensor_plan(block, plan, layout.tensor)

@@ -29,6 +29,11 @@ _PLAIN_PROCESSORS = {
     "FusedJointAttnProcessor2_0",
     "FluxAttnProcessor",
     "WanAttnProcessor",
+    "Flux2AttnProcessor",
+    "Flux2ParallelSelfAttnProcessor",
+    "HunyuanVideoAttnProcessor2_0",
+    "QwenDoubleStreamAttnProcessor2_0",
+    "ZSingleStreamAttnProcessor",
 }
 # They would not find the layers that they look for, or would undo the exchange between ranks.
 _TOO_LATE = (
@@ -78,9 +83,9 @@ def of_transformer(net: Any, layout: Layout) -> Iterator[str]:
             yield f"{name} has diffusers' hook {next(iter(hooks))}, which knows nothing of the split"
         if "IPAdapter" in type(getattr(module, "processor", None)).__name__:
             yield f"{name} has an IP-Adapter, whose image would be dropped"
-    if reason := why_not(
-        layout, Limits(axes=AXES, heads=getattr(net, "config", {}).get("num_attention_heads"))
-    ):
+    config = getattr(net, "config", {})
+    heads = config.get("num_attention_heads") or config.get("n_heads")
+    if reason := why_not(layout, Limits(axes=AXES, heads=heads)):
         yield f"{name}: {reason}"
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from parallel import tensor
 from parallel.uncompiled import Uncompiled
+from workloads.diffusion import tiles
 from workloads.diffusion.grid import patch_side, token_grid, vae_scale
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 
@@ -38,8 +39,20 @@ class Adapter(ABC):
 
     def _hold(self, net: Any, device: torch.device, dtype: torch.dtype) -> None:
         self.net, self.device, self.dtype = net, device, dtype
-        self.width: int = net.config.num_attention_heads * net.config.attention_head_dim
-        self.blocks = self.blocks_of(net)
+        heads, self.head_size = self.heads_of(net)
+        self.width = heads * self.head_size
+        self.blocks = self.blocks_of(net)  # what `block` calls
+        self.modules = list(self.blocks)  # the same, never compiled
+
+    @classmethod
+    def heads_of(cls, net: Any) -> tuple[int, int]:
+        """The number of heads, and their size."""
+        return net.config.num_attention_heads, net.config.attention_head_dim
+
+    @classmethod
+    def tensor_plan_of(cls, block: Any) -> tensor.Plan:
+        """For a model whose blocks differ, or whose projections pack parts of widths that its config sets."""
+        return cls.tensor_plan
 
     @property
     def channels(self) -> int:
@@ -57,6 +70,9 @@ class Adapter(ABC):
 
         Called on the empty model, before the blocks of other stages are dropped.
         """
+
+    def cast(self, x: Tensor) -> Tensor:
+        return x.to(self.device, self.dtype if x.is_floating_point() else x.dtype)
 
     # Untimed.
 
@@ -81,6 +97,14 @@ class Adapter(ABC):
     def joint_text_tokens(self, prompt: Tensors) -> int:
         return 0
 
+    def text_mask(self, prompt: Tensors) -> Tensor | None:
+        """[branch, token]: which tokens of the joint text are attended to, if not all."""
+        return None
+
+    def by_sample(self, positions: Any, mask: Tensor) -> Any:
+        """For a model whose `positions` depend on each sample's `text_mask`, which is on the CPU."""
+        return positions
+
     def constants(self) -> Tensors:
         """Inputs that follow from the config, with a batch of one. They reach `condition` with the prompt."""
         return {}
@@ -102,12 +126,22 @@ class Adapter(ABC):
     def decode(self, vae: Any, latent: Tensor, tile: int) -> Tensor:
         """Pixels from -1 to 1, in tiles of `tile` pixels each way if there are more."""
         cells = tile // vae_scale(self.config.model)
+        if latent.ndim == 5:
+            tiles.enable_tiling(vae, tile)
         # A tiny VAE would blend tiles even in a picture that fits one, and an asymmetric VAE has none.
-        if hasattr(vae, "tile_latent_min_size"):
+        elif hasattr(vae, "tile_latent_min_size"):
             vae.use_tiling = max(latent.shape[-2:]) > cells
             vae.tile_sample_min_size, vae.tile_latent_min_size = tile, cells
+        return vae.decode(self.unscale(vae, latent)).sample
+
+    def unscale(self, vae: Any, latent: Tensor) -> Tensor:
+        """From the transformer's statistics of the latent to the VAE's."""
         shift = vae.config.get("shift_factor") if self.shifted_latent else None
-        return vae.decode(latent / vae.config.scaling_factor + (shift or 0)).sample
+        return latent / vae.config.scaling_factor + (shift or 0)
+
+    def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
+        """For `verify`: one sample's prediction by the untouched `net`, called as its pipeline calls it."""
+        return net(hidden_states=latent, timestep=timestep, encoder_hidden_states=prompt["words"]).sample
 
     # Timed.
 
@@ -129,7 +163,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
-        """Embed the timestep. Once a step; `timestep` is [batch]. The result is added to the context."""
+        """Embed the timestep. Once a step; `timestep` is [batch]. The result is added to the context.
+
+        It may bring a new "text". A pipeline that has a timestep for each token gives [batch, token].
+        """
 
     @abstractmethod
     def embed(self, tokens: Tensor, positions: Any) -> Tensor: ...
@@ -143,6 +180,10 @@ class Adapter(ABC):
     @abstractmethod
     def head(self, hidden: Tensor, context: Tensors) -> Tensor:
         """The prediction, laid out as `to_tokens` lays out the latent."""
+
+    def guide(self, unconditional: Tensor, conditional: Tensor, scale: float) -> Tensor:
+        """Join the two branches' predictions. It sees whole tokens, but not all of them."""
+        return unconditional + scale * (conditional - unconditional)
 
     def step(
         self, scheduler: Any, prediction: Tensor, timestep: Tensor, latent: Tensor, **extra: Any

@@ -1,6 +1,7 @@
 """The one denoising loop, for every model and layout. Without PipeFusion it has one stage and one patch."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,90 +9,128 @@ from torch import Tensor
 from parallel import cfg
 from parallel.attention import Attention
 from parallel.kernel import Kernel
+from parallel.masking import as_text_mask
 from parallel.mesh import Mesh
 from parallel.pipefusion import Pipe
 from parallel.schedule import Action, Pass, passes, program
 from parallel.tokens import Tokens
+from workloads.diffusion import experts
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.sampler import Sampler
 from workloads.diffusion.spec import without_cfg
 
 
-class Denoiser:
-    """What every generation of a point shares. Calling it runs one."""
+@dataclass
+class Phase:
+    """The steps that one transformer takes. Stale layouts warm up anew in each, as it has other keys."""
 
-    def __init__(self, model: Adapter, prompt: Tensors, mesh: Mesh, kernel: Kernel) -> None:
-        self.model, self.mesh = model, mesh
+    model: Adapter
+    guidance: float
+    steps: range
+    attention: Attention
+    program: Iterable[Action] = ()
+
+
+class Denoiser:
+    """What every generation from one prompt shares. Calling it runs one.
+
+    `second` takes over from `model` at the pipeline's boundary.
+    """
+
+    def __init__(
+        self, model: Adapter, prompt: Tensors, mesh: Mesh, kernel: Kernel, second: Adapter | None = None
+    ) -> None:
+        config, self.model, self.mesh = model.config, model, mesh
         self.tokens = Tokens(mesh, model.rows, model.columns, model.joint_text_tokens(prompt), model.device)
         self.sampler = Sampler(model, self.tokens)
+        stage, stages = mesh.pipefusion.rank, mesh.pipefusion.size
+        self.first, self.last = stage == 0, stage == stages - 1
+
+        self.branches = 1 if without_cfg(config) else 2
+        self.samples = len(self.sampler.noise)
+        self.batch = self.branches // mesh.cfg.size * self.samples
+        self.prompt = {name: self._batched(model.cast(x)) for name, x in (prompt | model.constants()).items()}
+
+        mask = None if (whole := model.text_mask(prompt)) is None else self._batched(whole)
         self.positions = {
             patch: model.positions(piece.image_ids, self.tokens.text)
             for patch, piece in self.tokens.pieces.items()
         }
-
-        self.branches = 1 if without_cfg(model.config) else 2
-        self.samples = len(self.sampler.noise)
-        self.batch = self.branches // mesh.cfg.size * self.samples
-        self.prompt = self._inputs(prompt)
+        if mask is not None:
+            self.positions = {patch: model.by_sample(one, mask) for patch, one in self.positions.items()}
 
         self.steps = len(self.sampler.timesteps)
         # A second-order scheduler takes more timesteps than the steps by which the plan calls a point exact.
-        planned = model.config.workload.steps
-        exact_steps = mesh.layout.exact_steps(self.steps)
-        if mesh.layout.exact_steps(planned) == planned:
-            exact_steps = self.steps
-        self.attention = Attention(self.tokens, kernel, self.steps, exact_steps)
-        self._blocks = list(model.blocks)  # before any is compiled
+        exact = mesh.layout.exact_steps(config.workload.steps) == config.workload.steps
+        self.exact_steps = self.steps if exact else mesh.layout.exact_steps(self.steps)
+        turns = [(model, config.workload.guidance), (second or model, config.workload.guidance_2 or 0.0)]
+        self.phases = [
+            Phase(*turn, steps, Attention(self.tokens, kernel, len(steps), len(steps), as_text_mask(mask)))
+            for turn, steps in zip(
+                turns, experts.steps_of_each(config.model, self.sampler.times), strict=False
+            )
+            if steps
+        ]
+        self.attention = self.phases[0].attention
+        for phase in self.phases:
+            self._plan(phase)
         self.attach()
-        stage, stages = mesh.pipefusion.rank, mesh.pipefusion.size
-        self.first, self.last = stage == 0, stage == stages - 1
-        self.schedule(self.steps, exact_steps)
 
     def attach(self) -> None:
         """Route the blocks' self-attention through this denoiser. The blocks serve one at a time."""
-        for block in self._blocks:
-            self.model.attach(block, self.attention.layer)
+        for phase in self.phases:
+            for block in phase.model.modules:
+                phase.model.attach(block, phase.attention.layer)
 
     def schedule(self, steps: int, exact_steps: int) -> None:
-        """Take the sampler's first `steps`, of which the first `exact_steps` use nothing stale."""
-        self.steps = self.attention.steps = steps
-        self.attention.exact_steps = exact_steps
-        pipeline, work = self.mesh.pipefusion, passes(steps, exact_steps, len(self.tokens.patches))
-        self.program: Iterable[Action] = program(pipeline.rank, pipeline.size, work)
+        """Take only the first `steps`, all with one transformer. `exact_steps` use nothing stale."""
+        self.steps, self.exact_steps = steps, exact_steps
+        self.phases = [replace(self.phases[0], steps=range(steps))]
+        self._plan(self.phases[0])
 
-    def _inputs(self, prompt: Tensors) -> Tensors:
-        return {name: self._batched(x) for name, x in (prompt | self.model.constants()).items()}
+    def _plan(self, phase: Phase) -> None:
+        steps, pipeline = len(phase.steps), self.mesh.pipefusion
+        phase.attention.steps, phase.attention.exact_steps = steps, min(steps, self.exact_steps)
+        work = passes(steps, self.exact_steps, len(self.tokens.patches))
+        phase.program = program(pipeline.rank, pipeline.size, work)
 
     def _batched(self, x: Tensor) -> Tensor:
-        x = x.to(self.model.device, self.model.dtype if x.is_floating_point() else x.dtype)
         branches = x[-self.branches :, None].expand(self.branches, self.samples, *x.shape[1:])
         return cfg.own_branches(self.mesh.cfg, branches).contiguous()
 
-    def __call__(self, prompt: Tensors | None = None) -> Tensors:
-        """The final latent and the first step's predictions, on the last stage. `prompt` replaces its own."""
-        try:
-            return _Generation(self, self._inputs(prompt) if prompt else self.prompt).run()
-        finally:
-            self.attention.forget()
+    def __call__(self) -> Tensors:
+        """The final latent and the first step's predictions, on the last stage."""
+        self.sampler.start()
+        results: Tensors = {}
+        for phase in self.phases:
+            try:
+                results |= _Run(self, phase).run()
+            finally:
+                phase.attention.forget()
+        return results | {"output": self.sampler.finish()}
 
 
-class _Generation:
-    """One run's state. All of it goes when the run ends."""
+class _Run:
+    """The state of one run of a phase. All of it goes when that ends. A pass counts its step from there."""
 
-    def __init__(self, denoiser: Denoiser, prompt: Tensors) -> None:
-        self.shared, self.model, self.sampler = denoiser, denoiser.model, denoiser.sampler
+    def __init__(self, denoiser: Denoiser, phase: Phase) -> None:
+        self.shared, self.phase, self.model, self.sampler = denoiser, phase, phase.model, denoiser.sampler
         self.tokens, self.mesh = denoiser.tokens, denoiser.mesh
         self.pipe = Pipe(self.mesh.pipefusion, self.model.dtype, self.model.device)
-        self.context = self.model.condition(prompt)
-        self.joint = "text" in self.context
-        self.sampler.start()
+        self.context = self.model.condition(denoiser.prompt)
         self.inputs = [self._own_input(patch, 0) for patch in range(len(self.tokens.patches))]
         self.block_texts: list[Tensor | None] = []
         self.results: Tensors = {}
 
+    @property
+    def joint(self) -> bool:
+        return "text" in self.context
+
     def run(self) -> Tensors:
+        if self.phase.steps.start:
+            self._take_over()
         outgoing: list[Tensor] = []
-        for verb, work in self.shared.program:
+        for verb, work in self.phase.program:
             if verb == "receive":
                 self.pipe.expect(work, self._incoming_shape(work))
             elif verb == "send":
@@ -100,17 +139,25 @@ class _Generation:
                 outgoing.clear()
                 outgoing += self._compute(work)
         self.mesh.traffic.drain()
-        return self.results | {"output": self.sampler.finish()}
+        return self.results
+
+    def _take_over(self) -> None:
+        """The last phase left the latent on the last stage."""
+        before = Pass(-1, None)
+        if self.shared.last and not self.shared.first:
+            self.pipe.send(before, torch.cat(self.inputs, dim=1))
+            self.mesh.traffic.drain()
+        elif self.shared.first and not self.shared.last:
+            self.pipe.expect(before, self._incoming_shape(before))
 
     def _compute(self, work: Pass) -> list[Tensor]:
         """One pass through this stage. Returns what the next stage needs of it."""
         shared, model, positions = self.shared, self.model, self.shared.positions[work.patch]
-        shared.attention.work = work
+        self.phase.attention.work = work
         leads = not work.patch  # the first pass of its step
         if leads:
-            self.context |= model.modulate(
-                self.context, self.sampler.timesteps[work.step].expand(shared.batch)
-            )
+            timestep = self.sampler.timesteps[self.phase.steps[work.step]]
+            self.context |= model.modulate(self.context, timestep.expand(shared.batch))
         hidden, text = self._embed(work) if shared.first else self._unpack(work)
 
         # Joint text advances with a step's first patch. The others see it as each block saw it then.
@@ -158,20 +205,20 @@ class _Generation:
         """Every rank of the last stage gets the whole prediction, and takes the same scheduler step."""
         piece = self.tokens.pieces[work.patch]
         branches = cfg.all_branches(self.mesh.cfg, piece.gather(prediction), self.shared.samples)
-        if work.step == 0:
+        if (step := self.phase.steps[work.step]) == 0:
             self.results["first_step"] = branches
         guided = branches[0]
         if len(branches) == 2:
-            guided = guided + self.model.config.workload.guidance * (branches[1] - guided)
+            guided = self.model.guide(guided, branches[1], self.phase.guidance)
 
         parts = guided.split([len(self.tokens.patches[patch]) for patch in piece.patches], dim=1)
         for patch, part in zip(piece.patches, parts, strict=True):
-            self.sampler.step(patch, work.step, part)
-            if work.step + 1 < self.shared.steps:
+            self.sampler.step(patch, step, part)
+            if work.step + 1 < len(self.phase.steps):
                 self.inputs[patch] = self._own_input(patch, work.step + 1)
         return [self.inputs[patch] for patch in piece.patches]
 
     def _own_input(self, patch: int, step: int) -> Tensor:
         shard = self.tokens.image_shards[patch][self.tokens.holder]
         start = shard.start - self.tokens.patches[patch].start
-        return self.sampler.model_input(patch, step).narrow(1, start, len(shard))
+        return self.sampler.model_input(patch, self.phase.steps[step]).narrow(1, start, len(shard))

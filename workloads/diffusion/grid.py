@@ -1,29 +1,23 @@
 """From pixels and frames to a grid of tokens. No torch."""
 
 from workloads.config import ModelSpec
+from workloads.diffusion.geometry import geometry_of
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.spec import BadInput
 
 
 def vae_scale(model: ModelSpec) -> int:
-    """Pixels to a latent cell, each way."""
-    vae = model.vae
-    if "temperal_downsample" in vae:  # a video VAE: one entry a halving, true where it halves time too
-        return int(2 ** len(vae["temperal_downsample"]))
-    return int(2 ** (len(vae["block_out_channels"]) - 1))
+    return geometry_of(model).vae_scale
 
 
 def patch_side(model: ModelSpec) -> int:
-    """Latent cells to a token, each way."""
-    size = model.transformer["patch_size"]
-    return int(model.packing * (size if isinstance(size, int) else size[-1]))
+    return geometry_of(model).patch_side
 
 
 def latent_frames(config: DiffusionConfig) -> int:
-    """A video's VAE keeps the first frame alone, and the rest in groups."""
     if (frames := config.workload.frames) is None:
         return 1
-    group = int(2 ** sum(config.model.vae["temperal_downsample"]))
+    group = geometry_of(config.model).frame_group or 1
     groups, extra = divmod(int(frames) - 1, group)
     if extra:
         raise BadInput(
@@ -50,8 +44,6 @@ def token_grid(config: DiffusionConfig) -> tuple[int, int]:
 
 
 def _require_positions(config: DiffusionConfig, key: str, per_token: int, offset: int = 0) -> None:
-    """Refuse a size beyond the model's table of positions. Some models look positions up in a table."""
     model, value = config.model, config.workload[key]
-    table = model.transformer.get("pos_embed_max_size") or model.transformer.get("rope_max_seq_len")
-    if table and value > (most := table * per_token + offset):
+    if (table := geometry_of(model).most_positions) and value > (most := table * per_token + offset):
         raise BadInput(f"workload.{key}={value} is too large: {model.name} has positions for {most}")

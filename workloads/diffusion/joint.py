@@ -1,12 +1,18 @@
-"""What Flux and SD3 share: text that joins the image's attention, and a flow-matching schedule."""
+"""What most models share: text that joins the image's attention, and a flow-matching schedule."""
 
 from typing import Any, ClassVar
 
-from parallel.tensor import Plan, Row
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from parallel.tensor import Column, Plan, Row, side_by_side
 from workloads.diffusion import layers
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.keys import DiffusionConfig
+from workloads.diffusion.layers import Rotation
 from workloads.diffusion.text import stand_in_text
+from workloads.kernels.fused import linear_gelu
 
 
 class Joint(Adapter):
@@ -39,5 +45,43 @@ class Joint(Adapter):
             "mu": low + (high - low) * (self.rows * self.columns - few) / (many - few)
         }
 
+    def even_sigmas(self) -> dict[str, Any]:
+        """The noise levels that most pipelines ask for, before the scheduler shifts them."""
+        steps = self.config.workload.steps
+        return {"sigmas": np.linspace(1, 1 / steps, steps)}
+
     def condition(self, prompt: Tensors) -> Tensors:
         return prompt | {"text": self.net.context_embedder(prompt["words"])}
+
+
+class OneStream(nn.Module):
+    """A one-stream block's layers. diffusers' forward copies the MLP's wide output next to attention's."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.norm, self.attn, self.proj_mlp, self.proj_out = (
+            block.norm,
+            block.attn,
+            block.proj_mlp,
+            block.proj_out,
+        )
+
+    @staticmethod
+    def tensor_plan(width: int, mlp_width: int) -> Plan:
+        """Only the ratio of the widths counts: the last layer takes attention's output beside the MLP's."""
+        return {
+            "norm.linear": Row(whole_input=True),
+            "proj_mlp": Column(),
+            "proj_out": Row((width, mlp_width)),
+        }
+
+    def forward(
+        self, hidden: Tensor, text: Tensor, time: Tensor, rotation: Rotation
+    ) -> tuple[Tensor, Tensor]:
+        both = torch.cat([text, hidden], dim=1)
+        normed, gate = self.norm(both, emb=time)
+        branches = self.attn(normed, image_rotary_emb=rotation), linear_gelu(self.proj_mlp, normed)
+        both = both + gate[:, None] * side_by_side(self.proj_out, *branches)
+        if both.dtype == torch.float16:
+            both = both.clip(-65504, 65504)
+        return both[:, : text.shape[1]], both[:, text.shape[1] :]

@@ -17,6 +17,7 @@ class DiffusionKeys(WorkloadSpec):
     width: int = NULL
     steps: int = NULL
     guidance: float = NULL
+    guidance_2: float | None = None  # once a second transformer has taken over
     prompt: str = "a red circle above a blue square"
     # A file of prompts, and its lines. They define the work, wherever the file lay.
     prompts: Annotated[str | None, INCIDENTAL] = None

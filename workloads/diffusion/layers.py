@@ -11,7 +11,7 @@ from parallel.tensor import Column, Plan, Row
 from parallel.uncompiled import Uncompiled
 from workloads.kernels.fused import fusing, is_short, norm_and_rotate, short_attention
 
-Rotation = tuple[Tensor, Tensor]  # cosines and sines, [token, head size]
+Rotation = tuple[Tensor, Tensor]  # cosines and sines: [token, head size], or one such for each sample
 
 
 def split_attention(path: str) -> Plan:
@@ -64,9 +64,9 @@ class JointAttention:
         q, k, v = self._heads(streams, norms, image_rotary_emb)
         out = self.attend(q, k, v).flatten(2)
         if encoder_hidden_states is None:
-            return out if attn.pre_only else attn.to_out[0](out)
+            return out if getattr(attn, "pre_only", False) else attn.to_out[0](out)
         words, image = out.split([encoder_hidden_states.shape[1], hidden_states.shape[1]], dim=1)
-        return attn.to_out[0](image), words if attn.context_pre_only else attn.to_add_out(words)
+        return attn.to_out[0](image), words if attn.to_add_out is None else attn.to_add_out(words)
 
     def _heads(self, streams: list[Tensor], norms: list[Any], rotation: Rotation | None) -> list[Tensor]:
         """q, k and v of all the streams' tokens. `norms` has each stream's for q and for k, or Nones."""
@@ -79,7 +79,13 @@ class JointAttention:
             return torch.cat(own, dim=1) if len(own) > 1 else own[0]
 
         v = joined(2, [None] * len(streams))
-        if rotation is not None and fusing(v) and size & (size - 1) == 0:
+        if (
+            fusing(v)
+            and rotation
+            and rotation[0].ndim == 2
+            and norms[0] is not None
+            and size & (size - 1) == 0
+        ):
             gains = [norm.weight for norm in norms]
             return [*norm_and_rotate(streams, gains, *rotation, norms[0].eps).unbind(2), v]
         q, k = joined(0, norms[::2]), joined(1, norms[1::2])
@@ -112,6 +118,9 @@ class CrossAttention:
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = rotation
+    if cos.ndim == 3:  # the samples become one long sequence
+        return rotate(x.flatten(0, 1)[None], (cos.flatten(0, 1), sin.flatten(0, 1))).view(x.shape)
     return apply_rotary_emb(x, rotation, sequence_dim=1)
 
 
@@ -140,7 +149,7 @@ def channels_first(out: Tensor, patch_cells: int, channels: int) -> Tensor:
     return out.unflatten(-1, (patch_cells, -1))[..., :channels].transpose(-1, -2).flatten(2)
 
 
-def block_flops(tokens: int, width: int, mlp_width: int | None = None) -> int:
+def block_flops(tokens: int, width: int, mlp_width: int | None = None, gated: bool = False) -> int:
     """Of self-attention with its four projections, and an MLP that is by default four times as wide."""
     mlp_width = 4 * width if mlp_width is None else mlp_width
-    return 4 * tokens * width * (2 * width + tokens + mlp_width)
+    return 2 * tokens * width * (4 * width + 2 * tokens + (3 if gated else 2) * mlp_width)

@@ -33,8 +33,8 @@ class Sampler:
         self._fresh.set_timesteps(**model.schedule())
         if hasattr(self._fresh, "set_begin_index"):
             self._fresh.set_begin_index(0)
-        self._times = self._fresh.timesteps
-        self.timesteps: Tensor = self._times.to(model.device)
+        self.times = self._fresh.timesteps
+        self.timesteps: Tensor = self.times.to(model.device)
         self.capturable = type(self._fresh).__name__ in _CAPTURABLE and not self.whole_latent
 
         self._generator = torch.Generator().manual_seed(config.seed)
@@ -56,14 +56,14 @@ class Sampler:
     def model_input(self, patch: int, step: int) -> Tensor:
         scheduler, latent = self._schedulers[patch], self._latents[patch]
         if hasattr(scheduler, "scale_model_input"):
-            return scheduler.scale_model_input(latent, self._times[step])
+            return scheduler.scale_model_input(latent, self.times[step])
         return latent
 
     def step(self, patch: int, step: int, prediction: Tensor) -> None:
         model, latent = self.model, self._latents[patch]
         if self.whole_latent:  # its noise must land where diffusers' would
             prediction, latent = model.to_latent(prediction), model.to_latent(latent)
-        latent = model.step(self._schedulers[patch], prediction, self._times[step], latent, **self._extra)
+        latent = model.step(self._schedulers[patch], prediction, self.times[step], latent, **self._extra)
         self._latents[patch] = model.to_tokens(latent) if self.whole_latent else latent
 
     def finish(self) -> Tensor:

@@ -6,7 +6,8 @@ from parallel.layout import AXES, Axis
 from parallel.rules import Limits
 from results.store.records import has_random_weights
 from workloads.config import NULL, TIMING, ModelSpec
-from workloads.diffusion import estimate, prompt_file, schedulers, tiles
+from workloads.diffusion import estimate, experts, prompt_file, schedulers, tiles
+from workloads.diffusion.geometry import Geometry, geometry_of
 from workloads.diffusion.grid import token_grid, vae_scale
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 from workloads.diffusion.loading import origin
@@ -47,25 +48,24 @@ class DiffusionSpec(DiffusionKeys):
         given, own_vae = model.scheduler, model.vae.get("_class_name")
         origin.adopt(model)
         schedulers.check(model, given)
-        net = model.transformer
-        _require_sizes(model)
+        geometry = geometry_of(model)
+        _require_sizes(model, geometry)
         require_choices(model, "model.")
         _settle_workload(config)
         if workload.decode:
             origin.require_decoder(model, own_vae)
-            tiles.require_tile(workload.vae_tile, vae_scale(model))
+            tiles.require_tile(workload.vae_tile, geometry.vae_scale)
         spreads = workload.decode and config.parallel.vae
 
-        width, mlp_width, blocks = estimate.sizes(net)
         fill(config, **cls.DEFAULTS | {"dtype": model.dtype, "compile": None})
-        compile_on_gpu(config, worthwhile=width >= _FULL_SIZE_WIDTH)
+        compile_on_gpu(config, worthwhile=geometry.width >= _FULL_SIZE_WIDTH)
 
         rows, columns = token_grid(config)
         limits = Limits(
             axes=_AXES,
-            heads=net["num_attention_heads"],
-            mlp_width=mlp_width,
-            blocks=blocks,
+            heads=geometry.heads,
+            mlp_width=geometry.mlp_width,
+            blocks=geometry.blocks,
             rows=rows,
             columns=columns,
             batch=workload.batch_size,
@@ -120,22 +120,15 @@ class DiffusionSpec(DiffusionKeys):
         origin.fetch(config.model, config.workload.decode)
 
 
-def _require_sizes(model: ModelSpec) -> None:
-    net = {"num_single_layers": 0} | model.transformer
-    keys = ["num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "patch_size"]
-    keys += [key for key in ("sample_size", "ffn_dim") if key in net]
-    keys += [key for key in ("pos_embed_max_size", "rope_max_seq_len", "num_embeds_ada_norm") if net.get(key)]
-    for key in keys:
-        value, minimum = net.get(key), 0 if key == "num_single_layers" else 1
-        sizes = value if key == "patch_size" and isinstance(value, list) and value else [value]
-        if any(type(size) is not int or size < minimum for size in sizes):
-            raise BadInput(f"model.transformer.{key}={value} must be a whole number, {minimum} or more")
-    for key in ("block_out_channels", "temperal_downsample"):
-        if not isinstance(value := model.vae.get(key, []), list):
-            raise BadInput(f"model.vae.{key}={value} must be a list")
-    if model.frames is not None and "temperal_downsample" not in model.vae:
+def _require_sizes(model: ModelSpec, geometry: Geometry) -> None:
+    geometry.check()
+    if (ratio := experts.boundary(model)) is not None and (
+        type(ratio) not in (int, float) or not 0 <= ratio <= 1
+    ):
+        raise BadInput(f"model.pipeline.boundary_ratio={ratio} must be a number from 0 to 1")
+    if model.frames is not None and geometry.frame_group is None:
         raise BadInput(f"model.frames={model.frames}: {model.name} makes no video")
-    if model.class_label is not None and "num_embeds_ada_norm" not in net:
+    if model.class_label is not None and "num_embeds_ada_norm" not in model.transformer:
         raise BadInput(f"model.class_label={model.class_label}: {model.name} has no classes")
 
 
@@ -145,10 +138,15 @@ def _settle_workload(config: DiffusionConfig) -> None:
     for variant in model.variants:
         if _holds(model, variant["when"]):
             model = model | variant["then"]
+    config.model.cfg = model.cfg  # no mere default: the run reads it
     if workload.height is None:
         height = model.height or model.transformer["sample_size"] * vae_scale(model)
         fill(workload, height=height, width=model.width)
+    fill(workload, guidance_2=model.guidance_2 if workload.guidance is None else workload.guidance)
     fill(workload, width=workload.height, steps=model.steps, guidance=model.guidance)
+    fill(workload, guidance_2=workload.guidance)
+    if experts.boundary(model) is None or without_cfg(config):
+        workload.guidance_2 = None
     for key in ("text_tokens", "class_label", "frames"):
         if model[key] is None or workload[key] is None:
             workload[key] = model[key]
@@ -163,7 +161,7 @@ def _settle_workload(config: DiffusionConfig) -> None:
 
     counts = ("height", "width", "steps", "batch_size", "text_tokens", "frames")
     require_at_least(config, 1, *(f"workload.{key}" for key in counts))
-    require_at_least(config, 0, "workload.guidance")
+    require_at_least(config, 0, "workload.guidance", "workload.guidance_2")
     if (label := workload.class_label) is not None:
         classes = model.transformer["num_embeds_ada_norm"]
         if not 0 <= label < classes:
@@ -180,7 +178,7 @@ def without_cfg(config: DiffusionConfig) -> str | None:
     """Why a step makes one prediction only, if it does."""
     if not config.model.cfg:
         return f"{config.model.name} has no classifier-free guidance"
-    guidance = config.workload.guidance
-    return (
-        f"workload.guidance={guidance:g} turns guidance off (it needs more than 1)" if guidance <= 1 else None
-    )
+    guidance, most = config.workload.guidance, config.model.unguided_up_to
+    if guidance <= most:
+        return f"workload.guidance={guidance:g} turns guidance off (it needs more than {most:g})"
+    return None

@@ -2,10 +2,11 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load, save
 from torch import Tensor
 
@@ -107,6 +108,22 @@ def stand_in_text(config: DiffusionConfig, width: int, pooled_width: int | None 
         words, mask = stand_in_words(prompt, length, pooled_width, negative_prompt(config))
         text["pooled"] = words.sum(1) / mask.sum(1, keepdim=True).sqrt()
     return text
+
+
+def stand_in_texts(config: DiffusionConfig, width: int) -> list[Tensor]:
+    """Likewise for a model whose texts keep their own lengths: the unconditional one, and the prompt's."""
+    workload = config.workload
+    words, mask = stand_in_words(workload.prompt, workload.text_tokens, width, negative_prompt(config))
+    return [own[kept.bool()] for own, kept in zip(words, mask, strict=True)]
+
+
+def padded(texts: Sequence[Tensor], multiple: int = 1) -> Tensors:
+    """Texts of [token, width] as `words` of one length, and their `mask`."""
+    length = -(-max(map(len, texts)) // multiple) * multiple
+    return {
+        "words": torch.stack([F.pad(words, (0, 0, 0, length - len(words))) for words in texts]),
+        "mask": torch.stack([torch.arange(length) < len(words) for words in texts]),
+    }
 
 
 def stand_in_words(prompt: str, length: int, width: int, negative: str = "") -> tuple[Tensor, Tensor]:

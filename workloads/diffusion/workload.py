@@ -10,10 +10,10 @@ import torch
 
 from parallel import tensor
 from parallel.data import all_samples
-from parallel.kernel import choose_kernel
+from parallel.kernel import Kernel, choose_kernel
 from results.store.records import Cell, one_line
 from workloads.base import Rank, Workload, Wrong
-from workloads.diffusion import tiles
+from workloads.diffusion import experts, tiles
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.decode import Decoder
 from workloads.diffusion.denoise import Denoiser
@@ -38,17 +38,21 @@ class Diffusion(Workload[DiffusionKeys]):
         key = repr((config.model, rank.dtype, part))
         rank.shelf.drop_unless("weights", key)  # before a text encoder needs the room
         prompt = encode_prompt(adapter, config, rank)
-        net = rank.shelf.get("weights", key, lambda: weights.load(adapter, config.model, rank))
-        tensor.connect(net, mesh.tensor)
-        self.weight_bytes = sum(parameter.nbytes for parameter in net.parameters())
+        parts = experts.transformers(config.model)
+        nets = rank.shelf.get(
+            "weights", key, lambda: [weights.load(adapter, config.model, rank, x) for x in parts]
+        )
+        for net in nets:
+            tensor.connect(net, mesh.tensor)
+        self.weight_bytes = sum(parameter.nbytes for net in nets for parameter in net.parameters())
 
         on_gpu = rank.device.type == "cuda"
         self.compiled = self.wants("compile", on_gpu)
-        self.model = adapter(net, config, rank.device, rank.dtype)
-        backend = config.workload.attention
-        self.kernel = attention_kernel(backend, self.compiled, net.config.attention_head_dim, rank)
-        self.prompt, self.plain_model = prompt, copy.copy(self.model)  # its blocks stay uncompiled
-        self.denoiser = Denoiser(self.model, prompt, mesh, self.kernel)
+        self.models = [adapter(net, config, rank.device, rank.dtype) for net in nets]
+        self.model = self.models[0]
+        self.kernel = attention_kernel(config.workload.attention, self.compiled, self.model.head_size, rank)
+        self.prompt, self._plain_models = prompt, list(map(copy.copy, self.models))  # never compiled
+        self.denoiser = self._denoiser(self.models, prompt, self.kernel)
         self.generate: Callable[[], Tensors] = self.denoiser
         self.result: Tensors = {}
         self.whole: Tensors = {}
@@ -57,9 +61,14 @@ class Diffusion(Workload[DiffusionKeys]):
 
         if self.compiled:
             options = WIDE_NORMS if on_gpu else None
-            self.model.blocks = [compiled(block.forward, options) for block in self.model.blocks]
+            for model in self.models:
+                model.blocks = [compiled(block.forward, options) for block in model.blocks]
         if on_gpu and self.wants("cuda_graph", self.compiled) and self.denoiser.sampler.capturable:
             self.generate = Graphed(self.denoiser, mesh.traffic)
+
+    def _denoiser(self, models: list[Adapter], prompt: Tensors, kernel: Kernel) -> Denoiser:
+        """The blocks serve it from now on, until another is attached."""
+        return Denoiser(models[0], prompt, self.rank.mesh, kernel, *models[1:])
 
     @torch.no_grad()
     def run(self) -> None:
@@ -71,11 +80,11 @@ class Diffusion(Workload[DiffusionKeys]):
     @torch.no_grad()
     def plain_outputs(self) -> Tensors:
         rank = self.rank
-        kernel = choose_kernel(rank.device, rank.dtype, self.model.net.config.attention_head_dim)
+        kernel = choose_kernel(rank.device, rank.dtype, self.model.head_size)
         if not (self.compiled or isinstance(self.generate, Graphed) or self.kernel != kernel):
             return {}
         try:
-            plain = Denoiser(self.plain_model, self.prompt, rank.mesh, kernel)
+            plain = self._denoiser(self._plain_models, self.prompt, kernel)
             plain.schedule(steps=1, exact_steps=1)
             return {"first_step": plain()["first_step"]}
         finally:
@@ -119,8 +128,9 @@ class Diffusion(Workload[DiffusionKeys]):
         decoder = cache(partial(Decoder, self.model, self.rank))
         self.decoded = self._decode(decoder, self.whole["output"])
         for number, prompt in enumerate(other_prompts(type(self.model), self.config, self.rank), 2):
-            with torch.no_grad():
-                latent = self._gathered(self.denoiser(prompt))["output"]
+            with torch.no_grad():  # its text may have another length
+                latent = self._gathered(self._denoiser(self.models, prompt, self.kernel)())["output"]
+            self.denoiser.attach()
             if not latent.isfinite().all():
                 raise Wrong(f"the output of prompt {number} is not finite")
             self._decode(decoder, latent)

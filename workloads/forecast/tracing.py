@@ -76,10 +76,11 @@ def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
     workload: Diffusion = locate(config.workload.target)(config, rank)
 
     denoiser = workload.denoiser
-    exact_steps = denoiser.attention.exact_steps
+    exact_steps = denoiser.exact_steps
     exact, stale = abridge(exact_steps), abridge(denoiser.steps - exact_steps)
     denoiser.schedule(len(exact + stale), len(exact))
-    denoiser.program = _Announced(denoiser.program, recorder)
+    (phase,) = denoiser.phases
+    phase.program = _Announced(phase.program, recorder)
 
     # As a real rank runs it, for its memory. A graph is also timed so: the recorder's readings slow it down.
     graphed = isinstance(workload.generate, Graphed)

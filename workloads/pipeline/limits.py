@@ -10,7 +10,12 @@ from workloads.spec import Config
 
 AXES = (Axis.ULYSSES, Axis.RING, Axis.TENSOR, Axis.CFG)
 # The adapted transformers whose pipelines put both guidance branches in one batch.
-BATCHED = ("PixArtTransformer2DModel", "DiTTransformer2DModel", "SD3Transformer2DModel")
+BATCHED = (
+    "PixArtTransformer2DModel",
+    "DiTTransformer2DModel",
+    "SD3Transformer2DModel",
+    "ZImageTransformer2DModel",
+)
 _OLD_NAME = "Transformer2DModel"  # under which PixArt and DiT were published
 _PLANS = {Axis.ULYSSES: "_cp_plan", Axis.RING: "_cp_plan", Axis.TENSOR: "_tp_plan"}
 

@@ -1,6 +1,7 @@
 """Pipelines of the models that have an adapter, used as users use them."""
 
 import copy
+import inspect
 from contextlib import nullcontext
 from functools import cache, partial
 from unittest import mock
@@ -13,6 +14,7 @@ from peft import LoraConfig, get_peft_model
 import shardsweep
 from tests.workloads.deploy.parity import broken_exchange, layout, on_first_rank
 from tests.workloads.diffusion.models import loras, pipelines
+from tests.workloads.diffusion.models.cases import LONG_PROMPT
 from tests.workloads.diffusion.models.pipelines import HEADS, PROMPT, WIDTH, scrambled
 
 
@@ -30,17 +32,14 @@ def alpha():
     return diffusers.PixArtAlphaPipeline(**sigma().components | {"transformer": scrambled(net)})
 
 
-def wan22():
-    parts = pipelines.wan().components | {"transformer_2": pipelines.wan().transformer}
-    return diffusers.WanPipeline(**parts, boundary_ratio=0.9)
-
-
 def wan22_5b():
-    return diffusers.WanPipeline(**pipelines.wan().components, expand_timesteps=True)
+    """From a picture, whose tokens have a timestep of their own."""
+    return diffusers.WanImageToVideoPipeline(**pipelines.wan().components, expand_timesteps=True)
 
 
-def qwen():
-    net = diffusers.QwenImageTransformer2DModel(
+def qwen(by_plan=False):
+    kind = diffusers.QwenImageTransformer2DModel
+    net = (type(kind.__name__, (kind,), {}) if by_plan else kind)(
         in_channels=16,
         out_channels=4,
         num_layers=2,
@@ -61,9 +60,13 @@ BUILDERS = {
     "sd3": partial(pipelines.sd3, False),
     "sd35": partial(pipelines.sd3, True),
     "wan": pipelines.wan,
-    "wan22": wan22,
+    "wan22": pipelines.wan22,
     "wan22_5b": wan22_5b,
     "qwen": qwen,
+    "planned qwen": partial(qwen, by_plan=True),
+    "flux2": partial(pipelines.flux2, klein=True),
+    "z_image": pipelines.z_image,
+    "hunyuan": pipelines.hunyuan,
 }
 
 
@@ -99,7 +102,7 @@ def generate(pipe, rows=5, columns=3, **changes):
     """By default 15 tokens, which no degree divides."""
     kind = type(pipe).__name__
     call = {"num_inference_steps": 2, "generator": torch.Generator().manual_seed(1), "output_type": "latent"}
-    side = 16 if kind.startswith(("Wan", "Qwen")) else 8 if kind.startswith("PixArt") else 4
+    side = 16 if kind.startswith(("Wan", "Qwen", "Hunyuan")) else 8 if kind.startswith("PixArt") else 4
     text = {"prompt": PROMPT, "negative_prompt": "fox", "max_sequence_length": 7}
     call |= {"height": rows * side, "width": columns * side}
     if kind.startswith("DiT"):
@@ -114,6 +117,14 @@ def generate(pipe, rows=5, columns=3, **changes):
         }
     elif kind.startswith("PixArt"):
         call |= text | {"max_sequence_length": 40, "use_resolution_binning": False, "clean_caption": False}
+    elif kind.startswith("Flux2"):
+        call |= {"prompt": PROMPT, "max_sequence_length": 7}
+    elif kind.startswith("ZImage"):
+        call |= {"prompt": [LONG_PROMPT, "a"], "negative_prompt": ["fox", ""]}
+    elif kind.startswith("Hunyuan"):
+        call |= {"prompt": [LONG_PROMPT, "a"], "num_frames": 9, "max_sequence_length": 64}
+    elif kind.startswith("WanImage"):
+        call |= text | {"num_frames": 9, "image": seeded(1, 3, rows * side, columns * side).sigmoid()}
     else:
         call |= text | ({"num_frames": 9} if kind.startswith("Wan") else {})
     return pipe(**call | changes)[0]
@@ -201,7 +212,7 @@ def load_lora(pipe):
 
 def scaled_lora(pipe, split):
     split(load_lora(pipe))
-    joint = isinstance(pipe, diffusers.FluxPipeline | diffusers.StableDiffusion3Pipeline)
+    joint = "joint_attention_kwargs" in inspect.signature(pipe.__call__).parameters
     scaled = {"joint_attention_kwargs" if joint else "attention_kwargs": {"scale": 0.5}}
     return [generate(pipe, **scaled)]
 
@@ -296,9 +307,9 @@ def weights_left(model):
 
 
 PURE = ["ulysses4", "ring4", "tensor4"]
-FIVE = ["pixart", "dit", "flux", "sd35", "wan"]
+ADAPTED = ["pixart", "dit", "flux", "sd35", "wan", "qwen", "flux2", "z_image", "hunyuan"]
 USES = [
-    *((model, degrees, once) for model in FIVE for degrees in PURE),
+    *((model, degrees, once) for model in ADAPTED for degrees in PURE),
     ("pixart", "cfg2+ulysses2", sizes),
     ("dit", "cfg2+ring2", once),
     ("sd3", "cfg2+tensor2", sizes),
@@ -320,15 +331,20 @@ USES = [
     ("pixart", "ulysses2+tensor2", tuned(sizes)),
     ("flux", "ulysses2+ring2", tuned(true_cfg)),
     ("sd35", "cfg2+ring2", tuned(skip_layers)),
-    # These two have no adapter.
     ("wan22_5b", "ulysses2+ring2", once),
-    *(("qwen", degrees, once) for degrees in PURE),
-    ("qwen", "ring2+tensor2", attached_lora),
-    ("qwen", "ulysses2+tensor2", tuned(once, traced=True)),
+    ("qwen", "ulysses2+ring2", tuned(once)),
+    ("z_image", "cfg2+ring2", tuned(once)),
+    *((model, "ulysses2+tensor2", scaled_lora) for model in ("qwen", "flux2", "z_image", "hunyuan")),
+    # A subclass has no adapter.
+    *(("planned qwen", degrees, once) for degrees in PURE),
+    ("planned qwen", "ring2+tensor2", attached_lora),
+    ("planned qwen", "ulysses2+tensor2", tuned(once, traced=True)),
 ]
 PARITY = {f"{m} {d} {use.__name__}": partial(compare, m, d, use) for m, d, use in USES}
-BROKEN = [*((model, "ulysses2+ring2") for model in FIVE), *((model, "tensor4") for model in FIVE)]
-BROKEN += [("qwen", degrees) for degrees in PURE]
+BROKEN = [*((model, "ulysses2+ring2") for model in ADAPTED), *((model, "tensor4") for model in ADAPTED)]
+BROKEN += [("planned qwen", degrees) for degrees in PURE]
 TWINS = {f"broken {m} {d}": partial(compare, m, d, once, True) for m, d in BROKEN}
-WEIGHTS = {f"weights of {model}": partial(weights_left, model) for model in ("pixart", "flux", "wan", "qwen")}
+WEIGHTS = {
+    f"weights of {model}": partial(weights_left, model) for model in ("pixart", "flux", "wan", "planned qwen")
+}
 CASES = PARITY | TWINS | WEIGHTS

@@ -51,7 +51,7 @@ for model, arguments, words in [
     ("wan", {"ulysses": 2, "cfg": 2}, ["cfg=2", "Wan"]),
     ("qwen", {"ulysses": 2, "cfg": 2}, ["cfg=2", "Qwen"]),
     ("sd3", {"cfg": 4}, ["1 or 2"]),
-    ("wan22_5b", {"tensor": 4}, ["_tp_plan"]),
+    ("planned qwen", {"ulysses": 2, "cfg": 2}, ["cfg=2", "adapters"]),
 ]:
     REFUSALS[f"refusal of {model} {arguments}"] = (
         lambda m=model, a=arguments: parallelize(fresh(m), **a),
@@ -163,7 +163,7 @@ def another_processor():
 
 @refused("SlicedAttnProcessor", "dispatch_attention_fn")
 def another_processor_under_a_plan():
-    pipe = fresh("qwen")
+    pipe = fresh("planned qwen")
     pipe.transformer.set_attn_processor(SlicedAttnProcessor(1))
     parallelize(pipe, ring=4)
 
@@ -188,7 +188,7 @@ def a_controlnet():
 
 def residuals(model):
     given = plan_cases.MODELS[f"{model}Transformer2DModel"][1]
-    split("flux" if model == "Flux" else "qwen").transformer(
+    split("flux" if model == "Flux" else "planned qwen").transformer(
         **given, controlnet_block_samples=[seeded(2, 15, 32)]
     )
 
@@ -204,7 +204,7 @@ def too_few_tokens():
 
 @refused("4 ranks for 2", "Qwen")
 def too_few_tokens_under_a_plan():
-    generate(split("qwen"), 1, 2)
+    generate(split("planned qwen"), 1, 2)
 
 
 for argument, values in {

@@ -83,7 +83,7 @@ def test_weights_that_are_loaded_afterwards_reach_a_prompt_that_was_seen_before(
     assert rel_error(generate(pipe, **text), generate(untouched, **text)) < TOLERANCE
 
 
-@pytest.mark.parametrize("model", ["flux", "qwen"])
+@pytest.mark.parametrize("model", ["flux", "planned qwen"])
 def test_a_pipeline_that_is_dropped_is_freed(model):
     tuned(once)(pipe := fresh(model), parallelize)
     net = weakref.ref(pipe.transformer)

@@ -42,7 +42,7 @@ def test_a_broken_exchange_would_show(got, case):
 
 
 @pytest.mark.parametrize(
-    ("model", "share"), {"pixart": 0.27, "flux": 0.27, "wan": 0.27, "qwen": 0.51}.items()
+    ("model", "share"), {"pixart": 0.27, "flux": 0.27, "wan": 0.27, "planned qwen": 0.51}.items()
 )
 def test_tensor_parallel_frees_the_weights_of_the_other_three_ranks(got, model, share):
     """Qwen-Image's plan leaves its modulation whole, which is a third of a block."""

@@ -16,7 +16,7 @@ from results.tables.merge import Merge
 from tests.support import plan, rel_error
 from tests.workloads.diffusion.models.pipelines import edit_json, wan
 from tests.workloads.pipeline import cases, mine
-from workloads.deploy import refusals, served
+from workloads.deploy import models, refusals
 from workloads.pipeline import arguments, limits
 from workloads.spec import BadInput
 
@@ -171,7 +171,7 @@ def test_tiling_is_priced_against_the_untouched_pipeline(tile, lossy):
 
 def test_planning_and_parallelize_agree_on_what_can_be_split():
     assert limits.AXES == refusals.AXES
-    batched = {net.__name__ for net, adapter in served._ADAPTERS.items() if adapter.batches_branches}
+    batched = {net.__name__ for net, adapter in models._ADAPTERS.items() if adapter.batches_branches}
     assert set(limits.BATCHED) == batched
 
 

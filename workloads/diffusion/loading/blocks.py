@@ -30,7 +30,7 @@ def keep_stage(net: Any, adapter: type[Adapter], stages: Group, balance: str = "
 
 def shard(block: nn.Module, adapter: type[Adapter], group: Group) -> None:
     """Keep this rank's tensor slice of a block."""
-    tensor.split(block, adapter.tensor_plan, group)
+    tensor.split(block, adapter.tensor_plan_of(block), group)
 
 
 def fuse(block: nn.Module, adapter: type[Adapter]) -> None:

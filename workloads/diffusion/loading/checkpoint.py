@@ -7,6 +7,7 @@ from typing import Any
 
 from workloads import hub
 from workloads.config import ModelSpec
+from workloads.diffusion import experts
 from workloads.diffusion.loading import configs, parts
 from workloads.diffusion.loading.configs import shipped_models
 from workloads.spec import BadInput, Config
@@ -15,6 +16,7 @@ _KEY = "model.checkpoint"
 _INDEX = "model_index.json"
 _SCHEDULER = "scheduler/scheduler_config.json"
 _ALONE = "to run a transformer alone, give it as model.transformer_from"
+_WHOLE = "workload=pipeline runs it as it is"
 
 
 def adopt(model: ModelSpec) -> None:
@@ -35,6 +37,9 @@ def adopt(model: ModelSpec) -> None:
         _require_pipeline(source, index, model)
         transformer = _transformer_config(source, model)
         scheduler, vae = configs.read(source, _SCHEDULER), configs.read(source, "vae/config.json")
+        model.pipeline = {key: x for key, x in index.items() if x and type(x) in (bool, float)} or None
+        if experts.boundary(model) is not None:
+            _require_twin(source, transformer)
     if "_class_name" not in scheduler:
         raise BadInput(f"{source.setting}: {_SCHEDULER} has no _class_name")
     model.update(
@@ -86,6 +91,13 @@ def _transformer_config(source: hub.Source, model: ModelSpec) -> Config:
     return configs.transformer(source, theirs, model.transformer)
 
 
+def _require_twin(source: hub.Source, first: Config) -> None:
+    second = configs.read(source, f"{experts.SECOND}/config.json")
+    for key in first.keys() & second.keys():
+        if first[key] != second[key] and not key.startswith("_"):
+            raise BadInput(f"{source.setting} has two transformers that differ in {key}; {_WHOLE}")
+
+
 @contextmanager
 def _whole(name: str) -> Iterator[None]:
     try:
@@ -133,4 +145,4 @@ def _model_for(pipeline: Any) -> str:
     for name, model in shipped_models().items():
         if pipeline in model.get("pipelines", ()):
             return f"use model={name}"
-    return f"no built-in model loads it; {_ALONE}"
+    return f"no built-in model loads it, but {configs.UNKNOWN}"

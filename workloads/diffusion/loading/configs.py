@@ -17,7 +17,10 @@ _PLANNED = (
     *("num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "ffn_dim"),
     *("patch_size", "sample_size", "pos_embed_max_size", "rope_max_seq_len", "num_embeds_ada_norm"),
     *("guidance_embeds", "joint_attention_dim", "block_out_channels", "temperal_downsample"),
+    *("dim", "n_heads", "n_layers", "n_refiner_layers", "axes_lens", "mlp_ratio", "patch_size_t"),
+    *("spatial_compression_ratio", "temporal_compression_ratio"),
 )
+UNKNOWN = 'workload=pipeline sweeps any diffusers pipeline, and "Adding a model" (docs/adding-a-model.md) has the rest'
 QUANTIZED = "only float weights can be split, so use the model that it was made from"
 
 
@@ -49,7 +52,8 @@ def transformer(source: hub.Source, theirs: Config, ours: Config) -> Config:
         fits = (
             f"use model={name}" for name, net in nets.items() if found and net.get("_class_name") == found
         )
-        hint = next(fits, "give weights in their original format as model.transformer_from=FILE")
+        original = "give weights in their original format as model.transformer_from=FILE"
+        hint = next(fits, f"no built-in model has it, but {UNKNOWN}" if found else original)
         raise BadInput(f"{source.setting} has {found} as its transformer, not {kind}; {hint}")
     if theirs.get("quantization_config"):
         raise BadInput(f"{source.setting} has a quantized transformer; {QUANTIZED}")
@@ -64,7 +68,8 @@ def vae(source: hub.Source, theirs: Config, ours: Config) -> Config:
         theirs = {"block_out_channels": theirs.get("decoder_block_out_channels", [64] * 4)} | theirs
     if "up_block_out_channels" in theirs:
         theirs = {"block_out_channels": theirs["up_block_out_channels"]} | theirs
-    if ("temperal_downsample" if "temperal_downsample" in ours else "block_out_channels") not in theirs:
+    scales = ("temperal_downsample", "temporal_compression_ratio")
+    if next((key for key in scales if key in ours), "block_out_channels") not in theirs:
         raise BadInput(
             f"{source.setting} has {theirs.get('_class_name')} as its vae, not {ours['_class_name']}; give "
             "it as model.transformer_from, with a model.checkpoint that has the usual VAE"

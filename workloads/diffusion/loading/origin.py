@@ -4,6 +4,7 @@ import json
 from functools import cache
 
 from workloads.config import ModelSpec
+from workloads.diffusion import experts
 from workloads.diffusion.loading import checkpoint, lora_files, shipped, transformer_from
 from workloads.spec import BadInput
 
@@ -16,6 +17,10 @@ def adopt(model: ModelSpec) -> None:
     alone, preset = model.transformer_from is not None, model.transformer
     if model.checkpoint is not None:
         checkpoint.adopt(model)
+    if alone and model.checkpoint is None and experts.boundary(model) is not None:
+        raise BadInput(
+            f"model.transformer_from is one of {model.name}'s two; add model.checkpoint for the other"
+        )
     if alone:
         transformer_from.adopt(model, {} if model.transformer is preset else model.transformer)
     lora_files.adopt(model)
@@ -55,10 +60,8 @@ def fetch(model: ModelSpec, decode: bool) -> None:
 @cache
 def _fetch(model_json: str, decode: bool) -> None:
     """Once for all the points of a model."""
-    model, parts = (
-        ModelSpec.of(json.loads(model_json)),
-        ("transformer", "vae") if decode else ("transformer",),
-    )
+    model = ModelSpec.of(json.loads(model_json))
+    parts = (*experts.transformers(model), *(["vae"] if decode else []))
     lora_files.fetch(model)  # the smallest first
     if model.transformer_from:
         transformer_from.fetch(model)

@@ -17,7 +17,7 @@ def is_in(config: Config) -> bool:
     return config["_class_name"] == "SD3Transformer2DModel" and bool(config.get("pos_embed_max_size"))
 
 
-def crop_on_demand(patch_embed: Any, stored: Lazy | None) -> None:
+def crop_on_demand(patch_embed: Any, stored: Lazy | None, device: torch.device) -> None:
     """Drop a `PatchEmbed`'s table. Each crop is read from `stored`, or without that, computed."""
     side, width = patch_embed.pos_embed_max_size, patch_embed.pos_embed.shape[-1]
     places = torch.arange(side) / (side / patch_embed.base_size) / patch_embed.interpolation_scale
@@ -27,9 +27,10 @@ def crop_on_demand(patch_embed: Any, stored: Lazy | None) -> None:
         return slice((side - count) // 2, (side - count) // 2 + count)
 
     def cropped_pos_embed(height: int, width: int, patch: int = patch_embed.patch_size) -> Tensor:
-        return crop(middle(height // patch), middle(width // patch)).float()[None]
+        return crop(middle(height // patch), middle(width // patch)).to(device, torch.float32)[None]
 
     del patch_embed.pos_embed
+    patch_embed.pos_embed = torch.empty(0)  # no buffer now; `forward` only asks whether there is one
     patch_embed.cropped_pos_embed = cropped_pos_embed
 
 

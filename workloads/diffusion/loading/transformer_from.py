@@ -9,7 +9,10 @@ from workloads.spec import BadInput, Config
 
 KEY = "model.transformer_from"
 # What a transformer must share with the VAE and the text encoders that it was trained with.
-_INTERFACE = ("in_channels", "joint_attention_dim", "pooled_projection_dim", "caption_channels", "text_dim")
+_INTERFACE = (
+    *("in_channels", "joint_attention_dim", "pooled_projection_dim", "caption_channels", "text_dim"),
+    *("text_embed_dim", "cap_feat_dim"),
+)
 
 
 def is_single_file(name: str) -> bool:
@@ -70,7 +73,8 @@ def _find_config(source: hub.Source) -> tuple[hub.Source, Config]:
 
 
 def _require_fit(source: hub.Source, theirs: Config, ours: Config) -> None:
-    if theirs.get("in_channels", 0) > (theirs.get("out_channels") or float("inf")):
+    packed = 4 if theirs["_class_name"].startswith("QwenImage") else 1  # it counts its input by the token
+    if theirs.get("in_channels", 0) > packed * (theirs.get("out_channels") or float("inf")):
         raise BadInput(f"{KEY}={source} also takes a picture or a mask; only generation from text is run")
     for key in _INTERFACE:
         if key in theirs and key in ours and theirs[key] != ours[key]:

@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from results.store.records import one_line
 from workloads import seeded
 from workloads.base import Rank
 from workloads.config import ModelSpec
+from workloads.diffusion import experts
 from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.loading import (
     blocks,
@@ -39,16 +40,23 @@ def build(config: Config) -> Any:
     return getattr(diffusers, config["_class_name"]).from_config(config)
 
 
-def load(adapter: type[Adapter], model: ModelSpec, rank: Rank) -> Any:
-    """The transformer, with this rank's tensor slice of its stage's blocks. Other blocks are None."""
+def load(adapter: type[Adapter], model: ModelSpec, rank: Rank, part: str = experts.FIRST) -> Any:
+    """A transformer, with this rank's tensor slice of its stage's blocks. Other blocks are None."""
     net = _empty(model.transformer)
-    materialise = materialiser(net, model, "transformer", rank.device, rank.dtype)
+    materialise = materialiser(net, model, part, rank.device, rank.dtype)
     for block in blocks.keep_stage(net, adapter, rank.mesh.pipefusion, model.balance_stages):
         materialise(block)
         blocks.shard(block, adapter, rank.mesh.tensor)
         blocks.fuse(block, adapter)
     materialise(net)
     return net  # buffers stay on the CPU: an adapter takes what it needs of them in `positions`
+
+
+def load_whole(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
+    """The transformer as diffusers builds it, with the weights that `load` gives it."""
+    net = _empty(model.transformer)
+    materialiser(net, model, experts.FIRST, device, dtype)(net)
+    return net
 
 
 def load_vae(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
@@ -66,9 +74,11 @@ def materialiser(
     in_float32 = set(net._keep_in_fp32_modules or ())
     changes = Loras(model).changes(part, net) if part == "transformer" else {}
     stored = Stored(path, net) if (path := _path(model, part)) else None
-    read: Read = stored or partial(random_weight, device=device)
-    if position_table.is_in(model[part]):
-        position_table.crop_on_demand(net.pos_embed, stored.tensors[position_table.NAME] if stored else None)
+    salt = part if part == experts.SECOND else ""
+    read: Read = stored or (lambda name, shape: random_weight(salt + name, shape, device))
+    if position_table.is_in(_config(model, part)):
+        table = stored.tensors[position_table.NAME] if stored else None
+        position_table.crop_on_demand(net.pos_embed, table, device)
     for name, buffer in net.named_buffers():
         if stored and name in net.state_dict():
             buffer.copy_(read(name, buffer.shape))
@@ -95,7 +105,7 @@ def check(model: ModelSpec, part: str) -> None:
     try:
         build(model.scheduler)
         with torch.device("meta"):
-            net = build(model[part])
+            net = build(_config(model, part))
         if path:
             _compare(Stored(path, net), net, part, setting)
         if part == "transformer":
@@ -132,6 +142,10 @@ def _note(text: str) -> None:
     print(f"note: {text}", file=sys.stderr)
 
 
+def _config(model: ModelSpec, part: str) -> Config:
+    return model.vae if part == "vae" else model.transformer
+
+
 def _path(model: ModelSpec, part: str) -> Path | None:
     """Where the weights of the transformer or the VAE lie. With no path, they are random."""
     if part == "transformer" and model.transformer_from:
@@ -148,7 +162,7 @@ def _empty(config: Config) -> Any:
 
 
 def _decoder(vae: Any) -> Any:
-    vae.encoder = vae.quant_conv = None
+    vae.encoder, vae.quant_conv = nn.Identity(), None  # Qwen-Image's looks into its encoder as it decodes
     return vae
 
 

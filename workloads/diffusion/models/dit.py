@@ -44,6 +44,9 @@ class DiT(Adapter):
     def flops(self, prompt: Tensors) -> int:
         return int(self.net.config.num_layers * layers.block_flops(self.rows * self.columns, self.width))
 
+    def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
+        return net(latent, timestep, prompt["label"]).sample
+
     def condition(self, prompt: Tensors) -> Tensors:
         return dict(prompt)
 

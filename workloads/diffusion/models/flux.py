@@ -2,33 +2,26 @@
 
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from diffusers import FluxTransformer2DModel
 from torch import Tensor, nn
 
-from parallel.tensor import Column, Plan, Row, side_by_side
+from parallel.tensor import Plan
 from workloads.diffusion.adapter import NewAttention, Tensors
-from workloads.diffusion.joint import Joint
+from workloads.diffusion.joint import Joint, OneStream
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import JointAttention, Rotation, block_flops
-from workloads.kernels.fused import linear_gelu
 
 
 class Flux(Joint):
     net: FluxTransformer2DModel
 
     block_lists = ("transformer_blocks", "single_transformer_blocks")
-    tensor_plan: ClassVar[Plan] = {
-        **Joint.tensor_plan,
-        "norm.linear": Row(whole_input=True),
-        "proj_mlp": Column(),
-        "proj_out": Row(parts=(1, 4)),  # it takes the attention's output and the MLP's, side by side
-    }
+    tensor_plan: ClassVar[Plan] = {**Joint.tensor_plan, **OneStream.tensor_plan(1, 4)}
 
     @classmethod
     def rearrange(cls, net: Any) -> None:
-        net.single_transformer_blocks = nn.ModuleList(map(_OneStream, net.single_transformer_blocks))
+        net.single_transformer_blocks = nn.ModuleList(map(OneStream, net.single_transformer_blocks))
 
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
@@ -41,8 +34,10 @@ class Flux(Joint):
 
     def positions(self, image_ids: Tensor, text: range) -> Rotation:
         # Every text token lies at the origin.
-        ids = torch.cat([image_ids.new_zeros(len(text)), image_ids])
-        return self.net.pos_embed(torch.stack([0 * ids, ids // self.columns, ids % self.columns], dim=1))
+        return self.net.pos_embed(self._ids(torch.cat([image_ids.new_zeros(len(text)), image_ids])))
+
+    def _ids(self, tokens: Tensor) -> Tensor:
+        return torch.stack([0 * tokens, tokens // self.columns, tokens % self.columns], dim=1)
 
     def constants(self) -> Tensors:
         return {"guidance": torch.tensor([float(self.config.workload.guidance)])}
@@ -50,14 +45,19 @@ class Flux(Joint):
     def schedule(self) -> dict[str, Any]:
         if self.config.model.scheduler.get("use_flow_sigmas"):
             return super().schedule()
-        steps = self.config.workload.steps
-        return super().schedule() | {"sigmas": np.linspace(1, 1 / steps, steps)}
+        return super().schedule() | self.even_sigmas()
 
     def flops(self, prompt: Tensors) -> int:
         blocks = self.net.config.num_layers + self.net.config.num_single_layers
         return int(
             blocks * block_flops(self.rows * self.columns + self.joint_text_tokens(prompt), self.width)
         )
+
+    def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
+        tokens, words = self.to_tokens(latent), prompt["words"]
+        ids = self._ids(torch.arange(tokens.shape[1], device=self.device)), words.new_zeros(words.shape[1], 3)
+        guidance = prompt["guidance"] if net.config.guidance_embeds else None
+        return self.to_latent(net(tokens, words, prompt["pooled"], timestep / 1000, *ids, guidance).sample)
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
         # diffusers' pipeline divides and its model multiplies, each rounding to the model's dtype.
@@ -80,27 +80,3 @@ class Flux(Joint):
 
     def head(self, hidden: Tensor, context: Tensors) -> Tensor:
         return self.net.proj_out(self.net.norm_out(hidden, context["time"]))
-
-
-class _OneStream(nn.Module):
-    """A one-stream block's layers. diffusers' forward copies the MLP's wide output next to attention's."""
-
-    def __init__(self, block: Any) -> None:
-        super().__init__()
-        self.norm, self.attn, self.proj_mlp, self.proj_out = (
-            block.norm,
-            block.attn,
-            block.proj_mlp,
-            block.proj_out,
-        )
-
-    def forward(
-        self, hidden: Tensor, text: Tensor, time: Tensor, rotation: Rotation
-    ) -> tuple[Tensor, Tensor]:
-        both = torch.cat([text, hidden], dim=1)
-        normed, gate = self.norm(both, emb=time)
-        branches = self.attn(normed, image_rotary_emb=rotation), linear_gelu(self.proj_mlp, normed)
-        both = both + gate[:, None] * side_by_side(self.proj_out, *branches)
-        if both.dtype == torch.float16:
-            both = both.clip(-65504, 65504)
-        return both[:, : text.shape[1]], both[:, text.shape[1] :]

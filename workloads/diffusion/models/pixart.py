@@ -58,6 +58,10 @@ class PixArt(Adapter):
         block = 28 * tokens * self.width**2 + 4 * tokens * (tokens + words) * self.width
         return int(self.net.config.num_layers * block)
 
+    def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
+        size = {name: prompt[name] for name in ("resolution", "aspect_ratio")}
+        return net(latent, prompt["words"], timestep, size, encoder_attention_mask=prompt["mask"]).sample
+
     def condition(self, prompt: Tensors) -> Tensors:
         words = prompt["words"]
         if self.net.caption_projection is not None:

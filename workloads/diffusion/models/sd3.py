@@ -50,6 +50,9 @@ class SD3(Joint):
         dual = len(net.dual_attention_layers) * layers.block_flops(tokens, self.width, mlp_width=0)
         return int(joint + dual - 18 * words * self.width**2)  # the last block leaves the text unfinished
 
+    def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
+        return net(latent, prompt["words"], prompt["pooled"], timestep).sample
+
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
         return {"time": self.net.time_text_embed(timestep, context["pooled"])}
 

@@ -1,4 +1,4 @@
-"""Wan2.1 text-to-video: self-attention over all frames, cross-attention to UMT5's text."""
+"""Wan2.1 and Wan2.2 text-to-video: self-attention over all frames, cross-attention to UMT5's text."""
 
 from typing import Any, ClassVar
 
@@ -9,14 +9,14 @@ from torch import Tensor
 from parallel.tensor import Norm, Plan
 from parallel.uncompiled import Uncompiled
 from workloads.diffusion import layers
-from workloads.diffusion.adapter import Adapter, NewAttention, Tensors
-from workloads.diffusion.grid import latent_frames
+from workloads.diffusion.adapter import NewAttention, Tensors
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import Rotation
 from workloads.diffusion.text import negative_prompt, stand_in_text
+from workloads.diffusion.video import Video, unscale_channels
 
 
-class Wan(Adapter):
+class Wan(Video):
     net: WanTransformer3DModel
 
     block_lists = ("blocks",)
@@ -44,34 +44,16 @@ class Wan(Adapter):
         block.attn2.set_processor(layers.CrossAttention(self.net.config.attention_head_dim))
 
     def positions(self, image_ids: Tensor, text: range) -> Rotation:
-        cos, sin = self.net.rope(torch.empty(self._latent_shape(1), device="meta"))  # it reads the shape only
+        cos, sin = self.net.rope(torch.empty(self.latent_shape(1), device="meta"))  # it reads the shape only
         return cos[0, :, 0].to(self.device)[image_ids], sin[0, :, 0].to(self.device)[image_ids]
-
-    def noise(self, generator: torch.Generator, batch_size: int) -> Tensor:
-        # The latent stays in float32, whatever the model's dtype.
-        return torch.randn(self._latent_shape(batch_size), generator=generator, dtype=torch.float32)
-
-    def _latent_shape(self, batch_size: int) -> tuple[int, ...]:
-        frames, channels = latent_frames(self.config), self.net.config.in_channels
-        return batch_size, channels, frames, self.rows // frames * self.side, self.columns * self.side
 
     def flops(self, prompt: Tensors) -> int:
         net, tokens, words = self.net.config, self.rows * self.columns, prompt["words"].shape[1]
         cross = 4 * tokens * self.width * (self.width + words)
         return int(net.num_layers * (layers.block_flops(tokens, self.width, net.ffn_dim) + cross))
 
-    def decode(self, vae: Any, latent: Tensor, tile: int) -> Tensor:
-        vae.enable_tiling(tile, tile, tile * 3 // 4, tile * 3 // 4)
-        mean, std = latent.new_tensor([vae.config.latents_mean, vae.config.latents_std])[
-            ..., None, None, None
-        ]
-        return vae.decode(latent * std + mean).sample
-
-    def to_tokens(self, latent: Tensor) -> Tensor:
-        return super().to_tokens(latent.flatten(2, 3))
-
-    def to_latent(self, tokens: Tensor) -> Tensor:
-        return super().to_latent(tokens).reshape(self._latent_shape(len(tokens)))
+    def unscale(self, vae: Any, latent: Tensor) -> Tensor:
+        return unscale_channels(vae, latent)
 
     def condition(self, prompt: Tensors) -> Tensors:
         words = self.net.condition_embedder.text_embedder(prompt["words"])
@@ -82,9 +64,11 @@ class Wan(Adapter):
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
         embedder = self.net.condition_embedder
-        waves = embedder.timesteps_proj(timestep).to(embedder.time_embedder.linear_1.weight.dtype)
+        waves = embedder.timesteps_proj(timestep.flatten()).unflatten(0, timestep.shape)
+        waves = waves.to(embedder.time_embedder.linear_1.weight.dtype)
         time = embedder.time_embedder(waves).to(self.dtype)  # from float32, unless the user has cast it
-        return {"head": time, "blocks": embedder.time_proj(embedder.act_fn(time)).unflatten(1, (6, -1))}
+        blocks = embedder.time_proj(embedder.act_fn(time)).unflatten(-1, (6, -1))
+        return {"head": time.view(len(time), -1, 1, self.width), "blocks": blocks}
 
     def embed(self, tokens: Tensor, positions: Rotation) -> Tensor:
         return layers.embed_patches(self.net.patch_embedding, tokens)
@@ -96,7 +80,7 @@ class Wan(Adapter):
 
     def head(self, hidden: Tensor, context: Tensors) -> Tensor:
         net = self.net
-        shift, scale = (net.scale_shift_table + context["head"][:, None]).chunk(2, dim=1)
+        shift, scale = (net.scale_shift_table + context["head"]).unbind(2)
         out = net.proj_out((net.norm_out(hidden.float()) * (1 + scale) + shift).to(self.dtype))
         return layers.channels_first(out, self.side**2, self.channels)
 

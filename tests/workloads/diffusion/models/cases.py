@@ -3,6 +3,7 @@
 from tests.workloads.diffusion.models.pipelines import PROMPT
 
 STEPS = 3
+LONG_PROMPT = " ".join([PROMPT] * 11)  # Z-Image pads it to 64 tokens, and the empty one to 32
 
 
 def size(height, width, **more):
@@ -27,6 +28,14 @@ SAVED = {
     "wan": {"model": "wan", **size(80, 48, text_tokens=7, frames=5), **_TEXT},
     "dit": {"model": "dit", "workload.class_label": 3, **_TEXT},
     "sigma": {"model": "pixart", **size(24, 16), **_TEXT},
+    "wan22": {"model": "wan", **size(80, 48, text_tokens=7, frames=5, guidance_2=2.0), **_TEXT},
+    "wan22_5b": {"model": "wan", **size(64, 96, text_tokens=7, frames=5), **_TEXT},
+    "qwen": {"model": "qwen_image", **size(80, 48), **_TEXT},
+    "flux2": {"model": "flux2", **size(20, 12, text_tokens=7), **_TEXT},
+    "klein": {"model": "flux2", **size(20, 12, text_tokens=7), **_TEXT},
+    "klein_base": {"model": "flux2", **size(20, 12, text_tokens=7), **_TEXT},
+    "z_image": {"model": "z_image", **size(20, 12), **_TEXT, "workload.prompt": LONG_PROMPT},
+    "hunyuan": {"model": "hunyuan_video", **size(80, 48, text_tokens=40, frames=5), **_TEXT},
 }
 
 
@@ -36,11 +45,17 @@ def saved(root, name):
 
 # Random weights, on 3 × 7 tokens a frame, with 7 of text.
 _LAYERS = {"model.transformer.num_layers": 2}
+_BOTH_KINDS = {"model.transformer.num_layers": 1, "model.transformer.num_single_layers": 1}
 MINI = {
     "flux": {"model": "flux_mini", **_LAYERS, "model.transformer.num_single_layers": 2},
     "sd3": {"model": "sd3_mini", **_LAYERS, "model.transformer.pos_embed_max_size": 8},
     "wan": {"model": "wan_mini", **_LAYERS, "workload.frames": 5},
     "dit": {"model": "dit_mini", **_LAYERS},
+    "qwen": {"model": "qwen_image_mini", **_LAYERS},
+    "flux2": {"model": "flux2_mini", **_BOTH_KINDS},
+    "hunyuan": {"model": "hunyuan_video_mini", **_BOTH_KINDS, "workload.frames": 5},
+    "wan22": {"model": "wan22_mini", **_LAYERS, "workload.frames": 5},
+    "z_image": {"model": "z_image_mini", "model.transformer.n_layers": 1, "workload.prompt": LONG_PROMPT},
 }
 _ODD = size(48, 112, text_tokens=7, batch_size=3)
 _ALONE = [
@@ -59,10 +74,10 @@ _HYBRIDS = [
     layout(cfg=2, pipefusion=2, num_patches=1),
 ]
 EXACT = [
-    model | _ODD | split
+    model | _ODD | split | ({"workload.text_tokens": 40} if name == "z_image" else {})
     for name, model in MINI.items()
     for split in _ALONE + _HYBRIDS
-    if not (name == "flux" and "parallel.cfg" in split)
+    if not (name in ("flux", "flux2", "hunyuan") and "parallel.cfg" in split)
 ]
 
 # 25 image tokens, and text that leaves some ranks with none, with one less than the others, or even.
@@ -74,6 +89,9 @@ UNEVEN = [
         ("flux", 8, [layout(ring=2), layout(ulysses=4)]),
         ("sd3", 1, [layout(ring=2), layout(ulysses=4), layout(ulysses=2, pipefusion=2, warmup_steps=STEPS)]),
         ("sd3", 7, [layout(ring=4)]),
+        ("qwen", 7, [layout(ulysses=2, ring=2), layout(ring=4)]),
+        ("hunyuan", 1, [layout(ulysses=2, ring=2)]),
+        ("z_image", 40, [layout(ulysses=2, ring=2)]),
         ("sd3", 8, [layout(ulysses=2), layout(ulysses=2, ring=2)]),
     ]
     for split in splits
@@ -85,10 +103,11 @@ BROKEN = [
 ]
 
 # On the saved pipelines, so that diffusers can play them through.
+_STALE_MODELS = "flux", "sd35", "wan", "wan22", "qwen", "flux2", "hunyuan"
 STALE = [
-    *((name, layout(patch=2)) for name in ("flux", "sd35", "wan")),
+    *((name, layout(patch=2)) for name in _STALE_MODELS),
     ("flux", layout(patch=4, sync_mode="no_sync")),
-    *((name, layout(pipefusion=2, num_patches=3)) for name in ("flux", "sd35", "wan")),
+    *((name, layout(pipefusion=2, num_patches=3)) for name in _STALE_MODELS),
     *((name, layout(pipefusion=4, num_patches=3)) for name in ("flux", "sd35")),
     *((name, layout(pipefusion=2, num_patches=3, ulysses=2)) for name in ("flux", "sd35")),
     ("flux", layout(pipefusion=2, num_patches=3, ring=2)),

@@ -4,12 +4,15 @@ import json
 import string
 
 import diffusers
+import tokenizers
 import torch
 import transformers
 
 PROMPT = "a red fox"
 WIDTH = 32
 HEADS = {"num_attention_heads": 4, "attention_head_dim": 8}
+SMALL_VAE = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+SMALL_VAE |= {"block_out_channels": [8, 8], "norm_num_groups": 4}
 
 
 def scrambled(module):
@@ -48,6 +51,29 @@ def clip(kind):
     return tokenizer, kind(config).eval()
 
 
+def chat_tokenizer():
+    """One token a word. Like a chat model's, it makes no text empty."""
+    vocab = {word: n for n, word in enumerate(["<pad>", "<unk>", *PROMPT.split()])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = (
+        "{% set said = messages[-1].content %}user {{ said if said is string else said[0].text }} assistant"
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", chat_template=template
+    )
+
+
+def language_model(layers):
+    sizes = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 8, "head_dim": 8}
+    return sizes | {"num_hidden_layers": layers, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def qwen3(layers):
+    model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**language_model(layers)))
+    return chat_tokenizer(), scrambled(model)
+
+
 def text_parts(*encoders):
     parts = {}
     for suffix, (tokenizer, encoder) in zip(("", "_2", "_3"), encoders, strict=False):
@@ -56,10 +82,7 @@ def text_parts(*encoders):
 
 
 def image_vae(**options):
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    return scrambled(
-        diffusers.AutoencoderKL(block_out_channels=[8, 8], norm_num_groups=4, **blocks, **options)
-    )
+    return scrambled(diffusers.AutoencoderKL(**SMALL_VAE, **options))
 
 
 def flux(dev):
@@ -116,6 +139,87 @@ def wan():
     )
 
 
+def wan22():
+    return diffusers.WanPipeline(
+        **wan().components | {"transformer_2": wan().transformer}, boundary_ratio=0.9
+    )
+
+
+def wan22_5b():
+    sizes = {"num_layers": 2, "text_dim": WIDTH, "ffn_dim": 48, "in_channels": 6, "out_channels": 6}
+    packed = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+    latent = {"z_dim": 6, "latents_mean": [0.1 * n for n in range(6)], "latents_std": [1.5, 0.7] * 3}
+    vae = diffusers.AutoencoderKLWan(base_dim=4, num_res_blocks=1, is_residual=True, **packed, **latent)
+    parts = {
+        "transformer": scrambled(diffusers.WanTransformer3DModel(**sizes, **HEADS)),
+        "vae": scrambled(vae),
+    }
+    return diffusers.WanPipeline(**wan().components | parts, expand_timesteps=True)
+
+
+def qwen():
+    sizes = {"num_layers": 2, "joint_attention_dim": 16, "axes_dims_rope": [2, 2, 4]}
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e4}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=language_model(2) | {"rope_parameters": rope, "bos_token_id": 1, "eos_token_id": 1},
+        vision_config={
+            "depth": 1,
+            "hidden_size": 8,
+            "intermediate_size": 8,
+            "num_heads": 1,
+            "out_hidden_size": 16,
+        },
+    )
+    return diffusers.QwenImagePipeline(
+        transformer=scrambled(diffusers.QwenImageTransformer2DModel(**sizes, **HEADS)),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift_terminal=0.02),
+        vae=scrambled(diffusers.AutoencoderKLQwenImage(base_dim=4, num_res_blocks=1)),
+        **text_parts((chat_tokenizer(), scrambled(transformers.Qwen2_5_VLForConditionalGeneration(config)))),
+    )
+
+
+def flux2(klein, distilled=False):
+    sizes = {"num_layers": 2, "num_single_layers": 2, "in_channels": 16, "joint_attention_dim": 48}
+    net = diffusers.Flux2Transformer2DModel(
+        axes_dims_rope=[2] * 4, guidance_embeds=not klein, **sizes, **HEADS
+    )
+    vae = scrambled(diffusers.AutoencoderKLFlux2(**SMALL_VAE, latent_channels=4))
+    vae.bn.running_mean.normal_(), vae.bn.running_var.uniform_(0.5, 2)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    parts = {"transformer": scrambled(net), "vae": vae, "scheduler": scheduler}
+    if klein:
+        return diffusers.Flux2KleinPipeline(**parts, **text_parts(qwen3(27)), is_distilled=distilled)
+    vision = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.Mistral3Config(text_config=language_model(30), vision_config=vision)
+    encoder = scrambled(transformers.Mistral3ForConditionalGeneration(config))
+    return diffusers.Flux2Pipeline(**parts, **text_parts((chat_tokenizer(), encoder)))
+
+
+def z_image():
+    sizes = {"dim": 48, "n_heads": 4, "n_layers": 2, "n_refiner_layers": 2, "axes_dims": [4, 4, 4]}
+    return diffusers.ZImagePipeline(
+        transformer=scrambled(diffusers.ZImageTransformer2DModel(in_channels=4, cap_feat_dim=16, **sizes)),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        vae=image_vae(scaling_factor=0.36, shift_factor=0.12),
+        **text_parts(qwen3(3)),
+    )
+
+
+def hunyuan():
+    sizes = {"num_layers": 2, "num_single_layers": 2, "text_embed_dim": 16, "pooled_projection_dim": 8}
+    net = diffusers.HunyuanVideoTransformer3DModel(rope_axes_dim=[2, 2, 4], mlp_ratio=2.0, **sizes, **HEADS)
+    vae = diffusers.AutoencoderKLHunyuanVideo(
+        block_out_channels=[4] * 4, layers_per_block=1, norm_num_groups=2
+    )
+    llama = scrambled(transformers.LlamaModel(transformers.LlamaConfig(**language_model(3))))
+    return diffusers.HunyuanVideoPipeline(
+        transformer=scrambled(net),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=7.0),
+        vae=scrambled(vae),
+        **text_parts((chat_tokenizer(), llama), clip(transformers.CLIPTextModel)),
+    )
+
+
 def dit():
     transformer = diffusers.DiTTransformer2DModel(num_layers=2, out_channels=8, sample_size=10, **HEADS)
     scheduler = diffusers.DDIMScheduler(clip_sample=False)
@@ -167,6 +271,14 @@ def save_all(root):
     torch.manual_seed(0)
     made = {"flux": flux(True), "schnell": flux(False), "sd3": sd3(False), "sd35": sd3(True)}
     made |= {"wan": wan(), "dit": dit(), "sigma": sigma()}
+    made |= {
+        "wan22": wan22(),
+        "wan22_5b": wan22_5b(),
+        "qwen": qwen(),
+        "z_image": z_image(),
+        "hunyuan": hunyuan(),
+    }
+    made |= {"flux2": flux2(False), "klein": flux2(True, distilled=True), "klein_base": flux2(True)}
     options = {"flux": {"max_shard_size": "100KB"}, "schnell": {"variant": "fp16", "max_shard_size": "100KB"}}
     options["sd3"] = {"variant": "fp16"}
     for name, pipeline in made.items():

@@ -1,12 +1,15 @@
 """What diffusers' own pipelines give, as they are or with stale keys and values."""
 
+from contextlib import ExitStack
+from itertools import cycle
 from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
+from diffusers import FluxPipeline
 from torch.overrides import TorchFunctionMode
 
-from tests.workloads.diffusion.models.cases import SAVED, STEPS
+from tests.workloads.diffusion.models.cases import LONG_PROMPT, SAVED, STEPS
 from tests.workloads.diffusion.models.pipelines import PROMPT
 
 _ARGUMENTS = {
@@ -16,6 +19,12 @@ _ARGUMENTS = {
     "sd35": {"max_sequence_length": 3},
     "wan": {"max_sequence_length": 7, "num_frames": 5},
     "sigma": {"use_resolution_binning": False, "clean_caption": False},
+    "wan22": {"max_sequence_length": 7, "num_frames": 5, "guidance_scale_2": 2.0},
+    "wan22_5b": {"max_sequence_length": 7, "num_frames": 5},
+    "qwen": {"true_cfg_scale": 3.0, "guidance_scale": None, "negative_prompt": ["", ""]},
+    **{name: {"max_sequence_length": 7} for name in ("flux2", "klein", "klein_base")},
+    "z_image": {"prompt": [LONG_PROMPT] * 2},
+    "hunyuan": {"max_sequence_length": 40, "num_frames": 5},
 }
 
 
@@ -39,21 +48,25 @@ def generate(name, pipeline, prompts=(PROMPT, PROMPT), **more):
         pixels = pipeline(generator=torch.Generator().manual_seed(0), **options)[0]
     latent = latents[-1][:2]  # DiT steps both branches
     if latent.ndim == 3:
-        latent = pipeline._unpack_latents(latent, options["height"], options["width"], 2)
+        sides = options["height"], options["width"], pipeline.vae_scale_factor
+        latent = FluxPipeline._unpack_latents(latent, *sides)
     return latent, pixels
 
 
 def generate_stale(name, pipeline, mode, parts, exact_steps):
     """`mode` is pipefusion, or one of patch parallel's."""
-    rows = 10 if name == "wan" else 5
+    rows = 10 if "workload.frames" in SAVED[name] else 5
     part_of_row = torch.cat(
         [torch.full_like(r, n) for n, r in enumerate(torch.arange(rows).tensor_split(parts))]
     )
-    forward, owner = pipeline.transformer.forward, part_of_row.repeat_interleave(3)
-    # Wan's pipeline calls the transformer once for each branch.
-    branches = [_Stale(forward, owner, mode, exact_steps, name == "flux") for _ in range(1 + (name == "wan"))]
-    turns = iter(branches * STEPS)
-    with patch.object(pipeline.transformer, "forward", lambda **inputs: next(turns).predict(inputs)):
+    owner, text_first = part_of_row.repeat_interleave(3), name in ("flux", "flux2", "qwen")
+    passes = 2 if name in ("wan", "wan22", "qwen") else 1  # their pipelines make one for each branch
+    with ExitStack() as patches:
+        for net in filter(None, [pipeline.transformer, getattr(pipeline, "transformer_2", None)]):
+            turns = cycle([_Stale(net.forward, owner, mode, exact_steps, text_first) for _ in range(passes)])
+            patches.enter_context(
+                patch.object(net, "forward", lambda turns=turns, **x: next(turns).predict(x))
+            )
         return generate(name, pipeline)[0]
 
 
@@ -71,6 +84,7 @@ class _Stale(TorchFunctionMode):
 
     def predict(self, inputs):
         self.exact_left -= 1
+        self.text_tokens = inputs["encoder_hidden_states"].shape[1]
         if self.exact_left >= 0:
             return (self._pass(None, inputs),)
         self.last_step = dict(self.kept)
@@ -92,10 +106,10 @@ class _Stale(TorchFunctionMode):
         if function is not F.scaled_dot_product_attention:
             return function(*args, **kwargs)
         q, k, v = args[:3] or (kwargs[key] for key in ("query", "key", "value"))
-        if q.shape[2] == k.shape[2]:  # not cross-attention
+        if q.shape[2] == k.shape[2] != self.text_tokens:  # the image's own
             self.layer += 1
             k, v = self._seen(torch.stack([k, v]))
-        return function(q, k, v)
+        return function(q, k, v, kwargs.get("attn_mask"))
 
     def _seen(self, fresh):
         if self.part is None:

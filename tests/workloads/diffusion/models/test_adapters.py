@@ -1,5 +1,6 @@
 """One rank in this process: compiling, dtypes, operation counts, tiles, and the keys that a model takes."""
 
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +11,7 @@ from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from tests.support import plan, rel_error
-from tests.workloads.diffusion.models.local import config_of, rank_of
+from tests.workloads.diffusion.models.local import config_of, output_of, prepared, rank_of
 from workloads.diffusion import decode, text
 from workloads.diffusion.loading import text_encoders, weights
 from workloads.diffusion.models.flux import Flux
@@ -18,17 +19,22 @@ from workloads.diffusion.models.wan import Wan
 from workloads.diffusion.workload import Diffusion
 from workloads.spec import BadInput
 
-SMALL = ["model.transformer.num_layers=2", "workload.height=48", "workload.width=32", "workload.steps=2"]
+SMALL = ["workload.height=48", "workload.width=32", "workload.steps=2"]
 MODELS = {
     "dit_mini": [],
     "flux_mini": ["model.transformer.num_single_layers=1"],
     "sd3_mini": ["model.transformer.dual_attention_layers=[0]", "model.transformer.qk_norm=rms_norm"],
     "wan_mini": [],
+    "qwen_image_mini": [],
+    "flux2_mini": ["model.transformer.num_single_layers=1"],
+    "hunyuan_video_mini": ["model.transformer.num_single_layers=1"],
+    "z_image_mini": ["model.transformer.n_refiner_layers=1"],
 }
 
 
 def ran(model, *overrides, directory=None):
-    config = config_of(f"model={model}", *SMALL, *MODELS[model], *overrides)
+    layers = f"model.transformer.{'n_layers' if model == 'z_image_mini' else 'num_layers'}=2"
+    config = config_of(f"model={model}", layers, *SMALL, *MODELS[model], *overrides)
     workload = Diffusion(config, rank_of(config, directory=directory))
     workload.run()
     return workload
@@ -91,6 +97,26 @@ def test_rank_0_alone_encodes_and_only_for_a_new_prompt(saved, monkeypatch):
         for config in configs:
             text.encode_prompt(Wan, config, rank)
     assert loads == [0, 0]
+
+
+def test_a_text_encoder_is_never_resident_with_the_transformer(saved, monkeypatch):
+    alive, resident = weakref.WeakSet(), []
+
+    def watched(load):
+        def loaded(*args):
+            resident.append(len(alive))
+            alive.add(getattr(thing := load(*args), "text_encoder", thing))
+            return thing
+
+        return loaded
+
+    monkeypatch.setattr(text_encoders, "load", watched(text_encoders.load))
+    monkeypatch.setattr(weights, "load", watched(weights.load))
+    configs = [prepared(saved, "qwen", f"workload.prompt={prompt}") for prompt in ("fox", "red")]
+    rank = rank_of(configs[0])
+    for config in configs:
+        output_of(config, rank)
+    assert resident == [0, 0, 0, 0]
 
 
 def test_wan_keeps_in_float32_what_diffusers_does(saved):
@@ -162,6 +188,14 @@ def test_width_follows_a_height_that_is_given():
         ("flux", "model.transformer.patch_size=0", "patch_size=0 must be a whole number, 1 or more"),
         ("flux", "model.frames=5", "flux makes no video"),
         ("flux", "model.class_label=5", "flux has no classes"),
+        ("qwen_image", "model.frames=5", "qwen_image makes no video"),
+        ("qwen_image", "+model.transformer.zero_cond_t=true", "runs no transformer with zero_cond_t"),
+        ("hunyuan_video", "workload.frames=128", "try 125 or 129"),
+        ("hunyuan_video", "model.transformer.patch_size_t=2", "a token lies in one frame"),
+        ("z_image", "model.transformer.n_heads=0", "n_heads=0 must be a whole number"),
+        ("wan22", "model.pipeline.boundary_ratio=875", "from 0 to 1"),
+        ("wan22_5b", "workload.height=720", "not a multiple of 32"),
+        ("flux", "model.geometry=nowhere.Mine", "model.geometry=nowhere.Mine cannot be imported"),
         ("dit", "workload.class_label=1000", "it must be 0 to 999"),
     ],
 )

@@ -25,7 +25,7 @@ def test_one_rank_gives_the_pipelines_latent_and_pictures(name, saved, sweep, ro
     assert row["weights"] == str(saved.root / name)
     assert row["decode_s"] > 0
     folder = sweep.path / "points" / row["point"]
-    if name == "wan":
+    if pixels.ndim == 5:
         assert sweep.path / row["image"] == folder / "frames/0002.png"
         for frames, video in zip(["frames", "frames-1"], pixels, strict=True):
             for path, frame in zip(sorted((folder / frames).iterdir()), video, strict=True):

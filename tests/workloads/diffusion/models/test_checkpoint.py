@@ -115,7 +115,7 @@ def drop_a_tensor(folder):
         ("wan", write("model_index.json", "[]"), "model_index.json is not a JSON object"),
         ("wan", write("vae/config.json", "{"), "vae/config.json is not JSON"),
         ("wan", change("model_index.json", _class_name="MochiPipeline"), "no built-in model loads it"),
-        ("wan", change("model_index.json", boundary_ratio=0.875), "sets boundary_ratio"),
+        ("wan", change("model_index.json", boundary_ratio=0.875), "no transformer_2/config.json"),
         ("wan", change("transformer/config.json", _class_name="Other"), "has Other as its transformer"),
         ("wan", change("transformer/config.json", quantization_config={"bits": 4}), "quantized transformer"),
         (

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import ROOT, plan
 from tests.workloads.diffusion.models.local import config_of
+from workloads.config import ModelSpec
+from workloads.diffusion.geometry import geometry_of
 
 PAGE = ROOT / "docs/models.md"
 MODELS = sorted(path.stem for path in (ROOT / "conf/model").glob("*.yaml") if "_mini" not in path.stem)
@@ -29,10 +31,10 @@ def test_the_support_table_says_what_the_planner_does(model):
 @pytest.mark.parametrize("model", MODELS)
 def test_the_table_of_defaults_is_true(model):
     config = config_of(f"model={model}")
-    workload, net = config["workload"], config["model"]["transformer"]
+    workload, sizes = config["workload"], geometry_of(ModelSpec.of(config["model"]))
     expected = {
-        "Blocks": str(net["num_layers"] + net.get("num_single_layers", 0)),
-        "Heads": str(net["num_attention_heads"]),
+        "Blocks": str(sizes.blocks),
+        "Heads": str(sizes.heads),
         "Height × width": f"{workload['height']} × {workload['width']}",
         "Steps": str(workload["steps"]),
         "Guidance": f"{workload['guidance']:g}",

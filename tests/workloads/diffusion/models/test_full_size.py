@@ -35,6 +35,13 @@ def count(module):
         ("flux_schnell", 11_891_178_560, 83_819_683, 4096, 256, 4),
         ("sd3", 2_028_328_000, 83_819_683, 4096, 333, 28),
         ("wan", 1_418_996_800, 126_892_531, 32_760, 512, 50),
+        ("wan22", 14_288_491_584, 126_892_531, 75_600, 512, 40),
+        ("wan22_5b", 4_999_787_712, 704_688_668, 27_280, 512, 50),
+        ("qwen_image", 20_430_401_088, 126_892_531, 4096, 512, 50),
+        ("flux2", 32_223_281_152, 84_046_115, 4096, 512, 50),
+        ("flux2_klein", 3_875_544_576, 84_046_115, 4096, 512, 4),
+        ("z_image", 6_154_908_736, 83_819_683, 4096, 512, 50),
+        ("hunyuan_video", 12_821_012_544, 246_478_803, 118_800, 256, 50),
     ],
 )
 def test_a_model_has_its_published_size(model, transformer, vae, tokens, text, steps):
@@ -95,12 +102,27 @@ class HostTensors(TorchDispatchMode):
         return out
 
 
-@pytest.mark.parametrize("model", ["pixart", "dit", "flux", "flux_schnell", "sd3", "wan"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "pixart",
+        "dit",
+        "flux",
+        "flux_schnell",
+        "sd3",
+        "wan",
+        "qwen_image",
+        "flux2",
+        "z_image",
+        "hunyuan_video",
+    ],
+)
 def test_a_generation_stays_on_the_device(model):
     """Reading a value on the meta device raises, so nothing waits for the device either."""
-    few = ["model.transformer.num_layers=2", "workload.steps=2", "workload.height=256"]
+    layers = f"model.transformer.{'n_layers' if model == 'z_image' else 'num_layers'}=2"
+    few = [layers, "workload.steps=2", "workload.height=256"]
     few += {
-        "flux": ["model.transformer.num_single_layers=1"],
+        **{name: ["model.transformer.num_single_layers=1"] for name in ("flux", "flux2", "hunyuan")},
         "sd3": ["model.transformer.pos_embed_max_size=16"],
     }.get(model.split("_")[0], [])
     config = config_of(f"model={model}", *few)

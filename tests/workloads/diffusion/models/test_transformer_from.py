@@ -115,7 +115,7 @@ def test_with_no_checkpoint_the_transformer_runs_on_seeded_text(saved):
     DiffusionSpec.fetch(point.config)
     rank = rank_of(point.config)
     assert output_of(point.config, rank).isfinite().all()
-    held = rank.shelf._things["weights"][1]
+    held = rank.shelf._things["weights"][1][0]
     assert torch.equal(held.proj_out.weight, saved.pipelines["sigma"].transformer.proj_out.weight)
     with pytest.raises(BadInput, match=r"needs a VAE: add model\.checkpoint"):
         plan(*small, "workload.decode=true")

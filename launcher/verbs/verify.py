@@ -1,0 +1,56 @@
+"""Set one rank of a model against diffusers' own pipeline or forward pass. Exit 1 if they differ."""
+
+import argparse
+import sys
+
+from launcher.config.compose import Composer
+from launcher.config.grids import read_request
+from launcher.planning.plan import make_plan
+from launcher.planning.user_code import try_import
+from results.display.screen import Screen
+from results.store.records import Point
+from workloads.diffusion.loading import origin
+from workloads.registry import config_of
+from workloads.spec import MANY_PASSES, ONE_PASS, BadInput, locate
+
+_COMPARED = {"output": ("final latent", MANY_PASSES), "first_step": ("first prediction", ONE_PASS)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for a sweep; lists too")
+    parser.add_argument(
+        "-cd", "--config-dir", action="append", default=[], metavar="DIR", help="a folder of your own configs"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    composer = Composer(args.config_dir)
+    given = {line.partition("=")[0] for line in args.overrides}
+    exact = [] if "dtype" in given else ["dtype=float32"]  # in 16 bits, rounding would hide a fault
+    request = read_request(composer, [*args.overrides, *exact, "baseline=false"], multirun=True)
+    plan = make_plan(composer, request)
+    for point in plan.points:
+        config = config_of(point)
+        if config.workload.name != "diffusion" or config.n_gpus > 1:
+            raise BadInput("verify runs workload=diffusion on one rank; a sweep holds layouts to that rank")
+        if fault := try_import(config.model.adapter):
+            raise BadInput(f"model.adapter={config.model.adapter} cannot be imported: {fault[1]}")
+        origin.fetch(config.model, decode=config.model.checkpoint is not None)
+    verdicts = [_agrees(point, plan.swept) for point in plan.points]
+    return int(not all(verdicts))
+
+
+def _agrees(point: Point, swept: list[str]) -> bool:
+    config = config_of(point)
+    found = locate("workloads.diffusion.verify.verify")(config)  # torch
+    what, tolerances = _COMPARED[found.tensor]
+    agrees = bool(found.error <= (tolerance := tolerances[config.dtype]))
+    settings = "".join(
+        f" {key}={point.labels[key]}" for key in swept if key != "model" and key in point.labels
+    )
+    print(
+        f"{'ok' if agrees else 'wrong'}  {config.model.name}{settings}: the {what} is {found.error:.1e} "
+        f"from that of {found.against}; the tolerance in {config.dtype} is {tolerance:g}",
+        file=Screen(sys.stdout),
+    )
+    return agrees

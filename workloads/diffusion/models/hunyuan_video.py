@@ -1,0 +1,98 @@
+"""HunyuanVideo: Flux's blocks over all frames, with a text that is refined anew at each step."""
+
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from diffusers import HunyuanVideoTransformer3DModel
+from torch import Tensor, nn
+
+from parallel.tensor import Plan
+from workloads.diffusion import layers, text
+from workloads.diffusion.adapter import NewAttention, Tensors
+from workloads.diffusion.joint import Joint, OneStream
+from workloads.diffusion.keys import DiffusionConfig
+from workloads.diffusion.layers import Rotation
+from workloads.diffusion.video import Video
+
+
+class HunyuanVideo(Video, Joint):
+    net: HunyuanVideoTransformer3DModel
+
+    block_lists: ClassVar = ("transformer_blocks", "single_transformer_blocks")
+
+    @classmethod
+    def rearrange(cls, net: Any) -> None:
+        net.single_transformer_blocks = nn.ModuleList(map(OneStream, net.single_transformer_blocks))
+
+    @classmethod
+    def tensor_plan_of(cls, block: Any) -> Plan:
+        mlp = getattr(block, "proj_mlp", None)
+        return {
+            **cls.tensor_plan,
+            **(OneStream.tensor_plan(mlp.in_features, mlp.out_features) if mlp else {}),
+        }
+
+    @classmethod
+    def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
+        prompt, length = config.workload.prompt, config.workload.text_tokens
+        words, pooled, mask = pipeline.encode_prompt(prompt, max_sequence_length=length)
+        return {"words": words[:, mask[0].bool()], "pooled": pooled}
+
+    @classmethod
+    def stand_in(cls, config: DiffusionConfig) -> Tensors:
+        net = config.model.transformer
+        words = text.stand_in_texts(config, net["text_embed_dim"])[-1]
+        pooled = text.stand_in_text(config, 1, net["pooled_projection_dim"])["pooled"]
+        return {"words": words[None], "pooled": pooled[1:]}
+
+    def text_mask(self, prompt: Tensors) -> Tensor | None:
+        """A sweep's one prompt has no padding. A pipeline's batch of several may."""
+        return prompt.get("mask")
+
+    def attach(self, block: Any, new_attention: NewAttention) -> None:
+        block.attn.set_processor(layers.JointAttention(new_attention(), self.head_size))
+
+    def positions(self, image_ids: Tensor, text: range) -> Rotation:
+        cos, sin = self.net.rope(torch.empty(self.latent_shape(0), device=self.device))  # it reads the shape
+        unturned = 0, 0, len(text), 0  # rows for the text, which is not rotated
+        return F.pad(cos[image_ids], unturned, value=1), F.pad(sin[image_ids], unturned)
+
+    def constants(self) -> Tensors:
+        return {"guidance": torch.tensor([self.config.workload.guidance], dtype=self.dtype) * 1000}
+
+    def schedule(self) -> dict[str, Any]:
+        return super().schedule() | self.even_sigmas()
+
+    def flops(self, prompt: Tensors) -> int:
+        net, tokens = self.net.config, self.rows * self.columns + self.joint_text_tokens(prompt)
+        block = layers.block_flops(tokens, self.width, int(self.width * net.mlp_ratio))
+        return int((net.num_layers + net.num_single_layers) * block)
+
+    def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
+        mask = latent.new_ones(prompt["words"].shape[:2])
+        return net(latent, timestep, prompt["words"], mask, prompt["pooled"], prompt["guidance"]).sample
+
+    def condition(self, prompt: Tensors) -> Tensors:
+        return dict(prompt)
+
+    def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
+        time, _ = self.net.time_text_embed(timestep, context["pooled"], context.get("guidance"))
+        return {
+            "time": time,
+            "text": self.net.context_embedder(context["words"], timestep, context.get("mask")),
+        }
+
+    def embed(self, tokens: Tensor, positions: Rotation) -> Tensor:
+        return layers.embed_patches(self.net.x_embedder.proj, tokens)
+
+    def block(
+        self, index: int, hidden: Tensor, text: Tensor | None, positions: Rotation, context: Tensors
+    ) -> tuple[Tensor, Tensor | None]:
+        if isinstance(self.modules[index], OneStream):
+            text, hidden = self.blocks[index](hidden, text, context["time"], positions)
+            return hidden, text
+        return self.blocks[index](hidden, text, context["time"], None, positions)
+
+    def head(self, hidden: Tensor, context: Tensors) -> Tensor:
+        return self.net.proj_out(self.net.norm_out(hidden, context["time"]))

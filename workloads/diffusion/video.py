@@ -1,0 +1,31 @@
+"""What the models of video share: their frames lie one below the other in the grid of tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workloads.diffusion.adapter import Adapter
+from workloads.diffusion.grid import latent_frames
+
+
+class Video(Adapter):
+    def latent_shape(self, batch_size: int) -> tuple[int, ...]:
+        frames, channels = latent_frames(self.config), self.net.config.in_channels
+        return batch_size, channels, frames, self.rows // frames * self.side, self.columns * self.side
+
+    def noise(self, generator: torch.Generator, batch_size: int) -> Tensor:
+        # It is in float32, whatever the model's dtype.
+        return torch.randn(self.latent_shape(batch_size), generator=generator, dtype=torch.float32)
+
+    def to_tokens(self, latent: Tensor) -> Tensor:
+        return super().to_tokens(latent.flatten(2, 3))
+
+    def to_latent(self, tokens: Tensor) -> Tensor:
+        return super().to_latent(tokens).reshape(self.latent_shape(len(tokens)))
+
+
+def unscale_channels(vae: Any, latent: Tensor) -> Tensor:
+    """For Wan's kind of VAE, whose config has a mean and a deviation for each channel."""
+    mean, std = latent.new_tensor([vae.config.latents_mean, vae.config.latents_std])[..., None, None, None]
+    return latent * std + mean
