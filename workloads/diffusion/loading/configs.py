@@ -20,7 +20,10 @@ _PLANNED = (
     *("dim", "n_heads", "n_layers", "n_refiner_layers", "axes_lens", "mlp_ratio", "patch_size_t"),
     *("spatial_compression_ratio", "temporal_compression_ratio"),
 )
-UNKNOWN = 'workload=pipeline sweeps any diffusers pipeline, and "Adding a model" (docs/adding-a-model.md) has the rest'
+UNKNOWN = (
+    "workload=pipeline sweeps any diffusers pipeline, "
+    'and "Adding a model" (docs/adding-a-model.md) has the rest'
+)
 QUANTIZED = "only float weights can be split, so use the model that it was made from"
 
 
