@@ -1,4 +1,4 @@
-"""PixArt or Flux on one device, beside diffusers and xfuser with the same weights, text and noise.
+"""PixArt, Flux or Qwen-Image, beside diffusers and xfuser with the same weights, text and noise.
 
 python -m benchmarks.denoise model=pixart workload.height=512,1024 --peers eager blocks graphs xfuser
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from diffusers import FluxPipeline, PixArtAlphaPipeline
+from diffusers import FluxPipeline, PixArtAlphaPipeline, QwenImagePipeline, attention_backend
 from torch import Tensor
 
 from benchmarks import harness
@@ -18,12 +18,13 @@ from workloads import memory
 from workloads.config import PointConfig
 from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.loading.weights import build, random_weight
-from workloads.diffusion.text import stand_in_words
+from workloads.diffusion.text import stand_in_texts, stand_in_words
 
 RANDOM_WEIGHTS = "model.checkpoint=null", "model.trained=false", "workload.decode=false"
 PEERS = {
     "eager": "diffusers, eager",
     "blocks": "diffusers, blocks compiled",
+    "fused": "diffusers, fused QKV, cuDNN, blocks compiled",
     "graphs": "diffusers, fused QKV, compiled whole, CUDA graphs",
     "xfuser": "xfuser, eager",
     "xfuser-compiled": "xfuser, compiled",
@@ -33,19 +34,21 @@ PEERS = {
 def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[[], Tensor]:
     pipeline, text = like(ours, weights)
     net = pipeline.transformer
-    if peer == "blocks":
+    if peer in ("fused", "graphs"):
+        net.fuse_qkv_projections()  # Qwen-Image's attention cannot be fused, and is left as it is
+    if peer in ("blocks", "fused"):
         for block in ours.blocks_of(net):
             block.compile(fullgraph=True, dynamic=False)
     elif peer == "graphs":
-        net.fuse_qkv_projections()
         net.compile(mode="reduce-overhead", fullgraph=True, dynamic=False)
     elif peer.startswith("xfuser"):
         pipeline = _under_xfuser(pipeline, compile_it=peer == "xfuser-compiled")
-    return generation(ours, pipeline, text)
+    call = generation(ours, pipeline, text)
+    return attention_backend("_native_cudnn")(call) if peer == "fused" and DEVICE.type == "cuda" else call
 
 
 def like(ours: Adapter, weights: dict[str, Tensor]) -> tuple[Any, dict[str, Any]]:
-    """diffusers' pipeline with our weights, and our text as its arguments.
+    """diffusers' pipeline with our weights, and our text and guidance as its arguments.
 
     The first fills `weights`, and the others share them: a GPU holds Flux only twice.
     """
@@ -57,7 +60,7 @@ def like(ours: Adapter, weights: dict[str, Tensor]) -> tuple[Any, dict[str, Any]
             weights[name] = random_weight(name, empty.shape, DEVICE).to(ours.dtype)
     net.load_state_dict(weights, assign=True)
     net.to(DEVICE)
-    pipeline, text = (_flux if model.packing > 1 else _pixart)(ours, net, build(model.scheduler))
+    pipeline, text = _PIPELINES[type(net).__name__](ours, net, build(model.scheduler))
     pipeline.set_progress_bar_config(disable=True)
     return pipeline, text
 
@@ -65,7 +68,7 @@ def like(ours: Adapter, weights: dict[str, Tensor]) -> tuple[Any, dict[str, Any]
 def generation(ours: Adapter, pipeline: Any, text: dict[str, Any]) -> Callable[[], Tensor]:
     """The pipeline's call, from our noise to the final latent."""
     config, workload = ours.config, ours.config.workload
-    packed = config.model.packing > 1  # Flux's pipeline takes and gives tokens
+    packed = "PixArt" not in type(pipeline).__name__  # the others take and give tokens
     noise = ours.noise(torch.Generator().manual_seed(config.seed), 1).to(DEVICE)
     call = partial(
         pipeline,
@@ -74,7 +77,6 @@ def generation(ours: Adapter, pipeline: Any, text: dict[str, Any]) -> Callable[[
         height=workload.height,
         width=workload.width,
         num_inference_steps=workload.steps,
-        guidance_scale=workload.guidance,
         output_type="latent",
     )
     return lambda: ours.to_latent(call().images) if packed else call().images
@@ -101,13 +103,35 @@ def _pixart(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any
         "negative_prompt_embeds": words[:1],
         "negative_prompt_attention_mask": mask[:1],
         "use_resolution_binning": False,
+        "guidance_scale": workload.guidance,
     }
 
 
 def _flux(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]:
     text = {name: both[1:].to(DEVICE, ours.dtype) for name, both in ours.stand_in(ours.config).items()}
     pipeline = FluxPipeline(scheduler, None, None, None, None, None, net)
-    return pipeline, {"prompt_embeds": text["words"], "pooled_prompt_embeds": text["pooled"]}
+    return pipeline, {
+        "prompt_embeds": text["words"],
+        "pooled_prompt_embeds": text["pooled"],
+        "guidance_scale": ours.config.workload.guidance,
+    }
+
+
+def _qwen_image(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]:
+    """Each branch has a pass of its own, with no padding, so the pipeline drops these masks."""
+    arguments: dict[str, Any] = {"true_cfg_scale": ours.config.workload.guidance}
+    texts = stand_in_texts(ours.config, net.config.joint_attention_dim)
+    for name, words in zip(("negative_prompt_embeds", "prompt_embeds"), texts, strict=True):
+        arguments[name] = words[None].to(DEVICE, ours.dtype)
+        arguments[f"{name}_mask"] = torch.ones(1, len(words), device=DEVICE)
+    return QwenImagePipeline(scheduler, None, None, None, net), arguments
+
+
+_PIPELINES = {
+    "PixArtTransformer2DModel": _pixart,
+    "FluxTransformer2DModel": _flux,
+    "QwenImageTransformer2DModel": _qwen_image,
+}
 
 
 def measure(config: PointConfig[Any], peers: list[str]) -> None:
