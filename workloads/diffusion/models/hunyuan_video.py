@@ -70,13 +70,14 @@ class HunyuanVideo(Video, Joint):
         return int((net.num_layers + net.num_single_layers) * block)
 
     def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
-        mask = latent.new_ones(prompt["words"].shape[:2])
+        mask, timestep = latent.new_ones(prompt["words"].shape[:2]), timestep.to(latent.dtype)
         return net(latent, timestep, prompt["words"], mask, prompt["pooled"], prompt["guidance"]).sample
 
     def condition(self, prompt: Tensors) -> Tensors:
         return dict(prompt)
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
+        timestep = timestep.to(self.dtype)  # the pipeline rounds it to the latent's dtype
         time, _ = self.net.time_text_embed(timestep, context["pooled"], context.get("guidance"))
         return {
             "time": time,
