@@ -97,11 +97,21 @@ class Group:
         out = x.new_empty(self.size, *x.shape[:dim], max(sizes), *x.shape[dim + 1 :])
         parts = [out[rank].narrow(dim, 0, size) for rank, size in enumerate(sizes)]
         parts[self.rank].copy_(x)  # in place, so a gather left in flight holds no second copy
+        return self._fill_in(out, parts, overlap)
+
+    def gather_whole(self, share: Tensor) -> Transfer[Tensor]:
+        """Start gathering a flat tensor, of which every rank holds an equal `share`."""
+        out = share.new_empty(self.size, len(share))
+        out[self.rank].copy_(share)
+        return self._fill_in(out, out.view(-1), overlap=True)
+
+    def _fill_in(self, out: Tensor, result: T, overlap: bool) -> Transfer[T]:
+        """Gather in place: `out[i]` is rank i's. `result` is made of views of it."""
         own = out[self.rank].view(-1)
         return self._start(
             "all_gather",
             {self.next: (self.size - 1) * own.nbytes},
-            parts,
+            result,
             lambda: _all_gather(out.view(-1), own, self.process_group, overlap),
         )
 

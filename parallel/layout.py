@@ -23,7 +23,8 @@ class Axis(StrEnum):
 
 
 AXES = tuple(Axis)
-OPTIONS = ("sync_mode", "num_patches", "warmup_steps", "vae")
+SEQUENCE_AXES = (Axis.PATCH, Axis.RING, Axis.ULYSSES)  # their ranks split the tokens, and have equal weights
+OPTIONS = ("sync_mode", "num_patches", "warmup_steps", "vae", "shard_weights")
 
 ASYNC = "corrected_async_gn"
 # DistriFusion's `_gn` modes differ only in GroupNorm statistics, and a transformer has no GroupNorm.
@@ -36,7 +37,7 @@ SYNC_MODES = {
 
 @dataclass(frozen=True)
 class Layout:
-    """The degree of each axis, the options of the stale strategies, and whether decoding is spread."""
+    """The degree of each axis, the options of the stale strategies, and what else is shared out."""
 
     ulysses: int = 1
     ring: int = 1
@@ -50,6 +51,7 @@ class Layout:
     num_patches: int | None = None
     warmup_steps: int | None = None
     vae: bool = False
+    shard_weights: bool = False  # FSDP over the ranks of the sequence split. The `fsdp` axis brings its own
 
     @property
     def degrees(self) -> dict[Axis, int]:
@@ -61,6 +63,11 @@ class Layout:
         return math.prod(self.degrees.values())
 
     @property
+    def weight_shards(self) -> int:
+        """Among how many ranks `shard_weights` shares out each block."""
+        return math.prod(getattr(self, axis) for axis in SEQUENCE_AXES) if self.shard_weights else 1
+
+    @property
     def strategy(self) -> str:
         return "+".join(self.degrees) or "single"
 
@@ -70,7 +77,8 @@ class Layout:
         num_patches = (self.num_patches or self.pipefusion) if self.pipefusion > 1 else None
         stale = sync_mode not in (None, "full_sync") or num_patches not in (None, 1)
         warmup_steps = (self.warmup_steps or 1) if stale else None
-        return replace(self, sync_mode=sync_mode, num_patches=num_patches, warmup_steps=warmup_steps)
+        used = replace(self, sync_mode=sync_mode, num_patches=num_patches, warmup_steps=warmup_steps)
+        return replace(used, shard_weights=self.weight_shards > 1)
 
     def exact_steps(self, steps: int) -> int:
         """How many of the first `steps` equal one rank's, up to rounding."""

@@ -1,13 +1,14 @@
 """A layout's process groups."""
 
 import math
+from collections.abc import Container
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from parallel.comm import Group, Traffic
-from parallel.layout import Axis, Layout
+from parallel.layout import SEQUENCE_AXES, Axis, Layout
 
 # Slowest-varying first, as in xDiT: the axes that talk most get neighbouring ranks.
 ORDER = (Axis.DATA, Axis.FSDP, Axis.CFG, Axis.PIPEFUSION, Axis.PATCH, Axis.RING, Axis.ULYSSES, Axis.TENSOR)
@@ -16,6 +17,11 @@ ORDER = (Axis.DATA, Axis.FSDP, Axis.CFG, Axis.PIPEFUSION, Axis.PATCH, Axis.RING,
 def shape_of(layout: Layout) -> dict[Axis, int]:
     """The axes in use. Ranks count through them as the elements of an array of this shape do."""
     return {axis: layout.degrees[axis] for axis in ORDER if axis in layout.degrees}
+
+
+def spanned_by(axis: Axis, shape: Container[Axis]) -> tuple[Axis, ...]:
+    """The axes of a mesh that a group spans: its own, or for an FSDP that has none the sequence split's."""
+    return (axis,) if axis in shape else tuple(one for one in SEQUENCE_AXES if one in shape)
 
 
 class ProcessGroups:
@@ -28,22 +34,27 @@ class ProcessGroups:
     def __init__(self, timeout: timedelta | None = None) -> None:
         self.timeout = timeout
         self._shape: dict[Axis, int] = {}
+        self._sharded = False
         self._open: dict[tuple[Axis, ...], dist.ProcessGroup] = {}
 
-    def switch_to(self, shape: dict[Axis, int]) -> None:
-        """Destroy the open groups, unless they have this shape.
+    def switch_to(self, shape: dict[Axis, int], sharded: bool = False) -> None:
+        """Destroy the open groups, unless they are those of this shape.
 
         No CUDA graph that uses the old groups may be alive: it would keep them from closing.
         """
-        if shape != self._shape:
+        if (shape, sharded) != (self._shape, self._sharded):
             for group in self._open.values():
                 dist.destroy_process_group(group)
-            self._shape, self._open = shape, {}
+            self._shape, self._sharded, self._open = shape, sharded, {}
 
     def along(self, *axes: Axis) -> dist.ProcessGroup:
-        """This rank and those whose place differs from it in these axes only."""
+        """This rank and those whose place differs from it in these axes only.
+
+        Sharded weights travel in a group of their own, or attention's transfers would queue behind them.
+        """
         if axes not in self._open:
-            sizes, dims = list(self._shape.values()), [list(self._shape).index(axis) for axis in axes]
+            spanned = [one for axis in axes for one in spanned_by(axis, self._shape)]
+            sizes, dims = list(self._shape.values()), [list(self._shape).index(axis) for axis in spanned]
             ranks = torch.arange(math.prod(sizes)).view(sizes).movedim(dims, list(range(-len(dims), 0)))
             members = ranks.reshape(-1, math.prod(sizes[dim] for dim in dims)).tolist()
             self._open[axes] = dist.new_subgroups_by_enumeration(members, self.timeout)[0]
@@ -56,10 +67,11 @@ class Mesh:
     def __init__(self, layout: Layout, device_type: str, groups: ProcessGroups | None = None) -> None:
         self.layout, self.device_type = layout.canonical(), device_type
         self.traffic, self._groups = Traffic(), groups or ProcessGroups()
-        self._groups.switch_to(shape_of(self.layout))
+        self._groups.switch_to(shape_of(self.layout), self.layout.shard_weights)
+        used = {*layout.degrees, *[Axis.FSDP] * self.layout.shard_weights}
 
         def group(axis: Axis) -> Group:
-            return self._connect(axis) if axis in layout.degrees else Group(self.traffic)
+            return self._connect(axis) if axis in used else Group(self.traffic)
 
         self.ulysses, self.ring, self.tensor = group(Axis.ULYSSES), group(Axis.RING), group(Axis.TENSOR)
         self.patch, self.pipefusion = group(Axis.PATCH), group(Axis.PIPEFUSION)

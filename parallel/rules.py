@@ -19,6 +19,7 @@ UNSUPPORTED_PAIRS = frozenset(
         (Axis.TENSOR, Axis.PIPEFUSION),
     ]
 )
+_FSDP_AS_SWITCH = "; parallel.fsdp=true shards its weights over the ranks of ulysses, ring or patch"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Limits:
     batch: int | None = None
     without_cfg: str | None = None  # why there are no two guidance branches to split
     whole_latent: str | None = None  # why the sampler cannot step a part of the latent alone
+    shards_weights: bool = False  # whether it takes `shard_weights`
 
 
 def why_not(layout: Layout, limits: Limits) -> str | None:
@@ -46,7 +48,11 @@ def why_not(layout: Layout, limits: Limits) -> str | None:
 def _broken_rules(layout: Layout, limits: Limits) -> Iterator[str]:
     for axis in layout.degrees:
         if axis not in limits.axes:
-            yield f"this workload has no {axis} axis (it has: {', '.join(limits.axes) or 'none'})"
+            instead = _FSDP_AS_SWITCH if axis == Axis.FSDP and limits.shards_weights else ""
+            yield f"this workload has no {axis} axis (it has: {', '.join(limits.axes) or 'none'}){instead}"
+    if layout.shard_weights and not limits.shards_weights:
+        instead = ": give parallel.fsdp a number of ranks" if Axis.FSDP in limits.axes else ""
+        yield f"this work cannot shard its weights over the ranks of a sequence split{instead}"
     yield from (reason for axis, reason in limits.ruled_out if axis in layout.degrees)
     for pair in combinations(layout.degrees, 2):
         if frozenset(pair) in limits.unsupported_pairs:

@@ -79,6 +79,7 @@ def parallelize(
     ring: int = 1,
     tensor: int = 1,
     cfg: int = 1,
+    fsdp: bool = False,
     vae: bool = False,
     compile: bool = False,
     **others: object,
@@ -91,5 +92,13 @@ def parallelize(
     from workloads.deploy.parallelize import parallelize
 
     return parallelize(
-        pipe, ulysses=ulysses, ring=ring, tensor=tensor, cfg=cfg, vae=vae, compile=compile, **others
+        pipe,
+        ulysses=ulysses,
+        ring=ring,
+        tensor=tensor,
+        cfg=cfg,
+        fsdp=fsdp,
+        vae=vae,
+        compile=compile,
+        **others,
     )

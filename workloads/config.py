@@ -113,12 +113,13 @@ class ParallelSchema(Section):
     pipefusion: int = NULL
     cfg: int = NULL
     data: int = NULL
-    fsdp: int = NULL
+    fsdp: Any = NULL  # a degree. As it is asked for, true or false stands for `shard_weights`
     sync_mode: Annotated[str, LOSSY, tuple(SYNC_MODES)] = "corrected_async_gn"
     num_patches: Annotated[int | None, LOSSY] = None
     warmup_steps: Annotated[int, LOSSY] = 1
     # Decode in tiles, on all ranks.
     vae: Annotated[bool, Key(Kind.METHOD, affects_forecast=False, plain=(False,))] = False
+    shard_weights: Annotated[bool, Key(Kind.METHOD, plain=(False,))] = False
 
 
 class ModelSpec(Section):

@@ -146,7 +146,8 @@ class WorkloadSpec(Section):
 
         Equal for points whose ranks hold the same weights. They run in a row, so those load once.
         """
-        return config.model, config.dtype, config.parallel.tensor, config.parallel.pipefusion
+        layout = config.layout
+        return config.model, config.dtype, layout.tensor, layout.pipefusion, layout.weight_shards
 
     @classmethod
     def flops(cls, config: PointConfig[Any]) -> float | None:

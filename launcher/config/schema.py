@@ -103,10 +103,21 @@ def _structured(section: type[Section]) -> type:
 
 
 def validate_layout(config: LayoutRequest) -> None:
+    _read_fsdp(config.parallel)
     counts = (f"parallel.{key}" for key in (*AXES, "num_patches", "warmup_steps"))
     require_at_least(config, 1, "degree", "n_gpus", *counts)
     require_one_of("parallel.preset", config.parallel.preset, (*AXES, "all"))
     require_choices(config.parallel, "parallel.")
+
+
+def _read_fsdp(parallel: ParallelSchema) -> None:
+    if isinstance(parallel.fsdp, bool):
+        parallel.shard_weights, parallel.fsdp = parallel.fsdp, None
+    elif parallel.fsdp is not None:
+        try:
+            parallel.fsdp = int(str(parallel.fsdp))  # as OmegaConf reads the other degrees
+        except ValueError:
+            raise BadInput(f"parallel.fsdp={parallel.fsdp} must be true, false or a whole number") from None
 
 
 def validate(config: PointConfig[Any]) -> None:

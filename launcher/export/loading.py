@@ -10,6 +10,7 @@ from workloads.diffusion.loading.transformer_from import is_single_file
 from workloads.diffusion.tiles import SPREADABLE
 from workloads.hub import Source
 
+MOVE = "pipe.to(device)"
 _FACTORY = """\
 offered = {"device": device, "dtype": dtype}
 named = inspect.signature(factory).parameters
@@ -82,7 +83,7 @@ def _pipeline(recipe: Recipe, code: Loading) -> None:
         transformer="transformer" if weights.transformer else None,
         dtype='{"vae": torch.float32, "default": dtype}' if wide_vae else "dtype",
     )
-    code.lines += [statement, "pipe.to(device)"]
+    code.lines += [statement, MOVE]
     code.carried |= {"model.revision", "variant"}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from launcher.export import shell
 from launcher.export.engine import Script
-from launcher.export.loading import load
+from launcher.export.loading import MOVE, load
 from launcher.export.recipe import Recipe
 from launcher.export.source import call, literal
 from workloads.diffusion.keys import DiffusionKeys
@@ -31,9 +31,12 @@ if torch.distributed.is_initialized():
     torch.distributed.destroy_process_group()"""
 
 
-def program(recipe: Recipe, split: list[str], imports: Iterable[str] = ()) -> Script:
-    """`split` are the engine's own lines, which find `pipe` on its `device`."""
+def program(recipe: Recipe, split: list[str], imports: Iterable[str] = (), on_cpu: bool = False) -> Script:
+    """`split` are the engine's own lines, which find `pipe` on its `device`, or with `on_cpu` not yet."""
     config, code = recipe.config, load(recipe)
+    if on_cpu and MOVE in code.lines:
+        code.lines.remove(MOVE)
+        split = [*split, f"{MOVE}  # only this rank's share of the transformer"]
     needed = {"import gc", "import os", "import diffusers", "import torch", *code.imports, *imports}
     ordered = sorted(needed, key=lambda line: (line.startswith("from"), line))
     paragraphs = [

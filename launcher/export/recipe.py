@@ -66,6 +66,7 @@ class Recipe:
             "dtype": self.config.dtype,
             "compile": self.compile,
             "cuda_graph": self.graphed,
+            "parallel.fsdp": self.layout.shard_weights,
             "parallel.vae": self.layout.vae,
             "workload.prompts": self.config.workload.get("prompts"),
             "workload.vae_tile": self.vae_tile,

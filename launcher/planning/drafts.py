@@ -106,7 +106,7 @@ def _settle(
     """Resolve the config with the layout written into it, so that `${parallel.ring}` is what will run."""
     changes = {"degree": degree, "n_gpus": layout.world_size}
     for name, value in vars(layout).items():
-        if name != "vae":
+        if not isinstance(value, bool):
             changes[f"parallel.{name}"] = value or asked.parallel[name] or 1  # no pipeline is one patch
     values = composed.resolve(changes) | _layout_keys(layout)
     for key in ("degree", *schema.SWEEP_KEYS, *schema.PointNames.FIELDS):

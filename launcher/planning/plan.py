@@ -120,6 +120,7 @@ def _slug(layout: Layout) -> str:
         layout.num_patches and f"m{layout.num_patches}",
         layout.warmup_steps and f"w{layout.warmup_steps}",
         layout.vae and "vae",
+        layout.shard_weights and "fsdp",
     ]
     return "-".join(names + [str(option) for option in options if option])
 

@@ -39,6 +39,8 @@ def _uses(point: Point, key: str, turned_on: bool) -> bool:
     """Planning sets a key that does not apply to null, or to false."""
     if f"{key}.".startswith(tuple(f"{name}." for name in spec_of(point.config).UNUSED)):
         return False
+    if key == "parallel.fsdp" and turned_on:
+        key = "parallel.shard_weights"
     value: Any = point.config
     for part in key.split("."):
         if not isinstance(value, dict) or part not in value:

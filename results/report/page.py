@@ -196,7 +196,7 @@ def _has_rivals(group: WorkGroup) -> bool:
 def _overrides(point: Point) -> str:
     """What to type to run the point's layout again."""
     layout = point.config["parallel"]
-    options = ("num_patches", "warmup_steps", "vae")  # for these, 1 is not the same as unset
+    options = ("num_patches", "warmup_steps", "vae", "shard_weights")  # for these, 1 is not the same as unset
     return assignments(
         {f"parallel.{key}": value or None for key, value in layout.items() if value != 1 or key in options}
     )

@@ -27,6 +27,7 @@ SIX_HEADS = {"model.transformer.num_attention_heads": 6, "model.transformer.atte
 # 16 × 2 tokens, for the byte formulas.
 EVEN = {"workload.height": 256, "workload.width": 32, "workload.batch_size": 1}
 INSPECTED = EVEN | {"workload.target": "tests.workloads.fakes.Inspected", "repeats": 2, "degree": 2}
+SHARDED = {"workload.height": 128, "workload.width": 32, "workload.batch_size": 1, "parallel.fsdp": True}
 
 GRIDS = [
     EVERY_LAYOUT | {"n_gpus": [2, 4, 8]},
@@ -45,6 +46,8 @@ GRIDS = [
     EVEN | {"n_gpus": 8, "degree": [2, 4]},
     EVEN | {"parallel": "pipefusion", "degree": 2, "parallel.ulysses": 2, "parallel.ring": 2},
     INSPECTED | {"parallel": ["ulysses", "ring", "patch", "pipefusion"], "parallel.num_patches": 4},
+    SHARDED | {"parallel.ulysses": 2, "parallel.ring": 2, "parallel.fsdp": [False, True]},
+    SHARDED | {"parallel.patch": 3},
     # Messages far past any socket's buffer: a send that waits for the wrong receive would hang.
     {"parallel": "pipefusion", "degree": 3, "parallel.num_patches": 16, "model.transformer.num_layers": 3}
     | {"workload.height": 256, "workload.width": 16, "workload.batch_size": 256, "workload.steps": 2},
@@ -176,6 +179,25 @@ def test_under_pipefusion_the_ring_circulates_its_whole_buffer_for_each_patch(sw
     row = even(sweep, parallel="ulysses+ring+pipefusion")
     passes = 1 + (STEPS - 1) * 2
     assert row["sent_bytes"] == A / 4 * (STEPS + 6 * (STEPS * 2 + passes * 2))
+
+
+def test_fsdp_leaves_a_rank_its_share_of_each_block_and_changes_no_bit(sweep):
+    where = {"workload.height": 128, "n_gpus": 4}
+    whole, sharded = (sweep.row(where | {"parallel.shard_weights": on}) for on in (False, True))
+    assert sweep.tensors(sharded)["output"].equal(sweep.tensors(whole)["output"])
+    matrices = 4 * BLOCKS * 16 * WIDTH**2
+    assert sharded["weight_bytes"] == whole["weight_bytes"] - matrices * 3 / 4
+    # PixArt's blocks also project the text, once a generation.
+    assert sharded["sent_bytes"] == whole["sent_bytes"] + (STEPS + 1) * matrices * 3 / 4
+
+
+def test_a_forecast_counts_the_weights_that_fsdp_sends(sweep, configs, quick_traces):
+    points = sweep.rows({"parallel.shard_weights": True})["point"]
+    assert len(points) == 2
+    for point in points:
+        roles = trace_ranks(configs[point], rank_of(configs[point]))
+        counted = [SweepFolder(sweep.path).record(point, rank).sent_bytes for rank in range(len(roles))]
+        assert [role.trace.sent_bytes for role in roles] == counted
 
 
 def test_bytes_of_cfg_and_data(sweep):

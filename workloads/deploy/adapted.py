@@ -11,7 +11,7 @@ import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
-from parallel import cfg, tensor
+from parallel import cfg, fsdp, tensor
 from parallel.attention import Attention
 from parallel.comm import Group
 from parallel.kernel import Kernel
@@ -59,7 +59,9 @@ class Adapted:
         for block in blocks.keep_stage(net, adapter, mesh.pipefusion):
             tensor.split(block, lora.through_wrappers(block, adapter.tensor_plan_of(block)), mesh.tensor)
             blocks.fuse(block, adapter)
+            blocks.spread(block, net, adapter, mesh.fsdp)
         tensor.connect(net, mesh.tensor)
+        fsdp.connect(net, mesh.fsdp)
         self._weights = list(net.parameters())
         self._state: object = None
 
@@ -117,7 +119,7 @@ class Adapted:
 
     def _new_size(self, shape: torch.Size, text: int, rows: TextMask | None) -> _Size:
         mesh, model = self.mesh, self.adapter(self.net, shape, self.device, self.dtype)
-        limits = Limits(axes=refusals.AXES, rows=model.rows * model.columns)
+        limits = Limits(axes=refusals.AXES, rows=model.rows * model.columns, shards_weights=True)
         if reason := why_not(mesh.layout, limits):
             raise BadInput(reason)
         model.blocks, halves = self._blocks, mesh.cfg
@@ -161,7 +163,7 @@ class Adapted:
         own = tokens.text
         text = context["text"][:, own.start : own.stop].contiguous() if "text" in context else None
         with compiler_settings() if self.compile else nullcontext():
-            for index in range(len(model.blocks)):
+            for index, _ in model.each_block():
                 if index not in skipped:
                     hidden, text = model.block(index, hidden, text, positions, context)
         prediction = tokens.pieces[None].gather(model.head(hidden, context))

@@ -28,12 +28,13 @@ def parallelize(
     ring: int = 1,
     tensor: int = 1,
     cfg: int = 1,
+    fsdp: bool = False,
     vae: bool = False,
     compile: bool = False,
     **others: object,
 ) -> Pipeline:
     """Split `pipe` over all of torchrun's ranks, and return it. A transformer alone will do too."""
-    degrees = {"ulysses": ulysses, "ring": ring, "tensor": tensor, "cfg": cfg, **others}
+    degrees = {"ulysses": ulysses, "ring": ring, "tensor": tensor, "cfg": cfg, "fsdp": fsdp, **others}
     weights = (weight for net in _transformers(pipe).values() for weight in net.parameters())
     device_type = next(weights, torch.empty(0)).device.type
     peers = Peers(_join(device_type))
@@ -85,13 +86,16 @@ def _join(device_type: str) -> int:
 
 
 def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
-    options = {field.name for field in fields(Layout)}
+    options = {field.name for field in fields(Layout)} - {"shard_weights"}
+    sharded = degrees["fsdp"] is True
+    degrees = {name: x for name, x in degrees.items() if not (name == "fsdp" and isinstance(x, bool))}
     for name, degree in degrees.items():
         if name not in options:
-            raise BadInput(f"parallelize has no {name}; it takes {', '.join(refusals.AXES)}, vae and compile")
+            taken = ", ".join(refusals.AXES)
+            raise BadInput(f"parallelize has no {name}; it takes {taken}, fsdp, vae and compile")
         if name in (*refusals.AXES, *refusals.OTHER_AXES) and (type(degree) is not int or degree < 1):
             raise BadInput(f"{name}={degree!r} must be a whole number, 1 or more")
-    layout = Layout(**degrees)
+    layout = Layout(**degrees, shard_weights=sharded)
     for reason in refusals.of_layout(layout):
         raise BadInput(reason)
     if unused := [name for name in degrees if name not in (*refusals.AXES, *refusals.OTHER_AXES)]:
@@ -101,7 +105,9 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
             f"the degrees ({layout}) multiply to {needed}, but the world has {ranks}; "
             f"change them, or start with torchrun --nproc-per-node {needed}"
         )
-    return layout
+    if sharded and layout.weight_shards == 1 < ranks:
+        raise BadInput("fsdp=True shards the weights over the ranks of ulysses and ring, but both are 1")
+    return layout.canonical()
 
 
 def _check(pipe: Any, layout: Layout, peers: Peers, vae: bool, compile: bool) -> None:
@@ -126,6 +132,10 @@ def _reasons(pipe: Any, layout: Layout, vae: bool, compile: bool) -> Iterator[st
         yield from decoding.why_not(pipe)
     for net in nets.values():
         yield from refusals.of_transformer(net, layout)
+        if layout.shard_weights and adapter_for(net) is None:
+            yield f"fsdp=True needs an adapter, and {type(net).__name__} has none"
+        if layout.shard_weights and lora.is_attached(net):
+            yield "fsdp=True cannot shard an attached LoRA; call fuse_lora() and unload_lora_weights() first"
         if (adapter := adapter_for(net)) is None:
             yield from planned.why_not(net, layout, compile)
             continue

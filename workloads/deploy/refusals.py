@@ -18,7 +18,7 @@ OTHER_AXES = {
     Axis.PIPEFUSION: "PipeFusion needs the denoising loop, which stays the pipeline's",
     Axis.PATCH: "patch parallel reuses keys from step to step, and the loop stays the pipeline's",
     Axis.DATA: "every rank returns the same result; for data parallel, start several programs",
-    Axis.FSDP: "FSDP is for training",
+    Axis.FSDP: "FSDP brings no ranks here; fsdp=True shards the weights over those of ulysses and ring",
 }
 # diffusers' own, for which an adapter's compute the same.
 _PLAIN_PROCESSORS = {
@@ -85,7 +85,7 @@ def of_transformer(net: Any, layout: Layout) -> Iterator[str]:
             yield f"{name} has an IP-Adapter, whose image would be dropped"
     config = getattr(net, "config", {})
     heads = config.get("num_attention_heads") or config.get("n_heads")
-    if reason := why_not(layout, Limits(axes=AXES, heads=heads)):
+    if reason := why_not(layout, Limits(axes=AXES, heads=heads, shards_weights=True)):
         yield f"{name}: {reason}"
 
 

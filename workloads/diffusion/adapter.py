@@ -1,13 +1,13 @@
 """What the denoising loop asks of a model: embed → blocks → head, over any subset of the tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from parallel import tensor
+from parallel import fsdp, tensor
 from parallel.uncompiled import Uncompiled
 from workloads.diffusion import tiles
 from workloads.diffusion.grid import patch_side, token_grid, vae_scale
@@ -63,6 +63,10 @@ class Adapter(ABC):
     def blocks_of(cls, net: Any) -> list[Any]:
         """The blocks that this rank holds."""
         return [block for name in cls.block_lists for block in getattr(net, name) if block is not None]
+
+    def each_block(self) -> Iterator[tuple[int, Any]]:
+        """The blocks with their indices. Under FSDP a block has its weights only until the next is taken."""
+        return enumerate(fsdp.in_turn(self.modules))
 
     @classmethod  # noqa: B027
     def rearrange(cls, net: Any) -> None:

@@ -163,7 +163,7 @@ class _Run:
         # Joint text advances with a step's first patch. The others see it as each block saw it then.
         if leads:
             self.block_texts = []
-        for index in range(len(model.blocks)):
+        for index, _ in model.each_block():
             if not leads:
                 text = self.block_texts[index]
             elif work.patch is not None:

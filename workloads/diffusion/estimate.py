@@ -24,9 +24,10 @@ def host_memory(config: DiffusionConfig) -> int:
     compiler = 0 if config.compile is False else _COMPILER_BYTES
     if config.device != "cpu":
         return _RANK_BYTES["gpu"] + compiler
-    model, layout = config.model, config.parallel
+    model, layout = config.model, config.layout
     sizes = geometry_of(model)
-    blocks = sizes.blocks * len(experts.transformers(model)) / (layout.tensor * layout.pipefusion)
+    shares = layout.tensor * layout.pipefusion * layout.weight_shards
+    blocks = sizes.blocks * len(experts.transformers(model)) / shares + 2 * layout.shard_weights
     # As if every block had two streams, each with its modulation.
     parameters = blocks * 2 * sizes.width * (10 * sizes.width + 2 * sizes.mlp_width)
     if model.checkpoint and config.workload.prompt is not None:

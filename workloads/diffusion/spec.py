@@ -71,6 +71,7 @@ class DiffusionSpec(DiffusionKeys):
             batch=workload.batch_size,
             without_cfg=without_cfg(config),
             whole_latent=schedulers.needs_whole_latent(model.scheduler, workload.steps),
+            shards_weights=True,
         )
         dtype = config.dtype
         weights = origin.label(model)

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 import torch
 
-from parallel import tensor
+from parallel import fsdp, tensor
 from parallel.data import all_samples
 from parallel.kernel import Kernel, choose_kernel
 from results.store.records import Cell, one_line
@@ -34,7 +34,7 @@ class Diffusion(Workload[DiffusionKeys]):
         super().__init__(config, rank)
         adapter: type[Adapter] = locate(config.model.adapter)
         mesh = rank.mesh
-        part = [(group.rank, group.size) for group in (mesh.tensor, mesh.pipefusion)]
+        part = [(group.rank, group.size) for group in (mesh.tensor, mesh.pipefusion, mesh.fsdp)]
         key = repr((config.model, rank.dtype, part))
         rank.shelf.drop_unless("weights", key)  # before a text encoder needs the room
         prompt = encode_prompt(adapter, config, rank)
@@ -44,6 +44,7 @@ class Diffusion(Workload[DiffusionKeys]):
         )
         for net in nets:
             tensor.connect(net, mesh.tensor)
+            fsdp.connect(net, mesh.fsdp)
         self.weight_bytes = sum(parameter.nbytes for net in nets for parameter in net.parameters())
 
         on_gpu = rank.device.type == "cuda"
@@ -128,8 +129,11 @@ class Diffusion(Workload[DiffusionKeys]):
         decoder = cache(partial(Decoder, self.model, self.rank))
         self.decoded = self._decode(decoder, self.whole["output"])
         for number, prompt in enumerate(other_prompts(type(self.model), self.config, self.rank), 2):
-            with torch.no_grad():  # its text may have another length
-                latent = self._gathered(self._denoiser(self.models, prompt, self.kernel)())["output"]
+            # Blocks compile anew for each length of joint text, which takes longer than one generation saves.
+            fits = self.model.joint_text_tokens(prompt) == self.model.joint_text_tokens(self.prompt)
+            with torch.no_grad():
+                denoiser = self._denoiser(self.models if fits else self._plain_models, prompt, self.kernel)
+                latent = self._gathered(denoiser())["output"]
             self.denoiser.attach()
             if not latent.isfinite().all():
                 raise Wrong(f"the output of prompt {number} is not finite")

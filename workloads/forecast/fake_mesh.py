@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from parallel.comm import Group, Traffic, Transfer
 from parallel.layout import Axis, Layout
-from parallel.mesh import Mesh
+from parallel.mesh import Mesh, spanned_by
 from parallel.torch_internals import fake_process_group
 from workloads.forecast.recorder import Recorder
 from workloads.forecast.trace import Start, Wait
@@ -25,7 +25,9 @@ class FakeMesh(Mesh):
         super().__init__(layout, device.type)
 
     def _connect(self, axis: Axis) -> Group:
-        rank, size = self.place[axis], self.layout.degrees[axis]
+        rank, size, degrees = 0, 1, self.layout.degrees
+        for one in spanned_by(axis, degrees):
+            rank, size = rank * degrees[one] + self.place[one], size * degrees[one]
         group = fake_process_group(rank, size, self.device_type)
         return _FakeGroup(self.traffic, group, axis, self.recorder)
 
@@ -59,7 +61,10 @@ class _FakeGroup(Group):
 
         Nothing arrives, and what memory happens to hold is not computed on at the speed of real data.
         """
-        if kind == "all_gather":
+        if self.axis == Axis.FSDP:  # as weights, noise would overflow the activations
+            shares = result.view(self.size, -1)
+            shares[: self.rank] = shares[self.rank + 1 :] = shares[self.rank]
+        elif kind == "all_gather":
             for part in result[: self.rank] + result[self.rank + 1 :]:
                 part.normal_()
         elif kind in ("all_to_all", "shift", "receive"):

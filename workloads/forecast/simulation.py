@@ -13,6 +13,7 @@ from typing import cast
 import numpy as np
 
 from parallel.layout import Axis
+from parallel.mesh import spanned_by
 from workloads.forecast.links import Cost
 from workloads.forecast.trace import Start, Trace, Wait
 
@@ -102,7 +103,7 @@ class _Stage:
             self.outbound.sends.append((self.now, seconds))
             self.outbound.settle()
         else:
-            along = list(self.shape).index(event.axis)
+            along = self._dims(event.axis)
             begins = np.maximum(self.now, self._free.get(event.axis, 0)).max(along, keepdims=True)
             self._free[event.axis] = begins + seconds.max(along, keepdims=True)
             self._ends[event.axis, event.kind].append(self._free[event.axis])
@@ -130,8 +131,12 @@ class _Stage:
         return self._prices[starts]
 
     def _cost(self, rank: int, start: Start) -> Cost:
-        size, axes = self.shape[start.axis], list(self.shape)
-        stride = math.prod(self.shape[axis] for axis in axes[axes.index(start.axis) + 1 :])
+        sizes, dims = list(self.shape.values()), self._dims(start.axis)
+        size, stride = math.prod(sizes[dim] for dim in dims), math.prod(sizes[dims[-1] + 1 :])
         own = rank // stride % size
         group = [rank + (member - own) * stride for member in range(size)]
         return self.price(start.kind, group, rank, {group[(own + ahead) % size]: n for ahead, n in start.to})
+
+    def _dims(self, axis: Axis) -> tuple[int, ...]:
+        """The dimensions of the mesh that a group spans. They are neighbours."""
+        return tuple(map(list(self.shape).index, spanned_by(axis, self.shape)))

@@ -29,6 +29,7 @@ def of(saved: Checkpoint | None, call: Config) -> Limits:
         ruled_out=tuple(_ruled_out(saved)) if saved else (),
         heads=saved.transformer.get("num_attention_heads") if saved else None,
         without_cfg=f"workload.call.guidance_scale={guidance} turns guidance off" if unguided else None,
+        shards_weights=True,
     )
 
 

@@ -15,9 +15,10 @@ def write(recipe: Recipe) -> Script:
     require_axes(layout, (Axis.ULYSSES, Axis.RING, Axis.TENSOR, Axis.CFG))
     if layout.cfg > 1 and recipe.weights.pipeline == "WanPipeline":
         raise BadInput("cfg=2 halves a batch of both guidance branches, and WanPipeline runs them in turn")
-    switches = {name: "True" for name, on in (("vae", layout.vae), ("compile", recipe.compile)) if on}
+    asked = {"fsdp": layout.shard_weights, "vae": layout.vae, "compile": recipe.compile}
+    switches = {name: "True" for name, on in asked.items() if on}
     degrees = {str(axis): str(degree) for axis, degree in layout.degrees.items()}
     split = call("pipe = shardsweep.parallelize", "pipe", **degrees, **switches)
-    script = program(recipe, [split], ["import shardsweep"])
-    script.carried |= {"compile", "parallel.vae"}
+    script = program(recipe, [split], ["import shardsweep"], on_cpu=layout.shard_weights)
+    script.carried |= {"compile", "parallel.fsdp", "parallel.vae"}
     return script

@@ -50,7 +50,7 @@ def cases(root):
         "sigma": layout(tensor=2)
         | {"model.scheduler._class_name": "DDIMScheduler", "+model.scheduler.clip_sample": False}
         | {"model.lora": str(root / "peft"), "model.lora_scale": 0.5},
-        "dit": layout(ulysses=2),
+        "dit": layout(ulysses=2, fsdp=True),
     }
     common = {"workload.steps": 3, "workload.decode": True, "workload.prompt": TEXT}
     grids = [SAVED[name] | common | {"model.checkpoint": str(root / name)} | own[name] for name in own]

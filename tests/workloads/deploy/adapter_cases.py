@@ -124,7 +124,9 @@ def generate(pipe, rows=5, columns=3, **changes):
     elif kind.startswith("Hunyuan"):
         call |= {"prompt": [LONG_PROMPT, "a"], "num_frames": 9, "max_sequence_length": 64}
     elif kind.startswith("WanImage"):
-        call |= text | {"num_frames": 9, "image": seeded(1, 3, rows * side, columns * side).sigmoid()}
+        # Given text, this pipeline needs ftfy.
+        call |= {"prompt_embeds": seeded(1, 7, WIDTH), "negative_prompt_embeds": -seeded(1, 7, WIDTH)}
+        call |= {"num_frames": 9, "image": seeded(1, 3, rows * side, columns * side).sigmoid()}
     else:
         call |= text | ({"num_frames": 9} if kind.startswith("Wan") else {})
     return pipe(**call | changes)[0]
@@ -246,6 +248,14 @@ def fused_qkv(pipe, split):
     return once(pipe, split)
 
 
+def sharded(pipe, split):
+    """Split first and cast after, as a model too big for one GPU is split first and moved after."""
+    outputs = [generate(split(pipe, fsdp=True))]
+    pipe.transformer.to(torch.float64).to(torch.float32)
+    with torch.inference_mode():
+        return [*outputs, generate(pipe)]
+
+
 def transformer_alone(pipe, split):
     """The variance channels too, which a pipeline throws away."""
     given = {"timestep": torch.tensor([5, 500]), "class_labels": torch.tensor([1, 2])}
@@ -335,6 +345,10 @@ USES = [
     ("qwen", "ulysses2+ring2", tuned(once)),
     ("z_image", "cfg2+ring2", tuned(once)),
     *((model, "ulysses2+tensor2", scaled_lora) for model in ("qwen", "flux2", "z_image", "hunyuan")),
+    ("pixart", "ulysses2+tensor2", sharded),
+    ("dit", "cfg2+ring2", sharded),
+    ("wan22", "ring4", sharded),
+    ("qwen", "ulysses2+ring2", tuned(sharded)),
     # A subclass has no adapter.
     *(("planned qwen", degrees, once) for degrees in PURE),
     ("planned qwen", "ring2+tensor2", attached_lora),

@@ -41,6 +41,9 @@ for model, arguments, words in [
     ("flux", {"pipefusion": 4}, ["PipeFusion"]),
     ("flux", {"ulysses": 2, "patch": 2}, ["patch=2"]),
     ("flux", {"data": 4}, ["data=4"]),
+    ("flux", {"fsdp": 4}, ["fsdp=4", "fsdp=True"]),
+    ("flux", {"tensor": 4, "fsdp": True}, ["fsdp=True", "both are 1"]),
+    ("planned qwen", {"ring": 4, "fsdp": True}, ["fsdp=True needs an adapter"]),
     ("flux", {"ulysses": 4, "num_patches": 2}, ["num_patches"]),
     ("flux", {"ulyses": 4}, ["ulyses", "ulysses"]),
     ("flux", {"ring": 0}, ["ring=0"]),
@@ -82,6 +85,11 @@ def a_model_with_no_plan():
 @refused("DDPMPipeline has none")
 def a_unet():
     parallelize(diffusers.DDPMPipeline(None, None), ring=4)
+
+
+@refused("attached LoRA", "fuse_lora")
+def sharding_a_lora():
+    parallelize(load_lora(fresh("flux")), ring=4, fsdp=True)
 
 
 @refused("already")

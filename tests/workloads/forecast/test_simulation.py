@@ -108,3 +108,17 @@ def test_stages_that_wait_for_each_other_are_an_error():
     stuck = trace([Start("pipefusion", "receive", ()), wait("pipefusion", kind="receive")])
     with pytest.raises(RuntimeError, match="never finish"):
         simulate([stuck] * 2, {"pipefusion": 2}, a_second_a_byte)
+
+
+def test_sharded_weights_travel_among_all_ranks_of_the_sequence_split_beside_its_own_transfers():
+    groups = set()
+
+    def price(kind, group, rank, to):
+        groups.add((kind, tuple(group)))
+        return Cost(sum(to.values()))
+
+    step = [start("fsdp", 5, "all_gather"), start("ring", 3), wait("ring"), wait("fsdp", kind="all_gather")]
+    shape = {"cfg": 2, "ring": 2, "ulysses": 2, "tensor": 2}
+    assert simulate([trace(step)] * 16, shape, price).latency_s == 5
+    gathering = {group for kind, group in groups if kind == "all_gather"}
+    assert gathering == {(0, 2, 4, 6), (1, 3, 5, 7), (8, 10, 12, 14), (9, 11, 13, 15)}

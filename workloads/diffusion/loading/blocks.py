@@ -6,7 +6,7 @@ import torch
 from diffusers.models.activations import GELU
 from torch import Tensor, nn
 
-from parallel import tensor
+from parallel import fsdp, tensor
 from parallel.comm import Group
 from parallel.layout import cut
 from parallel.pipefusion import stages_by_size
@@ -40,6 +40,12 @@ def fuse(block: nn.Module, adapter: type[Adapter]) -> None:
     for path, layer in list(block.named_modules()):
         if isinstance(layer, GELU) and layer.approximate == "tanh":
             block.set_submodule(path, LinearGelu(layer.proj))
+
+
+def spread(block: nn.Module, net: nn.Module, adapter: type[Adapter], group: Group) -> None:
+    """Keep this rank's FSDP share of a block. What `rearrange` has lent to the rest of `net` stays whole."""
+    rest = [part for name, part in net.named_children() if name not in adapter.block_lists]
+    fsdp.shard(block, group, set(nn.ModuleList(rest).modules()))
 
 
 def _join(block: nn.Module, path: str, parts: tuple[str, ...]) -> None:

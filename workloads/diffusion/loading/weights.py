@@ -41,13 +41,14 @@ def build(config: Config) -> Any:
 
 
 def load(adapter: type[Adapter], model: ModelSpec, rank: Rank, part: str = experts.FIRST) -> Any:
-    """A transformer, with this rank's tensor slice of its stage's blocks. Other blocks are None."""
+    """A transformer, with this rank's share of its stage's blocks. Other blocks are None."""
     net = _empty(model.transformer)
     materialise = materialiser(net, model, part, rank.device, rank.dtype)
     for block in blocks.keep_stage(net, adapter, rank.mesh.pipefusion, model.balance_stages):
         materialise(block)
         blocks.shard(block, adapter, rank.mesh.tensor)
         blocks.fuse(block, adapter)
+        blocks.spread(block, net, adapter, rank.mesh.fsdp)
     materialise(net)
     return net  # buffers stay on the CPU: an adapter takes what it needs of them in `positions`
 

@@ -66,7 +66,7 @@ class PixArt(Adapter):
         words = prompt["words"]
         if self.net.caption_projection is not None:
             words = self.net.caption_projection(words)
-        kv = {f"kv{index}": block.attn2.to_kv(words) for index, block in enumerate(self.blocks_of(self.net))}
+        kv = {f"kv{index}": block.attn2.to_kv(words) for index, block in self.each_block()}
         return prompt | kv | {"bias": ((1 - prompt["mask"].to(self.dtype)) * -10000)[:, None, None]}
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:

@@ -58,8 +58,8 @@ class Wan(Video):
     def condition(self, prompt: Tensors) -> Tensors:
         words = self.net.condition_embedder.text_embedder(prompt["words"])
         return {
-            f"kv{index}": torch.cat([attn.norm_k(attn.to_k(words)), attn.to_v(words)], dim=-1)
-            for index, attn in enumerate(block.attn2 for block in self.blocks_of(self.net))
+            f"kv{index}": torch.cat([one.attn2.norm_k(one.attn2.to_k(words)), one.attn2.to_v(words)], dim=-1)
+            for index, one in self.each_block()
         }
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:

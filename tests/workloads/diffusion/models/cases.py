@@ -97,6 +97,19 @@ UNEVEN = [
     for split in splits
 ]
 
+SHARDED = [
+    *(model | _ODD | layout(ulysses=2, shard_weights=True) for model in MINI.values()),
+    *(
+        MINI[name] | _ODD | split | layout(shard_weights=True)
+        for name, split in [
+            ("flux", layout(ulysses=2, ring=2)),
+            ("wan", layout(ring=2, tensor=2)),
+            ("dit", layout(patch=2, cfg=2, sync_mode="full_sync")),
+            ("wan22", layout(ring=2, pipefusion=2, warmup_steps=STEPS)),
+        ]
+    ),
+]
+
 BROKEN = [
     model | _ODD | layout(ulysses=2) | {"model.adapter": f"tests.workloads.diffusion.models.broken.{name}"}
     for name, model in MINI.items()
@@ -139,5 +152,6 @@ def everything(root):
         *(with_lora(root, name) | split for name, split in LORA),
         *EXACT,
         *UNEVEN,
+        *SHARDED,
         *BROKEN,
     ]

@@ -35,7 +35,10 @@ def row_of(sweep):
     """Finds a case's row."""
     assert len(sweep.table)
     configs = {point.id: flatten(point.config) for point in SweepFolder(sweep.path).plan.points}
-    unset = {f"parallel.{axis}": 1 for axis in AXES} | {"workload.decode": False}
+    unset = {f"parallel.{axis}": 1 for axis in AXES} | {
+        "workload.decode": False,
+        "parallel.shard_weights": False,
+    }
 
     def find(case):
         wanted = unset | {"model.name" if key == "model" else key: value for key, value in case.items()}

@@ -20,6 +20,13 @@ def test_an_exact_layout_equals_one_rank(case, row_of):
     assert_equals_one_rank(row_of(case))
 
 
+@pytest.mark.parametrize("case", cases.SHARDED, ids=cases.label)
+def test_sharded_weights_give_what_one_rank_does(case, row_of, sweep):
+    row = row_of(case)
+    assert_equals_one_rank(row)
+    assert row["weight_bytes"] < 0.8 * sweep.row(point=row["baseline"])["weight_bytes"]
+
+
 @pytest.mark.parametrize("split", cases.SD35_EXACT, ids=cases.label)
 def test_image_only_attention_beside_joint_attention(split, saved, row_of):
     assert_equals_one_rank(row_of(cases.saved(saved.root, "sd35") | split))
