@@ -24,7 +24,7 @@ from tests.support import ROOT
         ("launcher=slurm launcher.gpu_request=gr", ["launcher.gpu_request=gres"]),
         ("parallel=ring,r", []),
         ("parallel=ring,t", ["parallel=ring,tensor"]),
-        ("model=wan", ["model=wan", "model=wan_mini"]),
+        ("model=dit", ["model=dit", "model=dit_mini"]),
         ("model=nope dtype=b", ["dtype=bfloat16"]),
         ("parallel.sync_mode=n", ["parallel.sync_mode=no_sync"]),
         ("compile=", ["compile=false", "compile=true"]),
