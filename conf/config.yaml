@@ -4,6 +4,7 @@ defaults:
   - workload: diffusion
   - model: pixart_mini
   - parallel: ulysses
+  - cache: none
   - launcher: local
   - site: null
   - _self_

@@ -38,6 +38,7 @@ class Limits:
     without_cfg: str | None = None  # why there are no two guidance branches to split
     whole_latent: str | None = None  # why the sampler cannot step a part of the latent alone
     shards_weights: bool = False  # whether it takes `shard_weights`
+    without_stale: str | None = None  # why no layout may reuse the last step's keys
 
 
 def why_not(layout: Layout, limits: Limits) -> str | None:
@@ -54,6 +55,8 @@ def _broken_rules(layout: Layout, limits: Limits) -> Iterator[str]:
         instead = ": give parallel.fsdp a number of ranks" if Axis.FSDP in limits.axes else ""
         yield f"this work cannot shard its weights over the ranks of a sequence split{instead}"
     yield from (reason for axis, reason in limits.ruled_out if axis in layout.degrees)
+    if layout.warmup_steps and limits.without_stale:
+        yield limits.without_stale
     for pair in combinations(layout.degrees, 2):
         if frozenset(pair) in limits.unsupported_pairs:
             yield f"{pair[0]} cannot be combined with {pair[1]}"

@@ -81,6 +81,7 @@ def parallelize(
     cfg: int = 1,
     fsdp: bool = False,
     vae: bool = False,
+    cache: str | dict[str, object] | None = None,
     compile: bool = False,
     **others: object,
 ) -> _Pipeline:
@@ -99,6 +100,7 @@ def parallelize(
         cfg=cfg,
         fsdp=fsdp,
         vae=vae,
+        cache=cache,
         compile=compile,
         **others,
     )

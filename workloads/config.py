@@ -122,6 +122,24 @@ class ParallelSchema(Section):
     shard_weights: Annotated[bool, Key(Kind.METHOD, plain=(False,))] = False
 
 
+class CacheSchema(Section):
+    """The keys of `cache`. One flat schema, as for `parallel`: each method takes some of them."""
+
+    name: str = "none"
+    interval: int = NULL
+    order: int = NULL
+    threshold: float = NULL
+    warmup_steps: int = NULL
+
+    @classmethod
+    def off(cls) -> Self:
+        return cls.of({name: one.default for name, one in cls.FIELDS.items()})
+
+    @property
+    def on(self) -> bool:
+        return self.name != "none"
+
+
 class ModelSpec(Section):
     """The keys of `model`. A checkpoint brings its own `transformer`, `scheduler`, `vae` and `pipeline`."""
 
@@ -206,6 +224,7 @@ class PointConfig(Section, Generic[W]):
     # Null if it has none. Most of its keys are defaults for the workload, which would mislead as columns.
     model: Annotated[ModelSpec, Key(Kind.WORK, column=False)] = field(default_factory=ModelSpec)
     parallel: Annotated[ParallelSchema, METHOD] = field(default_factory=ParallelSchema)
+    cache: Annotated[CacheSchema, LOSSY] = field(default_factory=CacheSchema.off)
     launcher: LauncherSpec  # the backend declares its kind
     n_gpus: Annotated[int, METHOD] = NULL
 

@@ -84,6 +84,8 @@ class WorkloadSpec(Section):
     BASELINE: ClassVar[Config] = {}
     # Whether a forecast can trace it. That takes the diffusion workload's denoising loop.
     TRACEABLE: ClassVar[bool] = False
+    # Whether it has a denoising loop, whose steps `cache` can skip.
+    CACHEABLE: ClassVar[bool] = False
     # Kinds for keys that are not its fields, by their full names.
     KEYS: ClassVar[dict[str, Key]] = {}
     # The limit that bounds each of its sizes, as in `{"steps": "max_steps"}`.

@@ -11,6 +11,7 @@ from launcher.config.limits import FileLimits, SizeLimits
 from launcher.config.slurm import SlurmSchema
 from parallel.layout import AXES
 from workloads import placeholders
+from workloads.caching import keys as cache_keys
 from workloads.config import LauncherSpec, ParallelSchema, PointConfig, Section
 from workloads.forecast.spec import ForecastSchema
 from workloads.registry import SPECS
@@ -129,6 +130,7 @@ def validate(config: PointConfig[Any]) -> None:
         raise BadInput(f"seed={config.seed} is out of range: it must be below 2**63")
     require_choices(config)
     require_choices(config.workload, "workload.")
+    config.cache = cache_keys.settled(config.cache)
     require_one_of("launcher.name", config.launcher.name, LAUNCHERS)
     LAUNCHERS[config.launcher.name].validate(config)
     config.env = {name: _env_text(name, value) for name, value in config.env.items() if value is not None}

@@ -64,6 +64,7 @@ class Recipe:
             "model.lora": model.get("lora"),
             "model.adapter": weights.own_adapter,
             "dtype": self.config.dtype,
+            "cache": self.config.cache.on and self.config.cache.name,
             "compile": self.compile,
             "cuda_graph": self.graphed,
             "parallel.fsdp": self.layout.shard_weights,

@@ -117,6 +117,8 @@ def _settle(
     require_within(sizes, config, spec)  # describing may try a scheduler for that many steps
     work = spec.describe(config)
     require_within(sizes, config, spec)  # with the model's defaults filled in
+    if config.cache.on and not spec.CACHEABLE:
+        work = replace(work, skipped=f"workload={config.workload.name} has no denoising steps to cache")
     config.parallel.vae = layout.vae and work.decodes
     return Draft(config, replace(layout, vae=config.parallel.vae), work)
 

@@ -19,15 +19,19 @@ from parallel.masking import TextMask, as_text_mask
 from parallel.mesh import Mesh
 from parallel.rules import Limits, why_not
 from parallel.tokens import Tokens
-from parallel.torch_internals import tree_leaves, version
+from parallel.torch_internals import version
 from workloads.base import Unavailable
+from workloads.caching.cache import Cache
 from workloads.deploy import lora, refusals
 from workloads.deploy.calls import Arguments
-from workloads.deploy.reuse import Memo, Replay
+from workloads.deploy.passes import Passes
+from workloads.deploy.reuse import Memo
 from workloads.deploy.served import Served
 from workloads.diffusion.adapter import Tensors
 from workloads.diffusion.loading import blocks
+from workloads.diffusion.stretches import Stretches
 from workloads.kernels.choice import kernel_on
+from workloads.runtime.replay import Replay, kinds_of
 from workloads.runtime.tuning import WIDE_NORMS, compiled_as_guest, compiler_settings
 from workloads.spec import BadInput
 
@@ -43,6 +47,7 @@ class _Size:
     attention: Attention
     halves: Group  # the ranks that share out the batch
     mask: Tensor | None  # of this rank's part of it
+    stretches: Stretches  # for a step cache
 
     def own(self, x: Tensor) -> Tensor:
         """This rank's part of a batch."""
@@ -53,8 +58,8 @@ class _Size:
 class Adapted:
     """Shards and fuses `net`'s blocks. Calling it with `forward`'s arguments gives `forward`'s result."""
 
-    def __init__(self, net: Any, adapter: type[Served], mesh: Mesh, compile: bool) -> None:
-        self.net, self.adapter, self.mesh, self.compile = net, adapter, mesh, compile
+    def __init__(self, net: Any, adapter: type[Served], mesh: Mesh, compile: bool, passes: Passes) -> None:
+        self.net, self.adapter, self.mesh, self.compile, self._passes = net, adapter, mesh, compile, passes
         net.requires_grad_(False)
         for block in blocks.keep_stage(net, adapter, mesh.pipefusion):
             tensor.split(block, lora.through_wrappers(block, adapter.tensor_plan_of(block)), mesh.tensor)
@@ -74,6 +79,7 @@ class Adapted:
         if self.compile:
             options = WIDE_NORMS if self.device.type == "cuda" else None
             self._blocks = [compiled_as_guest(block.forward, options) for block in self._blocks]
+        self._graphed = self.compile and can_capture(self.device)
         self._attached: _Size | None = None
         self._size = lru_cache(_SHAPES_KEPT)(self._new_size)
         self._replay = lru_cache(_SHAPES_KEPT)(self._new_replay)
@@ -107,13 +113,13 @@ class Adapted:
             size, prepared = self._prepared.get(
                 latent.shape, constant, partial(self._prepare, latent.shape, given)
             )
-            inputs = size.own(latent).to(self.dtype), size.own(torch.atleast_1d(timestep)), prepared
+            inputs = size.own(latent).to(self.dtype), size.own(torch.atleast_1d(timestep))
             skipped = tuple(given.get("skip_layers") or ())
-            if self.compile and can_capture(self.device):
-                kinds = tuple((x.shape, x.dtype) for x in tree_leaves(inputs))
-                out = self._replay(size, skipped, kinds)(*inputs)
+            cache = None if skipped else self._passes.cache_for(self.net, len(self._blocks), latent, timestep)
+            if self._graphed and not cache:
+                out = self._replay(size, skipped, kinds_of([inputs, prepared]))(*inputs, constant=prepared)
             else:
-                out = self._predict(size, skipped, *inputs)
+                out = self._predict(size, skipped, *inputs, prepared, cache)
         sample = adapter.returned(out)
         return Transformer2DModelOutput(sample=sample) if given.get("return_dict", True) else (sample,)
 
@@ -132,9 +138,10 @@ class Adapted:
         mask = (
             None if rows is None else torch.tensor(rows).expand(shape[0], -1).chunk(halves.size)[halves.rank]
         )
-        return _Size(model, Attention(tokens, self._kernel, 1, 1, as_text_mask(mask)), halves, mask)
+        attention = Attention(tokens, self._kernel, 1, 1, as_text_mask(mask))
+        return _Size(model, attention, halves, mask, Stretches(model, mesh.traffic, self._graphed))
 
-    def _new_replay(self, size: _Size, skipped: tuple[int, ...], _kinds: Hashable) -> Replay:
+    def _new_replay(self, size: _Size, skipped: tuple[int, ...], _kinds: Hashable) -> Replay[Tensor]:
         return Replay(partial(self._predict, size, skipped), self.mesh.traffic)
 
     def _prepare(self, shape: torch.Size, given: Arguments) -> tuple[_Size, tuple[Tensors, Any]]:
@@ -149,7 +156,13 @@ class Adapted:
         return size, (context, positions if size.mask is None else model.by_sample(positions, size.mask))
 
     def _predict(
-        self, size: _Size, skipped: tuple[int, ...], latent: Tensor, timestep: Tensor, prepared: Any
+        self,
+        size: _Size,
+        skipped: tuple[int, ...],
+        latent: Tensor,
+        timestep: Tensor,
+        prepared: Any,
+        cache: Cache | None = None,
     ) -> Tensor:
         model, tokens, (context, positions) = size.model, size.attention.tokens, prepared
         if self._attached is not size:
@@ -163,8 +176,10 @@ class Adapted:
         own = tokens.text
         text = context["text"][:, own.start : own.stop].contiguous() if "text" in context else None
         with compiler_settings() if self.compile else nullcontext():
-            for index, _ in model.each_block():
-                if index not in skipped:
+            if cache:
+                hidden, _ = cache(partial(size.stretches, positions, context), hidden, text)
+            else:
+                for index, _ in model.each_block([i for i in range(len(model.blocks)) if i not in skipped]):
                     hidden, text = model.block(index, hidden, text, positions, context)
         prediction = tokens.pieces[None].gather(model.head(hidden, context))
         return model.to_latent(cfg.all_branches(size.halves, prediction, len(latent)).flatten(0, 1))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from workloads.deploy import lora
+from workloads.deploy.passes import Passes
 from workloads.deploy.peers import Disagreement, Peers, describe
 from workloads.spec import BadInput
 
@@ -41,7 +42,7 @@ class Forward:
                 return self._run(given)
 
 
-def keep_in_step(pipe: Any, nets: Mapping[str, Any], peers: Peers) -> None:
+def keep_in_step(pipe: Any, nets: Mapping[str, Any], peers: Peers, passes: Passes) -> None:
     """Have the ranks check their arguments, and share their noise, at each call of this pipeline.
 
     Python looks `__call__` up on the class, so the pipeline gets a subclass of its own, of the same name.
@@ -53,7 +54,7 @@ def keep_in_step(pipe: Any, nets: Mapping[str, Any], peers: Peers) -> None:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self is not pipe:  # built from `type(pipe)`, out of other parts
             return base.__call__(self, *args, **kwargs)
-        with peers.together():
+        with peers.together(), passes.generation(pipe):
             for name, net in nets.items():
                 if getattr(pipe, name) is not net:
                     raise BadInput(f"the pipeline's {name} was replaced after parallelize")

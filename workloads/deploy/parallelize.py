@@ -1,9 +1,9 @@
 """Split a pipeline that the user has built. Every rank checks it, all agree, and only then is it changed."""
 
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -12,9 +12,11 @@ from torch import nn
 
 from parallel.layout import Layout
 from parallel.mesh import Mesh, ProcessGroups
+from workloads.config import CacheSchema
 from workloads.deploy import calls, decoding, lora, planned, refusals
 from workloads.deploy.adapted import Adapted
 from workloads.deploy.models import adapter_for
+from workloads.deploy.passes import Passes, read_keys
 from workloads.deploy.peers import Peers, describe
 from workloads.spec import BadInput
 
@@ -30,6 +32,7 @@ def parallelize(
     cfg: int = 1,
     fsdp: bool = False,
     vae: bool = False,
+    cache: str | Mapping[str, Any] | None = None,
     compile: bool = False,
     **others: object,
 ) -> Pipeline:
@@ -41,28 +44,37 @@ def parallelize(
     with peers.together():
         peers.agree("calling parallelize", {name: describe(x) for name, x in degrees.items()})
         layout = _layout(degrees, peers.size)
-    return apply(pipe, Mesh(layout, device_type, _groups(layout, dist.group.WORLD)), vae=vae, compile=compile)
+    mesh = Mesh(layout, device_type, _groups(layout, dist.group.WORLD))
+    return apply(pipe, mesh, vae=vae, cache=cache, compile=compile)
 
 
-def apply(pipe: Pipeline, mesh: Mesh, *, vae: bool = False, compile: bool = False) -> Pipeline:
+def apply(
+    pipe: Pipeline, mesh: Mesh, *, vae: bool = False, cache: object = None, compile: bool = False
+) -> Pipeline:
     """As `parallelize`, over a mesh that the caller has."""
     peers, nets = Peers(mesh.layout.world_size), _transformers(pipe)
     with peers.together():
-        _check(pipe, mesh.layout, peers, vae, compile)
+        keys = read_keys(cache)
+        _check(pipe, mesh.layout, peers, vae, keys, compile)
+    passes = Passes(keys, mesh)
     for net in nets.values():
         adapter = adapter_for(net)
-        run = Adapted(net, adapter, mesh, compile) if adapter else planned.Planned(net, mesh, peers, compile)
+        run = (
+            Adapted(net, adapter, mesh, compile, passes)
+            if adapter
+            else planned.Planned(net, mesh, peers, compile)
+        )
         net.forward = calls.Forward(net, run, peers)
         refusals.seal(net)
     if vae:
         decoding.apply(pipe, mesh, peers)
     if not isinstance(pipe, nn.Module):
-        calls.keep_in_step(pipe, nets, peers)
+        calls.keep_in_step(pipe, nets, peers, passes)
         refusals.seal(pipe)
     return pipe
 
 
-@cache
+@functools.cache
 def _groups(layout: Layout, world: object) -> ProcessGroups:
     """Pipelines of one layout share their groups, each of which holds threads and NCCL's buffers."""
     return ProcessGroups()
@@ -92,7 +104,7 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
     for name, degree in degrees.items():
         if name not in options:
             taken = ", ".join(refusals.AXES)
-            raise BadInput(f"parallelize has no {name}; it takes {taken}, fsdp, vae and compile")
+            raise BadInput(f"parallelize has no {name}; it takes {taken}, fsdp, vae, cache and compile")
         if name in (*refusals.AXES, *refusals.OTHER_AXES) and (type(degree) is not int or degree < 1):
             raise BadInput(f"{name}={degree!r} must be a whole number, 1 or more")
     layout = Layout(**degrees, shard_weights=sharded)
@@ -110,11 +122,12 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
     return layout.canonical()
 
 
-def _check(pipe: Any, layout: Layout, peers: Peers, vae: bool, compile: bool) -> None:
-    for reason in _reasons(pipe, layout, vae, compile):
+def _check(pipe: Any, layout: Layout, peers: Peers, vae: bool, cache: CacheSchema, compile: bool) -> None:
+    for reason in _reasons(pipe, layout, vae, cache, compile):
         raise BadInput(reason)
     if peers.size > 1:
         facts = {"the pipeline": type(pipe).__name__, "vae": repr(vae), "compile": repr(compile)}
+        facts["cache"] = repr(cache)
         for name, net in _transformers(pipe).items():
             # A few values of each weight tell one model, seed or LoRA from another.
             sample = torch.cat([weight.detach().flatten()[:16].float() for weight in net.parameters()])
@@ -122,18 +135,21 @@ def _check(pipe: Any, layout: Layout, peers: Peers, vae: bool, compile: bool) ->
         peers.agree("calling parallelize", facts)
 
 
-def _reasons(pipe: Any, layout: Layout, vae: bool, compile: bool) -> Iterator[str]:
+def _reasons(pipe: Any, layout: Layout, vae: bool, cache: CacheSchema, compile: bool) -> Iterator[str]:
     """Why it cannot be done. Only the first is asked for, so each may rely on those before it."""
     yield from refusals.of_layout(layout)
     if not (nets := _transformers(pipe)):
         yield f"parallelize takes a diffusers pipeline with a transformer, and {type(pipe).__name__} has none"
     yield from refusals.of_pipeline(pipe)
+    if cache.on and isinstance(pipe, nn.Module):
+        yield f"cache={cache.name} needs a pipeline, whose call says where a generation begins and ends"
     if vae:
         yield from decoding.why_not(pipe)
     for net in nets.values():
         yield from refusals.of_transformer(net, layout)
-        if layout.shard_weights and adapter_for(net) is None:
-            yield f"fsdp=True needs an adapter, and {type(net).__name__} has none"
+        if (layout.shard_weights or cache.on) and adapter_for(net) is None:
+            asked = f"cache={cache.name}" if cache.on else "fsdp=True"
+            yield f"{asked} needs an adapter, and {type(net).__name__} has none"
         if layout.shard_weights and lora.is_attached(net):
             yield "fsdp=True cannot shard an attached LoRA; call fuse_lora() and unload_lora_weights() first"
         if (adapter := adapter_for(net)) is None:

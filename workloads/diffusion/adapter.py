@@ -1,7 +1,7 @@
 """What the denoising loop asks of a model: embed → blocks → head, over any subset of the tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -64,9 +64,10 @@ class Adapter(ABC):
         """The blocks that this rank holds."""
         return [block for name in cls.block_lists for block in getattr(net, name) if block is not None]
 
-    def each_block(self) -> Iterator[tuple[int, Any]]:
+    def each_block(self, indices: Sequence[int] | None = None) -> Iterator[tuple[int, Any]]:
         """The blocks with their indices. Under FSDP a block has its weights only until the next is taken."""
-        return enumerate(fsdp.in_turn(self.modules))
+        indices = range(len(self.modules)) if indices is None else indices
+        return zip(indices, fsdp.in_turn([self.modules[index] for index in indices]), strict=True)
 
     @classmethod  # noqa: B027
     def rearrange(cls, net: Any) -> None:

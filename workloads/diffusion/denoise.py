@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,10 +15,12 @@ from parallel.mesh import Mesh
 from parallel.pipefusion import Pipe
 from parallel.schedule import Action, Pass, passes, program
 from parallel.tokens import Tokens
+from workloads.caching.cache import Streams, new_cache
 from workloads.diffusion import experts
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.sampler import Sampler
 from workloads.diffusion.spec import without_cfg
+from workloads.diffusion.stretches import Stretches
 
 
 @dataclass
@@ -28,17 +31,26 @@ class Phase:
     guidance: float
     steps: range
     attention: Attention
+    stretches: Stretches
     program: Iterable[Action] = ()
 
 
 class Denoiser:
     """What every generation from one prompt shares. Calling it runs one.
 
-    `second` takes over from `model` at the pipeline's boundary.
+    `second` takes over from `model` at the pipeline's boundary. `graph_blocks` makes CUDA graphs of the
+    blocks alone, for a generation that cannot be one as a whole.
     """
 
     def __init__(
-        self, model: Adapter, prompt: Tensors, mesh: Mesh, kernel: Kernel, second: Adapter | None = None
+        self,
+        model: Adapter,
+        prompt: Tensors,
+        mesh: Mesh,
+        kernel: Kernel,
+        second: Adapter | None = None,
+        *,
+        graph_blocks: bool = False,
     ) -> None:
         config, self.model, self.mesh = model.config, model, mesh
         self.tokens = Tokens(mesh, model.rows, model.columns, model.joint_text_tokens(prompt), model.device)
@@ -65,13 +77,20 @@ class Denoiser:
         self.exact_steps = self.steps if exact else mesh.layout.exact_steps(self.steps)
         turns = [(model, config.workload.guidance), (second or model, config.workload.guidance_2 or 0.0)]
         self.phases = [
-            Phase(*turn, steps, Attention(self.tokens, kernel, len(steps), len(steps), as_text_mask(mask)))
-            for turn, steps in zip(
+            Phase(
+                net,
+                guidance,
+                steps,
+                Attention(self.tokens, kernel, len(steps), len(steps), as_text_mask(mask)),
+                Stretches(net, mesh.traffic, graph_blocks),
+            )
+            for (net, guidance), steps in zip(
                 turns, experts.steps_of_each(config.model, self.sampler.times), strict=False
             )
             if steps
         ]
         self.attention = self.phases[0].attention
+        self.blocks_run = 1.0  # the share of block calls that ran in the last generation
         for phase in self.phases:
             self._plan(phase)
         self.attach()
@@ -102,11 +121,16 @@ class Denoiser:
         """The final latent and the first step's predictions, on the last stage."""
         self.sampler.start()
         results: Tensors = {}
+        skipped = 0
         for phase in self.phases:
+            run = _Run(self, phase)
             try:
-                results |= _Run(self, phase).run()
+                results |= run.run()
             finally:
                 phase.attention.forget()
+            skipped += run.cache.blocks_due - run.cache.blocks_run
+            del run  # before the next is made
+        self.blocks_run = 1 - skipped / (self.steps * len(self.model.blocks))
         return results | {"output": self.sampler.finish()}
 
 
@@ -120,6 +144,7 @@ class _Run:
         self.context = self.model.condition(denoiser.prompt)
         self.inputs = [self._own_input(patch, 0) for patch in range(len(self.tokens.patches))]
         self.block_texts: list[Tensor | None] = []
+        self.cache = new_cache(self.model.config.cache, len(self.model.blocks), self.mesh)
         self.results: Tensors = {}
 
     @property
@@ -160,20 +185,26 @@ class _Run:
             self.context |= model.modulate(self.context, timestep.expand(shared.batch))
         hidden, text = self._embed(work) if shared.first else self._unpack(work)
 
-        # Joint text advances with a step's first patch. The others see it as each block saw it then.
-        if leads:
-            self.block_texts = []
-        for index, _ in model.each_block():
-            if not leads:
-                text = self.block_texts[index]
-            elif work.patch is not None:
-                # A copy, as the text may be a view that would keep the whole patch alive.
-                self.block_texts.append(None if text is None else text.clone())
-            hidden, text = model.block(index, hidden, text, positions, self.context)
+        if work.patch is None:
+            hidden, text = self.cache(partial(self.phase.stretches, positions, self.context), hidden, text)
+        else:
+            hidden, text = self._patch_through_blocks(work.patch, hidden, text)
 
         if shared.last:
             return self._step(work, model.head(hidden, self.context))
         return [text, hidden] if leads and text is not None else [hidden]
+
+    def _patch_through_blocks(self, patch: int, hidden: Tensor, text: Tensor | None) -> Streams:
+        """Joint text advances with a step's first patch. The others see it as each block saw it then."""
+        if patch == 0:
+            self.block_texts = []
+        for index, _ in self.model.each_block():
+            if patch:
+                text = self.block_texts[index]
+            else:  # a copy, as the text may be a view that would keep the whole patch alive
+                self.block_texts.append(None if text is None else text.clone())
+            hidden, text = self.model.block(index, hidden, text, self.shared.positions[patch], self.context)
+        return hidden, text
 
     def _embed(self, work: Pass) -> tuple[Tensor, Tensor | None]:
         for before in (Pass(work.step - 1, None), Pass(work.step - 1, work.patch)):

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from parallel.layout import AXES, Axis
 from parallel.rules import Limits
 from results.store.records import has_random_weights
+from workloads.caching import keys as cache_keys
 from workloads.config import NULL, TIMING, ModelSpec
 from workloads.diffusion import estimate, experts, prompt_file, schedulers, tiles
 from workloads.diffusion.geometry import Geometry, geometry_of
@@ -29,7 +30,7 @@ _FULL_SIZE_WIDTH = 1024
 
 
 class DiffusionSpec(DiffusionKeys):
-    TRACEABLE = True
+    TRACEABLE = CACHEABLE = True
     COLUMNS_SHOWN = 0
     KEYS: ClassVar = dict.fromkeys(("warmup_runs", "repeats"), TIMING)  # every run gives the same output
     SIZES: ClassVar = {
@@ -75,11 +76,13 @@ class DiffusionSpec(DiffusionKeys):
         )
         dtype = config.dtype
         weights = origin.label(model)
-        # A trained model can turn 16-bit rounding into another picture.
-        judged = dtype == "float32" or has_random_weights(weights)
+        # A trained model can turn 16-bit rounding into another picture, and an adaptive cache into
+        # another decision.
+        steady = has_random_weights(weights) and not cache_keys.is_adaptive(config.cache)
+        judged = dtype == "float32" or steady
         sizes = workload.height, workload.width, workload.frames, workload.batch_size
         return Work(
-            limits,
+            cache_keys.narrowed(limits, config.cache),
             tolerances={"output": MANY_PASSES[dtype] if judged else None, "first_step": ONE_PASS[dtype]},
             steps=workload.steps,
             always_exact=("first_step",),

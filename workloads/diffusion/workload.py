@@ -13,6 +13,7 @@ from parallel.data import all_samples
 from parallel.kernel import Kernel, choose_kernel
 from results.store.records import Cell, one_line
 from workloads.base import Rank, Workload, Wrong
+from workloads.caching.keys import is_adaptive
 from workloads.diffusion import experts, tiles
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.decode import Decoder
@@ -53,7 +54,9 @@ class Diffusion(Workload[DiffusionKeys]):
         self.model = self.models[0]
         self.kernel = attention_kernel(config.workload.attention, self.compiled, self.model.head_size, rank)
         self.prompt, self._plain_models = prompt, list(map(copy.copy, self.models))  # never compiled
-        self.denoiser = self._denoiser(self.models, prompt, self.kernel)
+        graphs = on_gpu and self.wants("cuda_graph", self.compiled)
+        self._graph_blocks = graphs and is_adaptive(config.cache)  # the host decides within each step
+        self.denoiser = self._denoiser(self.models, prompt, self.kernel, self._graph_blocks)
         self.generate: Callable[[], Tensors] = self.denoiser
         self.result: Tensors = {}
         self.whole: Tensors = {}
@@ -64,25 +67,33 @@ class Diffusion(Workload[DiffusionKeys]):
             options = WIDE_NORMS if on_gpu else None
             for model in self.models:
                 model.blocks = [compiled(block.forward, options) for block in model.blocks]
-        if on_gpu and self.wants("cuda_graph", self.compiled) and self.denoiser.sampler.capturable:
+        if graphs and not self._graph_blocks and self.denoiser.sampler.capturable:
             self.generate = Graphed(self.denoiser, mesh.traffic)
 
-    def _denoiser(self, models: list[Adapter], prompt: Tensors, kernel: Kernel) -> Denoiser:
+    def _denoiser(
+        self, models: list[Adapter], prompt: Tensors, kernel: Kernel, graph_blocks: bool = False
+    ) -> Denoiser:
         """The blocks serve it from now on, until another is attached."""
-        return Denoiser(models[0], prompt, self.rank.mesh, kernel, *models[1:])
+        second = models[1] if len(models) > 1 else None
+        return Denoiser(models[0], prompt, self.rank.mesh, kernel, second, graph_blocks=graph_blocks)
 
     @torch.no_grad()
     def run(self) -> None:
         self.result = {}  # or the last run's would count in this one's peak
         self.result = self.generate()
-        if isinstance(self.generate, Graphed):
-            self.graph_peak_bytes = self.generate.peak_bytes
+        graphs = [self.generate] if isinstance(self.generate, Graphed) else []
+        stretches = [phase.stretches for phase in self.denoiser.phases]
+        self.graph_peak_bytes = max(one.peak_bytes for one in [*graphs, *stretches])
+
+    @property
+    def graphed(self) -> bool:
+        return self._graph_blocks or isinstance(self.generate, Graphed)
 
     @torch.no_grad()
     def plain_outputs(self) -> Tensors:
         rank = self.rank
         kernel = choose_kernel(rank.device, rank.dtype, self.model.head_size)
-        if not (self.compiled or isinstance(self.generate, Graphed) or self.kernel != kernel):
+        if not (self.compiled or self.graphed or self.kernel != kernel):
             return {}
         try:
             plain = self._denoiser(self._plain_models, self.prompt, kernel)
@@ -109,10 +120,11 @@ class Diffusion(Workload[DiffusionKeys]):
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
         samples, latency = self.config.workload.batch_size, statistics.median(latencies)
-        predictions = samples * self.denoiser.branches * self.denoiser.steps
+        predictions = samples * self.denoiser.branches * self.denoiser.steps * self.denoiser.blocks_run
         return {
             "samples_per_s": samples / latency,
             "tflops": predictions * self.model.flops(self.denoiser.prompt) / latency / 1e12,
+            "blocks_run": self.denoiser.blocks_run,
             **self.tuning(),
             **(self._pictures() if self.config.workload.decode else {}),
         }
@@ -121,7 +133,7 @@ class Diffusion(Workload[DiffusionKeys]):
         return {
             "attention_backend": self.kernel.name,
             "compiled": self.compiled,
-            "graphed": isinstance(self.generate, Graphed),
+            "graphed": self.graphed,
         }
 
     def _pictures(self) -> dict[str, Cell]:

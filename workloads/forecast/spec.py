@@ -30,6 +30,8 @@ class ForecastSchema(LauncherSpec):
 
     @classmethod
     def why_not(cls, config: PointConfig[Any], spec: type[WorkloadSpec]) -> str | None:
-        if spec.TRACEABLE:
-            return None
-        return f"launcher=forecast takes the diffusion workload only, not {config.workload.name}"
+        if not spec.TRACEABLE:
+            return f"launcher=forecast takes the diffusion workload only, not {config.workload.name}"
+        if config.cache.on:
+            return f"a forecast lets one step stand for many, but under cache={config.cache.name} they differ"
+        return None

@@ -42,7 +42,7 @@ class Pipeline(Workload[PipelineSpec]):
 
         self._tile()
         # Otherwise this is the baseline, which must owe nothing to the code that it checks.
-        if rank.world_size > 1 or config.compile:
+        if rank.world_size > 1 or config.compile or config.cache.on:
             self.parallelize()
         self.spread = getattr(getattr(self.pipe, "vae", None), "decode", None)
         self.weight_bytes = sum(one.nbytes for one in nn.ModuleList(self._modules("")).parameters())
@@ -55,7 +55,13 @@ class Pipeline(Workload[PipelineSpec]):
     def parallelize(self) -> None:
         config = self.config
         try:
-            apply(self.pipe, self.rank.mesh, vae=config.parallel.vae, compile=bool(config.compile))
+            apply(
+                self.pipe,
+                self.rank.mesh,
+                vae=config.parallel.vae,
+                cache=config.cache,
+                compile=bool(config.compile),
+            )
         except Disagreement:  # the factory's fault, and not the layout's
             raise
         except BadInput as refusal:
@@ -81,6 +87,7 @@ class Pipeline(Workload[PipelineSpec]):
         times = {part: self.stopwatch.seconds(part, len(latencies)) for part in _PARTS}
         columns: dict[str, Cell] = {f"{p}_s": statistics.median(t) if t else None for p, t in times.items()}
         columns["samples_per_s"] = len(self.result) / statistics.median(latencies)
+        columns["blocks_run"] = getattr(self.pipe, "blocks_run", 1.0)
         columns["compiled"] = bool(self.config.compile)
         if isinstance(self.spread, spread.SpreadDecode):
             columns["vae_tiles"] = self.spread.tiles

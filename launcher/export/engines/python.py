@@ -3,7 +3,7 @@
 from launcher.export.engine import Script, require_axes
 from launcher.export.program import program
 from launcher.export.recipe import Recipe
-from launcher.export.source import call
+from launcher.export.source import call, literal
 from parallel.layout import Axis
 from workloads.spec import BadInput
 
@@ -17,8 +17,10 @@ def write(recipe: Recipe) -> Script:
         raise BadInput("cfg=2 halves a batch of both guidance branches, and WanPipeline runs them in turn")
     asked = {"fsdp": layout.shard_weights, "vae": layout.vae, "compile": recipe.compile}
     switches = {name: "True" for name, on in asked.items() if on}
+    if (cache := recipe.config.cache).on:
+        switches["cache"] = literal({key: value for key, value in cache.items() if value is not None})
     degrees = {str(axis): str(degree) for axis, degree in layout.degrees.items()}
     split = call("pipe = shardsweep.parallelize", "pipe", **degrees, **switches)
     script = program(recipe, [split], ["import shardsweep"], on_cpu=layout.shard_weights)
-    script.carried |= {"compile", "parallel.fsdp", "parallel.vae"}
+    script.carried |= {"cache", "compile", "parallel.fsdp", "parallel.vae"}
     return script

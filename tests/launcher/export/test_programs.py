@@ -46,7 +46,9 @@ def cases(root):
         | {"model.transformer_from": str(root / "tuned.safetensors"), "workload.vae_tile": 8}
         | {"model.lora": [[str(file) for file in files]], "model.lora_scale": [[0.5, -0.25]]},
         "sd3": layout(cfg=2) | {"workload.negative_prompt": "fox", "model.scheduler.shift": 1.5},
-        "wan": layout(ring=2) | {"model.transformer_from": str(root / "tuned"), "workload.vae_tile": 64},
+        "wan": layout(ring=2)
+        | {"cache": "taylor", "cache.warmup_steps": 2}
+        | {"model.transformer_from": str(root / "tuned"), "workload.vae_tile": 64},
         "sigma": layout(tensor=2)
         | {"model.scheduler._class_name": "DDIMScheduler", "+model.scheduler.clip_sample": False}
         | {"model.lora": str(root / "peft"), "model.lora_scale": 0.5},

@@ -12,10 +12,12 @@ import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 
 import shardsweep
+from parallel.torch_internals import tree_leaves
 from tests.workloads.deploy.parity import broken_exchange, layout, on_first_rank
 from tests.workloads.diffusion.models import loras, pipelines
-from tests.workloads.diffusion.models.cases import LONG_PROMPT
+from tests.workloads.diffusion.models.cases import LONG_PROMPT, THRESHOLD
 from tests.workloads.diffusion.models.pipelines import HEADS, PROMPT, WIDTH, scrambled
+from workloads.deploy.calls import Forward
 
 
 def sigma():
@@ -256,6 +258,16 @@ def sharded(pipe, split):
         return [*outputs, generate(pipe)]
 
 
+def first_block_cache(pipe, split):
+    """The untouched pipeline gets diffusers' own, which also keeps a state for each branch."""
+    split(pipe, cache={"name": "first_block", "threshold": THRESHOLD})
+    if untouched := not isinstance(pipe.transformer.forward, Forward):
+        pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=THRESHOLD))
+    outputs = [generate(pipe, num_inference_steps=7), generate(pipe, 2, 7, num_inference_steps=7)]
+    assert untouched or 0.3 < pipe.blocks_run < 0.95, pipe.blocks_run
+    return outputs
+
+
 def transformer_alone(pipe, split):
     """The variance channels too, which a pipeline throws away."""
     given = {"timestep": torch.tensor([5, 500]), "class_labels": torch.tensor([1, 2])}
@@ -267,10 +279,14 @@ class _Rerun:
     """Stands in for a CUDA graph: it reads the same tensors each time, and writes over its one result."""
 
     def __init__(self, run, _traffic):
-        self.run, self.result = run, None
+        self.run, self.result, self.peak_bytes = run, None, 0
 
     def __call__(self):
-        self.result = self.run() if self.result is None else self.result.copy_(self.run())
+        fresh = self.run()
+        self.result = fresh if self.result is None else self.result
+        for kept, new in zip(tree_leaves(self.result), tree_leaves(fresh), strict=True):
+            if kept is not None:
+                kept.copy_(new)
         return self.result
 
 
@@ -281,7 +297,7 @@ def tuned(use, traced=False):
     def run(pipe, split):
         with (
             mock.patch("workloads.deploy.adapted.can_capture", return_value=True),
-            mock.patch("workloads.deploy.reuse.Graphed", _Rerun),
+            mock.patch("workloads.runtime.replay.Graphed", _Rerun),
             mock.patch("torch.compile", compiler),
         ):
             return use(pipe, partial(split, compile=True))
@@ -349,6 +365,8 @@ USES = [
     ("dit", "cfg2+ring2", sharded),
     ("wan22", "ring4", sharded),
     ("qwen", "ulysses2+ring2", tuned(sharded)),
+    ("wan", "ulysses2+tensor2", first_block_cache),
+    ("flux", "ulysses2+ring2", tuned(first_block_cache)),
     # A subclass has no adapter.
     *(("planned qwen", degrees, once) for degrees in PURE),
     ("planned qwen", "ring2+tensor2", attached_lora),

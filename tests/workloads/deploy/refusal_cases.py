@@ -41,6 +41,11 @@ for model, arguments, words in [
     ("flux", {"pipefusion": 4}, ["PipeFusion"]),
     ("flux", {"ulysses": 2, "patch": 2}, ["patch=2"]),
     ("flux", {"data": 4}, ["data=4"]),
+    ("flux", {"ring": 4, "cache": "tea"}, ["cache=tea", "first_block"]),
+    ("flux", {"ring": 4, "cache": True}, ["cache=True must be a name"]),
+    ("flux", {"ring": 4, "cache": {"name": "interval", "interval": 2.5}}, ["interval=2.5"]),
+    ("flux", {"ring": 4, "cache": {"name": "interval", "threshold": 1}}, ["takes no threshold"]),
+    ("planned qwen", {"ring": 4, "cache": "taylor"}, ["cache=taylor needs an adapter"]),
     ("flux", {"fsdp": 4}, ["fsdp=4", "fsdp=True"]),
     ("flux", {"tensor": 4, "fsdp": True}, ["fsdp=True", "both are 1"]),
     ("planned qwen", {"ring": 4, "fsdp": True}, ["fsdp=True needs an adapter"]),
@@ -90,6 +95,11 @@ def a_unet():
 @refused("attached LoRA", "fuse_lora")
 def sharding_a_lora():
     parallelize(load_lora(fresh("flux")), ring=4, fsdp=True)
+
+
+@refused("cache=interval needs a pipeline")
+def a_cache_with_no_pipeline():
+    parallelize(fresh("flux").transformer, ring=4, cache="interval")
 
 
 @refused("already")

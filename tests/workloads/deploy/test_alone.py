@@ -127,7 +127,7 @@ def test_on_a_gpu_one_graph_serves_each_prompt_and_seed(build, device="cuda"):
 
     expected = three_calls()
     parallelize(pipe, compile=True)
-    with mock.patch("workloads.deploy.reuse.Graphed", side_effect=Graphed) as graphs:
+    with mock.patch("workloads.runtime.replay.Graphed", side_effect=Graphed) as graphs:
         errors = [rel_error(*pair) for pair in zip(three_calls(), expected, strict=True)]
     stale = rel_error(*expected[:2])  # what a graph that kept the first prompt would give
     print(f"{errors=} {stale=}")

@@ -110,6 +110,22 @@ SHARDED = [
     ),
 ]
 
+THRESHOLD = 0.7  # at which these random models skip some steps
+_ADAPTIVE = {"cache": "first_block", "cache.threshold": THRESHOLD}
+_FIXED = {"cache": "taylor", "cache.interval": 2, "cache.warmup_steps": 2}
+CACHED = [
+    MINI[name] | _ODD | {"workload.steps": 7} | cache | split
+    for name, cache, split in [
+        ("flux", _ADAPTIVE, layout(ulysses=2, ring=2)),
+        ("flux", _ADAPTIVE, layout(patch=2, sync_mode="full_sync")),
+        ("flux", _ADAPTIVE, layout(ring=2, tensor=2, shard_weights=True)),
+        ("flux", _FIXED, layout(pipefusion=2, num_patches=1)),
+        ("qwen", _ADAPTIVE | {"cache.threshold": 1.0}, layout(cfg=2, data=2)),
+        ("wan22", _FIXED, layout(ulysses=2, cfg=2)),
+        *((name, _FIXED, layout(ring=2)) for name in ("sd3", "flux2", "hunyuan", "z_image")),
+    ]
+]
+
 BROKEN = [
     model | _ODD | layout(ulysses=2) | {"model.adapter": f"tests.workloads.diffusion.models.broken.{name}"}
     for name, model in MINI.items()
@@ -154,4 +170,5 @@ def everything(root):
         *UNEVEN,
         *SHARDED,
         *BROKEN,
+        *CACHED,
     ]

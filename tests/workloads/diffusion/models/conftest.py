@@ -38,10 +38,11 @@ def row_of(sweep):
     unset = {f"parallel.{axis}": 1 for axis in AXES} | {
         "workload.decode": False,
         "parallel.shard_weights": False,
+        "cache.name": "none",
     }
 
     def find(case):
-        wanted = unset | {"model.name" if key == "model" else key: value for key, value in case.items()}
+        wanted = unset | {f"{key}.name" if "." not in key else key: value for key, value in case.items()}
         # The first match, as variants of a case come after it. A key that the model does not take is null.
         matches = (
             point

@@ -1,0 +1,149 @@
+"""What our step caches and cache-dit's lose, at half and at a third of the block calls.
+
+The trained mini model draws its twenty prompts in 30 steps, through diffusers' pipeline. Each side's settings
+are ranked on the first few prompts, and the best that stays within the share on all of them is reported.
+cache-dit is no dependency of ours: `pip install cache-dit==1.5.3` first.
+"""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import product
+from typing import Any
+
+import torch
+from diffusers import PixArtAlphaPipeline
+from torch import Tensor
+
+import shardsweep
+from benchmarks import harness
+from workloads.diffusion.loading import weights
+from workloads.diffusion.text import stand_in_words
+
+STEPS, BLOCKS, SHARES = 30, 8, (1 / 2, 1 / 3)
+Settings = dict[str, Any]
+Install = Callable[[Any], Callable[[], float]]  # gives a pipeline a cache; then tells a call's share
+
+
+@dataclass(frozen=True)
+class Score:
+    share: float
+    psnr_db: float
+    worst_psnr_db: float
+
+
+def schedules(full_steps: int) -> Iterator[tuple[int, int]]:
+    """For each interval, the longest warm-up with which the blocks run at just so many steps."""
+    for interval in range(2, 7):
+        fitting = [w for w in range(1, STEPS) if w + (STEPS - w) // interval == full_steps]
+        yield from ((warmup, interval) for warmup in fitting[-1:])
+
+
+def our_settings(share: float) -> Iterator[Settings]:
+    for (warmup, interval), order in product(schedules(round(share * STEPS)), (0, 1, 2)):
+        method = {"name": "taylor", "order": order} if order else {"name": "interval"}
+        yield method | {"interval": interval, "warmup_steps": warmup}
+    for factor in (1, 1.5, 2):
+        yield {"name": "first_block", "threshold": round(factor * 0.05 / share**2, 2)}
+
+
+def their_settings(share: float) -> Iterator[Settings]:
+    """Its first block runs at every step, so the same share buys it fewer whole ones."""
+    full_steps = int(STEPS * (share * BLOCKS - 1) / (BLOCKS - 1))
+    for (warmup, interval), order in product(schedules(full_steps), (0, 1, 2)):
+        mask = [int(step < warmup or (step + 1 - warmup) % interval == 0) for step in range(STEPS)]
+        fixed = {"steps_computation_mask": mask, "steps_computation_policy": "static"}
+        yield fixed | {"max_warmup_steps": warmup, "order": order}
+    for factor, warmup, order in product((1, 1.5, 2), (1, full_steps // 2), (0, 1)):
+        threshold = round(factor * 0.05 / share**2, 2)
+        yield {"residual_diff_threshold": threshold, "max_warmup_steps": warmup, "order": order}
+
+
+def ours(settings: Settings, pipe: Any) -> Callable[[], float]:
+    shardsweep.parallelize(pipe, cache=settings)
+    return lambda: pipe.blocks_run
+
+
+def theirs(settings: Settings, pipe: Any) -> Callable[[], float]:
+    import cache_dit
+
+    calls: list[None] = []
+    for block in pipe.transformer.transformer_blocks:
+        block.register_forward_hook(lambda *_: calls.append(None))
+    keys = {name: value for name, value in settings.items() if name != "order"}
+    order = settings["order"]
+    cache_dit.enable_cache(
+        pipe,
+        cache_config=cache_dit.DBCacheConfig(Fn_compute_blocks=1, **keys),
+        calibrator_config=cache_dit.TaylorSeerCalibratorConfig(taylorseer_order=order) if order else None,
+    )
+
+    def share() -> float:
+        count, calls[:] = len(calls), []
+        return count / (STEPS * BLOCKS)
+
+    return share
+
+
+class Scenes:
+    def __init__(self) -> None:
+        [self.config] = harness.configs("workload.prompts=scenes", f"workload.steps={STEPS}", "device=cpu")
+        self.prompts = self.config.workload.prompt_list
+        self._vae = weights.load_vae(self.config.model, torch.device("cpu"), torch.float32)
+        self._reference = cache(partial(self._draw, self._pipeline()))
+
+    def score(self, install: Install, prompts: int | None = None) -> Score:
+        pipe = self._pipeline()
+        last_share, shares, psnrs = install(pipe), [], []
+        for prompt in self.prompts[:prompts]:
+            error = (self._draw(pipe, prompt) - self._reference(prompt)).square().mean()
+            psnrs.append(float(10 * torch.log10(255**2 / error)))
+            shares.append(last_share())
+        return Score(statistics.mean(shares), statistics.mean(psnrs), min(psnrs))
+
+    def _pipeline(self) -> Any:
+        model = self.config.model
+        net = weights.load_whole(model, torch.device("cpu"), torch.float32)
+        kind = type("PixArtAlphaPipeline", (PixArtAlphaPipeline,), {})  # cache-dit changes the class
+        pipe = kind(None, None, self._vae, net, weights.build(model.scheduler))
+        pipe.set_progress_bar_config(disable=True)
+        return pipe
+
+    def _draw(self, pipe: Any, prompt: str) -> Tensor:
+        workload = self.config.workload
+        words, mask = stand_in_words(prompt, workload.text_tokens, pipe.transformer.config.caption_channels)
+        pixels = pipe(
+            prompt_embeds=words[1:],
+            prompt_attention_mask=mask[1:],
+            negative_prompt=None,
+            negative_prompt_embeds=words[:1],
+            negative_prompt_attention_mask=mask[:1],
+            num_inference_steps=STEPS,
+            guidance_scale=workload.guidance,
+            generator=torch.Generator().manual_seed(self.config.seed),
+            use_resolution_binning=False,
+            output_type="pt",
+        ).images
+        return (pixels * 255).round()
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--tuning-prompts", type=int, default=3)
+    few, scenes = parser.parse_args().tuning_prompts, Scenes()
+    sides = {"shardsweep": (ours, our_settings), "cache-dit": (theirs, their_settings)}
+    for share, (name, (install, candidates)) in product(SHARES, sides.items()):
+        tried = []
+        for settings in candidates(share):
+            tried.append((scenes.score(partial(install, settings), few), settings))
+            print("    tried", *tried[-1], flush=True)
+        within = [(score, settings) for score, settings in tried if score.share <= share + 0.01]
+        for _, settings in sorted(within, key=lambda pair: -pair[0].psnr_db):
+            if (score := scenes.score(partial(install, settings))).share <= share + 0.01:
+                print(f"{name} at {share:.0%}: {score}, with {settings}", flush=True)
+                break
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,2 @@
+# workloads/caching/keys.py has the defaults.
+name: first_block

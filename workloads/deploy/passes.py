@@ -1,0 +1,66 @@
+"""Step caches within a loop that is the pipeline's, where steps and guidance branches must be told apart."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+from torch import Tensor
+
+from parallel.mesh import Mesh
+from workloads.caching import keys
+from workloads.caching.cache import Cache, new_cache
+from workloads.config import CacheSchema
+from workloads.spec import BadInput
+
+
+class Passes:
+    """A cache for each pass that a pipeline's transformers make in a step, for the length of one call."""
+
+    def __init__(self, settings: CacheSchema, mesh: Mesh) -> None:
+        self._keys, self._mesh = settings, mesh
+        self._caches: dict[Hashable, Cache] | None = None
+        self._inputs: list[Tensor] = []
+        self._branch = 0
+
+    @contextmanager
+    def generation(self, pipe: Any) -> Iterator[None]:
+        """Afterwards `pipe.blocks_run` is the share of block calls that ran."""
+        self._caches = caches = {} if self._keys.on else None
+        try:
+            yield
+        finally:
+            self._caches, self._inputs = None, []
+        if caches:
+            due = sum(cache.blocks_due for cache in caches.values())
+            pipe.blocks_run = sum(cache.blocks_run for cache in caches.values()) / due
+
+    def cache_for(self, net: Any, blocks: int, latent: Tensor, timestep: Tensor) -> Cache | None:
+        """None outside a call. A pass on the same latent and timestep as the last is the next branch."""
+        if self._caches is None:
+            return None
+        same = self._inputs and latent.equal(self._inputs[0]) and timestep.equal(self._inputs[1])
+        self._branch, self._inputs = self._branch + 1 if same else 0, [latent.clone(), timestep.clone()]
+        if (key := (net, self._branch, latent.shape)) not in self._caches:
+            self._caches[key] = new_cache(self._keys, blocks, self._mesh)
+        return self._caches[key]
+
+
+def read_keys(cache: object) -> CacheSchema:
+    """`parallelize`'s argument: a method's name, or the keys of `cache` as a dict."""
+    given = {"name": cache or "none"} if cache is None or isinstance(cache, str) else cache
+    if not isinstance(given, Mapping) or "name" not in given:
+        raise BadInput(
+            f'cache={cache!r} must be a name, or a dict such as {{"name": "taylor", "interval": 3}}'
+        )
+    for key, value in given.items():
+        if key not in CacheSchema.FIELDS:
+            raise BadInput(f"cache has no key {key}; it has {', '.join(CacheSchema.FIELDS)}")
+        try:
+            msgspec.convert(value, CacheSchema.FIELDS[key].type | None)
+        except msgspec.ValidationError as error:
+            raise BadInput(f"cache's {key}={value!r}: {error}") from None
+    settled = keys.settled(CacheSchema.of(given))
+    if unused := [key for key, value in given.items() if value is not None and settled[key] is None]:
+        raise BadInput(f"cache={settled.name} takes no {unused[0]}")
+    return settled
