@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+torch.set_num_threads(1)  # beside busy ranks, OpenMP's threads spin while they wait for one another
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # or under nohup, no test could hang up on a launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
