@@ -10,6 +10,7 @@ from launcher.planning.jobs import Job
 from results.store.folder import SweepFolder, write_json
 from results.store.records import Point
 from workloads.config import PointConfig
+from workloads.forecast import published
 from workloads.forecast.links import PROFILES, Link, Profile, site_key, stored_sites
 from workloads.forecast.spec import ForecastSchema
 from workloads.registry import config_of
@@ -36,7 +37,7 @@ def check(points: list[Point], folder: SweepFolder | None = None) -> None:
     for config in _unpriced(points, folder).values():
         site = ForecastSchema.of(config.launcher)
         link, _, _ = _given(site.link, site.network, folder.plan.directory if folder else "")
-        if link is None and measured_links.devices(config.device, config.threads) < 2:
+        if not (link or _can_measure(config) or _of_own_gpu(config)):
             raise BadInput(
                 "this machine has only one device, so no link of its own to measure: name one with "
                 f"launcher.link= ({', '.join(PROFILES)}, or the folder of a probe sweep)"
@@ -71,6 +72,8 @@ def _unpriced(points: list[Point], folder: SweepFolder | None) -> dict[str, Poin
 def _site(monitor: Monitor, config: PointConfig[Any]) -> _Site:
     site = ForecastSchema.of(config.launcher)
     link, network, probed_per_node = _given(site.link, site.network, monitor.folder.plan.directory)
+    if link is None and not _can_measure(config) and (link := _of_own_gpu(config)):
+        monitor.console.print(f"Taking launcher.link={link.name}, for this machine's one GPU")
     if link is None:
         monitor.console.print("Measuring this machine's links, as launcher.link names none")
         monitor.poll()  # so that results.csv is there meanwhile
@@ -78,6 +81,15 @@ def _site(monitor: Monitor, config: PointConfig[Any]) -> _Site:
     if network is None:
         network = link if isinstance(link, Profile) and link.joins_nodes else PROFILES["infiniband"]
     return _Site(link, network, site.gpus_per_node or probed_per_node or _GPUS_PER_NODE)
+
+
+def _can_measure(config: PointConfig[Any]) -> bool:
+    return measured_links.devices(config.device, config.threads) > 1
+
+
+def _of_own_gpu(config: PointConfig[Any]) -> Link | None:
+    names = measured_links.gpu_names(config.device)
+    return PROFILES.get(published.name_for(names[0]) or "") if names else None
 
 
 def _given(

@@ -30,6 +30,9 @@ from workloads.registry import config_of
 from workloads.spec import BadInput
 
 _MESSAGE_BYTES = [1 << 10, 1 << 15, 1 << 18, 1 << 20, 1 << 22, 1 << 24]
+_LIST_GPUS = (
+    "from torch import cuda\nfor n in range(cuda.device_count()): print('gpu', cuda.get_device_name(n))"
+)
 
 
 @dataclass(frozen=True)
@@ -75,14 +78,18 @@ def measure(forecast: SweepFolder, config: PointConfig[Any]) -> Measured:
     return link
 
 
-@cache
 def devices(device: str, threads: int) -> int:
-    """How many ranks this machine can run without sharing. torch counts GPUs in a process of its own."""
-    if device != "cpu" and local.has_gpu_driver():
-        ask = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-        if gpus := int(subprocess.run(ask, capture_output=True, text=True).stdout.rpartition("\n")[0] or 0):
-            return gpus
-    return len(os.sched_getaffinity(0)) // threads
+    """How many ranks this machine can run without sharing."""
+    return len(gpu_names(device)) or len(os.sched_getaffinity(0)) // threads
+
+
+@cache
+def gpu_names(device: str) -> list[str]:
+    """Of the GPUs that ranks would find. torch is asked in a process of its own."""
+    if device == "cpu" or not local.has_gpu_driver():
+        return []
+    done = subprocess.run([sys.executable, "-P", "-c", _LIST_GPUS], capture_output=True, text=True)
+    return [line.removeprefix("gpu ") for line in done.stdout.splitlines() if line.startswith("gpu ")]
 
 
 def _read(folder: SweepFolder, name: str) -> Probe:

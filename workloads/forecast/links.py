@@ -14,6 +14,7 @@ from results.store.folder import SweepFolder, read_json, reading
 from results.store.records import Seconds
 from results.store.secrets import Secrets
 from workloads.config import PointConfig
+from workloads.forecast import published
 from workloads.forecast.spec import ForecastSchema
 
 
@@ -42,17 +43,6 @@ class Profile:
         return Cost(self.start_s + hops(kind, ranks) * self.hop_s + sent / self.bytes_per_s)
 
 
-PROFILES = {
-    profile.name: profile
-    for profile in (
-        Profile("nvlink", 18 * 20.6e9, 1.9e-6),
-        Profile("pcie", 24e9, 2.5e-6),
-        Profile("infiniband", 48e9, 4e-6, joins_nodes=True),
-        Profile("ethernet", 12e9, 4e-6, joins_nodes=True, one_port_a_node=True),
-    )
-}
-
-
 @dataclass(frozen=True)
 class Curve:
     """One collective among so many ranks, timed at rising numbers of bytes out of each."""
@@ -70,7 +60,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Measured:
-    """A probe's timings. A collective that it did not time takes the nearest, with its own hops."""
+    """Timings, a probe's or published. A collective that they lack takes the nearest, with its own hops."""
 
     name: str
     curves: Annotated[list[Curve], Meta(min_length=1)]
@@ -84,6 +74,23 @@ class Measured:
 
 
 Link = Profile | Measured
+
+
+def _published(name: str, timings: published.Timings) -> Measured:
+    """Nothing ran beside these transfers, so what they take from such work is unknown."""
+    curves = [Curve(*key, [*times], [*times.values()], [0.0] * len(times)) for key, times in timings.items()]
+    return Measured(name, curves)
+
+
+_SYSTEMS = published.read()
+_NAMED: list[Link] = [
+    *(_published(name, timings) for name, timings in _SYSTEMS.items()),
+    _published("nvlink", _SYSTEMS["h100"]),
+    Profile("pcie", 24e9, 2.5e-6),
+    Profile("infiniband", 48e9, 4e-6, joins_nodes=True),
+    Profile("ethernet", 12e9, 4e-6, joins_nodes=True, one_port_a_node=True),
+]
+PROFILES = {link.name: link for link in _NAMED}
 
 
 def link_from(stored: Mapping[str, Any]) -> Link:

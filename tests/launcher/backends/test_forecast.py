@@ -128,7 +128,7 @@ def refusal(capsys, tmp_path, *overrides):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("launcher.link=nvlnk", "launcher.link=nvlnk is neither a sweep folder nor one of: nvlink, pcie"),
+        ("launcher.link=nvlnk", "launcher.link=nvlnk is neither a sweep folder nor one of: a100, b200"),
         ("launcher.network=wifi", "launcher.network=wifi is neither"),
         ("launcher.card_gib=0", "launcher.card_gib=0.0 is out of range"),
         ("launcher.gpus_per_node=0", "launcher.gpus_per_node=0 is out of range"),
@@ -164,6 +164,14 @@ def test_a_relative_link_starts_where_the_sweep_was_planned(tmp_path, monkeypatc
     monkeypatch.setattr("launcher.local.run", lambda *_: None)
     main(["resume", "../f"])
     assert '"name": "links"' in (tmp_path / "f/links.json").read_text()
+
+
+def test_a_machine_with_one_gpu_takes_that_gpus_profile(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(measured_links, "gpu_names", lambda _: ["NVIDIA H200"])
+    monkeypatch.setattr("launcher.backends.local.run", lambda *_: None)
+    main(["launcher=forecast", "degree=2", f"out={tmp_path / 'f'}"])
+    assert "Taking launcher.link=h200" in capsys.readouterr().out
+    assert '"name": "h200"' in (tmp_path / "f/links.json").read_text()
 
 
 def test_cancel_reaches_the_measuring_of_links(tmp_path):

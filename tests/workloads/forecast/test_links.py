@@ -1,8 +1,10 @@
 import json
-from dataclasses import asdict
+import statistics
+from dataclasses import asdict, replace
 
 import pytest
 
+from workloads.forecast import published
 from workloads.forecast.links import PROFILES, Cluster, Curve, Measured, Profile, link_from
 
 FAST, SLOW = Profile("fast", 1000, 0, start_s=0), Profile("slow", 10, 0, start_s=0)
@@ -66,6 +68,49 @@ def test_a_cluster_is_named_by_what_a_point_uses():
     assert Cluster(FAST, SLOW, 1).name(2) == Cluster(SLOW, SLOW, 4).name(8) == "slow"
 
 
-@pytest.mark.parametrize("link", [PROBED, PROFILES["ethernet"]])
+@pytest.mark.parametrize("link", [PROBED, PROFILES["ethernet"], PROFILES["h100"]])
 def test_a_link_survives_being_stored(link):
     assert link_from(json.loads(json.dumps(asdict(link)))) == link
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "sent_mib", "microseconds"),
+    [  # rows of NVIDIA's table for a buffer of 32 MiB
+        ("all_to_all", 8, 28, 124.9),
+        ("all_gather", 2, 16, 92.9),
+        ("all_reduce", 8, 56, 199.8),
+        ("shift", 8, 16, 81.24),
+    ],
+)
+def test_nvlink_is_the_measured_h100(kind, ranks, sent_mib, microseconds):
+    for name in ("h100", "nvlink"):
+        assert PROFILES[name].cost(kind, ranks, sent_mib << 20).seconds == pytest.approx(microseconds / 1e6)
+
+
+def errors_of_left_out_sizes(name):
+    """Each size from 1 MiB of sent bytes up, priced by a curve that lacks it."""
+    for curve in PROFILES[name].curves:
+        for n, (sent, seconds) in enumerate(zip(curve.sent, curve.seconds, strict=True)):
+            if sent >= 1 << 20 and curve.kind not in ("send", "shift"):
+                lists = {key: getattr(curve, key) for key in ("sent", "seconds", "drag_s")}
+                without = replace(curve, **{key: xs[:n] + xs[n + 1 :] for key, xs in lists.items()})
+                yield abs(without.at(sent).seconds / seconds - 1)
+
+
+@pytest.mark.parametrize("name", ["a100", "b200", "h100", "h200", "l40s"])
+def test_a_size_that_is_left_out_of_a_curve_is_priced_well(name):
+    assert statistics.median(errors_of_left_out_sizes(name)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H200", "h200"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA L40S", "l40s"),
+        *((f"NVIDIA {x}", None) for x in ("H100 PCIe", "H200 NVL", "A100-PCIE-40GB", "GH200 480GB", "GB200")),
+    ],
+)
+def test_only_the_measured_boards_have_a_profile(device, name):
+    assert published.name_for(device) == name
