@@ -35,7 +35,7 @@ class Score:
 
 def schedules(full_steps: int) -> Iterator[tuple[int, int]]:
     """For each interval, the longest warm-up with which the blocks run at just so many steps."""
-    for interval in range(2, 7):
+    for interval in range(2, 6):
         fitting = [w for w in range(1, STEPS) if w + (STEPS - w) // interval == full_steps]
         yield from ((warmup, interval) for warmup in fitting[-1:])
 
@@ -48,11 +48,17 @@ def our_settings(share: float) -> Iterator[Settings]:
         yield {"name": "first_block", "threshold": round(factor * 0.05 / share**2, 2)}
 
 
+def masks(full_steps: int) -> Iterator[tuple[int, list[int]]]:
+    """cache-dit takes any list of steps: here a warm-up, and the rest spread evenly up to some last one."""
+    for warmup, last in product((1, 2, 3), (STEPS - 1, STEPS - 3)):
+        spread = torch.linspace(warmup - 1, last, full_steps - warmup + 1).round().tolist()
+        yield warmup, [int(step < warmup or step in spread) for step in range(STEPS)]
+
+
 def their_settings(share: float) -> Iterator[Settings]:
     """Its first block runs at every step, so the same share buys it fewer whole ones."""
-    full_steps = int(STEPS * (share * BLOCKS - 1) / (BLOCKS - 1))
-    for (warmup, interval), order in product(schedules(full_steps), (0, 1, 2)):
-        mask = [int(step < warmup or (step + 1 - warmup) % interval == 0) for step in range(STEPS)]
+    full_steps = round(STEPS * (share * BLOCKS - 1) / (BLOCKS - 1))
+    for (warmup, mask), order in product(masks(full_steps), (0, 1, 2)):
         fixed = {"steps_computation_mask": mask, "steps_computation_policy": "static"}
         yield fixed | {"max_warmup_steps": warmup, "order": order}
     for factor, warmup, order in product((1, 1.5, 2), (1, full_steps // 2), (0, 1)):

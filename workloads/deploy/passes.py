@@ -26,7 +26,8 @@ class Passes:
     @contextmanager
     def generation(self, pipe: Any) -> Iterator[None]:
         """Afterwards `pipe.blocks_run` is the share of block calls that ran."""
-        self._caches = caches = {} if self._keys.on else None
+        caches: dict[Hashable, Cache] = {}
+        self._caches = caches if self._keys.on else None
         try:
             yield
         finally:

@@ -81,9 +81,10 @@ class Diffusion(Workload[DiffusionKeys]):
     def run(self) -> None:
         self.result = {}  # or the last run's would count in this one's peak
         self.result = self.generate()
-        graphs = [self.generate] if isinstance(self.generate, Graphed) else []
-        stretches = [phase.stretches for phase in self.denoiser.phases]
-        self.graph_peak_bytes = max(one.peak_bytes for one in [*graphs, *stretches])
+        if isinstance(self.generate, Graphed):
+            self.graph_peak_bytes = self.generate.peak_bytes
+        elif self._graph_blocks:
+            self.graph_peak_bytes = max(phase.stretches.peak_bytes for phase in self.denoiser.phases)
 
     @property
     def graphed(self) -> bool:
