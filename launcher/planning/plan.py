@@ -56,7 +56,7 @@ def make_plan(composer: Composer, request: Request, command: Sequence[str] = ())
             {name: flats[key].get(name) for name in options + swept},
             baseline=ids.get(baselines.get(key, "")),
             reference=ids[chosen[key].key] if key in chosen else None,
-            lossy=references.lossy(draft, chosen[key]) if key in chosen else [],
+            lossy=references.lossy(draft, chosen.get(key)),
         )
         for key, draft in ordered.items()
     ]

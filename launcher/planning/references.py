@@ -38,8 +38,10 @@ class References:
         chosen = {key: plainest.get(found[one.key][0]) for key, one in self._candidates.items()}
         return {key: one for key, one in chosen.items() if one} | {one.key: one for one in plainest.values()}
 
-    def lossy(self, draft: Draft, reference: Draft) -> list[str]:
-        """The lossy methods in which a draft differs from its reference, by key."""
+    def lossy(self, draft: Draft, chosen: Draft | None) -> list[str]:
+        """The lossy methods, by key, in which a draft differs from its reference, planned or not."""
+        if not (reference := chosen or self._candidates.get(draft.key)):
+            return []
         keys = draft.traits.keys
         priced = [
             k for k in self._request.reference if declared(keys, k).kind not in (Kind.TIMING, Kind.PLACE)

@@ -37,6 +37,7 @@ NUMBERS = {
     "speedup": "speedup",
     "efficiency": "efficiency",
     "error": "rel_error",
+    "blocks run": "blocks_run",
     "ref. speedup": "reference_speedup",
     "ref. error": "reference_error",
     "PSNR": "reference_psnr_db",
@@ -125,6 +126,7 @@ def _against_reference(row: Row, point: Point, apart: bool) -> dict[str, str]:
     figures = {} if point.reference == point.id else row
     differs = number(figures, "worst_psnr_db") < math.inf
     return {
+        "blocks run": units.percent(row.get("blocks_run")) if "cache" in point.lossy else "",
         "ref. speedup": units.ratio(figures.get("reference_speedup")) if apart else "",
         "ref. error": units.error(figures.get("reference_error")) if apart else "",
         "PSNR": units.decibels(figures.get("reference_psnr_db")),

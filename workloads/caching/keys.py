@@ -56,3 +56,8 @@ def narrowed(limits: Limits, keys: CacheSchema) -> Limits:
     )
     ruled_out = ((Axis.PIPEFUSION, stages),) if is_adaptive(keys) else ()
     return replace(limits, without_stale=stale, ruled_out=limits.ruled_out + ruled_out)
+
+
+def doubts(keys: CacheSchema, blocks_run: float) -> list[str]:
+    """A warning for a row whose cache did nothing, so that any gain in its time is noise."""
+    return [f"cache={keys.name} skipped no block"] if keys.on and blocks_run == 1 else []

@@ -13,7 +13,7 @@ from parallel.data import all_samples
 from parallel.kernel import Kernel, choose_kernel
 from results.store.records import Cell, one_line
 from workloads.base import Rank, Workload, Wrong
-from workloads.caching.keys import is_adaptive
+from workloads.caching import keys as cache_keys
 from workloads.diffusion import experts, tiles
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.decode import Decoder
@@ -55,7 +55,8 @@ class Diffusion(Workload[DiffusionKeys]):
         self.kernel = attention_kernel(config.workload.attention, self.compiled, self.model.head_size, rank)
         self.prompt, self._plain_models = prompt, list(map(copy.copy, self.models))  # never compiled
         graphs = on_gpu and self.wants("cuda_graph", self.compiled)
-        self._graph_blocks = graphs and is_adaptive(config.cache)  # the host decides within each step
+        # An adaptive cache has the host decide within each step.
+        self._graph_blocks = graphs and cache_keys.is_adaptive(config.cache)
         self.denoiser = self._denoiser(self.models, prompt, self.kernel, self._graph_blocks)
         self.generate: Callable[[], Tensors] = self.denoiser
         self.result: Tensors = {}
@@ -167,7 +168,8 @@ class Diffusion(Workload[DiffusionKeys]):
             return {}
 
     def doubts(self) -> list[str]:
-        return tiles.doubts(self.decoded.get("vae_tiles"), self.rank.world_size)
+        idle = cache_keys.doubts(self.config.cache, self.denoiser.blocks_run)
+        return tiles.doubts(self.decoded.get("vae_tiles"), self.rank.world_size) + idle
 
     def report(self) -> str:
         return self.decode_error and f"Decoding failed: {self.decode_error}"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from results.store.records import Cell
 from workloads.base import Rank, Unavailable, Workload
+from workloads.caching import keys as cache_keys
 from workloads.config import PointConfig
 from workloads.deploy.parallelize import apply
 from workloads.deploy.peers import Disagreement
@@ -87,14 +88,19 @@ class Pipeline(Workload[PipelineSpec]):
         times = {part: self.stopwatch.seconds(part, len(latencies)) for part in _PARTS}
         columns: dict[str, Cell] = {f"{p}_s": statistics.median(t) if t else None for p, t in times.items()}
         columns["samples_per_s"] = len(self.result) / statistics.median(latencies)
-        columns["blocks_run"] = getattr(self.pipe, "blocks_run", 1.0)
+        columns["blocks_run"] = self.blocks_run
         columns["compiled"] = bool(self.config.compile)
         if isinstance(self.spread, spread.SpreadDecode):
             columns["vae_tiles"] = self.spread.tiles
         return columns | (self._save_pictures() if self.rank.index == 0 else {})
 
     def doubts(self) -> list[str]:
-        return tiles.doubts(getattr(self.spread, "tiles", None), self.rank.world_size)
+        idle = cache_keys.doubts(self.config.cache, self.blocks_run)
+        return tiles.doubts(getattr(self.spread, "tiles", None), self.rank.world_size) + idle
+
+    @property
+    def blocks_run(self) -> float:
+        return getattr(self.pipe, "blocks_run", 1.0)
 
     def _modules(self, *prefixes: str) -> list[nn.Module]:
         parts = vars(self.pipe).items()

@@ -5,9 +5,16 @@ from launcher.export.program import program
 from launcher.export.recipe import Recipe
 from launcher.export.source import call, literal
 from parallel.layout import Axis
+from workloads.caching.keys import is_adaptive
+from workloads.diffusion.spec import without_cfg
+from workloads.pipeline.limits import BATCHED
 from workloads.spec import BadInput
 
 NAME = "shardsweep.parallelize"
+_APART = (
+    "This pipeline's guidance branches decide apart which steps to skip, and the row's decided together, "
+    "so its picture may differ. workload=pipeline measures what this program does."
+)
 
 
 def write(recipe: Recipe) -> Script:
@@ -23,4 +30,6 @@ def write(recipe: Recipe) -> Script:
     split = call("pipe = shardsweep.parallelize", "pipe", **degrees, **switches)
     script = program(recipe, [split], ["import shardsweep"], on_cpu=layout.shard_weights)
     script.carried |= {"cache", "compile", "parallel.fsdp", "parallel.vae"}
+    if is_adaptive(cache) and not (recipe.whole_call or without_cfg(recipe.config)):
+        script.notes += [_APART] if recipe.config.model.transformer["_class_name"] not in BATCHED else []
     return script

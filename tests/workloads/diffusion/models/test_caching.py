@@ -6,6 +6,7 @@ import math
 import diffusers
 import pytest
 
+from launcher.cli import main
 from tests.support import plan, rel_error
 from tests.workloads.diffusion.models import cases
 from tests.workloads.diffusion.models.local import prepared, rank_of
@@ -78,6 +79,7 @@ def test_first_block_skips_what_diffusers_own_does_and_starts_each_generation_af
 def test_with_nothing_skipped_it_is_no_cache_to_the_bit(saved, keys):
     cached = ran(saved, "sd35", *keys.split())
     assert cached.config.cache.on and cached.result["output"].equal(ran(saved, "sd35").result["output"])
+    assert cached.doubts() == [f"cache={cached.config.cache.name} skipped no block"]
 
 
 @pytest.mark.parametrize("case", cases.CACHED, ids=cases.label)
@@ -87,6 +89,15 @@ def test_a_layout_skips_the_steps_that_one_rank_does(case, row_of, sweep):
     assert 0.3 < row["blocks_run"] == pytest.approx(sweep.row(point=row["baseline"])["blocks_run"])
     assert row["blocks_run"] < 0.95 and row["lossy_methods"] == "cache"
     assert row["reference_error"] > 1e-3 and sweep.row(point=row["reference"])["blocks_run"] == 1
+
+
+def test_a_cached_row_is_lossy_even_with_no_reference_beside_it():
+    [point] = plan("cache=taylor", "baseline=false").points
+    assert (point.lossy, point.reference) == (["cache"], None)
+
+
+def test_verify_takes_no_cache(capsys):
+    assert main(["verify", "cache=interval"]) == 2 and "cache=interval" in capsys.readouterr().err
 
 
 def test_a_method_drops_the_keys_that_it_does_not_take():
