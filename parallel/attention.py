@@ -51,7 +51,8 @@ class Attention:
         if self.mesh.patch.size > 1:
             return kernel(q, *self._all_bands(layer, tokens, k, v))
         attend = partial(self._attend_own_heads, layer, tokens, kernel)
-        return ulysses(self.mesh.ulysses, tokens.pieces[self.work.patch].ulysses_sizes, attend, q, k, v)
+        sizes = tokens.pieces[self.work.patch].ulysses_sizes
+        return ulysses(self.mesh.ulysses, sizes, attend, q, k, v, pack=kernel.pack)
 
     def _attend_own_heads(
         self, layer: int, tokens: Tokens, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor

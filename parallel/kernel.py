@@ -1,6 +1,6 @@
 """Attention on one device. Tensors are [batch, tokens, heads, head size] throughout `parallel`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
+from parallel import packing
 from parallel.torch_internals import ATTENTION, ATTENTION_BACKWARD
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Part = tuple[Tensor, Tensor]  # attention over some of the keys, and its log-sum-exp
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,16 @@ class Kernel:
         """Attention over two sets of keys together, in float32, from the result for each."""
         weight = torch.sigmoid(other_lse - lse)
         return torch.lerp(out.float(), other.float(), weight), torch.logaddexp(lse, other_lse)
+
+    def merge_all(self, parts: Iterator[Part], dtype: torch.dtype) -> Part:
+        """Likewise for any number of sets, with the output in `dtype`."""
+        out, lse = next(parts)
+        for part in parts:
+            out, lse = self.merge(out, lse, *part)
+        return out.to(dtype), lse
+
+    def pack(self, tensors: Sequence[Tensor], peers: int) -> Tensor:
+        return packing.pack(tensors, peers)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor

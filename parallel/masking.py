@@ -1,6 +1,6 @@
 """Joint text with padding. Each sample's padded keys are dropped, so no kernel needs to take a mask."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
 from typing import TypeVar
@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from parallel.kernel import Kernel
+from parallel.kernel import Kernel, Part
 from parallel.tokens import Tokens
 
 T = TypeVar("T")
@@ -34,8 +34,11 @@ class Masked(Kernel):
         out, lse = self._by_run(self.inner.with_lse, q, k, v)
         return out, lse
 
-    def merge(self, out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
-        return self.inner.merge(out, lse, other, other_lse)
+    def merge_all(self, parts: Iterator[Part], dtype: torch.dtype) -> Part:
+        return self.inner.merge_all(parts, dtype)
+
+    def pack(self, tensors: Sequence[Tensor], peers: int) -> Tensor:
+        return self.inner.pack(tensors, peers)
 
     def _by_run(self, attend: Callable[..., Sequence[Tensor]], q: Tensor, *kv: Tensor) -> list[Tensor]:
         results = [

@@ -1,9 +1,11 @@
 """Copies that only move whole heads about, as packing a message does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+Pack = Callable[[Sequence[Tensor], int], Tensor]
 
 
 def moved(move: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -11,6 +13,19 @@ def moved(move: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     if all(map(_in_words, tensors)):
         return move(*(x.view(torch.int64) for x in tensors)).view(tensors[0].dtype)
     return move(*tensors)
+
+
+def pack(tensors: Sequence[Tensor], peers: int) -> Tensor:
+    """One message, with a share of the heads for each peer: [peer × token, tensor, batch, head, size].
+
+    Tokens lead, so uneven shards need no padding.
+    """
+
+    def stack(*words: Tensor) -> Tensor:
+        by_peer = [x.unflatten(2, (peers, -1)).permute(2, 1, 0, 3, 4) for x in words]
+        return torch.stack(by_peer, dim=2).flatten(0, 1)
+
+    return moved(stack, *tensors)
 
 
 def _in_words(x: Tensor) -> bool:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from parallel.comm import Group
-from parallel.kernel import Kernel
+from parallel.kernel import Kernel, Part
 from parallel.layout import cut
-from parallel.packing import moved
 
 _ALL = slice(None)
 
@@ -36,19 +36,7 @@ class _Ring(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, group: Group, sizes: Sequence[int], kernel: Kernel
     ) -> Tensor:
-        for source, keys, values in _blocks(group, sizes, k, v):
-            attend, rows, columns = _visible(kernel, sizes, group.rank, source)
-            if not q[:, rows].numel():
-                continue
-            part = attend.with_lse(q[:, rows], keys[:, columns], values[:, columns])
-            if source == group.rank:
-                out, lse = part
-            elif rows == _ALL:
-                out, lse = kernel.merge(out, lse, *part)
-            else:
-                out = out.float()
-                out[:, rows], lse[:, rows] = kernel.merge(out[:, rows], lse[:, rows], *part)
-        out = out.to(q.dtype)
+        out, lse = kernel.merge_all(_parts(group, sizes, kernel, q, k, v), q.dtype)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.ring = group, sizes, kernel
         return out
@@ -58,7 +46,7 @@ class _Ring(torch.autograd.Function):
         """The blocks go round again. Their gradients follow one hop behind, and go one more to get home."""
         (q, k, v, out, lse), (group, sizes, kernel) = ctx.saved_tensors, ctx.ring
         grad_q, arriving = torch.zeros_like(q, dtype=torch.float32), None
-        for source, keys, values in _blocks(group, sizes, k, v):
+        for source, keys, values in _blocks(group, sizes, kernel.pack((k, v), 1)):
             attend, rows, columns = _visible(kernel, sizes, group.rank, source)
             inputs = grad[:, rows], q[:, rows], keys[:, columns], values[:, columns]
             parts = attend.backward(*inputs, out[:, rows], lse[:, rows]) if q[:, rows].numel() else None
@@ -72,9 +60,22 @@ class _Ring(torch.autograd.Function):
         return *(x.to(q.dtype) for x in (grad_q, *_unpack(arriving.wait()))), None, None, None
 
 
-def _blocks(group: Group, sizes: Sequence[int], k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each rank's number, keys and values, starting with this rank's own."""
-    block = moved(lambda *kv: torch.stack(kv, dim=1), k.transpose(0, 1), v.transpose(0, 1))
+def _parts(
+    group: Group, sizes: Sequence[int], kernel: Kernel, q: Tensor, k: Tensor, v: Tensor
+) -> Iterator[Part]:
+    """Attention over each rank's keys in turn."""
+    for source, keys, values in _blocks(group, sizes, kernel.pack((k, v), 1)):
+        attend, rows, columns = _visible(kernel, sizes, group.rank, source)
+        if q[:, rows].numel():
+            out, lse = attend.with_lse(q[:, rows], keys[:, columns], values[:, columns])
+            if rows.start:  # the queries before it see none of these keys
+                before = 0, 0, 0, 0, rows.start, 0
+                out, lse = F.pad(out, before), F.pad(lse, before, value=-torch.inf)
+            yield out, lse
+
+
+def _blocks(group: Group, sizes: Sequence[int], block: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each rank's number, keys and values, starting with this rank's own `block`."""
     for hop in range(group.size):
         source = (group.rank - hop) % group.size
         # The next block travels while this one is attended to.

@@ -6,26 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallel import packing
 from parallel.comm import Group
 from parallel.kernel import Attend
-from parallel.packing import moved
+from parallel.packing import Pack, moved
 
 
-def ulysses(group: Group, sizes: Sequence[int], attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def ulysses(
+    group: Group,
+    sizes: Sequence[int],
+    attend: Attend,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    pack: Pack = packing.pack,
+) -> Tensor:
     """`attend` over the tokens of the whole group, of which rank i holds `sizes[i]`."""
     if group.size == 1:
         return attend(q, k, v)
     mine = [sizes[group.rank]] * group.size
 
-    def pack(*qkv: Tensor) -> Tensor:
-        # Tokens lead, so uneven shards need no padding, and q, k and v travel as one message.
-        by_peer = [x.unflatten(2, (group.size, -1)).permute(2, 1, 0, 3, 4) for x in qkv]
-        return torch.stack(by_peer, dim=2).flatten(0, 1)  # [peer × token, 3, batch, head, size]
-
     def unpack(out: Tensor) -> Tensor:
         return out.unflatten(0, (group.size, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3)
 
-    q, k, v = _AllToAll.apply(moved(pack, q, k, v), group, mine, sizes).permute(1, 2, 0, 3, 4)
+    message = pack((q, k, v), group.size)  # [peer × token, 3, batch, head, size]
+    q, k, v = _AllToAll.apply(message, group, mine, sizes).permute(1, 2, 0, 3, 4)
     out = moved(lambda x: x.transpose(0, 1).contiguous(), attend(q, k, v))
     return moved(unpack, _AllToAll.apply(out, group, sizes, mine))
 

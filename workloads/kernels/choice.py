@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from parallel import torch_internals
 from parallel.comm import Traffic
-from parallel.kernel import Kernel, usable_backends
+from parallel.kernel import Kernel, Part, usable_backends
 from workloads.base import Rank, Unavailable
 
 _LEAD = 1.05  # what a backend must win by, so that near ties do not change the output from run to run
@@ -55,10 +55,15 @@ class Tuned(Kernel):
     def with_lse(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return self._fastest(q, k, v).with_lse(q, k, v)
 
-    def merge(self, out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
-        from workloads.kernels.merge import merge  # only torch's GPU builds bring Triton
+    def merge_all(self, parts: Iterator[Part], dtype: torch.dtype) -> Part:
+        from workloads.kernels.merge import merge_all  # only torch's GPU builds bring Triton
 
-        return merge(out, lse, other, other_lse)
+        return merge_all(parts, dtype)
+
+    def pack(self, tensors: Sequence[Tensor], peers: int) -> Tensor:
+        from workloads.kernels import pack
+
+        return pack.pack(tensors, peers) if pack.takes(tensors) else super().pack(tensors, peers)
 
     def _fastest(self, q: Tensor, k: Tensor, v: Tensor) -> Kernel:
         if (shape := (*q.shape, k.shape[1])) not in self.chosen:

@@ -38,22 +38,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, alone: bool) -> tuple[Tensor, Tensor
         for x in (k, v)
         for width in (64, 16)
     ]
-    out = q.new_empty(batch, queries, heads, HEAD.value)
+    out = torch.empty_like(q)  # in the same order: where tokens lead, Ulysses sends it as it is
     lse = q.new_empty(batch, queries, heads, 1, dtype=torch.float32)
     tasks = batch * heads * math.ceil(queries / (GROUPS.value * ROWS.value))
     programs = min(
         tasks, torch.cuda.get_device_properties(q.device).multi_processor_count if alone else tasks
     )
     sizes = heads, queries, k.shape[1], tasks
-    _kernel[programs,](q, *q.stride()[:2], *sources, out, lse, *sizes, num_warps=4, maxnreg=168)
-    return out, lse
+    strides = *q.stride()[:2], *out.stride()[:2]
+    _kernel[programs,](q, strides, *sources, out, lse, *sizes, num_warps=4, maxnreg=168)
+    return out.unflatten(2, (heads, -1)), lse
 
 
 @gluon.jit(do_not_specialize=["heads", "queries", "keys", "tasks"])
 def _kernel(
     q: gl.tensor,
-    batch_stride: gl.tensor,
-    row_stride: gl.tensor,
+    strides: gl.tuple,
     k: tma.tensor_descriptor,
     k_tail: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
@@ -68,7 +68,7 @@ def _kernel(
     tiles = _slots(k), _slots(k_tail), _slots(v), _slots(v_tail)
     filled, emptied = _barriers(1), _barriers(GROUPS)
     hopper.fence_async_shared()
-    tensors, sizes = (q, batch_stride, row_stride, out, lse), (heads, queries, keys, tasks)
+    tensors, sizes = (q, strides, out, lse), (heads, queries, keys, tasks)
     gl.warp_specialize(
         [
             (_compute, (tensors, tiles, filled, emptied, sizes, 0)),
@@ -114,7 +114,8 @@ def _compute(
     sizes: gl.tuple,
     group: gl.constexpr,
 ) -> None:
-    q, batch_stride, row_stride, out, lse = tensors
+    q, strides, out, lse = tensors
+    batch_stride, row_stride, out_batch_stride, out_row_stride = strides
     heads, queries, keys, tasks = sizes
     dtype: gl.constexpr = q.dtype.element_ty
     scale: gl.constexpr = 1.4426950408889634 / HEAD.value**0.5  # exponents are to base 2
@@ -159,9 +160,9 @@ def _compute(
         mbarrier.arrive(emptied.index(count % SLOTS))
         count += 1
 
-        first = batch.to(gl.int64) * queries
-        _store(out + first * heads * HEAD, _by_row(sums, 1 / total), 0, row, head, sizes)
-        _store(out + first * heads * HEAD, _by_row(tail, 1 / total), 64, row, head, sizes)
+        first, sample = batch.to(gl.int64) * queries, out + batch.to(gl.int64) * out_batch_stride
+        _store(sample, out_row_stride, _by_row(sums, 1 / total), 0, row, queries, head)
+        _store(sample, out_row_stride, _by_row(tail, 1 / total), 64, row, queries, head)
         rows = row + gl.arange(0, ROWS, total.type.layout)
         gl.store(
             lse + (first + rows) * heads + head, (top + gl.log2(total)) * 0.6931471805599453, rows < queries
@@ -219,9 +220,15 @@ def _cells(
 
 @gluon.jit
 def _store(
-    base: gl.tensor, x: gl.tensor, start: gl.constexpr, row: gl.tensor, head: gl.tensor, sizes: gl.tuple
+    base: gl.tensor,
+    stride: gl.tensor,
+    x: gl.tensor,
+    start: gl.constexpr,
+    row: gl.tensor,
+    queries: gl.tensor,
+    head: gl.tensor,
 ) -> None:
-    at, own = _cells(base, sizes[0] * HEAD, row, sizes[1], head, start, x.shape[1], _product(x.shape[1]))
+    at, own = _cells(base, stride, row, queries, head, start, x.shape[1], _product(x.shape[1]))
     gl.store(at, x.to(base.dtype.element_ty), own)
 
 

@@ -1,51 +1,77 @@
 """Ring attention's merge in one kernel. Unfused, it takes longer than a small block's attention."""
 
+import math
+from collections.abc import Iterator, Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from parallel.kernel import Part
+
 _TOKENS = 16
+_AT_ONCE = 8  # parts that wait for one pass. Each is as large as the queries
 
 
-def merge(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
+def merge(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> Part:
     """As `Kernel.merge`."""
-    batch, tokens, heads, size = out.shape
-    results = [x.new_empty(x.shape, dtype=torch.float32) for x in (out, lse)]
-    tensors = [(x, *x.stride()[:3]) for x in (out, lse, other, other_lse, *results)]
-    grid = triton.cdiv(tokens, _TOKENS), heads, batch
-    _kernel[grid](*tensors, tokens, size, _TOKENS, triton.next_power_of_2(size))
-    return results[0], results[1]
+    return _merged([(out, lse), (other, other_lse)], torch.float32)
+
+
+def merge_all(parts: Iterator[Part], dtype: torch.dtype) -> Part:
+    """As `Kernel.merge_all`."""
+    held: list[Part] = []
+    for part in parts:
+        held = [_merged(held, torch.float32), part] if len(held) == _AT_ONCE else [*held, part]
+    return _merged(held, dtype)
+
+
+def _merged(parts: Sequence[Part], dtype: torch.dtype) -> Part:
+    first, first_lse = parts[0]
+    batch, tokens, heads, size = first.shape
+    out, lse = first.new_empty(first.shape, dtype=dtype), first_lse.new_empty(first_lse.shape)
+    outs, lses = zip(*parts, (out, lse), strict=True)
+    # Triton loads 16 bytes at once only if it can see that heads are aligned, which at size 72 it cannot.
+    unit = math.gcd(8, *(stride for x in outs for stride in x.stride()[:3]))
+    outs = tuple((x, *(stride // unit for stride in x.stride()[:3])) for x in outs)
+    lses = tuple((x, *x.stride()[:3]) for x in lses)
+    grid = heads * triton.cdiv(tokens, _TOKENS), batch
+    _kernel[grid](outs, lses, tokens, len(parts), unit, heads, size, _TOKENS, triton.next_power_of_2(size))
+    return out, lse
 
 
 @triton.jit
 def _kernel(
-    out: tl.tuple,
-    lse: tl.tuple,
-    other: tl.tuple,
-    other_lse: tl.tuple,
-    new: tl.tuple,
-    new_lse: tl.tuple,
+    outs: tl.tuple,
+    lses: tl.tuple,
     tokens: tl.tensor,
+    parts: tl.constexpr,
+    unit: tl.constexpr,
+    heads: tl.constexpr,
     size: tl.constexpr,
     height: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
-    rows = (tl.program_id(0) * height + tl.arange(0, height))[:, None]
+    """The last of `outs` and of `lses` take the result."""
+    rows = (tl.program_id(0) // heads * height + tl.arange(0, height))[:, None]
     columns = tl.arange(0, width)[None, :]
     present = rows < tokens
     inside = present & (columns < size)
-    ours, theirs = tl.load(_rows(lse, rows), present), tl.load(_rows(other_lse, rows), present)
-    start = tl.load(_rows(out, rows) + columns, inside).to(tl.float32)
-    end = tl.load(_rows(other, rows) + columns, inside).to(tl.float32)
-    tl.store(_rows(new, rows) + columns, start + tl.sigmoid(theirs - ours) * (end - start), inside)
-    tl.store(
-        _rows(new_lse, rows), tl.maximum(ours, theirs) + tl.log(1 + tl.exp(-tl.abs(ours - theirs))), present
-    )
+    top = tl.full([height, 1], float("-inf"), tl.float32)
+    for part in tl.static_range(parts):
+        top = tl.maximum(top, tl.load(_rows(lses[part], rows, heads), present, 0.0))
+    total, sums = tl.zeros([height, 1], tl.float32), tl.zeros([height, width], tl.float32)
+    for part in tl.static_range(parts):
+        weight = tl.exp(tl.load(_rows(lses[part], rows, heads), present, 0.0) - top)
+        total += weight
+        sums += weight * tl.load(_rows(outs[part], rows, heads, unit) + columns, inside).to(tl.float32)
+    tl.store(_rows(outs[parts], rows, heads, unit) + columns, sums * (1 / total), inside)
+    tl.store(_rows(lses[parts], rows, heads), top + tl.log(total), present)
 
 
 @triton.jit
-def _rows(x: tl.tuple, rows: tl.tensor) -> tl.tensor:
-    """`x` is a pointer, and the strides of sample, token and head."""
-    sample, head = tl.program_id(2).to(tl.int64), tl.program_id(1).to(tl.int64)
-    return x[0] + sample * x[1] + rows.to(tl.int64) * x[2] + head * x[3]
+def _rows(x: tl.tuple, rows: tl.tensor, heads: tl.constexpr, unit: tl.constexpr = 1) -> tl.tensor:
+    """`x` is a pointer, and the strides of sample, token and head, in `unit`s."""
+    sample, head = tl.program_id(1).to(tl.int64), (tl.program_id(0) % heads).to(tl.int64)
+    return x[0] + (sample * x[1] + rows.to(tl.int64) * x[2] + head * x[3]) * unit
