@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parallel.comm import Group
-from parallel.uncompiled import Uncompiled
+from parallel.uncompiled import InPlace
 
 
 @dataclass(frozen=True)
@@ -63,21 +63,31 @@ def connect(model: nn.Module, group: Group) -> None:
     """Have split layers sum over `group`. Weights outlive a mesh, so this is a step of its own."""
     for layer in model.modules():
         if isinstance(layer, _Summed):
-            # The clone keeps the operator from writing to its input.
-            layer.total = Uncompiled(
-                lambda x: group.all_reduce(x.clone(memory_format=torch.contiguous_format))
-            )
+            layer.total = InPlace(lambda x: group.all_reduce(x))
+
+
+def own_part(layer: Any) -> Any:
+    """What this rank computes of a linear layer, split by rows or not. Its output goes to `completed`."""
+    return layer.linear if isinstance(layer, _Row) else layer
+
+
+def completed(layer: Any, out: Tensor) -> Tensor:
+    """The layer's output, from that of its `own_part`, which may be overwritten."""
+    if not isinstance(layer, _Row):
+        return out
+    return layer.total(out) if layer.bias is None else layer.total(out) + layer.bias
 
 
 def side_by_side(layer: Any, *parts: Tensor) -> Tensor:
     """A linear layer, split by rows or not, of `parts` joined along their features. No copy joins them."""
-    if not isinstance(layer, (nn.Linear, _Row)):  # a wrapper, such as a LoRA's, is more than its weight
+    if not isinstance(
+        own := own_part(layer), nn.Linear
+    ):  # a wrapper, such as a LoRA's, is more than a weight
         return layer(torch.cat(parts, dim=-1))
-    weights = layer.weight.split([part.shape[-1] for part in parts], dim=1)
+    weights = own.weight.split([part.shape[-1] for part in parts], dim=1)
     first, *others = (F.linear(part, weight) for part, weight in zip(parts, weights, strict=True))
     out = sum(others, first)
-    out = layer.total(out) if isinstance(layer, _Row) else out
-    return out if layer.bias is None else out + layer.bias
+    return completed(layer, out if own.bias is None else out + own.bias)
 
 
 def _slice(whole: Tensor, dim: int, group: Group, parts: tuple[int, ...] = (1,)) -> nn.Parameter:
@@ -89,19 +99,24 @@ def _slice(whole: Tensor, dim: int, group: Group, parts: tuple[int, ...] = (1,))
 
 
 class _Summed(nn.Module):
-    total: Uncompiled
+    total: InPlace
 
 
 class _Row(_Summed):
     def __init__(self, linear: nn.Module, how: Row, group: Group) -> None:
         super().__init__()
-        self.weight = _slice(linear.get_parameter("weight"), 1, group, how.parts)
+        self.linear = nn.Linear(1, 1, bias=False, device="meta")
+        self.linear.weight = _slice(linear.get_parameter("weight"), 1, group, how.parts)
         self.bias = dict(linear.named_parameters()).get("bias")
-        self.start = group.rank * self.weight.shape[1] if how.whole_input else 0
+        self.features = self.weight.shape[1]
+        self.start = group.rank * self.features if how.whole_input else 0
+
+    @property
+    def weight(self) -> Tensor:
+        return self.linear.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.total(F.linear(x.narrow(-1, self.start, self.weight.shape[1]), self.weight))
-        return out if self.bias is None else out + self.bias
+        return completed(self, self.linear(x.narrow(-1, self.start, self.features)))
 
 
 class _Norm(_Summed):

@@ -31,6 +31,23 @@ class Uncompiled:
         return self.function(*tensors)
 
 
+class InPlace(Uncompiled):
+    """Wraps a function that writes its result over its one tensor."""
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        x = tensors[0].contiguous()
+        if torch.compiler.is_compiling():
+            _call_in_place(x, self.key)
+        else:
+            self.function(x)
+        return x
+
+
+@torch.library.custom_op("shardsweep::opaque_in_place", mutates_args=("x",))
+def _call_in_place(x: Tensor, key: Tensor) -> None:
+    _live[int(key)].function(x)
+
+
 @torch.library.custom_op("shardsweep::opaque", mutates_args=())
 def _call(tensors: list[Tensor], key: Tensor) -> Tensor:
     return _live[int(key)].function(*tensors).contiguous()
