@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from parallel.tensor import Column, Plan, Row
 from parallel.uncompiled import Uncompiled
+from workloads.diffusion import folding
 from workloads.kernels.fused import fusing, is_short, norm_and_rotate, short_attention
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines: [token, head size], or one such for each sample
@@ -93,7 +94,10 @@ class JointAttention:
 
 
 class CrossAttention:
-    """Takes the text's keys and values ready-made, as `encoder_hidden_states`: no step changes them."""
+    """Takes the text's keys and values ready-made, as `encoder_hidden_states`: no step changes them.
+
+    They are [batch, word, keys and values], or else they and the mask are what `folding.fold` gave.
+    """
 
     def __init__(self, head_size: int) -> None:
         self.head_size = head_size
@@ -106,6 +110,8 @@ class CrossAttention:
         attention_mask: Tensor | None,
         rotary_emb: None = None,
     ) -> Tensor:
+        if encoder_hidden_states.ndim == 4 and attention_mask is not None:
+            return folding.attend(attn, hidden_states, encoder_hidden_states, attention_mask, self.head_size)
         q = attn.to_q(hidden_states)
         q = q if attn.norm_q is None else attn.norm_q(q)
         q = q.unflatten(-1, (-1, self.head_size))

@@ -7,7 +7,7 @@ from diffusers import PixArtTransformer2DModel
 from torch import Tensor
 
 from parallel.tensor import Plan
-from workloads.diffusion import layers
+from workloads.diffusion import folding, layers
 from workloads.diffusion.adapter import Adapter, NewAttention, Tensors
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import CrossAttention, SelfAttention, channels_first, embed_patches
@@ -55,8 +55,13 @@ class PixArt(Adapter):
 
     def flops(self, prompt: Tensors) -> int:
         tokens, words = self.rows * self.columns, prompt["words"].shape[1]
-        block = 28 * tokens * self.width**2 + 4 * tokens * (tokens + words) * self.width
+        across = self.width // self.head_size * words if self._folds(words) else self.width + words
+        block = layers.block_flops(tokens, self.width) + 4 * tokens * self.width * across
         return int(self.net.config.num_layers * block)
+
+    def _folds(self, words: int) -> bool:
+        ours = type(self).attach is PixArt.attach  # another processor would not know the folded form
+        return ours and all(folding.pays(block.attn2, words, self.head_size) for block in self.modules)
 
     def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
         size = {name: prompt[name] for name in ("resolution", "aspect_ratio")}
@@ -66,8 +71,14 @@ class PixArt(Adapter):
         words = prompt["words"]
         if self.net.caption_projection is not None:
             words = self.net.caption_projection(words)
-        kv = {f"kv{index}": block.attn2.to_kv(words) for index, block in self.each_block()}
-        return prompt | kv | {"bias": ((1 - prompt["mask"].to(self.dtype)) * -10000)[:, None, None]}
+        mask = ((1 - prompt["mask"].to(self.dtype)) * -10000)[:, None, None]
+        context, folds = prompt | {"bias": mask}, self._folds(words.shape[1])
+        for index, block in self.each_block():
+            kv = block.attn2.to_kv(words)
+            if folds:
+                kv, context[f"bias{index}"] = folding.fold(block.attn2, kv, mask, self.head_size)
+            context[f"kv{index}"] = kv
+        return context
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
         size = {name: context.get(name) for name in ("resolution", "aspect_ratio")}
@@ -83,7 +94,7 @@ class PixArt(Adapter):
         return self.blocks[index](
             hidden,
             encoder_hidden_states=context[f"kv{index}"],
-            encoder_attention_mask=context["bias"],
+            encoder_attention_mask=context.get(f"bias{index}", context["bias"]),
             timestep=context["blocks"],
         ), None
 
