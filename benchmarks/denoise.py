@@ -1,6 +1,7 @@
 """PixArt, Flux or Qwen-Image, beside diffusers and xfuser with the same weights, text and noise.
 
 python -m benchmarks.denoise model=pixart workload.height=512,1024 --peers eager blocks graphs xfuser
+python -m benchmarks.denoise model=flux --also quantize=fp8 --peers fused torchao-row
 """
 
 from collections.abc import Callable
@@ -15,10 +16,12 @@ from torch import Tensor
 from benchmarks import harness
 from benchmarks.harness import DEVICE
 from workloads import memory
+from workloads.base import Shelf
 from workloads.config import PointConfig
 from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.loading.weights import build, random_weight
 from workloads.diffusion.text import stand_in_texts, stand_in_words
+from workloads.diffusion.workload import Diffusion
 
 RANDOM_WEIGHTS = "model.checkpoint=null", "model.trained=false", "workload.decode=false"
 PEERS = {
@@ -26,6 +29,8 @@ PEERS = {
     "blocks": "diffusers, blocks compiled",
     "fused": "diffusers, fused QKV, cuDNN, blocks compiled",
     "graphs": "diffusers, fused QKV, compiled whole, CUDA graphs",
+    "torchao-row": "as fused, with torchao's FP8 scaled by row",
+    "torchao-tensor": "as fused, with torchao's FP8 scaled by tensor",
     "xfuser": "xfuser, eager",
     "xfuser-compiled": "xfuser, compiled",
 }
@@ -34,9 +39,12 @@ PEERS = {
 def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[[], Tensor]:
     pipeline, text = like(ours, weights)
     net = pipeline.transformer
-    if peer in ("fused", "graphs"):
+    fused = peer.startswith(("fused", "torchao"))
+    if fused or peer == "graphs":
         net.fuse_qkv_projections()  # Qwen-Image's attention cannot be fused, and is left as it is
-    if peer in ("blocks", "fused"):
+    if peer.startswith("torchao"):
+        _under_torchao(ours.blocks_of(net), by_row=peer == "torchao-row")
+    if fused or peer == "blocks":
         for block in ours.blocks_of(net):
             block.compile(fullgraph=True, dynamic=False)
     elif peer == "graphs":
@@ -44,7 +52,7 @@ def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[
     elif peer.startswith("xfuser"):
         pipeline = _under_xfuser(pipeline, compile_it=peer == "xfuser-compiled")
     call = generation(ours, pipeline, text)
-    return attention_backend("_native_cudnn")(call) if peer == "fused" and DEVICE.type == "cuda" else call
+    return attention_backend("_native_cudnn")(call) if fused and DEVICE.type == "cuda" else call
 
 
 def like(ours: Adapter, weights: dict[str, Tensor]) -> tuple[Any, dict[str, Any]]:
@@ -80,6 +88,18 @@ def generation(ours: Adapter, pipeline: Any, text: dict[str, Any]) -> Callable[[
         output_type="latent",
     )
     return lambda: ours.to_latent(call().images) if packed else call().images
+
+
+def _under_torchao(blocks: list[Any], by_row: bool) -> None:
+    """torchao is no dependency of ours. Its own settings for the compiler would take many minutes."""
+    from torchao import quantization
+
+    scales = quantization.PerRow() if by_row else quantization.PerTensor()
+    recipe = quantization.Float8DynamicActivationFloat8WeightConfig(
+        granularity=scales, set_inductor_config=False
+    )
+    for block in blocks:
+        quantization.quantize_(block, recipe)
 
 
 def _under_xfuser(pipeline: Any, compile_it: bool) -> Any:
@@ -134,30 +154,49 @@ _PIPELINES = {
 }
 
 
-def measure(config: PointConfig[Any], peers: list[str]) -> None:
-    ours, outputs = harness.build(config), {}
+def measure(configs: dict[str, PointConfig[Any]], peers: list[str]) -> None:
+    """The first of `configs` is the one that the peers are made like, and that all are set against."""
+    shelf, config = Shelf(), next(iter(configs.values()))
+    workloads = {name: harness.build(one, shelf) for name, one in configs.items()}
+    model = next(iter(workloads.values())).model
     weights: dict[str, Tensor] = {}
-    calls = {PEERS[peer]: peer_call(ours.model, peer, weights) for peer in peers}
+    calls: dict[str, Callable[[], Tensor]] = {
+        name: partial(_output, workload) for name, workload in workloads.items()
+    }
+    calls |= {PEERS[peer]: peer_call(model, peer, weights) for peer in peers}
+    outputs = {}
 
     def keep(name: str) -> None:
         outputs[name] = calls[name]().float()
 
-    seconds = harness.race({"shardsweep": ours.run} | {name: partial(keep, name) for name in calls}, config)
-    mine = ours.result["output"].float()
-    notes = {
-        name: f"output {(mine - out).norm() / out.norm():.1e} from ours" for name, out in outputs.items()
-    }
-    columns = ours.columns([seconds["shardsweep"]])
-    notes["shardsweep"] = f"{columns['tflops']:.0f} TFLOP/s, {columns['attention_backend']} attention"
+    seconds = harness.race({name: partial(keep, name) for name in calls}, config)
+    first = next(iter(outputs.values()))
+    notes = {name: f"output {(out - first).norm() / first.norm():.1e} away" for name, out in outputs.items()}
+    for name, workload in workloads.items():
+        row = workload.columns([seconds[name]])
+        notes[name] += f", {row['tflops']:.0f} TFLOP/s, {row['attention_backend']} attention"
+        notes[name] += f", {row['blocks_run']:.1%} of the blocks, {workload.weight_bytes / 1e9:.1f} GB"
     harness.show(f"{config.model.name}, {config.workload.height} px", seconds, notes)
+
+
+def _output(workload: Diffusion) -> Tensor:
+    if not (workload.graphed and workload.result):  # others share its blocks, but a graph needs them no more
+        workload.denoiser.attach()
+    workload.run()
+    return workload.result["output"]
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--peers", choices=PEERS, nargs="+", default=["blocks"])
+    parser.add_argument("--peers", choices=PEERS, nargs="*", default=["blocks"])
+    parser.add_argument("--also", nargs="+", default=[], metavar="KEYS", help="ours again, with these too")
     args = parser.parse_args()
-    for config in harness.configs("model=pixart", "warmup_runs=2", *args.overrides, *RANDOM_WEIGHTS):
-        measure(config, args.peers)
+    given = "model=pixart", "warmup_runs=2", *args.overrides, *RANDOM_WEIGHTS
+    sweeps = {
+        f"shardsweep {more}".strip(): harness.configs(*given, *more.split()) for more in ["", *args.also]
+    }
+    for configs in zip(*sweeps.values(), strict=True):
+        measure(dict(zip(sweeps, configs, strict=True)), args.peers)
         torch.compiler.reset()
         memory.release()
 

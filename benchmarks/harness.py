@@ -39,7 +39,7 @@ def configs(*overrides: str) -> list[PointConfig[Any]]:
     return [config_of(point) for point in plan("baseline=false", *overrides).points if not point.skipped]
 
 
-def build(config: PointConfig[Any]) -> Any:
+def build(config: PointConfig[Any], shelf: Shelf | None = None) -> Any:
     """The workload as a rank builds it. With several ranks, a process group must stand in for the others."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -51,7 +51,7 @@ def build(config: PointConfig[Any]) -> Any:
         dtype=getattr(torch, config.dtype),
         mesh=Mesh(config.layout, DEVICE.type),
         control=dist.group.WORLD,
-        shelf=Shelf(),
+        shelf=shelf or Shelf(),
         directory=Path(tempfile.gettempdir()),
     )
     return locate(config.workload.target)(config, rank)

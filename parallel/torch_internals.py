@@ -37,6 +37,11 @@ def addmm_gelu(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return torch._addmm_activation(bias, x, weight, use_gelu=True)
 
 
+def scaled_mm(x: Tensor, weight: Tensor, by_row: Tensor, by_column: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ weight * by_row * by_column + bias`, from FP8 to bfloat16."""
+    return torch._scaled_mm(x, weight, by_row, by_column, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
 def version(x: Tensor) -> int | None:
     """A number that grows when `x` is changed in place. Tensors made in inference mode have none."""
     return None if x.is_inference() else x._version

@@ -82,6 +82,7 @@ def parallelize(
     fsdp: bool = False,
     vae: bool = False,
     cache: str | dict[str, object] | None = None,
+    quantize: str | None = None,
     compile: bool = False,
     **others: object,
 ) -> _Pipeline:
@@ -101,6 +102,7 @@ def parallelize(
         fsdp=fsdp,
         vae=vae,
         cache=cache,
+        quantize=quantize,
         compile=compile,
         **others,
     )

@@ -80,7 +80,7 @@ def test_declared_keys_behave_as_those_of_an_old_plan(name, backend):
     old = Point(point.id, point.config, point.labels)
 
     later = "parallel.vae", "workload.vae_tile", "workload.prompts", "workload.prompt_list"
-    later += "model.pipeline", "parallel.shard_weights"
+    later += "model.pipeline", "parallel.shard_weights", "quantize"
     names = [key for key in flatten(point.config) if key not in later and not key.startswith("cache.")]
 
     def behaviour(one):

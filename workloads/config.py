@@ -225,6 +225,7 @@ class PointConfig(Section, Generic[W]):
     model: Annotated[ModelSpec, Key(Kind.WORK, column=False)] = field(default_factory=ModelSpec)
     parallel: Annotated[ParallelSchema, METHOD] = field(default_factory=ParallelSchema)
     cache: Annotated[CacheSchema, LOSSY] = field(default_factory=CacheSchema.off)
+    quantize: Annotated[str, LOSSY, ("none", "fp8")] = "none"
     launcher: LauncherSpec  # the backend declares its kind
     n_gpus: Annotated[int, METHOD] = NULL
 

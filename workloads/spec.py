@@ -86,6 +86,8 @@ class WorkloadSpec(Section):
     TRACEABLE: ClassVar[bool] = False
     # Whether it has a denoising loop, whose steps `cache` can skip.
     CACHEABLE: ClassVar[bool] = False
+    # Whether it has a transformer, whose blocks `quantize` can change.
+    QUANTIZABLE: ClassVar[bool] = False
     # Kinds for keys that are not its fields, by their full names.
     KEYS: ClassVar[dict[str, Key]] = {}
     # The limit that bounds each of its sizes, as in `{"steps": "max_steps"}`.
@@ -149,7 +151,14 @@ class WorkloadSpec(Section):
         Equal for points whose ranks hold the same weights. They run in a row, so those load once.
         """
         layout = config.layout
-        return config.model, config.dtype, layout.tensor, layout.pipefusion, layout.weight_shards
+        return (
+            config.model,
+            config.dtype,
+            config.quantize,
+            layout.tensor,
+            layout.pipefusion,
+            layout.weight_shards,
+        )
 
     @classmethod
     def flops(cls, config: PointConfig[Any]) -> float | None:

@@ -65,6 +65,7 @@ class Recipe:
             "model.adapter": weights.own_adapter,
             "dtype": self.config.dtype,
             "cache": self.config.cache.on and self.config.cache.name,
+            "quantize": self.config.quantize != "none" and self.config.quantize,
             "compile": self.compile,
             "cuda_graph": self.graphed,
             "parallel.fsdp": self.layout.shard_weights,

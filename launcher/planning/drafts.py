@@ -15,6 +15,7 @@ from launcher.planning import layouts, reach
 from parallel.layout import Layout
 from results.store.traits import Objective, Traits
 from workloads.config import PointConfig
+from workloads.quantizing import keys as quantize_keys
 from workloads.registry import spec_of
 from workloads.spec import Config, Work, WorkloadSpec
 
@@ -119,6 +120,12 @@ def _settle(
     require_within(sizes, config, spec)  # with the model's defaults filled in
     if config.cache.on and not spec.CACHEABLE:
         work = replace(work, skipped=f"workload={config.workload.name} has no denoising steps to cache")
+    if config.quantize != "none" and not spec.QUANTIZABLE:
+        work = replace(
+            work, skipped=f"workload={config.workload.name} has no diffusion transformer to quantize"
+        )
+    elif config.quantize != "none":
+        work = quantize_keys.checked(work, config.dtype)
     config.parallel.vae = layout.vae and work.decodes
     return Draft(config, replace(layout, vae=config.parallel.vae), work)
 

@@ -35,6 +35,10 @@ def main(args: argparse.Namespace) -> int:
             raise BadInput("verify runs workload=diffusion on one rank; a sweep holds layouts to that rank")
         if config.cache.on:
             raise BadInput(f"verify asks for diffusers' own result, which cache={config.cache.name} gives up")
+        if config.quantize != "none":
+            raise BadInput(
+                f"verify asks for diffusers' own result, which quantize={config.quantize} gives up"
+            )
         if fault := try_import(config.model.adapter):
             raise BadInput(f"model.adapter={config.model.adapter} cannot be imported: {fault[1]}")
         origin.fetch(config.model, decode=config.model.checkpoint is not None)

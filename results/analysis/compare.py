@@ -8,7 +8,7 @@ from results.analysis.matching import Matching
 from results.store import code
 from results.store.records import Status
 from results.tables.merge import Merge
-from results.tables.rows import Row, number
+from results.tables.rows import Row, number, why_untimed
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Pair:
             return "fixed" if self.b["status"] == Status.OK else ""
         if self.b["status"] != Status.OK:
             return "broken"
-        if self.a.get("shared") or self.b.get("shared"):
-            return "shared"
+        if untimed := why_untimed(self.a) or why_untimed(self.b):
+            return untimed
         if not self.ratios or not self.ranked:
             return ""
         ratio, low, high = self.ratios

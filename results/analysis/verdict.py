@@ -9,9 +9,9 @@ from functools import partial
 from results import units
 from results.analysis.front import front
 from results.analysis.work import WorkGroup, row_name
-from results.store.records import Cell, Status
+from results.store.records import FP8_EMULATED, Cell, Status
 from results.store.traits import Objective, Rate, Traits
-from results.tables.rows import RANDOM_WEIGHTS, TOO_LARGE, Row, number, ranks
+from results.tables.rows import RANDOM_WEIGHTS, TOO_LARGE, Row, number, ranks, why_untimed
 from results.tables.stats import LAG, NOISE
 
 # A row competes only with others of its kind. Any other kind of row cannot win.
@@ -71,15 +71,15 @@ class Contest:
 
 
 def kind(row: Row) -> str:
-    """One of `KINDS`, `shared`, `forecast`, `MIXED_CODE`, `BOUND`, or the status of a row that is not ok."""
+    """One of `KINDS`, `why_untimed`, `forecast`, `MIXED_CODE`, `BOUND`, or the status if that is not ok."""
     if row["status"] != Status.OK:
         return str(row["status"])
     if row.get("latency_s") is None:
         return "forecast"
     if row.get("mixed_code") is True:
         return MIXED_CODE
-    if row.get("shared"):
-        return "shared"
+    if untimed := why_untimed(row):
+        return untimed
     if is_bound(row):
         return BOUND
     if not row.get("checked"):
@@ -261,6 +261,8 @@ def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
     notes = _without_baseline(rows, limit)
     if any(row.get("shared") for row in rows):
         notes.append("shared: ranks outnumbered the devices, so the row checks the output but has no speedup")
+    if any(row.get(FP8_EMULATED) is True for row in rows):
+        notes.append("emulated: the device has no FP8, so the row shows its quality but has no speedup")
     if noisy := [str(row["point"]) for row in sound if row.get("noisy")]:
         notes.append(
             f"noisy (an interval wider than {NOISE:.0%} of the latency): {units.listed(noisy, limit)}"

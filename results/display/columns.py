@@ -11,7 +11,7 @@ from results import units
 from results.store.records import Cell, Point, Status
 from results.store.traits import Objective, Traits
 from results.tables.merge import Merge
-from results.tables.rows import COLUMNS, FORECAST_COLUMNS, Row, number
+from results.tables.rows import COLUMNS, FORECAST_COLUMNS, Row, number, why_untimed
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _cells(row: Row, point: Point, swept: Sequence[str], own: dict[str, str]) ->
         "status": str(row["status"]),
         "latency": units.seconds(row.get("latency_s")),
         "interval": interval if row.get("repeats") != 1 else "",
-        "speedup": "shared" if row.get("shared") else units.ratio(row.get("speedup")),
+        "speedup": why_untimed(row) or units.ratio(row.get("speedup")),
         **own,
         **{one.heading: one.show(row.get(one.column)) for one in (MEMORY, SENT, COMMUNICATION)},
         "error": error + ("" if row.get("exact") else " (stale)") if row.get("checked") else "",

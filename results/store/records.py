@@ -11,6 +11,7 @@ from results.store.migrations import traits_by_name
 from results.store.traits import Key, Traits, declared
 
 FORMAT = 1
+FP8_EMULATED = "fp8_emulated"  # a column. Where it is true, the row's time means nothing
 
 Cell = str | int | float | bool | None
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from results.store.folder import FolderError, SweepFolder
 from results.store.memo import Memo
 from results.store.records import Cell, Point, RankRecord, Status, has_random_weights
 from results.tables import check, quality
-from results.tables.rows import RANDOM_WEIGHTS, Row, comparable, number
+from results.tables.rows import RANDOM_WEIGHTS, Row, comparable, number, why_untimed
 
 STALE = "stale"
 
@@ -18,7 +18,7 @@ def own_cells(point: Point, row: Row) -> Row:
     cells: Row = {"reference": point.reference, "lossy_methods": " ".join(methods) or None}
     if point.lossy and has_random_weights(point.weights) and row["status"] == Status.OK:
         cells["quality_note"] = RANDOM_WEIGHTS
-    if row.get("latency_s") is not None and not row.get("shared") and point.traits.ranked:
+    if row.get("latency_s") is not None and not why_untimed(row) and point.traits.ranked:
         cells["gpu_seconds"] = point.n_gpus * number(row, "latency_s") / samples(point, row)
     return cells
 

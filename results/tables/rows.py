@@ -8,7 +8,7 @@ from functools import partial
 from results.store import code
 from results.store.folder import FolderError, SweepFolder
 from results.store.memo import Memo
-from results.store.records import Cell, Point, RankRecord, Status, has_random_weights
+from results.store.records import FP8_EMULATED, Cell, Point, RankRecord, Status, has_random_weights
 from results.store.state import State
 from results.tables import check, pictures
 from results.tables.stats import NOISE, median_interval, slowest, straggler
@@ -254,7 +254,12 @@ def _quality(folder: SweepFolder, point: Point, row: Row, baseline: Row | None, 
     return quality
 
 
+def why_untimed(row: Row) -> str:
+    """In a word, why a row's time says nothing of its method. Empty if it does."""
+    return "shared" if row.get("shared") else "emulated" if row.get(FP8_EMULATED) is True else ""
+
+
 def comparable(row: Row, baseline: Row) -> bool:
     """Whether the ratio of two rows' latencies is a speedup."""
-    sound = all(one["status"] == Status.OK and not one.get("shared") for one in (row, baseline))
+    sound = all(one["status"] == Status.OK and not why_untimed(one) for one in (row, baseline))
     return sound and row.get("device") == baseline.get("device")

@@ -31,6 +31,7 @@ from workloads.diffusion.adapter import Tensors
 from workloads.diffusion.loading import blocks
 from workloads.diffusion.stretches import Stretches
 from workloads.kernels.choice import kernel_on
+from workloads.quantizing import fp8
 from workloads.runtime.replay import Replay, kinds_of
 from workloads.runtime.tuning import WIDE_NORMS, compiled_as_guest, compiler_settings
 from workloads.spec import BadInput
@@ -56,19 +57,29 @@ class _Size:
 
 
 class Adapted:
-    """Shards and fuses `net`'s blocks. Calling it with `forward`'s arguments gives `forward`'s result."""
+    """Shards, fuses and quantizes `net`'s blocks. It is then called as `forward` is."""
 
-    def __init__(self, net: Any, adapter: type[Served], mesh: Mesh, compile: bool, passes: Passes) -> None:
+    def __init__(
+        self,
+        net: Any,
+        adapter: type[Served],
+        mesh: Mesh,
+        compile: bool,
+        passes: Passes,
+        quantize: str = "none",
+    ) -> None:
         self.net, self.adapter, self.mesh, self.compile, self._passes = net, adapter, mesh, compile, passes
         net.requires_grad_(False)
         for block in blocks.keep_stage(net, adapter, mesh.pipefusion):
             tensor.split(block, lora.through_wrappers(block, adapter.tensor_plan_of(block)), mesh.tensor)
             blocks.fuse(block, adapter)
+            blocks.quantize(block, net, adapter, quantize)
             blocks.spread(block, net, adapter, mesh.fsdp)
         tensor.connect(net, mesh.tensor)
         fsdp.connect(net, mesh.fsdp)
         self._weights = list(net.parameters())
         self._state: object = None
+        self._quantized = fp8.layers_of(net)
 
     def _start_afresh(self) -> None:
         """Drop all that was made from the weights."""
@@ -116,7 +127,8 @@ class Adapted:
             inputs = size.own(latent).to(self.dtype), size.own(torch.atleast_1d(timestep))
             skipped = tuple(given.get("skip_layers") or ())
             cache = None if skipped else self._passes.cache_for(self.net, len(self._blocks), latent, timestep)
-            if self._graphed and not cache:
+            # A graph would go on rounding within `fp8.weights_only`.
+            if self._graphed and not cache and all(layer.rounds_input for layer in self._quantized):
                 out = self._replay(size, skipped, kinds_of([inputs, prepared]))(*inputs, constant=prepared)
             else:
                 out = self._predict(size, skipped, *inputs, prepared, cache)

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 import torch
@@ -12,15 +12,25 @@ from torch import nn
 
 from parallel.layout import Layout
 from parallel.mesh import Mesh, ProcessGroups
-from workloads.config import CacheSchema
+from workloads.config import CacheSchema, PointConfig
 from workloads.deploy import calls, decoding, lora, planned, refusals
 from workloads.deploy.adapted import Adapted
 from workloads.deploy.models import adapter_for
 from workloads.deploy.passes import Passes, read_keys
 from workloads.deploy.peers import Peers, describe
-from workloads.spec import BadInput
+from workloads.spec import BadInput, require_one_of
 
 Pipeline = TypeVar("Pipeline")
+
+
+@dataclass(frozen=True)
+class _Asked:
+    """All but the layout."""
+
+    vae: bool
+    cache: CacheSchema
+    quantize: str
+    compile: bool
 
 
 def parallelize(
@@ -33,6 +43,7 @@ def parallelize(
     fsdp: bool = False,
     vae: bool = False,
     cache: str | Mapping[str, Any] | None = None,
+    quantize: str | None = None,
     compile: bool = False,
     **others: object,
 ) -> Pipeline:
@@ -45,22 +56,28 @@ def parallelize(
         peers.agree("calling parallelize", {name: describe(x) for name, x in degrees.items()})
         layout = _layout(degrees, peers.size)
     mesh = Mesh(layout, device_type, _groups(layout, dist.group.WORLD))
-    return apply(pipe, mesh, vae=vae, cache=cache, compile=compile)
+    return apply(pipe, mesh, vae=vae, cache=cache, quantize=quantize, compile=compile)
 
 
 def apply(
-    pipe: Pipeline, mesh: Mesh, *, vae: bool = False, cache: object = None, compile: bool = False
+    pipe: Pipeline,
+    mesh: Mesh,
+    *,
+    vae: bool = False,
+    cache: object = None,
+    quantize: str | None = None,
+    compile: bool = False,
 ) -> Pipeline:
     """As `parallelize`, over a mesh that the caller has."""
     peers, nets = Peers(mesh.layout.world_size), _transformers(pipe)
     with peers.together():
-        keys = read_keys(cache)
-        _check(pipe, mesh.layout, peers, vae, keys, compile)
-    passes = Passes(keys, mesh)
+        asked = _Asked(vae, read_keys(cache), "none" if quantize is None else quantize, compile)
+        _check(pipe, mesh.layout, peers, asked)
+    passes = Passes(asked.cache, mesh)
     for net in nets.values():
         adapter = adapter_for(net)
         run = (
-            Adapted(net, adapter, mesh, compile, passes)
+            Adapted(net, adapter, mesh, compile, passes, asked.quantize)
             if adapter
             else planned.Planned(net, mesh, peers, compile)
         )
@@ -104,7 +121,9 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
     for name, degree in degrees.items():
         if name not in options:
             taken = ", ".join(refusals.AXES)
-            raise BadInput(f"parallelize has no {name}; it takes {taken}, fsdp, vae, cache and compile")
+            raise BadInput(
+                f"parallelize has no {name}; it takes {taken}, fsdp, vae, cache, quantize and compile"
+            )
         if name in (*refusals.AXES, *refusals.OTHER_AXES) and (type(degree) is not int or degree < 1):
             raise BadInput(f"{name}={degree!r} must be a whole number, 1 or more")
     layout = Layout(**degrees, shard_weights=sharded)
@@ -122,12 +141,12 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
     return layout.canonical()
 
 
-def _check(pipe: Any, layout: Layout, peers: Peers, vae: bool, cache: CacheSchema, compile: bool) -> None:
-    for reason in _reasons(pipe, layout, vae, cache, compile):
+def _check(pipe: Any, layout: Layout, peers: Peers, asked: _Asked) -> None:
+    require_one_of("quantize", asked.quantize, PointConfig.FIELDS["quantize"].choices)
+    for reason in _reasons(pipe, layout, asked):
         raise BadInput(reason)
     if peers.size > 1:
-        facts = {"the pipeline": type(pipe).__name__, "vae": repr(vae), "compile": repr(compile)}
-        facts["cache"] = repr(cache)
+        facts = {"the pipeline": type(pipe).__name__} | {name: repr(x) for name, x in vars(asked).items()}
         for name, net in _transformers(pipe).items():
             # A few values of each weight tell one model, seed or LoRA from another.
             sample = torch.cat([weight.detach().flatten()[:16].float() for weight in net.parameters()])
@@ -135,25 +154,27 @@ def _check(pipe: Any, layout: Layout, peers: Peers, vae: bool, cache: CacheSchem
         peers.agree("calling parallelize", facts)
 
 
-def _reasons(pipe: Any, layout: Layout, vae: bool, cache: CacheSchema, compile: bool) -> Iterator[str]:
+def _reasons(pipe: Any, layout: Layout, asked: _Asked) -> Iterator[str]:
     """Why it cannot be done. Only the first is asked for, so each may rely on those before it."""
     yield from refusals.of_layout(layout)
     if not (nets := _transformers(pipe)):
         yield f"parallelize takes a diffusers pipeline with a transformer, and {type(pipe).__name__} has none"
     yield from refusals.of_pipeline(pipe)
-    if cache.on and isinstance(pipe, nn.Module):
+    if (cache := asked.cache).on and isinstance(pipe, nn.Module):
         yield f"cache={cache.name} needs a pipeline, whose call says where a generation begins and ends"
-    if vae:
+    # These rebuild the blocks' weights, which a LoRA's layers read.
+    rebuilt = {"fsdp=True": layout.shard_weights, f"quantize={asked.quantize}": asked.quantize != "none"}
+    if asked.vae:
         yield from decoding.why_not(pipe)
     for net in nets.values():
         yield from refusals.of_transformer(net, layout)
-        if (layout.shard_weights or cache.on) and adapter_for(net) is None:
-            asked = f"cache={cache.name}" if cache.on else "fsdp=True"
-            yield f"{asked} needs an adapter, and {type(net).__name__} has none"
-        if layout.shard_weights and lora.is_attached(net):
-            yield "fsdp=True cannot shard an attached LoRA; call fuse_lora() and unload_lora_weights() first"
+        for option, on in ({f"cache={cache.name}": cache.on} | rebuilt).items():
+            if on and adapter_for(net) is None:
+                yield f"{option} needs an adapter, and {type(net).__name__} has none"
+            if on and option in rebuilt and lora.is_attached(net):
+                yield f"{option} takes no attached LoRA; call fuse_lora() and unload_lora_weights() first"
         if (adapter := adapter_for(net)) is None:
-            yield from planned.why_not(net, layout, compile)
+            yield from planned.why_not(net, layout, asked.compile)
             continue
         yield from refusals.of_adapting(net)
         if layout.cfg > 1 and not adapter.batches_branches:

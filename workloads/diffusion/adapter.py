@@ -27,6 +27,8 @@ class Adapter(ABC):
     # By path within a block: how tensor parallel splits a layer, and which layers become one.
     tensor_plan: ClassVar[tensor.Plan]
     fused: ClassVar[dict[str, tuple[str, ...]]] = {}
+    # Likewise, the linear layers whose whole input is the SiLU of what `modulate` calls "time".
+    modulations: ClassVar[tuple[str, ...]] = ()
     float32_vae: ClassVar[bool] = False
     shifted_latent: ClassVar[bool] = True  # whether the pipeline adds the VAE's `shift_factor`
 

@@ -18,6 +18,7 @@ from parallel.tokens import Tokens
 from workloads.caching.cache import Streams, new_cache
 from workloads.diffusion import experts
 from workloads.diffusion.adapter import Adapter, Tensors
+from workloads.diffusion.modulation import Table
 from workloads.diffusion.sampler import Sampler
 from workloads.diffusion.spec import without_cfg
 from workloads.diffusion.stretches import Stretches
@@ -32,14 +33,15 @@ class Phase:
     steps: range
     attention: Attention
     stretches: Stretches
+    modulations: Table
     program: Iterable[Action] = ()
 
 
 class Denoiser:
     """What every generation from one prompt shares. Calling it runs one.
 
-    `second` takes over from `model` at the pipeline's boundary. `graph_blocks` makes CUDA graphs of the
-    blocks alone, for a generation that cannot be one as a whole.
+    `second` takes over from `model` at the pipeline's boundary. `ahead` works out the blocks' modulation
+    for all steps at once.
     """
 
     def __init__(
@@ -50,7 +52,7 @@ class Denoiser:
         kernel: Kernel,
         second: Adapter | None = None,
         *,
-        graph_blocks: bool = False,
+        ahead: bool = True,
     ) -> None:
         config, self.model, self.mesh = model.config, model, mesh
         self.tokens = Tokens(mesh, model.rows, model.columns, model.joint_text_tokens(prompt), model.device)
@@ -75,6 +77,7 @@ class Denoiser:
         # A second-order scheduler takes more timesteps than the steps by which the plan calls a point exact.
         exact = mesh.layout.exact_steps(config.workload.steps) == config.workload.steps
         self.exact_steps = self.steps if exact else mesh.layout.exact_steps(self.steps)
+        ahead &= mesh.fsdp.size == 1  # FSDP would gather every block once more for it
         turns = [(model, config.workload.guidance), (second or model, config.workload.guidance_2 or 0.0)]
         self.phases = [
             Phase(
@@ -82,7 +85,8 @@ class Denoiser:
                 guidance,
                 steps,
                 Attention(self.tokens, kernel, len(steps), len(steps), as_text_mask(mask)),
-                Stretches(net, mesh.traffic, graph_blocks),
+                Stretches(net, mesh.traffic),
+                Table(net, self.sampler.timesteps[steps.start : steps.stop], self.batch, ahead),
             )
             for (net, guidance), steps in zip(
                 turns, experts.steps_of_each(config.model, self.sampler.times), strict=False
@@ -100,6 +104,18 @@ class Denoiser:
         for phase in self.phases:
             for block in phase.model.modules:
                 phase.model.attach(block, phase.attention.layer)
+            phase.modulations.attach()
+
+    def graph_blocks(self) -> bool:
+        """Make CUDA graphs of the blocks alone, for a generation that cannot be one as a whole.
+
+        Returns whether it could: under a stale layout, the blocks do other things at each step.
+        """
+        if exact := self.exact_steps == self.steps:
+            pool = torch.cuda.graph_pool_handle()  # the phases take turns, so they can share their memory
+            for phase in self.phases:
+                phase.stretches = Stretches(phase.model, self.mesh.traffic, graphed=True, pool=pool)
+        return exact
 
     def schedule(self, steps: int, exact_steps: int) -> None:
         """Take only the first `steps`, all with one transformer. `exact_steps` use nothing stale."""
@@ -142,6 +158,7 @@ class _Run:
         self.tokens, self.mesh = denoiser.tokens, denoiser.mesh
         self.pipe = Pipe(self.mesh.pipefusion, self.model.dtype, self.model.device)
         self.context = self.model.condition(denoiser.prompt)
+        self.modulations = phase.modulations.steps(self.context)
         self.inputs = [self._own_input(patch, 0) for patch in range(len(self.tokens.patches))]
         self.block_texts: list[Tensor | None] = []
         self.cache = new_cache(self.model.config.cache, len(self.model.blocks), self.mesh)
@@ -181,8 +198,7 @@ class _Run:
         self.phase.attention.work = work
         leads = not work.patch  # the first pass of its step
         if leads:
-            timestep = self.sampler.timesteps[self.phase.steps[work.step]]
-            self.context |= model.modulate(self.context, timestep.expand(shared.batch))
+            self.context |= next(self.modulations)
         hidden, text = self._embed(work) if shared.first else self._unpack(work)
 
         if work.patch is None:

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from parallel.tensor import Column, Plan, Row, side_by_side
+from parallel.tensor import Column, Plan, Row
 from workloads.diffusion import layers
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import Rotation
+from workloads.diffusion.mlp import gelu_mlp
 from workloads.diffusion.text import stand_in_text
-from workloads.kernels.fused import linear_gelu
 
 
 class Joint(Adapter):
@@ -80,8 +80,8 @@ class OneStream(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         both = torch.cat([text, hidden], dim=1)
         normed, gate = self.norm(both, emb=time)
-        branches = self.attn(normed, image_rotary_emb=rotation), linear_gelu(self.proj_mlp, normed)
-        both = both + gate[:, None] * side_by_side(self.proj_out, *branches)
+        attended = self.attn(normed, image_rotary_emb=rotation)
+        both = both + gate[:, None] * gelu_mlp(self.proj_mlp, self.proj_out, normed, beside=attended)
         if both.dtype == torch.float16:
             both = both.clip(-65504, 65504)
         return both[:, : text.shape[1]], both[:, text.shape[1] :]

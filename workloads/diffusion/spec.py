@@ -30,7 +30,7 @@ _FULL_SIZE_WIDTH = 1024
 
 
 class DiffusionSpec(DiffusionKeys):
-    TRACEABLE = CACHEABLE = True
+    TRACEABLE = CACHEABLE = QUANTIZABLE = True
     COLUMNS_SHOWN = 0
     KEYS: ClassVar = dict.fromkeys(("warmup_runs", "repeats"), TIMING)  # every run gives the same output
     SIZES: ClassVar = {

@@ -17,8 +17,8 @@ _GRAPHS_KEPT = 4  # two stretches, for each of two guidance branches
 class Stretches:
     """With `graphed`, each stretch is a CUDA graph, so that the host can decide between them."""
 
-    def __init__(self, model: Adapter, traffic: Traffic, graphed: bool = False) -> None:
-        self._model, self._traffic, self.graphed = model, traffic, graphed
+    def __init__(self, model: Adapter, traffic: Traffic, graphed: bool = False, pool: Any = None) -> None:
+        self._model, self._traffic, self.graphed, self._pool = model, traffic, graphed, pool
         self._replay = lru_cache(_GRAPHS_KEPT)(self._new_replay) if graphed else None
         self.peak_bytes = 0  # while any was captured
 
@@ -34,7 +34,7 @@ class Stretches:
         return streams
 
     def _new_replay(self, blocks: range, _kinds: Hashable) -> Replay[Streams]:
-        return Replay(partial(self._run, blocks), self._traffic)
+        return Replay(partial(self._run, blocks), self._traffic, self._pool)
 
     def _run(
         self, blocks: range, context: Tensors, hidden: Tensor, text: Tensor | None, positions: Any

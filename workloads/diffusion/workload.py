@@ -22,6 +22,8 @@ from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 from workloads.diffusion.loading import weights
 from workloads.diffusion.text import encode_prompt, other_prompts
 from workloads.kernels.choice import attention_kernel
+from workloads.quantizing import fp8
+from workloads.quantizing import keys as quantize_keys
 from workloads.runtime.tuning import WIDE_NORMS, Graphed, compiled
 from workloads.spec import locate
 
@@ -36,12 +38,14 @@ class Diffusion(Workload[DiffusionKeys]):
         adapter: type[Adapter] = locate(config.model.adapter)
         mesh = rank.mesh
         part = [(group.rank, group.size) for group in (mesh.tensor, mesh.pipefusion, mesh.fsdp)]
-        key = repr((config.model, rank.dtype, part))
+        key = repr((config.model, rank.dtype, config.quantize, part))
         rank.shelf.drop_unless("weights", key)  # before a text encoder needs the room
         prompt = encode_prompt(adapter, config, rank)
         parts = experts.transformers(config.model)
         nets = rank.shelf.get(
-            "weights", key, lambda: [weights.load(adapter, config.model, rank, x) for x in parts]
+            "weights",
+            key,
+            lambda: [weights.load(adapter, config.model, rank, x, config.quantize) for x in parts],
         )
         for net in nets:
             tensor.connect(net, mesh.tensor)
@@ -55,9 +59,10 @@ class Diffusion(Workload[DiffusionKeys]):
         self.kernel = attention_kernel(config.workload.attention, self.compiled, self.model.head_size, rank)
         self.prompt, self._plain_models = prompt, list(map(copy.copy, self.models))  # never compiled
         graphs = on_gpu and self.wants("cuda_graph", self.compiled)
+        self.denoiser = self._denoiser(self.models, prompt, self.kernel)
         # An adaptive cache has the host decide within each step.
-        self._graph_blocks = graphs and cache_keys.is_adaptive(config.cache)
-        self.denoiser = self._denoiser(self.models, prompt, self.kernel, self._graph_blocks)
+        at_once = self.denoiser.sampler.capturable and not cache_keys.is_adaptive(config.cache)
+        self._graph_blocks = graphs and not at_once and self.denoiser.graph_blocks()
         self.generate: Callable[[], Tensors] = self.denoiser
         self.result: Tensors = {}
         self.whole: Tensors = {}
@@ -68,15 +73,15 @@ class Diffusion(Workload[DiffusionKeys]):
             options = WIDE_NORMS if on_gpu else None
             for model in self.models:
                 model.blocks = [compiled(block.forward, options) for block in model.blocks]
-        if graphs and not self._graph_blocks and self.denoiser.sampler.capturable:
+        if graphs and at_once:
             self.generate = Graphed(self.denoiser, mesh.traffic)
 
     def _denoiser(
-        self, models: list[Adapter], prompt: Tensors, kernel: Kernel, graph_blocks: bool = False
+        self, models: list[Adapter], prompt: Tensors, kernel: Kernel, ahead: bool = True
     ) -> Denoiser:
         """The blocks serve it from now on, until another is attached."""
         second = models[1] if len(models) > 1 else None
-        return Denoiser(models[0], prompt, self.rank.mesh, kernel, second, graph_blocks=graph_blocks)
+        return Denoiser(models[0], prompt, self.rank.mesh, kernel, second, ahead=ahead)
 
     @torch.no_grad()
     def run(self) -> None:
@@ -91,22 +96,30 @@ class Diffusion(Workload[DiffusionKeys]):
     def graphed(self) -> bool:
         return self._graph_blocks or isinstance(self.generate, Graphed)
 
-    @torch.no_grad()
     def plain_outputs(self) -> Tensors:
         rank = self.rank
         kernel = choose_kernel(rank.device, rank.dtype, self.model.head_size)
         if not (self.compiled or self.graphed or self.kernel != kernel):
             return {}
+        return {"first_step": self._first_step(kernel, ahead=False)["first_step"]}
+
+    @torch.no_grad()
+    def _first_step(self, kernel: Kernel, ahead: bool) -> Tensors:
+        """A generation of one step, with no compiling or graph."""
         try:
-            plain = self._denoiser(self._plain_models, self.prompt, kernel)
-            plain.schedule(steps=1, exact_steps=1)
-            return {"first_step": plain()["first_step"]}
+            once = self._denoiser(self._plain_models, self.prompt, kernel, ahead)
+            once.schedule(steps=1, exact_steps=1)
+            return once()
         finally:
             self.denoiser.attach()
 
     def outputs(self) -> Tensors:
         self.whole = self._gathered(self.result)
-        return self.whole
+        if self.config.quantize == "none":
+            return self.whole
+        with fp8.weights_only(self.denoiser.phases[0].model.net):
+            unrounded = self._gathered(self._first_step(self.kernel, ahead=True))
+        return self.whole | {quantize_keys.UNROUNDED: unrounded["first_step"]}
 
     def _gathered(self, result: Tensors) -> Tensors:
         mesh, batch_size = self.rank.mesh, self.config.workload.batch_size
@@ -133,6 +146,7 @@ class Diffusion(Workload[DiffusionKeys]):
 
     def tuning(self) -> dict[str, Cell]:
         return {
+            **fp8.columns(self.config.quantize, self.rank.device),
             "attention_backend": self.kernel.name,
             "compiled": self.compiled,
             "graphed": self.graphed,

@@ -31,7 +31,7 @@ class PipelineSpec(WorkloadSpec):
     call: dict[str, Any] = field(default_factory=dict)  # the arguments of its call
     vae_tile: int | None = None  # the side of a decoded tile, in pixels
 
-    CACHEABLE = True
+    CACHEABLE = QUANTIZABLE = True
     BASELINE: ClassVar = {"compile": False}  # the pipeline as it came
     UNUSED = ("model.transformer", "model.scheduler", "model.vae", "cuda_graph")
 

@@ -9,6 +9,7 @@ import torch
 from diffusers.utils import load_image
 from torch import Tensor, nn
 
+from parallel.torch_internals import tree_map_only
 from results.store.records import Cell
 from workloads.base import Rank, Unavailable, Workload
 from workloads.caching import keys as cache_keys
@@ -20,6 +21,8 @@ from workloads.diffusion.keys import DiffusionKeys
 from workloads.pipeline import arguments, loading
 from workloads.pipeline.spec import PipelineSpec
 from workloads.pipeline.stopwatch import Stopwatch
+from workloads.quantizing import fp8
+from workloads.quantizing.keys import UNROUNDED
 from workloads.spec import BadInput
 
 _PARTS = ("text_encoder", "denoiser", "vae")
@@ -43,7 +46,7 @@ class Pipeline(Workload[PipelineSpec]):
 
         self._tile()
         # Otherwise this is the baseline, which must owe nothing to the code that it checks.
-        if rank.world_size > 1 or config.compile or config.cache.on:
+        if rank.world_size > 1 or config.compile or config.cache.on or config.quantize != "none":
             self.parallelize()
         self.spread = getattr(getattr(self.pipe, "vae", None), "decode", None)
         self.weight_bytes = sum(one.nbytes for one in nn.ModuleList(self._modules("")).parameters())
@@ -52,6 +55,7 @@ class Pipeline(Workload[PipelineSpec]):
         self._watch()
         self.first_step: Tensor | None = None
         self.result: Any = None
+        self._first_call: tuple[Any, ...] | None = None
 
     def parallelize(self) -> None:
         config = self.config
@@ -61,6 +65,7 @@ class Pipeline(Workload[PipelineSpec]):
                 self.rank.mesh,
                 vae=config.parallel.vae,
                 cache=config.cache,
+                quantize=config.quantize,
                 compile=bool(config.compile),
             )
         except Disagreement:  # the factory's fault, and not the layout's
@@ -82,7 +87,12 @@ class Pipeline(Workload[PipelineSpec]):
     def outputs(self) -> dict[str, Tensor]:
         if self.first_step is None:
             raise BadInput(f"{type(self.pipe).__name__} never called its denoiser")
-        return {"output": torch.as_tensor(self.result), "first_step": self.first_step}
+        outputs = {"output": torch.as_tensor(self.result), "first_step": self.first_step}
+        if self._first_call:
+            net, args, kwargs = self._first_call
+            with torch.no_grad(), fp8.weights_only(net), torch.compiler.set_stance("force_eager"):
+                outputs[UNROUNDED] = _first_tensor(net.forward(*args, **kwargs))  # past the stopwatch
+        return outputs
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
         times = {part: self.stopwatch.seconds(part, len(latencies)) for part in _PARTS}
@@ -90,6 +100,7 @@ class Pipeline(Workload[PipelineSpec]):
         columns["samples_per_s"] = len(self.result) / statistics.median(latencies)
         columns["blocks_run"] = self.blocks_run
         columns["compiled"] = bool(self.config.compile)
+        columns |= fp8.columns(self.config.quantize, self.rank.device)
         if isinstance(self.spread, spread.SpreadDecode):
             columns["vae_tiles"] = self.spread.tiles
         return columns | (self._save_pictures() if self.rank.index == 0 else {})
@@ -128,16 +139,16 @@ class Pipeline(Workload[PipelineSpec]):
             self.stopwatch.watch_module("text_encoder", encoder)
         for denoiser in self._modules("transformer", "unet"):
             self.stopwatch.watch_module("denoiser", denoiser)
-            denoiser.register_forward_hook(self._keep_first_step)
+            denoiser.register_forward_hook(self._keep_first_step, with_kwargs=True)
         for vae in self._modules("vae"):
             for name in ("encode", "decode"):
                 setattr(vae, name, self.stopwatch.watched("vae", getattr(vae, name)))
 
-    def _keep_first_step(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
+    def _keep_first_step(self, net: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self.first_step is None:
-            while not isinstance(output, Tensor):
-                output = output[0]
-            self.first_step = output.detach().clone()
+            self.first_step = _first_tensor(output).detach().clone()
+        if self._first_call is None and self.config.quantize != "none":
+            self._first_call = net, *tree_map_only(Tensor, torch.clone, (args, kwargs))
 
     def _save_pictures(self) -> dict[str, Cell]:
         """Save the samples, if they are pictures or videos: not a latent, nor sound."""
@@ -147,6 +158,12 @@ class Pipeline(Workload[PipelineSpec]):
         samples = samples.movedim(-3, -1) if kind == "pt" else samples
         saved = [pictures.save(pixels, self.rank, number) for number, pixels in enumerate(samples)]
         return {"image": saved[0]}
+
+
+def _first_tensor(output: Any) -> Tensor:
+    while not isinstance(output, Tensor):
+        output = output[0]
+    return output
 
 
 @contextmanager

@@ -19,8 +19,8 @@ T = TypeVar("T")
 class Replay(Generic[T]):
     """A graph reads fixed addresses, so each call's inputs are copied to them. They keep their `kinds_of`."""
 
-    def __init__(self, run: Callable[..., T], traffic: Traffic) -> None:
-        self._run, self._traffic = run, traffic
+    def __init__(self, run: Callable[..., T], traffic: Traffic, pool: Any = None) -> None:
+        self._run, self._traffic, self._pool = run, traffic, pool
         self.graph: Graphed[T] | None = None
         self._constant: Any = None
         _replays.add(self)
@@ -32,7 +32,7 @@ class Replay(Generic[T]):
             self._own = tree_map_only(
                 Tensor, partial(torch.clone, memory_format=torch.contiguous_format), given
             )
-            self.graph = Graphed(partial(self._run, *self._own), self._traffic)
+            self.graph = Graphed(partial(self._run, *self._own), self._traffic, self._pool)
         else:
             new = len(inputs) + (constant is not self._constant)
             for own, x in zip(_tensors(self._own[:new]), _tensors(given[:new]), strict=True):

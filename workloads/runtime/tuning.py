@@ -55,11 +55,12 @@ def compiler_settings() -> Iterator[None]:
 class Graphed(Generic[T]):
     """Captures `run`, collectives included, and replays it with no Python and no launch overhead.
 
-    `run` must read only tensors that outlive this object, and never wait for the device.
+    `run` must read only tensors that outlive this object, and never wait for the device. Graphs may share a
+    `pool` of memory, if each one's result is read before another runs.
     """
 
-    def __init__(self, run: Callable[[], T], traffic: Traffic) -> None:
-        self._run, self._traffic = run, traffic
+    def __init__(self, run: Callable[[], T], traffic: Traffic, pool: Any = None) -> None:
+        self._run, self._traffic, self._pool = run, traffic, pool
         self._graph: torch.cuda.CUDAGraph | None = None
         self.peak_bytes = 0
 
@@ -85,7 +86,7 @@ class Graphed(Generic[T]):
         torch.cuda.reset_peak_memory_stats()
         traffic.sent_bytes = before
         # NCCL's watchdog thread makes CUDA calls of its own, which the default mode forbids.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._pool, stream=stream, capture_error_mode="thread_local"):
             self._result = self._run()
             traffic.drain()
         self.peak_bytes = torch.cuda.max_memory_allocated()

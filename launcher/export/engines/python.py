@@ -26,10 +26,12 @@ def write(recipe: Recipe) -> Script:
     switches = {name: "True" for name, on in asked.items() if on}
     if (cache := recipe.config.cache).on:
         switches["cache"] = literal({key: value for key, value in cache.items() if value is not None})
+    if recipe.config.quantize != "none":
+        switches["quantize"] = literal(recipe.config.quantize)
     degrees = {str(axis): str(degree) for axis, degree in layout.degrees.items()}
     split = call("pipe = shardsweep.parallelize", "pipe", **degrees, **switches)
     script = program(recipe, [split], ["import shardsweep"], on_cpu=layout.shard_weights)
-    script.carried |= {"cache", "compile", "parallel.fsdp", "parallel.vae"}
+    script.carried |= {"cache", "quantize", "compile", "parallel.fsdp", "parallel.vae"}
     if is_adaptive(cache) and not (recipe.whole_call or without_cfg(recipe.config)):
         script.notes += [_APART] if recipe.config.model.transformer["_class_name"] not in BATCHED else []
     return script

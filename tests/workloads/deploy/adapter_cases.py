@@ -278,7 +278,7 @@ def transformer_alone(pipe, split):
 class _Rerun:
     """Stands in for a CUDA graph: it reads the same tensors each time, and writes over its one result."""
 
-    def __init__(self, run, _traffic):
+    def __init__(self, run, *_):
         self.run, self.result, self.peak_bytes = run, None, 0
 
     def __call__(self):

@@ -5,13 +5,14 @@ import torch
 import torch.nn.functional as F
 
 from parallel.kernel import Kernel
-from parallel.packing import moved
+from parallel.packing import moved, pack
 from tests.support import rel_error
 from tests.workloads.diffusion.models.local import rank_of
 from workloads.base import Unavailable
 from workloads.diffusion.layers import rotate
 from workloads.kernels import choice
 from workloads.kernels.fused import is_short, norm_and_rotate, short_attention
+from workloads.quantizing import fp8
 
 needs_hopper = pytest.mark.gpu(capability=9)
 ROUNDING = 5e-3  # of bfloat16
@@ -74,12 +75,34 @@ def test_a_backend_that_is_fast_but_wrong_is_not_chosen(monkeypatch, capsys, wro
 
 
 @pytest.mark.gpu
-def test_the_fused_merge():
+@pytest.mark.parametrize("keys", [40, 7])  # two parts, and more than one pass takes
+def test_the_fused_merge(keys):
     q, k, v = noise(3, 2, 77, 3, 72)
     plain, tuned = (kernel_for("flash", one) for one in (False, True))
-    parts = *plain.with_lse(q, k[:, :30], v[:, :30]), *plain.with_lse(q, k[:, 30:], v[:, 30:])
-    for ours, expected in zip(tuned.merge(*parts), plain.merge(*parts), strict=True):
+    parts = [plain.with_lse(q, *kv) for kv in zip(k.split(keys, 1), v.split(keys, 1), strict=True)]
+    merged = (kernel.merge_all(iter(parts), torch.float32) for kernel in (tuned, plain))
+    for ours, expected in zip(*merged, strict=True):
         assert rel_error(ours, expected) < 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("peers", [1, 3])
+def test_the_fused_message(peers):
+    q, k, v = noise(2, 77, 3, 6, 72).unbind(2)
+    qkv = q.contiguous(), k, v
+    assert kernel_for("flash", tuned=True).pack(qkv, peers).equal(pack(qkv, peers))
+
+
+@needs_hopper
+@pytest.mark.parametrize(("width", "before"), [(12288, 3072), (576, 0)])
+def test_the_fused_gelu_and_the_fp8_product_equal_their_emulation(width, before):
+    x, beside = 3 * noise(2, 77, width), noise(2, 77, before) if before else None
+    x[0, 0] *= 1e4
+    torch.manual_seed(0)
+    layer = fp8.Linear(torch.nn.Linear(before + width, 64).bfloat16().requires_grad_(False))
+    expected = layer.after_gelu(x.float().cpu(), None if beside is None else beside.float().cpu())
+    out = torch.compile(layer.cuda().after_gelu, fullgraph=True, backend="aot_eager")(x, beside)
+    assert max(map(rel_error, out.cpu().flatten(0, 1), expected.flatten(0, 1))) < 3 * ROUNDING
 
 
 @pytest.mark.gpu

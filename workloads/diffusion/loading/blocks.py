@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from diffusers.models.activations import GELU
+from diffusers.models.attention import FeedForward
 from torch import Tensor, nn
 
 from parallel import fsdp, tensor
@@ -11,7 +12,9 @@ from parallel.comm import Group
 from parallel.layout import cut
 from parallel.pipefusion import stages_by_size
 from workloads.diffusion.adapter import Adapter
+from workloads.diffusion.mlp import GeluMlp
 from workloads.kernels.fused import LinearGelu
+from workloads.quantizing import fp8
 
 
 def keep_stage(net: Any, adapter: type[Adapter], stages: Group, balance: str = "blocks") -> list[nn.Module]:
@@ -40,12 +43,26 @@ def fuse(block: nn.Module, adapter: type[Adapter]) -> None:
     for path, layer in list(block.named_modules()):
         if isinstance(layer, GELU) and layer.approximate == "tanh":
             block.set_submodule(path, LinearGelu(layer.proj))
+    for path, layer in list(block.named_modules()):
+        if type(layer) is FeedForward and isinstance(layer.net[0], LinearGelu):
+            block.set_submodule(path, GeluMlp(layer))
+
+
+def quantize(block: nn.Module, net: nn.Module, adapter: type[Adapter], kind: str) -> None:
+    """Put a block's linear layers in the number format that the key `quantize` names."""
+    if kind == "fp8":
+        fp8.quantize(block, _lent(net, adapter))
 
 
 def spread(block: nn.Module, net: nn.Module, adapter: type[Adapter], group: Group) -> None:
-    """Keep this rank's FSDP share of a block. What `rearrange` has lent to the rest of `net` stays whole."""
+    """Keep this rank's FSDP share of a block."""
+    fsdp.shard(block, group, _lent(net, adapter))
+
+
+def _lent(net: nn.Module, adapter: type[Adapter]) -> set[nn.Module]:
+    """The layers outside the blocks. What `rearrange` has lent them from a block must stay as it is."""
     rest = [part for name, part in net.named_children() if name not in adapter.block_lists]
-    fsdp.shard(block, group, set(nn.ModuleList(rest).modules()))
+    return set(nn.ModuleList(rest).modules())
 
 
 def _join(block: nn.Module, path: str, parts: tuple[str, ...]) -> None:

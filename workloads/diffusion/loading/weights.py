@@ -17,7 +17,7 @@ from results.store.records import one_line
 from workloads import seeded
 from workloads.base import Rank
 from workloads.config import ModelSpec
-from workloads.diffusion import experts
+from workloads.diffusion import experts, modulation
 from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.loading import (
     blocks,
@@ -40,7 +40,9 @@ def build(config: Config) -> Any:
     return getattr(diffusers, config["_class_name"]).from_config(config)
 
 
-def load(adapter: type[Adapter], model: ModelSpec, rank: Rank, part: str = experts.FIRST) -> Any:
+def load(
+    adapter: type[Adapter], model: ModelSpec, rank: Rank, part: str = experts.FIRST, quantize: str = "none"
+) -> Any:
     """A transformer, with this rank's share of its stage's blocks. Other blocks are None."""
     net = _empty(model.transformer)
     materialise = materialiser(net, model, part, rank.device, rank.dtype)
@@ -48,6 +50,8 @@ def load(adapter: type[Adapter], model: ModelSpec, rank: Rank, part: str = exper
         materialise(block)
         blocks.shard(block, adapter, rank.mesh.tensor)
         blocks.fuse(block, adapter)
+        blocks.quantize(block, net, adapter, quantize)
+        modulation.mark(block, adapter.modulations)
         blocks.spread(block, net, adapter, rank.mesh.fsdp)
     materialise(net)
     return net  # buffers stay on the CPU: an adapter takes what it needs of them in `positions`

@@ -25,6 +25,7 @@ class QwenImage(Joint):
         "img_mod.1": Row(whole_input=True),
         "txt_mod.1": Row(whole_input=True),
     }
+    modulations = ("img_mod.1", "txt_mod.1")
 
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:

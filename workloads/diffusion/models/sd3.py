@@ -21,6 +21,7 @@ class SD3(Joint):
     # Some blocks of SD3.5 medium have a second attention, over the image alone.
     tensor_plan: ClassVar[Plan] = {**Joint.tensor_plan, **layers.split_attention("attn2")}
     fused: ClassVar = Joint.fused | layers.fuse_attention("attn2")
+    modulations = ("norm1.linear", "norm1_context.linear")
 
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:

@@ -1,0 +1,70 @@
+"""The blocks' shifts, scales and gates, for all the steps of a generation at once.
+
+The layers that give them are over a quarter of a model's weights, and no split of the tokens shares them out.
+Their input follows from the timestep, so they need reading only once.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workloads.diffusion.adapter import Adapter, Tensors
+
+_MOST_ROWS = 256  # steps × batch. Past that, the table's memory would count beside the weights'
+
+
+class Modulation(nn.Module):
+    """A layer whose output may have been worked out ahead."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer: Any = layer
+        self.ready: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x) if self.ready is None else self.ready
+
+
+def mark(block: nn.Module, paths: Sequence[str]) -> None:
+    """Let a `Table` stand in for those of the layers that the block has."""
+    for path, layer in list(block.named_modules()):
+        if path in paths:
+            block.set_submodule(path, Modulation(layer))
+
+
+class Table:
+    """Of one model and its timesteps. Unless `wanted`, each block works its own out, step by step."""
+
+    def __init__(self, model: Adapter, timesteps: Tensor, batch: int, wanted: bool) -> None:
+        self._model, self._timesteps = model, timesteps[:, None].expand(-1, batch)
+        modules = (layer for block in model.modules for layer in block.modules())
+        self._layers = [layer for layer in modules if isinstance(layer, Modulation)]
+        self._outputs: Sequence[Tensor | None] = [None] * len(self._layers)
+        self._now = None  # all layers' outputs at one step. A CUDA graph reads them from here
+        if wanted and self._layers and self._timesteps.numel() <= _MOST_ROWS:
+            sizes = [batch * len(one.layer.weight) for one in self._layers]
+            self._now = torch.empty(sum(sizes), dtype=model.dtype, device=model.device)
+            self._outputs = [part.view(batch, -1) for part in self._now.split(sizes)]
+
+    def attach(self) -> None:
+        for layer, output in zip(self._layers, self._outputs, strict=True):
+            layer.ready = output
+
+    def steps(self, context: Tensors) -> Iterator[Tensors]:
+        """For one generation: what `modulate` adds to the context, as each step is reached."""
+        moments = (self._model.modulate(context, timestep) for timestep in self._timesteps)
+        if self._now is None:
+            return moments
+        ahead = list(moments)
+        inputs = F.silu(torch.cat([moment["time"] for moment in ahead]))
+        rows = torch.cat([one.layer(inputs).reshape(len(ahead), -1) for one in self._layers], dim=1)
+        return _in_turn(ahead, rows, self._now)
+
+
+def _in_turn(moments: Sequence[Tensors], rows: Tensor, now: Tensor) -> Iterator[Tensors]:
+    for moment, row in zip(moments, rows, strict=True):
+        now.copy_(row)
+        yield moment
