@@ -38,7 +38,7 @@ def addmm_gelu(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def scaled_mm(x: Tensor, weight: Tensor, by_row: Tensor, by_column: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ weight * by_row * by_column + bias`, from FP8 to bfloat16."""
+    """`x @ weight * by_row * by_column + bias`, from FP8 to bfloat16. The scales may be one number each."""
     return torch._scaled_mm(x, weight, by_row, by_column, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 

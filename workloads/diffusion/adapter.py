@@ -29,6 +29,8 @@ class Adapter(ABC):
     fused: ClassVar[dict[str, tuple[str, ...]]] = {}
     # Likewise, the linear layers whose whole input is the SiLU of what `modulate` calls "time".
     modulations: ClassVar[tuple[str, ...]] = ()
+    # Whether `torch.vmap` may run `modulate` for all steps at once. A subclass must say so anew.
+    modulates_at_once: ClassVar[bool] = False
     float32_vae: ClassVar[bool] = False
     shifted_latent: ClassVar[bool] = True  # whether the pipeline adds the VAE's `shift_factor`
 

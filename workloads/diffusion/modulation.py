@@ -5,6 +5,7 @@ Their input follows from the timestep, so they need reading only once.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,15 +37,17 @@ def mark(block: nn.Module, paths: Sequence[str]) -> None:
 
 
 class Table:
-    """Of one model and its timesteps. Unless `wanted`, each block works its own out, step by step."""
+    """Of one model and its timesteps. Unless `wanted`, all is worked out step by step."""
 
     def __init__(self, model: Adapter, timesteps: Tensor, batch: int, wanted: bool) -> None:
         self._model, self._timesteps = model, timesteps[:, None].expand(-1, batch)
+        wanted &= self._timesteps.numel() <= _MOST_ROWS
+        self._at_once = wanted and vars(type(model)).get("modulates_at_once", False)
         modules = (layer for block in model.modules for layer in block.modules())
         self._layers = [layer for layer in modules if isinstance(layer, Modulation)]
         self._outputs: Sequence[Tensor | None] = [None] * len(self._layers)
         self._now = None  # all layers' outputs at one step. A CUDA graph reads them from here
-        if wanted and self._layers and self._timesteps.numel() <= _MOST_ROWS:
+        if wanted and self._layers:
             sizes = [batch * len(one.layer.weight) for one in self._layers]
             self._now = torch.empty(sum(sizes), dtype=model.dtype, device=model.device)
             self._outputs = [part.view(batch, -1) for part in self._now.split(sizes)]
@@ -55,13 +58,20 @@ class Table:
 
     def steps(self, context: Tensors) -> Iterator[Tensors]:
         """For one generation: what `modulate` adds to the context, as each step is reached."""
-        moments = (self._model.modulate(context, timestep) for timestep in self._timesteps)
+        moments = self._moments(context)
         if self._now is None:
             return moments
         ahead = list(moments)
         inputs = F.silu(torch.cat([moment["time"] for moment in ahead]))
         rows = torch.cat([one.layer(inputs).reshape(len(ahead), -1) for one in self._layers], dim=1)
         return _in_turn(ahead, rows, self._now)
+
+    def _moments(self, context: Tensors) -> Iterator[Tensors]:
+        modulate = partial(self._model.modulate, context)
+        if not self._at_once:
+            return map(modulate, self._timesteps)
+        stacked = torch.vmap(modulate)(self._timesteps)
+        return ({name: x[step] for name, x in stacked.items()} for step in range(len(self._timesteps)))
 
 
 def _in_turn(moments: Sequence[Tensors], rows: Tensor, now: Tensor) -> Iterator[Tensors]:

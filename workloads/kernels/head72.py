@@ -3,7 +3,7 @@
 A head lies within 80 aligned columns of its row, which are taken as a tile of 64 and a tile of 16. The
 queries are zero in the 8 columns that belong to a neighbour, and those columns of the output are not stored.
 
-The schedule is FlashAttention-3's. One warp loads keys and values. Each of two warpgroups has 64 queries,
+The schedule is FlashAttention-3's. One warp loads all tiles. Each of two warpgroups has 64 queries,
 and takes the softmax of one block while the previous block's values are multiplied.
 """
 
@@ -21,7 +21,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 HEAD = gl.constexpr(72)
 ROWS = gl.constexpr(64)  # queries of a warpgroup
 GROUPS = gl.constexpr(2)
-KEYS = gl.constexpr(128)  # in a block
+KEYS = gl.constexpr(128)  # in a block, and as many as a task has queries
 SLOTS = gl.constexpr(4)  # blocks that shared memory holds
 
 
@@ -35,7 +35,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, alone: bool) -> tuple[Tensor, Tensor
     q, k, v = (x.flatten(2) for x in (q, k, v))
     sources = [
         TensorDescriptor.from_tensor(x, [1, KEYS.value, width], gl.NVMMASharedLayout(2 * width, 16, rank=3))
-        for x in (k, v)
+        for x in (k, v, q)
         for width in (64, 16)
     ]
     out = torch.empty_like(q)  # in the same order: where tokens lead, Ulysses sends it as it is
@@ -45,20 +45,21 @@ def attend(q: Tensor, k: Tensor, v: Tensor, alone: bool) -> tuple[Tensor, Tensor
         tasks, torch.cuda.get_device_properties(q.device).multi_processor_count if alone else tasks
     )
     sizes = heads, queries, k.shape[1], tasks
-    strides = *q.stride()[:2], *out.stride()[:2]
-    _kernel[programs,](q, strides, *sources, out, lse, *sizes, num_warps=4, maxnreg=168)
+    _kernel[programs,](*sources, out, *out.stride()[:2], lse, *sizes, num_warps=4, maxnreg=168)
     return out.unflatten(2, (heads, -1)), lse
 
 
 @gluon.jit(do_not_specialize=["heads", "queries", "keys", "tasks"])
 def _kernel(
-    q: gl.tensor,
-    strides: gl.tuple,
     k: tma.tensor_descriptor,
     k_tail: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     v_tail: tma.tensor_descriptor,
+    q: tma.tensor_descriptor,
+    q_tail: tma.tensor_descriptor,
     out: gl.tensor,
+    batch_stride: gl.tensor,
+    row_stride: gl.tensor,
     lse: gl.tensor,
     heads: gl.tensor,
     queries: gl.tensor,
@@ -68,12 +69,12 @@ def _kernel(
     tiles = _slots(k), _slots(k_tail), _slots(v), _slots(v_tail)
     filled, emptied = _barriers(1), _barriers(GROUPS)
     hopper.fence_async_shared()
-    tensors, sizes = (q, strides, out, lse), (heads, queries, keys, tasks)
+    tensors, sizes = (out, batch_stride, row_stride, lse), (heads, queries, keys, tasks)
     gl.warp_specialize(
         [
             (_compute, (tensors, tiles, filled, emptied, sizes, 0)),
             (_compute, (tensors, tiles, filled, emptied, sizes, 1)),
-            (_load, ((k, k_tail, v, v_tail), tiles, filled, emptied, sizes)),
+            (_load, ((k, k_tail, v, v_tail, q, q_tail), tiles, filled, emptied, sizes)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],
@@ -88,20 +89,26 @@ def _load(
     emptied: gl.shared_memory_descriptor,
     sizes: gl.tuple,
 ) -> None:
-    """A slot gets one block's keys and the previous block's values. The last block, maybe short, is first."""
+    """A slot gets one block's keys and the previous block's values. The last block, maybe short, is first.
+
+    A task's first slot has its queries in the place of values.
+    """
     _, _, keys, tasks = sizes
     blocks, count = gl.cdiv(keys, KEYS), 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        batch, head, _ = _place(task, sizes)
+        batch, head, row = _place(task, sizes)
         for block in range(blocks + 1):
             slot = count % SLOTS
             mbarrier.wait(emptied.index(slot), (count // SLOTS & 1) ^ 1)
             mbarrier.expect(filled.index(slot), 2 * KEYS * 80 * 2)
             for part in gl.static_range(4):  # what lies outside a tensor is loaded as zeros
                 at = [batch, (blocks - 1 - block + part // 2) * KEYS, _window(head) + part % 2 * 64]
-                tma.async_copy_global_to_shared(
-                    sources[part], at, filled.index(slot), tiles[part].index(slot)
-                )
+                into = filled.index(slot), tiles[part].index(slot)
+                if part < 2:
+                    tma.async_copy_global_to_shared(sources[part], at, *into)
+                else:
+                    tma.async_copy_global_to_shared(sources[part], at, *into, block > 0)
+                    tma.async_copy_global_to_shared(sources[part + 2], [batch, row, at[2]], *into, block == 0)
             count += 1
 
 
@@ -114,21 +121,16 @@ def _compute(
     sizes: gl.tuple,
     group: gl.constexpr,
 ) -> None:
-    q, strides, out, lse = tensors
-    batch_stride, row_stride, out_batch_stride, out_row_stride = strides
+    out, batch_stride, row_stride, lse = tensors
     heads, queries, keys, tasks = sizes
-    dtype: gl.constexpr = q.dtype.element_ty
+    dtype: gl.constexpr = out.dtype.element_ty
     scale: gl.constexpr = 1.4426950408889634 / HEAD.value**0.5  # exponents are to base 2
     blocks, count = gl.cdiv(keys, KEYS), 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
         batch, head, row = _place(task, sizes)
         row += group * ROWS
-        base = q + batch.to(gl.int64) * batch_stride
-        at, own = _cells(base, row_stride, row, queries, head, 0, 64, _left(KEYS))
-        at_tail, own_tail = _cells(base, row_stride, row, queries, head, 64, 16, _left(KEYS))
-        query = gl.load(at, own, 0.0), gl.load(at_tail, own_tail, 0.0)
-
         _await(filled, count)
+        query = _queries(tiles[2], count, group, head, 0), _queries(tiles[3], count, group, head, 64)
         scores = warpgroup_mma_wait(0, deps=[_start_scores(query, tiles, count)])
         mbarrier.arrive(emptied.index(count % SLOTS))
         count += 1
@@ -160,9 +162,9 @@ def _compute(
         mbarrier.arrive(emptied.index(count % SLOTS))
         count += 1
 
-        first, sample = batch.to(gl.int64) * queries, out + batch.to(gl.int64) * out_batch_stride
-        _store(sample, out_row_stride, _by_row(sums, 1 / total), 0, row, queries, head)
-        _store(sample, out_row_stride, _by_row(tail, 1 / total), 64, row, queries, head)
+        first, sample = batch.to(gl.int64) * queries, out + batch.to(gl.int64) * batch_stride
+        _store(sample, row_stride, _by_row(sums, 1 / total), 0, row, queries, head)
+        _store(sample, row_stride, _by_row(tail, 1 / total), 64, row, queries, head)
         rows = row + gl.arange(0, ROWS, total.type.layout)
         gl.store(
             lse + (first + rows) * heads + head, (top + gl.log2(total)) * 0.6931471805599453, rows < queries
@@ -201,21 +203,22 @@ def _window(head: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _cells(
-    base: gl.tensor,
-    stride: gl.tensor,
-    row: gl.tensor,
-    queries: gl.tensor,
+def _columns(x: gl.tensor, start: gl.constexpr, head: gl.tensor) -> gl.tuple:
+    """Where the columns of a tile of the head's window lie, and which of them are the head's own."""
+    columns = _window(head) + start + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    return columns, (columns >= head * HEAD) & (columns < (head + 1) * HEAD)
+
+
+@gluon.jit
+def _queries(
+    slots: gl.shared_memory_descriptor,
+    count: gl.tensor,
+    group: gl.constexpr,
     head: gl.tensor,
     start: gl.constexpr,
-    width: gl.constexpr,
-    layout: gl.constexpr,
-) -> gl.tuple:
-    """Pointers to a tile of the head's window, and which of them are the head's own."""
-    rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
-    columns = _window(head) + start + gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
-    own = (rows < queries) & (columns >= head * HEAD) & (columns < (head + 1) * HEAD)
-    return base + rows.to(gl.int64) * stride + columns, own
+) -> gl.tensor:
+    x = _tile(slots, count).slice(group * ROWS, ROWS).load(_left(KEYS))
+    return gl.where(_columns(x, start, head)[1], x, gl.zeros_like(x))
 
 
 @gluon.jit
@@ -228,8 +231,9 @@ def _store(
     queries: gl.tensor,
     head: gl.tensor,
 ) -> None:
-    at, own = _cells(base, stride, row, queries, head, start, x.shape[1], _product(x.shape[1]))
-    gl.store(at, x.to(base.dtype.element_ty), own)
+    rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, x.type.layout))[:, None]
+    columns, own = _columns(x, start, head)
+    gl.store(base + rows.to(gl.int64) * stride + columns, x.to(base.dtype.element_ty), own & (rows < queries))
 
 
 @gluon.jit

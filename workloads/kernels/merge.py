@@ -10,7 +10,7 @@ from torch import Tensor
 
 from parallel.kernel import Part
 
-_TOKENS = 16
+_ROWS = 8  # each is one head of one token
 _AT_ONCE = 8  # parts that wait for one pass. Each is as large as the queries
 
 
@@ -36,8 +36,8 @@ def _merged(parts: Sequence[Part], dtype: torch.dtype) -> Part:
     unit = math.gcd(8, *(stride for x in outs for stride in x.stride()[:3]))
     outs = tuple((x, *(stride // unit for stride in x.stride()[:3])) for x in outs)
     lses = tuple((x, *x.stride()[:3]) for x in lses)
-    grid = heads * triton.cdiv(tokens, _TOKENS), batch
-    _kernel[grid](outs, lses, tokens, len(parts), unit, heads, size, _TOKENS, triton.next_power_of_2(size))
+    grid = triton.cdiv(tokens * heads, _ROWS), batch
+    _kernel[grid](outs, lses, tokens, len(parts), unit, heads, size, _ROWS, triton.next_power_of_2(size))
     return out, lse
 
 
@@ -54,9 +54,9 @@ def _kernel(
     width: tl.constexpr,
 ) -> None:
     """The last of `outs` and of `lses` take the result."""
-    rows = (tl.program_id(0) // heads * height + tl.arange(0, height))[:, None]
+    rows = (tl.program_id(0) * height + tl.arange(0, height))[:, None]
     columns = tl.arange(0, width)[None, :]
-    present = rows < tokens
+    present = rows < tokens * heads
     inside = present & (columns < size)
     top = tl.full([height, 1], float("-inf"), tl.float32)
     for part in tl.static_range(parts):
@@ -73,5 +73,9 @@ def _kernel(
 @triton.jit
 def _rows(x: tl.tuple, rows: tl.tensor, heads: tl.constexpr, unit: tl.constexpr = 1) -> tl.tensor:
     """`x` is a pointer, and the strides of sample, token and head, in `unit`s."""
-    sample, head = tl.program_id(1).to(tl.int64), (tl.program_id(0) % heads).to(tl.int64)
-    return x[0] + (sample * x[1] + rows.to(tl.int64) * x[2] + head * x[3]) * unit
+    sample, token, head = (
+        tl.program_id(1).to(tl.int64),
+        (rows // heads).to(tl.int64),
+        (rows % heads).to(tl.int64),
+    )
+    return x[0] + (sample * x[1] + token * x[2] + head * x[3]) * unit

@@ -111,7 +111,15 @@ def _product(
     rows, row_scales = (one.reshape(-1, one.shape[-1]).contiguous() for one in (x, x_scale))
     # With scales by row, only bfloat16 comes out on every GPU.
     bias = None if bias is None else bias.bfloat16()
-    out = torch_internals.scaled_mm(rows, weight.view(FORMAT).T, row_scales, scale.float().T, bias)
+    weight, scale = weight.view(FORMAT).T, scale.float().T
+    try:
+        out = torch_internals.scaled_mm(rows, weight, row_scales, scale, bias)
+    except RuntimeError as error:  # cuBLAS has no such kernel for a few very wide rows with a bias
+        if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+            raise
+        one = scale.new_ones(())
+        out = torch_internals.scaled_mm(rows, weight, one, one, None) * row_scales * scale
+        out = out if bias is None else out + bias
     return out.to(dtype).view(*x.shape[:-1], -1)
 
 

@@ -19,6 +19,7 @@ class Flux(Joint):
     block_lists = ("transformer_blocks", "single_transformer_blocks")
     tensor_plan: ClassVar[Plan] = {**Joint.tensor_plan, **OneStream.tensor_plan(1, 4)}
     modulations = ("norm1.linear", "norm1_context.linear", "norm.linear")
+    modulates_at_once = True
 
     @classmethod
     def rearrange(cls, net: Any) -> None:

@@ -23,6 +23,7 @@ class PixArt(Adapter):
         **layers.split_mlp("ff"),
     }
     fused: ClassVar = layers.fuse_attention("attn1") | {"attn2.to_kv": ("to_k", "to_v")}
+    modulates_at_once = True
     shifted_latent = False
 
     @classmethod

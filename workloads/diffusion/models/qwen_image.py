@@ -26,6 +26,7 @@ class QwenImage(Joint):
         "txt_mod.1": Row(whole_input=True),
     }
     modulations = ("img_mod.1", "txt_mod.1")
+    modulates_at_once = True
 
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:

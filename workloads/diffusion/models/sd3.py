@@ -22,6 +22,7 @@ class SD3(Joint):
     tensor_plan: ClassVar[Plan] = {**Joint.tensor_plan, **layers.split_attention("attn2")}
     fused: ClassVar = Joint.fused | layers.fuse_attention("attn2")
     modulations = ("norm1.linear", "norm1_context.linear")
+    modulates_at_once = True
 
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
