@@ -4,6 +4,7 @@ python -m benchmarks.denoise model=pixart workload.height=512,1024 --peers eager
 python -m benchmarks.denoise model=flux --also quantize=fp8 --peers fused torchao-row
 """
 
+import shlex
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -193,7 +194,7 @@ def main() -> None:
     args = parser.parse_args()
     given = "model=pixart", "warmup_runs=2", *args.overrides, *RANDOM_WEIGHTS
     sweeps = {
-        f"shardsweep {more}".strip(): harness.configs(*given, *more.split()) for more in ["", *args.also]
+        f"shardsweep {more}".strip(): harness.configs(*given, *shlex.split(more)) for more in ["", *args.also]
     }
     for configs in zip(*sweeps.values(), strict=True):
         measure(dict(zip(sweeps, configs, strict=True)), args.peers)

@@ -6,6 +6,7 @@ With one, two ranks share it, which checks everything but speed.
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from results.store.folder import SweepFolder
 from tests import reference
@@ -38,6 +39,15 @@ def others(tmp_path_factory):
     return run_grids(tmp_path_factory.mktemp("others"), grids, COMMON, timeout=3600)
 
 
+def ran(tmp_path, *grids):
+    """Its rows, which must all be right, compiled and graphed."""
+    rows = run_grids(tmp_path, list(grids), COMMON, timeout=3600).table
+    print(rows.filter(regex="^point|error$|blocks_run").to_string())
+    assert list(rows["status"]) == ["ok"] * len(rows), list(rows["reason"])
+    assert rows["checked"].all() and rows["compiled"].all() and rows["graphed"].all()
+    return rows
+
+
 def assert_tuned_and_right(rows):
     assert list(rows["status"]) == ["ok"] * len(rows), list(rows["reason"])
     assert rows["checked"].all() and rows["compiled"].all() and rows["graphed"].all()
@@ -68,6 +78,36 @@ def test_rows_say_where_they_ran(sweep):
 
 def test_joint_text_is_compiled_graphed_and_right(others):
     assert_tuned_and_right(others.rows(model="flux"))
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        {"parallel": ["ulysses", "ring"], "parallel.fsdp": True},
+        {"parallel": "tensor"},
+        {"parallel": ["patch", "pipefusion"]},
+    ],
+    ids=["sequence", "tensor", "stale"],
+)
+def test_fp8(tmp_path, split):
+    rows = ran(tmp_path, FLUX | {"workload.height": 512, "quantize": "fp8", "degree": 2} | split)
+    reference, baseline = rows.query("n_gpus == 1").to_dict("records")
+    assert baseline["weight_bytes"] < 0.6 * reference["weight_bytes"]
+    assert baseline["fp8_emulated"] == (torch.cuda.get_device_capability() < (8, 9))
+
+
+def test_caches_keep_their_graphs(tmp_path):
+    caches = {"cache": ["taylor", "first_block"], "cache.threshold": 0.5, "workload.steps": 10}
+    rows = ran(tmp_path, PIXART | caches | {"degree": 2})
+    assert (rows.query("lossy_methods == 'cache'")["blocks_run"] < 1).sum() == 4
+
+
+def test_blocks_replay_from_a_graph_where_the_scheduler_cannot(tmp_path):
+    wan = {"model": "wan22", "model.transformer.num_layers": 2, "workload.height": 256, "workload.frames": 5}
+    graphed = ran(tmp_path / "graphed", wan | {"degree": 2})
+    plain = run_grids(tmp_path / "plain", [wan | {"cuda_graph": False}], COMMON, timeout=3600)
+    ours = load_file(tmp_path / "graphed/sweep" / graphed["output"][0])
+    assert rel_error(ours["output"], plain.tensors(plain.row())["output"]) < 3e-2
 
 
 def test_a_broken_fused_kernel_is_wrong_on_one_rank(others):

@@ -1,6 +1,7 @@
 """A row against its work's reference: how far its output is, how much faster, and how good its pictures."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from results.store.folder import FolderError, SweepFolder
@@ -47,7 +48,10 @@ def against(
     if row.get("checked_against") == reference.id:
         cells["reference_error"] = row.get("rel_error")
     else:
-        error = _compare(folder, point, record, reference.id, memo).errors.get("rel_error", math.inf)
+        shared = {name: allowed for name, allowed in point.tolerances.items() if name in reference.tolerances}
+        error = _compare(folder, replace(point, tolerances=shared), record, reference.id, memo).errors.get(
+            "rel_error", math.inf
+        )
         cells["reference_error"] = error if math.isfinite(error) else None
     if comparable(row, theirs):
         cells["reference_speedup"] = number(theirs, "latency_s") / (number(row, "latency_s") or math.nan)

@@ -79,8 +79,10 @@ class Pipeline(Workload[PipelineSpec]):
         generator = torch.Generator().manual_seed(self.config.seed)
         torch.manual_seed(self.config.seed)  # for noise that is not drawn from the generator
         seeded = {"generator": generator} if "generator" in self.accepted else {}
+        # Z-Image's pipeline rewrites a list of prompts in place.
+        given = {name: list(x) if isinstance(x, list) else x for name, x in self.arguments.items()}
         with _true_float32(self.rank.dtype):
-            self.result = self.pipe(**self.arguments, **seeded)[0]
+            self.result = self.pipe(**given, **seeded)[0]
         if self.config.compile and self.rank.device.type == "cuda" and not self.graph_peak_bytes:
             self.graph_peak_bytes = torch.cuda.max_memory_allocated()  # this run captured the graphs
 

@@ -25,6 +25,12 @@ def test_the_time_is_said_to_be_ours(to, tmp_path):
     assert ("and not this program's" if to == "python" else f"and not that of {ENGINES[to].NAME}") in said
 
 
+def test_fp8_is_carried_by_parallelize_and_said_to_be_left_out_elsewhere(tmp_path):
+    quantized = row(tmp_path, *FLUX, "quantize=fp8")
+    assert 'quantize="fp8"' in export(*quantized, "python").text
+    assert "quantize" in export(*quantized, "sglang").said
+
+
 def test_a_forecast_is_called_one(tmp_path):
     sweep = MadeUp(tmp_path / "sweep", "launcher=forecast", "model=flux", "parallel.ring=16")
     done = export(sweep.path, sweep.predict("ring16", 2.0, peak=10**11, nodes=2), "python")

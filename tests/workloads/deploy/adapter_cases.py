@@ -13,11 +13,14 @@ from peft import LoraConfig, get_peft_model
 
 import shardsweep
 from parallel.torch_internals import tree_leaves
+from tests.support import rel_error
 from tests.workloads.deploy.parity import broken_exchange, layout, on_first_rank
 from tests.workloads.diffusion.models import loras, pipelines
 from tests.workloads.diffusion.models.cases import LONG_PROMPT, THRESHOLD
 from tests.workloads.diffusion.models.pipelines import HEADS, PROMPT, WIDTH, scrambled
+from tests.workloads.diffusion.models.rounding import round_weights
 from workloads.deploy.calls import Forward
+from workloads.quantizing import fp8
 
 
 def sigma():
@@ -268,6 +271,19 @@ def first_block_cache(pipe, split):
     return outputs
 
 
+def quantized(pipe, split):
+    """Rounded activations would part the two sides by chance, so those are held to the unrounded ones."""
+    split(pipe, quantize="fp8")
+    if not isinstance(pipe.transformer.forward, Forward):
+        round_weights(pipe.transformer)
+        return [generate(pipe)]
+    rounded = generate(pipe)
+    with fp8.weights_only(pipe.transformer):
+        unrounded = generate(pipe)
+    assert 1e-4 < rel_error(rounded, unrounded) < 0.1
+    return [unrounded]
+
+
 def transformer_alone(pipe, split):
     """The variance channels too, which a pipeline throws away."""
     given = {"timestep": torch.tensor([5, 500]), "class_labels": torch.tensor([1, 2])}
@@ -367,6 +383,8 @@ USES = [
     ("qwen", "ulysses2+ring2", tuned(sharded)),
     ("wan", "ulysses2+tensor2", first_block_cache),
     ("flux", "ulysses2+ring2", tuned(first_block_cache)),
+    ("flux", "ulysses2+tensor2", tuned(quantized)),
+    ("pixart", "cfg2+ring2", quantized),
     # A subclass has no adapter.
     *(("planned qwen", degrees, once) for degrees in PURE),
     ("planned qwen", "ring2+tensor2", attached_lora),

@@ -46,6 +46,8 @@ for model, arguments, words in [
     ("flux", {"ring": 4, "cache": {"name": "interval", "interval": 2.5}}, ["interval=2.5"]),
     ("flux", {"ring": 4, "cache": {"name": "interval", "threshold": 1}}, ["takes no threshold"]),
     ("planned qwen", {"ring": 4, "cache": "taylor"}, ["cache=taylor needs an adapter"]),
+    ("flux", {"ring": 4, "quantize": "int4"}, ["quantize=int4", "fp8"]),
+    ("planned qwen", {"ring": 4, "quantize": "fp8"}, ["quantize=fp8 needs an adapter"]),
     ("flux", {"fsdp": 4}, ["fsdp=4", "fsdp=True"]),
     ("flux", {"tensor": 4, "fsdp": True}, ["fsdp=True", "both are 1"]),
     ("planned qwen", {"ring": 4, "fsdp": True}, ["fsdp=True needs an adapter"]),
@@ -95,6 +97,11 @@ def a_unet():
 @refused("attached LoRA", "fuse_lora")
 def sharding_a_lora():
     parallelize(load_lora(fresh("flux")), ring=4, fsdp=True)
+
+
+@refused("quantize=fp8", "fuse_lora()")
+def fp8_under_an_attached_lora():
+    parallelize(load_lora(fresh("flux")), ring=4, quantize="fp8")
 
 
 @refused("cache=interval needs a pipeline")

@@ -112,7 +112,8 @@ def _flux(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("build", [_pixart, _flux])
-def test_on_a_gpu_one_graph_serves_each_prompt_and_seed(build, device="cuda"):
+@pytest.mark.parametrize(("quantize", "allowed"), [(None, 5e-2), ("fp8", 0.15)])
+def test_on_a_gpu_one_graph_serves_each_prompt_and_seed(build, quantize, allowed, device="cuda"):
     torch.manual_seed(0)
     pipe, text = build(device)
     pipe.to(device, torch.bfloat16)
@@ -126,9 +127,9 @@ def test_on_a_gpu_one_graph_serves_each_prompt_and_seed(build, device="cuda"):
         ]
 
     expected = three_calls()
-    parallelize(pipe, compile=True)
+    parallelize(pipe, quantize=quantize, compile=True)
     with mock.patch("workloads.runtime.replay.Graphed", side_effect=Graphed) as graphs:
         errors = [rel_error(*pair) for pair in zip(three_calls(), expected, strict=True)]
     stale = rel_error(*expected[:2])  # what a graph that kept the first prompt would give
     print(f"{errors=} {stale=}")
-    assert max(errors) < min(5e-2, stale / 2) and graphs.call_count == 1
+    assert max(errors) < min(allowed, stale / 2) and graphs.call_count == 1

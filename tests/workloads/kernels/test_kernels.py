@@ -94,7 +94,7 @@ def test_the_fused_message(peers):
 
 
 @needs_hopper
-@pytest.mark.parametrize(("width", "before"), [(12288, 3072), (576, 0)])
+@pytest.mark.parametrize(("width", "before"), [(12288, 3072), (576, 0)])  # cuBLAS refuses the first by row
 def test_the_fused_gelu_and_the_fp8_product_equal_their_emulation(width, before):
     x, beside = 3 * noise(2, 77, width), noise(2, 77, before) if before else None
     x[0, 0] *= 1e4

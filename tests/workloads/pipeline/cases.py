@@ -45,6 +45,7 @@ def grids(checkpoint, start):
         saved | {"workload.target": BROKEN, "compile": True},
         factory("video", VIDEO) | spread | {"workload.vae_tile": [32, 64]},
         factory("image_to_image", EDIT | {"image": str(start)}, parallel=["ulysses", "cfg"], degree=2),
+        factory("to_quantize", IMAGE, quantize="fp8", parallel="tensor", degree=2),
         factory("image_to_image", {"steps": 2}),
         *map(factory, ["raises", "no_pipeline", "in_bfloat16", "absent"]),
     ]

@@ -24,6 +24,10 @@ def image_to_image(device, dtype):
     return diffusers.FluxImg2ImgPipeline(**parts).to(device, dtype)
 
 
+def to_quantize():
+    return pipelines.flux(dev=True)
+
+
 def in_bfloat16():
     return pipelines.sigma().to(torch.bfloat16)
 

@@ -69,6 +69,12 @@ def test_spread_decoding_gives_the_pipelines_own_tiles(sweep, checkpoint):
     assert row["sent_bytes"] > sweep.row(WHOLE, parallel="ulysses")["sent_bytes"]
 
 
+def test_fp8_is_checked_against_one_rank_in_fp8_and_priced_against_the_untouched_pipeline(sweep):
+    untouched, _, row = (row for _, row in made_by(sweep, "to_quantize").iterrows())
+    assert row["status"] == "ok" and row["unrounded_step_rel_error"] < 1e-5, row["reason"]
+    assert row["fp8_emulated"] and row["reference"] == untouched["point"] and row["reference_error"] > 1e-3
+
+
 def test_a_factory_makes_a_video(sweep):
     row, one_tile = (row for _, row in made_by(sweep, "video", n_gpus=2).iterrows())
     assert one_tile["status"] == "ok" and "spread nothing" in one_tile["reason"]

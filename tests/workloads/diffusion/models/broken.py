@@ -23,6 +23,14 @@ flux, sd3, wan, dit = map(_without_exchange, (Flux, SD3, Wan, DiT))
 qwen, flux2, hunyuan, wan22, z_image = map(_without_exchange, (QwenImage, Flux2, HunyuanVideo, Wan, ZImage))
 
 
+class Faint(Flux):
+    """A hundredth of each rank's attention is to its own tokens only."""
+
+    def attach(self, block, new_attention):
+        whole, own = new_attention(), Kernel("flash")
+        super().attach(block, lambda: lambda *qkv: whole(*qkv).lerp(own(*qkv), 0.01))
+
+
 class NoTextNorm(QwenImage):
     def condition(self, prompt):
         return {"text": self.net.txt_in(prompt["words"])}

@@ -126,6 +126,22 @@ CACHED = [
     ]
 ]
 
+_FP8 = {"quantize": "fp8"}
+FP8 = [
+    MINI[name] | _ODD | _FP8 | split
+    for name, split in [
+        ("flux", layout(ulysses=2, tensor=2)),
+        ("flux", layout(ring=2, shard_weights=True)),
+        ("flux", layout(ring=2) | {"workload.steps": 7} | _FIXED),
+        ("sd3", layout(pipefusion=2, num_patches=3)),
+        ("dit", layout(cfg=2, pipefusion=2, num_patches=1)),
+        ("wan22", layout(ring=2, tensor=2)),
+        ("qwen", layout(patch=2, data=2)),
+        *((name, layout(tensor=2)) for name in ("flux2", "hunyuan")),
+    ]
+]
+FP8_BROKEN = FP8[0] | layout(tensor=1) | {"model.adapter": "tests.workloads.diffusion.models.broken.Faint"}
+
 BROKEN = [
     model | _ODD | layout(ulysses=2) | {"model.adapter": f"tests.workloads.diffusion.models.broken.{name}"}
     for name, model in MINI.items()
@@ -171,4 +187,6 @@ def everything(root):
         *SHARDED,
         *BROKEN,
         *CACHED,
+        *FP8,
+        FP8_BROKEN,
     ]

@@ -39,10 +39,13 @@ def row_of(sweep):
         "workload.decode": False,
         "parallel.shard_weights": False,
         "cache.name": "none",
+        "quantize": "none",
     }
 
     def find(case):
-        wanted = unset | {f"{key}.name" if "." not in key else key: value for key, value in case.items()}
+        wanted = unset | {
+            f"{key}.name" if key in ("model", "cache") else key: value for key, value in case.items()
+        }
         # The first match, as variants of a case come after it. A key that the model does not take is null.
         matches = (
             point

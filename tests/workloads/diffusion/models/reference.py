@@ -1,5 +1,6 @@
 """What diffusers' own pipelines give, as they are or with stale keys and values."""
 
+import copy
 from contextlib import ExitStack
 from itertools import cycle
 from unittest.mock import patch
@@ -34,7 +35,7 @@ def generate(name, pipeline, prompts=(PROMPT, PROMPT), **more):
     if name == "dit":
         options |= {"class_labels": [3, 3]}
     else:
-        options |= {"prompt": list(prompts), **_ARGUMENTS[name]}
+        options |= {"prompt": list(prompts), **copy.deepcopy(_ARGUMENTS[name])}  # Z-Image edits its list
         options |= {key: SAVED[name][f"workload.{key}"] for key in ("height", "width")}
 
     latents, step = [], pipeline.scheduler.step
