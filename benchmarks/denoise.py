@@ -4,7 +4,7 @@ python -m benchmarks.denoise model=pixart workload.height=512,1024 --peers eager
 python -m benchmarks.denoise model=flux --also quantize=fp8 --peers fused torchao-row
 """
 
-import shlex
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,6 +25,7 @@ from workloads.diffusion.text import stand_in_texts, stand_in_words
 from workloads.diffusion.workload import Diffusion
 
 RANDOM_WEIGHTS = "model.checkpoint=null", "model.trained=false", "workload.decode=false"
+_KEY = re.compile(r" (?=\S+=)")  # a value may have spaces
 PEERS = {
     "eager": "diffusers, eager",
     "blocks": "diffusers, blocks compiled",
@@ -193,9 +194,8 @@ def main() -> None:
     parser.add_argument("--also", nargs="+", default=[], metavar="KEYS", help="ours again, with these too")
     args = parser.parse_args()
     given = "model=pixart", "warmup_runs=2", *args.overrides, *RANDOM_WEIGHTS
-    sweeps = {
-        f"shardsweep {more}".strip(): harness.configs(*given, *shlex.split(more)) for more in ["", *args.also]
-    }
+    sweeps = {"shardsweep": harness.configs(*given)}
+    sweeps |= {f"shardsweep {more:.38}": harness.configs(*given, *_KEY.split(more)) for more in args.also}
     for configs in zip(*sweeps.values(), strict=True):
         measure(dict(zip(sweeps, configs, strict=True)), args.peers)
         torch.compiler.reset()
