@@ -1,15 +1,59 @@
 """A forecast, and then the real sweep that it is judged on. The forecast comes first and never sees it.
 
+It then learns from the layout that it put first for each kind of traffic and number of ranks, and is judged
+again on the others.
+
 python -m benchmarks.forecasting experiment=forecast_latency
 python -m benchmarks.forecasting experiment=forecast_memory --link nvlink
 python -m benchmarks.forecasting model=pixart parallel=all n_gpus=8 --link nvlink --forecast-only
+python -m benchmarks.forecasting --again sweeps/forecasting-DATE
 """
 
 import argparse
-import tempfile
+import shutil
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.sweeping import seconds
+from launcher.growing.learn import learn
+from results.forecast.accuracy import Accuracy, Trial, score
+from results.forecast.ranking import latency
+from results.store.folder import SweepFolder
+from results.tables.merge import Merge
+
+_TARGETS = "median error 5% of all and 10% at 8 ranks; 90% inside; median range under ±20%"
+
+
+def show(title: str, trials: Iterable[Trial]) -> None:
+    if found := score(trials):
+        ranges = "" if found.inside is None else f"{found.inside:8.0%}{f'±{found.median_half_width:.1%}':>14}"
+        print(f"{title:36}{found.points:7}{found.median_error:14.1%}{ranges}")
+
+
+def show_by_ranks(title: str, trials: list[Trial]) -> None:
+    show(title, trials)
+    for ranks in sorted({trial.ranks for trial in trials}):
+        show(f"  {ranks} ranks", (trial for trial in trials if trial.ranks == ranks))
+
+
+def judge(out: Path) -> None:
+    forecast, real = (Merge(SweepFolder(out / name)) for name in ("forecast", "real"))
+    trials = [one for one in Accuracy(forecast, real).trials if one.ranks > 1 and one.comparable]
+    if not trials:
+        return
+    print(f"\n{'':36}{'layouts':>7}{'median error':>14}{'inside':>8}{'median range':>14}")
+    show_by_ranks("Forecast", trials)
+
+    slowest_first = sorted(trials, key=lambda trial: -latency(trial.forecast))
+    given = list({(one.ranks, one.forecast.get("forecast_traffic")): one for one in slowest_first}.values())
+    shutil.rmtree(out / "learned", ignore_errors=True)
+    learned = Merge(learn(out / "learned", forecast, given))
+    show("Held out, before learning", (trial for trial in trials if trial not in given))
+    show_by_ranks(f"Held out, after learning from {len(given)}", Accuracy(learned, real).trials)
+    for lesson in dict.fromkeys(row.get("forecast_learned") for row in learned.rows.values()):
+        print(f"Learned {lesson}\n" if lesson else "", end="")
+    print(f"Targets, on CPU ranks of a 16-core host: {_TARGETS}")
 
 
 def main() -> None:
@@ -17,19 +61,26 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for a sweep")
     parser.add_argument("--link", help="as launcher.link; by default this machine's is measured")
     parser.add_argument("--forecast-only", action="store_true")
-    parser.add_argument("--out", type=Path, help="keep both sweep folders in this one")
+    parser.add_argument(
+        "--out", type=Path, help="the folder for the sweeps; sweeps/forecasting-DATE by default"
+    )
+    parser.add_argument("--again", type=Path, metavar="DIR", help="run nothing, and judge an earlier --out")
     args = parser.parse_args()
+    if args.again:
+        return judge(args.again)
     sweep = ["launcher", "-m", "--config-dir", Path(__file__).with_name("conf"), *args.overrides]
     link = [f"launcher.link='{args.link}'"] if args.link else []
+    out, start = args.out or Path(time.strftime("sweeps/forecasting-%Y%m%d-%H%M%S")), time.perf_counter()
 
-    with tempfile.TemporaryDirectory() as scratch:
-        forecast, real = (Path(args.out or scratch, name) for name in ("forecast", "real"))
-        took = seconds(*sweep, "launcher=forecast", *link, f"out='{forecast}'", quiet=not args.forecast_only)
-        print(f"The forecast took {took:.0f} s", flush=True)
-        if not args.forecast_only:
-            took = seconds(*sweep, f"out='{real}'")
-            print(f"The real sweep took {took:.0f} s", flush=True)
-            seconds("launcher", "compare", forecast, real, quiet=False)
+    forecast, real = out / "forecast", out / "real"
+    took = seconds(*sweep, "launcher=forecast", *link, f"out='{forecast}'", quiet=not args.forecast_only)
+    print(f"The forecast took {took:.0f} s", flush=True)
+    if not args.forecast_only:
+        took = seconds(*sweep, f"out='{real}'")
+        print(f"The real sweep took {took:.0f} s", flush=True)
+        seconds("launcher", "compare", forecast, real, quiet=False)
+        judge(out)
+    print(f"{time.perf_counter() - start:.0f} s in all; the sweeps are in {out}")
 
 
 if __name__ == "__main__":

@@ -25,11 +25,13 @@ from results.store.records import RankRecord
 from results.store.state import read_state
 from results.tables.rows import Row, number
 from workloads.config import PointConfig
+from workloads.forecast.cases import PUBLISHED, Case, Span
 from workloads.forecast.links import PROFILES, Curve, Measured
 from workloads.registry import config_of
 from workloads.spec import BadInput
 
 _MESSAGE_BYTES = [1 << 10, 1 << 15, 1 << 18, 1 << 20, 1 << 22, 1 << 24]
+_CPU_MESSAGE_BYTES = [1 << 12, 1 << 18, 1 << 21]  # CPU ranks run small models, and gloo is slow to time
 _LIST_GPUS = (
     "from torch import cuda\nfor n in range(cuda.device_count()): print('gpu', cuda.get_device_name(n))"
 )
@@ -59,8 +61,13 @@ def measure(forecast: SweepFolder, config: PointConfig[Any]) -> Measured:
     most = min(devices(config.device, config.threads), largest)
     sizes = sorted({most, *(2**power for power in range(1, most.bit_length()))})
     lines = [f"n_gpus={','.join(map(str, sizes))}", f"launcher.max_ranks={most}"]
-    lines += ["workload=probe", "workload.links_only=true", "workload.iterations=20"]
-    lines += [f"workload.message_bytes={_MESSAGE_BYTES}"]
+    lines += [
+        "workload=probe",
+        "workload.links_only=true",
+        "workload.for_forecast=true",
+        "workload.iterations=50",
+    ]
+    lines += [f"workload.message_bytes={_MESSAGE_BYTES if gpu_names(config.device) else _CPU_MESSAGE_BYTES}"]
     composer = Composer()
     plan = make_plan(composer, read_request(composer, lines, multirun=True))
     same = {key: config[key] for key in ("device", "threads", "env")}
@@ -107,7 +114,8 @@ def _read(folder: SweepFolder, name: str) -> Probe:
     between = [records for _, records in usable if _nodes(records) > 1]
     # Across nodes the collectives mix the link with the network. Sends cross it alone.
     links = [
-        Measured(name, curves) if curves else None for curves in (_curves(within), _curves(between, "send"))
+        Measured(name, curves, crowding) if curves else None
+        for curves, crowding in ((_curves(within), _crowding(within)), (_curves(between, "send"), {}))
     ]
     if not any(links):
         raise BadInput("it has no ok point of two or more ranks with a device each, so no link was timed")
@@ -122,19 +130,48 @@ def _nodes(records: list[RankRecord]) -> int:
 
 
 def _curves(points: list[list[RankRecord]], only: str | None = None) -> list[Curve]:
-    timed: dict[tuple[str, int], dict[int, Row]] = defaultdict(dict)
+    timed: dict[tuple[str, int, int], dict[int, Row]] = defaultdict(dict)
     for records in points:
         for row in records[0].tables.get("probe", []):
             kind = str(row["check"]).removesuffix("_receive")
             if row["section"] == "links" and row["status"] == "pass" and only in (None, kind):
-                timed[kind, len(records)][round(number(row, "bytes_per_s") * number(row, "latency_s"))] = row
+                ranks = 2 if kind == "send" and not only else int(row.get("group_ranks") or len(records))
+                sent = round(number(row, "bytes_per_s") * number(row, "latency_s"))
+                timed[kind, ranks, max(len(records) // ranks, 1)][sent] = row
     curves = []
-    for (kind, ranks), by_size in timed.items():
+    for (kind, ranks, groups), by_size in timed.items():
         rows = [by_size[sent] for sent in sorted(by_size)]
         seconds = [float(row.get("blocking_s") or row["latency_s"] or 0) for row in rows]
         drag_s = [float(row.get("overlapped_s") or 0) for row in rows]
-        curves.append(Curve(kind, ranks, sorted(by_size), rising(seconds), rising(drag_s)))
+        if kind == "shift":  # a ring is still computing when it arrives, so no rank has to be woken
+            flights = (number(row, "latency_s") + drag for row, drag in zip(rows, drag_s, strict=True))
+            seconds = list(map(min, seconds, flights))
+        spans = _span(rows, "blocking"), _span(rows, "overlapped")
+        curves.append(Curve(kind, ranks, sorted(by_size), rising(seconds), rising(drag_s), *spans, groups))
     return curves
+
+
+def _span(rows: list[Row], figure: str) -> Span:
+    """A figure's interval over its value, at the median size, and no surer than a published curve."""
+    timed = [row for row in rows if number(row, f"{figure}_s") > 0 and number(row, f"{figure}_high_s") > 0]
+    low, high = (
+        statistics.median(
+            [number(row, f"{figure}_{end}_s") / number(row, f"{figure}_s") for row in timed] or [1]
+        )
+        for end in ("low", "high")
+    )
+    return min(low, PUBLISHED[Case.BEST]), 1.0, max(high, PUBLISHED[Case.WORST])
+
+
+def _crowding(points: list[list[RankRecord]]) -> dict[int, Span]:
+    def span(row: Row) -> Span:
+        def over(together: str, alone: str) -> float:
+            return number(row, f"together{together}_s") / number(row, f"alone{alone}_s")
+
+        return over("_low", "_high"), over("", ""), over("_high", "_low")
+
+    rows = ((len(records), row) for records in points for row in records[0].tables.get("probe", []))
+    return {ranks: span(row) for ranks, row in rows if number(row, "alone_low_s") > 0}
 
 
 def rising(timings: list[float]) -> list[float]:

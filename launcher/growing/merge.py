@@ -3,7 +3,7 @@
 import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -41,8 +41,13 @@ class _Entry:
         return f"{self.point.id} of {self.source.folder.path}"
 
 
-def merge(out: Path, sources: Sequence[Merge], keep_both: bool = False) -> SweepFolder:
-    """Write the merged folder beside `out`, and give it that name once it is whole."""
+def merge(
+    out: Path,
+    sources: Sequence[Merge],
+    keep_both: bool = False,
+    amend: Callable[[SweepFolder], None] = lambda folder: None,
+) -> SweepFolder:
+    """Write the merged folder beside `out`, let `amend` change it, and give it that name once it is whole."""
     _require_free(out, sources)
     plan, entries = _plan(sources, keep_both)
     scratch = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
@@ -55,6 +60,7 @@ def merge(out: Path, sources: Sequence[Merge], keep_both: bool = False) -> Sweep
                 _copy_point(entry, folder, point, f"sources/{sources.index(entry.source) + 1}")
         if sites := {key: site for one in sources[::-1] for key, site in stored_sites(one.folder).items()}:
             write_json(folder.links_file, {"sites": sites})
+        amend(folder)
         Merge(folder).write()
         scratch.rename(out)
     finally:
@@ -64,7 +70,7 @@ def merge(out: Path, sources: Sequence[Merge], keep_both: bool = False) -> Sweep
 
 def _require_free(out: Path, sources: Sequence[Merge]) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise BadInput(f"{out} is not an empty folder; name a new one first, then the sweeps to merge")
+        raise BadInput(f"{out} is not an empty folder; name a new one first, then the sweeps to read")
     for source in sources:
         if out.is_relative_to(source.folder.path.resolve()):
             raise BadInput(f"{out} lies inside {source.folder.path}; name a folder outside the sweeps")

@@ -1,4 +1,4 @@
-"""`forecast=DIR best=K`: of a planned sweep, only the layouts that a forecast puts first will run."""
+"""`forecast=DIR best=K`: of a planned sweep, only the layouts that a forecast gives a chance will run."""
 
 import shlex
 from collections import defaultdict
@@ -9,7 +9,7 @@ from results import units
 from results.analysis.matching import Matching
 from results.analysis.work import work_of
 from results.forecast import real_sweep
-from results.forecast.ranking import KINDS, TOO_LARGE, kind, latency
+from results.forecast.ranking import KINDS, TOO_LARGE, could_win, kind, latency
 from results.keys import as_text, flatten, is_layout
 from results.store.folder import FolderError, SweepFolder
 from results.store.records import Plan, Point
@@ -34,12 +34,15 @@ class _Place:
     place: int
     of: int
     latency_s: float
+    contends: bool  # it could still win, or is the fastest with its kind of traffic
 
 
 def shortlist(plan: Plan, folder: str, best: int) -> Shortlist:
     """Mark as skipped the points that a forecast does not put among the best.
 
-    A forecast of several links or memory sizes has an order for each, and the best of every one are kept.
+    Those are the first `best`, any other that could still win, and the fastest with each kind of traffic, in
+    case the link is not as the forecast took it. A forecast of several links or memory sizes has an order for
+    each, and the best of every one are kept.
     """
     forecast = _open(folder)
     asked = [point for point in plan.points if not (point.skipped or point.added)]
@@ -52,7 +55,9 @@ def shortlist(plan: Plan, folder: str, best: int) -> Shortlist:
         nearest = _why_unplaced([row for found in rows.values() for row in found])
         raise BadInput(f"forecast={folder} leaves no layout of this sweep to run; at best, {nearest}")
 
-    kept = {point for point, found in places.items() if found.place <= best}
+    first = {point for point, found in places.items() if found.place <= best}
+    further = [point for point, found in places.items() if found.contends and point not in first]
+    kept = {*first, *further}
     kept |= {one for p in asked if p.id in kept for one in (p.baseline, p.reference) if one}
     reasons = {
         point.id: _why_left_out(point, places.get(point.id), rows.get(point.id, []), best)
@@ -63,6 +68,11 @@ def shortlist(plan: Plan, folder: str, best: int) -> Shortlist:
         f"the forecast leaves out {units.counted(len(reasons), 'point')} (best={best}); results.csv says why"
     ]
     notes = (notes if reasons else []) + _provenance(folder, asked, forecast, matching, matches)
+    if further:
+        notes.append(
+            f"beyond best={best}, these could still win or are the fastest with their kind of traffic: "
+            + units.listed(further, 3)
+        )
     if unknown := [p.id for p in asked if p.id in reasons and not any(map(_is_judged, rows[p.id]))]:
         notes.append(f"left out for want of a forecast: {units.listed(unknown, 3)}")
     if any(
@@ -120,22 +130,26 @@ def _wants_gpus(point: Point) -> bool:
 def _places(plan: Plan, forecast: Merge, matches: dict[str, list[str]]) -> dict[str, _Place]:
     """The best place of each point that is forecast to fit."""
     points = {point.id: point for point in plan.points}
-    fields: dict[tuple[str, int, str], list[tuple[float, str]]] = defaultdict(list)
+    fields: dict[tuple[str, int, str], list[tuple[Row, str]]] = defaultdict(list)
     for ours, forecasts in matches.items():
         for theirs in forecasts:
             if kind(row := forecast.rows[theirs]) in KINDS:
                 scenario = work_of(forecast.points[theirs], forecast.points)
-                fields[_field(points[ours], points), points[ours].n_gpus, scenario].append(
-                    (latency(row), ours)
-                )
+                fields[_field(points[ours], points), points[ours].n_gpus, scenario].append((row, ours))
 
     found: dict[str, list[_Place]] = defaultdict(list)
     for field in fields.values():
-        entries = [(seconds, point, _layout(points[point])) for seconds, point in sorted(field)]
-        order = {layout: n for n, layout in enumerate(dict.fromkeys(layout for *_, layout in entries), 1)}
-        for seconds, point, layout in entries:
-            found[point].append(_Place(order[layout], len(order), seconds))
-    return {point: min(places) for point, places in found.items()}
+        field.sort(key=lambda entry: (latency(entry[0]), entry[1]))
+        rows, layouts = [row for row, _ in field], [_layout(points[point]) for _, point in field]
+        order = {layout: n for n, layout in enumerate(dict.fromkeys(layouts), 1)}
+        leaders = {row["forecast_traffic"]: row for row in reversed(rows) if row.get("forecast_traffic")}
+        contenders = {row["point"] for row in (*could_win(rows), *leaders.values())}
+        for (row, point), layout in zip(field, layouts, strict=True):
+            found[point].append(_Place(order[layout], len(order), latency(row), row["point"] in contenders))
+    return {
+        point: replace(min(places), contends=any(place.contends for place in places))
+        for point, places in found.items()
+    }
 
 
 def _field(point: Point, points: dict[str, Point]) -> str:

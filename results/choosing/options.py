@@ -61,7 +61,7 @@ class Option:
     @property
     def interval(self) -> tuple[float, float]:
         if self.forecast:
-            return self.latency_s, self.latency_s
+            return ranking.interval(self.row)
         return number(self.row, "latency_low_s"), number(self.row, "latency_high_s")
 
     @property

@@ -115,6 +115,11 @@ def _about_row(best: Option, others: list[Option], question: Question) -> Iterat
     row, limits = best.row, question.limits
     if best.forecast:
         yield "a forecast: it was not measured, and its output was not checked"
+        if limits.max_latency and best.interval[1] > limits.max_latency:
+            yield f"its worst case is {units.seconds(best.interval[1])}, which is over the latency limit"
+        held = best.memory_bytes + number(row, "forecast_overhead_bytes")
+        if limits.max_memory and held > limits.max_memory:
+            yield f"with CUDA's context and NCCL's buffers it is {units.size(held)}, over the memory limit"
         return
     if best.kind == "unchecked":
         yield "unchecked: nothing has shown its output to be right"

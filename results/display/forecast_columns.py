@@ -2,9 +2,10 @@
 
 from results import units
 from results.display.columns import Figure
+from results.forecast.ranking import interval, is_given
 from results.store.records import Cell
 from results.tables.merge import Merge
-from results.tables.rows import Row
+from results.tables.rows import Row, number
 
 LATENCY = Figure("forecast_latency_s", "forecast latency", "Forecast latency", units.seconds)
 COMPUTE = Figure("forecast_compute_s", "compute", "Compute", units.seconds)
@@ -29,12 +30,20 @@ def table(merge: Merge) -> list[dict[str, str]]:
             **{key: units.label(row.get(key)) for key in swept},
             "link": str(row.get("forecast_link") or "") if name_links else "",
             "status": str(row["status"]),
-            **{figure.heading: _shown(row, figure) for figure in _FIGURES},
+            LATENCY.heading: _shown(row, LATENCY),
+            "range": spread(row),
+            **{figure.heading: _shown(row, figure) for figure in _FIGURES[1:]},
             "fits": fits(row.get("forecast_fits")),
-            "note": "stale" if row.get("exact") is False else "",
+            "note": ", ".join(["stale"] * (row.get("exact") is False) + ["given"] * is_given(row)),
         }
         for row in rows
     ]
+
+
+def spread(row: Row) -> str:
+    """Its range, about its latency."""
+    low, high = (end / number(row, LATENCY.column) - 1 for end in interval(row))
+    return f"{low:+z.0%} {high:+z.0%}" if low < high else ""
 
 
 def fits(cell: Cell) -> str:

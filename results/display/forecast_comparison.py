@@ -11,8 +11,8 @@ from results.analysis.compare import Comparison, Pair
 from results.analysis.work import row_name
 from results.display import terminal
 from results.display.columns import Figure
-from results.display.forecast_columns import LATENCY, MEMORY, fits
-from results.forecast.accuracy import Accuracy, FirstChoice, Trial
+from results.display.forecast_columns import LATENCY, MEMORY, fits, spread
+from results.forecast.accuracy import Accuracy, FirstChoice, Trial, score
 from results.store.records import Status
 from results.tables.rows import Row, number
 
@@ -21,6 +21,7 @@ _BESIDE = ("A", "B", "B/A", "memory A", "memory B", "memory B/A")
 _UNTIMED = {
     "shared": "ranks outnumbered the devices, so the time says nothing of the forecast",
     "other device": "it ran on another kind of device than the forecast was made on",
+    "given": "the forecast learned from this point",
 }
 
 
@@ -62,8 +63,10 @@ def _against(trial: Trial, swept: Sequence[str]) -> dict[str, str]:
         "point": str(measured["point"]),
         **{key: units.label(measured.get(key, forecast.get(key))) for key in swept},
         "forecast": _latency(forecast, LATENCY.column),
+        "range": spread(forecast),
         "measured": _latency(measured, "latency_s"),
         "error": trial.untimed or _signed(trial.latency_error),
+        "inside": fits(trial.inside),
         "forecast memory": units.size(forecast.get(MEMORY.column)),
         "measured memory": units.size(measured.get("peak_memory_bytes")),
         "memory error": _signed(trial.memory_error),
@@ -86,11 +89,16 @@ def _notes(accuracy: Accuracy) -> Iterator[str]:
 
 
 def _summary(accuracy: Accuracy) -> Iterator[str]:
-    if (median := accuracy.median_latency_error) is None:
+    if (total := score(accuracy.trials)) is None:
         yield "Latency: no point of several ranks can be judged"
     else:
-        points = units.counted(len(accuracy.latency_errors), "point")
-        yield f"Latency: median absolute error {median:.1%} over {points} of several ranks"
+        points = units.counted(total.points, "point")
+        yield f"Latency: median absolute error {total.median_error:.1%} over {points} of several ranks"
+        if total.inside is not None:
+            yield (
+                f"Ranges: {total.inside:.0%} of those ran inside theirs; "
+                f"the median range is ±{total.median_half_width:.1%}"
+            )
     if (largest := accuracy.largest_memory_error) is not None:
         points = units.counted(len(accuracy.memory_errors), "point")
         yield f"Peak memory: largest error {largest:.1%} over {points}"

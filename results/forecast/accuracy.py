@@ -36,11 +36,30 @@ class Trial:
             return ""
         if self.measured.get("shared"):
             return "shared"
-        return "" if self.measured.get("device") == self.forecast.get("device") else "other device"
+        if self.measured.get("device") != self.forecast.get("device"):
+            return "other device"
+        return "given" if predicted.is_given(self.forecast) else ""
+
+    @property
+    def comparable(self) -> bool:
+        """Whether the measured latency is of what was forecast."""
+        return self._both_ok and self.untimed in ("", "given")
 
     @property
     def latency_error(self) -> float | None:
         return None if self.untimed else self._error("latency_s")
+
+    @property
+    def inside(self) -> bool | None:
+        """Whether the measured latency lies in the forecast's range."""
+        low, high = predicted.interval(self.forecast)
+        return None if self.latency_error is None or low == high else low <= latency(self.measured) <= high
+
+    @property
+    def half_width(self) -> float:
+        """Of its range, as a share of its forecast: 0.2 is ±20%."""
+        low, high = predicted.interval(self.forecast)
+        return (high - low) / 2 / predicted.latency(self.forecast)
 
     @property
     def memory_error(self) -> float | None:
@@ -88,6 +107,30 @@ class FirstChoice:
         return _took(self.chosen) / _took(self.best) - 1
 
 
+@dataclass(frozen=True)
+class Score:
+    """The latency figures of some trials that can be judged. The last two need ranges."""
+
+    points: int
+    median_error: float  # absolute
+    inside: float | None  # the share of measured latencies that lie in their ranges
+    median_half_width: float | None
+
+
+def score(trials: Iterable[Trial]) -> Score | None:
+    """One rank is left out, as in `Accuracy.latency_errors`."""
+    trials = [trial for trial in trials if trial.ranks > 1]
+    if not (errors := _judged(trial.latency_error for trial in trials)):
+        return None
+    ranged = [trial for trial in trials if trial.inside is not None]
+    return Score(
+        len(errors),
+        statistics.median(map(abs, errors)),
+        statistics.mean(bool(trial.inside) for trial in ranged) if ranged else None,
+        statistics.median(trial.half_width for trial in ranged) if ranged else None,
+    )
+
+
 class Accuracy:
     def __init__(self, forecast: Merge, measured: Merge, ignore: Sequence[str] = ()) -> None:
         """Points may differ in the keys in `ignore`, and in any key under them, and still match."""
@@ -129,12 +172,13 @@ class Accuracy:
     def first_choices(self) -> list[FirstChoice]:
         """The forecast's first choices.
 
-        For each work and number of ranks above one. Shared rows have no order to predict.
+        For each work and number of ranks above one. Shared rows have no order to predict, and the
+        forecast has seen the given ones.
         """
         forecast, measured = _titles(self.forecast), _titles(self.measured)
         fields: dict[tuple[str, int], list[Trial]] = defaultdict(list)
         for trial in self.trials:
-            if trial.ranks > 1 and not trial.measured.get("shared"):
+            if trial.ranks > 1 and not trial.measured.get("shared") and trial.untimed != "given":
                 # Either side may tell works apart by a key that the other lacks, such as the link.
                 parts = forecast[str(trial.forecast["point"])] + measured[str(trial.measured["point"])]
                 fields[", ".join(dict.fromkeys(parts)), trial.ranks].append(trial)

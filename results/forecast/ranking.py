@@ -1,7 +1,7 @@
 """Which layout a forecast would choose, for each work and number of ranks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from results import units
 from results.analysis.verdict import BOUND, MIXED_CODE, Choice, Contest, is_bound, is_lossy
@@ -30,6 +30,35 @@ def latency(row: Row) -> float:
     return number(row, "forecast_latency_s")
 
 
+def interval(row: Row) -> tuple[float, float]:
+    """From the best case to the worst. An earlier release forecast one figure."""
+    if row.get("forecast_latency_low_s") is None:
+        return latency(row), latency(row)
+    return number(row, "forecast_latency_low_s"), number(row, "forecast_latency_high_s")
+
+
+def beats(row: Row, other: Row) -> bool:
+    """Whether its worst case is faster than the other's best."""
+    return interval(row)[1] < interval(other)[0]
+
+
+def could_win(rows: Iterable[Row]) -> list[Row]:
+    """Those with a range, whose best case no other's worst case beats."""
+    rows = list(rows)
+    surest = min(rows, key=lambda row: interval(row)[1])
+    return [row for row in rows if row.get("forecast_latency_low_s") is not None and not beats(surest, row)]
+
+
+def is_given(row: Row) -> bool:
+    """Whether the forecast learned from a real run of this very point."""
+    return bool(row.get("forecast_given"))
+
+
+def show_interval(row: Row) -> str:
+    low, high = interval(row)
+    return units.interval(low, high) if low < high else ""
+
+
 def contests(group: WorkGroup) -> list[Contest]:
     groups: dict[int, list[Row]] = defaultdict(list)
     for row in group.rows:
@@ -39,27 +68,35 @@ def contests(group: WorkGroup) -> list[Contest]:
 
 
 def _contest(ranks: int, rows: list[Row]) -> Contest:
-    first: dict[str, Row] = {}
+    fields: dict[str, list[Row]] = defaultdict(list)
     for row in sorted((row for row in rows if kind(row) in KINDS), key=latency):
-        first.setdefault(kind(row), row)
-    choices = [_choice(first[name], first.get("exact")) for name in KINDS if name in first]
+        fields[kind(row)].append(row)
+    exact = fields["exact"][0] if "exact" in fields else None
+    choices = [_choice(fields[name], exact) for name in KINDS if name in fields]
     return Contest(ranks, None, choices, Counter(kind(row) for row in rows if kind(row) not in KINDS))
 
 
-def _choice(row: Row, exact: Row | None) -> Choice:
+def _choice(rivals: list[Row], exact: Row | None) -> Choice:
+    row, *others = rivals
+    alone = latency(row) * number(row, "forecast_speedup")
+    slower = interval(row)[0] > alone
     remarks = {
         "its error is not forecast": is_lossy(row),
-        "would be slower than exact": exact and latency(row) > latency(exact),
-        "would be slower than one rank": number(row, "forecast_speedup") < 1,
+        "would be slower than exact": exact and beats(exact, row),
+        "a tie with exact": exact and exact is not row and not (beats(exact, row) or beats(row, exact)),
+        "would be slower than one rank": slower and ranks(row) > 1,
+        "may be slower than one rank": not slower and ranks(row) > 1 and interval(row)[1] > alone,
     }
-    return Choice(kind(row), row, [], [text for text, holds in remarks.items() if holds])
+    ties = [other for other in others if not beats(row, other)]
+    return Choice(kind(row), row, ties, [text for text, holds in remarks.items() if holds])
 
 
 def describe(choice: Choice, settings: Sequence[str]) -> str:
     row = choice.row
     speedup = units.ratio(row.get("forecast_speedup")) if row["baseline"] != row["point"] else ""
     memory = units.size(row.get("forecast_peak_memory_bytes"))
-    figures = [f"would take {units.seconds(latency(row))}", speedup and f"speedup {speedup}", memory]
+    within = f" ({show_interval(row)})" if show_interval(row) else ""
+    figures = [f"would take {units.seconds(latency(row))}{within}", speedup and f"speedup {speedup}", memory]
     return f"{row_name(row, settings)}: {', '.join(filter(None, figures))}"
 
 
@@ -72,9 +109,9 @@ def preface(rows: Sequence[Row]) -> list[str]:
     }
     named = {name: dict.fromkeys(str(cell) for cell in cells if cell) for name, cells in basis.items()}
     facts = " ".join(f"{name}: {', '.join(values)}." for name, values in named.items() if values)
-    return list(
-        filter(None, ["Forecast: these layouts were not measured, and no output was checked.", facts])
-    )
+    lessons = dict.fromkeys(str(row["forecast_learned"]) for row in rows if row.get("forecast_learned"))
+    warning = "Forecast: these layouts were not measured, and no output was checked."
+    return list(filter(None, [warning, facts, *(f"Learned {lesson}." for lesson in lessons)]))
 
 
 def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
@@ -85,11 +122,13 @@ def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
         notes.append(
             "latency is compute + comm; the bubble is the part of compute in which the busiest rank idles"
         )
+    if any(map(show_interval, rows)):
+        notes.append("range: from the best case to the worst; layouts whose ranges overlap are a tie")
     if too_large := kinds[TOO_LARGE]:
         judged = too_large + sum(kinds[name] for name in KINDS)
         notes.append(
             f"{TOO_LARGE}: {too_large} of {units.counted(judged, 'point')} would not fit the GPU, "
-            "less launcher.headroom_gib"
+            "less its headroom"
         )
     if unknown := kinds["oom"]:
         notes.append(f"oom: {unknown} did not fit the device that made the forecast, but may fit the GPU")

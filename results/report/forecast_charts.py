@@ -8,7 +8,7 @@ from matplotlib.patches import Patch
 from results import units
 from results.analysis.work import WorkGroup, row_name
 from results.display.forecast_columns import BUBBLE, COMMUNICATION, COMPUTE, LATENCY, MEMORY
-from results.forecast.ranking import TOO_LARGE, kind, latency
+from results.forecast.ranking import TOO_LARGE, interval, kind, latency
 from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import INK, Chart, finish
 from results.store.records import Status
@@ -30,9 +30,11 @@ def forecast_charts(merge: Merge, group: WorkGroup) -> list[Chart]:
         forecast = others
         caption += f" One rank, at {units.seconds(latency(slowest))}, is off the scale."
     rows = sorted(forecast[:MOST_BARS], key=ranks)
-    headroom = merge.points[str(rows[0]["point"])].config["launcher"]["headroom_gib"] * 2**30
+    # An earlier release kept the headroom in the config alone.
+    asked = (merge.points[str(rows[0]["point"])].config["launcher"]["headroom_gib"] or 0) * 2**30
+    headrooms = [float(row.get("forecast_headroom_bytes") or asked) for row in rows]
     bars = Bars(rows, panels=2)
-    keys = _latency(bars, bars.panels[0]) + _memory(bars, bars.panels[1], headroom)
+    keys = _latency(bars, bars.panels[0]) + _memory(bars, bars.panels[1], headrooms)
     bars.name_rows([("" if row["exact"] else "(stale) ") + row_name(row, group.settings) for row in rows])
     bars.figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
 
@@ -55,11 +57,15 @@ def _latency(bars: Bars, axes: Axes) -> list[Artist]:
         colours = [(colour, _FADED if kind(row) == TOO_LARGE else 1) for row in bars.rows]
         axes.barh(bars.places, widths, THICKNESS, left=start, color=colours)
         start = start + widths
-    bars.label(axes, LATENCY, list(map(latency, bars.rows)))
-    return [Patch(color=colour, label=name) for name, colour in _PARTS.items()]
+    keys: list[Artist] = [Patch(color=colour, label=name) for name, colour in _PARTS.items()]
+    lows, highs = zip(*map(interval, bars.rows), strict=True)
+    if lows != highs:
+        keys.append(axes.hlines(bars.places, lows, highs, color=INK, linewidth=1, label="best to worst case"))
+    bars.label(axes, LATENCY, highs)
+    return keys
 
 
-def _memory(bars: Bars, axes: Axes, headroom: float) -> list[Artist]:
+def _memory(bars: Bars, axes: Axes, headrooms: list[float]) -> list[Artist]:
     peaks = [number(row, MEMORY.column) for row in bars.rows]
     colours = [_TOO_LARGE if kind(row) == TOO_LARGE else _FITS for row in bars.rows]
     axes.barh(bars.places, peaks, THICKNESS, color=colours)
@@ -67,11 +73,10 @@ def _memory(bars: Bars, axes: Axes, headroom: float) -> list[Artist]:
     keys: list[Artist] = [
         Patch(color=colour, label=name) for colour, name in names.items() if colour in colours
     ]
+    axes.barh(bars.places, headrooms, THICKNESS, left=peaks, color=_HEADROOM)
+    keys.append(Patch(color=_HEADROOM, label="headroom"))
     capacities = [number(row, "forecast_card_bytes") for row in bars.rows if row.get("forecast_card_bytes")]
     if capacity := min(capacities, default=0):
-        keys.append(
-            axes.axvspan(max(capacity - headroom, 0), capacity, color=_HEADROOM, zorder=0, label="headroom")
-        )
         keys.append(axes.axvline(capacity, color=INK, linestyle=":", label=f"GPU, {units.size(capacity)}"))
-    bars.label(axes, MEMORY, peaks, reach=1.04 * capacity)
+    bars.label(axes, MEMORY, list(np.add(peaks, headrooms)), reach=1.04 * capacity)
     return keys

@@ -19,6 +19,7 @@ from results.analysis.environment import environment
 from results.analysis.work import WorkGroup, assignments, by_name, code_cautions, row_name, work_groups
 from results.choosing.options import known, options_of
 from results.display.views import view_of
+from results.forecast.ranking import show_interval
 from results.forecast.real_sweep import INVITATION
 from results.report import drawing, gallery, table
 from results.report.check_charts import check_charts
@@ -239,6 +240,7 @@ def _templates() -> jinja2.Environment:
         "row_name": row_name,
         "known": known,
         "INVITATION": INVITATION,
+        "show_interval": show_interval,
     }
     templates.globals |= {"CONFIDENCE": CONFIDENCE, "GAIN": gallery.GAIN, "MOST_ROWS": _MOST_ROWS}
     templates.filters |= {"data_uri": gallery.data_uri, "shown": table.shown}

@@ -171,6 +171,9 @@ class SweepFolder:
     def output(self, point: str) -> Path:
         return self.point_dir(point) / "output.safetensors"
 
+    def traces(self, point: str) -> Path:
+        return self.point_dir(point) / "traces.json"
+
     def write_record(self, point: str, record: RankRecord) -> None:
         file = self._made(self.point_dir(point)) / f"rank{record.rank}.json"
         write_json(file, self.secrets.mask(vars(record)))

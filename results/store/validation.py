@@ -30,7 +30,7 @@ class _Config(_BareConfig):
 
 
 class _ForecastLauncher(TypedDict):
-    headroom_gib: _Figure
+    headroom_gib: _Figure | None
 
 
 class _Forecast(TypedDict, total=False):
@@ -44,6 +44,14 @@ class _Forecast(TypedDict, total=False):
     forecast_link: str | None
     forecast_nodes: Count
     forecast_roles: Count
+    forecast_latency_low_s: Seconds
+    forecast_latency_high_s: Seconds
+    forecast_wait_s: Seconds
+    forecast_traffic: str | None
+    forecast_overhead_bytes: Count | None
+    forecast_headroom_bytes: Count
+    forecast_learned: str | None
+    forecast_given: bool | None
 
 
 class _FinishedForecast(_Forecast):
@@ -58,6 +66,10 @@ class _Check(TypedDict):
     bytes_per_s: NotRequired[_Figure | None]
     latency_s: NotRequired[Seconds | None]
     blocking_s: NotRequired[Seconds | None]
+    overlapped_s: NotRequired[Seconds | None]
+    group_ranks: NotRequired[_Ranks | None]
+    together_s: NotRequired[Seconds | None]
+    alone_s: NotRequired[Seconds | None]
     message_bytes: NotRequired[Count | None]
 
 

@@ -87,6 +87,15 @@ FORECAST_COLUMNS = {
     "forecast_link": "string",
     "forecast_nodes": "Int64",
     "forecast_roles": "Int64",
+    "forecast_latency_low_s": "float64",
+    "forecast_latency_high_s": "float64",
+    "forecast_wait_s": "float64",
+    "forecast_traffic": "string",
+    "forecast_overhead_bytes": "Int64",
+    "forecast_headroom_bytes": "Int64",
+    "forecast_blocks_run": "float64",
+    "forecast_learned": "string",
+    "forecast_given": "boolean",
 }
 
 
@@ -117,7 +126,8 @@ def build_row(
         baseline, substitutes = None, ()
     if point.forecast:
         alone = point.baseline == point.id and not apart
-        row["reason"] = apart or row["reason"]
+        doubt = state.records[0].reason if state.status == Status.OK else None
+        row["reason"] = apart or row["reason"] or doubt or None
         return row | _forecast(state, None if alone else baseline or {})
     if state.status != Status.OK:
         return row

@@ -22,7 +22,7 @@ def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("probe")
     (folder / "ffmpeg").write_text("#!/bin/sh\necho 'ffmpeg version 7.1-test Copyright'\n")
     (folder / "ffmpeg").chmod(0o755)
-    keys = "matmul_size=64", "iterations=2", "packages=[torch,not_installed]"
+    keys = "matmul_size=64", "iterations=2", "packages=[torch,not_installed]", "for_forecast=true"
     keys += (f"message_bytes=[1000,{TOO_BIG},12000]",)
     env = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
     lines = "workload=probe", "n_gpus=3", "device=cpu", *(f"workload.{key}" for key in keys)
@@ -75,15 +75,33 @@ def test_links_by_message_size(found, name, share):
     assert pd.notna(rows["overlapped_s"][12000]) == (name in ("all_gather", "shift", "send_receive"))
 
 
+def test_figures_for_a_forecast_have_intervals(found):
+    gather, crowding = found.loc[[("links", "all_gather")]].iloc[0], one(found, "crowding", "computing")
+    for row, name in (
+        (gather, "blocking"),
+        (gather, "overlapped"),
+        (crowding, "together"),
+        (crowding, "alone"),
+    ):
+        assert row[f"{name}_low_s"] <= row[f"{name}_s"] <= row[f"{name}_high_s"]
+    assert crowding["alone_low_s"] > 0
+
+
 @pytest.mark.parametrize(("behind_s", "added_s"), [(None, 5.0), (5.0, 1.0)])
 def test_an_exchange_is_charged_only_what_it_adds_to_computing(monkeypatch, behind_s, added_s):
-    """On a made-up clock, a product takes 2 s. A transfer takes 1 s to start, and 4 s more to arrive."""
+    """On a made-up clock, a product takes 2 s. A transfer takes 1 s to start, and 4 s more to arrive.
+
+    The 0.5 s that it takes to prepare are in a forecast's traces.
+    """
     clock = SimpleNamespace(now=0.0)
 
-    def compute(_):
+    def compute():
         clock.now += 2
 
     def exchange(group, x, overlap):
+        clock.now += 0.5
+        if isinstance(group, links._Silent):
+            return lambda: [x]
         clock.now += 1
         arrival = clock.now + 4
 
@@ -94,10 +112,9 @@ def test_an_exchange_is_charged_only_what_it_adds_to_computing(monkeypatch, behi
         return wait
 
     monkeypatch.setattr("workloads.runtime.timer.time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(links, "F", SimpleNamespace(gelu=compute))
     mesh = Mesh(Layout(), "cpu")
     rank = SimpleNamespace(device=torch.device("cpu"), mesh=mesh, world_size=1, gather=lambda x: [x])
-    assert links._added(rank, exchange, torch.zeros(1), 3, behind_s) == added_s
+    assert links._added(rank, mesh.data, exchange, torch.zeros(1), compute, 3, behind_s)() == added_s
 
 
 def test_the_report_is_printed(sweep):

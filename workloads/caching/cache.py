@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from parallel.mesh import Mesh
-from workloads.caching.keys import METHODS
+from workloads.caching.keys import METHODS, SCRIPT
 from workloads.config import CacheSchema
 from workloads.spec import locate
 
@@ -50,7 +50,8 @@ class Skipping(Cache, ABC):
 
     def _take_step(self, run: RunBlocks, hidden: Tensor, text: Tensor | None) -> Streams:
         probed, text = run(self.blocks[: self.PROBES], hidden, text)
-        if self.skips(hidden, probed):
+        skips = self.skips(hidden, probed)
+        if self.keys[SCRIPT][self.step] if SCRIPT in self.keys else skips:
             return probed + self.predict(), text
         out, text = run(self.blocks[self.PROBES :], probed, text)
         self.remember(out - probed)

@@ -10,6 +10,9 @@ from workloads.spec import BadInput, Config, require_at_least, require_one_of
 _LEAST = {"interval": 1, "order": 0, "threshold": 0, "warmup_steps": 1}
 _MOST_ORDER = 4  # each keeps one more activation, and a polynomial of more swings wildly
 
+# No user sets this key. A forecast, whose ranks compute on noise, lists under it whether each step skips.
+SCRIPT = "script"
+
 
 @dataclass(frozen=True)
 class Method:

@@ -3,18 +3,20 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple, TypedDict
 
 import msgspec
 import numpy as np
 from msgspec import Meta
 
+from parallel.layout import ranks_per_node
 from results.store.folder import SweepFolder, read_json, reading
 from results.store.records import Seconds
 from results.store.secrets import Secrets
 from workloads.config import PointConfig
 from workloads.forecast import published
+from workloads.forecast.cases import OVERLAP, PLANNED, PUBLISHED, SURE, Case, Span
 from workloads.forecast.spec import ForecastSchema
 
 
@@ -39,8 +41,9 @@ class Profile:
     one_port_a_node: bool = False
     start_s: Seconds = 10e-6
 
-    def cost(self, kind: str, ranks: int, sent: float) -> Cost:
-        return Cost(self.start_s + hops(kind, ranks) * self.hop_s + sent / self.bytes_per_s)
+    def cost(self, kind: str, ranks: int, sent: float, case: Case = Case.LIKELY) -> Cost:
+        seconds = (self.start_s + hops(kind, ranks) * self.hop_s + sent / self.bytes_per_s) * PLANNED[case]
+        return Cost(seconds, seconds * OVERLAP[case])
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,14 @@ class Curve:
     sent: list[int]
     seconds: list[Seconds]
     drag_s: list[float]
+    span: Span = SURE  # of `seconds`
+    drag_span: Span = SURE
+    groups: Annotated[int, Meta(ge=1)] = 1  # how many such groups exchanged side by side
 
-    def at(self, sent: float) -> Cost:
+    def at(self, sent: float, case: Case = Case.LIKELY) -> Cost:
         beyond = max(sent / self.sent[-1], 1)  # bandwidth rules past the largest message
-        return Cost(*(float(np.interp(sent, self.sent, y)) * beyond for y in (self.seconds, self.drag_s)))
+        seconds, drag_s = (float(np.interp(sent, self.sent, y)) * beyond for y in (self.seconds, self.drag_s))
+        return Cost(seconds * self.span[case], drag_s * self.drag_span[case])
 
 
 @dataclass(frozen=True)
@@ -64,21 +71,36 @@ class Measured:
 
     name: str
     curves: Annotated[list[Curve], Meta(min_length=1)]
+    # By the ranks on a node: how much longer the slowest computes when all do, than one alone.
+    crowding: dict[Annotated[int, Meta(ge=1)], Span] = field(default_factory=dict)
     one_port_a_node = False  # the probe's ranks all send at once, so any sharing is in its figures
 
-    def cost(self, kind: str, ranks: int, sent: float) -> Cost:
-        curve = min(self.curves, key=lambda c: (c.kind != kind, max(c.ranks / ranks, ranks / c.ranks)))
+    def cost(self, kind: str, ranks: int, sent: float, case: Case = Case.LIKELY) -> Cost:
+        curve = min(self.curves, key=lambda c: (c.kind != kind, apart(c.ranks, ranks)))
         more_hops = hops(kind, ranks) / hops(curve.kind, curve.ranks) - 1
-        seconds, drag_s = curve.at(sent)
-        return Cost(seconds + more_hops * min(curve.seconds), drag_s)
+        seconds, drag_s = curve.at(sent, case)
+        return Cost(seconds + more_hops * min(curve.seconds) * curve.span[case], drag_s)
+
+    def among(self, ranks: int) -> "Measured":
+        """With the timings first that were taken on a node about as full as this."""
+        return replace(self, curves=sorted(self.curves, key=lambda c: apart(c.ranks * c.groups, ranks)))
+
+
+def apart(a: int, b: int) -> float:
+    """The larger over the smaller."""
+    return max(a / b, b / a)
 
 
 Link = Profile | Measured
 
 
 def _published(name: str, timings: published.Timings) -> Measured:
-    """Nothing ran beside these transfers, so what they take from such work is unknown."""
-    curves = [Curve(*key, [*times], [*times.values()], [0.0] * len(times)) for key, times in timings.items()]
+    """Nothing ran beside these transfers, so their drag is a share of their time."""
+    best, likely, worst = (PUBLISHED[case] * OVERLAP[case] for case in Case)
+    curves = [
+        Curve(*key, [*times], [*times.values()], [*times.values()], PUBLISHED, (best, likely, worst))
+        for key, times in timings.items()
+    ]
     return Measured(name, curves)
 
 
@@ -95,7 +117,9 @@ PROFILES = {link.name: link for link in _NAMED}
 
 def link_from(stored: Mapping[str, Any]) -> Link:
     """The reverse of `dataclasses.asdict`."""
-    return msgspec.convert(stored, Measured) if "curves" in stored else msgspec.convert(stored, Profile)
+    if "curves" in stored:
+        return msgspec.convert(stored, Measured, str_keys=True)
+    return msgspec.convert(stored, Profile)
 
 
 class _Site(TypedDict):
@@ -115,6 +139,15 @@ def stored_sites(folder: SweepFolder) -> dict[str, Any]:
     return sites
 
 
+class Correction(NamedTuple):
+    """Factors on what a cluster was assumed to take, as a real sweep has shown them."""
+
+    link: float = 1.0
+    network: float = 1.0
+    overlap: float = 1.0
+    computing: float = 1.0
+
+
 @dataclass(frozen=True)
 class Cluster:
     """Nodes of GPUs, and the links within and between them. Consecutive ranks fill each node."""
@@ -122,6 +155,21 @@ class Cluster:
     link: Link
     network: Link
     ranks_per_node: int
+    correction: Correction = field(default_factory=Correction)
+
+    @classmethod
+    def of(cls, config: PointConfig[Any], sites: Mapping[str, Any]) -> "Cluster":
+        """Where a point of several ranks would run. `sites` are its folder's `stored_sites`."""
+        site = sites[site_key(config)]
+        link, per_node = link_from(site["link"]), ranks_per_node(config.n_gpus, site["gpus_per_node"])
+        link = link.among(per_node) if isinstance(link, Measured) else link
+        return cls(link, link_from(site["network"]), per_node)
+
+    def pace(self, case: Case) -> float:
+        """How much longer a rank computes here than it did alone."""
+        timed = self.link.crowding if isinstance(self.link, Measured) and self.ranks_per_node > 1 else {}
+        span = timed[min(timed, key=lambda ranks: apart(ranks, self.ranks_per_node))] if timed else SURE
+        return span[case] * self.correction.computing
 
     def name(self, ranks: int) -> str:
         used = [self.link.name] * (self.ranks_per_node > 1) + [self.network.name] * (
@@ -129,7 +177,9 @@ class Cluster:
         )
         return " + ".join(dict.fromkeys(used))
 
-    def cost(self, kind: str, group: Sequence[int], rank: int, to: Mapping[int, int]) -> Cost:
+    def cost(
+        self, kind: str, group: Sequence[int], rank: int, to: Mapping[int, int], case: Case = Case.LIKELY
+    ) -> Cost:
         """For `rank` to do its part of a transfer in `group`. The link and the network work side by side."""
         nodes = [member // self.ranks_per_node for member in group]
         home, sent = rank // self.ranks_per_node, sum(to.values())
@@ -144,8 +194,13 @@ class Cluster:
             # In a ring or a pipeline, only the ranks at the edge of a node send to the next.
             at_once = group[1] - group[0] if kind in ("shift", "send") else self.ranks_per_node
             crossing *= min(at_once, self.ranks_per_node)
-        within = self.link.cost(kind, len(group), inside) if inside or not crossing else Cost()
-        return max(within, self.network.cost(kind, len(set(nodes)), crossing) if crossing else Cost())
+        within = self.link.cost(kind, len(group), inside, case) if inside or not crossing else Cost()
+        between = self.network.cost(kind, len(set(nodes)), crossing, case) if crossing else Cost()
+        by = self.correction
+        seconds, drag_s = max(
+            (within.seconds * by.link, within.drag_s), (between.seconds * by.network, between.drag_s)
+        )
+        return Cost(seconds, drag_s * by.overlap)
 
 
 def site_key(config: PointConfig[Any]) -> str:

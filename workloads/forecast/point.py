@@ -1,24 +1,30 @@
 """A forecast point, from its traces to its record."""
 
+import os
 import time
 from dataclasses import replace
+from typing import Any
 
 import psutil
 import torch
 
-from parallel.layout import Axis, Layout, ranks_per_node
-from parallel.mesh import Mesh, shape_of
+from parallel.layout import Layout
+from parallel.mesh import Mesh
 from results.store.folder import SweepFolder
 from results.store.records import Cell, Point, RankRecord, Status
 from workloads.base import Rank, Shelf
-from workloads.forecast.links import Cluster, Cost, link_from, site_key, stored_sites
-from workloads.forecast.simulation import simulate
+from workloads.config import PointConfig
+from workloads.forecast import overhead
+from workloads.forecast.links import Cluster, Measured, stored_sites
+from workloads.forecast.pricing import latency_columns
 from workloads.forecast.spec import ForecastSchema
+from workloads.forecast.traced import Traced
 from workloads.forecast.tracing import Role, trace_ranks
 from workloads.registry import config_of
 from workloads.runtime import machine
 
 _GIB = 2**30
+_FRAGMENTATION = _GIB  # an allowance, not a measurement
 
 
 def forecast_point(
@@ -35,40 +41,44 @@ def forecast_point(
     work = {key: value for key, value in config.items() if key not in ("launcher", "parallel", "n_gpus")}
     shelf.get("compiled", repr(work), machine.forget_compiled)
     # Points that differ in their links or GPU memory, or in how they decode, are priced from the same traces.
-    traced: dict[str, list[Role]] = shelf.get("roles", None, dict)
-    if (key := repr([work, replace(config.layout, vae=False)])) not in traced:
+    known: dict[str, list[Role]] = shelf.get("roles", None, dict)
+    if (key := repr([work, replace(config.layout, vae=False)])) not in known:
         mesh, dtype = Mesh(Layout(), device.type), getattr(torch, config.dtype)
         alone = Rank(0, 1, device, dtype, mesh, place.control, shelf, folder.point_dir(point.id))
-        traced[key] = trace_ranks(config, alone)
-    roles = traced[key]
+        known[key] = trace_ranks(config, alone)
+    roles = known[key]
 
-    traces, shape = [role.trace for role in roles], shape_of(config.layout)
-    distinct = {id(role): role for role in roles}.values()
-    free = priced = simulate(traces, shape, lambda *_: Cost())
-    link, nodes = None, 1
-    if point.n_gpus > 1:
-        cluster = _cluster(folder, point)
-        priced, link = simulate(traces, shape, cluster.cost), cluster.name(point.n_gpus)
-        nodes = point.n_gpus // cluster.ranks_per_node
-    peak = max(role.peak_memory_bytes or 0 for role in distinct) or None
+    traced = Traced(config.layout, [role.trace for role in roles], device.type == "cuda")
+    traced.write(folder, point.id)
+    cluster = Cluster.of(config, stored_sites(folder)) if point.n_gpus > 1 else None
+    peak = max(role.peak_memory_bytes or 0 for role in roles) or None
+    outside = overhead.outside_allocator(traced, cluster)
+    headroom = (outside or 0) + _FRAGMENTATION if site.headroom_gib is None else int(site.headroom_gib * _GIB)
     columns: dict[str, Cell] = {
-        "forecast_latency_s": priced.latency_s,
-        "forecast_compute_s": free.latency_s,
-        "forecast_comm_s": priced.latency_s - free.latency_s,
-        "forecast_bubble_s": max(free.latency_s - free.busiest_s, 0.0) if Axis.PIPEFUSION in shape else 0.0,
+        **latency_columns(traced, cluster),
         "forecast_peak_memory_bytes": peak,
-        "forecast_sent_bytes": max(role.trace.sent_bytes for role in distinct),
-        "forecast_fits": peak + site.headroom_gib * _GIB <= capacity if peak else None,
-        "forecast_link": link,
-        "forecast_nodes": nodes,
-        "forecast_roles": len(distinct),
+        "forecast_overhead_bytes": outside,
+        "forecast_headroom_bytes": headroom,
+        "forecast_fits": peak + headroom <= capacity if peak else None,
+        "forecast_sent_bytes": max(trace.sent_bytes for trace in traced.roles),
+        "forecast_traffic": traced.traffic,
+        "forecast_link": cluster.name(point.n_gpus) if cluster else None,
+        "forecast_nodes": point.n_gpus // cluster.ranks_per_node if cluster else 1,
+        "forecast_roles": len(traced.roles),
     }
     return replace(
-        record, status=Status.OK, columns=record.columns | columns | roles[0].columns, ended=time.time()
+        record,
+        status=Status.OK,
+        reason=_doubt(config, cluster) if cluster and not traced.on_gpu else "",
+        columns=record.columns | columns | roles[0].columns,
+        ended=time.time(),
     )
 
 
-def _cluster(folder: SweepFolder, point: Point) -> Cluster:
-    stored = stored_sites(folder)[site_key(config_of(point))]
-    per_node = ranks_per_node(point.n_gpus, stored["gpus_per_node"])
-    return Cluster(link_from(stored["link"]), link_from(stored["network"]), per_node)
+def _doubt(config: PointConfig[Any], cluster: Cluster) -> str:
+    """For CPU ranks on links that were probed."""
+    probed = isinstance(cluster.link, Measured) and cluster.link.crowding
+    cores = len(os.sched_getaffinity(0))
+    if probed and cluster.ranks_per_node * config.threads >= cores:
+        return f"its ranks fill all {cores} cores, so gloo's threads wait for one, and its time is erratic"
+    return ""

@@ -27,7 +27,18 @@ class Outcome:
     busiest_s: float  # what the rank with the most to compute spends on it
 
 
-def simulate(traces: Sequence[Trace], shape: Mapping[Axis, int], price: Price) -> Outcome:
+@dataclass(frozen=True)
+class Conditions:
+    """What the ranks' computing takes, against their traces."""
+
+    pace: float | Sequence[float] = 1.0  # a factor for all, or for each rank
+    uneven: bool = False  # whether each stretch varies from rank to rank, as it did from run to run
+    listening: float = 1.0  # a further factor, while a receive is posted and not yet waited for
+
+
+def simulate(
+    traces: Sequence[Trace], shape: Mapping[Axis, int], price: Price, conditions: Conditions | None = None
+) -> Outcome:
     """Play the ranks' traces against one another.
 
     `traces` has one for each rank of a mesh of this `shape`.
@@ -40,7 +51,9 @@ def simulate(traces: Sequence[Trace], shape: Mapping[Axis, int], price: Price) -
         for index, own in enumerate(np.split(ranks, len(lanes), list(shape).index(Axis.PIPEFUSION)))
     ]
 
-    running, posted = [stage.play() for stage in stages], -1
+    conditions = conditions or Conditions()
+    paces = np.broadcast_to(conditions.pace, len(traces))
+    running, posted = [stage.play(conditions, paces[stage.ranks]) for stage in stages], -1
     while running := [stage for stage in running if next(stage, False)]:
         before, posted = posted, sum(len(lane.sends) + len(lane.receives) for lane in lanes)
         if posted == before:
@@ -81,17 +94,29 @@ class _Stage:
         self._free: dict[str, np.ndarray] = {}  # when an axis has done all that it was given
         self._ends: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
         self._prices: dict[tuple[Start, ...], np.ndarray] = {}
+        self._received = 0  # how many receives have been waited for
 
-    def play(self) -> Iterator[bool]:
+    def play(self, conditions: Conditions, pace: np.ndarray) -> Iterator[bool]:
         """Play this stage's trace. Yields whenever it needs another stage to go on first."""
         lead = self.traces[0]
-        computing = np.transpose([trace.compute_s for trace in self.traces]).reshape(-1, *self.ranks.shape)
-        for index in lead.order():
-            self.now, self.busy = self.now + computing[index], self.busy + computing[index]
+        order = list(lead.order())
+        computing = self._by_event([trace.compute_s for trace in self.traces])[order]
+        if conditions.uneven and lead.jitter_s:
+            luck = np.random.default_rng(0).standard_normal(computing.shape)
+            # The mean stays as it was traced, so all that this adds is the wait for the slowest.
+            luck -= luck.mean(tuple(range(1, luck.ndim)), keepdims=True)
+            computing += luck * self._by_event([trace.jitter_s for trace in self.traces])[order]
+        for index, seconds in zip(order, np.maximum(computing, 0) * pace, strict=True):
+            if self._received < len(self.inbound.receives):
+                seconds = seconds * conditions.listening
+            self.now, self.busy = self.now + seconds, self.busy + seconds
             if isinstance(event := lead.events[index], Start):
                 self._start(event, index)
             elif isinstance(event, Wait):
                 yield from self._wait(event)
+
+    def _by_event(self, by_rank: list[Sequence[float]]) -> np.ndarray:
+        return np.array(by_rank, float).T.reshape(-1, *self.ranks.shape)
 
     def _start(self, event: Start, index: int) -> None:
         if event.kind == "receive":
@@ -103,7 +128,7 @@ class _Stage:
             self.outbound.sends.append((self.now, seconds))
             self.outbound.settle()
         else:
-            along = self._dims(event.axis)
+            along = _dims(event.axis, self.shape)
             begins = np.maximum(self.now, self._free.get(event.axis, 0)).max(along, keepdims=True)
             self._free[event.axis] = begins + seconds.max(along, keepdims=True)
             self._ends[event.axis, event.kind].append(self._free[event.axis])
@@ -115,6 +140,7 @@ class _Stage:
             ends, started = self.outbound.ends, len(self.outbound.sends)
         elif event.kind == "receive":
             ends, started = self.inbound.ends, len(self.inbound.receives)
+            self._received += 1
         else:
             ends = self._ends[event.axis, event.kind]
             started = len(ends)
@@ -131,12 +157,20 @@ class _Stage:
         return self._prices[starts]
 
     def _cost(self, rank: int, start: Start) -> Cost:
-        sizes, dims = list(self.shape.values()), self._dims(start.axis)
-        size, stride = math.prod(sizes[dim] for dim in dims), math.prod(sizes[dims[-1] + 1 :])
-        own = rank // stride % size
-        group = [rank + (member - own) * stride for member in range(size)]
-        return self.price(start.kind, group, rank, {group[(own + ahead) % size]: n for ahead, n in start.to})
+        group = group_of(rank, start.axis, self.shape)
+        own = group.index(rank)
+        to = {group[(own + ahead) % len(group)]: size for ahead, size in start.to}
+        return self.price(start.kind, group, rank, to)
 
-    def _dims(self, axis: Axis) -> tuple[int, ...]:
-        """The dimensions of the mesh that a group spans. They are neighbours."""
-        return tuple(map(list(self.shape).index, spanned_by(axis, self.shape)))
+
+def group_of(rank: int, axis: Axis, shape: Mapping[Axis, int]) -> list[int]:
+    """The ranks with which this one exchanges along an axis, itself included."""
+    sizes, dims = list(shape.values()), _dims(axis, shape)
+    size, stride = math.prod(sizes[dim] for dim in dims), math.prod(sizes[dims[-1] + 1 :])
+    own = rank // stride % size
+    return [rank + (member - own) * stride for member in range(size)]
+
+
+def _dims(axis: Axis, shape: Mapping[Axis, int]) -> tuple[int, ...]:
+    """The dimensions of the mesh that a group spans. They are neighbours."""
+    return tuple(map(list(shape).index, spanned_by(axis, shape)))

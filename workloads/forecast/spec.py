@@ -13,7 +13,7 @@ class ForecastSchema(LauncherSpec):
     network: str | None = None  # between nodes. Null goes with `link`
     gpus_per_node: int | None = None  # null: as in the probe, or 8
     card_gib: float | None = None  # the memory of each GPU. Null is this device's
-    headroom_gib: float = 2  # of that, for what torch's allocator does not count
+    headroom_gib: float | None = None  # of that, for what torch's allocator does not count. Null counts it
 
     BACKEND = "launcher.backends.forecast.Forecast"
     KEY = Key(Kind.PLACE, affects_forecast=False)  # these keys ask for no resources
@@ -32,6 +32,4 @@ class ForecastSchema(LauncherSpec):
     def why_not(cls, config: PointConfig[Any], spec: type[WorkloadSpec]) -> str | None:
         if not spec.TRACEABLE:
             return f"launcher=forecast takes the diffusion workload only, not {config.workload.name}"
-        if config.cache.on:
-            return f"a forecast lets one step stand for many, but under cache={config.cache.name} they differ"
         return None

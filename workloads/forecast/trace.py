@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from parallel.layout import Axis
+from workloads.forecast.cases import SURE, Span
 
 
 class Start(NamedTuple):
@@ -37,6 +38,8 @@ class Trace:
     events: list[Event]
     compute_s: Sequence[float]  # before each event
     stands_for: Sequence[int]  # for each step that ran, how many of the real generation's it is
+    jitter_s: Sequence[float] = ()  # how each of `compute_s` varies from run to run: a standard deviation
+    pace: Span = SURE  # of all its computing, over the runs that were timed
 
     def order(self) -> Iterator[int]:
         """The real generation, as places in `events`: what comes before the steps, and then each step."""

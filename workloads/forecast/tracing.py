@@ -17,6 +17,8 @@ from parallel.tokens import Tokens
 from results.store.records import Cell
 from workloads.base import Rank
 from workloads.config import PointConfig
+from workloads.forecast import skips
+from workloads.forecast.cases import span_of
 from workloads.forecast.fake_mesh import FakeMesh
 from workloads.forecast.recorder import Recorder
 from workloads.forecast.trace import Boundary, Trace, abridge
@@ -27,6 +29,8 @@ from workloads.spec import locate
 
 if TYPE_CHECKING:  # ranks of other workloads should not import diffusers
     from workloads.diffusion.workload import Diffusion
+
+_MAD_TO_SIGMA = 1.4826  # for a normal distribution
 
 Place = dict[Axis, int]  # a rank's index along each axis
 
@@ -70,25 +74,36 @@ def trace_ranks(config: PointConfig[Any], alone: Rank) -> list[Role]:
 
 
 def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
+    adaptive = skips.on_one_rank(config, alone)  # first, as it needs the device's memory
     machine.start_clean(alone.device, config.seed)
     mesh = FakeMesh(config.layout, place, alone.device)
     rank, recorder = replace(alone, mesh=mesh), mesh.recorder
     workload: Diffusion = locate(config.workload.target)(config, rank)
 
-    denoiser = workload.denoiser
-    exact_steps = denoiser.exact_steps
-    exact, stale = abridge(exact_steps), abridge(denoiser.steps - exact_steps)
-    denoiser.schedule(len(exact + stale), len(exact))
+    denoiser, columns = workload.denoiser, workload.tuning()
+    if config.cache.on:
+        steps = adaptive or skips.as_planned(denoiser)
+        stands_for, keys = steps.abridged(config.cache)
+        denoiser.model.config = denoiser.model.config | {"cache": keys}
+        denoiser.schedule(len(stands_for), len(stands_for))
+        columns["forecast_blocks_run"] = steps.blocks_run
+    else:
+        exact = abridge(denoiser.exact_steps)
+        stands_for = exact + abridge(denoiser.steps - denoiser.exact_steps)
+        denoiser.schedule(len(stands_for), len(exact))
     (phase,) = denoiser.phases
     phase.program = _Announced(phase.program, recorder)
 
     # As a real rank runs it, for its memory. A graph is also timed so: the recorder's readings slow it down.
-    graphed = isinstance(workload.generate, Graphed)
+    graphed = workload.graphed
     plain = measure(workload.run, rank, 1, config.repeats if graphed else 1)
     peak = max(plain.peak_memory_bytes or 0, workload.graph_peak_bytes) or None
 
     recorded = partial(recorder.record, denoiser)
-    workload.generate = Graphed(recorded, mesh.traffic) if graphed else recorded
+    if isinstance(workload.generate, Graphed):
+        workload.generate = Graphed(recorded, mesh.traffic)
+    else:  # a graph of the blocks alone would replay their transfers unseen
+        workload.generate, phase.stretches = recorded, type(phase.stretches)(phase.model, mesh.traffic)
     if graphed:
         workload.run()
     repeats = []
@@ -96,15 +111,22 @@ def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
         time_once(workload.run, rank)
         repeats.append(recorder.seconds(statistics.median(plain.latencies_s) if graphed else None))
 
+    pace = span_of(plain.latencies_s if graphed else list(map(sum, repeats)))
+    trace = Trace(recorder.events, _typical(repeats), stands_for, _jitter(repeats), pace)
     tokens = denoiser.tokens
-    grid = tokens.rows, tokens.columns, tokens.text_shards[-1].stop
-    return Role(Trace(recorder.events, _typical(repeats), exact + stale), peak, workload.tuning(), grid)
+    return Role(trace, peak, columns, (tokens.rows, tokens.columns, tokens.text_shards[-1].stop))
 
 
 def _typical(repeats: list[list[float]]) -> list[float]:
     """Each stretch's median, so that one stall does not count, scaled to add up to the median repeat."""
     medians = np.median(repeats, axis=0)
-    return list(medians * np.median(np.sum(repeats, axis=1)) / medians.sum())
+    return list(map(float, medians * np.median(np.sum(repeats, axis=1)) / medians.sum()))
+
+
+def _jitter(repeats: list[list[float]]) -> list[float]:
+    """Each stretch's standard deviation, judged by its median deviation for the same reason."""
+    deviations = np.abs(np.subtract(repeats, np.median(repeats, axis=0)))
+    return list(map(float, _MAD_TO_SIGMA * np.median(deviations, axis=0)))
 
 
 @dataclass(frozen=True)

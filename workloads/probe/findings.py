@@ -9,7 +9,9 @@ from results.store.records import Cell, one_line
 Finding = dict[str, Cell]
 
 FIELDS: tuple[str, ...] = ("section", "check", "status", "detail", "tflops")
-FIELDS += ("message_bytes", "latency_s", "bytes_per_s", "blocking_s", "overlapped_s")
+FIELDS += ("message_bytes", "latency_s", "bytes_per_s", "blocking_s", "overlapped_s", "group_ranks")
+FIELDS += tuple(f"{name}_{end}_s" for name in ("blocking", "overlapped") for end in ("low", "high"))
+FIELDS += tuple(f"{name}{end}_s" for name in ("together", "alone") for end in ("", "_low", "_high"))
 
 
 class Missing(Exception):
@@ -43,7 +45,8 @@ def report(findings: list[Finding]) -> str:
 
 
 def _name(one: Finding) -> str:
-    return f"{one['check']} {units.size(one['message_bytes'])}".rstrip()
+    among = f" among {one['group_ranks']}" if one.get("group_ranks") else ""
+    return f"{one['check']} {units.size(one['message_bytes'])}".rstrip() + among
 
 
 def _outcome(one: Finding) -> str:
@@ -53,4 +56,8 @@ def _outcome(one: Finding) -> str:
         return f"{one['tflops']:.3g} TFLOP/s ({one['detail']})"
     if one["bytes_per_s"]:
         return f"{units.seconds(one['latency_s']):>9}  {units.size(one['bytes_per_s']):>9}/s"
+    if one.get("alone_s"):
+        return (
+            f"{units.seconds(one['together_s'])} on all ranks at once, {units.seconds(one['alone_s'])} alone"
+        )
     return str(one["detail"] or one["status"])

@@ -6,23 +6,30 @@ have gone cold, and a transfer in the background takes cores or multiprocessors 
 
 import math
 import statistics
+import time
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
+import torch.distributed as dist
 from torch import Tensor
 
-from parallel.comm import Group, Transfer
+from parallel.comm import Group, Traffic, Transfer
+from results.tables.stats import median_interval
 from workloads.base import Rank
-from workloads.probe.findings import Finding, attempt
+from workloads.probe.filler import filler
+from workloads.probe.findings import Finding, attempt, finding
 from workloads.runtime.timer import time_once
+
+T = TypeVar("T")
 
 # Starts a transfer, in the background if asked to, and returns a function that waits for what arrives.
 Exchange = Callable[[Group, Tensor, bool], Callable[[], list[Tensor]]]
 
-_BATCH_S = 0.03  # how long a batch of calls amid computing should take
-_BATCHES = 5
+_BATCH_S = 0.04  # how long a batch of calls amid computing should take
+_BATCHES = 8  # the fewest whose median's interval leaves out the slowest and the fastest
 
 
 def _all_reduce(group: Group, x: Tensor, overlap: bool) -> Callable[[], list[Tensor]]:
@@ -76,18 +83,66 @@ _EXCHANGES: dict[str, Exchange] = {
 _OVERLAPPED = (_all_gather, _shift, _there_and_back)  # no strategy runs the others in the background
 
 
-def survey(rank: Rank, sizes: list[int], iterations: int) -> list[Finding]:
-    """Every rank must call it. A message is the whole tensor, rounded up to an equal share for each rank."""
-    unit = 4 * rank.world_size
-    return [
-        attempt("links", name, partial(_measure, rank, exchange, size, iterations), message_bytes=size)
-        for name, exchange in _EXCHANGES.items()
-        for size in (asked + -asked % unit for asked in sizes)
-    ]
+def survey(rank: Rank, sizes: list[int], iterations: int, for_forecast: bool = False) -> list[Finding]:
+    """Every rank must call it. A message is the whole tensor, rounded up to an equal share for each rank.
+
+    `for_forecast` adds smaller groups, side by side as in a hybrid layout, and how ranks slow one another.
+    """
+    world, unit = rank.world_size, 4 * rank.world_size
+    parts = [2**power for power in range(1, world.bit_length()) if 2**power < world and not world % 2**power]
+    smaller = [dist.new_subgroups(size)[0] for size in parts] if for_forecast else []
+    compute, message = filler(rank.device, world), cache(partial(_message, rank))
+    trials: list[_Trial] = []
+
+    def begin(row: Finding, group: Group, exchange: Exchange, size: int) -> Finding:
+        seconds, sent = _back_to_back(rank, group, exchange, message(size), iterations)
+        added = partial(_added, rank, group, exchange, message(size), compute, iterations)
+        ways = 2 if exchange is _there_and_back else 1
+        own = [_Trial(row, "blocking", added(None), ways)]
+        trials.extend(own + ([_Trial(row, "overlapped", added(seconds))] if exchange in _OVERLAPPED else []))
+        return {"latency_s": seconds / ways, "bytes_per_s": sent / seconds * ways}
+
+    rows = []
+    for group in (rank.mesh.data, *(Group(rank.mesh.traffic, one) for one in smaller)):
+        for name, exchange in _EXCHANGES.items():
+            if exchange is _there_and_back and group.size < world:
+                continue  # it is between pairs already
+            for size in (asked + -asked % unit for asked in sizes):
+                rows.append(row := Finding())
+                run = partial(begin, row, group, exchange, size)
+                row |= attempt("links", name, run, message_bytes=size, group_ranks=group.size)
+    if for_forecast:
+        rows.append(row := finding("crowding", "computing"))
+        trials += [_Trial(row, name, batch) for name, batch in _crowding(rank, compute).items()]
+
+    # In turns, so that a slow spell of the machine spoils one batch of each, and not all batches of one.
+    for _ in range(_BATCHES):
+        for trial in trials:
+            trial.seconds.append(max(trial.batch(), 0.0) / trial.ways)
+    for trial in trials:
+        trial.fill_in()
+    for one in smaller:
+        dist.destroy_process_group(one)
+    return rows
 
 
-def _measure(rank: Rank, exchange: Exchange, size: int, iterations: int) -> Finding:
-    group, problem = rank.mesh.data, None
+@dataclass
+class _Trial:
+    """A figure of a row, timed in batches."""
+
+    row: Finding
+    name: str
+    batch: Callable[[], float]
+    ways: int = 1
+    seconds: list[float] = field(default_factory=list)
+
+    def fill_in(self) -> None:
+        self.row[f"{self.name}_s"] = statistics.median(self.seconds)
+        self.row[f"{self.name}_low_s"], self.row[f"{self.name}_high_s"] = median_interval(self.seconds)
+
+
+def _message(rank: Rank, size: int) -> Tensor:
+    problem = None
     try:
         x = torch.zeros(size // 4, device=rank.device)
         torch.empty_like(x)  # there must be room for the result too
@@ -96,6 +151,13 @@ def _measure(rank: Rank, exchange: Exchange, size: int, iterations: int) -> Find
     # A rank that gave up alone would leave the others waiting for it.
     if problem := next(filter(None, rank.gather(problem)), None):
         raise RuntimeError(problem)
+    return x
+
+
+def _back_to_back(
+    rank: Rank, group: Group, exchange: Exchange, x: Tensor, iterations: int
+) -> tuple[float, float]:
+    """The seconds of one exchange, and the most bytes that a rank sends in it."""
 
     def alone() -> None:
         exchange(group, x, False)()
@@ -103,45 +165,61 @@ def _measure(rank: Rank, exchange: Exchange, size: int, iterations: int) -> Find
     _seconds(rank, alone, 2)  # the first connects
     before = group.traffic.sent_bytes
     seconds = _seconds(rank, alone, iterations)
-    sent = max(rank.gather(group.traffic.sent_bytes - before)) / iterations
-    ways = 2 if exchange is _there_and_back else 1
-    found: Finding = {"latency_s": seconds / ways, "bytes_per_s": sent / seconds * ways}
-    found["blocking_s"] = _added(rank, exchange, x, iterations, None) / ways
-    if exchange in _OVERLAPPED:
-        found["overlapped_s"] = _added(rank, exchange, x, iterations, seconds)
-    return found
+    return seconds, max(rank.gather(group.traffic.sent_bytes - before)) / iterations
 
 
-def _added(rank: Rank, exchange: Exchange, x: Tensor, iterations: int, behind_s: float | None) -> float:
-    """What the exchange adds to a loop that computes. With `behind_s`, twice that much runs beside it."""
-    on_gpu = rank.device.type == "cuda"
-    side, dtype = (4096, torch.float16) if on_gpu else (384, torch.float32)
-    matrix = torch.randn(side, side, dtype=dtype, device=rank.device) / side**0.5
+class _Silent(Group):
+    """Prepares each transfer and starts none. A forecast's traces have timed that much already."""
 
-    def compute() -> None:
-        F.gelu(matrix @ matrix)
+    def _start(self, kind: str, to: dict[int, int], result: T, issue: Callable[[], Any]) -> Transfer[T]:
+        return Transfer(self.traffic, None, result)
 
-    def loop(exchange: Exchange, products: int) -> None:
-        wait = exchange(rank.mesh.data, x.zero_(), behind_s is not None)
+
+def _added(
+    rank: Rank,
+    group: Group,
+    exchange: Exchange,
+    x: Tensor,
+    compute: Callable[[], None],
+    iterations: int,
+    behind_s: float | None,
+) -> Callable[[], float]:
+    """Times what the exchange adds to a loop that computes. With `behind_s`, twice that runs beside it."""
+
+    def loop(group: Group, products: int) -> None:
+        wait = exchange(group, x.zero_(), behind_s is not None)
         arrived = None if behind_s else wait()
         for _ in range(products):
             compute()
         for part in arrived or wait():
             part.sum()
 
-    compute()
     products = math.ceil(2 * behind_s / _seconds(rank, compute, 2)) if behind_s else 1
-    busy, idle = partial(loop, exchange, products), partial(loop, lambda *_: lambda: [x], products)
-    count = min(iterations, math.ceil(_BATCH_S / _seconds(rank, busy, 1)))
-    added = [_seconds(rank, busy, count) - _seconds(rank, idle, count) for _ in range(_BATCHES)]
-    return max(statistics.median(added), 0.0)
+    busy, idle = (partial(loop, one, products) for one in (group, _Silent(Traffic(), group.process_group)))
+    count = min(iterations, math.ceil(_BATCH_S / _seconds(rank, busy, 3)))
+    return lambda: _seconds(rank, busy, count) - _seconds(rank, idle, count)
+
+
+def _crowding(rank: Rank, compute: Callable[[], None]) -> dict[str, Callable[[], float]]:
+    """Times the slowest rank's computing while all compute, and the first rank's alone."""
+    once = _seconds(rank, compute, 2)
+    count = math.ceil(2 * _BATCH_S / once)
+    # The others sleep: in a collective, gloo's threads would compete with the first.
+    own = compute if rank.index == 0 else partial(time.sleep, once)
+    return {
+        "together": partial(_seconds, rank, compute, count),
+        "alone": lambda: rank.gather(_own_seconds(rank, own, count))[0],
+    }
 
 
 def _seconds(rank: Rank, call: Callable[[], None], count: int) -> float:
     """The seconds of one call, on the slowest rank."""
+    return max(rank.gather(_own_seconds(rank, call, count)))
 
+
+def _own_seconds(rank: Rank, call: Callable[[], None], count: int) -> float:
     def calls() -> None:
         for _ in range(count):
             call()
 
-    return max(rank.gather(time_once(calls, rank))) / count
+    return time_once(calls, rank) / count

@@ -21,6 +21,7 @@ class ProbeSpec(WorkloadSpec):
     matmul_size: int | None = None  # null: 8192 on a GPU, 512 on a CPU
     message_bytes: list[int] = field(default_factory=lambda: [1 << 10, 1 << 16, 1 << 20, 1 << 24])
     links_only: bool = False  # skip the checks of software and devices
+    for_forecast: bool = False  # also time smaller groups side by side, and how ranks slow one another
     iterations: int = 10  # timed, of each product and each message
     check_timeout: float = 30  # seconds for each; if all of a device's hang, they still fit in `timeout`
 

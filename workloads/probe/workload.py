@@ -24,7 +24,7 @@ class Probe(Workload[ProbeSpec]):
         self.findings = [] if keys.links_only else self._own_checks()
         if rank.world_size > 1:
             print(self.report(), flush=True)  # a link that hangs costs the point, but not its log
-            between = links.survey(rank, keys.message_bytes, keys.iterations)
+            between = links.survey(rank, keys.message_bytes, keys.iterations, keys.for_forecast)
             self.findings += between if rank.index == 0 else []
 
     def _own_checks(self) -> list[findings.Finding]:

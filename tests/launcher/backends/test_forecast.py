@@ -16,6 +16,8 @@ from results.store.folder import SweepFolder
 from results.store.records import RankRecord
 from results.tables.rows import COLUMNS
 from tests.support import launcher, plan, run_grids
+from workloads.forecast.cases import Case
+from workloads.forecast.links import Cluster
 
 SMALL = {"device": "cpu", "repeats": 2, "workload.height": 128, "model.transformer.num_layers": 4}
 ULYSSES = {"parallel": "ulysses", "degree": 8}
@@ -47,9 +49,10 @@ def sweep(tmp_path_factory):
     grids = [
         ULYSSES | {"launcher.link": ["nvlink", "ethernet"]},
         {"parallel": "ulysses", "degree": [4, 8], "launcher.link": str(probe)},
-        ULYSSES | {"launcher.link": "pcie", "launcher.card_gib": 2.1},
+        ULYSSES | {"launcher.link": "pcie", "launcher.card_gib": 2.1, "launcher.headroom_gib": 2},
         {"n_gpus": 64, "degree": 8, "launcher.link": "nvlink"},
         {"parallel": "pipefusion", "degree": 4, "launcher.link": "nvlink"},
+        {"parallel": "ring", "degree": 2, "launcher.link": "h100", "cache": "taylor"},
         {"workload.target": "tests.workloads.fakes.TooLarge", "launcher.link": "nvlink", "degree": 2},
     ]
     grids += [{"parallel": "cfg", "degree": 2}] * (len(os.sched_getaffinity(0)) > 1)
@@ -59,12 +62,24 @@ def sweep(tmp_path_factory):
 def test_a_forecast_fills_its_own_columns_and_no_measured_one(sweep):
     assert sweep.process.returncode == 0, sweep.process.stdout + sweep.process.stderr
     rows = sweep.rows(status="ok")
-    said = {"status", "exact", "device", "weights"}
+    said = {"status", "exact", "device", "weights", "reason", "lossy_methods"}
     assert len(rows) == len(sweep.table) - 1 and rows[list(COLUMNS.keys() - said)].isna().all(axis=None)
     assert (rows[["forecast_compute_s", "forecast_comm_s", "forecast_sent_bytes"]] > 0).all(axis=None)
     pcie = sweep.row(forecast_link="pcie")  # Ulysses overlaps nothing, and docs/forecast.md gives 24 GB/s
     assert pcie["forecast_latency_s"] - pcie["forecast_compute_s"] > pcie["forecast_sent_bytes"] / 24e9
     assert "Forecast: these layouts were not measured" in sweep.process.stdout
+
+
+def test_a_range_holds_its_forecast_and_each_layout_has_its_kind_of_traffic(sweep):
+    rows = sweep.rows(status="ok")
+    low, likely, high = (rows[f"forecast_latency{end}_s"] for end in ("_low", "", "_high"))
+    assert (low < likely).all() and (likely < high).all()
+    traffic = [
+        sweep.row(**where)["forecast_traffic"]
+        for where in ({"forecast_link": "pcie"}, {"ring": 2}, {"pipefusion": 4})
+    ]
+    assert traffic == ["blocking", "overlapped", "pipeline"]
+    assert sweep.row(ring=2)["forecast_blocks_run"] == 0.5  # a warm-up of 3, and then steps 6 and 9 of 10
 
 
 def test_a_slower_link_costs_more_for_the_same_bytes(sweep):
@@ -105,6 +120,7 @@ def test_a_layout_fits_with_its_headroom_or_not_at_all(sweep):
 def test_with_no_link_the_machines_own_is_measured_and_kept(sweep):
     assert sweep.row(cfg=2)["forecast_link"] == "this machine"
     assert list(results.load(sweep.path / "probe")["n_gpus"])[:1] == [2]
+    assert ("gloo's threads" in str(sweep.row(cfg=2)["reason"])) == (len(os.sched_getaffinity(0)) == 2)
 
 
 def test_a_moved_forecast_resumes_without_its_probe(sweep, tmp_path, request):
@@ -179,6 +195,29 @@ def test_cancel_reaches_the_measuring_of_links(tmp_path):
     folder.cancel_request.touch()
     with pytest.raises(Cancelled):
         measured_links.measure(folder, folder.plan.points[-1].config)
+
+
+def test_a_probe_gives_each_group_its_curve_its_range_and_the_crowding(tmp_path):
+    folder = SweepFolder(probe_folder(tmp_path / "probe", (2, 1, 1.0), (4, 1, 2.0)))
+    point = folder.plan.points[-1].id
+    record = folder.record(point, 0)
+    timed = {"section": "links", "status": "pass", "latency_s": 1.0, "bytes_per_s": 1e9, "group_ranks": 2}
+    timed |= {"blocking_s": 5.0, "blocking_low_s": 4.9, "blocking_high_s": 10.0}
+    crowding = {"section": "crowding", "check": "computing", "status": "pass"}
+    crowding |= {f"together{end}_s": s for end, s in (("_low", 3.0), ("", 3.0), ("_high", 4.0))}
+    crowding |= {f"alone{end}_s": 2.0 for end in ("_low", "", "_high")}
+    record.tables["probe"] += [
+        timed | {"check": "all_to_all"},
+        timed | {"check": "shift", "overlapped_s": 0.5},
+        crowding,
+    ]
+    folder.write_record(point, record)
+
+    link = measured_links.read("launcher.link", str(folder.path), "").within
+    assert link.among(2).cost("all_to_all", 2, 1e9).seconds == 1
+    assert [link.among(4).cost("all_to_all", 2, 1e9, case).seconds for case in Case] == [4, 5, 10]
+    assert link.among(4).cost("shift", 2, 1e9) == (1.5, 0.5)
+    assert [Cluster(link, link, 8).pace(case) for case in Case] == [1.5, 1.5, 2]
 
 
 def test_a_sweep_that_is_no_probe(capsys, tmp_path, sweep):

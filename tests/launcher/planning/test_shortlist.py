@@ -52,6 +52,21 @@ def test_only_the_best_that_fit_run_and_the_rest_say_why(capsys):
     assert "the forecast leaves out 3 points" in shown and "02-ring2" in shown and "tensor2" not in shown
 
 
+def test_whatever_could_still_win_runs_and_so_does_each_kind_of_traffic(capsys):
+    made = MadeUp("f", "launcher=forecast", *LAYOUTS)
+    made.predict("single", 2.0)
+    for slug, seconds, low, traffic in [
+        ("cfg2", 1.0, 0.9, "blocking"),
+        ("ulysses2", 1.2, 1.15, "blocking"),
+        ("tensor2", 1.3, 1.05, "blocking"),  # its best case beats the first's worst
+        ("ring2", 1.5, 1.4, "overlapped"),
+        ("patch2-w1", 1.6, 1.4, "overlapped"),
+    ]:
+        made.predict(slug, seconds, latency_low_s=low, latency_high_s=seconds + 0.1, traffic=traffic)
+    assert kept(*LAYOUTS, "forecast=f", "best=1") == ["single", "ring2", "tensor2", "cfg2"]
+    assert "beyond best=1, these could still win" in capsys.readouterr().out
+
+
 def test_what_the_forecast_assumed_is_said(capsys):
     predicted()
     planned(*LAYOUTS, "forecast=f", "threads=4", "seed=3", "workload.attention=flash")

@@ -60,6 +60,19 @@ def test_a_miss_is_shown_in_either_order_and_is_no_regression(tmp_path, compare)
     assert "2 ranks, exact 01-ulysses2 ran 20.0% slower than 02-ring2, the best of 3" in text
 
 
+def test_real_times_are_counted_inside_their_ranges(tmp_path, compare):
+    ranges = {
+        "single": (2.9, 3.1),
+        "ulysses2": (0.81, 0.99),
+        "ring2": (0.918, 1.326),
+        "tensor2": (0.91, 1.69),
+    }
+    changes = {slug: {"latency_low_s": low, "latency_high_s": high} for slug, (low, high) in ranges.items()}
+    text = compare(predicted(tmp_path / "f", **changes), measured(tmp_path / "m"))
+    assert "01-ulysses2 900.0 ms -10% +10% 1.20 s -25.0% no" in text
+    assert "Ranges: 67% of those ran inside theirs; the median range is ±20.0%" in text
+
+
 @pytest.mark.parametrize("fields, why", [({"shared": True}, "shared"), ({"device": "Other"}, "other device")])
 def test_some_times_say_nothing_of_the_forecast(tmp_path, compare, fields, why):
     forecast, real = predicted(tmp_path / "f"), measured(tmp_path / "m", **fields)

@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+import shardsweep
 from launcher.cli import main
 from launcher.monitor.progress import Monitor
 from results.analysis import verdict
@@ -48,7 +49,7 @@ def test_the_table_says_that_it_is_a_forecast_and_of_what(tmp_path, status):
     ]
     assert "02-ring2 ok 1.10 s 1.10 s 1.82× 79.0 GB 1.0 MB no" in lines
     assert "04-patch2-w1 ok 1.00 s 900.0 ms 300.0 ms 100.0 ms 2.00× 1.0 GB 1.0 MB yes stale" in lines
-    assert "too large: 2 of 5 points would not fit the GPU, less launcher.headroom_gib" in lines
+    assert "too large: 2 of 5 points would not fit the GPU, less its headroom" in lines
     assert "oom: 1 did not fit the device that made the forecast, but may fit the GPU" in lines
 
 
@@ -61,6 +62,34 @@ def test_the_first_choice_fits_and_is_of_its_kind(tmp_path, status):
         "its error is not forecast",
         "left out: 2 too large, 1 oom",
     ]
+
+
+def test_ranges_that_overlap_are_a_tie(tmp_path, status):
+    made = MadeUp(tmp_path / "f", *LAYOUTS)
+    made.predict("single", 2.0)
+    ranges = {
+        "ulysses2": (1.0, 0.9, 1.2),
+        "ring2": (1.3, 1.1, 1.5),
+        "tensor2": (1.4, 1.3, 1.5),
+        "patch2-w1": (1.5, 1.1, 2.1),
+    }
+    for slug, (seconds, low, high) in ranges.items():
+        made.predict(slug, seconds, latency_low_s=low, latency_high_s=high)
+    lines = status(made)
+    assert any(line.startswith("01-ulysses2 ok 1.00 s -10% +20% ") for line in lines)
+    start = lines.index("Forecast verdict for diffusion, pixart_mini")
+    assert lines[start + 2 : start + 6] == [
+        "2 ranks exact 01-ulysses2: would take 1.00 s (900.0 ms–1.20 s), speedup 2.00×, 1.0 GB",
+        "a tie with 02-ring2",
+        "approximate 04-patch2-w1: would take 1.50 s (1.10–2.10 s), speedup 1.33×, 1.0 GB",
+        "its error is not forecast; a tie with exact; may be slower than one rank",
+    ]
+    assert main(["report", str(made.path)]) == 0
+    text = Page(made.path / "report.html").text
+    assert "900.0 ms–1.20 s" in text and "a tie with 02-ring2" in text
+
+    [best] = shardsweep.pick(made.path, max_latency=1.1).to_dict("records")
+    assert "its worst case is 1.20 s" in str(best["remarks"])
 
 
 def test_each_link_has_its_own_verdict(tmp_path, status):

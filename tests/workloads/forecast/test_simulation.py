@@ -1,12 +1,15 @@
 """Made-up traces, whose outcome can be worked out on paper."""
 
+import math
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from parallel.schedule import passes, program
 from workloads.forecast.links import Cost
-from workloads.forecast.simulation import simulate
+from workloads.forecast.simulation import Conditions, simulate
 from workloads.forecast.trace import Boundary, Start, Trace, Wait
 
 
@@ -61,6 +64,22 @@ def test_a_collective_waits_for_the_slowest_of_its_own_group(axis, seconds):
     traces = [trace([a, start(axis), wait(axis), b]) for a, b in [(5, 0), (0, 5), (0, 0), (0, 0)]]
     outcome = simulate(traces, {"cfg": 2, "ring": 2}, a_second_a_byte)
     assert (outcome.latency_s, outcome.busiest_s) == (seconds, 5)
+
+
+@pytest.mark.parametrize(("ranks", "sigmas"), [(1, 0), (2, 1 / math.sqrt(math.pi)), (8, 1.4236)])
+def test_uneven_ranks_wait_for_the_expected_largest_of_so_many_normal_draws(ranks, sigmas):
+    steady = trace([10, start("ring"), wait("ring")], stands_for=[2000])
+    uneven = replace(steady, jitter_s=[0, 1, 0, 0])
+    outcome = simulate([uneven] * ranks, {"ring": ranks}, lambda *_: Cost(), Conditions(uneven=True))
+    assert outcome.latency_s / 2000 - 10 == pytest.approx(sigmas, abs=0.04)
+    assert simulate([uneven] * ranks, {"ring": ranks}, lambda *_: Cost()).latency_s == 20000
+
+
+def test_a_receive_that_is_posted_ahead_slows_only_the_computing_until_it_is_waited_for():
+    first = trace([start("pipefusion", 0, "send")])
+    second = trace([1, Start("pipefusion", "receive", ()), 2, wait("pipefusion", kind="receive"), 4])
+    outcome = simulate([first, second], {"pipefusion": 2}, a_second_a_byte, Conditions(listening=1.5))
+    assert outcome.latency_s == 1 + 2 * 1.5 + 4
 
 
 def test_a_price_is_asked_for_with_the_ranks_of_the_whole_world():

@@ -8,6 +8,7 @@ from parallel.layout import Layout
 from parallel.mesh import shape_of
 from tests.support import plan
 from tests.workloads.diffusion.models.local import rank_of
+from workloads.base import Unavailable
 from workloads.forecast import tracing
 from workloads.forecast.trace import Start, Wait
 
@@ -50,6 +51,11 @@ def test_a_few_steps_stand_for_all_of_them(layout, monkeypatch):
     for short, long in zip(abridged, whole, strict=True):
         assert len(short.trace.stands_for) <= 6 < len(long.trace.stands_for)
         assert transfers(short.trace) == transfers(long.trace)
+
+
+def test_a_cache_that_decides_by_the_data_needs_room_for_one_rank():
+    with pytest.raises(Unavailable, match="takes its skips from a one-rank run"):
+        roles_of("cache=first_block", "degree=2", "workload.target=tests.workloads.fakes.TooLarge")
 
 
 @pytest.mark.parametrize(

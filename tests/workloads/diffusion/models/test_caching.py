@@ -117,7 +117,6 @@ def test_a_method_drops_the_keys_that_it_does_not_take():
         ("cache=taylor parallel=pipefusion degree=2", "last step's keys"),
         ("cache=first_block parallel=pipefusion degree=2 parallel.num_patches=1", "first stage"),
         ("cache=interval workload=generate", "no denoising steps"),
-        ("cache=interval launcher=forecast", "one step stand for many"),
     ],
 )
 def test_what_a_cache_cannot_serve_is_skipped_with_the_reason(keys, words):

@@ -1,0 +1,96 @@
+"""A copy of a forecast, priced again with what a real sweep has shown of its cluster."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from launcher.growing.merge import merge
+from results import units
+from results.analysis.verdict import latency
+from results.forecast import real_sweep
+from results.forecast.accuracy import Accuracy, Trial
+from results.store.folder import SweepFolder
+from results.store.records import Point, Status
+from results.tables.merge import Merge
+from workloads.forecast.learning import Example, fit
+from workloads.forecast.links import Cluster, Correction, site_key, stored_sites
+from workloads.forecast.pricing import latency_columns
+from workloads.forecast.traced import Traced
+from workloads.registry import config_of
+from workloads.spec import BadInput
+
+
+def lessons(forecast: Merge, measured: Merge, ignore: Sequence[str] = ()) -> list[Trial]:
+    """The points that a forecast can learn from."""
+    ours, theirs = forecast.folder.path, measured.folder.path
+    if not forecast.folder.plan.forecast:
+        raise BadInput(f"{ours} is a real sweep; name the forecast first, then the real sweep")
+    if measured.folder.plan.forecast:
+        raise BadInput(f"{theirs} is a forecast, and only a real sweep can teach one")
+    if real_sweep.unfinished(forecast):
+        raise BadInput(
+            f"{ours} is not finished; wait for it, or run: shardsweep resume {shlex.quote(str(ours))}"
+        )
+    accuracy = Accuracy(forecast, measured, ignore)
+    if not accuracy.matched:
+        keys = ", ".join(accuracy.matching.obstacles())
+        raise BadInput(f"no point of {theirs} is in {ours}: they differ in {keys}; see --ignore")
+    if not (usable := [trial for trial in accuracy.trials if trial.ranks > 1 and trial.comparable]):
+        raise BadInput(
+            f"{theirs} has nothing to teach: that takes a point of several ranks that is ok in both, "
+            "with a device for each rank, of the kind that made the forecast"
+        )
+    return usable
+
+
+def learn(out: Path, forecast: Merge, trials: Sequence[Trial]) -> SweepFolder:
+    """Each link that the forecast swept is corrected apart. What it had learned before is forgotten."""
+    sites, given = stored_sites(forecast.folder), {trial.forecast["point"] for trial in trials}
+
+    @cache
+    def priced(name: str) -> tuple[Traced, Cluster]:
+        config = config_of(forecast.points[name])
+        if (traced := Traced.read(forecast.folder, name, config.layout)) is None:
+            raise BadInput(f"{forecast.folder.path} kept no traces of {name}; make the forecast again")
+        if site_key(config) not in sites:
+            raise BadInput(f"{forecast.folder.links_file} lacks the links of {name}; make the forecast again")
+        return traced, Cluster.of(config, sites)
+
+    examples: dict[str, list[Example]] = defaultdict(list)
+    for trial in trials:
+        point = forecast.points[str(trial.forecast["point"])]
+        examples[_site(point)].append(Example(*priced(point.id), latency(trial.measured)))
+
+    @cache
+    def correction(site: str, ranks: int) -> Correction:
+        return fit(examples[site], ranks)
+
+    def price_again(folder: SweepFolder) -> None:
+        for name, point in forecast.points.items():
+            if point.n_gpus > 1 and forecast.states[name].status == Status.OK:
+                (traced, cluster), own = priced(name), examples[_site(point)]
+                by = correction(_site(point), point.n_gpus) if own else Correction()
+                said = _describe(by, len(own), point.n_gpus, cluster) if own else None
+                columns = latency_columns(traced, replace(cluster, correction=by))
+                columns |= {"forecast_learned": said, "forecast_given": name in given}
+                record = forecast.states[name].records[0]
+                folder.write_record(name, replace(record, columns=record.columns | columns))
+
+    return merge(out, [forecast], amend=price_again)
+
+
+def _site(point: Point) -> str:
+    return site_key(config_of(point))
+
+
+def _describe(by: Correction, examples: int, ranks: int, cluster: Cluster) -> str:
+    factors = {
+        name: x for name, x in by._asdict().items() if name != "network" or ranks > cluster.ranks_per_node
+    }
+    figures = ", ".join(f"{name} {units.ratio(factor)}" for name, factor in factors.items())
+    return (
+        f"from {units.counted(examples, 'real point')}, for {ranks} ranks on {cluster.name(ranks)}: {figures}"
+    )

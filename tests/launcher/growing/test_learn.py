@@ -1,0 +1,92 @@
+"""`learn`, from made-up traces, and real times that are worked out on paper for a slower link."""
+
+from dataclasses import asdict, replace
+
+import pytest
+
+import shardsweep
+from launcher.cli import main
+from results.store.folder import write_json
+from tests.results.made_up import MadeUp
+from tests.workloads.forecast.test_simulation import start, trace, wait
+from workloads.forecast.links import Cluster, Profile, site_key
+from workloads.forecast.pricing import latency_columns
+from workloads.forecast.traced import Traced
+from workloads.registry import config_of
+
+LAYOUTS = "parallel=ulysses,ring,tensor,patch,cfg", "degree=2"
+LINK = Profile("assumed", bytes_per_s=10, hop_s=0, start_s=0)
+BLOCKING, OVERLAPPED = {"cfg2": 1, "ulysses2": 5, "tensor2": 12}, {"ring2": 4, "patch2-w1": 2}  # bytes
+# Beside 1 s of computing: the link has half that rate, and a background transfer costs 0.7 of its time.
+REAL = {slug: 1 + sent / 5 for slug, sent in BLOCKING.items()}
+REAL |= {slug: 1 + 0.7 * sent / 5 for slug, sent in OVERLAPPED.items()}
+GIVEN = "cfg2", "ulysses2", "ring2"
+
+
+@pytest.fixture
+def forecast(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    made = MadeUp("guess", "launcher=forecast", *LAYOUTS)
+    made.predict("single", 2.0)
+    for slug, sent in (BLOCKING | OVERLAPPED).items():
+        config = config_of(made.point(slug))
+        [axis] = config.layout.degrees
+        step = [start(axis, sent), wait(axis), 1] if slug in BLOCKING else [start(axis, sent), 1, wait(axis)]
+        traced = Traced(config.layout, [replace(trace(step), jitter_s=[0] * 4)] * 2, False)
+        columns = latency_columns(traced, Cluster(LINK, LINK, 2))
+        traced.write(made.folder, made.predict(slug, columns["forecast_latency_s"]))
+    site = {"link": asdict(LINK), "network": asdict(LINK), "gpus_per_node": 8}
+    write_json(made.folder.links_file, {"sites": {site_key(config): site}})
+    return made
+
+
+def ran(path, slugs, *overrides, **fields):
+    made = MadeUp(path, *LAYOUTS, *overrides)
+    for slug in slugs:
+        made.finish(slug, REAL.get(slug, 2.0), **fields)
+
+
+def test_it_learns_from_a_few_says_so_and_is_judged_on_the_others(forecast, capsys):
+    ran("few", ["single", *GIVEN])
+    ran("all", ["single", *REAL])
+    before = shardsweep.load("guess")
+    assert main(["learn", "better", "guess", "few"]) == 0
+    assert "Learned from 3 real points, for 2 ranks on assumed: link " in capsys.readouterr().out
+    assert shardsweep.load("guess").equals(before)
+
+    was, now = (table.set_index(table["point"].str[3:]) for table in (before, shardsweep.load("better")))
+    for slug in REAL.keys() - GIVEN:
+        assert was["forecast_latency_s"][slug] < 0.85 * REAL[slug]
+        assert now["forecast_latency_s"][slug] == pytest.approx(REAL[slug], rel=0.04)
+    assert set(now.index[now["forecast_given"].fillna(False)]) == set(GIVEN)
+
+    assert main(["compare", "better", "all"]) == 0
+    said = capsys.readouterr().out
+    assert "over 2 points of several ranks" in said and "the forecast learned from this point" in said
+
+
+@pytest.mark.parametrize(
+    ("folders", "said"),
+    [
+        ("out few guess", "few is a real sweep; name the forecast first"),
+        ("out guess guess", "only a real sweep can teach"),
+        ("out guess shared", "has nothing to teach"),
+        ("out guess other", "they differ in workload.steps"),
+        ("few guess few", "is not an empty folder"),
+    ],
+)
+def test_bad_input(forecast, folders, said, capsys, tmp_path):
+    ran("few", GIVEN)
+    ran("shared", GIVEN, shared=True)
+    ran("other", GIVEN, "workload.steps=3")
+    assert main(["learn", *folders.split()]) == 2
+    assert said in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("text", "said"), [(None, "kept no traces"), ('{"format": 1}', "is damaged")])
+def test_traces_that_are_gone_or_damaged_leave_no_folder(forecast, text, said, capsys, tmp_path):
+    ran("few", GIVEN)
+    file = forecast.folder.traces(forecast.point("tensor2").id)
+    file.write_text(text) if text else file.unlink()
+    assert main(["learn", "out", "guess", "few"]) == 2 and said in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["few", "guess"]

@@ -1,0 +1,66 @@
+"""What a rank holds on its GPU outside torch's allocator. docs/forecast.md gives each figure's source."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
+
+from parallel.layout import Axis
+from parallel.mesh import shape_of
+from workloads.forecast.links import Cluster
+from workloads.forecast.simulation import group_of
+from workloads.forecast.trace import Start
+from workloads.forecast.traced import Traced
+
+_MIB = 2**20
+CONTEXT = 777 * _MIB
+_NCCL = 104 * _MIB  # its code, once
+_COMMUNICATOR = 390 * _MIB  # before it has connected to anyone
+_CONNECTION = 12 * _MIB  # one channel to one peer, both ways
+_SWITCHED = 32 * _MIB  # for each member on the node, to reduce within NVSwitch
+_CHANNELS_TO_OTHER_NODES = 2
+
+
+class _Channels(NamedTuple):
+    collective: int
+    to_a_peer: int
+
+
+_NVLINK, _PCIE = _Channels(24, 32), _Channels(4, 2)
+
+
+def outside_allocator(traced: Traced, cluster: Cluster | None) -> int | None:
+    """The CUDA context, and NCCL's buffers for the groups that the layout opens. None on a CPU."""
+    if not traced.on_gpu:
+        return None
+    if cluster is None:
+        return CONTEXT
+    shape, kinds = shape_of(traced.layout), defaultdict[Axis, set[str]](set)
+    for event in (event for role in traced.roles for event in role.events if isinstance(event, Start)):
+        kinds[event.axis].add(event.kind)
+    if Axis.DATA in shape:
+        kinds[Axis.DATA].add("all_gather")  # of the samples, once the timed runs are over
+    channels = _PCIE if cluster.link.name in ("pcie", "l40s") else _NVLINK
+
+    total = CONTEXT + _NCCL
+    for axis, used in kinds.items():
+        group = group_of(0, axis, shape)
+        local = sum(member < cluster.ranks_per_node for member in group)
+        if axis == Axis.PIPEFUSION:  # torch makes a communicator for each pair that sends and receives
+            pair = _communicator(2, min(local, 2), {"send"}, channels)
+            total += min(len(group) - 1, 2) * pair
+        else:
+            total += _communicator(len(group), local, used, channels)
+    return total
+
+
+def _communicator(members: int, local: int, kinds: Collection[str], channels: _Channels) -> int:
+    connections = switched = 0
+    # A shift is an all-to-all with empty parts, and NCCL connects for those too.
+    if any(kind in kinds for kind in ("all_to_all", "shift", "send")):
+        connections += (local - 1) * channels.to_a_peer + (members - local) * _CHANNELS_TO_OTHER_NODES
+    if "all_gather" in kinds or "all_reduce" in kinds:
+        connections += channels.collective  # a ring
+    if "all_reduce" in kinds:
+        connections += min(members - 1, 2) * channels.collective  # a tree: up, and down
+        switched = local if local > 2 and channels is _NVLINK else 0
+    return _COMMUNICATOR + connections * _CONNECTION + switched * _SWITCHED

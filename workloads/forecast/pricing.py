@@ -1,0 +1,44 @@
+"""A point's latency in each case, from its traces and its cluster."""
+
+from functools import partial
+
+from parallel.layout import Axis
+from parallel.mesh import shape_of
+from results.store.records import Cell
+from workloads.forecast.cases import OVERLAP, Case
+from workloads.forecast.links import Cluster, Cost
+from workloads.forecast.simulation import Conditions, Price, simulate
+from workloads.forecast.traced import Traced
+
+
+def latency_s(traced: Traced, cluster: Cluster | None, case: Case = Case.LIKELY) -> float:
+    """One rank has no cluster."""
+    price: Price = partial(cluster.cost, case=case) if cluster else _free
+    # NCCL's kernel holds its multiprocessors from when a receive is posted, not from when bytes arrive.
+    listening = 1 / (1 - OVERLAP[Case.LIKELY]) if traced.on_gpu and case == Case.WORST else 1.0
+    conditions = Conditions(_paces(traced, cluster, case), case != Case.BEST, listening)
+    return simulate(traced.traces, shape_of(traced.layout), price, conditions).latency_s
+
+
+def latency_columns(traced: Traced, cluster: Cluster | None) -> dict[str, Cell]:
+    shape, paces = shape_of(traced.layout), _paces(traced, cluster, Case.LIKELY)
+    free, uneven = (simulate(traced.traces, shape, _free, Conditions(paces, one)) for one in (False, True))
+    low, likely, high = (latency_s(traced, cluster, case) for case in Case)
+    return {
+        "forecast_latency_s": likely,
+        "forecast_latency_low_s": min(low, likely),
+        "forecast_latency_high_s": max(high, likely),
+        "forecast_compute_s": free.latency_s,
+        "forecast_comm_s": likely - free.latency_s,
+        "forecast_wait_s": max(uneven.latency_s - free.latency_s, 0.0),
+        "forecast_bubble_s": max(free.latency_s - free.busiest_s, 0.0) if Axis.PIPEFUSION in shape else 0.0,
+    }
+
+
+def _paces(traced: Traced, cluster: Cluster | None, case: Case) -> list[float]:
+    crowding = cluster.pace(case) if cluster else 1.0
+    return [trace.pace[case] * crowding for trace in traced.traces]
+
+
+def _free(*_: object) -> Cost:
+    return Cost()

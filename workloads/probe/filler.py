@@ -1,0 +1,36 @@
+"""What the probe computes between transfers, in a layout's place."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+_CPU_PASSES = 16  # among all ranks: a few milliseconds, as half a block of a mini model takes
+
+
+def filler(device: torch.device, ranks: int) -> Callable[[], None]:
+    compute = _product(device) if device.type == "cuda" else _small_layers(max(_CPU_PASSES // ranks, 1))
+    compute()
+    return compute
+
+
+def _product(device: torch.device) -> Callable[[], None]:
+    matrix = torch.randn(4096, 4096, dtype=torch.float16, device=device) / 64
+
+    def compute() -> None:
+        F.gelu(matrix @ matrix)
+
+    return compute
+
+
+def _small_layers(passes: int) -> Callable[[], None]:
+    """On a CPU a transfer costs more after longer work, and cores slow one another's small operators most."""
+    tokens, weight = torch.randn(1, 64, 128), torch.randn(128, 128) / 128**0.5
+
+    def compute() -> None:
+        for _ in range(passes):
+            heads = F.linear(F.layer_norm(tokens, [128]), weight).unflatten(2, (8, 16)).transpose(1, 2)
+            attended = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+            F.gelu(F.linear(attended, weight)).add_(tokens)
+
+    return compute
