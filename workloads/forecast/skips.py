@@ -23,12 +23,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Steps:
-    """A generation's steps by what they do. Their order costs nothing, as none overlaps the next."""
+    """One transformer's steps by what they do. Their order costs nothing, as none overlaps the next."""
 
     warming: int  # these run with no question asked
     run: int
     skipped: int
-    blocks_run: float  # as the column
 
     def abridged(self, keys: CacheSchema) -> tuple[list[int], CacheSchema]:
         """How many steps each traced one stands for, and the keys under which a cache takes just those."""
@@ -40,16 +39,21 @@ class Steps:
         return run + skipped, keys | {"warmup_steps": len(warming), SCRIPT: script}
 
 
-def as_planned(denoiser: "Denoiser") -> Steps:
+def as_planned(denoiser: "Denoiser") -> list[Steps]:
     """For a cache that decides by the step's number alone."""
     cache, nothing, skipped = _cache_of(denoiser), torch.empty(0), 0
     for phase in denoiser.phases:
         for cache.step in range(len(phase.steps)):
             skipped += cache.skips(nothing, nothing)
-    return _steps(denoiser, skipped, 1 - skipped / denoiser.steps * _spared(denoiser))
+    return _share_out(denoiser, skipped)
 
 
-def on_one_rank(config: PointConfig[Any], alone: Rank) -> Steps | None:
+def blocks_run(denoiser: "Denoiser", steps: list[Steps]) -> float:
+    """The share of block calls that run."""
+    return 1 - sum(one.skipped for one in steps) / denoiser.steps * _spared(denoiser)
+
+
+def on_one_rank(config: PointConfig[Any], alone: Rank) -> list[Steps] | None:
     """For a cache that decides by the data: what it does in a whole generation, which any layout repeats."""
     if not is_adaptive(config.cache):
         return None
@@ -58,7 +62,7 @@ def on_one_rank(config: PointConfig[Any], alone: Rank) -> Steps | None:
     return alone.shelf.get("skips", repr(work), partial(_generate, whole, alone))
 
 
-def _generate(config: PointConfig[Any], alone: Rank) -> Steps:
+def _generate(config: PointConfig[Any], alone: Rank) -> list[Steps]:
     machine.start_clean(alone.device, config.seed)
     try:
         workload = locate(config.workload.target)(config, alone)
@@ -72,13 +76,18 @@ def _generate(config: PointConfig[Any], alone: Rank) -> Steps:
         ) from None
     denoiser = workload.denoiser
     skipped = (1 - denoiser.blocks_run) * denoiser.steps / (_spared(denoiser) or 1)
-    return _steps(denoiser, round(skipped), denoiser.blocks_run)
+    return _share_out(denoiser, round(skipped))
 
 
-def _steps(denoiser: "Denoiser", skipped: int, blocks_run: float) -> Steps:
-    warmup_steps = denoiser.model.config.cache.warmup_steps or 0
-    warming = sum(min(len(phase.steps), warmup_steps) for phase in denoiser.phases)
-    return Steps(warming, denoiser.steps - warming - skipped, skipped, blocks_run)
+def _share_out(denoiser: "Denoiser", skipped: int) -> list[Steps]:
+    """Among a model's transformers. They are alike, so it does not matter which of them skips."""
+    found = []
+    for phase in denoiser.phases:
+        warming = min(len(phase.steps), denoiser.model.config.cache.warmup_steps or 0)
+        own = min(skipped, len(phase.steps) - warming)
+        found.append(Steps(warming, len(phase.steps) - warming - own, own))
+        skipped -= own
+    return found
 
 
 def _spared(denoiser: "Denoiser") -> float:

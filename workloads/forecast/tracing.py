@@ -28,6 +28,7 @@ from workloads.runtime.tuning import Graphed
 from workloads.spec import locate
 
 if TYPE_CHECKING:  # ranks of other workloads should not import diffusers
+    from workloads.diffusion.denoise import Denoiser
     from workloads.diffusion.workload import Diffusion
 
 _MAD_TO_SIGMA = 1.4826  # for a normal distribution
@@ -80,19 +81,13 @@ def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
     rank, recorder = replace(alone, mesh=mesh), mesh.recorder
     workload: Diffusion = locate(config.workload.target)(config, rank)
 
-    denoiser, columns = workload.denoiser, workload.tuning()
+    denoiser, columns, plans = workload.denoiser, workload.tuning(), None
     if config.cache.on:
-        steps = adaptive or skips.as_planned(denoiser)
-        stands_for, keys = steps.abridged(config.cache)
-        denoiser.model.config = denoiser.model.config | {"cache": keys}
-        denoiser.schedule(len(stands_for), len(stands_for))
-        columns["forecast_blocks_run"] = steps.blocks_run
-    else:
-        exact = abridge(denoiser.exact_steps)
-        stands_for = exact + abridge(denoiser.steps - denoiser.exact_steps)
-        denoiser.schedule(len(stands_for), len(exact))
-    (phase,) = denoiser.phases
-    phase.program = _Announced(phase.program, recorder)
+        plans = adaptive or skips.as_planned(denoiser)
+        columns["forecast_blocks_run"] = skips.blocks_run(denoiser, plans)
+    stands_for = _shorten(denoiser, plans)
+    for phase in denoiser.phases:
+        phase.program = _Announced(phase.program, recorder)
 
     # As a real rank runs it, for its memory. A graph is also timed so: the recorder's readings slow it down.
     graphed = workload.graphed
@@ -102,8 +97,10 @@ def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
     recorded = partial(recorder.record, denoiser)
     if isinstance(workload.generate, Graphed):
         workload.generate = Graphed(recorded, mesh.traffic)
-    else:  # a graph of the blocks alone would replay their transfers unseen
-        workload.generate, phase.stretches = recorded, type(phase.stretches)(phase.model, mesh.traffic)
+    else:
+        workload.generate = recorded
+        for phase in denoiser.phases:  # a graph of the blocks alone would replay their transfers unseen
+            phase.stretches = type(phase.stretches)(phase.model, mesh.traffic)
     if graphed:
         workload.run()
     repeats = []
@@ -115,6 +112,24 @@ def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
     trace = Trace(recorder.events, _typical(repeats), stands_for, _jitter(repeats), pace)
     tokens = denoiser.tokens
     return Role(trace, peak, columns, (tokens.rows, tokens.columns, tokens.text_shards[-1].stop))
+
+
+def _shorten(denoiser: "Denoiser", cached: list[skips.Steps] | None) -> list[int]:
+    """Leave each transformer a few of its steps. Returns how many each of those stands for."""
+    phases, exact_steps, shortened, stands_for = denoiser.phases, denoiser.exact_steps, [], list[int]()
+    for number, phase in enumerate(phases):
+        if cached:
+            exact, keys = cached[number].abridged(phase.model.config.cache)
+            phase.model.config, own = phase.model.config | {"cache": keys}, exact
+        else:
+            exact = abridge(min(exact_steps, len(phase.steps)))
+            own = exact + abridge(max(len(phase.steps) - exact_steps, 0))
+        denoiser.phases = [phase]
+        denoiser.schedule(len(own), len(exact))
+        shortened.append(replace(denoiser.phases[0], steps=range(len(stands_for), len(stands_for + own))))
+        stands_for += own
+    denoiser.phases, denoiser.steps = shortened, len(stands_for)
+    return stands_for
 
 
 def _typical(repeats: list[list[float]]) -> list[float]:

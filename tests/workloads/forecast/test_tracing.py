@@ -58,6 +58,16 @@ def test_a_cache_that_decides_by_the_data_needs_room_for_one_rank():
         roles_of("cache=first_block", "degree=2", "workload.target=tests.workloads.fakes.TooLarge")
 
 
+@pytest.mark.parametrize("layout", ["patch", "pipefusion"])
+def test_a_second_transformer_warms_up_again(layout, monkeypatch):
+    keys = "model=wan22_mini", "workload.steps=12", "workload.frames=1", f"parallel.{layout}=2"
+    _, abridged = roles_of(*keys)
+    monkeypatch.setattr(tracing, "_shorten", lambda denoiser, _: [1] * denoiser.steps)
+    _, whole = roles_of(*keys)
+    for short, long in zip(abridged, whole, strict=True):
+        assert len(short.trace.stands_for) < 12 and transfers(short.trace) == transfers(long.trace)
+
+
 @pytest.mark.parametrize(
     ("layout", "distinct"),
     [
