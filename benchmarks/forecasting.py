@@ -46,7 +46,9 @@ def judge(out: Path) -> None:
     show_by_ranks("Forecast", trials)
 
     slowest_first = sorted(trials, key=lambda trial: -latency(trial.forecast))
-    given = list({(one.ranks, one.forecast.get("forecast_traffic")): one for one in slowest_first}.values())
+    firsts = {(one.ranks, one.forecast.get("forecast_traffic")): one for one in slowest_first}
+    if not (given := [trial for (_, traffic), trial in firsts.items() if traffic]):
+        return
     shutil.rmtree(out / "learned", ignore_errors=True)
     learned = Merge(learn(out / "learned", forecast, given))
     show("Held out, before learning", (trial for trial in trials if trial not in given))

@@ -87,6 +87,15 @@ def test_figures_for_a_forecast_have_intervals(found):
     assert crowding["alone_low_s"] > 0
 
 
+def test_smaller_groups_are_timed_for_a_forecast(tmp_path):
+    keys = "links_only=true", "for_forecast=true", "iterations=1", "message_bytes=[1024]"
+    done = run_sweep(
+        tmp_path, "workload=probe", "n_gpus=4", "device=cpu", *(f"workload.{key}" for key in keys)
+    )
+    rows = pd.read_csv(done.path / "probe.csv").query("check == 'all_to_all'").set_index("group_ranks")
+    assert dict(rows["bytes_per_s"] * rows["latency_s"]) == pytest.approx({4: 768, 2: 512})
+
+
 @pytest.mark.parametrize(("behind_s", "added_s"), [(None, 5.0), (5.0, 1.0)])
 def test_an_exchange_is_charged_only_what_it_adds_to_computing(monkeypatch, behind_s, added_s):
     """On a made-up clock, a product takes 2 s. A transfer takes 1 s to start, and 4 s more to arrive.

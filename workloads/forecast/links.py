@@ -62,7 +62,9 @@ class Curve:
     def at(self, sent: float, case: Case = Case.LIKELY) -> Cost:
         beyond = max(sent / self.sent[-1], 1)  # bandwidth rules past the largest message
         seconds, drag_s = (float(np.interp(sent, self.sent, y)) * beyond for y in (self.seconds, self.drag_s))
-        return Cost(seconds * self.span[case], drag_s * self.drag_span[case])
+        seconds, drag_s = seconds * self.span[case], drag_s * self.drag_span[case]
+        # A probe cannot rule the worst out: it has not met the model's kernels, and some let nothing past.
+        return Cost(seconds, max(drag_s, seconds) if case == Case.WORST else drag_s)
 
 
 @dataclass(frozen=True)
@@ -198,7 +200,8 @@ class Cluster:
         between = self.network.cost(kind, len(set(nodes)), crossing, case) if crossing else Cost()
         by = self.correction
         seconds, drag_s = max(
-            (within.seconds * by.link, within.drag_s), (between.seconds * by.network, between.drag_s)
+            (cost.seconds * factor, cost.drag_s * factor)
+            for cost, factor in ((within, by.link), (between, by.network))
         )
         return Cost(seconds, drag_s * by.overlap)
 

@@ -15,6 +15,7 @@ from results.store.records import Cell, Point, RankRecord, Status
 from workloads.base import Rank, Shelf
 from workloads.config import PointConfig
 from workloads.forecast import overhead
+from workloads.forecast.cases import Case
 from workloads.forecast.links import Cluster, Measured, stored_sites
 from workloads.forecast.pricing import latency_columns
 from workloads.forecast.spec import ForecastSchema
@@ -25,6 +26,7 @@ from workloads.runtime import machine
 
 _GIB = 2**30
 _FRAGMENTATION = _GIB  # an allowance, not a measurement
+_CROWDED = 1.5  # halfway to two ranks on one core
 
 
 def forecast_point(
@@ -76,9 +78,13 @@ def forecast_point(
 
 
 def _doubt(config: PointConfig[Any], cluster: Cluster) -> str:
-    """For CPU ranks on links that were probed."""
-    probed = isinstance(cluster.link, Measured) and cluster.link.crowding
-    cores = len(os.sched_getaffinity(0))
-    if probed and cluster.ranks_per_node * config.threads >= cores:
+    """For CPU ranks whose link was probed."""
+    if not (isinstance(cluster.link, Measured) and cluster.link.crowding):
+        return ""
+    if (crowding := cluster.pace(Case.LIKELY)) > _CROWDED:
+        return (
+            f"the probe's ranks computed {crowding:.1f}× as long as one alone: were the cores in other use?"
+        )
+    if cluster.ranks_per_node * config.threads >= (cores := len(os.sched_getaffinity(0))):
         return f"its ranks fill all {cores} cores, so gloo's threads wait for one, and its time is erratic"
     return ""

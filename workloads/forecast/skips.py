@@ -59,16 +59,16 @@ def on_one_rank(config: PointConfig[Any], alone: Rank) -> list[Steps] | None:
         return None
     whole = config | {"parallel": config.parallel | vars(Layout()), "n_gpus": 1}
     work = {key: value for key, value in whole.items() if key != "launcher"}
-    return alone.shelf.get("skips", repr(work), partial(_generate, whole, alone))
+    return alone.shelf.get("skips", repr(work), partial(_generate, whole, alone, config.n_gpus > 1))
 
 
-def _generate(config: PointConfig[Any], alone: Rank) -> list[Steps]:
+def _generate(config: PointConfig[Any], alone: Rank, split: bool) -> list[Steps]:
     machine.start_clean(alone.device, config.seed)
     try:
         workload = locate(config.workload.target)(config, alone)
         workload.run()
     except RuntimeError as error:
-        if classify(error, alone.index)[0] != Status.OOM:
+        if not split or classify(error, alone.index)[0] != Status.OOM:
             raise
         # Not an `oom`, which would say that the layout does not fit.
         raise Unavailable(

@@ -28,7 +28,7 @@ T = TypeVar("T")
 # Starts a transfer, in the background if asked to, and returns a function that waits for what arrives.
 Exchange = Callable[[Group, Tensor, bool], Callable[[], list[Tensor]]]
 
-_BATCH_S = 0.04  # how long a batch of calls amid computing should take
+_BATCH_S = 0.03  # how long a batch of calls amid computing should take
 _BATCHES = 8  # the fewest whose median's interval leaves out the slowest and the fastest
 
 
@@ -187,14 +187,14 @@ def _added(
     """Times what the exchange adds to a loop that computes. With `behind_s`, twice that runs beside it."""
 
     def loop(group: Group, products: int) -> None:
+        compute()  # or each transfer would find the threads of the last still awake
         wait = exchange(group, x.zero_(), behind_s is not None)
-        arrived = None if behind_s else wait()
         for _ in range(products):
             compute()
-        for part in arrived or wait():
+        for part in wait():
             part.sum()
 
-    products = math.ceil(2 * behind_s / _seconds(rank, compute, 2)) if behind_s else 1
+    products = math.ceil(2 * behind_s / _seconds(rank, compute, 2)) if behind_s else 0
     busy, idle = (partial(loop, one, products) for one in (group, _Silent(Traffic(), group.process_group)))
     count = min(iterations, math.ceil(_BATCH_S / _seconds(rank, busy, 3)))
     return lambda: _seconds(rank, busy, count) - _seconds(rank, idle, count)
@@ -203,7 +203,7 @@ def _added(
 def _crowding(rank: Rank, compute: Callable[[], None]) -> dict[str, Callable[[], float]]:
     """Times the slowest rank's computing while all compute, and the first rank's alone."""
     once = _seconds(rank, compute, 2)
-    count = math.ceil(2 * _BATCH_S / once)
+    count = math.ceil(3 * _BATCH_S / once)
     # The others sleep: in a collective, gloo's threads would compete with the first.
     own = compute if rank.index == 0 else partial(time.sleep, once)
     return {

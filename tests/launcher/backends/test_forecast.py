@@ -120,7 +120,8 @@ def test_a_layout_fits_with_its_headroom_or_not_at_all(sweep):
 def test_with_no_link_the_machines_own_is_measured_and_kept(sweep):
     assert sweep.row(cfg=2)["forecast_link"] == "this machine"
     assert list(results.load(sweep.path / "probe")["n_gpus"])[:1] == [2]
-    assert ("gloo's threads" in str(sweep.row(cfg=2)["reason"])) == (len(os.sched_getaffinity(0)) == 2)
+    if len(os.sched_getaffinity(0)) == 2:
+        assert "cores" in sweep.row(cfg=2)["reason"] and sweep.row(cfg=2)["reason"] in sweep.process.stdout
 
 
 def test_a_moved_forecast_resumes_without_its_probe(sweep, tmp_path, request):

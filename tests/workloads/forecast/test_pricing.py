@@ -26,10 +26,10 @@ def test_a_hidden_transfer_is_free_at_best_and_not_hidden_at_worst():
     assert added == pytest.approx([0, 0.33 * SHIFT_S, 1.25 * SHIFT_S])
 
 
-def test_a_probes_figures_rule_and_computing_has_its_own_range():
+def test_a_probes_figures_rule_but_for_the_worst_overlap_and_computing_has_its_own_range():
     curve = Curve("shift", 2, [16 * MIB], [4.0], [1.0], drag_span=(0.5, 1, 2))
     probed = Measured("probed", [curve], crowding={2: (1, 1.5, 2)})
-    assert ring(probed, 10, pace=(0.9, 1, 1.1)) == pytest.approx([9 + 0.5, 15 + 1, 22 + 2])
+    assert ring(probed, 10, pace=(0.9, 1, 1.1)) == pytest.approx([9 + 0.5, 15 + 1, 22 + 4])
 
 
 def held(layout, *used, link="h100", per_node=8):
