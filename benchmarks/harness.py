@@ -39,7 +39,7 @@ def configs(*overrides: str) -> list[PointConfig[Any]]:
     return [config_of(point) for point in plan("baseline=false", *overrides).points if not point.skipped]
 
 
-def build(config: PointConfig[Any], shelf: Shelf | None = None) -> Any:
+def build(config: PointConfig[Any], shelf: Shelf | None = None, mesh: type[Mesh] = Mesh) -> Any:
     """The workload as a rank builds it. With several ranks, a process group must stand in for the others."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -49,7 +49,7 @@ def build(config: PointConfig[Any], shelf: Shelf | None = None) -> Any:
         world_size=config.n_gpus,
         device=DEVICE,
         dtype=getattr(torch, config.dtype),
-        mesh=Mesh(config.layout, DEVICE.type),
+        mesh=mesh(config.layout, DEVICE.type),
         control=dist.group.WORLD,
         shelf=shelf or Shelf(),
         directory=Path(tempfile.gettempdir()),

@@ -1,13 +1,44 @@
 """One rank's share of each 8-way split, beside the whole work on one device.
 
-torch's fake process group stands in for the peers, so transfers take no time and bring no real data.
+torch's fake process group stands in for the peers, so transfers take no time and bring noise.
 This bounds each strategy's scaling by its kernels alone.
 
     python -m benchmarks.share model=pixart
 """
 
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
 from benchmarks import harness
 from parallel import torch_internals
+from parallel.comm import Group, Transfer
+from parallel.layout import Axis
+from parallel.mesh import Mesh
+
+T = TypeVar("T")
+
+
+@cache
+def _noise(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device=harness.DEVICE)
+
+
+class _Receiving(Group):
+    """An unwritten buffer may hold NaNs, on which no attention backend can be checked or fairly timed."""
+
+    def _start(self, kind: str, to: dict[int, int], result: T, issue: Callable[[], Any]) -> Transfer[T]:
+        if kind not in ("all_reduce", "send"):
+            result = torch_internals.tree_map_only(Tensor, lambda x: _noise(x.shape, x.dtype), result)
+        return super()._start(kind, to, result, issue)
+
+
+class _Alone(Mesh):
+    def _connect(self, axis: Axis) -> Group:
+        return _Receiving(self.traffic, super()._connect(axis).process_group)
 
 
 def main() -> None:
@@ -16,8 +47,10 @@ def main() -> None:
     splits = harness.configs("parallel=ulysses,ring,tensor,patch,pipefusion", "degree=8", *given)
     # Rank 1's stage is neither the first nor the last, and is among the longest.
     torch_internals.join_fake_world(rank=1, size=splits[0]["n_gpus"])
-    runs = {str(config.layout): harness.build(config).run for config in [whole, *splits]}
-    harness.show(f"{whole.model.name}, {whole.workload.height} px", harness.race(runs, whole))
+    ranks = {str(config.layout): harness.build(config, mesh=_Alone) for config in [whole, *splits]}
+    seconds = harness.race({layout: rank.run for layout, rank in ranks.items()}, whole)
+    notes = {layout: f"{rank.kernel.name} attention" for layout, rank in ranks.items()}
+    harness.show(f"{whole.model.name}, {whole.workload.height} px", seconds, notes)
 
 
 if __name__ == "__main__":

@@ -102,6 +102,7 @@ class _Head72(Kernel):
 
 def _seconds(call: Callable[[], object], calls: int = 4) -> float:
     """The device's own time, as in a graph: it is held up until all the calls are queued."""
+    call()  # cuDNN builds its kernel at the first call, which would be timed as the device's
     best = math.inf
     for _ in range(3):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -1,5 +1,7 @@
 """The tuned path's kernels against plain torch in float32."""
 
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,6 +74,12 @@ def test_a_backend_that_is_fast_but_wrong_is_not_chosen(monkeypatch, capsys, wro
     kernel = kernel_for("auto", tuned=True)
     assert rel_error(kernel(q, k, v), Kernel("efficient")(q.float(), k.float(), v.float())) < ROUNDING
     assert kernel.name != "head72" and "head72 is left out" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_a_slow_first_call_does_not_count_against_a_backend():
+    pauses, x = iter([0.3]), noise(8)
+    assert choice._seconds(lambda: (time.sleep(next(pauses, 0)), x.neg_())) < 0.05
 
 
 @pytest.mark.gpu
