@@ -1,7 +1,9 @@
 """PixArt, Flux or Qwen-Image, beside diffusers and xfuser with the same weights, text and noise.
 
 python -m benchmarks.denoise model=pixart workload.height=512,1024 --peers eager blocks graphs xfuser
-python -m benchmarks.denoise model=flux --also quantize=fp8 --peers fused torchao-row
+python -m benchmarks.denoise model=flux --also cache=taylor quantize=fp8 --peers blocks fused
+
+Settings of ours that follow one another share their weights where they can, so put FP8 last.
 """
 
 import re

@@ -7,20 +7,22 @@ from results import units
 from results.analysis.verdict import BOUND, MIXED_CODE, Choice, Contest, is_bound, is_lossy
 from results.analysis.work import WorkGroup, row_name
 from results.store.records import Cell, Status
-from results.tables.rows import Row, number, ranks
+from results.tables.rows import Row, number, ranks, why_untimed
 
 KINDS = ("exact", "approximate")
 TOO_LARGE = "too large"
 
 
 def kind(row: Row) -> str:
-    """One of `KINDS`, `TOO_LARGE`, or the status of a row that has no forecast."""
+    """One of `KINDS`, `TOO_LARGE`, `emulated`, or the status of a row that has no forecast."""
     if row.get("forecast_fits") is False:
         return TOO_LARGE
     if row["status"] != Status.OK:
         return str(row["status"])
     if row.get("mixed_code"):
         return MIXED_CODE
+    if untimed := why_untimed(row):
+        return untimed
     if is_bound(row):
         return BOUND
     return "approximate" if is_lossy(row) else "exact"

@@ -180,7 +180,8 @@ def _forecast(state: State, baseline: Row | None) -> Row:
     )
     alone = number(row if baseline is None else baseline, "forecast_latency_s")
     speedup = alone / number(row, "forecast_latency_s")
-    return row | {"shared": None, "forecast_speedup": speedup if math.isfinite(speedup) else None}
+    usable = math.isfinite(speedup) and not why_untimed(row)
+    return row | {"shared": None, "forecast_speedup": speedup if usable else None}
 
 
 def _measurements(records: list[RankRecord]) -> Row:
