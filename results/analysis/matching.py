@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from itertools import product
 
 from results.keys import as_text
+from results.store.migrations import METHODS_OFF
 from results.store.records import Point
 from results.store.traits import Match, declared
 
@@ -21,7 +22,13 @@ class Matching:
         a, b = list(a), list(b)
         self._keys = {name: key for point in a + b for name, key in point.traits.keys.items()}
         self._ignored = [_METADATA, *ignore, *(f"{key}.*" for key in ignore)]
-        self._a, self._b = ({point.id: as_text(point.config) for point in side} for side in (a, b))
+        sides = [{point.id: as_text(point.config) for point in side} for side in (a, b)]
+        # A point from before a method came ran without it.
+        later = (
+            key for side in sides for key in _keys(side) if key in METHODS_OFF or key.startswith("cache.")
+        )
+        off = {key: METHODS_OFF.get(key, "null") for key in later}
+        self._a, self._b = ({point: off | flat for point, flat in side.items()} for side in sides)
         self._candidates = sorted(self._match())
 
     def partners(self, alike: Callable[[str, str], bool] = lambda ours, theirs: True) -> dict[str, str]:

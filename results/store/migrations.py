@@ -45,6 +45,13 @@ _WORKLOADS = {
 }
 # What earlier releases did, of the work's keys that came later and are not null by default.
 IMPLIED = {"workload.negative_prompt": "", "model.lora_scale": 1.0}
+# And of the methods that came later, as text. A cache's other keys are null.
+METHODS_OFF = {
+    "quantize": "none",
+    "cache.name": "none",
+    "parallel.shard_weights": "false",
+    "parallel.vae": "false",
+}
 
 
 @cache

@@ -147,3 +147,12 @@ def test_a_gate_with_nothing_to_judge_is_no_pass(made, compare):
     script = made("script", "workload=script", f"workload.path={__file__}")
     status, text = compare(script, script, "--gate", "output")
     assert status == 2 and "saves an output" in text
+
+
+@pytest.mark.parametrize("method", ["quantize=fp8,none", "cache=taylor,none"])
+def test_a_point_from_before_a_method_matches_the_one_without_it(made, method):
+    def as_first_released(config):
+        del config["quantize"], config["cache"]
+
+    old = made("old", "degree=1", edit=as_first_released)
+    assert matches(old, made("new", method)) == [("00-single", "01-single")]
