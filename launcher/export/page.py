@@ -12,7 +12,7 @@ from results import units
 from results.store.records import Point, Status, one_line
 from results.store.secrets import PLACEHOLDER
 from results.tables.merge import Merge
-from results.tables.rows import Row
+from results.tables.rows import Row, why_untimed
 from workloads.spec import BadInput
 
 ENGINES: dict[str, Engine] = {
@@ -67,8 +67,8 @@ def export(merge: Merge, point: Point, to: str) -> Page:
 def _time(point: Point, row: Row, recipe: Recipe, engine: Engine) -> str:
     if row["status"] != Status.OK:
         return f"This row is {row['status']}: shardsweep has neither timed it nor checked its output."
-    shared = ", shared" if row.get("shared") else ""
-    where = f"{units.counted(point.n_gpus, 'rank')} ({row.get('device')}{shared})"
+    untimed = {"": "", "shared": ", shared", "emulated": ", with FP8 emulated"}[why_untimed(row)]
+    where = f"{units.counted(point.n_gpus, 'rank')} ({row.get('device')}{untimed})"
     what = "the pipeline's whole call" if recipe.whole_call else "denoising, with no text encoder or VAE"
     whose = "this program's" if engine is python else f"that of {engine.NAME}"
     ours = f"That is shardsweep's own time for {what}, and not {whose}."

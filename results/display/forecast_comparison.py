@@ -20,6 +20,7 @@ _AGAINST = ("forecast", "measured", "error", "forecast memory", "measured memory
 _BESIDE = ("A", "B", "B/A", "memory A", "memory B", "memory B/A")
 _UNTIMED = {
     "shared": "ranks outnumbered the devices, so the time says nothing of the forecast",
+    "emulated": "the device has no FP8, so the time says nothing of one that has",
     "other device": "it ran on another kind of device than the forecast was made on",
     "given": "the forecast learned from this point",
 }

@@ -13,7 +13,7 @@ from results.forecast import real_sweep
 from results.store.records import Status
 from results.store.state import UNFINISHED
 from results.tables.merge import Merge
-from results.tables.rows import Row, number, ranks
+from results.tables.rows import Row, number, ranks, why_untimed
 
 _NOT_RUN = (*UNFINISHED, Status.SKIPPED, Status.CANCELLED)
 
@@ -34,8 +34,8 @@ class Trial:
         """Why two latencies that both exist cannot be set against each other."""
         if not self._both_ok:
             return ""
-        if self.measured.get("shared"):
-            return "shared"
+        if untimed := why_untimed(self.measured):
+            return untimed
         if self.measured.get("device") != self.forecast.get("device"):
             return "other device"
         return "given" if predicted.is_given(self.forecast) else ""
@@ -178,7 +178,7 @@ class Accuracy:
         forecast, measured = _titles(self.forecast), _titles(self.measured)
         fields: dict[tuple[str, int], list[Trial]] = defaultdict(list)
         for trial in self.trials:
-            if trial.ranks > 1 and not trial.measured.get("shared") and trial.untimed != "given":
+            if trial.ranks > 1 and not why_untimed(trial.measured) and trial.untimed != "given":
                 # Either side may tell works apart by a key that the other lacks, such as the link.
                 parts = forecast[str(trial.forecast["point"])] + measured[str(trial.measured["point"])]
                 fields[", ".join(dict.fromkeys(parts)), trial.ranks].append(trial)
