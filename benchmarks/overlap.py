@@ -17,6 +17,8 @@ import triton.language as tl
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.language.extra.cuda import globaltimer
 
+from parallel.torch_internals import stall_stream
+
 Run = Callable[[], object]
 
 TOKENS, HEADS, WIDTH = 4608, 24, 3072  # Flux at 1024 px
@@ -78,7 +80,7 @@ def beside(copy: Run, compute: Run, late: bool) -> None:
     side.wait_stream(main)
     with torch.cuda.stream(side):
         if late:
-            torch.cuda._sleep(_LATE_CYCLES)
+            stall_stream(_LATE_CYCLES)
         copy()
     compute()
     main.wait_stream(side)

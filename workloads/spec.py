@@ -86,8 +86,8 @@ class WorkloadSpec(Section):
     TRACEABLE: ClassVar[bool] = False
     # Whether it has a denoising loop, whose steps `cache` can skip.
     CACHEABLE: ClassVar[bool] = False
-    # Whether it has a transformer, whose blocks `quantize` can change.
-    QUANTIZABLE: ClassVar[bool] = False
+    # If `quantize` can change its transformer: the saved tensors that it then computes again, unrounded.
+    UNROUNDED: ClassVar[tuple[str, ...]] = ()
     # Kinds for keys that are not its fields, by their full names.
     KEYS: ClassVar[dict[str, Key]] = {}
     # The limit that bounds each of its sizes, as in `{"steps": "max_steps"}`.

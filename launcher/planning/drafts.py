@@ -120,12 +120,12 @@ def _settle(
     require_within(sizes, config, spec)  # with the model's defaults filled in
     if config.cache.on and not spec.CACHEABLE:
         work = replace(work, skipped=f"workload={config.workload.name} has no denoising steps to cache")
-    if config.quantize != "none" and not spec.QUANTIZABLE:
+    if config.quantize != "none" and not spec.UNROUNDED:
         work = replace(
             work, skipped=f"workload={config.workload.name} has no diffusion transformer to quantize"
         )
     elif config.quantize != "none":
-        work = quantize_keys.checked(work, config.dtype)
+        work = quantize_keys.checked(work, spec.UNROUNDED)
     config.parallel.vae = layout.vae and work.decodes
     return Draft(config, replace(layout, vae=config.parallel.vae), work)
 

@@ -27,9 +27,10 @@ class Adapter(ABC):
     # By path within a block: how tensor parallel splits a layer, and which layers become one.
     tensor_plan: ClassVar[tensor.Plan]
     fused: ClassVar[dict[str, tuple[str, ...]]] = {}
-    # Likewise, the linear layers whose whole input is the SiLU of what `modulate` calls "time".
+    # These two are for speed, and not inherited, as a subclass may make them untrue.
+    # The linear layers of a block whose whole input is the SiLU of what `modulate` calls "time".
     modulations: ClassVar[tuple[str, ...]] = ()
-    # Whether `torch.vmap` may run `modulate` for all steps at once. A subclass must say so anew.
+    # Whether `torch.vmap` may run `modulate` for all steps at once.
     modulates_at_once: ClassVar[bool] = False
     float32_vae: ClassVar[bool] = False
     shifted_latent: ClassVar[bool] = True  # whether the pipeline adds the VAE's `shift_factor`

@@ -52,7 +52,7 @@ class Denoiser:
         kernel: Kernel,
         second: Adapter | None = None,
         *,
-        ahead: bool = True,
+        ahead: bool = False,
     ) -> None:
         config, self.model, self.mesh = model.config, model, mesh
         self.tokens = Tokens(mesh, model.rows, model.columns, model.joint_text_tokens(prompt), model.device)

@@ -29,10 +29,10 @@ class Modulation(nn.Module):
         return self.layer(x) if self.ready is None else self.ready
 
 
-def mark(block: nn.Module, paths: Sequence[str]) -> None:
-    """Let a `Table` stand in for those of the layers that the block has."""
+def mark(block: nn.Module, adapter: type[Adapter]) -> None:
+    """Let a `Table` stand in for those of the adapter's `modulations` that the block has."""
     for path, layer in list(block.named_modules()):
-        if path in paths:
+        if path in vars(adapter).get("modulations", ()):
             block.set_submodule(path, Modulation(layer))
 
 

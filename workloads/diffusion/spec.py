@@ -30,7 +30,8 @@ _FULL_SIZE_WIDTH = 1024
 
 
 class DiffusionSpec(DiffusionKeys):
-    TRACEABLE = CACHEABLE = QUANTIZABLE = True
+    TRACEABLE = CACHEABLE = True
+    UNROUNDED = ("first_step", "output")
     COLUMNS_SHOWN = 0
     KEYS: ClassVar = dict.fromkeys(("warmup_runs", "repeats"), TIMING)  # every run gives the same output
     SIZES: ClassVar = {

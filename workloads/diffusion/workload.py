@@ -81,7 +81,7 @@ class Diffusion(Workload[DiffusionKeys]):
     ) -> Denoiser:
         """The blocks serve it from now on, until another is attached."""
         second = models[1] if len(models) > 1 else None
-        return Denoiser(models[0], prompt, self.rank.mesh, kernel, second, ahead=ahead)
+        return Denoiser(models[0], prompt, self.rank.mesh, kernel, second, ahead=ahead and self.compiled)
 
     @torch.no_grad()
     def run(self) -> None:
@@ -96,30 +96,34 @@ class Diffusion(Workload[DiffusionKeys]):
     def graphed(self) -> bool:
         return self._graph_blocks or isinstance(self.generate, Graphed)
 
+    @torch.no_grad()
     def plain_outputs(self) -> Tensors:
         rank = self.rank
         kernel = choose_kernel(rank.device, rank.dtype, self.model.head_size)
         if not (self.compiled or self.graphed or self.kernel != kernel):
             return {}
-        return {"first_step": self._first_step(kernel, ahead=False)["first_step"]}
-
-    @torch.no_grad()
-    def _first_step(self, kernel: Kernel, ahead: bool) -> Tensors:
-        """A generation of one step, with no compiling or graph."""
         try:
-            once = self._denoiser(self._plain_models, self.prompt, kernel, ahead)
-            once.schedule(steps=1, exact_steps=1)
-            return once()
+            plain = self._denoiser(self._plain_models, self.prompt, kernel, ahead=False)
+            plain.schedule(steps=1, exact_steps=1)
+            return {"first_step": plain()["first_step"]}
         finally:
             self.denoiser.attach()
 
     def outputs(self) -> Tensors:
         self.whole = self._gathered(self.result)
-        if self.config.quantize == "none":
-            return self.whole
-        with fp8.weights_only(self.denoiser.phases[0].model.net):
-            unrounded = self._gathered(self._first_step(self.kernel, ahead=True))
-        return self.whole | {quantize_keys.UNROUNDED: unrounded["first_step"]}
+        return self.whole | (self._unrounded() if self.config.quantize != "none" else {})
+
+    @torch.no_grad()
+    def _unrounded(self) -> Tensors:
+        """A short generation with the quantized weights, but with their inputs as they are."""
+        models, workload = list(map(copy.copy, self._plain_models)), self.config.workload
+        steps = min(workload.steps, quantize_keys.UNROUNDED_STEPS)
+        for model in models:
+            model.config = self.config | {"workload": workload | {"steps": steps}}
+        with fp8.weights_only(*(model.net for model in models)):
+            result = self._gathered(self._denoiser(models, self.prompt, self.kernel)())
+        self.denoiser.attach()
+        return {quantize_keys.UNROUNDED[name]: tensor for name, tensor in result.items()}
 
     def _gathered(self, result: Tensors) -> Tensors:
         mesh, batch_size = self.rank.mesh, self.config.workload.batch_size

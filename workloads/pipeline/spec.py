@@ -31,7 +31,8 @@ class PipelineSpec(WorkloadSpec):
     call: dict[str, Any] = field(default_factory=dict)  # the arguments of its call
     vae_tile: int | None = None  # the side of a decoded tile, in pixels
 
-    CACHEABLE = QUANTIZABLE = True
+    CACHEABLE = True
+    UNROUNDED = ("first_step",)
     BASELINE: ClassVar = {"compile": False}  # the pipeline as it came
     UNUSED = ("model.transformer", "model.scheduler", "model.vae", "cuda_graph")
 

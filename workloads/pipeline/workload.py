@@ -93,7 +93,8 @@ class Pipeline(Workload[PipelineSpec]):
         if self._first_call:
             net, args, kwargs = self._first_call
             with torch.no_grad(), fp8.weights_only(net), torch.compiler.set_stance("force_eager"):
-                outputs[UNROUNDED] = _first_tensor(net.forward(*args, **kwargs))  # past the stopwatch
+                again = net.forward(*args, **kwargs)  # past the stopwatch
+            outputs[UNROUNDED["first_step"]] = _first_tensor(again)
         return outputs
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:

@@ -45,9 +45,9 @@ def layers_of(net: nn.Module) -> list["Linear"]:
 
 
 @contextmanager
-def weights_only(net: nn.Module) -> Iterator[None]:
+def weights_only(*nets: nn.Module) -> Iterator[None]:
     """For a while, round no activations. Then two layouts differ as little as they do without FP8."""
-    for layer in (layers := layers_of(net)):
+    for layer in (layers := layers_of(nn.ModuleList(nets))):
         layer.rounds_input = False
     try:
         yield

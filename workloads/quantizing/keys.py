@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
-from workloads.spec import ONE_PASS, Work
+from workloads.spec import Work
 
-# The first step once more, with the rounded weights but no rounded activations. docs/fp8.md says why.
-UNROUNDED = "unrounded_step"
+# Each saved tensor once more, with the rounded weights but no rounded activations. docs/fp8.md says why.
+UNROUNDED = {"first_step": "unrounded_step", "output": "unrounded_output"}
+UNROUNDED_STEPS = 4  # enough to meet a second transformer, and by default a cache's first skip
 _FP8_PASS = 0.15
 
 
-def checked(work: Work, dtype: str) -> Work:
-    """The work, with the checks that hold under FP8."""
-    tolerances = dict.fromkeys(work.tolerances) | {"first_step": _FP8_PASS, UNROUNDED: ONE_PASS[dtype]}
-    return replace(work, tolerances=tolerances, always_exact=(*work.always_exact, UNROUNDED))
+def checked(work: Work, names: tuple[str, ...]) -> Work:
+    """The work under FP8. The unrounded twins of the tensors with these `names` take over their checks."""
+    twins = {UNROUNDED[name]: work.tolerances[name] for name in names}
+    tolerances = dict.fromkeys(work.tolerances) | {"first_step": _FP8_PASS} | twins
+    always_exact = (*work.always_exact, *(UNROUNDED[name] for name in work.always_exact))
+    return replace(work, tolerances=tolerances, always_exact=always_exact)

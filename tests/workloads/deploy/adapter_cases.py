@@ -20,6 +20,7 @@ from tests.workloads.diffusion.models.cases import LONG_PROMPT, THRESHOLD
 from tests.workloads.diffusion.models.pipelines import HEADS, PROMPT, WIDTH, scrambled
 from tests.workloads.diffusion.models.rounding import round_weights
 from workloads.deploy.calls import Forward
+from workloads.diffusion import folding
 from workloads.quantizing import fp8
 
 
@@ -35,6 +36,13 @@ def alpha():
     sizes = {"cross_attention_dim": 48, "caption_channels": WIDTH, "sample_size": 128, "out_channels": 8}
     net = diffusers.PixArtTransformer2DModel(4, 12, num_layers=2, **sizes)
     return diffusers.PixArtAlphaPipeline(**sigma().components | {"transformer": scrambled(net)})
+
+
+def wide_heads():
+    """Its text is short enough to be folded into the projections."""
+    sizes = {"cross_attention_dim": 128, "caption_channels": WIDTH, "sample_size": 32, "out_channels": 8}
+    net = diffusers.PixArtTransformer2DModel(4, 32, num_layers=1, **sizes)
+    return diffusers.PixArtSigmaPipeline(**sigma().components | {"transformer": scrambled(net)})
 
 
 def wan22_5b():
@@ -59,6 +67,7 @@ def qwen(by_plan=False):
 BUILDERS = {
     "pixart": alpha,
     "sigma": sigma,
+    "wide heads": wide_heads,
     "dit": pipelines.dit,
     "flux": partial(pipelines.flux, True),
     "schnell": partial(pipelines.flux, False),
@@ -271,6 +280,13 @@ def first_block_cache(pipe, split):
     return outputs
 
 
+def folded(pipe, split):
+    with mock.patch.object(folding, "attend", wraps=folding.attend) as attend:
+        outputs = once(pipe, split)
+    assert attend.called == isinstance(pipe.transformer.forward, Forward)
+    return outputs
+
+
 def quantized(pipe, split):
     """Rounded activations would part the two sides by chance, so those are held to the unrounded ones."""
     split(pipe, quantize="fp8")
@@ -385,6 +401,7 @@ USES = [
     ("flux", "ulysses2+ring2", tuned(first_block_cache)),
     ("flux", "ulysses2+tensor2", tuned(quantized)),
     ("pixart", "cfg2+ring2", quantized),
+    ("wide heads", "ulysses2+tensor2", folded),
     # A subclass has no adapter.
     *(("planned qwen", degrees, once) for degrees in PURE),
     ("planned qwen", "ring2+tensor2", attached_lora),

@@ -51,7 +51,7 @@ def load(
         blocks.shard(block, adapter, rank.mesh.tensor)
         blocks.fuse(block, adapter)
         blocks.quantize(block, net, adapter, quantize)
-        modulation.mark(block, adapter.modulations)
+        modulation.mark(block, adapter)
         blocks.spread(block, net, adapter, rank.mesh.fsdp)
     materialise(net)
     return net  # buffers stay on the CPU: an adapter takes what it needs of them in `positions`

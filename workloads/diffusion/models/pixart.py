@@ -61,7 +61,7 @@ class PixArt(Adapter):
         return int(self.net.config.num_layers * block)
 
     def _folds(self, words: int) -> bool:
-        ours = type(self).attach is PixArt.attach  # another processor would not know the folded form
+        ours = type(self).__module__.startswith("workloads.")  # a user's subclass expects keys and values
         return ours and all(folding.pays(block.attn2, words, self.head_size) for block in self.modules)
 
     def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:

@@ -24,11 +24,11 @@ qwen, flux2, hunyuan, wan22, z_image = map(_without_exchange, (QwenImage, Flux2,
 
 
 class Faint(Flux):
-    """A hundredth of each rank's attention is to its own tokens only."""
+    """From the second step on, a hundredth of each rank's attention is to its own tokens only."""
 
     def attach(self, block, new_attention):
-        whole, own = new_attention(), Kernel("flash")
-        super().attach(block, lambda: lambda *qkv: whole(*qkv).lerp(own(*qkv), 0.01))
+        whole, own, layout = new_attention(), Kernel("flash"), new_attention.__self__
+        super().attach(block, lambda: lambda *qkv: whole(*qkv).lerp(own(*qkv), 0.01 * bool(layout.work.step)))
 
 
 class NoTextNorm(QwenImage):

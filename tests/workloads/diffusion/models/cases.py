@@ -126,6 +126,16 @@ CACHED = [
     ]
 ]
 
+# The tuned path works modulation out ahead. These tests turn the compiler itself off.
+AHEAD = [
+    MINI[name] | _ODD | {"compile": True} | split
+    for name, split in [
+        ("flux", layout(ring=2, pipefusion=2, warmup_steps=STEPS)),
+        ("sd3", layout(cfg=2, data=2)),
+        ("qwen", layout(ulysses=2, tensor=2)),
+    ]
+]
+
 _FP8 = {"quantize": "fp8"}
 FP8 = [
     MINI[name] | _ODD | _FP8 | split
@@ -187,6 +197,7 @@ def everything(root):
         *SHARDED,
         *BROKEN,
         *CACHED,
+        *AHEAD,
         *FP8,
         FP8_BROKEN,
     ]

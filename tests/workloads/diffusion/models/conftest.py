@@ -1,3 +1,4 @@
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -27,7 +28,8 @@ def copy_of(saved, tmp_path):
 @pytest.fixture(scope="session")
 def sweep(tmp_path_factory, saved):
     common = ONCE | {"dtype": "float32", "workload.steps": cases.STEPS}
-    return run_grids(tmp_path_factory.mktemp("models"), cases.everything(saved.root), common)
+    env = os.environ | {"TORCHDYNAMO_DISABLE": "1"}
+    return run_grids(tmp_path_factory.mktemp("models"), cases.everything(saved.root), common, env=env)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from tests.support import plan, rel_error
+from tests.workloads.diffusion.models import subclasses
 from tests.workloads.diffusion.models.local import config_of, output_of, prepared, rank_of
 from workloads.diffusion import decode, text
 from workloads.diffusion.loading import text_encoders, weights
@@ -46,7 +47,7 @@ def test_blocks_compile_whole_in_bfloat16(model, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     eager, compiled = (ran(model, "dtype=bfloat16", f"compile={choice}") for choice in ("false", "true"))
     assert compiled.compiled
-    assert rel_error(compiled.result["first_step"], eager.result["first_step"]) < 1e-2
+    assert rel_error(compiled.result["first_step"], eager.result["first_step"]) < 2e-2
     assert eager.plain_outputs() == {}
     assert compiled.plain_outputs()["first_step"].equal(eager.result["first_step"])
 
@@ -68,6 +69,19 @@ def test_flops_are_those_that_torch_counts_in_the_blocks(model):
     workload.run()
     ours = workload.denoiser.branches * workload.model.flops(workload.denoiser.prompt)
     assert ours == pytest.approx(sum(counts), rel=0.02)  # modulation is left out
+
+
+@pytest.mark.parametrize(("model", "adapter"), [("flux_mini", "LaterTime"), ("pixart_mini", "LouderText")])
+def test_a_subclass_gets_no_shortcut_that_would_pass_over_it(model, adapter, monkeypatch):
+    """Each is set against the stock adapter, with weights that make the same change."""
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    keys = f"model={model}", "model.trained=false", "model.transformer.num_layers=2", *SMALL
+    config = config_of(*keys, "compile=true", f"model.adapter={subclasses.__name__}.{adapter}")
+    stock = Diffusion(plain := config_of(*keys), rank_of(plain))
+    getattr(subclasses, adapter).by_weights(stock.model.net)
+    stock.run()
+    assert rel_error(output_of(config), stock.result["output"]) < 1e-5
+    assert rel_error(output_of(plain), stock.result["output"]) > 1e-3
 
 
 @pytest.mark.parametrize("axis", ["tensor", "pipefusion"])

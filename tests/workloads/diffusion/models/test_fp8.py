@@ -65,12 +65,13 @@ def test_a_layout_is_within_rounding_of_one_rank_and_equal_to_it_but_for_roundin
     row = row_of(case)
     assert (row["status"], row["checked"]) == ("ok", True), row["reason"]
     assert row["unrounded_step_rel_error"] < 2e-5 and row["first_step_rel_error"] < 5e-2
+    assert not row["exact"] or row["unrounded_output_rel_error"] < 2e-5
     assert "quantize" in row["lossy_methods"] and row["reference_error"] > 1e-3
 
 
 def test_a_broken_exchange_that_rounding_would_hide_is_wrong(row_of):
     row = row_of(cases.FP8_BROKEN)
-    assert row["status"] == "wrong" and row["reason"].startswith("unrounded_step differs")
+    assert row["status"] == "wrong" and row["reason"].startswith("unrounded_output differs")
 
 
 def test_an_emulated_row_has_no_speedup_and_is_never_picked(row_of, sweep):

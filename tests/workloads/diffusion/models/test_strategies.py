@@ -20,6 +20,13 @@ def test_an_exact_layout_equals_one_rank(case, row_of):
     assert_equals_one_rank(row_of(case))
 
 
+@pytest.mark.parametrize("case", cases.AHEAD, ids=cases.label)
+def test_modulation_worked_out_ahead_gives_what_each_steps_own_does(case, row_of, sweep):
+    assert_equals_one_rank(row := row_of(case))
+    assert row["compiled"] and not sweep.row(point=row["reference"])["compiled"]
+    assert row["reference_error"] < 2e-5
+
+
 @pytest.mark.parametrize("case", cases.SHARDED, ids=cases.label)
 def test_sharded_weights_give_what_one_rank_does(case, row_of, sweep):
     row = row_of(case)
