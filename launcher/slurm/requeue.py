@@ -24,6 +24,9 @@ _FUNCTIONS = """\
 shardsweep_ask() { SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$shardsweep_job" --Format="$1"; }
 shardsweep_requeue_if_due() {
   case $(shardsweep_ask 'State:|,PreemptTime:') in
+    SIGNALING*)  # until every node has answered the warning
+      sleep 1
+      shardsweep_requeue_if_due ;;
     RUNNING\\|[0-9]*)
       echo "Slurm job $shardsweep_job is being pre-empted" >&2
       [ "${SLURM_RESTART_COUNT:-0}" -lt "$shardsweep_max_requeues" ] && scontrol requeue "$shardsweep_job" ||

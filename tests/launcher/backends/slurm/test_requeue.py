@@ -1,10 +1,12 @@
 """The batch script's requeueing, on a real Slurm with a shell script for a runner, and the runner's clock."""
 
+import subprocess
 import time
 
 import pytest
 
 from launcher.cli import main
+from launcher.config.slurm import SlurmSchema
 from launcher.slurm import client, requeue
 from results.store.folder import SweepFolder
 from tests.launcher.harness import faults, statuses, wait_until
@@ -75,6 +77,20 @@ def test_a_job_that_is_warned_of_preemption_leaves_at_once(cluster, reach, tmp_p
     }
     main(["status", str(barred := tmp_path / "barred" / "it's $HOME")])
     assert statuses(barred) == ["cancelled"]
+
+
+def test_the_script_waits_while_slurm_is_still_signalling(tmp_path):
+    """Slurm shows that state for as long as a node is slow to answer."""
+    slurm = [
+        "squeue() { [ -e asked ] && echo 'RUNNING|1' || { touch asked; echo 'SIGNALING|1'; }; }",
+        'scontrol() { echo "$@"; }',
+    ]
+    script = requeue.around("false", tmp_path, SlurmSchema.of({"max_requeues": 1}), in_array=False)
+    del script[-5:]  # all after the first look
+    done = subprocess.run(
+        ["bash", "-c", "\n".join(["SLURM_JOB_ID=7", *slurm, *script])], cwd=tmp_path, capture_output=True
+    )
+    assert done.stdout == b"requeue 7\n"
 
 
 def test_a_job_whose_script_cannot_requeue_it_asks_slurm_itself(cluster, reach):
