@@ -18,7 +18,7 @@ from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import GREY, HALF, INK, MARKERS, PALETTE, Chart, doubling_x, finish, show_as
 from results.store.records import Status
 from results.tables.merge import Merge
-from results.tables.rows import RANDOM_WEIGHTS, Row, number, ranks, why_untimed
+from results.tables.rows import RANDOM_WEIGHTS, Row, number, ranks
 
 _KIND_COLOURS = {
     "exact": "#4a97c9",
@@ -99,11 +99,11 @@ def _scaling(rows: list[Row]) -> Chart | None:
 def _error(rows: list[Row]) -> Chart | None:
     stale = [row for row in rows if row["status"] == Status.OK and not row["exact"]]
     stale = [row for row in stale if 0 < number(row, "rel_error") < math.inf]
-    # The times of shared or emulated rows are drawn only where there are no others to be mistaken for.
-    stale = [row for row in stale if not why_untimed(row)] or stale
+    # The times of shared rows are drawn only where there are no others to be mistaken for.
+    stale = [row for row in stale if not row.get("shared")] or stale
     if not stale:
         return None
-    untimed = why_untimed(stale[0])
+    shared = bool(stale[0].get("shared"))
     counts = sorted({ranks(row) for row in stale})
     markers = dict(zip(counts, cycle(MARKERS), strict=False))
 
@@ -118,7 +118,7 @@ def _error(rows: list[Row]) -> Chart | None:
         for n in counts
     ]
     exact = [latency(row) for row in rows if kind(row) == "exact" and ranks(row) <= counts[-1]]
-    if exact and not untimed:
+    if exact and not shared:
         keys.append(axes.axvline(min(exact), color=INK, linestyle=":", label="fastest exact"))
     few = len(stale) <= _MOST_NAMED
     for row in stale if few else _frontier(stale):
@@ -137,8 +137,9 @@ def _error(rows: list[Row]) -> Chart | None:
     axes.xaxis.set_major_locator(MaxNLocator(5))
     show_as(axes.xaxis, units.seconds)
     title = "Error against latency" + (", on random weights" if stale[0].get("quality_note") else "")
-    how = {"": "", "shared": " on shared devices", "emulated": " with FP8 emulated"}[untimed]
-    axes.set(title=title, xlabel=f"latency{how}", ylabel="relative error")
+    axes.set(
+        title=title, xlabel="latency" + (" on shared devices" if shared else ""), ylabel="relative error"
+    )
     figure.legend(handles=keys, loc="outside right center")
     caption = "Approximate layouts, by point number."
     caption += "" if few else " Those named are beaten by no other in both speed and error."

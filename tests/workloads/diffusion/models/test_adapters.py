@@ -47,7 +47,7 @@ def test_blocks_compile_whole_in_bfloat16(model, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     eager, compiled = (ran(model, "dtype=bfloat16", f"compile={choice}") for choice in ("false", "true"))
     assert compiled.compiled
-    assert rel_error(compiled.result["first_step"], eager.result["first_step"]) < 2e-2
+    assert rel_error(compiled.result["first_step"], eager.result["first_step"]) < 1e-2
     assert eager.plain_outputs() == {}
     assert compiled.plain_outputs()["first_step"].equal(eager.result["first_step"])
 
