@@ -11,7 +11,7 @@ import diffusers
 import torch
 
 import shardsweep
-from tests.workloads.deploy.adapter_cases import seeded
+from tests.workloads.deploy.built import seeded
 from tests.workloads.deploy.parity import broken_exchange, layout, on_first_rank
 from tests.workloads.diffusion.models.pipelines import HEADS, scrambled
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import transformers
 
 from shardsweep import ShardsweepError
-from tests.workloads.deploy import adapter_cases, plan_cases, refusal_cases, vae_cases
+from tests.workloads.deploy import adapter_cases, built, plan_cases, refusal_cases, vae_cases
 
 RANKS = 4
 CASES = adapter_cases.CASES | plan_cases.CASES | vae_cases.CASES | refusal_cases.CASES
@@ -51,7 +51,7 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    adapter_cases.build_all()
+    built.build_all()
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))  # its imports, once for all ranks
     gc.freeze()
     arguments = socket.create_server(("127.0.0.1", 0)), Path(sys.argv[1]), "".join(sys.argv[2:])

@@ -15,7 +15,8 @@ from parallel.layout import Layout
 from parallel.mesh import Mesh
 from shardsweep import ShardsweepError, parallelize
 from tests.workloads.deploy import plan_cases
-from tests.workloads.deploy.adapter_cases import fresh, generate, load_lora, seeded
+from tests.workloads.deploy.adapter_cases import load_lora
+from tests.workloads.deploy.built import fresh, generate, seeded
 from tests.workloads.deploy.vae_cases import with_small_tiles
 from workloads.deploy.parallelize import apply
 

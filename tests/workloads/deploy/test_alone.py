@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 from shardsweep import ShardsweepError, parallelize
 from tests.support import ROOT, rel_error
-from tests.workloads.deploy.adapter_cases import fresh, generate, once, seeded, tuned
+from tests.workloads.deploy.adapter_cases import once, tuned
+from tests.workloads.deploy.built import fresh, generate, seeded
 from tests.workloads.deploy.parity import TOLERANCE
 from tests.workloads.diffusion.models.pipelines import scrambled
 from workloads.runtime.tuning import Graphed

@@ -3,7 +3,7 @@
 import copy
 
 from shardsweep import parallelize
-from tests.workloads.deploy.adapter_cases import fresh, generate
+from tests.workloads.deploy.built import fresh, generate
 from tests.workloads.deploy.parity import on_first_rank
 
 
