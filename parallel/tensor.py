@@ -75,14 +75,14 @@ def completed(layer: Any, out: Tensor) -> Tensor:
     """The layer's output, from that of its `own_part`, which may be overwritten."""
     if not isinstance(layer, _Row):
         return out
-    return layer.total(out) if layer.bias is None else layer.total(out) + layer.bias
+    out = layer.total(out)
+    return out if layer.bias is None else out + layer.bias
 
 
 def side_by_side(layer: Any, *parts: Tensor) -> Tensor:
     """A linear layer, split by rows or not, of `parts` joined along their features. No copy joins them."""
-    if not isinstance(
-        own := own_part(layer), nn.Linear
-    ):  # a wrapper, such as a LoRA's, is more than a weight
+    own = own_part(layer)
+    if not isinstance(own, nn.Linear):  # a wrapper, such as a LoRA's, is more than its weight
         return layer(torch.cat(parts, dim=-1))
     weights = own.weight.split([part.shape[-1] for part in parts], dim=1)
     first, *others = (F.linear(part, weight) for part, weight in zip(parts, weights, strict=True))
@@ -108,15 +108,14 @@ class _Row(_Summed):
         self.linear = nn.Linear(1, 1, bias=False, device="meta")
         self.linear.weight = _slice(linear.get_parameter("weight"), 1, group, how.parts)
         self.bias = dict(linear.named_parameters()).get("bias")
-        self.features = self.weight.shape[1]
-        self.start = group.rank * self.features if how.whole_input else 0
+        self.start = group.rank * self.weight.shape[1] if how.whole_input else 0
 
     @property
     def weight(self) -> Tensor:
         return self.linear.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        return completed(self, self.linear(x.narrow(-1, self.start, self.features)))
+        return completed(self, self.linear(x.narrow(-1, self.start, self.linear.weight.shape[1])))
 
 
 class _Norm(_Summed):

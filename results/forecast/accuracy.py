@@ -162,7 +162,7 @@ class Accuracy:
     @property
     def median_latency_error(self) -> float | None:
         """The median of the absolute latency errors."""
-        return statistics.median(map(abs, errors)) if (errors := self.latency_errors) else None
+        return found.median_error if (found := score(self.trials)) else None
 
     @property
     def largest_memory_error(self) -> float | None:
