@@ -1,7 +1,7 @@
 """A forecast, and then the real sweep that it is judged on. The forecast comes first and never sees it.
 
 It then learns from the layout that it put first for each kind of traffic and number of ranks, and is judged
-again on the others.
+again on the others. So is a copy whose links were taken for twice as fast, which leaves more to learn.
 
 python -m benchmarks.forecasting experiment=forecast_latency
 python -m benchmarks.forecasting experiment=forecast_memory --link nvlink
@@ -11,6 +11,7 @@ python -m benchmarks.forecasting --again sweeps/forecasting-DATE
 
 import argparse
 import shutil
+import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,8 +20,9 @@ from benchmarks.sweeping import seconds
 from launcher.growing.learn import learn
 from results.forecast.accuracy import Accuracy, Trial, score
 from results.forecast.ranking import latency
-from results.store.folder import SweepFolder
+from results.store.folder import SweepFolder, write_json
 from results.tables.merge import Merge
+from workloads.forecast.links import stored_sites
 
 _TARGETS = "median error 5% of all and 10% at 8 ranks; 90% inside; median range under ±20%"
 
@@ -37,11 +39,21 @@ def show_by_ranks(title: str, trials: list[Trial]) -> None:
         show(f"  {ranks} ranks", (trial for trial in trials if trial.ranks == ranks))
 
 
+def with_faster_links(forecast: Merge, scratch: Path) -> Merge:
+    """A copy of the forecast in which each timed transfer takes half as long."""
+    copy = SweepFolder(shutil.copytree(forecast.folder.path, scratch / "halved"))
+    sites = stored_sites(copy)
+    for curve in (curve for site in sites.values() for curve in site["link"].get("curves", [])):
+        curve |= {key: [seconds / 2 for seconds in curve[key]] for key in ("seconds", "drag_s")}
+    write_json(copy.links_file, {"sites": sites})
+    return Merge(learn(scratch / "hopeful", Merge(copy), []))  # from no point: it only prices again
+
+
 def judge(out: Path) -> None:
     forecast, real = (Merge(SweepFolder(out / name)) for name in ("forecast", "real"))
     trials = [one for one in Accuracy(forecast, real).trials if one.ranks > 1 and one.comparable]
     if not trials:
-        return
+        return print("No latency can be judged: no layout is ok in both, with a device for each rank")
     print(f"\n{'':36}{'layouts':>7}{'median error':>14}{'inside':>8}{'median range':>14}")
     show_by_ranks("Forecast", trials)
 
@@ -49,13 +61,18 @@ def judge(out: Path) -> None:
     firsts = {(one.ranks, one.forecast.get("forecast_traffic")): one for one in slowest_first}
     if not (given := [trial for (_, traffic), trial in firsts.items() if traffic]):
         return
-    shutil.rmtree(out / "learned", ignore_errors=True)
-    learned = Merge(learn(out / "learned", forecast, given))
-    show("Held out, before learning", (trial for trial in trials if trial not in given))
-    show_by_ranks(f"Held out, after learning from {len(given)}", Accuracy(learned, real).trials)
-    for lesson in dict.fromkeys(row.get("forecast_learned") for row in learned.rows.values()):
-        print(f"Learned {lesson}\n" if lesson else "", end="")
-    print(f"Targets, on CPU ranks of a 16-core host: {_TARGETS}")
+    names = {trial.forecast["point"] for trial in given}
+    with tempfile.TemporaryDirectory() as scratch:
+        hopeful = with_faster_links(forecast, Path(scratch))
+        for title, one in (("As forecast", forecast), ("With links twice too fast", hopeful)):
+            print(f"\n{title}, on the layouts held out")
+            learned = Merge(learn(Path(scratch, title), one, given))
+            before = Accuracy(one, real).trials
+            show("  before learning", (trial for trial in before if trial.forecast["point"] not in names))
+            show(f"  after learning from {len(given)}", Accuracy(learned, real).trials)
+            for lesson in dict.fromkeys(row.get("forecast_learned") for row in learned.rows.values()):
+                print(f"  Learned {lesson}\n" if lesson else "", end="")
+    print(f"\nTargets, on CPU ranks of a 16-core host: {_TARGETS}")
 
 
 def main() -> None:

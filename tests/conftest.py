@@ -51,9 +51,10 @@ def pytest_collection_finish():
 
 @pytest.fixture
 def quick_traces(monkeypatch):
-    """For tests of a trace alone: no runs for the memory, and no tidying between roles."""
+    """For tests of a trace alone: no runs for the memory, no yardstick, and no tidying between roles."""
     from workloads.runtime.timer import Timing
 
     monkeypatch.setattr("workloads.forecast.tracing.measure", lambda *_: Timing(0, [], 0, 0))
+    monkeypatch.setattr("workloads.forecast.recorder._warm_seconds", lambda _: 1.0)
     monkeypatch.setattr("workloads.memory.release", lambda: None)
     monkeypatch.setattr("workloads.base.release", lambda: None)

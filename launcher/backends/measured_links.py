@@ -25,7 +25,7 @@ from results.store.records import RankRecord
 from results.store.state import read_state
 from results.tables.rows import Row, number
 from workloads.config import PointConfig
-from workloads.forecast.cases import PUBLISHED, Case, Span
+from workloads.forecast.cases import PUBLISHED, Case, Span, Timings
 from workloads.forecast.links import PROFILES, Curve, Measured
 from workloads.registry import config_of
 from workloads.spec import BadInput
@@ -114,8 +114,8 @@ def _read(folder: SweepFolder, name: str) -> Probe:
     between = [records for _, records in usable if _nodes(records) > 1]
     # Across nodes the collectives mix the link with the network. Sends cross it alone.
     links = [
-        Measured(name, curves, crowding) if curves else None
-        for curves, crowding in ((_curves(within), _crowding(within)), (_curves(between, "send"), {}))
+        Measured(name, curves, _crowding(filled), _yardstick_s(filled)) if curves else None
+        for curves, filled in ((_curves(within), within), (_curves(between, "send"), []))
     ]
     if not any(links):
         raise BadInput("it has no ok point of two or more ranks with a device each, so no link was timed")
@@ -170,8 +170,20 @@ def _crowding(points: list[list[RankRecord]]) -> dict[int, Span]:
 
         return over("_low", "_high"), over("", ""), over("_high", "_low")
 
+    return {ranks: span(row) for ranks, row in _crowding_rows(points).items()}
+
+
+def _yardstick_s(points: list[list[RankRecord]]) -> dict[int, Timings]:
+    on_cpus = [records for records in points if str(records[0].device).startswith("cpu")]
+    return {
+        ranks: (number(row, "together_low_s"), number(row, "together_s"), number(row, "together_high_s"))
+        for ranks, row in _crowding_rows(on_cpus).items()
+    }
+
+
+def _crowding_rows(points: list[list[RankRecord]]) -> dict[int, Row]:
     rows = ((len(records), row) for records in points for row in records[0].tables.get("probe", []))
-    return {ranks: span(row) for ranks, row in rows if number(row, "alone_low_s") > 0}
+    return {ranks: row for ranks, row in rows if number(row, "alone_low_s") > 0}
 
 
 def rising(timings: list[float]) -> list[float]:

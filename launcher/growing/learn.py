@@ -91,6 +91,7 @@ def _describe(by: Correction, examples: int, ranks: int, cluster: Cluster) -> st
         name: x for name, x in by._asdict().items() if name != "network" or ranks > cluster.ranks_per_node
     }
     figures = ", ".join(f"{name} {units.ratio(factor)}" for name, factor in factors.items())
+    figures = "nothing to correct beyond chance" if by == Correction() else figures
     return (
         f"from {units.counted(examples, 'real point')}, for {ranks} ranks on {cluster.name(ranks)}: {figures}"
     )

@@ -21,6 +21,8 @@ class Case(IntEnum):
 
 _Factor = Annotated[float, Meta(ge=0, le=1e6)]
 Span = tuple[_Factor, _Factor, _Factor]  # a factor for each case
+_Took = Annotated[float, Meta(gt=0, le=1e6)]
+Timings = tuple[_Took, _Took, _Took]  # seconds for each
 
 SURE: Span = (1.0, 1.0, 1.0)
 PUBLISHED: Span = (1 / 1.25, 1.0, 1.25)  # the largest miss of a size that was left out of the H100's curves
@@ -29,7 +31,13 @@ PLANNED: Span = (1 / 1.22, 1.0, 1 / 0.7)  # how far NCCL's constants for NVLink 
 OVERLAP: Span = (0.0, 0.33, 1.0)
 
 
+def timings_of(samples: Sequence[float]) -> Timings:
+    """The median, between the ends of the interval that a measured row would give it."""
+    low, high = median_interval(samples)
+    return low, statistics.median(samples), high
+
+
 def span_of(samples: Sequence[float]) -> Span:
-    """The interval that a measured row would give these timings, over their median."""
-    middle, (low, high) = statistics.median(samples), median_interval(samples)
+    """`timings_of`, over the median."""
+    low, middle, high = timings_of(samples)
     return (max(low, 0) / middle, 1.0, high / middle) if middle > 0 else SURE

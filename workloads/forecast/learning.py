@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from workloads.forecast.links import Cluster, Correction, apart
-from workloads.forecast.pricing import latency_s
+from workloads.forecast.pricing import computing_doubt, latency_s
 from workloads.forecast.traced import Traced
 
 # How far each figure is expected to be off, as a logarithm. A few layouts cannot tell four factors apart, so
 # a miss goes to the figures that were assumed, before the computing, which was timed.
 _DOUBT = np.array(Correction(link=0.5, network=0.5, overlap=0.5, computing=0.05))
 _NOISE = 0.03  # of a measured latency, likewise
+_EVIDENCE = 4  # the fall in squared misses, in units of noise, that chance seldom gives: two deviations
 _NUDGE, _SETTLED, _MOST_ROUNDS = 0.05, 0.02, 10
 
 
@@ -29,6 +30,11 @@ class Example:
     def ranks(self) -> int:
         return self.traced.layout.world_size
 
+    @property
+    def noise(self) -> float:
+        """The miss that chance explains. A point that was forecast fastest may have had a lucky trace."""
+        return math.hypot(_NOISE, computing_doubt(self.traced, self.cluster))
+
     def miss(self, logs: np.ndarray) -> float:
         """The logarithm of its forecast over its measurement, given those of the factors."""
         corrected = replace(self.cluster, correction=Correction(*map(float, np.exp(logs))))
@@ -36,16 +42,23 @@ class Example:
 
 
 def fit(examples: Sequence[Example], ranks: int) -> Correction:
-    """For layouts of so many ranks, by Gauss-Newton steps. Examples of other sizes count for less."""
+    """For layouts of so many ranks, by Gauss-Newton steps. Examples of other sizes count for less.
+
+    Misses that chance explains correct nothing, as fitting them would spoil the other layouts.
+    """
     distances = np.array([apart(example.ranks, ranks) for example in examples])
-    noise, logs = _NOISE * (distances / distances.min()) ** 2, np.zeros(len(_DOUBT))
+    noise = np.array([example.noise for example in examples]) * (distances / distances.min()) ** 2
+
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        return np.concatenate([[example.miss(logs) for example in examples] / noise, logs / _DOUBT])
+
+    logs = np.zeros(len(_DOUBT))
+    before = now = residuals(logs)
     for _ in range(_MOST_ROUNDS):
-        misses = np.array([example.miss(logs) for example in examples])
-        nudged = [[example.miss(logs + _NUDGE * one) for one in np.eye(len(logs))] for example in examples]
-        slopes = (np.array(nudged) - misses[:, None]) / _NUDGE
-        system = np.vstack([slopes / noise[:, None], np.diag(1 / _DOUBT)])
-        step = np.linalg.lstsq(system, -np.concatenate([misses / noise, logs / _DOUBT]))[0]
+        slopes = [(residuals(logs + _NUDGE * one) - now) / _NUDGE for one in np.eye(len(logs))]
+        step = np.linalg.lstsq(np.transpose(slopes), -now)[0]
         logs += step / max(abs(step).max(), 1)  # a hidden transfer has no slope until it shows
+        now = residuals(logs)
         if abs(step).max() < _SETTLED:
             break
-    return Correction(*map(float, np.exp(logs)))
+    return Correction(*map(float, np.exp(logs))) if before @ before - now @ now > _EVIDENCE else Correction()

@@ -16,7 +16,7 @@ from results.store.records import Seconds
 from results.store.secrets import Secrets
 from workloads.config import PointConfig
 from workloads.forecast import published
-from workloads.forecast.cases import OVERLAP, PLANNED, PUBLISHED, SURE, Case, Span
+from workloads.forecast.cases import OVERLAP, PLANNED, PUBLISHED, SURE, Case, Span, Timings
 from workloads.forecast.spec import ForecastSchema
 
 
@@ -75,6 +75,8 @@ class Measured:
     curves: Annotated[list[Curve], Meta(min_length=1)]
     # By the ranks on a node: how much longer the slowest computes when all do, than one alone.
     crowding: dict[Annotated[int, Meta(ge=1)], Span] = field(default_factory=dict)
+    # Likewise, on CPUs: what the yardstick takes on the slowest.
+    yardstick_s: dict[Annotated[int, Meta(ge=1)], Timings] = field(default_factory=dict)
     one_port_a_node = False  # the probe's ranks all send at once, so any sharing is in its figures
 
     def cost(self, kind: str, ranks: int, sent: float, case: Case = Case.LIKELY) -> Cost:
@@ -167,11 +169,20 @@ class Cluster:
         link = link.among(per_node) if isinstance(link, Measured) else link
         return cls(link, link_from(site["network"]), per_node)
 
-    def pace(self, case: Case) -> float:
-        """How much longer a rank computes here than it did alone."""
-        timed = self.link.crowding if isinstance(self.link, Measured) and self.ranks_per_node > 1 else {}
-        span = timed[min(timed, key=lambda ranks: apart(ranks, self.ranks_per_node))] if timed else SURE
-        return span[case] * self.correction.computing
+    @property
+    def crowding(self) -> Span:
+        """How much longer a rank computes here than alone."""
+        return (isinstance(self.link, Measured) and self._on_a_node(self.link.crowding)) or SURE
+
+    @property
+    def yardstick_s(self) -> Timings | None:
+        """On the slowest rank of a node, if a probe of CPUs has timed it."""
+        return self._on_a_node(self.link.yardstick_s) if isinstance(self.link, Measured) else None
+
+    def _on_a_node(self, by_ranks: Mapping[int, Span]) -> Span | None:
+        if not by_ranks or self.ranks_per_node == 1:
+            return None
+        return by_ranks[min(by_ranks, key=lambda ranks: apart(ranks, self.ranks_per_node))]
 
     def name(self, ranks: int) -> str:
         used = [self.link.name] * (self.ranks_per_node > 1) + [self.network.name] * (

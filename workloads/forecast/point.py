@@ -81,7 +81,7 @@ def _doubt(config: PointConfig[Any], cluster: Cluster) -> str:
     """For CPU ranks whose link was probed."""
     if not (isinstance(cluster.link, Measured) and cluster.link.crowding):
         return ""
-    if (crowding := cluster.pace(Case.LIKELY)) > _CROWDED:
+    if (crowding := cluster.crowding[Case.LIKELY]) > _CROWDED:
         return (
             f"the probe's ranks computed {crowding:.1f}× as long as one alone: were the cores in other use?"
         )

@@ -5,9 +5,10 @@ from functools import partial
 from parallel.layout import Axis
 from parallel.mesh import shape_of
 from results.store.records import Cell
-from workloads.forecast.cases import OVERLAP, Case
+from workloads.forecast.cases import OVERLAP, SURE, Case
 from workloads.forecast.links import Cluster, Cost
 from workloads.forecast.simulation import Conditions, Price, simulate
+from workloads.forecast.trace import Trace
 from workloads.forecast.traced import Traced
 
 
@@ -35,9 +36,23 @@ def latency_columns(traced: Traced, cluster: Cluster | None) -> dict[str, Cell]:
     }
 
 
+def computing_doubt(traced: Traced, cluster: Cluster) -> float:
+    """How far its computing may be off either way: 0.1 is ±10%."""
+    best, worst = (max(_paces(traced, cluster, case)) for case in (Case.BEST, Case.WORST))
+    return (worst - best) / (worst + best)
+
+
 def _paces(traced: Traced, cluster: Cluster | None, case: Case) -> list[float]:
-    crowding = cluster.pace(case) if cluster else 1.0
-    return [trace.pace[case] * crowding for trace in traced.traces]
+    learned = cluster.correction.computing if cluster else 1.0
+    return [trace.pace[case] * _slowdown(trace, cluster, case) * learned for trace in traced.traces]
+
+
+def _slowdown(trace: Trace, cluster: Cluster | None, case: Case) -> float:
+    """How much longer a rank computes in the cluster than where it was traced."""
+    if trace.yardstick_s and cluster and cluster.yardstick_s:
+        return cluster.yardstick_s[case] / trace.yardstick_s[Case.LIKELY]
+    drift, crowding = trace.yardstick_s or SURE, cluster.crowding if cluster else SURE
+    return drift[case] / drift[Case.LIKELY] * crowding[case]
 
 
 def _free(*_: object) -> Cost:

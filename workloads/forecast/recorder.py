@@ -1,6 +1,7 @@
 """Records a rank's trace as it runs."""
 
 import time
+import timeit
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -9,21 +10,29 @@ import numpy as np
 import torch
 
 from workloads.forecast.trace import Boundary, Event
+from workloads.probe.filler import yardstick
 
 T = TypeVar("T")
+_YARDSTICK_CALLS = 16  # a few milliseconds
 
 
 class Recorder:
-    """Events, and the device's time at each. In a CUDA graph, every replay takes the times anew."""
+    """Events, and the device's time at each. In a CUDA graph, every replay takes the times anew.
+
+    On a CPU it also times the yardstick at each step: a core's speed can change by half within a second.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.on_gpu, self.rolling = device.type == "cuda", False
         self.events: list[Event] = []
         self._readings: list[Any] = []
         self._stretches: list[int | None] = []  # for each event, the reading at which its computing began
+        self._yardstick = None if self.on_gpu else yardstick(device)
+        self._yardstick_s: dict[int, float] = {}  # by the place in `events`
 
     def record(self, run: Callable[[], T]) -> T:
         self.events, self._stretches, self._readings, self.rolling = [], [], [self._now()], True
+        self._yardstick_s = {}
         result = run()
         self.note(Boundary())
         self.rolling = False
@@ -35,6 +44,9 @@ class Recorder:
             self.events.append(event)
             self._stretches.append(len(self._readings) - 1 if timed else None)
             self._readings += [self._now()] if timed else []
+            if self._yardstick and isinstance(event, Boundary):
+                self._yardstick_s[len(self.events) - 1] = _warm_seconds(self._yardstick)
+                self.skip()
 
     def skip(self) -> None:
         """What was done since the last event is no part of the rank's program."""
@@ -52,6 +64,11 @@ class Recorder:
             gaps = np.maximum(gaps - excess / np.count_nonzero(gaps), 0)
         return [0.0 if stretch is None else float(gaps[stretch]) for stretch in self._stretches]
 
+    def yardstick_s(self) -> list[float]:
+        """What the yardstick took at about the time of each event. Empty on a GPU."""
+        places, seconds = list(self._yardstick_s), list(self._yardstick_s.values())
+        return np.interp(range(len(self.events)), places, seconds).tolist() if places else []
+
     def _now(self) -> Any:
         if not self.on_gpu:
             return time.perf_counter()
@@ -61,3 +78,8 @@ class Recorder:
 
     def _between(self, start: Any, end: Any) -> float:
         return float(start.elapsed_time(end) / 1e3 if self.on_gpu else end - start)
+
+
+def _warm_seconds(call: Callable[[], None]) -> float:
+    call()  # the step has left the caches cold
+    return timeit.timeit(call, number=_YARDSTICK_CALLS) / _YARDSTICK_CALLS

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from parallel.layout import Axis
-from workloads.forecast.cases import SURE, Span
+from workloads.forecast.cases import SURE, Span, Timings
 
 
 class Start(NamedTuple):
@@ -40,6 +40,7 @@ class Trace:
     stands_for: Sequence[int]  # for each step that ran, how many of the real generation's it is
     jitter_s: Sequence[float] = ()  # how each of `compute_s` varies from run to run: a standard deviation
     pace: Span = SURE  # of all its computing, over the runs that were timed
+    yardstick_s: Timings | None = None  # beside them, on a CPU. `compute_s` is at its median's speed
 
     def order(self) -> Iterator[int]:
         """The real generation, as places in `events`: what comes before the steps, and then each step."""

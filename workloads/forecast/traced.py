@@ -6,22 +6,26 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import astuple
 
 from parallel.layout import Axis, Layout
 from results.store.folder import SweepFolder, read_json, reading, write_json
 from results.store.records import Count, Seconds
-from workloads.forecast.cases import Span
+from workloads.forecast.cases import Span, Timings
 from workloads.forecast.trace import Boundary, Event, Start, Trace, Wait
 
 _Event = tuple[Axis, str, tuple[tuple[int, Count], ...] | Count] | None  # a start, a wait, or a boundary
 
 
 class _Role(msgspec.Struct):
+    """The fields of a `Trace`, in its order."""
+
     events: list[_Event]
     compute_s: list[Seconds]
     stands_for: list[Annotated[int, Meta(ge=1, le=10**6)]]
     jitter_s: list[Seconds]
     pace: Span
+    yardstick_s: Timings | None = None
 
     def __post_init__(self) -> None:
         if not len(self.events) == len(self.compute_s) == len(self.jitter_s):
@@ -76,10 +80,7 @@ class Traced:
             stored = msgspec.convert(data, _Stored)
             if len(stored.role_of_rank) != layout.world_size or max(stored.role_of_rank) >= len(stored.roles):
                 raise ValueError(f"it lacks a role for each of {layout.world_size} ranks")
-        roles = [
-            Trace(list(map(_event, one.events)), one.compute_s, one.stands_for, one.jitter_s, one.pace)
-            for one in stored.roles
-        ]
+        roles = [Trace(list(map(_event, one.events)), *astuple(one)[1:]) for one in stored.roles]
         return cls(layout, [roles[number] for number in stored.role_of_rank], stored.on_gpu)
 
 

@@ -18,7 +18,7 @@ from results.store.records import Cell
 from workloads.base import Rank
 from workloads.config import PointConfig
 from workloads.forecast import skips
-from workloads.forecast.cases import span_of
+from workloads.forecast.cases import Case, Timings, span_of, timings_of
 from workloads.forecast.fake_mesh import FakeMesh
 from workloads.forecast.recorder import Recorder
 from workloads.forecast.trace import Boundary, Trace, abridge
@@ -103,13 +103,15 @@ def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
             phase.stretches = type(phase.stretches)(phase.model, mesh.traffic)
     if graphed:
         workload.run()
-    repeats = []
+    repeats, beside = [], []
     for _ in range(config.repeats):
         time_once(workload.run, rank)
         repeats.append(recorder.seconds(statistics.median(plain.latencies_s) if graphed else None))
+        beside.append(recorder.yardstick_s())
+    repeats, yardstick_s = (repeats, None) if recorder.on_gpu else at_one_speed(repeats, beside)
 
     pace = span_of(plain.latencies_s if graphed else list(map(sum, repeats)))
-    trace = Trace(recorder.events, _typical(repeats), stands_for, _jitter(repeats), pace)
+    trace = Trace(recorder.events, _typical(repeats), stands_for, _jitter(repeats), pace, yardstick_s)
     tokens = denoiser.tokens
     return Role(trace, peak, columns, (tokens.rows, tokens.columns, tokens.text_shards[-1].stop))
 
@@ -130,6 +132,13 @@ def _shorten(denoiser: "Denoiser", cached: list[skips.Steps] | None) -> list[int
         stands_for += own
     denoiser.phases, denoiser.steps = shortened, len(stands_for)
     return stands_for
+
+
+def at_one_speed(repeats: list[list[float]], beside: list[list[float]]) -> tuple[list[list[float]], Timings]:
+    """Each stretch as if the yardstick beside it had taken its median time, and the yardstick's timings."""
+    work = np.divide(repeats, beside)
+    yardstick_s = timings_of((np.sum(repeats, axis=1) / work.sum(axis=1)).tolist())
+    return (work * yardstick_s[Case.LIKELY]).tolist(), yardstick_s
 
 
 def _typical(repeats: list[list[float]]) -> list[float]:

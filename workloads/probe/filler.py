@@ -9,9 +9,15 @@ _CPU_PASSES = 16  # among all ranks: a few milliseconds, as half a block of a mi
 
 
 def filler(device: torch.device, ranks: int) -> Callable[[], None]:
+    """One rank's share of the work between two transfers."""
     compute = _product(device) if device.type == "cuda" else _small_layers(max(_CPU_PASSES // ranks, 1))
     compute()
     return compute
+
+
+def yardstick(device: torch.device) -> Callable[[], None]:
+    """The same work in every probe and forecast, so that its times tell how fast a core is running."""
+    return filler(device, _CPU_PASSES)
 
 
 def _product(device: torch.device) -> Callable[[], None]:
@@ -27,6 +33,7 @@ def _small_layers(passes: int) -> Callable[[], None]:
     """On a CPU a transfer costs more after longer work, and cores slow one another's small operators most."""
     tokens, weight = torch.randn(1, 64, 128), torch.randn(128, 128) / 128**0.5
 
+    @torch.inference_mode()  # as within a denoising loop, where operators are dispatched faster
     def compute() -> None:
         for _ in range(passes):
             heads = F.linear(F.layer_norm(tokens, [128]), weight).unflatten(2, (8, 16)).transpose(1, 2)

@@ -19,7 +19,7 @@ from torch import Tensor
 from parallel.comm import Group, Traffic, Transfer
 from results.tables.stats import median_interval
 from workloads.base import Rank
-from workloads.probe.filler import filler
+from workloads.probe.filler import filler, yardstick
 from workloads.probe.findings import Finding, attempt, finding
 from workloads.runtime.timer import time_once
 
@@ -113,7 +113,7 @@ def survey(rank: Rank, sizes: list[int], iterations: int, for_forecast: bool = F
                 row |= attempt("links", name, run, message_bytes=size, group_ranks=group.size)
     if for_forecast:
         rows.append(row := finding("crowding", "computing"))
-        trials += [_Trial(row, name, batch) for name, batch in _crowding(rank, compute).items()]
+        trials += [_Trial(row, name, batch) for name, batch in _crowding(rank).items()]
 
     # In turns, so that a slow spell of the machine spoils one batch of each, and not all batches of one.
     for _ in range(_BATCHES):
@@ -200,15 +200,16 @@ def _added(
     return lambda: _seconds(rank, busy, count) - _seconds(rank, idle, count)
 
 
-def _crowding(rank: Rank, compute: Callable[[], None]) -> dict[str, Callable[[], float]]:
-    """Times the slowest rank's computing while all compute, and the first rank's alone."""
-    once = _seconds(rank, compute, 2)
+def _crowding(rank: Rank) -> dict[str, Callable[[], float]]:
+    """Times the yardstick on the slowest rank while all compute, and on the first rank alone."""
+    compute = yardstick(rank.device)
+    once = _seconds(rank, compute, 8)
     count = math.ceil(3 * _BATCH_S / once)
     # The others sleep: in a collective, gloo's threads would compete with the first.
-    own = compute if rank.index == 0 else partial(time.sleep, once)
+    own, calls = (compute, count) if rank.index == 0 else (partial(time.sleep, once * count), 1)
     return {
         "together": partial(_seconds, rank, compute, count),
-        "alone": lambda: rank.gather(_own_seconds(rank, own, count))[0],
+        "alone": lambda: rank.gather(_own_seconds(rank, own, calls))[0],
     }
 
 

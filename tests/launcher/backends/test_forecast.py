@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -218,7 +219,11 @@ def test_a_probe_gives_each_group_its_curve_its_range_and_the_crowding(tmp_path)
     assert link.among(2).cost("all_to_all", 2, 1e9).seconds == 1
     assert [link.among(4).cost("all_to_all", 2, 1e9, case).seconds for case in Case] == [4, 5, 10]
     assert link.among(4).cost("shift", 2, 1e9) == (1.5, 0.5)
-    assert [Cluster(link, link, 8).pace(case) for case in Case] == [1.5, 1.5, 2]
+    assert Cluster(link, link, 8).crowding == (1.5, 1.5, 2)
+    assert link.yardstick_s == {}  # a GPU's is other work than a CPU's
+    for one in folder.plan.points:
+        folder.write_record(one.id, replace(folder.record(one.id, 0), device="cpu (any)"))
+    assert measured_links.read("launcher.link", str(folder.path), "").within.yardstick_s == {4: (3, 3, 4)}
 
 
 def test_a_sweep_that_is_no_probe(capsys, tmp_path, sweep):

@@ -65,6 +65,15 @@ def test_it_learns_from_a_few_says_so_and_is_judged_on_the_others(forecast, caps
     assert "over 2 points of several ranks" in said and "the forecast learned from this point" in said
 
 
+def test_a_miss_within_the_noise_corrects_nothing(forecast, capsys):
+    before, made = shardsweep.load("guess"), MadeUp("near", *LAYOUTS)
+    for slug in GIVEN:
+        made.finish(slug, 1.02 * before.set_index(before["point"].str[3:])["forecast_latency_s"][slug])
+    assert main(["learn", "same", "guess", "near"]) == 0
+    assert "nothing to correct" in capsys.readouterr().out
+    assert list(shardsweep.load("same")["forecast_latency_s"]) == list(before["forecast_latency_s"])
+
+
 @pytest.mark.parametrize(
     ("folders", "said"),
     [

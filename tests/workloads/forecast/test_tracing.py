@@ -1,6 +1,7 @@
 """The short cuts of tracing change nothing. tests/parallel sets its bytes against real ranks'."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -9,8 +10,12 @@ from parallel.mesh import shape_of
 from tests.support import plan
 from tests.workloads.diffusion.models.local import rank_of
 from workloads.base import Unavailable
-from workloads.forecast import tracing
+from workloads.forecast import recorder, tracing
+from workloads.forecast.cases import Case
+from workloads.forecast.links import PROFILES, Cluster
+from workloads.forecast.pricing import latency_s
 from workloads.forecast.trace import Start, Wait
+from workloads.forecast.traced import Traced
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
 
@@ -96,7 +101,28 @@ def test_what_stands_in_for_a_peer_is_not_taken_for_computing(monkeypatch):
 
     monkeypatch.setattr("workloads.forecast.fake_mesh._FakeGroup._fill", slow_fill)
     monkeypatch.setattr(
-        "workloads.forecast.recorder.Tape._now", lambda _: clock.append(0) or clock[0] + len(clock)
+        "workloads.forecast.recorder.Recorder._now", lambda _: clock.append(0) or clock[0] + len(clock)
     )
     _, (role, _) = roles_of("workload.steps=1", "workload.width=64", "parallel.ring=2")
     assert clock[0] > 0 and set(role.trace.compute_s) == {0, 1}
+
+
+def test_a_core_that_changes_speed_changes_no_forecast(monkeypatch):
+    probed = replace(PROFILES["h100"], yardstick_s={2: (2.7, 3.0, 3.3)})
+
+    def forecast(*slowdowns):
+        """Each stretch and the yardstick take a second, times that repeat's slowdown."""
+        slowdown, ticks, coming, time_once = [1], [], iter(slowdowns), tracing.time_once
+        with monkeypatch.context() as patch:
+            patch.setattr(tracing, "time_once", lambda *a: slowdown.append(next(coming)) or time_once(*a))
+            patch.setattr(recorder.Recorder, "_now", lambda _: ticks.append(slowdown[-1]) or sum(ticks))
+            patch.setattr(recorder, "_warm_seconds", lambda _: slowdown[-1])
+            config, roles = roles_of("workload.steps=1", "workload.width=64", "parallel.cfg=2", "repeats=3")
+        traced = Traced(config.layout, [role.trace for role in roles], False)
+        stretches = sum(map(bool, roles[0].trace.compute_s))
+        clusters = Cluster(probed, probed, 2), None
+        return [latency_s(traced, one, case) / stretches for one in clusters for case in Case]
+
+    assert forecast(1, 1, 1) == pytest.approx([2.7, 3, 3.3, 1, 1, 1], rel=1e-3)
+    # With no probe to say how fast the ranks will be, the range takes in each speed that was seen.
+    assert forecast(1, 4, 2) == pytest.approx([2.7, 3, 3.3, 1, 2, 4], rel=1e-3)
