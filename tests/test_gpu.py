@@ -125,3 +125,6 @@ def test_a_forecast_has_the_bytes_and_memory_of_the_real_sweep(sweep, tmp_path):
     assert list(forecast.table["forecast_sent_bytes"]) == list(sweep.table["sent_bytes"])
     peaks = list(sweep.table["peak_memory_bytes"])
     assert list(forecast.table["forecast_peak_memory_bytes"]) == pytest.approx(peaks, rel=0.05)
+    overhead = forecast.table["forecast_overhead_bytes"]
+    assert (forecast.table["forecast_headroom_bytes"] == overhead + 2**30).all()
+    assert overhead[0] < overhead[1:].min()  # one rank opens no communicator

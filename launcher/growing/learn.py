@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher.growing.merge import merge
 from results import units
@@ -13,14 +14,20 @@ from results.analysis.verdict import latency
 from results.forecast import real_sweep
 from results.forecast.accuracy import Accuracy, Trial
 from results.store.folder import SweepFolder
-from results.store.records import Point, Status
+from results.store.records import Cell, Point, Status
 from results.tables.merge import Merge
-from workloads.forecast.learning import Example, fit
+from workloads.forecast.learning import Example, fit, left_over
 from workloads.forecast.links import Cluster, Correction, site_key, stored_sites
 from workloads.forecast.pricing import latency_columns
 from workloads.forecast.traced import Traced
 from workloads.registry import config_of
 from workloads.spec import BadInput
+
+
+class _Lesson(NamedTuple):
+    examples: int
+    by: Correction
+    left_over: float
 
 
 def lessons(forecast: Merge, measured: Merge, ignore: Sequence[str] = ()) -> list[Trial]:
@@ -41,7 +48,7 @@ def lessons(forecast: Merge, measured: Merge, ignore: Sequence[str] = ()) -> lis
     if not (usable := [trial for trial in accuracy.trials if trial.ranks > 1 and trial.comparable]):
         raise BadInput(
             f"{theirs} has nothing to teach: that takes a point of several ranks that is ok in both, "
-            "with a device for each rank, of the kind that made the forecast"
+            "with a device for each rank, of the kind that made the forecast, on as many nodes as it assumed"
         )
     return usable
 
@@ -59,22 +66,25 @@ def learn(out: Path, forecast: Merge, trials: Sequence[Trial]) -> SweepFolder:
             raise BadInput(f"{forecast.folder.links_file} lacks the links of {name}; make the forecast again")
         return traced, Cluster.of(config, sites)
 
-    examples: dict[str, list[Example]] = defaultdict(list)
+    # By site and real point: forecasts for several memory sizes are of one run, which must count once.
+    examples: dict[str, dict[Cell, Example]] = defaultdict(dict)
     for trial in trials:
         point = forecast.points[str(trial.forecast["point"])]
-        examples[_site(point)].append(Example(*priced(point.id), latency(trial.measured)))
+        examples[_site(point)][trial.measured["point"]] = Example(*priced(point.id), latency(trial.measured))
 
     @cache
-    def correction(site: str, ranks: int) -> Correction:
-        return fit(examples[site], ranks)
+    def lesson(site: str, ranks: int) -> _Lesson:
+        if not (own := list(examples[site].values())):
+            return _Lesson(0, Correction(), 1.0)
+        by = fit(own, ranks)
+        return _Lesson(len(own), by, left_over(own, ranks, by))
 
     def price_again(folder: SweepFolder) -> None:
         for name, point in forecast.points.items():
             if point.n_gpus > 1 and forecast.states[name].status == Status.OK:
-                (traced, cluster), own = priced(name), examples[_site(point)]
-                by = correction(_site(point), point.n_gpus) if own else Correction()
-                said = _describe(by, len(own), point.n_gpus, cluster) if own else None
-                columns = latency_columns(traced, replace(cluster, correction=by))
+                (traced, cluster), learned = priced(name), lesson(_site(point), point.n_gpus)
+                columns = latency_columns(traced, replace(cluster, correction=learned.by), learned.left_over)
+                said = _describe(learned, point.n_gpus, cluster) if learned.examples else None
                 columns |= {"forecast_learned": said, "forecast_given": name in given}
                 record = forecast.states[name].records[0]
                 folder.write_record(name, replace(record, columns=record.columns | columns))
@@ -86,12 +96,11 @@ def _site(point: Point) -> str:
     return site_key(config_of(point))
 
 
-def _describe(by: Correction, examples: int, ranks: int, cluster: Cluster) -> str:
-    factors = {
-        name: x for name, x in by._asdict().items() if name != "network" or ranks > cluster.ranks_per_node
-    }
-    figures = ", ".join(f"{name} {units.ratio(factor)}" for name, factor in factors.items())
-    figures = "nothing to correct beyond chance" if by == Correction() else figures
+def _describe(lesson: _Lesson, ranks: int, cluster: Cluster) -> str:
+    crosses = ranks > cluster.ranks_per_node
+    factors = [f"{n} {units.ratio(x)}" for n, x in lesson.by._asdict().items() if n != "network" or crosses]
+    figures = "nothing to correct beyond chance" if lesson.by == Correction() else ", ".join(factors)
     return (
-        f"from {units.counted(examples, 'real point')}, for {ranks} ranks on {cluster.name(ranks)}: {figures}"
+        f"from {units.counted(lesson.examples, 'real point')}, for {ranks} ranks on {cluster.name(ranks)}: "
+        f"{figures}; they are still missed by up to {lesson.left_over - 1:.0%}"
     )

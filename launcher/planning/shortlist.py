@@ -9,7 +9,7 @@ from results import units
 from results.analysis.matching import Matching
 from results.analysis.work import work_of
 from results.forecast import real_sweep
-from results.forecast.ranking import KINDS, TOO_LARGE, could_win, kind, latency
+from results.forecast.ranking import KINDS, TOO_LARGE, could_win, kind, latency, lessons
 from results.keys import as_text, flatten, is_layout
 from results.store.folder import FolderError, SweepFolder
 from results.store.records import Plan, Point
@@ -116,6 +116,7 @@ def _provenance(
     notes = [
         f"the forecast was made on {', '.join(devices)}" + (f", for {', '.join(links)}" if links else "")
     ]
+    notes += lessons(rows)
     apart = matching.notable(pairs)
     return notes + [
         f"{key} is {ours} here, but {theirs} in the forecast" for key, (ours, theirs) in apart.items()
@@ -191,7 +192,7 @@ def _why_unplaced(rows: list[Row]) -> str:
     if not rows:
         return "not in the forecast"
     if not (too_large := [row for row in rows if kind(row) == TOO_LARGE]):
-        return f"its forecast ended as {rows[0]['status']}" + (
+        return f"its forecast ended as {kind(rows[0])}" + (
             f": {rows[0]['reason']}" if rows[0]["reason"] else ""
         )
     if not (sized := [row for row in too_large if row.get("forecast_peak_memory_bytes")]):

@@ -10,6 +10,7 @@ from results.analysis import verdict
 from results.choosing.limits import Breach, Limits, Quantity, quantity
 from results.choosing.options import Option, Work, works
 from results.errors import ShardsweepError
+from results.forecast import ranking
 from results.keys import flatten
 from results.store import code
 from results.store.folder import Glance
@@ -115,6 +116,7 @@ def _about_row(best: Option, others: list[Option], question: Question) -> Iterat
     row, limits = best.row, question.limits
     if best.forecast:
         yield "a forecast: it was not measured, and its output was not checked"
+        yield from ranking.lessons([row])
         if limits.max_latency and best.interval[1] > limits.max_latency:
             yield f"its worst case is {units.seconds(best.interval[1])}, which is over the latency limit"
         held = best.memory_bytes + number(row, "forecast_overhead_bytes")

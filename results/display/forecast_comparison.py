@@ -13,6 +13,7 @@ from results.display import terminal
 from results.display.columns import Figure
 from results.display.forecast_columns import LATENCY, MEMORY, fits, spread
 from results.forecast.accuracy import Accuracy, FirstChoice, Trial, score
+from results.forecast.ranking import lessons
 from results.store.records import Status
 from results.tables.rows import Row, number
 
@@ -22,6 +23,7 @@ _UNTIMED = {
     "shared": "ranks outnumbered the devices, so the time says nothing of the forecast",
     "emulated": "the device has no FP8, so the time says nothing of one that has",
     "other device": "it ran on another kind of device than the forecast was made on",
+    "other nodes": "it ran on another number of nodes than the forecast assumed: see launcher.gpus_per_node",
     "given": "the forecast learned from this point",
 }
 
@@ -54,6 +56,9 @@ def print_forecasts(console: Console, comparison: Comparison) -> None:
     console.print("Two forecasts: nothing here was measured.", style="bold")
     console.print(f"A: {a.path}\nB: {b.path}\n", soft_wrap=True)
     terminal.print_table(console, [_beside(pair, a.plan.swept) for pair in comparison.pairs], _BESIDE)
+    sides = {"A": comparison.a, "B": comparison.b}
+    learned = [f"{side}: {line}" for side, merge in sides.items() for line in lessons(merge.rows.values())]
+    terminal.print_lines(console, learned)
 
 
 def _against(trial: Trial, swept: Sequence[str]) -> dict[str, str]:
@@ -77,6 +82,7 @@ def _against(trial: Trial, swept: Sequence[str]) -> dict[str, str]:
 
 
 def _notes(accuracy: Accuracy) -> Iterator[str]:
+    yield from lessons(accuracy.forecast.rows.values())
     for why, meaning in _UNTIMED.items():
         if any(trial.untimed == why for trial in accuracy.trials):
             yield f"{why}: no latency error, as {meaning}"

@@ -11,7 +11,7 @@ from results.analysis.work import assignments, work_groups
 from results.forecast import ranking as predicted
 from results.forecast import real_sweep
 from results.store.records import Status
-from results.store.state import UNFINISHED
+from results.store.state import UNFINISHED, State
 from results.tables.merge import Merge
 from results.tables.rows import Row, number, ranks, why_untimed
 
@@ -24,6 +24,7 @@ class Trial:
 
     forecast: Row
     measured: Row
+    nodes: int | None = None  # that it ran on
 
     @property
     def ranks(self) -> int:
@@ -38,6 +39,8 @@ class Trial:
             return untimed
         if self.measured.get("device") != self.forecast.get("device"):
             return "other device"
+        if self.nodes and self.forecast.get("forecast_nodes") not in (None, self.nodes):
+            return "other nodes"
         return "given" if predicted.is_given(self.forecast) else ""
 
     @property
@@ -118,7 +121,7 @@ class Score:
 
 
 def score(trials: Iterable[Trial]) -> Score | None:
-    """One rank is left out, as in `Accuracy.latency_errors`."""
+    """One rank is left out, as its forecast is all but a measurement."""
     trials = [trial for trial in trials if trial.ranks > 1]
     if not (errors := _judged(trial.latency_error for trial in trials)):
         return None
@@ -137,7 +140,7 @@ class Accuracy:
         self.forecast, self.measured = forecast, measured
         self.matching = real_sweep.match(measured.points.values(), forecast, ignore)
         self.matched = [
-            Trial(forecast.rows[theirs], measured.rows[ours])
+            Trial(forecast.rows[theirs], measured.rows[ours], _nodes(measured.states[ours]))
             for ours, forecasts in self.matching.nearest().items()
             for theirs in forecasts
         ]
@@ -195,6 +198,10 @@ def _choices(work: str, ranks: int, trials: list[Trial]) -> Iterator[FirstChoice
         if len(field) > 1 and fitting and math.isfinite(_took(best)):
             chosen = min(fitting, key=lambda trial: (predicted.latency(trial.forecast), _took(trial)))
             yield FirstChoice(work, ranks, kind, len(field), chosen, best)
+
+
+def _nodes(state: State) -> int:
+    return len({record.host for record in state.records})
 
 
 def _took(trial: Trial) -> float:

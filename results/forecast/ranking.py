@@ -111,9 +111,17 @@ def preface(rows: Sequence[Row]) -> list[str]:
     }
     named = {name: dict.fromkeys(str(cell) for cell in cells if cell) for name, cells in basis.items()}
     facts = " ".join(f"{name}: {', '.join(values)}." for name, values in named.items() if values)
-    lessons = dict.fromkeys(str(row["forecast_learned"]) for row in rows if row.get("forecast_learned"))
     warning = "Forecast: these layouts were not measured, and no output was checked."
-    return list(filter(None, [warning, facts, *(f"Learned {lesson}." for lesson in lessons)]))
+    return list(filter(None, [warning, facts, *lessons(rows)]))
+
+
+def lessons(rows: Iterable[Row]) -> list[str]:
+    """What a forecast has learned from a real sweep, and how many of its layouts have not."""
+    said = Counter(row.get("forecast_learned") for row in rows if row.get("forecast_link"))
+    lines = [f"Learned {lesson}." for lesson in said if lesson]
+    if lines and said[None]:
+        lines.append(f"Not corrected: {units.counted(said[None], 'point')}, added since or on another link.")
+    return lines
 
 
 def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:

@@ -41,8 +41,9 @@ def command(forecast: Merge) -> str:
     if unfinished(forecast) or not any(kind(row) in KINDS for row in asked):
         return ""
     kept = [word for word in forecast.folder.plan.command if not is_own(word)]
-    crossing = [row for row in asked if number(row, "forecast_nodes") > 1]
-    if per_node := [int(number(row, "n_gpus") / number(row, "forecast_nodes")) for row in crossing]:
-        kept += ["launcher=slurm", f"launcher.gpus_per_node={max(per_node)}"]
+    placed = [row for row in asked if number(row, "forecast_nodes") >= 1]
+    if crossing := [row for row in placed if number(row, "forecast_nodes") > 1]:
+        per_node = max(int(number(row, "n_gpus") / number(row, "forecast_nodes")) for row in placed)
+        kept += ["launcher=slurm", f"launcher.gpus_per_node={per_node}"]
         kept += ["device=cpu"] if str(crossing[0]["device"]).startswith("cpu") else []
     return shlex.join(["shardsweep", *kept, f"forecast={quoted(str(forecast.folder.path))}", f"best={BEST}"])

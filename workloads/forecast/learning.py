@@ -41,6 +41,12 @@ class Example:
         return math.log(latency_s(self.traced, corrected) / self.measured_s)
 
 
+def left_over(examples: Sequence[Example], ranks: int, by: Correction) -> float:
+    """The largest factor by which the corrected forecast still misses an example of the nearest size."""
+    nearest = min(apart(example.ranks, ranks) for example in examples)
+    return math.exp(max(abs(one.miss(np.log(by))) for one in examples if apart(one.ranks, ranks) == nearest))
+
+
 def fit(examples: Sequence[Example], ranks: int) -> Correction:
     """For layouts of so many ranks, by Gauss-Newton steps. Examples of other sizes count for less.
 

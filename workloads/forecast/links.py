@@ -41,7 +41,7 @@ class Profile:
     one_port_a_node: bool = False
     start_s: Seconds = 10e-6
 
-    def cost(self, kind: str, ranks: int, sent: float, case: Case = Case.LIKELY) -> Cost:
+    def cost(self, kind: str, ranks: int, sent: float, case: Case = Case.LIKELY, local: int = 0) -> Cost:
         seconds = (self.start_s + hops(kind, ranks) * self.hop_s + sent / self.bytes_per_s) * PLANNED[case]
         return Cost(seconds, seconds * OVERLAP[case])
 
@@ -79,8 +79,9 @@ class Measured:
     yardstick_s: dict[Annotated[int, Meta(ge=1)], Timings] = field(default_factory=dict)
     one_port_a_node = False  # the probe's ranks all send at once, so any sharing is in its figures
 
-    def cost(self, kind: str, ranks: int, sent: float, case: Case = Case.LIKELY) -> Cost:
-        curve = min(self.curves, key=lambda c: (c.kind != kind, apart(c.ranks, ranks)))
+    def cost(self, kind: str, ranks: int, sent: float, case: Case = Case.LIKELY, local: int = 0) -> Cost:
+        """If only `local` of the ranks are on this link, the rate is that of so many, and the hops of all."""
+        curve = min(self.curves, key=lambda c: (c.kind != kind, apart(c.ranks, local or ranks)))
         more_hops = hops(kind, ranks) / hops(curve.kind, curve.ranks) - 1
         seconds, drag_s = curve.at(sent, case)
         return Cost(seconds + more_hops * min(curve.seconds) * curve.span[case], drag_s)
@@ -195,11 +196,11 @@ class Cluster:
     ) -> Cost:
         """For `rank` to do its part of a transfer in `group`. The link and the network work side by side."""
         nodes = [member // self.ranks_per_node for member in group]
-        home, sent = rank // self.ranks_per_node, sum(to.values())
+        local, sent = nodes.count(home := rank // self.ranks_per_node), sum(to.values())
         if kind in ("all_gather", "all_reduce"):
             # NCCL lays a ring through each port, so the members on a node share its crossing.
-            inside = sent if nodes.count(home) > 1 else 0
-            crossing = sent / nodes.count(home) if len(set(nodes)) > 1 else 0
+            inside = sent if local > 1 else 0
+            crossing = sent / local if len(set(nodes)) > 1 else 0
         else:
             inside = sum(size for peer, size in to.items() if peer // self.ranks_per_node == home)
             crossing = sent - inside
@@ -207,7 +208,7 @@ class Cluster:
             # In a ring or a pipeline, only the ranks at the edge of a node send to the next.
             at_once = group[1] - group[0] if kind in ("shift", "send") else self.ranks_per_node
             crossing *= min(at_once, self.ranks_per_node)
-        within = self.link.cost(kind, len(group), inside, case) if inside or not crossing else Cost()
+        within = self.link.cost(kind, len(group), inside, case, local) if inside or not crossing else Cost()
         between = self.network.cost(kind, len(set(nodes)), crossing, case) if crossing else Cost()
         by = self.correction
         seconds, drag_s = max(

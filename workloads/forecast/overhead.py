@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from parallel.layout import Axis
 from parallel.mesh import shape_of
-from workloads.forecast.links import Cluster
+from workloads.forecast.links import Cluster, Link
 from workloads.forecast.simulation import group_of
 from workloads.forecast.trace import Start
 from workloads.forecast.traced import Traced
@@ -18,6 +18,7 @@ _COMMUNICATOR = 390 * _MIB  # before it has connected to anyone
 _CONNECTION = 12 * _MIB  # one channel to one peer, both ways
 _SWITCHED = 32 * _MIB  # for each member on the node, to reduce within NVSwitch
 _CHANNELS_TO_OTHER_NODES = 2
+_PCIE_BYTES_PER_S = 64e9  # at most: 16 lanes of PCIe 5.0
 
 
 class _Channels(NamedTuple):
@@ -39,9 +40,11 @@ def outside_allocator(traced: Traced, cluster: Cluster | None) -> int | None:
         kinds[event.axis].add(event.kind)
     if Axis.DATA in shape:
         kinds[Axis.DATA].add("all_gather")  # of the samples, once the timed runs are over
-    channels = _PCIE if cluster.link.name in ("pcie", "l40s") else _NVLINK
-
-    total = CONTEXT + _NCCL
+    channels, total = _channels(cluster.link), CONTEXT + _NCCL
+    if traced.layout.vae and len(shape) > 1:  # the tiles are gathered in a group of all ranks
+        total += _communicator(len(traced.traces), cluster.ranks_per_node, {"all_gather"}, channels)
+    elif traced.layout.vae:
+        kinds[next(iter(shape))].add("all_gather")
     for axis, used in kinds.items():
         group = group_of(0, axis, shape)
         local = sum(member < cluster.ranks_per_node for member in group)
@@ -51,6 +54,12 @@ def outside_allocator(traced: Traced, cluster: Cluster | None) -> int | None:
         else:
             total += _communicator(len(group), local, used, channels)
     return total
+
+
+def _channels(link: Link) -> _Channels:
+    """A probe does not say what its link is, but only NVLink outruns PCIe."""
+    sent = 64 * _MIB
+    return _NVLINK if sent > _PCIE_BYTES_PER_S * link.cost("all_to_all", 2, sent).seconds else _PCIE
 
 
 def _communicator(members: int, local: int, kinds: Collection[str], channels: _Channels) -> int:

@@ -21,14 +21,15 @@ def latency_s(traced: Traced, cluster: Cluster | None, case: Case = Case.LIKELY)
     return simulate(traced.traces, shape_of(traced.layout), price, conditions).latency_s
 
 
-def latency_columns(traced: Traced, cluster: Cluster | None) -> dict[str, Cell]:
+def latency_columns(traced: Traced, cluster: Cluster | None, doubt: float = 1.0) -> dict[str, Cell]:
+    """The range reaches at least a factor of `doubt` either way."""
     shape, paces = shape_of(traced.layout), _paces(traced, cluster, Case.LIKELY)
     free, uneven = (simulate(traced.traces, shape, _free, Conditions(paces, one)) for one in (False, True))
     low, likely, high = (latency_s(traced, cluster, case) for case in Case)
     return {
         "forecast_latency_s": likely,
-        "forecast_latency_low_s": min(low, likely),
-        "forecast_latency_high_s": max(high, likely),
+        "forecast_latency_low_s": min(low, likely / doubt),
+        "forecast_latency_high_s": max(high, likely * doubt),
         "forecast_compute_s": free.latency_s,
         "forecast_comm_s": likely - free.latency_s,
         "forecast_wait_s": max(uneven.latency_s - free.latency_s, 0.0),

@@ -81,5 +81,5 @@ class Recorder:
 
 
 def _warm_seconds(call: Callable[[], None]) -> float:
-    call()  # the step has left the caches cold
+    timeit.timeit(call, number=_YARDSTICK_CALLS // 2)  # the step has left the caches cold
     return timeit.timeit(call, number=_YARDSTICK_CALLS) / _YARDSTICK_CALLS

@@ -54,12 +54,15 @@ class Traced:
     def traffic(self) -> str | None:
         """How most of its bytes travel: `blocking`, `overlapped`, or through a `pipeline`.
 
-        The CFG split sends too little to try a link, so it counts for none.
+        The CFG and data splits send too little to try a link, so they count for none.
         """
         sent: Counter[str] = Counter()
         for trace in self.roles:
             for index in trace.order():
-                if isinstance(event := trace.events[index], Start) and event.axis != Axis.CFG:
+                if isinstance(event := trace.events[index], Start) and event.axis not in (
+                    Axis.CFG,
+                    Axis.DATA,
+                ):
                     at_once = trace.events[index + 1] == Wait(event.axis, event.kind, 1)
                     how = "blocking" if at_once and not trace.compute_s[index + 1] else "overlapped"
                     sent["pipeline" if event.axis == Axis.PIPEFUSION else how] += sum(n for _, n in event.to)

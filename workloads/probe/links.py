@@ -29,6 +29,8 @@ T = TypeVar("T")
 Exchange = Callable[[Group, Tensor, bool], Callable[[], list[Tensor]]]
 
 _BATCH_S = 0.03  # how long a batch of calls amid computing should take
+_LARGE_BYTES = [1 << 26, 1 << 28]  # NVLink reaches its full rate only at these sizes
+_LARGE_ITERATIONS = 3
 _BATCHES = 8  # the fewest whose median's interval leaves out the slowest and the fastest
 
 
@@ -86,15 +88,19 @@ _OVERLAPPED = (_all_gather, _shift, _there_and_back)  # no strategy runs the oth
 def survey(rank: Rank, sizes: list[int], iterations: int, for_forecast: bool = False) -> list[Finding]:
     """Every rank must call it. A message is the whole tensor, rounded up to an equal share for each rank.
 
-    `for_forecast` adds smaller groups, side by side as in a hybrid layout, and how ranks slow one another.
+    `for_forecast` adds smaller groups, side by side as in a hybrid layout, how ranks slow one another, and
+    on GPUs large messages.
     """
+    calls = dict.fromkeys(sizes, iterations)
+    if for_forecast and rank.device.type == "cuda":
+        calls |= {size: min(iterations, _LARGE_ITERATIONS) for size in _LARGE_BYTES if size not in calls}
     world, unit = rank.world_size, 4 * rank.world_size
     parts = [2**power for power in range(1, world.bit_length()) if 2**power < world and not world % 2**power]
     smaller = [dist.new_subgroups(size)[0] for size in parts] if for_forecast else []
     compute, message = filler(rank.device, world), cache(partial(_message, rank))
     trials: list[_Trial] = []
 
-    def begin(row: Finding, group: Group, exchange: Exchange, size: int) -> Finding:
+    def begin(row: Finding, group: Group, exchange: Exchange, size: int, iterations: int) -> Finding:
         seconds, sent = _back_to_back(rank, group, exchange, message(size), iterations)
         added = partial(_added, rank, group, exchange, message(size), compute, iterations)
         ways = 2 if exchange is _there_and_back else 1
@@ -107,9 +113,9 @@ def survey(rank: Rank, sizes: list[int], iterations: int, for_forecast: bool = F
         for name, exchange in _EXCHANGES.items():
             if exchange is _there_and_back and group.size < world:
                 continue  # it is between pairs already
-            for size in (asked + -asked % unit for asked in sizes):
+            for asked, count in calls.items():
                 rows.append(row := Finding())
-                run = partial(begin, row, group, exchange, size)
+                run = partial(begin, row, group, exchange, size := asked + -asked % unit, count)
                 row |= attempt("links", name, run, message_bytes=size, group_ranks=group.size)
     if for_forecast:
         rows.append(row := finding("crowding", "computing"))

@@ -1,14 +1,17 @@
 """`learn`, from made-up traces, and real times that are worked out on paper for a slower link."""
 
+import re
 from dataclasses import asdict, replace
 
 import pytest
 
 import shardsweep
 from launcher.cli import main
+from parallel.layout import Layout
 from results.store.folder import write_json
 from tests.results.made_up import MadeUp
 from tests.workloads.forecast.test_simulation import start, trace, wait
+from workloads.forecast.learning import Example, fit
 from workloads.forecast.links import Cluster, Profile, site_key
 from workloads.forecast.pricing import latency_columns
 from workloads.forecast.traced import Traced
@@ -63,6 +66,34 @@ def test_it_learns_from_a_few_says_so_and_is_judged_on_the_others(forecast, caps
     assert main(["compare", "better", "all"]) == 0
     said = capsys.readouterr().out
     assert "over 2 points of several ranks" in said and "the forecast learned from this point" in said
+    others = (
+        ["compare", "guess", "better"],
+        ["pick", "better"],
+        ["-m", *LAYOUTS, "forecast=better", "dry_run=true"],
+    )
+    for command in (["compare", "better", "all"], *others):
+        assert main(command) == 0 and "Learned from 3 real points" in "".join(capsys.readouterr()), command
+
+
+def test_what_no_factor_explains_is_said_and_widens_the_ranges(forecast, capsys):
+    made = MadeUp("odd", *LAYOUTS)
+    for slug, seconds in (("ulysses2", 3.0), ("tensor2", 1.5)):  # the one that sends more ran faster
+        made.finish(slug, seconds)
+    assert main(["learn", "better", "guess", "odd"]) == 0
+    rows = shardsweep.load("better").query("n_gpus == 2")
+    given = rows[rows["forecast_given"].astype(bool)]
+    assert (given["forecast_latency_low_s"] <= [3.0 + 1e-9, 1.5 + 1e-9]).all()
+    assert (given["forecast_latency_high_s"] >= [3.0 - 1e-9, 1.5 - 1e-9]).all()
+    assert int(re.search(r"still missed by up to (\d+)%", capsys.readouterr().out)[1]) > 40
+
+
+def test_each_size_learns_mostly_from_its_own():
+    def example(ranks, measured_s):
+        one = trace([start("ulysses", 10), wait("ulysses")])
+        return Example(Traced(Layout(ulysses=ranks), [one] * ranks, True), Cluster(LINK, LINK, 8), measured_s)
+
+    examples = [example(2, 2.0), example(8, 4.0)]
+    assert [fit(examples, ranks).link for ranks in (2, 8)] == pytest.approx([2, 4], rel=0.03)
 
 
 def test_a_miss_within_the_noise_corrects_nothing(forecast, capsys):

@@ -83,6 +83,12 @@ def test_some_times_say_nothing_of_the_forecast(tmp_path, compare, fields, why):
     assert f"1.00 s {why} 1.0 GB 1.0 GB +0.0% equal" in text and f"\n{why}: no latency error" in text
 
 
+def test_a_run_on_one_node_says_nothing_of_a_forecast_for_two(tmp_path, compare):
+    forecast = predicted(tmp_path / "f", ring2={"nodes": 2}, tensor2={"nodes": 1})
+    text = compare(forecast, measured(tmp_path / "m"))
+    assert "02-ring2 1.02 s 1.00 s other nodes" in text and "over 3 points of several ranks" in text
+
+
 def test_fits_is_set_against_running_out_of_memory(tmp_path, compare):
     forecast = predicted(tmp_path / "f", ring2={"peak": CARD}, tensor2={"peak": CARD})
     real = measured(tmp_path / "m", oom=("ulysses2", "tensor2"))

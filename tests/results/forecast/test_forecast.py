@@ -113,11 +113,10 @@ def test_the_command_drops_only_the_keys_of_the_forecast(tmp_path, status):
 
 
 def test_the_command_asks_slurm_for_the_nodes_that_the_forecast_assumed(tmp_path, status):
-    made = MadeUp(tmp_path / "f", "launcher=forecast", "n_gpus=8", "baseline=false")
-    made.predict("ulysses8", 1.0, nodes=2)
-    assert " n_gpus=8 baseline=false launcher=slurm launcher.gpus_per_node=4 forecast=" in "\n".join(
-        status(made)
-    )
+    made = MadeUp(tmp_path / "f", "launcher=forecast", "parallel=ring", "n_gpus=8,12", "baseline=false")
+    made.predict("ring8", 1.0, nodes=1)
+    made.predict("ring12", 1.0, nodes=2)
+    assert " baseline=false launcher=slurm launcher.gpus_per_node=8 forecast=" in "\n".join(status(made))
 
 
 def test_no_command_is_offered_that_would_be_refused(tmp_path, status):

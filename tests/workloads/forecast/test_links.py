@@ -63,6 +63,11 @@ def test_the_ranks_that_leave_a_node_at_once_share_its_one_port(kind, group, sen
     assert Cluster(FAST, network, 4).cost(kind, group, 3, {peer: 100}).seconds == 10 * senders
 
 
+def test_a_group_that_spans_nodes_meets_the_rate_of_its_members_on_each():
+    # 4 s for these bytes between two, and 12 hops more at a second each. Among 8 on one node they take 20 s.
+    assert Cluster(PROBED, FAST, 2).cost("all_reduce", range(8), 0, {1: 300}).seconds == 4 + 12
+
+
 def test_a_cluster_is_named_by_what_a_point_uses():
     assert [Cluster(FAST, SLOW, 4).name(ranks) for ranks in (4, 8)] == ["fast", "fast + slow"]
     assert Cluster(FAST, SLOW, 1).name(2) == Cluster(SLOW, SLOW, 4).name(8) == "slow"
