@@ -181,6 +181,7 @@ def _forecast(state: State, baseline: Row | None) -> Row:
     alone = number(row if baseline is None else baseline, "forecast_latency_s")
     speedup = alone / number(row, "forecast_latency_s")
     usable = math.isfinite(speedup) and not why_untimed(row)
+    row["strangers"] = state.records[0].strangers if row else None
     return row | {"shared": None, "forecast_speedup": speedup if usable else None}
 
 

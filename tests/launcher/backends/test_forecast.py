@@ -63,7 +63,7 @@ def sweep(tmp_path_factory):
 def test_a_forecast_fills_its_own_columns_and_no_measured_one(sweep):
     assert sweep.process.returncode == 0, sweep.process.stdout + sweep.process.stderr
     rows = sweep.rows(status="ok")
-    said = {"status", "exact", "device", "weights", "reason", "quality_note"}
+    said = {"status", "exact", "device", "weights", "reason", "quality_note", "strangers"}
     assert len(rows) == len(sweep.table) - 1 and rows[list(COLUMNS.keys() - said)].isna().all(axis=None)
     assert (rows[["forecast_compute_s", "forecast_comm_s", "forecast_sent_bytes"]] > 0).all(axis=None)
     pcie = sweep.row(forecast_link="pcie")  # Ulysses overlaps nothing, and docs/forecast.md gives 24 GB/s

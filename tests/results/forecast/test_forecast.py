@@ -1,6 +1,7 @@
 """What a forecast's folder shows, in the terminal and in its report."""
 
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -117,6 +118,16 @@ def test_the_command_asks_slurm_for_the_nodes_that_the_forecast_assumed(tmp_path
     made.predict("ring8", 1.0, nodes=1)
     made.predict("ring12", 1.0, nodes=2)
     assert " baseline=false launcher=slurm launcher.gpus_per_node=8 forecast=" in "\n".join(status(made))
+
+
+def test_a_forecast_that_shared_its_gpu_says_so_wherever_it_is_used(tmp_path, capsys):
+    made = predicted(tmp_path / "f")
+    point = made.point("ulysses2").id
+    made.folder.write_record(point, replace(made.folder.record(point, 0), strangers=True))
+    real = ["-m", *LAYOUTS[1:], f"forecast={made.path}", "dry_run=true"]
+    for command in (["status", str(made.path)], ["pick", str(made.path)], real):
+        main(command)
+        assert f"these forecasts may be too long: {point}\n" in "".join(capsys.readouterr()), command
 
 
 def test_no_command_is_offered_that_would_be_refused(tmp_path, status):
