@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from launcher.growing.merge import merge
 from results import units
-from results.analysis.verdict import latency
+from results.analysis.verdict import cost_interval, latency
 from results.forecast import real_sweep
 from results.forecast.accuracy import Accuracy, Trial
 from results.store.folder import SweepFolder
@@ -70,7 +70,9 @@ def learn(out: Path, forecast: Merge, trials: Sequence[Trial]) -> SweepFolder:
     examples: dict[str, dict[Cell, Example]] = defaultdict(dict)
     for trial in trials:
         point = forecast.points[str(trial.forecast["point"])]
-        examples[_site(point)][trial.measured["point"]] = Example(*priced(point.id), latency(trial.measured))
+        seconds, (low, high) = latency(trial.measured), cost_interval(trial.measured, None)
+        example = Example(*priced(point.id), seconds, (high - low) / 2 / seconds)
+        examples[_site(point)][trial.measured["point"]] = example
 
     @cache
     def lesson(site: str, ranks: int) -> _Lesson:

@@ -13,7 +13,7 @@ from workloads.forecast.traced import Traced
 # How far each figure is expected to be off, as a logarithm. A few layouts cannot tell four factors apart, so
 # a miss goes to the figures that were assumed, before the computing, which was timed.
 _DOUBT = np.array(Correction(link=0.5, network=0.5, overlap=0.5, computing=0.05))
-_NOISE = 0.03  # of a measured latency, likewise
+_NOISE = 0.03  # of the steadiest latency, likewise
 _EVIDENCE = 4  # the fall in squared misses, in units of noise, that chance seldom gives: two deviations
 _NUDGE, _SETTLED, _MOST_ROUNDS = 0.05, 0.02, 10
 
@@ -25,6 +25,7 @@ class Example:
     traced: Traced
     cluster: Cluster
     measured_s: float
+    measured_doubt: float = 0.0  # how far its repeats' interval reaches either way: 0.1 is ±10%
 
     @property
     def ranks(self) -> int:
@@ -32,8 +33,8 @@ class Example:
 
     @property
     def noise(self) -> float:
-        """The miss that chance explains. A point that was forecast fastest may have had a lucky trace."""
-        return math.hypot(_NOISE, computing_doubt(self.traced, self.cluster))
+        """The miss that chance explains, as one deviation. The range of its computing stands for two."""
+        return math.hypot(_NOISE, self.measured_doubt, computing_doubt(self.traced, self.cluster) / 2)
 
     def miss(self, logs: np.ndarray) -> float:
         """The logarithm of its forecast over its measurement, given those of the factors."""
