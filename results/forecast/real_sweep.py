@@ -45,5 +45,6 @@ def command(forecast: Merge) -> str:
     if crossing := [row for row in placed if number(row, "forecast_nodes") > 1]:
         per_node = max(int(number(row, "n_gpus") / number(row, "forecast_nodes")) for row in placed)
         kept += ["launcher=slurm", f"launcher.gpus_per_node={per_node}"]
-        kept += ["device=cpu"] if str(crossing[0]["device"]).startswith("cpu") else []
+        if str(crossing[0]["device"]).startswith("cpu") and "device=cpu" not in kept:
+            kept.append("device=cpu")
     return shlex.join(["shardsweep", *kept, f"forecast={quoted(str(forecast.folder.path))}", f"best={BEST}"])

@@ -93,6 +93,18 @@ def test_ranges_that_overlap_are_a_tie(tmp_path, status):
     assert "its worst case is 1.20 s" in str(best["remarks"])
 
 
+def test_points_that_learning_left_alone_are_counted(tmp_path, status):
+    made = MadeUp(tmp_path / "f", *LAYOUTS)
+    made.predict("ulysses2", 1.0)
+    made.predict("ring2", 1.1)
+    assert "Not corrected" not in "".join(status(made))
+    made.predict("tensor2", 1.2, learned="from 2 real points")
+    assert status(made)[2:4] == [
+        "Learned from 2 real points.",
+        "Not corrected: 2 points, added since or on another link.",
+    ]
+
+
 def test_each_link_has_its_own_verdict(tmp_path, status):
     made = MadeUp(tmp_path / "f", "launcher=forecast", "degree=2", "launcher.link=nvlink,pcie")
     for link, seconds in (("nvlink", 1.0), ("pcie", 3.0)):
