@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from launcher.config.schema import LAUNCHERS
 from results import units
 from results.analysis.matching import Matching
+from results.analysis.verdict import disturbances
 from results.analysis.work import work_of
 from results.forecast import real_sweep
-from results.forecast.ranking import KINDS, TOO_LARGE, could_win, disturbances, kind, latency, lessons
+from results.forecast.ranking import KINDS, TOO_LARGE, could_win, kind, latency, lessons
 from results.keys import as_text, flatten, is_layout
 from results.store.folder import FolderError, SweepFolder
 from results.store.records import Plan, Point
@@ -116,7 +117,7 @@ def _provenance(
     notes = [
         f"the forecast was made on {', '.join(devices)}" + (f", for {', '.join(links)}" if links else "")
     ]
-    notes += lessons(rows) + disturbances(rows, 3)
+    notes += lessons(rows) + disturbances(rows, "forecasts", 3)
     apart = matching.notable(pairs)
     return notes + [
         f"{key} is {ours} here, but {theirs} in the forecast" for key, (ours, theirs) in apart.items()

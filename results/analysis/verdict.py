@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -206,6 +206,13 @@ def is_disturbed(row: Row | None) -> bool:
     return row is not None and row.get("strangers") is True
 
 
+def disturbances(rows: Iterable[Row], figures: str, limit: int | None) -> list[str]:
+    """A line, if some rows' GPU was in other use. `figures` is what it calls their times."""
+    points = dict.fromkeys(str(row["point"]) for row in rows if is_disturbed(row))
+    warning = f"a stranger's process was on the GPU, so these {figures} may be too long"
+    return [f"{warning}: {units.listed(list(points), limit)}"] if points else []
+
+
 def _over_sockets(row: Row) -> bool:
     return "NET/Socket" in str(row.get("transport"))
 
@@ -267,11 +274,7 @@ def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
         notes.append(
             f"noisy (an interval wider than {NOISE:.0%} of the latency): {units.listed(noisy, limit)}"
         )
-    if disturbed := [str(row["point"]) for row in sound if is_disturbed(row)]:
-        notes.append(
-            "a stranger's process was on the GPU, so these times may be too long: "
-            + units.listed(disturbed, limit)
-        )
+    notes += disturbances(sound, "times", limit)
     if packed := [str(row["point"]) for row in sound if row.get("neighbours") is True]:
         notes.append(
             "ran beside other jobs, which share the host's memory, buses and cooling: "

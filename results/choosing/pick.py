@@ -117,7 +117,7 @@ def _about_row(best: Option, others: list[Option], question: Question) -> Iterat
     if best.forecast:
         yield "a forecast: it was not measured, and its output was not checked"
         yield from ranking.lessons([row])
-        yield from ranking.disturbances((one.row for one in (best, *others) if one.forecast), 3)
+        yield from verdict.disturbances((one.row for one in (best, *others) if one.forecast), "forecasts", 3)
         if limits.max_latency and best.interval[1] > limits.max_latency:
             yield f"its worst case is {units.seconds(best.interval[1])}, which is over the latency limit"
         held = best.memory_bytes + number(row, "forecast_overhead_bytes")

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from results import units
-from results.analysis.verdict import BOUND, MIXED_CODE, Choice, Contest, is_bound, is_disturbed, is_lossy
+from results.analysis.verdict import BOUND, MIXED_CODE, Choice, Contest, disturbances, is_bound, is_lossy
 from results.analysis.work import WorkGroup, row_name
 from results.store.records import Cell, Status
 from results.tables.rows import Row, number, ranks, why_untimed
@@ -124,17 +124,10 @@ def lessons(rows: Iterable[Row]) -> list[str]:
     return lines
 
 
-def disturbances(rows: Iterable[Row], limit: int | None = None) -> list[str]:
-    """A line, if some were traced on a GPU that was in other use. No range allows for that."""
-    points = dict.fromkeys(str(row["point"]) for row in rows if is_disturbed(row))
-    warning = "a stranger's process was on the GPU, so these forecasts may be too long"
-    return [f"{warning}: {units.listed(list(points), limit)}"] if points else []
-
-
 def cautions(rows: Sequence[Row], limit: int | None = None) -> list[str]:
     """What a reader of a forecast should know. A line names at most `limit` points."""
     kinds = Counter(map(kind, rows))
-    notes = disturbances(rows, limit)
+    notes = disturbances(rows, "forecasts", limit)
     if any(row.get("forecast_bubble_s") for row in rows):
         notes.append(
             "latency is compute + comm; the bubble is the part of compute in which the busiest rank idles"
