@@ -105,6 +105,13 @@ def test_a_miss_within_the_noise_corrects_nothing(forecast, capsys):
     assert list(shardsweep.load("same")["forecast_latency_s"]) == list(before["forecast_latency_s"])
 
 
+@pytest.mark.parametrize(("spread", "corrects"), [(0.01, True), (0.5, False)])
+def test_unsteady_repeats_explain_a_miss_that_steady_ones_do_not(forecast, spread, corrects, capsys):
+    ran("few", GIVEN, spread=spread)
+    assert main(["learn", "out", "guess", "few"]) == 0
+    assert ("nothing to correct" not in capsys.readouterr().out) == corrects
+
+
 @pytest.mark.parametrize(
     ("folders", "said"),
     [
