@@ -26,7 +26,7 @@ from results.tables.stats import slowest
 from workloads import memory
 from workloads.base import Rank, Shelf, Workload, Wrong
 from workloads.registry import config_of, spec_of
-from workloads.runtime import failures, fingerprint, freezes, machine, transport
+from workloads.runtime import contents, failures, fingerprint, freezes, machine, transport
 from workloads.runtime.agent_link import Link
 from workloads.runtime.company import Company
 from workloads.runtime.profiling import profile
@@ -67,11 +67,13 @@ def main(
             run = locate(point.traits.program) if point.traits.program else run_point
             _IMPORTS.declare(modules := _modules_of(point))
             company.take(record.bus_id)
+            inputs = _input_digests(point) if index == 0 else {}
             start = time.monotonic()
             done = run(folder, point, record, place, shelf)
             done.neighbours = company.neighbours(start)
             done.strangers = company.strangers(record.bus_id, start)
-            folder.write_record(point.id, replace(done, code=combined([done.code, _IMPORTS.code(modules)])))
+            done.code = combined([done.code, _IMPORTS.code(modules), inputs])
+            folder.write_record(point.id, done)
         except (Exception, SystemExit) as error:
             _give_up(error, record, link, partial(folder.write_record, point.id))
         link.tell(saved=number)
@@ -154,6 +156,11 @@ def _modules_of(point: Point) -> list[str]:
     """The modules that the point's spec and its entry points are in."""
     spec = spec_of(point.config)
     return [spec.__module__, *(code.path.rpartition(".")[0] for code in spec.user_code(config_of(point)))]
+
+
+def _input_digests(point: Point) -> dict[str, str]:
+    files = spec_of(point.config).input_files(config_of(point))
+    return {name: contents.digest(path) for name, path in files.items()}
 
 
 def _plain_outputs(workload: Workload) -> dict[str, Tensor]:

@@ -145,6 +145,14 @@ class WorkloadSpec(Section):
         return [] if shipped else [UserCode("workload.target", target)]
 
     @classmethod
+    def input_files(cls, config: PointConfig[Any]) -> dict[str, Path]:
+        """Return the files and folders that a point loads, such as its weights, by the name a row gives them.
+
+        Ranks fingerprint their contents, and rows that loaded different contents are not compared.
+        """
+        return {}
+
+    @classmethod
     def weights_key(cls, config: PointConfig[Any]) -> Any:
         """A key for the weights that a point's ranks hold.
 
