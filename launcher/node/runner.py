@@ -124,4 +124,6 @@ def _end_with_launcher() -> None:
     while os.read(0, 1):
         pass
     processes.end_descendants(signal.SIGKILL, 0)
-    os.killpg(0, signal.SIGKILL)
+    if os.getpgrp() == os.getpid():  # any other group is that of a shell or a wrapper
+        os.killpg(0, signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGKILL)

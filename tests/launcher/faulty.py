@@ -9,10 +9,19 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from workloads.base import Workload
+
+
+def runner():
+    """The id of the runner, which leads this rank's session. To `kill`, 0 and -1 would mean far more."""
+    leader = os.getsid(0)
+    if leader <= 1 or "_run" not in psutil.Process(leader).cmdline():
+        raise RuntimeError(f"process {leader} leads this session, and is no runner")
+    return leader
 
 
 class Faulty(Workload):
@@ -104,14 +113,14 @@ class Faulty(Workload):
         """The runner too, as when Slurm suspends the job."""
         if not Path(self.asked["notes"], "suspend_once.pids").exists():
             self.note(os.getpid())
-            self.freeze_for_a_while(-os.getsid(0))
+            self.freeze_for_a_while(-runner())
 
     def freeze_for_a_while(self, target):
         shell = f"kill -s STOP -- {target}; sleep {self.asked['amount']}; kill -s CONT -- {target}"
         subprocess.run(["sh", "-c", shell], start_new_session=True, check=True)
 
     def kill_runner(self):
-        os.kill(os.getsid(0), signal.SIGKILL)
+        os.kill(runner(), signal.SIGKILL)
         self.hang()
 
     def orphan(self):
@@ -151,5 +160,6 @@ class Faulty(Workload):
         self.note(os.getpid(), child.pid)
 
     def note(self, *pids):
+        namespace = Path("/proc/self/ns/pid").readlink()
         with Path(self.asked["notes"], f"{self.asked['fault']}.pids").open("a") as file:
-            file.write("".join(f"{pid}\n" for pid in pids))
+            file.write("".join(f"{pid} {namespace}\n" for pid in pids))

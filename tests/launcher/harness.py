@@ -1,5 +1,6 @@
 """Sweeps of the faulty workload, and launchers that a test can interrupt."""
 
+import re
 import subprocess
 import sys
 import time
@@ -52,13 +53,27 @@ def statuses(path):
 
 
 def pids(folder, fault):
+    """The processes that were noted, by the ids that they have here. A line is `ID [PID NAMESPACE]`."""
     file = folder / f"{fault}.pids"
-    return [int(pid) for pid in file.read_text().split()] if file.exists() else []
+    return [_seen_here(*line.split()) for line in file.read_text().splitlines()] if file.exists() else []
+
+
+def _seen_here(pid, namespace=None):
+    """None for a process of another namespace that has ended."""
+    if namespace in (None, str(Path("/proc/self/ns/pid").readlink())):
+        return int(pid)
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if str((process / "ns/pid").readlink()) == namespace:
+                ids = re.search(r"^NSpid:(.*)", (process / "status").read_text(), re.M)[1].split()
+                if ids[-1] == pid:
+                    return int(process.name)
+    return None
 
 
 def alive(pid):
     with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return pid is not None and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
 
 

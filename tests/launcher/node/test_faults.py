@@ -10,10 +10,13 @@ import pandas as pd
 import pytest
 import torch
 
-from launcher.node import diagnosis
+from launcher.node import diagnosis, runner
 from launcher.node.diagnosis import Report
+from results.store.folder import SweepFolder
+from results.store.records import JobKind
+from tests.launcher import faulty
 from tests.launcher.harness import alive, faults, pids
-from tests.support import ROOT, Sweep, launcher
+from tests.support import ROOT, Sweep, launcher, plan
 from workloads.runtime import processes
 
 
@@ -221,3 +224,16 @@ def test_oom_kills_are_read_from_either_cgroup_version(tmp_path, groups, counter
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     assert processes.oom_kills(tmp_path) == 3
+
+
+def test_a_runner_that_was_started_by_hand_spares_its_shell(tmp_path):
+    folder = SweepFolder.create(tmp_path, plan("device=cpu"))
+    job = folder.new_job(JobKind.LOCAL, [[folder.plan.points[0].id]])
+    shell = ["sh", "-c", '"$@" </dev/null; echo survived $?', "-", *runner.command(folder, job)]
+    done = subprocess.run(shell, capture_output=True, text=True, start_new_session=True, timeout=120)
+    assert done.stdout == "survived 137\n"
+
+
+def test_a_fault_signals_no_session_but_a_runners():
+    with pytest.raises(RuntimeError, match="is no runner"):
+        faulty.runner()

@@ -12,12 +12,17 @@ import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from tests.launcher.harness import wait_until
 
 PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"])
-PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
+PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "unshare")
 ACCOUNTING_PROGRAMS = ("slurmdbd", "mariadbd", "mariadb-install-db")
 VARIABLES = ("SLURM", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SCANCEL_")
+# Slurm signals as root, and some releases signal nearly every process that they can see when a step fails
+# early. So each daemon sees only its own. The shell is the namespace's init, which reaps orphans.
+APART = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "bash", "-c", '"$@" & wait', "-")
 
 COMMON = """\
 AuthType=auth/munge
@@ -82,6 +87,8 @@ def why_not(accounting=False):
         return f"a private Slurm needs {', '.join(missing)}; .ci/run names the packages"
     if os.geteuid():
         return "a private Slurm needs root"
+    if subprocess.run([*APART, "true"], capture_output=True).returncode:
+        return "a private Slurm needs the right to make PID namespaces"
     with suppress(OSError):  # the daemons listen at the address of the host's name
         if socket.gethostbyname(socket.gethostname()) == "127.0.0.1":
             return None
@@ -118,11 +125,14 @@ class Cluster:
     def daemon(self, *command, **env):
         with (self.home / f"{command[0]}.log").open("ab") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            process = subprocess.Popen(command, env=self.env | env, start_new_session=True, **streams)
+            process = subprocess.Popen(
+                [*APART, *command], env=self.env | env, start_new_session=True, **streams
+            )
         try:
             yield
         finally:
-            process.terminate()
+            for init in psutil.Process(process.pid).children():
+                init.kill()  # and with it, all of its namespace
             with suppress(subprocess.TimeoutExpired):
                 process.wait(20)
             process.kill()

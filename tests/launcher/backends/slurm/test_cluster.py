@@ -69,6 +69,11 @@ def test_logs_and_scripts_stay_in_the_folder(sweep):
     assert not list(sweep.path.rglob("*.pkl"))
 
 
+def test_a_job_cannot_see_the_processes_of_the_machine(slurm):
+    seen = slurm.run("srun", "sh", "-c", "cat /proc/[0-9]*/comm").split()
+    assert "slurmd" in seen and "slurmctld" not in seen and not any("py" in name for name in seen)
+
+
 def test_a_refusal_is_sbatchs_own_message(slurm, tmp_path):
     done = launcher(*faults(tmp_path, "none"), *SLURM, "launcher.partition=nowhere", env=slurm.env)
     assert done.returncode == 2
