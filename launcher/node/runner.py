@@ -104,7 +104,9 @@ def _start_over_with(env: dict[str, str]) -> None:
 def _start_forkserver(points: list[Point], more_modules: list[str]) -> None:
     # Asking CUDA itself whether there is a GPU would leave forked ranks unable to use it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(config_of(point).threads for point in points)))
+    if "OMP_NUM_THREADS" not in os.environ:  # the mark lets a rank give a program its point's own count
+        threads = str(max(config_of(point).threads for point in points))
+        os.environ |= {"OMP_NUM_THREADS": threads, "SHARDSWEEP_DEFAULT_THREADS": "1"}
     modules = ["torch.distributed.elastic.multiprocessing", "workloads.rank", *more_modules]
     for point in points:
         modules += spec_of(point.config).modules(config_of(point))

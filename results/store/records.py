@@ -147,6 +147,7 @@ class RankRecord:
     tolerances: dict[str, Distance | None] = field(default_factory=dict)
     neighbours: bool | None = None  # whether other jobs of its sweep ran beside it
     strangers: bool | None = None  # whether another process computed on its GPU; None if nobody could tell
+    conditions: dict[str, str] = field(default_factory=dict)  # what else bears on its time, such as threads
 
 
 @dataclass(frozen=True)
