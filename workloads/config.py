@@ -153,6 +153,8 @@ class ModelSpec(Section):
     transformer_from: Annotated[str, ORIGIN] = NULL  # a transformer alone, in place of the checkpoint's
     lora: Annotated[Any, ORIGIN] = None  # a file, folder or hub id, or a list of them
     lora_scale: Annotated[Any, ORIGIN] = 1.0  # a number, or one for each LoRA
+    lora_2: Annotated[Any, ORIGIN] = None  # as the two above, for the second transformer
+    lora_scale_2: Annotated[Any, ORIGIN] = None
     # Use the shipped weights, if there is no checkpoint and they fit the configs below.
     trained: Annotated[bool, ORIGIN] = False
     # diffusers' own configs: `_class_name` and the arguments of that class.

@@ -14,7 +14,7 @@ from parallel.mesh import Mesh
 from results.store.records import one_line
 from workloads import memory
 from workloads.base import Rank, Shelf
-from workloads.diffusion import call
+from workloads.diffusion import call, experts
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.loading import checkpoint, parts, text_encoders, weights
@@ -108,6 +108,8 @@ def _pipeline(adapter: Adapter, folder: Path) -> Any:
         given["transformer"] = weights.load_whole(model, device, dtype)
         encoders = text_encoders.load(model, device, dtype).components
         given |= {part: one for part, one in encoders.items() if part.startswith("text_encoder")}
+    if model.lora_2:
+        given[experts.SECOND] = weights.load_whole(model, device, dtype, experts.SECOND)
     variant = parts.whole_weights(folder / "vae").variant
     kind = getattr(diffusers, model.pipelines[0])
     return kind.from_pretrained(folder, dtype=dtype, variant=variant, **given).to(device)

@@ -19,7 +19,7 @@ from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.decode import Decoder
 from workloads.diffusion.denoise import Denoiser
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
-from workloads.diffusion.loading import weights
+from workloads.diffusion.loading import lora_files, weights
 from workloads.diffusion.text import encode_prompt, other_prompts
 from workloads.kernels.choice import attention_kernel
 from workloads.quantizing import fp8
@@ -187,7 +187,8 @@ class Diffusion(Workload[DiffusionKeys]):
 
     def doubts(self) -> list[str]:
         idle = cache_keys.doubts(self.config.cache, self.denoiser.blocks_run)
-        return tiles.doubts(self.decoded.get("vae_tiles"), self.rank.world_size) + idle
+        few_tiles = tiles.doubts(self.decoded.get("vae_tiles"), self.rank.world_size)
+        return few_tiles + idle + lora_files.one_sided(self.config.model)
 
     def report(self) -> str:
         return self.decode_error and f"Decoding failed: {self.decode_error}"

@@ -86,7 +86,7 @@ def _require_one_source(factory: str | None, model: ModelSpec) -> None:
         raise BadInput(f"workload=pipeline needs model.checkpoint or workload.factory=module:function{both}")
     if factory is not None and not _FACTORY.fullmatch(factory):
         raise BadInput(f"workload.factory={factory} must be module:function, as in my_package.models:make")
-    for key in ("lora", "transformer_from"):
+    for key in ("lora", "lora_2", "transformer_from"):
         if model[key]:
             raise BadInput(f"workload=pipeline does not take model.{key}; load it in a workload.factory")
 

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from results.store.records import one_line
+from workloads import hub
 from workloads.config import ModelSpec
+from workloads.diffusion import experts
 from workloads.diffusion.loading import lora_files, lora_formats
 from workloads.diffusion.loading.parts import Incomplete
 from workloads.spec import BadInput
@@ -34,29 +36,36 @@ class Change:
 
 
 class Loras:
-    """Every LoRA of a model, read into host memory."""
+    """The LoRAs of one transformer, read into host memory. They may change text encoders too."""
 
-    def __init__(self, model: ModelSpec) -> None:
+    def __init__(self, model: ModelSpec, transformer: str = experts.FIRST) -> None:
         self._read = []
-        for name, scale in lora_files.scaled(model):
-            path = lora_files.path(name)
+        self.warnings: list[str] = []
+        key = f"model.{lora_files.KEYS[transformer][0]}"
+        for name, scale in lora_files.scaled(model, transformer):
+            path, setting = hub.locate(key, name).local, f"{key}={name}"
             pipeline = next((getattr(diffusers, kind, None) for kind in model.pipelines), None)
-            with _blamed_on(name):
-                by_part = lora_formats.read(path, pipeline)
+            with _blamed_on(setting):
+                by_part, left_out = lora_formats.read(path, pipeline)
                 if model.checkpoint is None and by_part.keys() != {"transformer"}:
                     raise BadInput("it changes a text encoder too, which needs model.checkpoint")
-            self._read.append((name, scale, by_part))
+            if left_out:
+                self.warnings.append(
+                    f"{setting} runs as in diffusers, without {lora_formats.listed(left_out)}"
+                )
+            by_part[transformer] = by_part.pop(experts.FIRST, {})  # a file does not say which one it is for
+            self._read.append((setting, scale, by_part))
         self.parts = {part for _, _, by_part in self._read for part in by_part}
 
     def changes(self, part: str, net: Any) -> dict[str, list[Change]]:
         """What is added to each parameter of one part of the pipeline, by name. `net` may be empty."""
         shapes = {name: parameter.shape for name, parameter in net.named_parameters()}
         found = defaultdict(list)
-        for file, scale, by_part in self._read:
+        for setting, scale, by_part in self._read:
             for name, layer in by_part.get(part, {}).items():
                 if not hasattr(net, "text_model"):  # transformers 5 took this level out of CLIP
                     name = name.removeprefix("text_model.")
-                with _blamed_on(file):
+                with _blamed_on(setting):
                     _require_fit(name, layer, shapes, type(net).__name__)
                 found[f"{name}.weight"].append(Change(scale * layer.strength, layer.up, layer.down))
                 if layer.bias is not None:
@@ -73,16 +82,14 @@ class Loras:
 
 
 @contextmanager
-def _blamed_on(name: str) -> Iterator[None]:
+def _blamed_on(setting: str) -> Iterator[None]:
     try:
         yield
     except (BadInput, Incomplete) as fault:
-        raise BadInput(f"{lora_files.KEY}={name} does not load: {fault}") from None
+        raise BadInput(f"{setting} does not load: {fault}") from None
     except Exception as error:  # a converter meets another model's LoRA in any way
         why = one_line(f"{type(error).__name__}: {error}", 200)
-        raise BadInput(
-            f"{lora_files.KEY}={name} is no LoRA that diffusers reads for this model ({why})"
-        ) from None
+        raise BadInput(f"{setting} is no LoRA that diffusers reads for this model ({why})") from None
 
 
 def _require_fit(name: str, layer: lora_formats.Layer, shapes: dict[str, torch.Size], kind: str) -> None:

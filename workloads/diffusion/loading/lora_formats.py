@@ -15,6 +15,8 @@ from workloads.diffusion.loading.lazy import Recorder
 from workloads.spec import BadInput, Config
 
 _FACTOR = re.compile(r"(?P<layer>.+)\.(?P<factor>lora_A\.weight|lora_B\.weight|lora_B\.bias)")
+# A distillation's changes to whole tensors, such as the norms' gains. diffusers applies only some of them.
+_DIFFERENCE = re.compile(r".+\.diff(_[bm])?")
 _NO_LORA = "it has no lora_A and lora_B tensors, so it is no LoRA for this model"
 _KINDS = {
     "dora_scale|lora_magnitude_vector": "DoRA",
@@ -33,15 +35,18 @@ class Layer:
     strength: float
 
 
-def read(path: Path, pipeline: Any) -> dict[str, dict[str, Layer]]:
-    """The layers that a LoRA changes in each part of a `pipeline` class. Refuses what would be left out."""
+def read(path: Path, pipeline: Any) -> tuple[dict[str, dict[str, Layer]], list[str]]:
+    """Return the layers that a LoRA changes in each part of a `pipeline` class, and the differences left out.
+
+    Any other tensor that would be left out is refused.
+    """
     stored = files.tensors(path)
     if not any(re.search("lora|lokr_|hada_", key) for key in stored):  # before a whole model is read
         raise BadInput(_NO_LORA)
     state = {key: x.read() for key, x in stored.items()}
     if path.stem == "adapter_model" and (beside := path.with_name(lora_files.PEFT_CONFIG)).is_file():
         factors = {key.removeprefix("base_model.model."): x for key, x in state.items()}
-        return {"transformer": _layers("transformer", factors, {}, json.loads(beside.read_bytes()))}
+        return {"transformer": _layers("transformer", factors, {}, json.loads(beside.read_bytes()))}, []
 
     with Recorder({state[key]: stored[key] for key in state}) as recorder:
         converted, alphas = _converted(dict(state), pipeline)
@@ -55,8 +60,15 @@ def read(path: Path, pipeline: Any) -> dict[str, dict[str, Layer]]:
 
     # The converters drop what they do not know, and at most log it.
     used = {key for found in given.values() for x in found[0].values() for key in recorder.made[x].sources}
-    _refuse_any(key for key, x in state.items() if key not in used and "alpha" not in key and x.float().any())
-    return {part: _layers(part, *found) for part, found in given.items()}
+    left_out = [key for key, x in state.items() if key not in used and "alpha" not in key and x.float().any()]
+    _refuse_any(key for key in left_out if not _DIFFERENCE.fullmatch(key))
+    return {part: _layers(part, *found) for part, found in given.items()}, left_out
+
+
+def listed(keys: list[str]) -> str:
+    """Name the first of some tensors, with its kind, and count the others."""
+    key, others = min(keys), len(keys) - 1
+    return key + f" ({_kind(key)})" * bool(_kind(key)) + f" and {others} more" * bool(others)
 
 
 def _converted(state: dict[str, Tensor], pipeline: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -110,12 +122,10 @@ def _alpha(config: Config, layer: str) -> float:
 
 
 def _refuse_any(keys: Iterable[str]) -> None:
-    if unapplied := sorted(keys):
-        key, others = unapplied[0], len(unapplied) - 1
-        what = key + f" ({_kind(key)})" * bool(_kind(key)) + f" and {others} more" * bool(others)
+    if unapplied := list(keys):
         raise BadInput(
-            f"{what} would not be applied; remove such tensors from the file, or fuse it in diffusers "
-            "and give the saved pipeline as model.checkpoint"
+            f"{listed(unapplied)} would not be applied; remove such tensors from the file, or fuse it in "
+            "diffusers and give the saved pipeline as model.checkpoint"
         )
 
 

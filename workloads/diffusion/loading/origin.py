@@ -47,13 +47,15 @@ def label(model: ModelSpec) -> str:
     if model.transformer_from:
         names.append(f"transformer {model.transformer_from}")
     names = names or [shipped.NAME if model.trained else "random"]
-    names += [f"lora {name}" + f" × {scale:g}" * (scale != 1) for name, scale in lora_files.scaled(model)]
+    for transformer, (key, _) in lora_files.KEYS.items():
+        for name, scale in lora_files.scaled(model, transformer):
+            names.append(f"{key} {name}" + f" × {scale:g}" * (scale != 1))
     return " + ".join(names)
 
 
 def fetch(model: ModelSpec, decode: bool) -> None:
     """Download what is missing, and check it against the model's config."""
-    if model.checkpoint or model.transformer_from or model.lora:
+    if model.checkpoint or model.transformer_from or model.lora or model.lora_2:
         _fetch(json.dumps(model), decode)
 
 

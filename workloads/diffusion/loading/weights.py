@@ -22,6 +22,7 @@ from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.loading import (
     blocks,
     checkpoint,
+    lora_files,
     position_table,
     shipped,
     text_encoders,
@@ -57,10 +58,10 @@ def load(
     return net  # buffers stay on the CPU: an adapter takes what it needs of them in `positions`
 
 
-def load_whole(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
+def load_whole(model: ModelSpec, device: torch.device, dtype: torch.dtype, part: str = experts.FIRST) -> Any:
     """The transformer as diffusers builds it, with the weights that `load` gives it."""
     net = _empty(model.transformer)
-    materialiser(net, model, experts.FIRST, device, dtype)(net)
+    materialiser(net, model, part, device, dtype)(net)
     return net
 
 
@@ -77,7 +78,7 @@ def materialiser(
     """A function that gives any module of the empty `net` the weights that it lacks, LoRAs included."""
     names = {parameter: name for name, parameter in net.named_parameters()}
     in_float32 = set(net._keep_in_fp32_modules or ())
-    changes = Loras(model).changes(part, net) if part == "transformer" else {}
+    changes = Loras(model, part).changes(part, net) if part in lora_files.KEYS else {}
     stored = Stored(path, net) if (path := _path(model, part)) else None
     salt = part if part == experts.SECOND else ""
     read: Read = stored or (lambda name, shape: random_weight(salt + name, shape, device))
@@ -113,10 +114,12 @@ def check(model: ModelSpec, part: str) -> None:
             net = build(_config(model, part))
         if path:
             _compare(Stored(path, net), net, part, setting)
-        if part == "transformer":
-            loras = Loras(model)
+        if part in lora_files.KEYS:
+            loras = Loras(model, part)
             for changed in sorted(loras.parts):
                 loras.changes(changed, net if changed == part else text_encoders.empty(model, changed))
+            for warning in loras.warnings + lora_files.one_sided(model):
+                _note(warning)
     except BadInput:
         raise
     except Exception as fault:  # whatever it is, every rank would meet it too

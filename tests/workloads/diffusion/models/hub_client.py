@@ -26,10 +26,10 @@ def attempt_key(composer, line):
         )
         origin.adopt(model := ModelSpec.of(model))
         pinned = model[key.removeprefix("model.")]
-        path = lora_files.path(pinned) if key == lora_files.KEY else transformer_from.path(model)
+        path = lora_files.sources(model)[0].local if key == "model.lora" else transformer_from.path(model)
         snapshot = next(folder for folder in (path, *path.parents) if folder.parent.name == "snapshots")
         planned = files_in(snapshot)
-        (lora_files if key == lora_files.KEY else transformer_from).fetch(model)
+        (lora_files if key == "model.lora" else transformer_from).fetch(model)
     except BadInput as error:
         return str(error)
     return {"pinned": pinned, "planned": planned, "files": files_in(snapshot), "found": path.exists()}

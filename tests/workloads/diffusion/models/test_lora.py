@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from tests.support import plan, rel_error
+from tests.workloads.diffusion.models import originals
 from tests.workloads.diffusion.models.local import config_of, output_of, prepared, rank_of
 from tests.workloads.diffusion.models.loras import everywhere, kohya, pair, save
 from tests.workloads.diffusion.models.reference import generate
 from workloads.diffusion.spec import DiffusionSpec
+from workloads.diffusion.workload import Diffusion
 from workloads.spec import BadInput
 
 Q = "transformer.transformer_blocks.0.attn.to_q"
@@ -58,6 +60,19 @@ def wan_musubi():
     }
 
 
+def wan_distilled():
+    """As step distillations are published: factors for linear layers, and differences for the rest."""
+    tensors = {}
+    for key, weight in originals.wan().items():
+        layer, _, kind = f"diffusion_model.{key}".rpartition(".")
+        if kind == "weight" and weight.ndim == 2 and "head" not in key:
+            tensors |= kohya(layer, *reversed(weight.shape), alpha=None)
+        else:
+            suffix = {"weight": "diff", "bias": "diff_b", "modulation": "diff_m"}[kind]
+            tensors[f"{layer}.{suffix}"] = 0.05 * torch.randn_like(weight)
+    return tensors
+
+
 FORMATS = {
     "diffusers": ("sd3", lambda pipeline: everywhere(pipeline.transformer)),
     "alphas": (
@@ -69,6 +84,7 @@ FORMATS = {
     "kohya with CLIP": ("flux", lambda _: flux_kohya() | clip_kohya()),
     "xlabs": ("flux", lambda _: flux_xlabs()),
     "original Wan": ("wan", lambda _: wan_original()),
+    "distilled Wan": ("wan", lambda _: wan_distilled()),
     "musubi": ("wan", lambda _: wan_musubi()),
 }
 
@@ -80,6 +96,33 @@ def test_a_format_gives_what_load_lora_weights_gives(form, saved, tmp_path):
     file = save(tmp_path / "lora.safetensors", make(pipeline))
     pipeline.load_lora_weights(file)
     assert_same_and_moved(saved, name, pipeline, f"model.lora={file}")
+
+
+def test_the_differences_that_diffusers_leaves_out_are_named(saved, tmp_path, capsys):
+    tensors = wan_original() | {"diffusion_model.blocks.1.norm3.diff": torch.ones(32)}
+    prepared(saved, "wan", f"model.lora={save(tmp_path / 'lora.safetensors', tensors)}")
+    assert "as in diffusers, without diffusion_model.blocks.1.norm3.diff\n" in capsys.readouterr().err
+
+
+def test_each_of_two_transformers_takes_its_own_lora(saved, tmp_path, capsys):
+    pipeline = copy.deepcopy(saved.pipelines["wan22"])
+    high, low = (save(tmp_path / f"{noise}.safetensors", wan_distilled()) for noise in ("high", "low"))
+    pipeline.load_lora_weights(high, adapter_name="high")
+    pipeline.load_lora_weights(low, adapter_name="low", load_into_transformer_2=True)
+    pipeline.set_adapters(["high", "low"], [1, 0.5])
+    pair = f"model.lora={high}", f"model.lora_2={low}", "model.lora_scale_2=0.5"
+    assert_same_and_moved(saved, "wan22", pipeline, *pair)
+    assert "of two transformers" not in capsys.readouterr().err
+    (point,) = plan("model=wan22_mini", *pair).points
+    assert point.weights == f"random + lora {high} + lora_2 {low} × 0.5"
+
+
+@pytest.mark.parametrize(("key", "which"), [("lora", "first"), ("lora_2", "second")])
+def test_loras_for_only_one_of_two_transformers_are_remarked_on(key, which, saved, tmp_path, capsys):
+    config = prepared(saved, "wan22", f"model.{key}={save(tmp_path / 'a.safetensors', wan_original())}")
+    (warning,) = Diffusion(config, rank_of(config)).doubts()
+    assert f"only the {which} of two transformers" in warning
+    assert warning in capsys.readouterr().err
 
 
 def trained(targets, **options):
@@ -169,11 +212,6 @@ def test_points_are_told_apart_by_their_weights(saved):
             r"t5xxl.* \(for a text encoder\) and 1 more would not be applied; remove",
         ),
         ("flux", lambda: flux_kohya() | kohya("lora_unet_img_in", 16, 32), "lora_unet_img_in.* would not be"),
-        (
-            "wan",
-            lambda: wan_original() | {"diffusion_model.blocks.1.norm3.diff": torch.ones(32)},
-            "norm3.diff would not be applied",
-        ),
         ("sd3", lambda: pair(Q, 32, 32, alpha=1), "to_q.alpha would not be applied"),
         ("wan", lambda: pair(Q, 32, 32), "this WanTransformer3DModel has no layer transformer_blocks.0"),
         ("flux", lambda: pair(Q, 64, 32), r"to_q is \[32, 64\], and this .* is \[32, 32\]"),
@@ -196,6 +234,7 @@ def test_what_would_not_be_applied_is_refused_by_name(name, tensors, message, sa
     [
         (["model.lora=gone.safetensors"], "gone.safetensors: no such file"),
         (["model.lora=gone"], "is no file or folder, nor a hub id"),
+        (["model.lora_2=a.safetensors"], "model.lora_2 is for a second transformer"),
         (["model.lora=3"], "must be a file, a folder or a hub id"),
         (["model.lora=."], "has 3 weights files; name one, as .*a.safetensors"),
         (["model.lora=empty"], "holds none"),
