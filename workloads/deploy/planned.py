@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers.hooks.tensor_parallel import PackedColwiseParallel, PackedRowwiseParallel
+from diffusers.models import _modeling_parallel
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -30,6 +31,7 @@ _STYLES: dict[str, Column | Row] = {
     "rowwise": Row(),
     "rowwise_split_input": Row(whole_input=True),
 }
+_CONDITIONAL = getattr(_modeling_parallel, "Conditional", ())  # new in diffusers 0.44
 _TEXT_MASKS = ("encoder_hidden_states_mask", "encoder_attention_mask")
 # Inputs that follow the tokens, and that no plan cuts.
 _UNCUT = ("controlnet", "ip_adapter", "kv_cache_mode")
@@ -55,6 +57,8 @@ def why_not(net: Any, layout: Layout, compile: bool) -> Iterator[str]:
             yield f"tensor needs an adapter or a _tp_plan, and this {name} has neither"
         if any(getattr(module, "fused_projections", False) for module in net.modules()):
             yield f"{name}'s _tp_plan does not cover fused projections; call unfuse_qkv_projections first"
+        if (heads := getattr(net, "config", {}).get("num_key_value_heads") or 0) % layout.tensor:
+            yield f"tensor must divide {name}'s key-value heads: {layout.tensor} does not divide {heads}"
         yield from refusals.of_quantized(net)
         yield from refusals.of_tensor_plan(net, _tensor_plan(net), layout.tensor)
 
@@ -102,7 +106,7 @@ class Planned:
         refusals.require_unused(self.net, uncut)
         given = given | self._longer_text(given)
         self.shards.start(describe(given, contents=False))
-        entry = self.net._cp_plan.get("", {})
+        entry = _unwrapped(self.net._cp_plan.get("", {}))
         if "hidden_states" in entry and _has_timestep_for_each_token(given):
             entry = {"timestep": replace(entry["hidden_states"], expected_dims=2), **entry}
         return given | self._cut(given, entry)
@@ -188,7 +192,12 @@ def _entries(net: nn.Module, plan: Mapping[str, Any]) -> Iterator[tuple[str, Any
     for path, module in net.named_modules():
         for pattern, entry in plan.items():
             if path.count(".") == pattern.count(".") and fnmatchcase(path, pattern):
-                yield path, module, entry
+                yield path, module, _unwrapped(entry)
+
+
+def _unwrapped(entry: Any) -> Any:
+    """A plan marks an entry as `Conditional` if only some configs have its module."""
+    return entry.value if isinstance(entry, _CONDITIONAL) else entry
 
 
 def _tensor_plan(net: Any) -> Plan:

@@ -9,8 +9,10 @@ from functools import cache, partial
 
 import diffusers
 import torch
+from diffusers.models import _modeling_parallel
 
 import shardsweep
+from parallel.torch_internals import tree_leaves
 from tests.workloads.deploy.built import seeded
 from tests.workloads.deploy.parity import broken_exchange, layout, on_first_rank
 from tests.workloads.diffusion.models.pipelines import HEADS, scrambled
@@ -34,6 +36,22 @@ MINIMAX = {
     "time_embed_dim": 8,
     "rope_freq_dim": 1,
 }
+COSMOS = {"num_hidden_layers": 2, "hidden_size": 24, "intermediate_size": 16, "vocab_size": 9}
+COSMOS |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 8, "rope_axes_dim": (2, 1, 1)}
+COSMOS |= {"latent_channel": 2, "patch_latent_dim": 8}
+COSMOS_CALL = {
+    "input_ids": torch.arange(7),
+    "text_indexes": torch.arange(7),
+    "position_ids": seeded(3, 22),
+    "und_len": 7,
+    "sequence_length": 22,
+    "vision_tokens": [seeded(1, 2, 3, 10, 2)],
+    "vision_token_shapes": [(3, 5, 1)],
+    "vision_sequence_indexes": torch.arange(7, 22),
+    "vision_mse_loss_indexes": torch.arange(7, 22),
+    "vision_timesteps": torch.full([15], 300.0),
+    "vision_noisy_frame_indexes": [torch.arange(3)],
+}
 
 
 def packed(tokens):
@@ -46,6 +64,8 @@ def packed(tokens):
 # By class, and after a space the variant: its config, and the arguments of its forward pass.
 MODELS = {
     "ChronoEditTransformer3DModel": (WAN, VIDEO),
+    "Cosmos3OmniTransformer": (COSMOS, COSMOS_CALL),
+    "Cosmos3OmniTransformer with no gate": (COSMOS | {"hidden_act": "relu2"}, COSMOS_CALL),
     "Flux2Transformer2DModel": (
         {"in_channels": 8, "num_single_layers": 1, "joint_attention_dim": 12, "axes_dims_rope": (2, 2, 2, 2)},
         TOKENS | {"img_ids": seeded(2, 15, 4), "txt_ids": seeded(2, 7, 4), "guidance": TIME},
@@ -110,17 +130,30 @@ def class_of(model):
     return getattr(diffusers, model.split()[0])
 
 
+# An older diffusers lacks some of the classes, or their plans.
+MODELS = {
+    model: case
+    for model, case in MODELS.items()
+    if hasattr(diffusers, model.split()[0]) and (class_of(model)._cp_plan or class_of(model)._tp_plan)
+}
+
+
 @cache
 def built(model):
     """As a user's subclass, which takes the plan even where we have an adapter."""
     torch.manual_seed(0)
-    base = class_of(model)
-    return scrambled(type(base.__name__, (base,), {})(num_layers=2, **HEADS, **MODELS[model][0]))
+    base, config = class_of(model), MODELS[model][0]
+    sizes = {} if "num_hidden_layers" in config else {"num_layers": 2, **HEADS}
+    plans = {}
+    if model.endswith("editing") and (conditional := getattr(_modeling_parallel, "Conditional", None)):
+        entries = base._cp_plan | {"absent": base._cp_plan["proj_out"]}
+        plans = {"_cp_plan": {path: conditional(entry) for path, entry in entries.items()}}
+    return scrambled(type(base.__name__, (base,), plans)(**sizes, **config))
 
 
 @torch.no_grad()
 def forward(net, model):
-    return list(net(**MODELS[model][1], return_dict=False))
+    return [x for x in tree_leaves(net(**MODELS[model][1], return_dict=False)) if x is not None]
 
 
 def compare(model, degrees, twin=False):

@@ -85,6 +85,13 @@ def an_odd_mlp():
     parallelize(diffusers.WanTransformer3DModel((1, 2, 2), 4, 8, ffn_dim=18, num_layers=1), tensor=4)
 
 
+@refused("key-value heads", "4 does not divide 2")
+def grouped_heads():
+    net = fresh("planned qwen").transformer
+    net.register_to_config(num_key_value_heads=2)
+    parallelize(net, tensor=4)
+
+
 @refused("Linear", "_cp_plan")
 def a_model_with_no_plan():
     parallelize(torch.nn.Linear(2, 2), ring=4)
