@@ -5,6 +5,7 @@ from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+from results.store.references import setting
 from workloads.config import PointConfig, Section
 from workloads.registry import SPECS
 from workloads.spec import BadInput, WorkloadSpec
@@ -38,7 +39,7 @@ class SizeLimits(Section):
 
 def require_within(limits: SizeLimits, config: PointConfig[Any], spec: type[WorkloadSpec]) -> None:
     sizes = [(key, config[key], limit) for key, limit in _RUNS.items()]
-    sizes += [(f"workload.{key}", config.workload.get(key), limit) for key, limit in spec.SIZES.items()]
+    sizes += [(f"workload.{key}", setting(config.workload, key), limit) for key, limit in spec.SIZES.items()]
     for key, value, limit in sizes:
         size, what = (
             (len(value), f"the length of {key}, {len(value)},")

@@ -12,7 +12,7 @@ from typing import Any
 _MARK = re.compile(r"\$\{spelt:([^,]+),([^,]+)\}")
 # Keys of no declared type, whose values go to another program.
 _PASSED_ON = re.compile(
-    r"(env|workload\.(vars|patterns)|launcher\.sbatch)\..+|model\.lora(\.\d+)?"
+    r"(env|workload\.(vars|patterns)|launcher\.sbatch)\..+|model\.lora(_2)?(\.\d+)?"
     r"|workload\.call\.(negative_)?prompt(_\d)?(\.\d+)?"
 )
 _FLAGS = re.compile(r"launcher\.sbatch\.(?!comment|kill.on.invalid.dep).+")

@@ -19,6 +19,8 @@ _GROUPS = {
     "launcher": "launcher.name",
     "site": "launcher",
 }
+# Earlier releases had another default for these. Left unset, they make no new point.
+_CHANGED_DEFAULTS = {"workload.decode"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
         stored.points + asked.points, lambda p: "the sweep" if id(p) in old else "this command"
     )
 
-    configs = Configs([stored, asked])
+    named = _named_keys(request, asked)
+    configs = Configs([stored, asked], ignored=_CHANGED_DEFAULTS - named)
     ids = _stored_twins(stored, asked, configs)
     references = _stored_references(stored, asked, configs)
     _require_same_pricing(stored, asked, ids, references, request)
@@ -47,7 +50,6 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
     new = [point for point in new if point.id not in needless]
     if not new:
         return Grown(stored, ids)
-    named = _named_keys(request, asked)
     _require_asked_for(new, stored, configs, named)
     if any("degree" in point.labels for point in stored.points):
         new = [_with_degree(point, request) for point in new]

@@ -26,7 +26,8 @@ def launcher_of(point: Point) -> str:
 class Configs:
     """Makes the configs of several plans comparable, whichever release wrote them."""
 
-    def __init__(self, plans: Sequence[Plan]) -> None:
+    def __init__(self, plans: Sequence[Plan], ignored: Collection[str] = ()) -> None:
+        self._ignored = set(ignored)
         self.swept = list(dict.fromkeys(key for plan in plans for key in plan.swept))
         self._newer: set[tuple[type[Section], str]] = set()  # the declared keys that some plan lacks
         for point in (point for plan in plans for point in plan.points):
@@ -49,7 +50,7 @@ class Configs:
             "timeout",
             *(f"launcher.{key}" for key in (*launcher.WHOLE_SWEEP, *launcher.SCHEDULING)),
         }
-        ignored = scheduling - {"launcher.name", *self.swept}
+        ignored = (scheduling | self._ignored) - {"launcher.name", *self.swept}
         return {
             key: value
             for key, value in flatten(self.common(point)).items()

@@ -148,6 +148,8 @@ class RankRecord:
     neighbours: bool | None = None  # whether other jobs of its sweep ran beside it
     strangers: bool | None = None  # whether another process computed on its GPU; None if nobody could tell
     conditions: dict[str, str] = field(default_factory=dict)  # what else bears on its time, such as threads
+    # How far rounding alone moves each saved tensor.
+    rounding: dict[str, Distance] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
