@@ -12,8 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from shardsweep_compat.dicts import accept_dicts
-from shardsweep_compat.moved import MODULES, NAMES, TAKE_DICTS
+from shardsweep_compat.moved import MODULES, NAMES
 
 _FORMER_NAMES: dict[str, dict[str, str]] = defaultdict(dict)  # by the module's present name
 for _old, _new in NAMES.items():
@@ -32,12 +31,10 @@ class _Alias:
 
 
 class _AsReleased(SourceFileLoader):
-    """Loads a module as usual, then has it look up the names that it has lost, and take plain dicts."""
+    """Loads a module as usual, then has it look up the names that it has lost."""
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        for name in TAKE_DICTS.get(module.__name__, ()):
-            accept_dicts(module, name)
         former = _FORMER_NAMES[module.__name__]
 
         def look_up(name: str) -> Any:
@@ -52,8 +49,7 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name in MODULES:
             return ModuleSpec(name, _Alias())  # type: ignore[arg-type]
-        changed = name in _FORMER_NAMES or name in TAKE_DICTS
-        if changed and (spec := PathFinder.find_spec(name, path)) and spec.origin:
+        if name in _FORMER_NAMES and (spec := PathFinder.find_spec(name, path)) and spec.origin:
             spec.loader = _AsReleased(name, spec.origin)
             return spec
         return None

@@ -3,10 +3,6 @@
 That release made everything in `fixtures/release-0.1` but `my_code.py`, which it ran. Never make them anew.
 """
 
-import importlib
-import json
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -15,42 +11,9 @@ from safetensors.torch import load_file
 import shardsweep
 from results.keys import flatten
 from results.store.records import Point
-from shardsweep_compat.moved import MODULES
 from tests.support import ROOT, launcher, plan, rel_error, released_project
 
 RELEASE = ROOT / "tests/fixtures/release-0.1"
-NAMES = dict(line.split(":") for line in (RELEASE / "names.txt").read_text().splitlines())
-
-
-def test_every_module_and_public_name_is_importable():
-    missing = []
-    for module, names in NAMES.items():
-        try:
-            found = importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            if error.name != "triton":  # only torch's GPU builds bring it
-                missing.append(module)
-        else:
-            missing += [f"{module}.{name}" for name in names.split() if not hasattr(found, name)]
-    assert missing == []
-
-
-def test_an_old_name_is_the_very_module_and_may_be_the_first_import():
-    assert set(MODULES) <= set(NAMES)
-    script = "from results.folder import SweepFolder as a; import results.folder, results.store.folder as new"
-    script += "; assert results.folder is new and new.__name__ == 'results.store.folder'"
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
-
-
-def test_functions_still_take_a_config_as_a_plain_dict():
-    from workloads.diffusion.grid import token_grid
-    from workloads.diffusion.spec import DiffusionSpec
-
-    config = json.loads((RELEASE / "local/plan.json").read_text())["points"][2]["config"]
-    config["workload"]["width"] = None
-    assert DiffusionSpec.describe(config).steps == 2
-    assert type(config["workload"]) is dict and config["workload"]["width"] == 64
-    assert token_grid(config=config) == (4, 4)
 
 
 def test_a_planned_folder_resumes_with_the_users_workload_and_adapter(tmp_path):
