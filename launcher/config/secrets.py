@@ -10,6 +10,23 @@ from results.store.records import Plan, Point
 from results.store.secrets import PLACEHOLDER, PREFIX, Secrets
 from workloads.spec import BadInput
 
+# A node may have no Python until the set-up lines have run. The last line lets the filter finish, because
+# Slurm kills whatever outlives the script.
+_SHELL_FILTER = """\
+shardsweep_mask() {
+  trap '' HUP INT TERM USR1 USR2
+  while IFS= read -r line || [ -n "$line" ]; do
+    for name in NAMES; do
+      while IFS= read -r part; do
+        [ "${#part}" -lt 6 ] || line=${line//"$part"/"***"}
+      done <<<"${!name}"
+    done
+    printf '%s\\n' "$line"
+  done
+}
+exec > >(shardsweep_mask) 2>&1
+trap "exec >/dev/null 2>&1; timeout 2 tail --pid=$! -s 0.05 -f /dev/null" EXIT"""
+
 
 def take_from_plan(plan: Plan) -> Plan:
     """Move a new plan's secrets into this process's environment, and return the plan without them."""
@@ -33,6 +50,12 @@ def take_from_environment(folder: SweepFolder, points: Iterable[Point]) -> None:
                 f"the sweep needs the secret {name}, which its folder does not hold; export {name}"
             )
         os.environ[variable] = folder.secrets.values[variable] = value
+
+
+def shell_filter(secrets: Secrets) -> list[str]:
+    """Return the lines that mask secrets in all that a batch script goes on to print, if there are any."""
+    names = [name for name in (*secrets.values, *secrets.carriers) if name.isidentifier()]
+    return [_SHELL_FILTER.replace("NAMES", " ".join(names))] if names else []
 
 
 def _variables(config: Any) -> list[str]:

@@ -4,12 +4,15 @@ A stored config has a placeholder such as `${SECRET_HF_TOKEN}` where a secret wa
 nodes in the environment variable of that name.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from results.store.records import Plan
 
@@ -17,11 +20,13 @@ PREFIX = "SECRET_"
 PLACEHOLDER = re.compile(rf"\$\{{({PREFIX}\w+)\}}")
 
 _NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(API|ACCESS|AUTH|PRIVATE|SECRET)_?KEY)$"
+    r"((^|_)(TOKEN|SECRET|CREDENTIALS?|AUTHORIZATION|(API|ACCESS|AUTH|PRIVATE|SECRET)_?KEY|(API|AUTH|HF)TOKEN)"
+    r"|PASSWORD|PASSWD|PASSPHRASE|(DB|SQL)_PWD)$"
 )
 _NOT_SECRET = re.compile(
     r"(^|_)(PAD|BOS|EOS|UNK|SEP|CLS|MASK|START|END|STOP|PER|MAX|NUM|FIRST|PLACEHOLDER|INITIALIZER)_TOKEN$"
 )
+_WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")  # in camelCase
 _SWITCHES = ("", "0", "1", "true", "false", "yes", "no", "on", "off", "none", "null")
 # One argument of a program, whose value is all the rest of it.
 _ARGUMENT = re.compile(r"""(?P<name>-[\w-]+(?==)|[\w-]+(?==[^\s,]*\Z))=(?P<value>[^"'$`~].*)""", re.DOTALL)
@@ -37,9 +42,18 @@ _ASSIGNMENT = re.compile(
 )
 # The keys whose text goes to another program.
 _PASSED_ON = re.compile(r"(env|workload\.(args|vars)|launcher\.(setup|srun_args|wrapper))(\.|$)")
+_PLAIN_WORD = r"""[^\s"'$`\\;&|<>(){}\[\],]+"""
+# The group of each pattern is the secret.
 _BY_SHAPE = {
-    "HF_TOKEN": re.compile(r"\bhf_[A-Za-z0-9]{30,}"),
-    "URL_PASSWORD": re.compile(r"(?<=://)[^/\s:@$]+:[^/\s@$]+(?=@)"),
+    "HF_TOKEN": re.compile(r"\b(hf_[A-Za-z0-9]{30,})"),
+    "GITHUB_TOKEN": re.compile(r"\b((?:gh[opsu]|github_pat)_\w{30,})"),
+    "URL_PASSWORD": re.compile(r"://([^/\s:@$]*:[^/\s@$]+)@"),
+    "AUTHORIZATION": re.compile(
+        rf"(?i)\bauthorization[\"']?: *[\"']?(?:bearer|basic|token) +({_PLAIN_WORD})"
+    ),
+    "API_KEY": re.compile(rf"(?i)\bx-[\w-]*(?:key|token): *({_PLAIN_WORD})"),
+    "WANDB_API_KEY": re.compile(rf"\bwandb login +(?:(?:--host +\S+|-\S+) +)*(?!-)[\"']?({_PLAIN_WORD})"),
+    "LOGIN_PASSWORD": re.compile(rf"\b(?:login [^;&|\n]*?-p|sshpass -p) +[\"']?({_PLAIN_WORD})"),
 }
 _SHORTEST = 6  # a shorter value is hidden only under its name, as it could be part of any word
 _UNMISTAKABLE = 12
@@ -47,13 +61,35 @@ _UNMISTAKABLE = 12
 
 def is_secret(name: str) -> bool:
     """Whether a variable, a key or an option holds a secret, by its name."""
-    name = _as_variable(name)
+    name = _as_variable(_WORD_START.sub("_", name))
     return bool(_NAME.search(name)) and not _NOT_SECRET.search(name)
 
 
 def _could_be_secret(value: str) -> bool:
     """`HF_HUB_DISABLE_IMPLICIT_TOKEN=1` and `--use_auth_token=True` only turn something on."""
     return value.lower() not in _SWITCHES
+
+
+def is_distinctive(value: str) -> bool:
+    """Whether a value can be masked in any text, because it is not likely to be a word or a figure there."""
+    ordinary = value.isalpha() or value.replace(".", "").isdecimal()
+    return len(value) >= (_UNMISTAKABLE if ordinary else _SHORTEST)
+
+
+def _carries_secret(name: str, value: str) -> bool:
+    by_name = is_secret(name) and is_distinctive(value)
+    return not name.startswith(PREFIX) and (by_name or bool(_BY_SHAPE["URL_PASSWORD"].search(value)))
+
+
+@cache
+def _secret_parts(name: str, value: str) -> list[str]:
+    """Return the forms in which a program may print the secret that a variable holds."""
+    if not (name.startswith(PREFIX) or is_secret(name)):  # it holds a URL, of which only the login is secret
+        logins = _BY_SHAPE["URL_PASSWORD"].findall(value)
+        return [part for login in logins for part in _secret_parts(f"{PREFIX}URL_PASSWORD", login)]
+    password = value.partition(":")[2] if "URL_PASSWORD" in name else ""
+    escaped = repr(value)[1:-1], json.dumps(value)[1:-1], quote(value, safe="", errors="replace")
+    return [value, *escaped, *filter(is_distinctive, [password, *value.splitlines()])]
 
 
 def _as_variable(name: str) -> str:
@@ -71,6 +107,9 @@ class Secrets:
             for name, value in environment.items()
             if is_secret(name) and len(value) >= _UNMISTAKABLE
         }
+        # A program may print any of these, whether or not the config names it.
+        self.carriers = {name: value for name, value in environment.items() if _carries_secret(name, value)}
+        self.withheld: dict[str, str] = {}  # more text to mask, with what stands for it
         self.hidden: dict[str, None] = {}  # the variables that placeholders were made for
         self._texts: dict[tuple[str, str], str] = {}
 
@@ -86,7 +125,23 @@ class Secrets:
 
     def mask(self, data: Any) -> Any:
         """A copy of JSON data in which the known values are placeholders, wherever they stand."""
-        return _map_text(data, "", lambda _, text: self._mask_text(text)) if self.values else data
+        masks = self.masks()
+        # Few records hold a secret, and searching one as a whole is far quicker than walking it.
+        whole = json.dumps(data, default=str) if masks else ""
+        found = {value: mask for value, mask in masks.items() if json.dumps(value)[1:-1] in whole}
+        return _map_text(data, "", lambda _, text: _masked(text, found)) if found else data
+
+    def mask_message(self, text: str) -> str:
+        """Mask the known values in a message or a log, and whatever has the shape of a secret."""
+        return _replace_shaped(self.mask(text), lambda name, _: f"${{{PREFIX}{name}}}")
+
+    def masks(self) -> dict[str, str]:
+        """Return each text that must not be written, with what stands for it. The longest comes first."""
+        masks = dict(self.withheld)
+        for name, value in [*self.carriers.items(), *self.values.items()]:
+            mask = f"${{{PREFIX}{name.removeprefix(PREFIX)}}}"
+            masks |= dict.fromkeys(_secret_parts(name, value), mask)
+        return {text: masks[text] for text in sorted(masks, key=len, reverse=True) if len(text) >= _SHORTEST}
 
     def is_plain(self, name: str, value: str) -> bool:
         """Whether a value holds neither a secret nor a placeholder."""
@@ -127,7 +182,7 @@ class Secrets:
     def scrub(self, log: Path) -> None:
         """Overwrite the known values in a file with as many stars, so that its writer can go on appending."""
         with suppress(OSError):
-            for value in (value.encode(errors="surrogateescape") for _, value in self._maskable()):
+            for value in (value.encode(errors="surrogateescape") for value in self.masks()):
                 with log.open("r+b") as file:
                     for found in re.finditer(re.escape(value), file.read()):
                         file.seek(found.start())
@@ -146,10 +201,7 @@ class Secrets:
         for name, value in self._exported.items():
             if value in text:
                 text = text.replace(value, self._placeholder(name.removeprefix(PREFIX), value))
-        for name, shape in _BY_SHAPE.items():
-            for value in shape.findall(text):
-                text = text.replace(value, self._placeholder(name, value))
-        return _replace_assigned(text, self._placeholder)
+        return _replace_assigned(_replace_shaped(text, self._placeholder), self._placeholder)
 
     def _placeholder(self, name: str, value: str) -> str:
         """Several values under one name are numbered from the second."""
@@ -160,10 +212,6 @@ class Secrets:
         self.values[variable], self.hidden[variable] = value, None
         return f"${{{variable}}}"
 
-    def _maskable(self) -> list[tuple[str, str]]:
-        known = [(variable, value) for variable, value in self.values.items() if len(value) >= _SHORTEST]
-        return sorted(known, key=lambda item: -len(item[1]))
-
     def _mask_keys(self, data: Any, key: str = "") -> Any:
         """As `mask`, but a password such as `ubuntu` is left in the paths and names that we need to read."""
         if isinstance(data, dict):
@@ -171,10 +219,27 @@ class Secrets:
         return _map_text(data, "", lambda _, text: self._mask_text(text, bool(_PASSED_ON.match(key))))
 
     def _mask_text(self, text: str, words: bool = True) -> str:
-        for variable, value in self._maskable():
-            if words or not value.isalpha() or len(value) >= _UNMISTAKABLE:
+        """Put in the placeholders that `reveal` can fill again."""
+        for variable, value in sorted(self.values.items(), key=lambda item: -len(item[1])):
+            if len(value) >= _SHORTEST and (words or not value.isalpha() or len(value) >= _UNMISTAKABLE):
                 text = text.replace(value, f"${{{variable}}}")
         return text
+
+
+def _masked(text: str, masks: Mapping[str, str]) -> str:
+    return re.sub("|".join(map(re.escape, masks)), lambda found: masks[found[0]], text)
+
+
+def _replace_shaped(text: str, replacement: Callable[[str, str], str]) -> str:
+    """Replace whatever has the shape of a secret."""
+
+    def replace_group(name: str, found: re.Match[str]) -> str:
+        before, after = text[found.start() : found.start(1)], text[found.end(1) : found.end()]
+        return before + replacement(name, found[1]) + after
+
+    for name, shape in _BY_SHAPE.items():
+        text = shape.sub(partial(replace_group, name), text)
+    return text
 
 
 def _replace_assigned(text: str, replacement: Callable[[str, str], str]) -> str:
