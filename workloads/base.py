@@ -133,6 +133,10 @@ class Workload(ABC, Generic[Keys]):
         """The error allowed to each tensor of an output file that another program saved. Untimed."""
         return {}
 
+    def rounding(self) -> dict[str, float]:
+        """Return how far rounding alone moves some of `outputs`, where that is measured. Untimed."""
+        return {}
+
     def doubts(self) -> list[str]:
         """Warnings about its figures, for the row's `reason`. Untimed."""
         return []

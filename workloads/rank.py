@@ -21,12 +21,14 @@ from torch import Tensor
 from parallel.mesh import Mesh
 from results.store.code import combined
 from results.store.folder import SweepFolder, atomically
-from results.store.records import Cell, Point, RankRecord, Status, one_line
+from results.store.records import Cell, Point, RankRecord, Status
+from results.store.secrets import Secrets
 from results.tables.stats import slowest
+from results.tables.tolerances import widened
 from workloads import memory
 from workloads.base import Rank, Shelf, Workload, Wrong
 from workloads.registry import config_of, spec_of
-from workloads.runtime import contents, failures, fingerprint, freezes, machine, transport
+from workloads.runtime import contents, failures, fingerprint, freezes, logs, machine, nccl
 from workloads.runtime.agent_link import Link
 from workloads.runtime.company import Company
 from workloads.runtime.profiling import profile
@@ -58,7 +60,7 @@ def main(
         record = RankRecord(index, socket.gethostname(), time.time())
         try:
             folder.write_record(point.id, record)
-            _log_to(folder, point, index)
+            logs.redirect(folder.log(point.id, index), folder.secrets)
             place = place or machine.join(point, spec_of(point.config).STARTS_PROGRAM)
             link.device = place.device
             record = replace(record, device=place.name, shared=place.shared, bus_id=place.hardware.bus_id)
@@ -73,21 +75,20 @@ def main(
             done.neighbours = company.neighbours(start)
             done.strangers = company.strangers(record.bus_id, start)
             done.code = combined([done.code, _IMPORTS.code(modules), inputs])
+            logs.flush()
             folder.write_record(point.id, done)
         except (Exception, SystemExit) as error:
-            _give_up(error, record, link, partial(folder.write_record, point.id))
+            _give_up(error, record, link, folder.secrets, partial(folder.write_record, point.id))
         link.tell(saved=number)
-        sys.stdout.flush()
-        folder.secrets.scrub(folder.log(point.id, index))
         try:
             # No rank may start the next point, and perhaps die in it, before this one is on disk.
             dist.barrier(place.control)
         except RuntimeError as error:  # a peer has died, which does not undo this rank's record
-            _give_up(error, record, link, lambda _: None)
+            _give_up(error, record, link, folder.secrets, lambda _: None)
     link.tell(begun=len(points) + 1)
     memory.release()  # a live CUDA graph would keep its communicator from closing
     dist.destroy_process_group()
-    sys.stdout.flush()
+    logs.flush()
     os._exit(0)  # a thread that a workload left running must not hold the job
 
 
@@ -117,13 +118,15 @@ def run_point(
     frozen = freezes.check(point.id, max(rank.gather(timing.frozen_s)))
 
     outputs = {name: _portable(tensor) for name, tensor in workload.outputs().items()}
+    rounding = workload.rounding()
     if outputs and rank.index == 0:
         with atomically(folder.output(point.id)) as scratch:
             scratch.write_bytes(save(outputs))
     judged = [name for name, tolerance in point.tolerances.items() if tolerance is not None]
     first = rank.broadcast({name: outputs[name] for name in judged if name in outputs})
     columns = workload.columns(slowest(rank.gather(timing.latencies_s)))
-    columns |= _check_tuning(point, outputs, plain)
+    columns |= {f"{name}_rounding": moved for name, moved in rounding.items()}
+    columns |= _check_tuning(widened(point.tolerances, rounding), outputs, plain)
     if config.profile:
         columns |= profile(workload.run, rank)
     unseen = not place.hardware.gpus and machine.unseen_gpus(config)
@@ -148,6 +151,8 @@ def run_point(
         report=workload.report(),
         code=workload.fingerprints(),
         tolerances=saved,
+        rounding=rounding,
+        conditions=machine.conditions(config, spec_of(config).STARTS_PROGRAM) if rank.index == 0 else {},
         ended=time.time(),
     )
 
@@ -171,14 +176,16 @@ def _plain_outputs(workload: Workload) -> dict[str, Tensor]:
         return {}
 
 
-def _check_tuning(point: Point, outputs: dict[str, Tensor], plain: dict[str, Tensor]) -> dict[str, Cell]:
+def _check_tuning(
+    tolerances: dict[str, float | None], outputs: dict[str, Tensor], plain: dict[str, Tensor]
+) -> dict[str, Cell]:
     """Raise `Wrong` if the tuned path strays from the plain one, and otherwise return its error's column."""
     errors = {name: _distance(outputs[name], plain[name]) for name in plain}
     for name, error in errors.items():
-        if (tolerance := point.tolerances.get(name)) is not None and error > tolerance:
+        if (tolerance := tolerances.get(name)) is not None and error > tolerance:
             raise Wrong(
                 f"{name} on the tuned path differs from the plain path's by {error:.1e}; "
-                f"the tolerance is {tolerance:g}"
+                f"the tolerance is {tolerance:.2g}"
             )
     return {"plain_rel_error": max(errors.values())} if errors else {}
 
@@ -190,7 +197,8 @@ def _transports(rank: Rank, place: machine.Place, log: Path) -> list[str]:
         return ["gloo"]
     # NCCL logs a connection only as it makes it, which may have been in an earlier point of this layout.
     seen: set[str] = rank.shelf.get("transports", str(rank.mesh.layout.degrees), set)
-    seen |= transport.logged(log)
+    logs.flush()
+    seen |= nccl.transports(log)
     return sorted(seen)
 
 
@@ -207,24 +215,17 @@ def _distance(ours: Tensor, theirs: Tensor) -> float:
     return distance if math.isfinite(distance) else 0.0  # `finite` reports that
 
 
-def _log_to(folder: SweepFolder, point: Point, index: int) -> None:
-    """Send this rank's output to the point's log. By descriptor, so that NCCL's own messages are kept too."""
-    sys.stdout.flush()
-    with folder.log(point.id, index).open("ab") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-
-
 def _give_up(
-    error: BaseException, record: RankRecord, link: Link, save: Callable[[RankRecord], None]
+    error: BaseException, record: RankRecord, link: Link, secrets: Secrets, save: Callable[[RankRecord], None]
 ) -> NoReturn:
     try:
         status, reason = failures.classify(error, record.rank)
-        record = replace(record, status=status, reason=one_line(reason), ended=time.time())
+        reason = failures.shortened(secrets.mask_message(reason))  # or half a secret could stay
+        record = replace(record, status=status, reason=reason, ended=time.time())
         with suppress(OSError):  # the error may be that the disk is full
             traceback.print_exception(error)
-            sys.stdout.flush()
             save(record)
+            logs.flush()
         link.tell(status=status, reason=record.reason, ended=record.ended)
     finally:
         os._exit(1)  # a clean exit would wait for collectives that will never end

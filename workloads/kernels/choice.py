@@ -31,9 +31,14 @@ def kernel_on(
     if hopper and size == 72 and dtype.itemsize == 2:
         usable.append(_Head72("head72", traffic=traffic))
     if not (kernels := [kernel for kernel in usable if asked in ("auto", kernel.backend)]):
+        if usable:
+            advice = f"these can: {', '.join(kernel.backend for kernel in usable)}"
+        elif usable_backends(device, torch.float16, size):
+            advice = "no backend can; use dtype=float16"
+        else:
+            advice = "no backend can"
         raise Unavailable(
-            f"workload.attention={asked} cannot run heads of size {size} in {dtype} on this device "
-            f"(these can: {', '.join(kernel.backend for kernel in usable) or 'none'})"
+            f"workload.attention={asked} cannot run heads of size {size} in {dtype} on this device ({advice})"
         )
     return Tuned(kernels[0].backend, kernels=kernels) if tuned and device.type == "cuda" else kernels[0]
 

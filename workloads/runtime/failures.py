@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from parallel import torch_internals
-from results.store.records import Status
+from results.store.records import Status, one_line
 from workloads.base import Unavailable, Wrong
 from workloads.spec import BadInput
 
@@ -13,6 +13,7 @@ OUT_OF_MEMORY = re.compile(
     r"out of memory|OUT_OF_MEMORY|OutOfMemory|MemoryError|can't allocate memory|std::bad_alloc"
     r"|Failed to CUDA (host )?c?alloc|_ALLOC(ATION)?_FAILED"
 )
+_END = 300  # characters that are kept of each end of a long reason
 _NO_COMPILER = re.compile(r"Failed to find C compiler|No working C\+\+ compiler")
 
 
@@ -33,6 +34,12 @@ def classify(error: BaseException, rank: int) -> tuple[Status, str]:
     if torch_internals.is_compiler_error(error):
         return Status.FAILED, f"rank {rank}: compiling failed, and compile=false runs without it: {said[0]}"
     return Status.FAILED, f"rank {rank}: {said[0]}"
+
+
+def shortened(reason: str) -> str:
+    """Return a reason as one line. A long one loses its middle, as libraries put their advice at the end."""
+    line = one_line(reason, limit=len(reason))
+    return line if len(line) <= 2 * _END else f"{line[:_END]} … {line[-_END:]}"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

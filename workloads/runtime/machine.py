@@ -7,7 +7,7 @@ import re
 import socket
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache
 from importlib import metadata
@@ -23,12 +23,30 @@ from parallel.mesh import ProcessGroups
 from results.store.records import Point
 from workloads import memory
 from workloads.config import PointConfig
-from workloads.runtime import transport
+from workloads.runtime import compile_cache, nccl
 from workloads.runtime.gpus import VISIBLE
 
 _PACKAGES = ("shardsweep", "diffusers", "transformers", "triton")
+# Not those that name a node's own devices, which rightly differ between the jobs of a sweep.
+_SPEED_VARIABLES = (
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+    "CUDA_LAUNCH_BLOCKING",
+    "MKL_NUM_THREADS",
+    "NCCL_ALGO",
+    "NCCL_IB_DISABLE",
+    "NCCL_P2P_DISABLE",
+    "NCCL_P2P_LEVEL",
+    "NCCL_PROTO",
+    "NCCL_SHM_DISABLE",
+    "NVIDIA_TF32_OVERRIDE",
+    "OPENBLAS_NUM_THREADS",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "TORCHDYNAMO_DISABLE",
+    "TORCH_COMPILE_DISABLE",
+)
 
-INHERITED = dict(os.environ)  # before `join` adds a rank's own settings for gloo and NCCL
+INHERITED = dict(os.environ)  # what a program gets: it lacks the settings that `join` adds for this rank
 
 
 @dataclass(frozen=True)
@@ -61,7 +79,7 @@ def join(point: Point, starts_program: bool = False) -> Place:
 
     A rank that only starts a program stays on the CPU, and leaves its GPU to that.
     """
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    world_size = int(os.environ["WORLD_SIZE"])
     local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     if world_size != point.processes:
         raise RuntimeError(f"the job has {world_size} ranks, but the plan asks for {point.processes}")
@@ -74,21 +92,10 @@ def join(point: Point, starts_program: bool = False) -> Place:
         raise RuntimeError(f"device=cuda, but torch {torch.__version__} sees no GPU")
     shared = local_size > gpus if gpus else local_size * config.threads > _cores()
 
-    settings = transport.log_settings() if gpus and world_size > 1 else {}
-    ours = _own_address(os.environ["MASTER_ADDR"])
-    if ours.startswith("127."):
-        # NCCL's RAS service would listen on a fixed port.
-        loopback = "lo0" if platform.system() == "Darwin" else "lo"
-        settings |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "NCCL_RAS_ENABLE": "0"}
-    elif "GLOO_SOCKET_IFNAME" not in os.environ:
-        # gloo would go by the host's name, which may resolve to loopback or not at all.
-        for name, addresses in psutil.net_if_addrs().items():
-            if any(address.address == ours for address in addresses):
-                settings["GLOO_SOCKET_IFNAME"] = name
-    if gpus and shared:
-        # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-        settings |= {"NCCL_HOSTID": f"shardsweep-{rank}", "NCCL_IB_DISABLE": "1"}
-    os.environ.update(settings | config.env)
+    _set_variables(config, gpus, shared, starts_program)
+    if gpus:
+        used = nccl.backend(INHERITED | config.env if starts_program else os.environ)
+        hardware = replace(hardware, environment=hardware.environment | {"nccl backend": used})
 
     on_gpu = gpus and not starts_program
     device = torch.device("cuda", local_rank % gpus) if on_gpu else torch.device("cpu")
@@ -100,6 +107,31 @@ def join(point: Point, starts_program: bool = False) -> Place:
     control = dist.new_group(backend="gloo", timeout=patience)
     assert isinstance(control, dist.ProcessGroup)
     return Place(device, hardware.name, shared, control, ProcessGroups(patience), hardware)
+
+
+def _set_variables(config: PointConfig[Any], gpus: int, shared: bool, starts_program: bool) -> None:
+    """Set this rank's variables for gloo, NCCL and the compilers. Those of the point's `env` prevail."""
+    settings = compile_cache.defaults(INHERITED) | nccl.safe_defaults(os.environ)
+    if gpus and os.environ["WORLD_SIZE"] != "1":
+        settings |= nccl.log_settings()
+    ours = _own_address(os.environ["MASTER_ADDR"])
+    if ours.startswith("127."):
+        # NCCL's RAS service would listen on a fixed port.
+        loopback = "lo0" if platform.system() == "Darwin" else "lo"
+        settings |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "NCCL_RAS_ENABLE": "0"}
+    elif "GLOO_SOCKET_IFNAME" not in os.environ:
+        # gloo would go by the host's name, which may resolve to loopback or not at all.
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(address.address == ours for address in addresses):
+                settings["GLOO_SOCKET_IFNAME"] = INHERITED["GLOO_SOCKET_IFNAME"] = name
+    if gpus and shared:
+        # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+        settings |= {"NCCL_HOSTID": f"shardsweep-{os.environ['RANK']}", "NCCL_IB_DISABLE": "1"}
+    if INHERITED.pop("SHARDSWEEP_DEFAULT_THREADS", None):  # the runner's count is the largest of all its jobs
+        INHERITED["OMP_NUM_THREADS"] = str(config.threads)
+    if not starts_program:  # otherwise they are meant for the program, and may undo this rank's rendezvous
+        settings |= config.env
+    os.environ.update(settings)
 
 
 def _survey(wanted: str, local_rank: int) -> Hardware:
@@ -121,6 +153,14 @@ def bus_id(device: torch.device) -> str:
         return ""
     gpu: Any = torch.cuda.get_device_properties(device)
     return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+
+
+def conditions(config: PointConfig[Any], starts_program: bool) -> dict[str, str]:
+    """Return what bears on a point's time and is not in its config."""
+    env = INHERITED | config.env
+    threads = env.get("OMP_NUM_THREADS", "") if starts_program else str(torch.get_num_threads())
+    variables = " ".join(f"{name}={env[name]}" for name in _SPEED_VARIABLES if name in env)
+    return {"threads": threads, "variables": variables or "none"}
 
 
 def start_clean(device: torch.device, seed: int) -> None:

@@ -2,8 +2,7 @@
 
 import pytest
 
-from workloads.runtime import transport
-from workloads.runtime.failures import classify
+from workloads.runtime.failures import classify, shortened
 
 
 @pytest.mark.parametrize(
@@ -34,14 +33,12 @@ def test_triton_without_a_compiler_is_told_the_way_round():
     assert classify(error, 0)[1].endswith("run with compile=false")
 
 
-def test_transports_are_those_that_nccl_connected_not_those_that_it_found(tmp_path):
-    lines = [
-        "NET/Socket : Using [0]eth0:10.0.0.1<0>",
-        "Channel 00/02 : 0 1 2 3",
-        "Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM",
-        "Channel 01 : 1[1] -> 2[2] via SHM/direct/direct",
-        "Channel 00/0 : 3[3] -> 4[0] [send] via NET/IB/0/GDRDMA",
-        "Channel 02/1 : 4[0] -> 3[3] [receive] via NET/AWS Libfabric/1/GDRDMA/Shared",
-    ]
-    (tmp_path / "log").write_text("".join(f"node0:11:12 [0] NCCL INFO {line}\n" for line in lines))
-    assert transport.logged(tmp_path / "log") == {"P2P", "SHM", "NET/IB", "NET/AWS Libfabric"}
+def test_a_long_error_keeps_the_advice_at_its_end():
+    advice = "Last error: Cannot allocate shared memory; try NCCL_SHM_DISABLE=1"
+    error = RuntimeError(f"NCCL error in: {'/a/long/path' * 100}, unhandled system error\n{advice}")
+    reason = shortened(classify(error, 1)[1])
+    assert (
+        reason.startswith("rank 1: RuntimeError: NCCL error")
+        and reason.endswith(advice)
+        and len(reason) < 700
+    )
