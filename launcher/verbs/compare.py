@@ -118,6 +118,8 @@ def _judge(console: Console, comparison: Comparison, threshold: float) -> int:
     faults = [f"{row['point']} in B: {row['reason'] or row['status']}" for row in broken]
     if any(pair.timed_once and pair.outcome(threshold) == "unsure" for pair in pairs):
         faults.append("one repeat cannot tell a change from noise: raise repeats, or --gate latency_s:+50%")
+    if any(pair.outcome(threshold) == "other source" for pair in pairs):
+        faults.append("other source: A and B differ in latency_source, so those times are not compared")
     _print_notes(console, comparison, faults)
 
     regressions = sum(pair.regressed(threshold) for pair in pairs)

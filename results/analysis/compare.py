@@ -10,6 +10,8 @@ from results.store.records import Status
 from results.tables.merge import Merge
 from results.tables.rows import Row, number, why_untimed
 
+_BEYOND_NOISE = 2  # the factor that counts as a change even if a row was timed once
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -25,11 +27,18 @@ class Pair:
             a["status"] == b["status"] == Status.OK and a.get("latency_low_s") and b.get("latency_low_s")
         ):
             return None
+        if not self.same_source:
+            return None
         return (
             number(b, "latency_s") / number(a, "latency_s"),
             number(b, "latency_low_s") / number(a, "latency_high_s"),
             number(b, "latency_high_s") / number(a, "latency_low_s"),
         )
+
+    @property
+    def same_source(self) -> bool:
+        """Whether both latencies were read in the same way. A program's own figure is not its wall time."""
+        return self.a.get("latency_source") == self.b.get("latency_source")
 
     @property
     def timed_once(self) -> bool:
@@ -43,13 +52,16 @@ class Pair:
             return "broken"
         if untimed := why_untimed(self.a) or why_untimed(self.b):
             return untimed
+        if not self.same_source:
+            return "other source"
         if not self.ratios or not self.ranked:
             return ""
         ratio, low, high = self.ratios
+        may_be_noise = self.timed_once and 1 / _BEYOND_NOISE < ratio < _BEYOND_NOISE
         if ratio > 1 + threshold:
-            return "slower" if low > 1 and not self.timed_once else "unsure"
+            return "slower" if low > 1 and not may_be_noise else "unsure"
         if ratio < 1 / (1 + threshold):
-            return "faster" if high < 1 and not self.timed_once else "unsure"
+            return "faster" if high < 1 and not may_be_noise else "unsure"
         return "same"
 
     def regressed(self, threshold: float) -> bool:
@@ -83,4 +95,4 @@ class Comparison:
         pairs = [(self.a.states[a].code, self.b.states[b].code) for a, b in self._partners.items()]
         edited = sorted({name for ours, theirs in pairs for name in code.differing(ours, theirs)})
         here, there = (code.combined(pair[side] for pair in pairs) for side in (0, 1))
-        return {f"code of {name}": (here[name], there[name]) for name in edited}
+        return {f"contents of {name}": (here[name], there[name]) for name in edited}

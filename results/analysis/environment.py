@@ -14,6 +14,7 @@ def environment(merge: Merge) -> dict[str, str]:
                 "device name": record.device,
                 "host": record.host,
                 **record.environment,
+                **record.conditions,
             }.items():
                 if value:
                     found[name].add(value)

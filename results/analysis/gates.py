@@ -14,6 +14,7 @@ from results.store.records import Status
 from results.store.state import NO_RESULT
 from results.tables import check
 from results.tables.rows import number
+from results.tables.tolerances import widened
 
 _COLUMN = re.compile(r"(?P<column>.+):(?P<percent>[+-](\d+\.?\d*|\.\d+))%")
 
@@ -108,13 +109,17 @@ def _output(comparison: Comparison, pair: Pair) -> str:
         return f"cannot be judged: {error}"
     if not a:
         raise _NotApplicable
-    own = {name: tolerance for name, tolerance in point.tolerances.items() if tolerance is not None}
-    of_baseline = comparison.a.points[point.baseline or point.id].tolerances
-    limits = {name: tolerance for name, tolerance in of_baseline.items() if tolerance is not None} | own
+    record = comparison.a.states[point.id].records[0]
+    limits: dict[str, float] = {}
+    for source in (point.baseline or point.id, point.id):  # a stale layout leaves some to its baseline
+        saved = [one.tolerances for one in comparison.a.states[source].records[:1]]
+        for tolerances in (comparison.a.points[source].tolerances, *saved):
+            allowed = widened(tolerances, record.rounding)
+            limits |= {name: tolerance for name, tolerance in allowed.items() if tolerance is not None}
     for name, tensor in a.items():
         if name not in b:
             return f"B's output has no tensor {name!r}"
         tolerance = limits.get(name, max(limits.values(), default=0))
-        if not (distance := check.relative_error(b[name], tensor)) <= tolerance:
-            return f"{name} differs from A's by {distance:.1e}; the tolerance is {tolerance:g}"
+        if fault := check.distance(b[name], tensor).fault(name, "A", tolerance):
+            return fault
     return ""

@@ -1,13 +1,13 @@
 """Groups rows by their work: those that compute the same thing, and so can be ranked against each other."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 from results import units
 from results.keys import flatten
-from results.store import code
+from results.store import code, conditions
 from results.store.records import Cell, Point, Status
 from results.store.traits import Traits
 from results.tables.merge import Merge
@@ -24,7 +24,9 @@ class WorkGroup:
     settings: list[str]  # the swept keys, layout aside, that tell its rows apart
     rows: list[Row]
     traits: Traits = field(default_factory=Traits)
-    version: code.Code = field(default_factory=dict)  # of the sources that its work ran in several versions
+    version: code.Code = field(
+        default_factory=dict
+    )  # of the files and conditions that changed within its work
 
     @property
     def title(self) -> str:
@@ -36,7 +38,7 @@ class WorkGroup:
 
     @property
     def version_title(self) -> str:
-        return ", ".join(f"{name} at {digest}" for name, digest in self.version.items())
+        return ", ".join(f"{name} at {value}" for name, value in self.version.items())
 
 
 def work_groups(merge: Merge) -> list[WorkGroup]:
@@ -69,27 +71,53 @@ def work_groups(merge: Merge) -> list[WorkGroup]:
             found[work] = WorkGroup(
                 str(workload), name, pick(labels[work], keys), settings, groups[work], first.traits
             )
-    return [version for work in groups for version in _by_code(found[work], merge)]
+    return [version for work in groups for version in _by_basis(found[work], merge)]
 
 
-def _by_code(group: WorkGroup, merge: Merge) -> list[WorkGroup]:
-    """Split a work whose code was edited between its rows, so that each version is judged apart."""
-    versions: list[tuple[dict[str, str], list[Row]]] = []
+@dataclass
+class Basis:
+    """What some rows ran, and under which conditions. Rows compete only if theirs agree."""
+
+    code: dict[str, str] = field(default_factory=dict)
+    timing: conditions.Conditions = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, merge: Merge, point: str) -> "Basis":
+        state = merge.states[point]
+        if merge.rows[point].get("mixed_code") is True:  # it cannot win
+            return cls()
+        return cls(dict(state.code), conditions.of(merge.points[point], state))
+
+    def differing(self, other: "Basis") -> list[str]:
+        """Return the names of the files and the conditions in which the two differ."""
+        return [*code.differing(self.code, other.code), *conditions.differing(self.timing, other.timing)]
+
+    def absorb(self, other: "Basis") -> None:
+        self.code |= other.code
+        self.timing |= other.timing
+
+    def version(self, others: Iterable["Basis"]) -> dict[str, str]:
+        """Return the digests and the values that tell this basis from the others, by name."""
+        values = self.code | {name: value for (name, _), value in self.timing.items()}
+        return {name: values[name] for other in others for name in self.differing(other)}
+
+
+def _by_basis(group: WorkGroup, merge: Merge) -> list[WorkGroup]:
+    """Split a work whose code, inputs or conditions changed between its rows, to judge each part apart."""
+    parts: list[tuple[Basis, list[Row]]] = []
     for row in group.rows:
-        ran = {} if row.get("mixed_code") is True else merge.states[str(row["point"])].code  # it cannot win
-        if not (same := next((one for one in versions if not code.differing(one[0], ran)), None)):
-            versions.append(same := ({}, []))
-        same[0].update(ran)
-        same[1].append(row)
-    edited = code.mixed(code.combined(ran for ran, _ in versions))
+        basis = Basis.of(merge, str(row["point"]))
+        if not (part := next((part for part in parts if not part[0].differing(basis)), None)):
+            parts.append(part := (Basis(), []))
+        part[0].absorb(basis)
+        part[1].append(row)
     return [
-        replace(group, rows=rows, version={name: ran[name] for name in edited if name in ran})
-        for ran, rows in versions
+        replace(group, rows=rows, version=basis.version(other for other, _ in parts)) for basis, rows in parts
     ]
 
 
 def code_cautions(work: Sequence[WorkGroup], limit: int) -> list[str]:
-    """A line, if any work was split by its code."""
+    """A line, if any work was split by its code, its inputs or its conditions."""
     if not (edited := sorted({name for group in work for name in group.version})):
         return []
     return [

@@ -51,6 +51,9 @@ class Limits:
         psnr = quantity("PSNR limit", min_psnr, {"": 1, "dB": 1}, "30", zero=True)
         return cls(latency, memory, psnr, None if gpus is None else int(gpus))
 
+    def is_under_psnr(self, option: Option) -> bool:
+        return any(self._psnr(option))
+
     def __str__(self) -> str:
         limits = [
             self.max_latency and f"latency ≤ {units.seconds(self.max_latency)}",
@@ -63,11 +66,12 @@ class Limits:
     def breaches(self, option: Option) -> list[Breach]:
         return [
             *_over("latency", option.latency_s, self.max_latency, units.seconds),
-            *_over("memory", option.memory_bytes, self.max_memory, units.size),
+            *_over("memory", option.card_bytes, self.max_memory, units.size),
             *_over("GPU count", option.point.n_gpus, self.max_gpus, str),
             *[Breach("it would not fit the forecast's GPU")]
             * (option.kind == TOO_LARGE and not self.max_memory),
             *(self._quality(option) if option.lossy else ()),
+            *(self._psnr(option) if not (option.lossy or option.differs_by_rounding) else ()),
         ]
 
     def _quality(self, option: Option) -> Iterator[Breach]:
@@ -82,7 +86,12 @@ class Limits:
             yield Breach("it is lossy, and has no pictures to set against its reference's")
         elif limit is None:
             yield Breach(f"it is lossy (worst PSNR {units.decibels(worst)}), and no PSNR limit was given")
-        elif worst < limit:
+        else:
+            yield from self._psnr(option)
+
+    def _psnr(self, option: Option) -> Iterator[Breach]:
+        worst, limit = option.worst_psnr_db, self.min_psnr
+        if limit is not None and worst < limit:
             text = f"worst PSNR {units.decibels(worst)} is under the limit of {units.decibels(limit)}"
             yield Breach(text, 10 ** (min(limit - worst, 1000) / 20))  # the ratio of the errors
 

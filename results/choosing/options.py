@@ -2,16 +2,17 @@
 
 import hashlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 from results.analysis import verdict
-from results.analysis.work import WorkGroup, assignments, row_name, varying, work_groups
+from results.analysis.work import Basis, WorkGroup, assignments, row_name, varying, work_groups
 from results.forecast import ranking
 from results.keys import flatten
+from results.store import conditions
 from results.store.migrations import IMPLIED
 from results.store.records import Cell, Point, Status, has_random_weights
 from results.store.references import setting
@@ -77,6 +78,18 @@ class Option:
         return number(self.row, "forecast_peak_memory_bytes" if self.forecast else "peak_memory_bytes")
 
     @property
+    def card_bytes(self) -> float:
+        """What its GPU must hold: the peak, with CUDA's context, NCCL's buffers and torch's cache."""
+        if self.forecast:
+            return self.memory_bytes + (known(number(self.row, "forecast_overhead_bytes")) or 0)
+        return max(self.memory_bytes, known(number(self.row, "device_memory_bytes")) or 0)
+
+    @property
+    def differs_by_rounding(self) -> bool:
+        """Whether it has no lossy method, and the output check found it within rounding of one rank."""
+        return self.kind == "exact" and not self.forecast
+
+    @property
     def worst_psnr_db(self) -> float:
         return number(self.row, "worst_psnr_db")
 
@@ -89,6 +102,7 @@ class Work:
     keys: Row  # all that define it
     options: list[Option] = field(default_factory=list)
     title: str = ""
+    basis: Basis = field(default_factory=Basis)
 
     @property
     def left_out(self) -> Counter[str]:
@@ -110,17 +124,36 @@ def options_of(merge: Merge, group: WorkGroup) -> list[Option]:
 
 def works(merges: Sequence[Merge]) -> list[Work]:
     """Where rows ran does not divide a work here: that is part of the choice."""
-    found: dict[str, Work] = {}
+    alike: dict[str, list[Work]] = defaultdict(list)
     for merge in merges:
         for group in work_groups(merge):
             if options := options_of(merge, group):
                 keys = _defining_keys(merge, options[0].point) | dict(group.version)
-                identity = repr([group.name, sorted(keys.items())])
-                found.setdefault(identity, Work(group.name, keys)).options += options
+                _join(alike[repr([group.name, sorted(keys.items())])], Work(group.name, keys, options))
+    found = []
+    for versions in alike.values():
+        for work in versions:
+            work.keys |= work.basis.version(other.basis for other in versions)
+            found.append(work)
     swept = {key for merge in merges for key in merge.folder.plan.swept}
-    for work in found.values():
-        work.title = _title(work, [other.keys for other in found.values() if other.name == work.name], swept)
-    return list(found.values())
+    for work in found:
+        work.title = _title(work, [other.keys for other in found if other.name == work.name], swept)
+    return found
+
+
+def _join(versions: list[Work], new: Work) -> None:
+    """Add the options of `new` to the version that ran the same code on the same inputs, or add a version."""
+    for option in new.options:
+        basis = Basis.of(option.merge, option.point.id)
+        # A machine's libraries and its release of shardsweep are part of the choice between folders.
+        basis.code.pop("shardsweep", None)
+        basis.timing = {key: value for key, value in basis.timing.items() if key[0] == conditions.SOURCE}
+        new.basis.absorb(basis)
+    if same := next((work for work in versions if not work.basis.differing(new.basis)), None):
+        same.options += new.options
+        same.basis.absorb(new.basis)
+    else:
+        versions.append(new)
 
 
 def _defining_keys(merge: Merge, point: Point) -> Row:

@@ -16,7 +16,6 @@ from results.store import code
 from results.store.folder import Glance
 from results.store.state import NO_RESULT
 from results.tables.merge import Merge
-from results.tables.rows import number
 
 GOALS = ("cost", "latency")
 _MISSES = 3
@@ -120,9 +119,6 @@ def _about_row(best: Option, others: list[Option], question: Question) -> Iterat
         yield from verdict.disturbances((one.row for one in (best, *others) if one.forecast), "forecasts", 3)
         if limits.max_latency and best.interval[1] > limits.max_latency:
             yield f"its worst case is {units.seconds(best.interval[1])}, which is over the latency limit"
-        held = best.memory_bytes + number(row, "forecast_overhead_bytes")
-        if limits.max_memory and held > limits.max_memory:
-            yield f"with CUDA's context and NCCL's buffers it is {units.size(held)}, over the memory limit"
         return
     if best.kind == "unchecked":
         yield "unchecked: nothing has shown its output to be right"
@@ -135,14 +131,14 @@ def _about_row(best: Option, others: list[Option], question: Question) -> Iterat
     if any(verdict.is_disturbed(option.row) for option in (best, *others)):
         whose = "its GPU" if verdict.is_disturbed(row) else "a rival's GPU"
         yield f"a stranger's process was on {whose}, so that time may be too long"
-    if limits.max_memory and number(row, "device_memory_bytes") > limits.max_memory:
-        in_use = units.size(row["device_memory_bytes"])
-        yield f"with CUDA's context and caches its GPU held {in_use}, which is over the memory limit"
     if best.lossy and row.get("pictures") == 1:
         yield "its quality rests on one picture; workload.prompts=FILE gives it more"
-    if not best.lossy and limits.min_psnr and best.worst_psnr_db < limits.min_psnr:
-        worst = units.decibels(best.worst_psnr_db)
-        yield f"it is exact, so the PSNR limit does not apply, but its worst picture is at {worst}"
+    if limits.is_under_psnr(best):
+        yield (
+            f"its worst picture is at {units.decibels(best.worst_psnr_db)}, under the limit of "
+            f"{units.decibels(limits.min_psnr)}; it passed the output check with no lossy method, so that is "
+            f"the model's own rounding in {best.point.config.get('dtype')}"
+        )
 
 
 def _about_work(work: Work) -> Iterator[str]:

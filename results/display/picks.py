@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +26,10 @@ def lines(pick: Pick, question: Question) -> list[str]:
     """A heading, and what goes under it."""
     objective = pick.work.options[0].point.traits.objective
     goal = question.by or (objective.column if objective else "latency")
-    heading = f"{pick.work.title}: by {goal}" + (f", with {question.limits}" if str(question.limits) else "")
+    limits = question.limits
+    if pick.best and limits.is_under_psnr(pick.best):  # a note says why it wins all the same
+        limits = replace(limits, min_psnr=None)
+    heading = f"{pick.work.title}: by {goal}" + (f", with {limits}" if str(limits) else "")
     labelled = list(_labelled(pick, question))
     width = max(len(label) for label, _ in labelled)
     repeated = [
@@ -68,8 +72,9 @@ def _described(option: Option, pick: Pick, question: Question) -> str:
         f"{units.seconds(option.latency_s)} on {units.counted(option.point.n_gpus, 'rank')}",
         f"{units.rate(option.gpu_seconds)} GPU-seconds a sample",
         money and f"{units.rate(1000 * money)} for 1,000 samples",
-        units.size(known(option.memory_bytes)),
-        verdict.picture_quality(option.row) if option.lossy else option.kind != "unchecked" and "exact",
+        units.size(known(option.card_bytes)),
+        not option.lossy and option.kind != "unchecked" and "exact",
+        (option.lossy or question.limits.is_under_psnr(option)) and verdict.picture_quality(option.row),
     ]
     return f"{_name(option, pick)}: {', '.join(str(figure) for figure in figures if figure)}"
 

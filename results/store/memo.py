@@ -1,8 +1,10 @@
-"""Remembers figures that took long to compute from a sweep's files, for as long as those stay the same."""
+"""Remembers the figures that were computed from a sweep's outputs and pictures.
+
+A figure is computed again when its files change, and is kept when they are deleted.
+"""
 
 import json
 import os
-import time
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -13,36 +15,40 @@ from results.store.folder import atomically
 
 T = TypeVar("T")
 
-_WORTH_SAVING_S = 0.5
-
 
 class Memo:
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._figures: dict[str, Any] = {}
-        self._used: set[str] = set()
-        self._unsaved_s = 0.0  # what the figures that are not in the file took
-        with suppress(OSError, ValueError, zlib.error):  # zlib's checksum tells a damaged one
-            self._figures = json.loads(zlib.decompress(file.read_bytes()))
+        self._entries = _read(file)  # by name: the stamps of the files, and the figure
+        self._changed = False
 
     def get(self, name: str, files: Iterable[str | Path], compute: Callable[[], T]) -> T:
-        """The result of `compute`, which is plain JSON, and depends only on `name` and these files."""
+        """Return the result of `compute`, which is plain JSON and depends only on `name` and these files."""
+        stamps, figure = self._entries.get(name, (None, None))
         try:
-            stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, files)]
+            stats = [os.stat(file) for file in files]  # noqa: PTH116
+        except FileNotFoundError:
+            return compute() if stamps is None else figure
         except (OSError, ValueError):
             return compute()
-        key = f"{name} {stamps}"
-        if key not in self._figures:
-            start = time.perf_counter()
-            self._figures[key] = compute()
-            self._unsaved_s += time.perf_counter() - start
-        self._used.add(key)
-        figure: T = self._figures[key]
+        now = [[stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in stats]
+        if now != stamps:
+            figure = compute()
+            self._entries[name], self._changed = (now, figure), True
         return figure
 
+    def adopt(self, file: Path) -> None:
+        """Take over the figures of another folder, whose points have been copied into this one."""
+        self._entries, self._changed = _read(file) | self._entries, True
+
     def save(self) -> None:
-        if self._unsaved_s >= _WORTH_SAVING_S:
-            used = {key: self._figures[key] for key in self._used}
+        if self._changed:
             with suppress(OSError), atomically(self._file) as scratch:
-                scratch.write_bytes(zlib.compress(json.dumps(used).encode(), 1))
-            self._unsaved_s = 0.0
+                scratch.write_bytes(zlib.compress(json.dumps({"entries": self._entries}).encode(), 1))
+            self._changed = False
+
+
+def _read(file: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, KeyError, zlib.error):  # zlib's checksum tells a damaged one
+        return dict(json.loads(zlib.decompress(file.read_bytes()))["entries"])
+    return {}

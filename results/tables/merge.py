@@ -56,6 +56,7 @@ class Merge:
         self.states: dict[str, State] = {p.id: read_state(self.files, p) for p in self.points.values()}
         self.rows: dict[str, Row] = {}
         self._memo = Memo(folder.memo_file)
+        self._checker = check.Checker(self.files, self.states, self._memo)
         self._controls = controls(folder.plan.points)
         self._dependants: dict[str | None, list[Point]] = defaultdict(list)
         self._measured_by: dict[str | None, list[Point]] = defaultdict(list)
@@ -122,23 +123,19 @@ class Merge:
 
     def _build(self, point: Point) -> None:
         baseline = self.rows[point.baseline] if point.baseline and point.baseline != point.id else None
-        state = self.states[point.id]
         substitutes = [
             one for one in self._substitute_ids.get(point.baseline, []) if not self._edited(point, one)
         ]
         edited = self._edited(point, point.baseline or point.id)
-        row = build_row(self.files, point, state, baseline, substitutes, edited, self._memo)
+        row = build_row(self._checker, point, baseline, substitutes, edited)
         if row["status"] == Status.OK and (control := self._control_of(point, row)):
-            row |= reference.strayed(self.files, point, state.records[0], control, self._memo)
+            row |= reference.strayed(self._checker, point, control)
         cells = reference.own_cells(point, row)
         if (other := self.reference_of(point)) and row.get("latency_s") is not None:
             theirs = row if other is point else self.rows[other.id]
             if theirs["status"] == Status.OK and not (row.get("mixed_code") or self._edited(point, other.id)):
-                cells |= reference.against(
-                    self.files, point, row, state.records[0], other, theirs, self._memo
-                )
-        # A workload's own column prevails over one of these.
-        self.rows[point.id] = row | cells | {name: row[name] for name in REFERENCE_COLUMNS if name in row}
+                cells |= reference.against(self._checker, point, row, other, theirs)
+        self.rows[point.id] = row | cells
 
     def _control_of(self, point: Point, row: Row) -> str | None:
         """The point that its output must match besides its baseline, if that has an output to go by."""

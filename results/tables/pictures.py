@@ -1,4 +1,4 @@
-"""A point's decoded picture against its baseline's."""
+"""Reads a decoded picture, and compares two."""
 
 import math
 
@@ -21,13 +21,6 @@ def read(folder: SweepFolder, image: Cell) -> Image.Image | None:
             return picture.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         return None
-
-
-def compare(folder: SweepFolder, image: Cell, baseline: Cell) -> float | None:
-    """The PSNR between two rows' pictures, if both can be read and are of one size."""
-    ours = read(folder, image)
-    theirs = ours if baseline == image else read(folder, baseline)
-    return psnr_db(ours, theirs) if ours and theirs and ours.size == theirs.size else None
 
 
 def psnr_db(ours: Image.Image, theirs: Image.Image) -> float:

@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
-from results.store.folder import FolderError, SweepFolder
-from results.store.memo import Memo
-from results.store.records import Cell, Point, RankRecord, Status, has_random_weights
-from results.tables import check, quality
+from results.store import conditions
+from results.store.folder import FolderError
+from results.store.records import Point, Status, has_random_weights
+from results.tables.check import Check, Checker
 from results.tables.rows import RANDOM_WEIGHTS, Row, comparable, number, why_untimed
 
 STALE = "stale"
@@ -32,43 +31,34 @@ def samples(point: Point, row: Row) -> float:
     return size if isinstance(size, int) and size > 0 else 1
 
 
-def strayed(folder: SweepFolder, point: Point, record: RankRecord, control: str, memo: Memo) -> Row:
+def strayed(checker: Checker, point: Point, control: str) -> Row:
     """The cells of a wrong row, if its output is past a tolerance from its control's."""
-    if not (wrong := _compare(folder, point, record, control, memo).wrong):
+    if not (wrong := _compare(checker, point, control).wrong):
         return {}
     reason = f"it strays from {'its reference' if control == point.reference else 'a plainer point'}: {wrong}"
     return {"status": Status.WRONG, "reason": reason, "speedup": None, "efficiency": None}
 
 
-def against(
-    folder: SweepFolder, point: Point, row: Row, record: RankRecord, reference: Point, theirs: Row, memo: Memo
-) -> Row:
+def against(checker: Checker, point: Point, row: Row, reference: Point, theirs: Row) -> Row:
     """The cells of a measured row, given its reference's point and row."""
     cells: Row = {"reference": reference.id}
     if row.get("checked_against") == reference.id:
         cells["reference_error"] = row.get("rel_error")
     else:
         shared = {name: allowed for name, allowed in point.tolerances.items() if name in reference.tolerances}
-        error = _compare(folder, replace(point, tolerances=shared), record, reference.id, memo).errors.get(
-            "rel_error", math.inf
-        )
+        errors = _compare(checker, replace(point, tolerances=shared), reference.id).errors
+        error = errors.get("rel_error", math.inf)
         cells["reference_error"] = error if math.isfinite(error) else None
-    if comparable(row, theirs):
+    timed = [conditions.of(one, checker.states[one.id]) for one in (point, reference)]
+    if reference.id == point.baseline:
+        cells["reference_speedup"] = row.get("speedup")
+    elif comparable(row, theirs) and not conditions.differing(*timed):
         cells["reference_speedup"] = number(theirs, "latency_s") / (number(row, "latency_s") or math.nan)
-    return cells | _quality(folder, row.get("image"), theirs.get("image"), memo)
+    return cells | checker.pictures(point.id, reference.id)
 
 
-def _compare(folder: SweepFolder, point: Point, record: RankRecord, other: str, memo: Memo) -> check.Check:
+def _compare(checker: Checker, point: Point, other: str) -> Check:
     try:
-        if record.tolerances:
-            return check.compare_saved(folder, point, other, record.tolerances, memo)
-        return check.compare(folder, point, other, memo)
+        return checker.compare(point, other)
     except FolderError:  # the row whose output is missing says so
-        return check.Check()
-
-
-def _quality(folder: SweepFolder, image: Cell, theirs: Cell, memo: Memo) -> Row:
-    if not (isinstance(image, str) and isinstance(theirs, str)):
-        return {}
-    files = [f"{folder.path}/{path}" for one in (image, theirs) for path in (one, quality.home(one))]
-    return memo.get(f"quality {image} {theirs}", files, partial(quality.measure, folder, image, theirs))
+        return Check()

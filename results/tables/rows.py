@@ -3,14 +3,12 @@
 import math
 import statistics
 from collections.abc import Sequence
-from functools import partial
 
-from results.store import code
-from results.store.folder import FolderError, SweepFolder
-from results.store.memo import Memo
+from results.store import code, conditions
+from results.store.folder import FolderError
 from results.store.records import FP8_EMULATED, Cell, Point, RankRecord, Status, has_random_weights
 from results.store.state import State
-from results.tables import check, pictures
+from results.tables import check
 from results.tables.stats import NOISE, median_interval, slowest, straggler
 
 Row = dict[str, Cell]
@@ -56,9 +54,10 @@ MACHINE_COLUMNS = (
     "mixed_code",
     "neighbours",
     "strangers",
+    "rank_threads",
 )
 
-# And these, likewise.
+# And these.
 REFERENCE_COLUMNS = {
     "reference": "string",
     "lossy_methods": "string",
@@ -100,13 +99,11 @@ FORECAST_COLUMNS = {
 
 
 def build_row(
-    folder: SweepFolder,
+    checker: check.Checker,
     point: Point,
-    state: State,
     baseline: Row | None,
-    substitutes: Sequence[str] = (),
-    edited: Sequence[str] = (),
-    memo: Memo | None = None,
+    substitutes: Sequence[str],
+    edited: Sequence[str],
 ) -> Row:
     """Build a point's row.
 
@@ -114,6 +111,7 @@ def build_row(
     for the work, `substitutes` are its two smallest exact layouts that ran. `edited` are the sources that its
     baseline ran in another version.
     """
+    state = checker.states[point.id]
     row: Row = {"point": point.id, **point.labels, "status": state.status, "reason": state.reason or None}
     row |= {"weights": point.weights, "baseline": point.baseline}
     if not point.skipped:
@@ -132,23 +130,24 @@ def build_row(
     if state.status != Status.OK:
         return row
 
-    row |= _measurements(state.records) | _proof(
-        folder, point, state.records, baseline, substitutes, apart, memo
+    row |= _measurements(state.records) | _proof(checker, point, baseline, substitutes, apart)
+    unlike = _other_conditions(checker, point) if baseline and baseline["status"] == Status.OK else ""
+    row["reason"] = (
+        "; ".join(filter(None, [state.records[0].reason, str(row["reason"] or ""), unlike])) or None
     )
-    row["reason"] = "; ".join(filter(None, [state.records[0].reason, str(row["reason"] or "")])) or None
     # A pipeline's stages end one after another by design.
     if not row.get("shared") and point.labels.get("pipefusion") in (None, 1):
         row["straggler"] = straggler([record.latencies_s for record in state.records])
-    row |= {
-        name: value
-        for name, value in state.records[0].columns.items()
-        if name not in row or name in MACHINE_COLUMNS
-    }
+    for name, value in state.records[0].columns.items():
+        if name in COLUMNS or name in REFERENCE_COLUMNS:
+            row[f"program_{name}"] = value
+        elif name not in row or name in MACHINE_COLUMNS:
+            row[name] = value
     baseline = row if point.baseline == point.id and not apart else baseline
-    if baseline and comparable(row, baseline):
+    if baseline and comparable(row, baseline) and not unlike:
         speedup = float(baseline["latency_s"] or 0) / float(row["latency_s"] or "nan")
         row |= {"speedup": speedup, "efficiency": speedup / point.n_gpus}
-    return row | _quality(folder, point, row, baseline, memo)
+    return row | _quality(checker, point, row, baseline)
 
 
 def number(row: Row, column: str) -> float:
@@ -168,6 +167,14 @@ def _other_code(state: State, edited: Sequence[str]) -> str:
     if mixed := code.mixed(state.code):
         return f"not compared: {', '.join(mixed)} changed while this point ran"
     return f"not compared: its baseline ran another version of {', '.join(edited)}" if edited else ""
+
+
+def _other_conditions(checker: check.Checker, point: Point) -> str:
+    """Return why a point's time cannot be set against its baseline's, if they were timed differently."""
+    states = checker.states[point.id], checker.states[point.baseline or point.id]
+    found = conditions.differing(*(conditions.unscoped(conditions.of(point, state)) for state in states))
+    changes = [f"{name} ({theirs} there, {ours} here)" for name, (ours, theirs) in found.items()]
+    return f"no speedup: its baseline differs in {' and '.join(changes)}" if changes else ""
 
 
 def _forecast(state: State, baseline: Row | None) -> Row:
@@ -194,6 +201,8 @@ def _measurements(records: list[RankRecord]) -> Row:
         row["noisy"] = high - low > NOISE * statistics.median(repeats)
     row["transport"] = "+".join(sorted({name for record in records for name in record.transports})) or None
     row["bus_ids"] = " ".join(record.bus_id for record in records).strip() or None
+    threads = records[0].conditions.get(conditions.THREADS, "")
+    row["rank_threads"] = int(threads) if threads.isdecimal() else None
     for name in ("neighbours", "strangers"):
         row[name] = max((seen for r in records if (seen := getattr(r, name)) is not None), default=None)
     for name in (
@@ -209,14 +218,9 @@ def _measurements(records: list[RankRecord]) -> Row:
 
 
 def _proof(
-    folder: SweepFolder,
-    point: Point,
-    records: list[RankRecord],
-    baseline: Row | None,
-    substitutes: Sequence[str],
-    apart: str,
-    memo: Memo | None,
+    checker: check.Checker, point: Point, baseline: Row | None, substitutes: Sequence[str], apart: str
 ) -> Row:
+    folder, records = checker.folder, checker.states[point.id].records
     row: Row = {"checked": False}
     if (output := folder.output(point.id)).exists():
         row["output"] = "/".join(output.parts[len(folder.path.parts) :])
@@ -228,15 +232,14 @@ def _proof(
 
     usable = point.baseline == point.id or (baseline is not None and baseline["status"] == Status.OK)
     against = point.baseline if usable else next((one for one in substitutes if one != point.id), None)
-    if saved and against and against != point.id and not folder.output(against).exists():
+    if saved and against and not checker.states[against].records[0].tolerances:
         return row | {"reason": apart or f"unchecked: {against} saved no output to compare"}
     try:
         # With nothing else to use, comparing the output with itself still shows that it is there.
-        if saved:
-            result = check.compare_saved(folder, point, against or point.id, saved, memo)
-        else:
-            result = check.compare(folder, point, against or point.id, memo)
+        result = checker.compare(point, against or point.id)
     except FolderError as error:
+        if against and "output" in row and not folder.output(against).exists():
+            return row | {"reason": f"unchecked: the output of {against} has been deleted"}
         return row | {"status": Status.FAILED, "reason": str(error)}
     if apart:
         return row | {"reason": apart}
@@ -251,16 +254,14 @@ def _proof(
     return row | {"status": Status.WRONG, "reason": result.wrong} if result.wrong else row
 
 
-def _quality(folder: SweepFolder, point: Point, row: Row, baseline: Row | None, memo: Memo | None) -> Row:
+def _quality(checker: check.Checker, point: Point, row: Row, baseline: Row | None) -> Row:
     quality: Row = {}
-    if row.get("image") and baseline and baseline["status"] == Status.OK:
-        images = row["image"], baseline.get("image")
-        compute, files = (
-            partial(pictures.compare, folder, *images),
-            [f"{folder.path}/{one}" for one in images],
-        )
-        if (psnr := memo.get(str(images), files, compute) if memo else compute()) is not None:
-            quality["psnr_db"] = psnr
+    if (
+        baseline
+        and baseline["status"] == Status.OK
+        and (found := checker.pictures(point.id, str(baseline["point"])))
+    ):
+        quality["psnr_db"] = found["reference_psnr_db"]
     if has_random_weights(point.weights) and (row.get("image") or not point.exact):
         quality["quality_note"] = RANDOM_WEIGHTS
     return quality

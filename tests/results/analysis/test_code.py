@@ -56,7 +56,7 @@ def test_compare_names_the_code_and_still_judges(tmp_path, capsys):
     a, b = made_up(tmp_path / "a"), made_up(tmp_path / "b", all=NEW)
     assert main(["compare", str(a.path), str(b.path)]) == 0
     out = capsys.readouterr().out
-    assert "code of mine.py: old → new" in out and "4 same" in out
+    assert "contents of mine.py: old → new" in out and "4 same" in out
 
 
 def test_a_warm_rank_reports_what_it_imported_not_what_is_on_disk(tmp_path, monkeypatch):

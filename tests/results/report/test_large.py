@@ -7,7 +7,6 @@ from PIL import Image
 from launcher.cli import main
 from results.display import summary
 from results.report import page
-from results.store import memo
 from results.tables import pictures
 from tests.results.made_up import MadeUp
 
@@ -48,7 +47,6 @@ def test_the_report_says_what_it_leaves_out(sweep, monkeypatch):
 
 
 def test_a_picture_is_read_again_only_once_it_has_changed(sweep, monkeypatch):
-    monkeypatch.setattr(memo, "_WORTH_SAVING_S", 0)
     sweep.merge().write()
     with monkeypatch.context() as patch:
         patch.delattr(pictures, "read")
