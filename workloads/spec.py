@@ -153,6 +153,11 @@ class WorkloadSpec(Section):
         return {}
 
     @classmethod
+    def missing_package(cls, config: PointConfig[Any]) -> str | None:
+        """Return a message that says what to install, if the point needs a package that this Python lacks."""
+        return None
+
+    @classmethod
     def weights_key(cls, config: PointConfig[Any]) -> Any:
         """A key for the weights that a point's ranks hold.
 

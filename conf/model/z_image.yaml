@@ -1,4 +1,4 @@
-# Z-Image: 6,154,908,736 parameters. For Z-Image-Turbo, set workload.steps=9 workload.guidance=0.
+# Z-Image: 6,154,908,736 parameters.
 name: z_image
 adapter: workloads.diffusion.models.z_image.ZImage
 geometry: workloads.diffusion.geometry.ZImage
@@ -8,6 +8,9 @@ steps: 50
 guidance: 5.0
 unguided_up_to: 0.0
 text_tokens: 512
+variants:
+  - when: {checkpoint_scheduler: {shift: 3.0}}  # Turbo, whose configs differ in nothing else
+    then: {steps: 8, guidance: 0.0}
 transformer:
   _class_name: ZImageTransformer2DModel
   n_layers: 30

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -36,11 +36,20 @@ class Adapter(ABC):
     shifted_latent: ClassVar[bool] = True  # whether the pipeline adds the VAE's `shift_factor`
 
     def __init__(self, net: Any, config: DiffusionConfig, device: torch.device, dtype: torch.dtype) -> None:
-        config = DiffusionKeys.typed(config)  # a subclass may pass a plain dict
+        self._configure(DiffusionKeys.typed(config))  # a subclass may pass a plain dict
+        self._hold(net, device, dtype)
+
+    @classmethod
+    def without_net(cls, config: DiffusionConfig) -> Self:
+        """Return an adapter that can only `schedule` and `step`, with which planning tries a scheduler."""
+        adapter = cls.__new__(cls)
+        adapter._configure(config)
+        return adapter
+
+    def _configure(self, config: DiffusionConfig) -> None:
         self.config = config
         self.rows, self.columns = token_grid(config)
         self.side = patch_side(config.model)
-        self._hold(net, device, dtype)
 
     def _hold(self, net: Any, device: torch.device, dtype: torch.dtype) -> None:
         self.net, self.device, self.dtype = net, device, dtype

@@ -8,6 +8,7 @@ from workloads.diffusion.keys import DiffusionConfig
 _GIB = 2**30
 _RANK_BYTES = {"cpu": 1 * _GIB, "gpu": 4 * _GIB}  # Python, torch and, with a GPU, CUDA's libraries and NCCL
 _COMPILER_BYTES = 4 * _GIB
+_SMALL_CARD_BYTES = 14 * _GIB  # what a 16 GB card has free
 
 
 def flops(config: DiffusionConfig, branches: int) -> float:
@@ -22,14 +23,16 @@ def flops(config: DiffusionConfig, branches: int) -> float:
 def host_memory(config: DiffusionConfig) -> int:
     """What one rank needs at most. With a GPU, weights pass through the host one tensor at a time."""
     compiler = 0 if config.compile is False else _COMPILER_BYTES
-    if config.device != "cpu":
-        return _RANK_BYTES["gpu"] + compiler
     model, layout = config.model, config.layout
-    sizes = geometry_of(model)
+    sizes, item_bytes = geometry_of(model), 4 if config.dtype == "float32" else 2
+    encodes = model.checkpoint and config.workload.prompt is not None
+    encoder_bytes = sizes.text_encoder_parameters * item_bytes if encodes else 0
+    encoder_share = int(encoder_bytes / config.n_gpus)  # rank 0 alone loads it
+    if config.device != "cpu":
+        # A text encoder that does not fit the card runs on the CPU.
+        return _RANK_BYTES["gpu"] + max(compiler, encoder_share if encoder_bytes > _SMALL_CARD_BYTES else 0)
     shares = layout.tensor * layout.pipefusion * layout.weight_shards
     blocks = sizes.blocks * len(experts.transformers(model)) / shares + 2 * layout.shard_weights
     # As if every block had two streams, each with its modulation.
     parameters = blocks * 2 * sizes.width * (10 * sizes.width + 2 * sizes.mlp_width)
-    if model.checkpoint and config.workload.prompt is not None:
-        parameters = max(parameters, sizes.text_encoder_parameters / config.n_gpus)  # rank 0 alone loads it
-    return _RANK_BYTES["cpu"] + compiler + int(parameters * (4 if config.dtype == "float32" else 2))
+    return _RANK_BYTES["cpu"] + compiler + max(int(parameters * item_bytes), encoder_share)

@@ -19,8 +19,9 @@ class DiffusionKeys(WorkloadSpec):
     guidance: float = NULL
     guidance_2: float | None = None  # once a second transformer has taken over
     prompt: str = "a red circle above a blue square"
-    # A file of prompts, and its lines. They define the work, wherever the file lay.
+    # A file of prompts, and its prompts. They define the work, wherever the file lay.
     prompts: Annotated[str | None, INCIDENTAL] = None
+    prompt_field: Annotated[str | None, INCIDENTAL] = None  # the column or JSON key that holds them
     prompt_list: Annotated[list[str] | None, Key(Kind.WORK, Match.ALWAYS, column=False)] = None
     negative_prompt: str | None = ""
     text_tokens: int = NULL
@@ -28,7 +29,7 @@ class DiffusionKeys(WorkloadSpec):
     frames: int = NULL
     batch_size: int = 1
     attention: Annotated[str, _BACKEND, _ATTENTION] = "auto"  # the backend of self-attention
-    decode: Annotated[bool, INCIDENTAL] = NULL  # null: with the shipped weights, `prompts` or `parallel.vae`
+    decode: Annotated[bool, INCIDENTAL] = NULL  # null: with trained weights, `prompts` or `parallel.vae`
     vae_tile: Annotated[int | None, INCIDENTAL] = None  # the side of a decoded tile, in pixels
 
 

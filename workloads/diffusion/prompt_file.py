@@ -3,7 +3,7 @@
 from functools import lru_cache
 from pathlib import Path
 
-from results.store.records import plain_text
+from workloads.diffusion import prompt_formats
 from workloads.diffusion.keys import DiffusionKeys
 from workloads.spec import BadInput
 
@@ -16,8 +16,9 @@ def adopt(workload: DiffusionKeys) -> None:
     if workload.prompts is None:
         if workload.prompt_list is not None:
             raise BadInput("workload.prompt_list is filled in from a file; give workload.prompts=FILE")
+        workload.prompt_field = None
         return
-    prompts = _read(workload.prompts)
+    prompts = _read(workload.prompts, workload.prompt_field)
     if workload.prompt not in (DiffusionKeys().prompt, prompts[0]):
         raise BadInput("give workload.prompt or workload.prompts, not both")
     if workload.decode is False:
@@ -25,7 +26,7 @@ def adopt(workload: DiffusionKeys) -> None:
     workload.prompt, workload.prompt_list, workload.decode = prompts[0], prompts, True
 
 
-def _read(name: str) -> list[str]:
+def _read(name: str, field: str | None) -> list[str]:
     try:
         path = Path(name).expanduser()
         path = path if path.is_file() else SHIPPED.get(name, path)
@@ -33,7 +34,7 @@ def _read(name: str) -> list[str]:
             raise ValueError("there is no such file")
         if (stat := path.stat()).st_size > _MOST_BYTES:
             raise ValueError(f"it is over the limit of {_MOST_BYTES:,} bytes")
-        return _lines(path.absolute(), stat.st_mtime_ns, stat.st_size)
+        return _prompts(path.absolute(), field, stat.st_mtime_ns, stat.st_size)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise BadInput(f"workload.prompts={name}: line {line} is not UTF-8; save the file as UTF-8") from None
@@ -42,14 +43,6 @@ def _read(name: str) -> list[str]:
 
 
 @lru_cache(16)
-def _lines(path: Path, *stamp: int) -> list[str]:
+def _prompts(path: Path, field: str | None, *stamp: int) -> list[str]:
     """Cached, as every point of a sweep reads it. They share the list."""
-    # Joined files have a byte order mark at the start of each part, and pasted text has no-break spaces.
-    text = path.read_text("utf-8").replace("\ufeff", "").replace("\xa0", " ")
-    lines = [line.strip() for line in text.split("\n")]
-    for number, line in enumerate(lines, 1):
-        if plain_text(line) != line:
-            raise ValueError(f"line {number} has a control character; save the file as plain UTF-8 text")
-    if not any(lines):
-        raise ValueError("it has no prompts; write one a line")
-    return list(filter(None, lines))
+    return prompt_formats.read(path, field)

@@ -8,6 +8,7 @@ from typing import Any
 
 from results.store.records import one_line
 from workloads.config import ModelSpec
+from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.loading.checkpoint import shipped_models
 from workloads.spec import BadInput, Config
 
@@ -42,6 +43,27 @@ def check(model: ModelSpec, given: Config) -> None:
     changed = tuple(key for key, value in given.items() if (key, value) not in shipped)
     if changed or "_class_name" not in model.scheduler:
         _check(json.dumps(model.scheduler), changed)
+
+
+def require_fit(config: DiffusionConfig) -> None:
+    """Refuse a scheduler that cannot take the steps that the model asks of it.
+
+    A user's adapter is not tried, since planning imports no code of theirs.
+    """
+    model, shipped = config.model, _shipped(config.model.adapter)
+    # A checkpoint's config spells out every default, so there only the class and the switches tell.
+    telling = [(key, value) for key, value in model.scheduler.items() if _changes_schedule(key, value)]
+    if shipped and any(setting not in shipped for setting in telling):
+        from workloads.diffusion.scheduler_trial import why_not_drive  # torch
+
+        if why := why_not_drive(config):
+            name, usual = model.scheduler["_class_name"], dict(shipped)["_class_name"]
+            hint = f"its own is {usual}" if name != usual else "check the keys of model.scheduler"
+            raise BadInput(f"model.scheduler: {name} cannot drive {model.name} ({why}); {hint}")
+
+
+def _changes_schedule(key: str, value: Any) -> bool:
+    return key == "_class_name" or (key.startswith("use_") and bool(value))
 
 
 @cache

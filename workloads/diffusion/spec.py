@@ -1,5 +1,6 @@
 """Checks a diffusion point's config, and works out what follows from it before any model is built."""
 
+from pathlib import Path
 from typing import Any, ClassVar
 
 from parallel.layout import AXES, Axis
@@ -11,7 +12,7 @@ from workloads.diffusion import estimate, experts, prompt_file, schedulers, tile
 from workloads.diffusion.geometry import Geometry, geometry_of
 from workloads.diffusion.grid import token_grid, vae_scale
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
-from workloads.diffusion.loading import origin
+from workloads.diffusion.loading import checkpoint, origin, packages
 from workloads.diffusion.loading.configs import shipped_models
 from workloads.spec import (
     MANY_PASSES,
@@ -53,9 +54,13 @@ class DiffusionSpec(DiffusionKeys):
         geometry = geometry_of(model)
         _require_sizes(model, geometry)
         require_choices(model, "model.")
-        _settle_workload(config)
+        undecodable = origin.why_not_decode(model, own_vae)
+        # A lossy row is priced by its pictures, and any row may be the reference of one that is appended.
+        _settle_workload(config, decode=(model.trained or bool(model.checkpoint)) and not undecodable)
+        schedulers.require_fit(config)
         if workload.decode:
-            origin.require_decoder(model, own_vae)
+            if undecodable:
+                raise BadInput(undecodable)
             tiles.require_tile(workload.vae_tile, geometry.vae_scale)
         spreads = workload.decode and config.parallel.vae
 
@@ -113,6 +118,15 @@ class DiffusionSpec(DiffusionKeys):
         return super().user_code(config) + ([] if shipped else [UserCode("model.adapter", adapter)])
 
     @classmethod
+    def input_files(cls, config: DiffusionConfig) -> dict[str, Path]:
+        return origin.local_files(config.model, config.workload.decode)
+
+    @classmethod
+    def missing_package(cls, config: DiffusionConfig) -> str | None:
+        model = config.model
+        return packages.missing(model.checkpoint, checkpoint.text_parts(model)) if model.checkpoint else None
+
+    @classmethod
     def modules(cls, config: DiffusionConfig) -> list[str]:
         adapter = config.model.adapter.rpartition(".")[0]
         ours = [adapter] if adapter.startswith("workloads.") else []
@@ -137,11 +151,12 @@ def _require_sizes(model: ModelSpec, geometry: Geometry) -> None:
         raise BadInput(f"model.class_label={model.class_label}: {model.name} has no classes")
 
 
-def _settle_workload(config: DiffusionConfig) -> None:
+def _settle_workload(config: DiffusionConfig, decode: bool) -> None:
     """Fill in the model's defaults and drop the keys that it does not take, so that equal points merge."""
     workload, model = config.workload, config.model
+    published = {"checkpoint_scheduler": checkpoint.own_scheduler(model)} if model.checkpoint else {}
     for variant in model.variants:
-        if _holds(model, variant["when"]):
+        if _holds(model | published, variant["when"]):
             model = model | variant["then"]
     config.model.cfg = model.cfg  # no mere default: the run reads it
     if workload.height is None:
@@ -158,7 +173,7 @@ def _settle_workload(config: DiffusionConfig) -> None:
     if workload.text_tokens is None:
         workload.prompt, workload.prompts = NULL, None
     prompt_file.adopt(workload)
-    fill(workload, decode=model.trained or config.parallel.vae)
+    fill(workload, decode=decode or config.parallel.vae)
     workload.vae_tile = workload.vae_tile if workload.decode else None
     fill(workload, negative_prompt="")
     if workload.text_tokens is None or without_cfg(config):

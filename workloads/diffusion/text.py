@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -39,23 +40,26 @@ class _Spool:
 _Encoded = tuple[Tensors, _Spool | None]  # the first prompt, and on rank 0 the others
 
 
-def encode_prompt(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> Tensors:
+def encode_prompt(adapter: type[Adapter], config: DiffusionConfig, rank: Rank, weights: str) -> Tensors:
     """The prompt's tensors, on the CPU. Rank 0 alone loads the text encoders, and frees them at once.
 
     An earlier point's transformer goes first, so that whether a point fits does not depend on its order.
+    `weights` identifies the encoders' weights. Encoded prompts are kept for as long as it stays the same.
     """
     if config.model.checkpoint is None or config.workload.prompt is None:
         return adapter.stand_in(config)
-    return _encoded(adapter, config, rank)[0]
+    return _encoded(adapter, config, rank, weights)[0]
 
 
-def other_prompts(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> Iterator[Tensors]:
+def other_prompts(
+    adapter: type[Adapter], config: DiffusionConfig, rank: Rank, weights: str
+) -> Iterator[Tensors]:
     """Likewise for each later prompt of `workload.prompts`. Every rank must take all of them."""
     for index, own in enumerate(_others(config)):
         if config.model.checkpoint is None:
             yield adapter.stand_in(own)
         else:
-            spool = _encoded(adapter, config, rank)[1]
+            spool = _encoded(adapter, config, rank, weights)[1]
             yield rank.broadcast(spool and spool[index])
 
 
@@ -64,8 +68,8 @@ def _others(config: DiffusionConfig) -> Iterator[DiffusionConfig]:
         yield config | {"workload": config.workload | {"prompt": prompt}}
 
 
-def _encoded(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> _Encoded:
-    model, workload = config.model, config.workload
+def _encoded(adapter: type[Adapter], config: DiffusionConfig, rank: Rank, weights: str) -> _Encoded:
+    workload = config.workload
 
     def encode() -> _Encoded:
         rank.shelf.drop_unless("weights", None)
@@ -75,7 +79,7 @@ def _encoded(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> _En
         memory.release()
         return rank.broadcast({name: tensor.cpu() for name, tensor in prompt.items()}), spool
 
-    encoded: dict[str, _Encoded] = rank.shelf.get("prompt", repr((model, rank.dtype)), dict)
+    encoded: dict[str, _Encoded] = rank.shelf.get("prompt", weights, dict)
     text = repr([workload.prompt, workload.prompt_list, negative_prompt(config), workload.text_tokens])
     if text not in encoded:
         if len(encoded) == _KEPT_PROMPTS:
@@ -85,7 +89,17 @@ def _encoded(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> _En
 
 
 def _encode_all(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> _Encoded:
-    encoders, spool = text_encoders.load(config.model, rank.device, rank.dtype), None
+    """Encode on the rank's device, or on the CPU if the encoders do not fit there. Neither is timed."""
+    if rank.device.type != "cpu":
+        with suppress(torch.OutOfMemoryError):
+            return _encode_on(rank.device, adapter, config, rank)
+        memory.release()
+        print("The text encoders do not fit on the GPU, so the prompts are encoded on the CPU")
+    return _encode_on(torch.device("cpu"), adapter, config, rank)
+
+
+def _encode_on(device: torch.device, adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> _Encoded:
+    encoders, spool = text_encoders.load(config.model, device, rank.dtype), None
     for own in _others(config):
         spool = spool or _Spool(rank.directory.parents[1])  # /tmp may be memory
         spool.add(adapter.encode(encoders, own))

@@ -11,7 +11,7 @@ import torch
 from parallel import fsdp, tensor
 from parallel.data import all_samples
 from parallel.kernel import Kernel, choose_kernel
-from results.store.records import Cell, one_line
+from results.store.records import Cell, has_random_weights, one_line
 from workloads.base import Rank, Workload, Wrong
 from workloads.caching import keys as cache_keys
 from workloads.diffusion import experts, tiles
@@ -19,11 +19,13 @@ from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.decode import Decoder
 from workloads.diffusion.denoise import Denoiser
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
-from workloads.diffusion.loading import lora_files, weights
+from workloads.diffusion.loading import lora_files, origin, weights
+from workloads.diffusion.rounding import Nudge, measure_rounding
 from workloads.diffusion.text import encode_prompt, other_prompts
 from workloads.kernels.choice import attention_kernel
 from workloads.quantizing import fp8
 from workloads.quantizing import keys as quantize_keys
+from workloads.runtime import contents
 from workloads.runtime.tuning import WIDE_NORMS, Graphed, compiled
 from workloads.spec import locate
 
@@ -38,9 +40,11 @@ class Diffusion(Workload[DiffusionKeys]):
         adapter: type[Adapter] = locate(config.model.adapter)
         mesh = rank.mesh
         part = [(group.rank, group.size) for group in (mesh.tensor, mesh.pipefusion, mesh.fsdp)]
-        key = repr((config.model, rank.dtype, config.quantize, part))
+        # A file may have been replaced since an earlier point loaded it.
+        self._weights_key = repr((config.model, rank.dtype, rank.broadcast(self._digests(decode=False))))
+        key = repr((self._weights_key, config.quantize, part))
         rank.shelf.drop_unless("weights", key)  # before a text encoder needs the room
-        prompt = encode_prompt(adapter, config, rank)
+        prompt = encode_prompt(adapter, config, rank, self._weights_key)
         parts = experts.transformers(config.model)
         nets = rank.shelf.get(
             "weights",
@@ -76,6 +80,14 @@ class Diffusion(Workload[DiffusionKeys]):
         if graphs and at_once:
             self.generate = Graphed(self.denoiser, mesh.traffic)
 
+    def _digests(self, decode: bool) -> dict[str, str]:
+        files = origin.local_files(self.config.model, decode) if self.rank.index == 0 else {}
+        return {name: contents.digest(path) for name, path in files.items()}
+
+    def fingerprints(self) -> dict[str, str]:
+        """The rank loop took these before the point, so a file that was replaced since then shows twice."""
+        return self._digests(self.config.workload.decode)
+
     def _denoiser(
         self, models: list[Adapter], prompt: Tensors, kernel: Kernel, ahead: bool = True
     ) -> Denoiser:
@@ -98,8 +110,7 @@ class Diffusion(Workload[DiffusionKeys]):
 
     @torch.no_grad()
     def plain_outputs(self) -> Tensors:
-        rank = self.rank
-        kernel = choose_kernel(rank.device, rank.dtype, self.model.head_size)
+        kernel = self._plain_kernel()
         if not (self.compiled or self.graphed or self.kernel != kernel):
             return {}
         try:
@@ -124,6 +135,39 @@ class Diffusion(Workload[DiffusionKeys]):
             result = self._gathered(self._denoiser(models, self.prompt, self.kernel)())
         self.denoiser.attach()
         return {quantize_keys.UNROUNDED[name]: tensor for name, tensor in result.items()}
+
+    @torch.no_grad()
+    def rounding(self) -> dict[str, float]:
+        """The planned tolerances were measured on random weights. A trained model may be more sensitive."""
+        config = self.config
+        if config.dtype == "float32" or has_random_weights(origin.label(config.model)):
+            return {}
+        alone, quantized = self.rank.world_size == 1, config.quantize != "none"
+        # On one rank the tuned path is judged by this figure, so it must have no part in it.
+        # Quantized layers would have to be compiled again.
+        models = self._plain_models if alone or quantized else self.models
+        predict = partial(self._first_step, models, self._plain_kernel() if alone else self.kernel)
+        try:
+            with fp8.weights_only(*(model.net for model in models)):
+                moved = measure_rounding(predict, self.rank.dtype)
+        except torch.OutOfMemoryError:  # fused kernels need less, so the point itself has fitted
+            if not alone:
+                raise  # the other ranks would wait for this one
+            print("The plain path does not fit in memory, so the model's rounding is not measured")
+            return {}
+        return {quantize_keys.UNROUNDED["first_step"] if quantized else "first_step": moved}
+
+    def _first_step(self, models: list[Adapter], kernel: Kernel, nudge: Nudge) -> torch.Tensor:
+        try:
+            denoiser = self._denoiser(models, nudge(self.prompt), kernel, ahead=models is self.models)
+            denoiser.sampler.noise = nudge(denoiser.sampler.noise)
+            denoiser.schedule(steps=1, exact_steps=1)
+            return self._gathered(denoiser())["first_step"]
+        finally:
+            self.denoiser.attach()
+
+    def _plain_kernel(self) -> Kernel:
+        return choose_kernel(self.rank.device, self.rank.dtype, self.model.head_size)
 
     def _gathered(self, result: Tensors) -> Tensors:
         mesh, batch_size = self.rank.mesh, self.config.workload.batch_size
@@ -160,7 +204,8 @@ class Diffusion(Workload[DiffusionKeys]):
         """Decode the timed prompt's latent, and then generate and decode each other prompt's."""
         decoder = cache(partial(Decoder, self.model, self.rank))
         self.decoded = self._decode(decoder, self.whole["output"])
-        for number, prompt in enumerate(other_prompts(type(self.model), self.config, self.rank), 2):
+        prompts = other_prompts(type(self.model), self.config, self.rank, self._weights_key)
+        for number, prompt in enumerate(prompts, 2):
             # Blocks compile anew for each length of joint text, which takes longer than one generation saves.
             fits = self.model.joint_text_tokens(prompt) == self.model.joint_text_tokens(self.prompt)
             with torch.no_grad():

@@ -3,6 +3,8 @@
 import difflib
 import inspect
 import re
+from collections.abc import Callable
+from functools import partial
 from inspect import Parameter
 from typing import Any
 
@@ -12,7 +14,7 @@ from workloads.spec import BadInput, Config
 _OUTPUT_TYPES = ("np", "pt", "latent")
 _TAKEN = {"generator": "seed= makes the generator", "return_dict": "the result is read either way"}
 _TEXT = re.compile(r"(negative_)?prompt(_\d)?")
-_PICTURE = re.compile(r"(\w+_)?image")
+_PICTURE = re.compile(r"(\w+_)?images?(_\d)?")
 
 
 def settle(call: Config) -> Config:
@@ -23,16 +25,40 @@ def settle(call: Config) -> Config:
             raise BadInput(f"workload.call.{name} cannot be set: {_TAKEN[name]}")
         if _TEXT.fullmatch(name) and not isinstance(value, list):
             call[name] = str(value).lower() if isinstance(value, bool) else str(value)
-        if is_picture(name, value):
-            if not ((path := hub.on_disk(value)) and path.is_file()):
-                raise BadInput(f"workload.call.{name}={value}: no such file")
-            call[name] = str(path)
+        call[name] = with_pictures(name, call[name], partial(_pinned, name))
     if call.get("output_type", "np") not in _OUTPUT_TYPES:
         raise BadInput(
             f"workload.call.output_type={call['output_type']} is not one of: {', '.join(_OUTPUT_TYPES)}; "
             "the output is checked before it is rounded to 8 bits, and saved as PNG anyway"
         )
     return call
+
+
+def with_pictures(name: str, value: Any, load: Callable[[str], Any]) -> Any:
+    """Return an argument with each picture's path, alone or in lists, replaced by what `load` makes of it."""
+    if isinstance(value, list):
+        return [with_pictures(name, item, load) for item in value]
+    return load(value) if is_picture(name, value) else value
+
+
+def pictures(call: Config) -> list[str]:
+    """Return the path of each picture in a call."""
+    paths: list[str] = []
+    for name, value in call.items():
+        with_pictures(name, value, paths.append)
+    return paths
+
+
+def _pinned(name: str, picture: str) -> str:
+    from PIL import Image
+
+    if not ((path := hub.on_disk(picture)) and path.is_file()):
+        raise BadInput(f"workload.call.{name}={picture}: no such file")
+    try:
+        Image.open(path).close()  # this reads only the header
+    except (OSError, Image.DecompressionBombError) as error:
+        raise BadInput(f"workload.call.{name}={picture} cannot be read as a picture ({error})") from None
+    return str(path)
 
 
 def is_picture(name: str, value: Any) -> bool:

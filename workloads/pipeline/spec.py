@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import field, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 from workloads.config import NULL, ModelSpec, PointConfig
 from workloads.diffusion import tiles
+from workloads.diffusion.loading import packages
 from workloads.pipeline import arguments, checkpoint, limits
 from workloads.pipeline.checkpoint import Checkpoint
 from workloads.spec import (
@@ -34,6 +36,13 @@ class PipelineSpec(WorkloadSpec):
     CACHEABLE = True
     UNROUNDED = ("first_step",)
     BASELINE: ClassVar = {"compile": False}  # the pipeline as it came
+    SIZES: ClassVar = {
+        **dict.fromkeys(("call.height", "call.width"), "max_side"),
+        **dict.fromkeys(("call.num_images_per_prompt", "call.num_videos_per_prompt"), "max_batch"),
+        "call.num_frames": "max_frames",
+        "call.max_sequence_length": "max_sequence",
+        "call.num_inference_steps": "max_steps",
+    }
     UNUSED = ("model.transformer", "model.scheduler", "model.vae", "cuda_graph")
 
     @classmethod
@@ -64,6 +73,21 @@ class PipelineSpec(WorkloadSpec):
         factory = config.workload.factory
         own = [UserCode("workload.factory", factory.replace(":", "."))] if factory else []
         return super().user_code(config) + own
+
+    @classmethod
+    def input_files(cls, config: "PointConfig[PipelineSpec]") -> dict[str, Path]:
+        model, paths = config.model, list(map(Path, arguments.pictures(config.workload.call)))
+        if not (config.workload.factory or model.revision):  # on the hub, a commit pins the weights
+            saved = checkpoint.read(model.checkpoint, None)
+            paths += [saved.source.local / part for part in ("model_index.json", *saved.classes)]
+        return {str(path): path for path in paths}
+
+    @classmethod
+    def missing_package(cls, config: "PointConfig[PipelineSpec]") -> str | None:
+        if config.workload.factory:
+            return None
+        saved = checkpoint.read(config.model.checkpoint, config.model.revision)
+        return packages.missing(saved.source.name, saved.classes)
 
     @classmethod
     def modules(cls, config: "PointConfig[PipelineSpec]") -> list[str]:

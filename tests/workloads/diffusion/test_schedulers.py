@@ -8,6 +8,7 @@ from tests.support import plan
 from workloads.diffusion.loading.checkpoint import shipped_models
 from workloads.diffusion.scheduler_trial import try_scheduler
 from workloads.diffusion.schedulers import ELEMENTWISE, needs_whole_latent
+from workloads.spec import BadInput
 
 
 @pytest.mark.parametrize(
@@ -39,6 +40,19 @@ def test_the_classes_that_are_taken_on_trust_pass_the_trial():
     shipped = {model.get("scheduler", {}).get("_class_name") for model in shipped_models().values()}
     assert shipped - {None} == set(ELEMENTWISE)
     assert [try_scheduler(json.dumps({"_class_name": name}), 4) for name in ELEMENTWISE] == [None] * 4
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ("flux_mini", "FlowMatchHeunDiscreteScheduler"),
+        ("qwen_image_mini", "DDIMScheduler"),
+        ("flux2_mini", "EulerDiscreteScheduler"),
+    ],
+)
+def test_a_scheduler_that_cannot_drive_the_model_is_refused_in_the_plan(model, name):
+    with pytest.raises(BadInput, match=f"{name} cannot drive {model} .*its own is FlowMatchEuler"):
+        plan(f"model={model}", f"model.scheduler={{_class_name:{name}}}")
 
 
 def test_pipefusion_is_skipped_for_such_a_scheduler():

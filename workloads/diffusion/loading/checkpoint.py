@@ -65,11 +65,20 @@ def components(model: ModelSpec) -> dict[str, str | None]:
         return _classes(configs.read(_source(model), _INDEX))
 
 
+def own_scheduler(model: ModelSpec) -> Config:
+    """Return the scheduler config that the checkpoint was published with, without any override."""
+    return configs.read(_source(model), _SCHEDULER)
+
+
+def text_parts(model: ModelSpec) -> dict[str, str]:
+    """Return the class of each tokenizer and text encoder."""
+    return {part: kind for part, kind in components(model).items() if kind and _is_text(part)}
+
+
 def fetch(model: ModelSpec, models: tuple[str, ...]) -> None:
     """See that `models` and the text encoders are on disk and whole. Of each, one copy is downloaded."""
-    text = [part for part, kind in components(model).items() if kind and _is_text(part)]
     with _whole(model.checkpoint):
-        for part in (*models, *text):
+        for part in (*models, *text_parts(model)):
             parts.fetch(_source(model) / part)
 
 

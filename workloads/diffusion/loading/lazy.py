@@ -32,11 +32,17 @@ class Lazy:
 
 
 def convert(converter: Callable[[dict[str, Tensor]], Any], stored: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    """Run a converter of state dicts on shapes alone. Reading a result replays the steps that made it."""
+    """Run a converter of state dicts on shapes alone. Reading a result replays the steps that made it.
+
+    A tensor that the converter leaves alone keeps its name. One that it takes out and discards is dropped.
+    """
     shapes = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in stored.items()}
     with Recorder({shapes[name]: stored[name] for name in stored}) as recorder:
         converted = converter(shapes)
-    return {name: recorder.made[x] for name, x in converted.items()}
+    results = {name: recorder.made[x] for name, x in converted.items()}
+    used = frozenset().union(*(x.sources for x in results.values()))
+    left = {name: recorder.made[x] for name, x in shapes.items()}
+    return {name: x for name, x in left.items() if not x.sources <= used} | results
 
 
 class Recorder(TorchFunctionMode):

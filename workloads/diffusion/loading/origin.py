@@ -2,7 +2,9 @@
 
 import json
 from functools import cache
+from pathlib import Path
 
+from workloads import hub
 from workloads.config import ModelSpec
 from workloads.diffusion import experts
 from workloads.diffusion.loading import checkpoint, lora_files, shipped, transformer_from
@@ -27,18 +29,33 @@ def adopt(model: ModelSpec) -> None:
     model.trained = model.trained and model.checkpoint is None and not alone and shipped.fit(model)
 
 
-def require_decoder(model: ModelSpec, own_class: str | None) -> None:
-    """Refuse to decode with a VAE that would not show what the transformer drew."""
+def why_not_decode(model: ModelSpec, own_class: str | None) -> str | None:
+    """Return why the model's VAE would not show what the transformer drew, if it would not."""
     vae = model.vae
     if model.checkpoint is None:
         if model.transformer_from:
-            raise BadInput("workload.decode=true needs a VAE: add model.checkpoint to model.transformer_from")
+            return "workload.decode=true needs a VAE: add model.checkpoint to model.transformer_from"
     elif vae.get("quantization_config") or vae["_class_name"] not in (own_class, *_OTHER_DECODERS):
         kind = f"quantized {vae['_class_name']}" if vae.get("quantization_config") else vae["_class_name"]
-        raise BadInput(
+        return (
             f"model.checkpoint={model.checkpoint} has a {kind} as its vae, which is not run; "
             "set workload.decode=false"
         )
+    return None
+
+
+def local_files(model: ModelSpec, decode: bool) -> dict[str, Path]:
+    """Return the files and folders on disk that the weights come from. On the hub, a commit pins them."""
+    sources = lora_files.sources(model)
+    # PEFT keeps a LoRA's alpha in a file beside it.
+    beside = [lora.local.with_name(lora_files.PEFT_CONFIG) for lora in sources if not lora.revision]
+    if model.transformer_from:
+        sources.append(hub.locate(transformer_from.KEY, model.transformer_from))
+    paths = [source.local for source in sources if not source.revision] + list(filter(Path.is_file, beside))
+    if model.checkpoint and not model.revision:
+        parts = [*_parts_of_checkpoint(model, decode), *checkpoint.text_parts(model)]
+        paths += [checkpoint.folder(model) / part for part in parts]
+    return {str(path): path for path in paths}
 
 
 def label(model: ModelSpec) -> str:
@@ -63,13 +80,20 @@ def fetch(model: ModelSpec, decode: bool) -> None:
 def _fetch(model_json: str, decode: bool) -> None:
     """Once for all the points of a model."""
     model = ModelSpec.of(json.loads(model_json))
-    parts = (*experts.transformers(model), *(["vae"] if decode else []))
     lora_files.fetch(model)  # the smallest first
     if model.transformer_from:
         transformer_from.fetch(model)
     if model.checkpoint:
-        checkpoint.fetch(model, parts[1:] if model.transformer_from else parts)
+        checkpoint.fetch(model, _parts_of_checkpoint(model, decode))
     from workloads.diffusion.loading import weights  # torch, which planning does without
 
-    for part in parts:
+    for part in _parts(model, decode):
         weights.check(model, part)
+
+
+def _parts(model: ModelSpec, decode: bool) -> tuple[str, ...]:
+    return *experts.transformers(model), *(["vae"] if decode else [])
+
+
+def _parts_of_checkpoint(model: ModelSpec, decode: bool) -> tuple[str, ...]:
+    return _parts(model, decode)[1 if model.transformer_from else 0 :]

@@ -18,20 +18,18 @@ def transformer_of(stored: dict[str, Lazy]) -> dict[str, Lazy]:
 
 
 def renamed(stored: dict[str, Lazy], net: Any) -> dict[str, Lazy]:
-    """The tensors as `net` names them, by `from_single_file`'s converter. What that leaves keeps its name."""
+    """Return the tensors as `net` names them, by `from_single_file`'s converter."""
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
     kind, names = type(net).__name__, net.state_dict().keys()
-    # The formats have a few names in common, so it goes by most of them.
-    if kind not in SINGLE_FILE_LOADABLE_CLASSES or 2 * len(stored.keys() & names) > min(
-        len(names), len(stored)
-    ):
+    if kind not in SINGLE_FILE_LOADABLE_CLASSES or names <= stored.keys():
         return stored
-    converter = SINGLE_FILE_LOADABLE_CLASSES[kind]["checkpoint_mapping_fn"]
+    converter, known = SINGLE_FILE_LOADABLE_CLASSES[kind]["checkpoint_mapping_fn"], len(stored.keys() & names)
     try:
         converted = lazy.convert(partial(converter, config=dict(net.config)), stored)
     except Exception as error:  # a converter meets another architecture in any way
+        if 2 * known > min(len(names), len(stored)):  # it has diffusers' names, and lacks some tensors
+            return stored
         why = f"no tensor {error.args[0]}" if isinstance(error, KeyError) else one_line(str(error), 80)
         raise Mismatch(f"diffusers cannot read it as a {kind} ({why})") from None
-    used = frozenset().union(*(x.sources for x in converted.values()))
-    return {key: x for key, x in stored.items() if not x.sources <= used} | converted
+    return converted if len(converted.keys() & names) > known else stored

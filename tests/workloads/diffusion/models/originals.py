@@ -62,6 +62,72 @@ def flux(width=3072):
     }
 
 
+def flux2():
+    shapes = {"img_in": (W, 16), "txt_in": (W, 48), "final_layer.linear": (16, W)}
+    shapes |= {"final_layer.adaLN_modulation.1": (2 * W, W), "single_stream_modulation.lin": (3 * W, W)}
+    for name in ("time_in", "guidance_in"):
+        shapes |= {f"{name}.in_layer": (W, 256), f"{name}.out_layer": (W, W)}
+    double = {"attn.qkv": (3 * W, W), "attn.proj": (W, W), "mlp.0": (6 * W, W), "mlp.2": (W, 3 * W)}
+    norms = []
+    for index in range(2):
+        single = f"single_blocks.{index}"
+        shapes |= {f"{single}.linear1": (9 * W, W), f"{single}.linear2": (W, 4 * W)}
+        norms.append(single)
+        for side in ("img", "txt"):
+            shapes[f"double_stream_modulation_{side}.lin"] = (6 * W, W)
+            shapes |= {f"double_blocks.{index}.{side}_{name}": shape for name, shape in double.items()}
+            norms.append(f"double_blocks.{index}.{side}_attn")
+    weights = {key: x for key, x in _layers(shapes).items() if key.endswith("weight")}
+    return weights | {f"{at}.norm.{x}_norm.scale": torch.rand(8) for at in norms for x in ("query", "key")}
+
+
+def z_image(width=48):
+    """Most of its names are diffusers' too. Some files have a `norm_final`, which diffusers discards."""
+    biased = {"x_embedder": (width, 16), "final_layer.linear": (16, width), "cap_embedder.1": (width, 16)}
+    biased |= {"t_embedder.mlp.0": (1024, 256), "t_embedder.mlp.2": (width, 1024)}
+    biased["final_layer.adaLN_modulation.1"] = (width, width)
+    block = {"attention.qkv": (3 * width, width), "attention.out": (width, width)}
+    block |= {
+        "feed_forward.w1": (128, width),
+        "feed_forward.w2": (width, 128),
+        "feed_forward.w3": (128, width),
+    }
+    block |= {f"{kind}_norm{n}": (width,) for kind in ("attention", "ffn") for n in (1, 2)}
+    block |= {f"attention.{x}_norm": (12,) for x in "qk"}
+    plain = {"cap_embedder.0": (16,), "norm_final": (width,)}
+    for name in (f"{kind}.{n}" for kind in ("layers", "noise_refiner", "context_refiner") for n in range(2)):
+        plain |= {f"{name}.{layer}": shape for layer, shape in block.items()}
+        if not name.startswith("context"):
+            biased[f"{name}.adaLN_modulation.0"] = (4 * width, width)
+    tokens = {f"{kind}_pad_token": torch.randn(1, width) for kind in ("x", "cap")}
+    return _layers(biased) | tokens | {key: x for key, x in _layers(plain).items() if key.endswith("weight")}
+
+
+def hunyuan():
+    """With no one-stream block, since diffusers' converter splits those only at full width."""
+    shapes = {
+        "img_in.proj": (W, 16, 1, 2, 2),
+        "final_layer.linear": (64, W),
+        "txt_in.input_embedder": (W, 16),
+    }
+    shapes |= {"vector_in.in_layer": (W, 8), "vector_in.out_layer": (W, W)}
+    shapes |= {"txt_in.c_embedder.linear_1": (W, 16), "txt_in.c_embedder.linear_2": (W, W)}
+    shapes["final_layer.adaLN_modulation.1"] = (2 * W, W)
+    for name in ("time_in", "guidance_in", "txt_in.t_embedder"):
+        shapes |= {f"{name}.mlp.0": (W, 256), f"{name}.mlp.2": (W, W)}
+    refiner = {"norm1": (W,), "norm2": (W,), "self_attn_qkv": (3 * W, W), "self_attn_proj": (W, W)}
+    refiner |= {"mlp.fc1": (4 * W, W), "mlp.fc2": (W, 4 * W), "adaLN_modulation.1": (2 * W, W)}
+    double = {"mod.linear": (6 * W, W), "attn_qkv": (3 * W, W), "attn_proj": (W, W)}
+    double |= {"mlp.fc1": (2 * W, W), "mlp.fc2": (W, 2 * W)}
+    norms = {}
+    for index in range(2):
+        shapes |= {f"txt_in.individual_token_refiner.blocks.{index}.{x}": size for x, size in refiner.items()}
+        for stream in (f"double_blocks.{index}.{side}" for side in ("img", "txt")):
+            shapes |= {f"{stream}_{name}": shape for name, shape in double.items()}
+            norms |= {f"{stream}_attn_{x}_norm.weight": torch.rand(8) for x in "qk"}
+    return _layers(shapes) | norms
+
+
 def as_float8(tensors, suffix="weight_scale", blocks=lambda rows, columns: (1, 1)):
     """Each matrix as float8 with scales, `blocks` of them each way. Also what those tensors stand for."""
     stored, meant = dict(tensors), dict(tensors)

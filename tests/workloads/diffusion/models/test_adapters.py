@@ -109,7 +109,7 @@ def test_rank_0_alone_encodes_and_only_for_a_new_prompt(saved, monkeypatch):
     for index in (0, 1):
         rank = replace(rank_of(configs[0]), index=index)
         for config in configs:
-            text.encode_prompt(Wan, config, rank)
+            text.encode_prompt(Wan, config, rank, "weights")
     assert loads == [0, 0]
 
 

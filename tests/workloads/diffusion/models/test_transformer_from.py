@@ -64,6 +64,10 @@ def as_whole_pipeline(tensors):
     [
         ("sd3", "a.safetensors", lambda _: as_whole_pipeline(originals.sd3())),
         ("wan", "a.safetensors", lambda _: originals.wan()),
+        ("flux2", "a.safetensors", lambda _: originals.flux2()),
+        ("z_image", "a.safetensors", lambda _: originals.z_image()),
+        ("z_image", "a.safetensors", lambda net: scrambled(copy.deepcopy(net)).state_dict()),
+        ("qwen", "a.safetensors", lambda net: scrambled(copy.deepcopy(net)).state_dict()),
         ("sd3", "a.ckpt", lambda _: {"state_dict": originals.sd3(), "epoch": 3}),
         ("flux", "a.safetensors", lambda net: scrambled(copy.deepcopy(net)).state_dict()),
     ],
@@ -72,6 +76,22 @@ def test_a_single_file_gives_what_from_single_file_gives(name, file, make, saved
     path = tmp_path / file
     (torch.save if path.suffix == ".ckpt" else save_file)(make(saved.pipelines[name].transformer), path)
     assert_runs_as(from_single_file(saved, name, str(path)), saved, name, f"model.transformer_from={path}")
+
+
+def test_hunyuans_original_names_give_what_from_single_file_gives(saved, copy_of, tmp_path):
+    edit_json((base := copy_of("hunyuan")) / "transformer/config.json", num_single_layers=0)
+    save_file(originals.hunyuan(), path := tmp_path / "a.safetensors")
+    kind = type(saved.pipelines["hunyuan"].transformer)
+    net = kind.from_single_file(str(path), config=str(base), subfolder="transformer")
+    assert_runs_as(net, saved, "hunyuan", f"model.checkpoint={base}", f"model.transformer_from={path}")
+
+
+@pytest.mark.parametrize("name", ["z_image", "flux"])
+def test_a_file_under_diffusers_names_is_told_which_tensor_it_lacks(name, saved, tmp_path):
+    tensors = saved.pipelines[name].transformer.state_dict()
+    lost, _ = tensors.popitem()
+    with pytest.raises(BadInput, match=f"has no tensor {lost}"):
+        prepared(saved, name, f"model.transformer_from={save(tmp_path / 'a.safetensors', tensors)}")
 
 
 def test_scaled_float8_in_the_original_format_with_a_lora(saved, tmp_path):

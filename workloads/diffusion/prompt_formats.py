@@ -1,0 +1,155 @@
+"""Reads the prompts in a file as prompt sets are published: as lines, a table or JSON. No torch."""
+
+import csv
+import io
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from results.store.records import one_line, plain_text
+
+# The fields that hold prompts, in the order in which one is chosen.
+_USUAL_FIELDS = ("prompt", "prompts", "caption", "captions", "text")
+_DELIMITERS = "\t;,"
+_TABLES, _JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
+
+Fields = dict[str, list[Any]]  # the values of each column, or of each key of a file's JSON objects
+
+
+def read(path: Path, field: str | None) -> list[str]:
+    """Return a file's prompts, less any blank ones. Raises `ValueError` with the cause if it has none."""
+    fields = _parquet(path) if path.suffix.lower() == ".parquet" else _text_fields(path, field)
+    values = fields[_choose(fields, field)] if any(fields.values()) else []
+    prompts = [value.strip() for value in values if isinstance(value, str) and value.strip()]
+    if not prompts:
+        raise ValueError("it has no prompts; write one a line")
+    return prompts
+
+
+def _text_fields(path: Path, field: str | None) -> Fields:
+    """A file's suffix gives its format. Under another suffix, a first line that names the prompts does."""
+    # Joined files have a byte order mark at the start of each part, and pasted text has no-break spaces.
+    text = path.read_text("utf-8").replace("\ufeff", "").replace("\xa0", " ")
+    lines, suffix = text.split("\n"), path.suffix.lower()
+    for number, line in enumerate(lines, 1):
+        if plain_text(line) != line:
+            raise ValueError(f"line {number} has a control character; save the file as plain UTF-8 text")
+    if not text.strip():
+        return {}
+    if suffix in _JSON:
+        return _json(text)
+    if suffix in _TABLES:
+        return _table(lines, field)
+    # Some models take prompts that are themselves JSON, and a prompt may well begin with "text,".
+    names = [field] if field else ["prompt", "prompts"]
+    if text.lstrip().startswith(("{", "[")):
+        with suppress(ValueError):
+            fields = _json(text)
+            if "" in fields or any(_named(fields, name) for name in names):
+                return fields
+    elif _is_header(next(filter(str.strip, lines)), names):
+        return _table(lines, field)
+    return {"": lines}
+
+
+def _choose(fields: Fields, field: str | None) -> str:
+    """Return the field that holds the prompts. A file of bare lines or strings has one with no name."""
+    if list(fields) == [""]:
+        if field:
+            raise ValueError(
+                f"it has no field {field}, as it is a plain list; leave out workload.prompt_field"
+            )
+        return ""
+    for name in [field] if field else _USUAL_FIELDS:
+        if len(found := _named(fields, name)) == 1:
+            return found[0]
+        if found:
+            break
+    cause = f"it has no one field {field}" if field else "it does not say which field holds the prompts"
+    raise ValueError(
+        f"{cause}; set workload.prompt_field to one of: {one_line(', '.join(filter(None, fields)), 300)} "
+        "(or name the file .txt, if each line is a prompt)"
+    )
+
+
+def _named(fields: Fields, name: str) -> list[str]:
+    """Return the field with exactly this name, or else those that end in it, in any case."""
+    if name in fields:
+        return [name]
+    return [field for field in fields if f".{field}".lower().endswith(f".{name}".lower())]
+
+
+def _is_header(line: str, names: list[str]) -> bool:
+    cells = {cell.strip(' "').lower() for cell in re.split(f"[{_DELIMITERS}]", line)}
+    return any(name.lower() in cells for name in names)
+
+
+def _table(lines: list[str], field: str | None) -> Fields:
+    import pandas as pd  # slow, so only for a table
+
+    # A spreadsheet may have a title above its header.
+    names = [field] if field else list(_USUAL_FIELDS)
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    start = next((number for number in filled[:5] if _is_header(lines[number], names)), filled[0])
+    delimiter = max(_DELIMITERS, key=lines[start].count)  # with one column, commas belong to the prompts
+
+    def parse(quoting: Any) -> Any:
+        # Of pandas' engines, only this one refuses a stray quote. With a header, long rows would be cut.
+        text = io.StringIO("\n" * start + "\n".join(lines[start:]))
+        return pd.read_csv(
+            text, sep=delimiter, header=None, dtype=str, na_filter=False, quoting=quoting, engine="python"
+        )
+
+    try:
+        table = parse(csv.QUOTE_MINIMAL)
+    except (pd.errors.ParserError, csv.Error) as error:
+        if delimiter != "\t":
+            raise ValueError(f"it is not a well-formed table ({error})") from None
+        table = parse(csv.QUOTE_NONE)  # most tab-separated files leave their quotes as they are
+    return {str(column.iloc[0]).strip(): list(column.iloc[1:]) for _, column in table.items()}
+
+
+def _parquet(path: Path) -> Fields:
+    import pandas as pd
+
+    try:
+        return _fields([json.loads(pd.read_parquet(path).to_json(orient="records", default_handler=str))])
+    except ImportError:
+        raise ValueError("reading Parquet needs pyarrow; install it, or save the table as CSV") from None
+
+
+def _json(text: str) -> Fields:
+    """The file holds one JSON value, or one after another as in JSON Lines."""
+    decoder, blank, values, position = json.JSONDecoder(), re.compile(r"\s*"), [], 0
+    while (blanks := blank.match(text, position)) and blanks.end() < len(text):
+        try:
+            value, position = decoder.raw_decode(text, blanks.end())
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it is not JSON ({error})") from None
+        values.append(value)
+    return _fields(values)
+
+
+def _fields(values: list[Any]) -> Fields:
+    fields = defaultdict(list)
+    for name, string in _strings(values, ""):
+        fields[name].append(string)
+    return dict(fields)
+
+
+def _strings(value: Any, name: str) -> Iterator[tuple[str, str]]:
+    """Yield each string in a JSON value, with the dotted keys that lead to it."""
+    if isinstance(value, dict) and value and all(isinstance(item, dict) for item in value.values()):
+        value = list(value.values())  # records by their ids
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item, name)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _strings(item, f"{name}.{key}" if name else key)

@@ -1,0 +1,51 @@
+"""Measures how far rounding alone moves a model's prediction, so that its tolerance can allow for that.
+
+The prediction is repeated with each input value moved up or down by one rounding step. Every later sum then
+rounds another way, as it does under another layout or kernel. No float32 copy of the model is needed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallel.torch_internals import tree_map_only
+
+_TRIALS = 2
+_INPUTS = ("hidden_states", "sample", "encoder_hidden_states")
+
+Nudge = Callable[[Any], Any]  # returns its argument, with each floating-point tensor in it moved
+
+
+def measure_rounding(predict: Callable[[Nudge], Tensor], dtype: torch.dtype) -> float:
+    """Return the largest relative distance that nudged inputs put between two predictions.
+
+    `predict` passes its inputs through the function that it is given. That is the same on every rank.
+    """
+    first = predict(lambda inputs: inputs).double()
+    others = (predict(_nudge(seed, dtype)).double() for seed in range(_TRIALS))
+    distances = torch.stack([(other - first).norm() / first.norm() for other in others])
+    return float(distances.nan_to_num(0, posinf=0).max())  # the row's own check reports what is not finite
+
+
+def rounding_of_call(forward: Callable[..., Tensor], args: Any, kwargs: Any, dtype: torch.dtype) -> float:
+    """As `measure_rounding`, for a call of a diffusers model. Its latent comes first, or under the usual name."""
+    named = {name: kwargs[name] for name in _INPUTS if name in kwargs}
+    return measure_rounding(
+        lambda nudge: forward(*nudge(args[:1]), *args[1:], **kwargs | nudge(named)), dtype
+    )
+
+
+def _nudge(seed: int, dtype: torch.dtype) -> Nudge:
+    generator = torch.Generator().manual_seed(seed)
+
+    def moved(tensor: Tensor) -> Tensor:
+        # Timesteps, guidance and positions have fewer dimensions, and every layout reads them exactly.
+        if not tensor.is_floating_point() or tensor.ndim < 3:
+            return tensor
+        upwards = torch.rand(tensor.shape, generator=generator).to(tensor.device) < 0.5
+        rounded = tensor.to(dtype)
+        return rounded.nextafter(torch.where(upwards, 2 * rounded, 0)).to(tensor.dtype)
+
+    return lambda inputs: tree_map_only(Tensor, moved, inputs)
