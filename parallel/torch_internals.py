@@ -47,6 +47,10 @@ def version(x: Tensor) -> int | None:
     return None if x.is_inference() else x._version
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 # CUDA.
 
 

@@ -22,7 +22,7 @@ from parallel.tokens import Tokens
 from parallel.torch_internals import version
 from workloads.base import Unavailable
 from workloads.caching.cache import Cache
-from workloads.deploy import lora, refusals
+from workloads.deploy import alterations, lora, refusals
 from workloads.deploy.calls import Arguments
 from workloads.deploy.passes import Passes
 from workloads.deploy.reuse import Memo
@@ -77,16 +77,20 @@ class Adapted:
             blocks.spread(block, net, adapter, mesh.fsdp)
         tensor.connect(net, mesh.tensor)
         fsdp.connect(net, mesh.fsdp)
-        self._weights = list(net.parameters())
         self._state: object = None
-        self._quantized = fp8.layers_of(net)
+
+    def refresh(self) -> None:
+        net = self.net
+        for reason in alterations.under_adapter(net, taken_over=("forward", *refusals.TOO_LATE)):
+            raise BadInput(reason)
+        self._weights, self._modules = list(net.parameters()), self.adapter.blocks_of(net)
 
     def _start_afresh(self) -> None:
         """Drop all that was made from the weights."""
         net = self.net
         self.device, self.dtype = self._weights[0].device, net.dtype
         self._kernel = self._choose_kernel()
-        self._blocks = self.adapter.blocks_of(net)
+        self._blocks, self._quantized = self._modules, fp8.layers_of(net)
         if self.compile:
             options = WIDE_NORMS if self.device.type == "cuda" else None
             self._blocks = [compiled_as_guest(block.forward, options) for block in self._blocks]
@@ -116,14 +120,17 @@ class Adapted:
 
         with lora.scaled(self.net, scale):
             # `pipe.to` gives the weights new addresses, and a CUDA graph would go on reading the old ones.
-            state = lora.state(self.net), [(x.data_ptr(), version(x)) for x in self._weights]
+            state = lora.state(self.net), self._modules, [(x.data_ptr(), version(x)) for x in self._weights]
             if state != self._state:
                 self._start_afresh()
                 self._state = state
             constant = {name: x for name, x in given.items() if name not in each_step}
-            size, prepared = self._prepared.get(
-                latent.shape, constant, partial(self._prepare, latent.shape, given)
-            )
+            prepare = partial(self._prepare, latent.shape, given)
+            # A user's code may write through `.data`, which leaves no trace. So nothing is reused across it.
+            if (call := self._passes.call) and not call.has_callback:
+                size, prepared = self._prepared.get((call, latent.shape), constant, prepare)
+            else:
+                size, prepared = prepare()
             inputs = size.own(latent).to(self.dtype), size.own(torch.atleast_1d(timestep))
             skipped = tuple(given.get("skip_layers") or ())
             cache = None if skipped else self._passes.cache_for(self.net, len(self._blocks), latent, timestep)

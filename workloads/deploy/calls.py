@@ -4,13 +4,14 @@ import functools
 import inspect
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from parallel.torch_internals import tree_leaves
 from workloads.deploy import lora
 from workloads.deploy.passes import Passes
 from workloads.deploy.peers import Disagreement, Peers, describe
@@ -19,27 +20,52 @@ from workloads.spec import BadInput
 Arguments = dict[str, Any]
 
 
+class Runner(Protocol):
+    """A split transformer's forward pass."""
+
+    def refresh(self) -> None:
+        """Follow what the user has changed in the transformer since the last call, or refuse it."""
+
+    def __call__(self, given: Arguments) -> Any: ...
+
+
 class Forward:
     """Takes the place of one transformer's `forward`, and hands its arguments, by name, to `run`."""
 
-    def __init__(self, net: Any, run: Callable[[Arguments], Any], peers: Peers) -> None:
+    def __init__(self, net: Any, run: Runner, peers: Peers, passes: Passes) -> None:
         functools.update_wrapper(self, net.forward, updated=())
         self._signature, self._place = inspect.signature(net.forward), f"calling {type(net).__name__}"
-        self._net, self._run, self._peers = net, run, peers
+        self._net, self._run, self._peers, self._passes = net, run, peers, passes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        peers = self._peers
+        peers, call = self._peers, self._passes.call
         # Reading values waits for the device, so it is left out where the pipeline's call has been checked.
         contents = not peers.in_call
         with peers.together():
             given = _by_name(self._signature, args, kwargs)
             device = next(self._net.parameters()).device
+            _require_no_gradient(self._net, given)
+            if call is None or self._net not in call.refreshed:
+                self._run.refresh()
+            if call:
+                call.refreshed.add(self._net)
             if peers.size > 1:
                 peers.agree(self._place, {name: describe(x, contents) for name, x in given.items()})
+                if call:
+                    call.checksums.add(given)
             # Triton, NCCL and CUDA graphs go by the current device, which the user need not have set.
             on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
             with on_device, torch.inference_mode(False), torch.no_grad():
                 return self._run(given)
+
+
+def _require_no_gradient(net: Any, given: Arguments) -> None:
+    for name, value in given.items() if torch.is_grad_enabled() else ():
+        if any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(value)):
+            raise BadInput(
+                f"a parallel {type(net).__name__} computes no gradients, and {name} requires one; "
+                "call it under torch.no_grad()"
+            )
 
 
 def keep_in_step(pipe: Any, nets: Mapping[str, Any], peers: Peers, passes: Passes) -> None:
@@ -54,18 +80,21 @@ def keep_in_step(pipe: Any, nets: Mapping[str, Any], peers: Peers, passes: Passe
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self is not pipe:  # built from `type(pipe)`, out of other parts
             return base.__call__(self, *args, **kwargs)
-        with peers.together(), passes.generation(pipe):
+        with peers.together(), passes.generation(pipe) as this_call:
             for name, net in nets.items():
                 if getattr(pipe, name) is not net:
                     raise BadInput(f"the pipeline's {name} was replaced after parallelize")
+            given = _by_name(signature, args, kwargs)
+            has_callback = any("callback" in name and callable(x) for name, x in given.items())
+            this_call.has_callback = any(peers.exchange(place, has_callback))
             if peers.size == 1:
                 return base.__call__(pipe, *args, **kwargs)
-            peers.agree(place, _facts(pipe, nets, _by_name(signature, args, kwargs)))
+            peers.agree(place, _facts(pipe, nets, given))
             device = next(next(iter(nets.values())).parameters()).device
             _require_own_gpu(peers, device)
             with _same_noise(peers, device):
                 result = base.__call__(pipe, *args, **kwargs)
-            peers.exchange("at the end of the call", None)
+            this_call.checksums.compare(peers, "at the end of the call")
             return result
 
     pipe.__class__ = type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from parallel.mesh import Mesh
+from workloads.deploy.passes import Passes
 from workloads.deploy.peers import Peers, describe
 from workloads.diffusion import spread
 
@@ -19,18 +20,18 @@ def why_not(pipe: Any) -> Iterator[str]:
         yield reason
 
 
-def apply(pipe: Any, mesh: Mesh, peers: Peers) -> None:
+def apply(pipe: Any, mesh: Mesh, peers: Peers, passes: Passes) -> None:
     """The tiles are the VAE's own, or those that the user has set."""
     pipe.vae.enable_tiling()
-    pipe.vae.decode = _Decode(pipe.vae, mesh, peers)
+    pipe.vae.decode = _Decode(pipe.vae, mesh, peers, passes)
 
 
 class _Decode(spread.SpreadDecode):
     """Refuses, before any tile is sent, a call that some rank does not make alike."""
 
-    def __init__(self, vae: Any, mesh: Mesh, peers: Peers) -> None:
+    def __init__(self, vae: Any, mesh: Mesh, peers: Peers, passes: Passes) -> None:
         super().__init__(vae, mesh)
-        self._peers = peers
+        self._peers, self._passes = peers, passes
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         peers, contents = self._peers, not self._peers.in_call
@@ -38,6 +39,8 @@ class _Decode(spread.SpreadDecode):
             if peers.size > 1:
                 tiling = {k: repr(x) for k, x in vars(self._vae).items() if k.startswith(("tile_", "use_"))}
                 peers.agree("decoding", {"the latent": describe([args, options], contents)} | tiling)
+                if call := self._passes.call:
+                    call.checksums.add({"the latent to decode": [args, options]})
             return super().__call__(*args, **options)
 
     def _gather(self, thing: T) -> list[T]:

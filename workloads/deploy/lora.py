@@ -32,6 +32,14 @@ def is_attached(net: Any) -> bool:
     return bool(getattr(net, "peft_config", None))
 
 
+def how_to_fuse(pipe: Any) -> str:
+    """Name the calls that fuse all of a pipeline's LoRAs. By default diffusers fuses only some parts'."""
+    if isinstance(pipe, nn.Module) or not hasattr(pipe, "fuse_lora"):
+        return "merge it into the weights and unload it"
+    parts = [name for name, part in pipe.components.items() if is_attached(part)]
+    return f"call fuse_lora(components={parts}) and unload_lora_weights()"
+
+
 def state(net: Any) -> Hashable:
     """Changes when a LoRA is scaled, switched, fused or unloaded."""
     if not is_attached(net):

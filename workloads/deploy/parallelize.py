@@ -13,7 +13,7 @@ from torch import nn
 from parallel.layout import Layout
 from parallel.mesh import Mesh, ProcessGroups
 from workloads.config import CacheSchema, PointConfig
-from workloads.deploy import calls, decoding, lora, planned, refusals
+from workloads.deploy import alterations, calls, decoding, lora, planned, refusals
 from workloads.deploy.adapted import Adapted
 from workloads.deploy.models import adapter_for
 from workloads.deploy.passes import Passes, read_keys
@@ -81,10 +81,10 @@ def apply(
             if adapter
             else planned.Planned(net, mesh, peers, compile)
         )
-        net.forward = calls.Forward(net, run, peers)
+        net.forward = calls.Forward(net, run, peers, passes)
         refusals.seal(net)
     if vae:
-        decoding.apply(pipe, mesh, peers)
+        decoding.apply(pipe, mesh, peers, passes)
     if not isinstance(pipe, nn.Module):
         calls.keep_in_step(pipe, nets, peers, passes)
         refusals.seal(pipe)
@@ -149,8 +149,9 @@ def _check(pipe: Any, layout: Layout, peers: Peers, asked: _Asked) -> None:
         facts = {"the pipeline": type(pipe).__name__} | {name: repr(x) for name, x in vars(asked).items()}
         for name, net in _transformers(pipe).items():
             # A few values of each weight tell one model, seed or LoRA from another.
-            sample = torch.cat([weight.detach().flatten()[:16].float() for weight in net.parameters()])
-            facts[f"the {name}'s weights"] = describe(sample)
+            plain = [weight for weight in net.parameters() if type(weight) is nn.Parameter]  # not quantized
+            sample = [weight.detach().flatten()[:16].float() for weight in plain]
+            facts[f"the {name}'s weights"] = describe(torch.cat(sample))
         peers.agree("calling parallelize", facts)
 
 
@@ -172,11 +173,11 @@ def _reasons(pipe: Any, layout: Layout, asked: _Asked) -> Iterator[str]:
             if on and adapter_for(net) is None:
                 yield f"{option} needs an adapter, and {type(net).__name__} has none"
             if on and option in rebuilt and lora.is_attached(net):
-                yield f"{option} takes no attached LoRA; call fuse_lora() and unload_lora_weights() first"
+                yield f"{option} takes no attached LoRA; {lora.how_to_fuse(pipe)} first"
         if (adapter := adapter_for(net)) is None:
             yield from planned.why_not(net, layout, asked.compile)
             continue
-        yield from refusals.of_adapting(net)
+        yield from alterations.under_adapter(net)
         if layout.cfg > 1 and not adapter.batches_branches:
             yield f"cfg=2 halves a batch of both guidance branches, which {type(net).__name__} is never given"
         for block in adapter.blocks_of(net) if layout.tensor > 1 else ():

@@ -1,7 +1,8 @@
-"""Step caches within a loop that is the pipeline's, where steps and guidance branches must be told apart."""
+"""What lasts for one call of a pipeline. For step caches, its steps and guidance branches are told apart."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -11,7 +12,17 @@ from parallel.mesh import Mesh
 from workloads.caching import keys
 from workloads.caching.cache import Cache, new_cache
 from workloads.config import CacheSchema
+from workloads.deploy.checksums import Checksums
 from workloads.spec import BadInput
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a pipeline."""
+
+    has_callback: bool = False  # on any rank
+    checksums: Checksums = field(default_factory=Checksums)
+    refreshed: set[Any] = field(default_factory=set)  # the transformers that were checked for alterations
 
 
 class Passes:
@@ -22,16 +33,18 @@ class Passes:
         self._caches: dict[Hashable, Cache] | None = None
         self._inputs: list[Tensor] = []
         self._branch = 0
+        self.call: Call | None = None
 
     @contextmanager
-    def generation(self, pipe: Any) -> Iterator[None]:
+    def generation(self, pipe: Any) -> Iterator[Call]:
         """Afterwards `pipe.blocks_run` is the share of block calls that ran."""
         caches: dict[Hashable, Cache] = {}
         self._caches = caches if self._keys.on else None
+        self.call = Call()
         try:
-            yield
+            yield self.call
         finally:
-            self._caches, self._inputs = None, []
+            self._caches, self._inputs, self.call = None, [], None
         if caches:
             due = sum(cache.blocks_due for cache in caches.values())
             pipe.blocks_run = sum(cache.blocks_run for cache in caches.values()) / due

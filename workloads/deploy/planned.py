@@ -19,7 +19,7 @@ from parallel import tensor
 from parallel.layout import Layout
 from parallel.mesh import Mesh
 from parallel.tensor import Column, Plan, Row
-from workloads.deploy import dispatch, lora, refusals
+from workloads.deploy import alterations, dispatch, lora, refusals
 from workloads.deploy.calls import Arguments
 from workloads.deploy.peers import Peers, describe
 from workloads.deploy.shards import Shards
@@ -52,15 +52,18 @@ def why_not(net: Any, layout: Layout, compile: bool) -> Iterator[str]:
             if not dispatch.can_reroute(attention.processor):
                 kind = type(attention.processor).__name__
                 yield f"{name}'s {path} has the processor {kind}, which does not use dispatch_attention_fn"
+        yield from alterations.of_attention(net, ((path, x.processor) for path, x in _attentions(net)))
     if layout.tensor > 1:
         if not getattr(net, "_tp_plan", None):
             yield f"tensor needs an adapter or a _tp_plan, and this {name} has neither"
         if any(getattr(module, "fused_projections", False) for module in net.modules()):
-            yield f"{name}'s _tp_plan does not cover fused projections; call unfuse_qkv_projections first"
+            yield f"{name}'s _tp_plan does not cover fused projections; call unfuse_qkv_projections() first"
         if (heads := getattr(net, "config", {}).get("num_key_value_heads") or 0) % layout.tensor:
             yield f"tensor must divide {name}'s key-value heads: {layout.tensor} does not divide {heads}"
-        yield from refusals.of_quantized(net)
-        yield from refusals.of_tensor_plan(net, _tensor_plan(net), layout.tensor)
+        yield from alterations.of_weights(net, net.parameters())
+        plan = _tensor_plan(net)
+        yield from alterations.of_layers(net, ((path, net.get_submodule(path)) for path in plan))
+        yield from refusals.of_tensor_plan(net, plan, layout.tensor)
 
 
 def _flaw(net: Any) -> str | None:
@@ -92,6 +95,9 @@ class Planned:
         for module in net.modules() if compile else ():
             if type(module).__name__ in net._repeated_blocks:
                 module.forward = torch.compile(module.forward)
+
+    def refresh(self) -> None:
+        """The model's own `forward` runs, so it follows whatever was changed since the split."""
 
     def __call__(self, given: Arguments) -> Any:
         if self.shards.count > 1:

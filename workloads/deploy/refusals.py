@@ -20,23 +20,8 @@ OTHER_AXES = {
     Axis.DATA: "every rank returns the same result; for data parallel, start several programs",
     Axis.FSDP: "FSDP brings no ranks here; fsdp=True shards the weights over those of ulysses and ring",
 }
-# diffusers' own, for which an adapter's compute the same.
-_PLAIN_PROCESSORS = {
-    "AttnProcessor",
-    "AttnProcessor2_0",
-    "FusedAttnProcessor2_0",
-    "JointAttnProcessor2_0",
-    "FusedJointAttnProcessor2_0",
-    "FluxAttnProcessor",
-    "WanAttnProcessor",
-    "Flux2AttnProcessor",
-    "Flux2ParallelSelfAttnProcessor",
-    "HunyuanVideoAttnProcessor2_0",
-    "QwenDoubleStreamAttnProcessor2_0",
-    "ZSingleStreamAttnProcessor",
-}
 # They would not find the layers that they look for, or would undo the exchange between ranks.
-_TOO_LATE = (
+TOO_LATE = (
     "add_adapter",
     "compile",
     "compile_repeated_blocks",
@@ -72,7 +57,7 @@ def of_pipeline(pipe: Any) -> Iterator[str]:
 
 def of_transformer(net: Any, layout: Layout) -> Iterator[str]:
     name = type(net).__name__
-    if isinstance(net.forward, Forward):
+    if isinstance(inspect.unwrap(net.forward, stop=lambda f: isinstance(f, Forward)), Forward):
         yield f"this {name} has been parallelized already; for another layout, build the pipeline again"
     for module in net.modules():
         if torch_internals.is_compiled(module):
@@ -87,24 +72,6 @@ def of_transformer(net: Any, layout: Layout) -> Iterator[str]:
     heads = config.get("num_attention_heads") or config.get("n_heads")
     if reason := why_not(layout, Limits(axes=AXES, heads=heads, shards_weights=True)):
         yield f"{name}: {reason}"
-
-
-def of_adapting(net: Any) -> Iterator[str]:
-    """An adapter brings its own forward pass and attention processors, and joins weights."""
-    name = type(net).__name__
-    if inspect.unwrap(net.forward).__module__ != type(net).__module__:
-        yield f"this {name}'s forward has been replaced, and the replacement would be dropped"
-    for path, module in net.named_modules():
-        if (processor := getattr(module, "processor", None)) is not None:
-            kind = type(processor)
-            if kind.__name__ not in _PLAIN_PROCESSORS or not kind.__module__.startswith("diffusers."):
-                yield f"{name}'s {path} has the attention processor {kind.__name__}, which would be dropped"
-    yield from of_quantized(net)
-
-
-def of_quantized(net: Any) -> Iterator[str]:
-    if getattr(net, "is_quantized", False):
-        yield f"{type(net).__name__} is quantized, and such weights cannot be split or joined"
 
 
 def of_tensor_plan(module: nn.Module, plan: Plan, ranks: int) -> Iterator[str]:
@@ -127,7 +94,7 @@ def require_unused(net: Any, arguments: Mapping[str, Any]) -> None:
 
 def seal(owner: Any) -> None:
     """Refuse what would change this pipeline or transformer under the split."""
-    for name in _TOO_LATE:
+    for name in TOO_LATE:
         if hasattr(type(owner), name):
 
             def refuse(*_args: Any, _name: str = name, **_kwargs: Any) -> NoReturn:

@@ -1,8 +1,11 @@
 """The ways in which users use a pipeline that has an adapter, each set against the untouched one."""
 
+import copy
 import inspect
+import re
 from contextlib import nullcontext
 from functools import cache, partial
+from importlib import import_module, util
 from unittest import mock
 
 import diffusers
@@ -21,6 +24,8 @@ from tests.workloads.diffusion.models.rounding import round_weights
 from workloads.deploy.calls import Forward
 from workloads.diffusion import folding
 from workloads.quantizing import fp8
+
+# Each use takes a pipeline and a function that splits it, or for the untouched one does nothing.
 
 
 def once(pipe, split):
@@ -83,6 +88,36 @@ def callback(pipe, split):
     return outputs + seen
 
 
+def callback_through_data(pipe, split):
+    """A write through `.data` leaves a tensor's version as it was."""
+
+    def on_step(_pipe, _step, _timestep, tensors):
+        tensors["prompt_embeds"].data.neg_()
+        return {}
+
+    call = {"callback_on_step_end": on_step, "callback_on_step_end_tensor_inputs": ["prompt_embeds"]}
+    return [generate(split(pipe), num_inference_steps=3, **call)]
+
+
+def progress_on_one_rank(pipe, split):
+    """Wan's prompt passes through a sum over the ranks, so all must project it equally often."""
+    return [generate(split(pipe), callback_on_step_end=None if dist.get_rank() else lambda *_: {})]
+
+
+def encoders_that_round_differently(pipe, split):
+    """As on GPUs of two kinds. The ranks are not refused for it."""
+    pipe.text_encoder_2 = copy.deepcopy(pipe.text_encoder_2)
+    if dist.get_rank() == 3:
+        pipe.text_encoder_2.encoder.final_layer_norm.weight.data *= 1 + 1e-5
+    return once(pipe, split)
+
+
+def second_pipeline(pipe, split):
+    second = diffusers.FluxPipeline.from_pipe(split(pipe))
+    second.set_progress_bar_config(disable=True)
+    return [generate(second)]
+
+
 def true_cfg(pipe, split):
     """Two passes a step, on a text that leaves some ranks no token."""
     return [generate(split(pipe), true_cfg_scale=3.0, max_sequence_length=3)]
@@ -119,6 +154,28 @@ def attached_lora(pipe, split):
 def fused_lora(pipe, split):
     load_lora(pipe).fuse_lora(lora_scale=0.7)
     pipe.unload_lora_weights()
+    return once(pipe, split)
+
+
+def follow_the_hint(owner, split):
+    """Make each call that a refusal names, and split again."""
+    try:
+        split()
+    except shardsweep.ShardsweepError as refusal:
+        for step in re.findall(r"\w+\(.*?\)", str(refusal)):
+            eval(f"owner.{step}", {"owner": owner})
+        split()
+
+
+def two_loras_fused_as_advised(pipe, split):
+    load_lora(pipe).load_lora_weights(loras.everywhere(pipe.transformer_2), load_into_transformer_2=True)
+    follow_the_hint(pipe, partial(split, pipe, fsdp=True))
+    return [generate(pipe, num_inference_steps=4)]
+
+
+def torchao_weights(pipe, split):
+    quantization = import_module("torchao.quantization")
+    quantization.quantize_(pipe.transformer, quantization.Int8WeightOnlyConfig(set_inductor_config=False))
     return once(pipe, split)
 
 
@@ -253,6 +310,11 @@ USES = [
     ("sd3", "cfg2+ulysses2", image_to_image),
     ("flux", "ring4", kontext),
     ("flux", "ulysses4", callback),
+    ("flux", "ulysses4", tuned(callback_through_data)),
+    ("wan", "tensor4", progress_on_one_rank),
+    ("flux", "ring4", encoders_that_round_differently),
+    ("flux", "ring4", second_pipeline),
+    ("wan22", "ring4", two_loras_fused_as_advised),
     ("flux", "ulysses2+tensor2", tuned(attached_lora)),
     ("wan", "ring2+tensor2", scaled_lora),
     ("sd3", "ulysses2+tensor2", fused_lora),
@@ -281,6 +343,7 @@ USES = [
     ("planned qwen", "ring2+tensor2", attached_lora),
     ("planned qwen", "ulysses2+tensor2", tuned(once, traced=True)),
 ]
+USES += [("planned qwen", "ulysses4", torchao_weights)] if util.find_spec("torchao") else []
 PARITY = {f"{m} {d} {use.__name__}": partial(compare, m, d, use) for m, d, use in USES}
 BROKEN = [*((model, "ulysses2+ring2") for model in ADAPTED), *((model, "tensor4") for model in ADAPTED)]
 BROKEN += [("planned qwen", degrees) for degrees in PURE]

@@ -87,9 +87,9 @@ def build_all():
         _built(model)
 
 
-def fresh(model):
+def fresh(model, *also_copied):
     pipe = copy.copy(_built(model))
-    for name in ("transformer", "transformer_2", "scheduler"):
+    for name in ("transformer", "transformer_2", "scheduler", *also_copied):
         if getattr(pipe, name, None) is not None:
             setattr(pipe, name, copy.deepcopy(getattr(pipe, name)))
     return pipe
@@ -131,6 +131,3 @@ def generate(pipe, rows=5, columns=3, **changes):
     else:
         call |= text | ({"num_frames": 9} if kind.startswith("Wan") else {})
     return pipe(**call | changes)[0]
-
-
-# Each use takes a pipeline and a function that splits it, or for the untouched one does nothing.

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from parallel.comm import Group
 from tests.support import rel_error
+from workloads.deploy.checksums import Checksums
 
 TOLERANCE = 2e-5
 
@@ -32,7 +33,9 @@ def broken_exchange():
         out.copy_(out.roll(1, 0) if kind == "all_to_all" else 0 * out)
         return transfer
 
-    with mock.patch.multiple(Group, _trade=mistrade, all_reduce=lambda self, x: x):
+    # The checksums would refuse some twins before their outputs could be compared.
+    unchecked = mock.patch.object(Checksums, "add")
+    with mock.patch.multiple(Group, _trade=mistrade, all_reduce=lambda self, x: x), unchecked:
         yield
 
 

@@ -13,6 +13,7 @@ from diffusers.models import _modeling_parallel
 
 import shardsweep
 from parallel.torch_internals import tree_leaves
+from tests.workloads.deploy.adapter_cases import follow_the_hint
 from tests.workloads.deploy.built import seeded
 from tests.workloads.deploy.parity import broken_exchange, layout, on_first_rank
 from tests.workloads.diffusion.models.pipelines import HEADS, scrambled
@@ -175,6 +176,14 @@ def two_shapes():
     return outputs
 
 
+def unfused_as_advised():
+    model = "FluxTransformer2DModel"
+    net = copy.deepcopy(built(model))
+    net.fuse_qkv_projections()
+    follow_the_hint(net, partial(shardsweep.parallelize, net, tensor=4))
+    return {"ours": forward(net, model), "untouched": forward(built(model), model)}
+
+
 def refusal(model, degrees):
     """A word of the message, if this cannot run."""
     if {"ulysses", "ring"} & layout(degrees).keys():
@@ -189,5 +198,7 @@ LAYOUTS = ["ulysses4", "ring4", "tensor4", "ulysses2+ring2"]
 RUNS = [(model, degrees) for model in MODELS for degrees in LAYOUTS]
 RUNS += [(model, "ulysses2+tensor2") for model in MODELS if not refusal(model, "ulysses2+tensor2")]
 TWINS = [(m, d) for m in MODELS for d in ("ulysses2+ring2", "tensor4") if not refusal(m, d)]
-CASES = {f"plan {m} {d}": partial(compare, m, d) for m, d in RUNS} | {"plan, two shapes": two_shapes}
+CASES = {f"plan {m} {d}": partial(compare, m, d) for m, d in RUNS}
+OTHERS = {"plan, two shapes": two_shapes, "plan, unfused as advised": unfused_as_advised}
+CASES |= OTHERS
 CASES |= {f"broken plan {m} {d}": partial(compare, m, d, True) for m, d in TWINS}

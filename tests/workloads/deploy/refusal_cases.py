@@ -107,7 +107,7 @@ def sharding_a_lora():
     parallelize(load_lora(fresh("flux")), ring=4, fsdp=True)
 
 
-@refused("quantize=fp8", "fuse_lora()")
+@refused("quantize=fp8", "fuse_lora(")
 def fp8_under_an_attached_lora():
     parallelize(load_lora(fresh("flux")), ring=4, quantize="fp8")
 
@@ -267,6 +267,48 @@ def unshared_noise_in_a_second_pipeline():
     pipe = diffusers.FluxPipeline(**split().components)
     pipe.set_progress_bar_config(disable=True)
     generate(pipe, generator=torch.Generator().manual_seed(dist.get_rank()))
+
+
+@refused("differ in hidden_states")
+def no_generator_in_a_pipeline_from_from_pipe():
+    pipe = diffusers.FluxPipeline.from_pipe(split())
+    pipe.set_progress_bar_config(disable=True)
+    torch.manual_seed(dist.get_rank())
+    generate(pipe, generator=None)
+
+
+def changed_on_one_rank(name, at, vae=False):
+    """One value moves by a hundredth."""
+
+    def change(_pipe, step, _timestep, tensors):
+        tensors[name].data[0, 1, 2] += 0.01 * (step == at)
+        return {}
+
+    pipe = parallelize(with_small_tiles("flux"), ulysses=2, tensor=2, vae=vae)
+    call = {"callback_on_step_end": change, "callback_on_step_end_tensor_inputs": [name]} if last() else {}
+    generate(pipe, output_type="pt", **call)
+
+
+for changed, case in {
+    "hidden_states": partial(changed_on_one_rank, "latents", 0),
+    "encoder_hidden_states": partial(changed_on_one_rank, "prompt_embeds", 0),
+    "the latent to decode": partial(changed_on_one_rank, "latents", 1, vae=True),
+}.items():
+    REFUSALS[f"refusal of a callback that changes {changed}"] = case, [f"differed in {changed}", "rank 3"]
+
+
+@refused("to_out.0 has a forward hook")
+def a_hook_on_a_layer_that_a_plan_splits():
+    pipe = fresh("planned qwen")
+    pipe.transformer.transformer_blocks[0].attn.to_out[0].register_forward_hook(lambda *_: None)
+    parallelize(pipe, tensor=4)
+
+
+@refused("backend _native_math")
+def an_attention_backend_under_a_plan():
+    pipe = fresh("planned qwen")
+    pipe.transformer.set_attention_backend("_native_math")
+    parallelize(pipe, ring=4)
 
 
 @refused("out of step", "rank 3 at the end of the call")

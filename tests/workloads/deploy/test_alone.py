@@ -19,6 +19,7 @@ from tests.workloads.deploy.adapter_cases import once, tuned
 from tests.workloads.deploy.built import fresh, generate, seeded
 from tests.workloads.deploy.parity import TOLERANCE
 from tests.workloads.diffusion.models.pipelines import scrambled
+from workloads.diffusion.models.pixart import PixArt
 from workloads.runtime.tuning import Graphed
 
 
@@ -58,11 +59,11 @@ def test_compiling_changes_one_pipeline_and_nothing_in_the_process():
 
 
 def test_the_prompt_is_projected_once_a_generation_and_loses_its_padding():
-    pipe, lengths = parallelize(fresh("pixart")), []
-    pipe.transformer.caption_projection.register_forward_hook(lambda _, x, __: lengths.append(x[0].shape[1]))
-    for prompt in ("a fox", "red " * 20, "red " * 50):
-        generate(pipe, prompt=prompt, num_inference_steps=3)
-    assert lengths == [16, 32, 40]
+    pipe = parallelize(fresh("pixart"))
+    with mock.patch.object(PixArt, "condition", autospec=True, side_effect=PixArt.condition) as condition:
+        for prompt in ("a fox", "red " * 20, "red " * 50):
+            generate(pipe, prompt=prompt, num_inference_steps=3)
+    assert [call.args[1]["words"].shape[1] for call in condition.call_args_list] == [16, 32, 40]
 
 
 def test_a_pipeline_may_be_cast_afterwards():

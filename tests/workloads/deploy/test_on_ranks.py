@@ -11,7 +11,7 @@ from tests.workloads.deploy.parity import TOLERANCE, assert_equal_to_untouched, 
 from tests.workloads.deploy.refusal_cases import REFUSALS
 
 
-@pytest.mark.parametrize("case", [*adapter_cases.PARITY, "plan, two shapes", "after a refusal"])
+@pytest.mark.parametrize("case", [*adapter_cases.PARITY, *plan_cases.OTHERS, "after a refusal"])
 def test_every_rank_gives_what_the_untouched_pipeline_does(got, case):
     assert_equal_to_untouched(got(case))
 
