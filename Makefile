@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-gpu lint setup
+.PHONY: demo test test-quick test-gpu test-newest lint setup
 
 demo: setup
 	$(BIN)/shardsweep -m parallel=ulysses degree=1,2,4,8
 
 # Two workers, as most tests leave a core idle while Python imports or Slurm waits.
+WORKERS := --numprocesses=2 --dist=loadgroup
+
 test: setup
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup $(PYTEST_ARGS)
+	$(BIN)/python -m pytest $(WORKERS) $(PYTEST_ARGS)
 
 # Planning, merging and the verdict, and one sweep on real ranks.
 QUICK := tests/launcher/config tests/launcher/planning/test_plan.py tests/results/analysis tests/results/choosing tests/results/tables \
@@ -20,6 +22,15 @@ test-quick: setup
 
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu --capture=no $(PYTEST_ARGS)
+
+# The suite on the newest releases that pyproject.toml allows, in an environment of its own.
+NEWEST := .venv-newest
+
+test-newest:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet uv
+	$(NEWEST)/bin/uv pip install --quiet --python $(NEWEST)/bin/python --upgrade --editable '.[dev]'
+	$(NEWEST)/bin/python -m pytest $(WORKERS) $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
