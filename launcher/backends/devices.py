@@ -21,7 +21,7 @@ class Share:
     """A runner's part of the machine. With no devices, its ranks take what they find."""
 
     jobs: list[Job]  # split, where that fills the devices
-    gpus: list[str] = field(default_factory=list)  # as CUDA_VISIBLE_DEVICES names them
+    gpus: list[str] = field(default_factory=list)  # their UUIDs
     cores: list[int] = field(default_factory=list)
     distances: list[list[int]] = field(default_factory=list)
     side_by_side: bool = False
@@ -77,7 +77,7 @@ def _gpus(
     with _leased(monitor, [gpu.uuid for gpu in cards], least, choose, "GPU") as chosen:
         yield Share(
             _split(jobs, True, len(chosen)) if packed else jobs,
-            gpus=[cards[index].name for index in chosen],
+            gpus=[cards[index].uuid for index in chosen],
             distances=[[distances[one][other] for other in chosen] for one in chosen],
             side_by_side=packed,
         )

@@ -1,8 +1,13 @@
 """This machine's NVIDIA GPUs, as NVML describes them. Asking it takes no CUDA context and no torch."""
 
-from collections.abc import Sequence
+import ctypes
+import os
+import subprocess
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import pynvml
@@ -12,8 +17,7 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class Gpu:
-    name: str  # as CUDA_VISIBLE_DEVICES gives it: an index, or the start of a UUID
-    uuid: str
+    uuid: str  # which CUDA_VISIBLE_DEVICES takes. CUDA and NVML may give a card different indices
     bus_id: str
     mig: bool
     handle: Any = field(compare=False, repr=False)
@@ -39,23 +43,48 @@ def _describe(index: int) -> Gpu:
         mig = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
     pci = pynvml.nvmlDeviceGetPciInfo(handle)
     bus_id = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
-    return Gpu(str(index), pynvml.nvmlDeviceGetUUID(handle), bus_id, mig, handle)
+    return Gpu(pynvml.nvmlDeviceGetUUID(handle), bus_id, mig, handle)
 
 
 def visible(listed: str | None) -> list[Gpu] | None:
     """The GPUs that this value of CUDA_VISIBLE_DEVICES leaves, or None if NVML cannot tell."""
     if not (gpus := installed()) or "MIG-" in (listed or ""):
         return None
+    names = [gpu.uuid for gpu in gpus] if listed is None else [name.strip() for name in listed.split(",")]
+    by_index = [gpu.uuid for gpu in gpus]
+    if len(gpus) > 1 and any(name.isdecimal() for name in names):
+        by_index = cuda_order() or by_index
+    indexed = {str(index): name for index, name in enumerate(by_index)}
     found: list[Gpu] = []
-    for name in [gpu.name for gpu in gpus] if listed is None else map(str.strip, listed.split(",")):
-        meant = [
-            gpu for gpu in gpus if name == gpu.name or (name[:4] == "GPU-" and gpu.uuid.startswith(name))
-        ]
+    for name in (indexed.get(name, name) for name in names):
+        meant = [gpu for gpu in gpus if name.startswith("GPU-") and gpu.uuid.startswith(name)]
         if len(meant) != 1:  # CUDA too stops at the first that names no GPU
             break
-        found.append(replace(meant[0], name=name))
+        found.append(meant[0])
     repeated = len({gpu.uuid for gpu in found}) < len(found)
     return None if repeated or any(gpu.mig for gpu in found) else found
+
+
+def cuda_order() -> list[str]:
+    """Return the UUIDs of all GPUs in CUDA's order, which puts the fastest first. Empty if CUDA cannot tell.
+
+    A child process asks, so that this one never initialises CUDA.
+    """
+    env = {name: value for name, value in os.environ.items() if name != VISIBLE}
+    return subprocess.run(
+        [sys.executable, "-P", __file__], env=env, capture_output=True, text=True
+    ).stdout.split()
+
+
+def _ask_cuda() -> Iterator[str]:
+    driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    driver.cuInit(0)
+    driver.cuDeviceGetCount(ctypes.byref(count))
+    for index in range(count.value):
+        device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+        driver.cuDeviceGet(ctypes.byref(device), index)
+        driver.cuDeviceGetUuid(raw, device)
+        yield f"GPU-{uuid.UUID(bytes=raw.raw)}"
 
 
 def distances(gpus: Sequence[Gpu]) -> list[list[int]]:
@@ -72,3 +101,7 @@ def _distance(one: Gpu, other: Gpu) -> int:
     with suppress(pynvml.NVMLError):
         level = pynvml.nvmlDeviceGetTopologyCommonAncestor(one.handle, other.handle)
     return 1 + int(level)
+
+
+if __name__ == "__main__":
+    print(*_ask_cuda())

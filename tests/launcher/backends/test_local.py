@@ -37,7 +37,7 @@ def own_leases(tmp_path, monkeypatch):
 @pytest.fixture
 def machine(monkeypatch):
     """Eight GPUs, the even ones on one socket and the odd ones on the other."""
-    state = SimpleNamespace(nvlink=lambda a, b: False, pids={}, mig=0)
+    state = SimpleNamespace(nvlink=lambda a, b: False, pids={}, mig=0, cuda_order=range(8))
     for name, answer in {
         "Init": lambda: None,
         "DeviceGetCount": lambda: 8,
@@ -51,6 +51,7 @@ def machine(monkeypatch):
     }.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
     monkeypatch.setattr(devices, "has_gpu_driver", lambda: True)
+    monkeypatch.setattr(gpus, "cuda_order", lambda: [f"GPU-{gpu}abc" for gpu in state.cuda_order])
     monkeypatch.delenv(gpus.VISIBLE, raising=False)
     return state
 
@@ -82,11 +83,24 @@ def test_a_second_sweep_takes_free_idle_gpus_of_those_listed(machine, tmp_path, 
     monkeypatch.setenv(gpus.VISIBLE, "7,GPU-5,2,3,4,9,0")
     machine.pids = {3: [1]}
     with share(tmp_path / "a", "degree=2") as first, share(tmp_path / "b", "seed=0,1,2", PACKED) as second:
-        assert sorted([first.gpus, second.gpus]) == [["2", "4"], ["7", "GPU-5"]]
+        assert sorted([first.gpus, second.gpus]) == [["GPU-2abc", "GPU-4abc"], ["GPU-7abc", "GPU-5abc"]]
         assert [len(job.points) for job in second.jobs] == [1, 2]
     machine.mig = 1
     with share(tmp_path / "c", "seed=0,1,2", PACKED) as third:
         assert not third.gpus and not third.side_by_side and len(third.jobs) == 1
+
+
+def test_an_index_is_cudas_and_ranks_get_the_card_that_was_leased(machine, tmp_path, monkeypatch):
+    machine.cuda_order = [*range(1, 8), 0]  # NVML lists a display card first, and CUDA last
+    monkeypatch.setenv(gpus.VISIBLE, "0,1")
+    with share(tmp_path / "a", "degree=2") as ours:
+        assert ours.gpus == ["GPU-1abc", "GPU-2abc"]
+        assert all((leases.directory() / name).read_text() for name in ours.gpus)
+
+
+@pytest.mark.gpu
+def test_cuda_and_nvml_name_the_same_cards():
+    assert sorted(gpus.cuda_order()) == sorted(gpu.uuid for gpu in gpus.installed())
 
 
 @pytest.mark.parametrize(
