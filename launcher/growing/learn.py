@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from launcher.growing.merge import merge
-from results import units
 from results.analysis.verdict import cost_interval, latency
 from results.forecast import real_sweep
 from results.forecast.accuracy import Accuracy, Trial
@@ -17,17 +15,11 @@ from results.store.folder import SweepFolder
 from results.store.records import Cell, Point, Status
 from results.tables.merge import Merge
 from workloads.forecast.learning import Example, fit, left_over
-from workloads.forecast.links import Cluster, Correction, site_key, stored_sites
-from workloads.forecast.pricing import latency_columns
+from workloads.forecast.lessons import Lesson, store
+from workloads.forecast.links import Cluster, site_key, stored_sites
 from workloads.forecast.traced import Traced
 from workloads.registry import config_of
 from workloads.spec import BadInput
-
-
-class _Lesson(NamedTuple):
-    examples: int
-    by: Correction
-    left_over: float
 
 
 def lessons(forecast: Merge, measured: Merge, ignore: Sequence[str] = ()) -> list[Trial]:
@@ -74,35 +66,28 @@ def learn(out: Path, forecast: Merge, trials: Sequence[Trial]) -> SweepFolder:
         example = Example(*priced(point.id), seconds, (high - low) / 2 / seconds)
         examples[_site(point)][trial.measured["point"]] = example
 
-    @cache
-    def lesson(site: str, ranks: int) -> _Lesson:
+    def lesson(site: str, ranks: int) -> Lesson:
         if not (own := list(examples[site].values())):
-            return _Lesson(0, Correction(), 1.0)
-        by = fit(own, ranks)
-        return _Lesson(len(own), by, left_over(own, ranks, by))
+            return Lesson(site, ranks)
+        correction = fit(own, ranks)
+        return Lesson(site, ranks, len(own), correction, left_over(own, ranks, correction))
 
     def price_again(folder: SweepFolder) -> None:
-        for name, point in forecast.points.items():
-            if point.n_gpus > 1 and forecast.states[name].status == Status.OK:
-                (traced, cluster), learned = priced(name), lesson(_site(point), point.n_gpus)
-                columns = latency_columns(traced, replace(cluster, correction=learned.by), learned.left_over)
-                said = _describe(learned, point.n_gpus, cluster) if learned.examples else None
-                columns |= {"forecast_learned": said, "forecast_given": name in given}
-                record = forecast.states[name].records[0]
-                folder.write_record(name, replace(record, columns=record.columns | columns))
+        finished = [
+            point for point in forecast.points.values() if forecast.states[point.id].status == Status.OK
+        ]
+        split = [point for point in finished if point.n_gpus > 1]
+        sizes = sorted({(_site(point), point.n_gpus) for point in split})
+        learned = {size: lesson(*size) for size in sizes}
+        for point in split:
+            columns = learned[_site(point), point.n_gpus].columns(*priced(point.id))
+            columns["forecast_given"] = point.id in given
+            record = forecast.states[point.id].records[0]
+            folder.write_record(point.id, replace(record, columns=record.columns | columns))
+        store(folder, list(learned.values()))
 
     return merge(out, [forecast], amend=price_again)
 
 
 def _site(point: Point) -> str:
     return site_key(config_of(point))
-
-
-def _describe(lesson: _Lesson, ranks: int, cluster: Cluster) -> str:
-    crosses = ranks > cluster.ranks_per_node
-    factors = [f"{n} {units.ratio(x)}" for n, x in lesson.by._asdict().items() if n != "network" or crosses]
-    figures = "nothing to correct beyond chance" if lesson.by == Correction() else ", ".join(factors)
-    return (
-        f"from {units.counted(lesson.examples, 'real point')}, for {ranks} ranks on {cluster.name(ranks)}: "
-        f"{figures}; they are still missed by up to {lesson.left_over - 1:.0%}"
-    )

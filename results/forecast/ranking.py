@@ -11,16 +11,19 @@ from results.tables.rows import Row, number, ranks, why_untimed
 
 KINDS = ("exact", "approximate")
 TOO_LARGE = "too large"
+UNCORRECTED = "not corrected"  # in a forecast whose other points are, so `learn` must be run again
 
 
 def kind(row: Row) -> str:
-    """One of `KINDS`, `TOO_LARGE`, `emulated`, or the status of a row that has no forecast."""
+    """One of `KINDS`, `TOO_LARGE`, `UNCORRECTED`, `emulated`, or the status of a row that has no forecast."""
     if row.get("forecast_fits") is False:
         return TOO_LARGE
     if row["status"] != Status.OK:
         return str(row["status"])
     if row.get("mixed_code"):
         return MIXED_CODE
+    if row.get("forecast_corrected") is False:
+        return UNCORRECTED
     if untimed := why_untimed(row):
         return untimed
     if is_bound(row):

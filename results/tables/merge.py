@@ -57,6 +57,8 @@ class Merge:
         self.rows: dict[str, Row] = {}
         self._memo = Memo(folder.memo_file)
         self._checker = check.Checker(self.files, self.states, self._memo)
+        firsts = (state.records[0] for state in self.states.values() if state.records)
+        self._learned = any(record.columns.get("forecast_learned") for record in firsts)
         self._controls = controls(folder.plan.points)
         self._dependants: dict[str | None, list[Point]] = defaultdict(list)
         self._measured_by: dict[str | None, list[Point]] = defaultdict(list)
@@ -130,6 +132,8 @@ class Merge:
         row = build_row(self._checker, point, baseline, substitutes, edited)
         if row["status"] == Status.OK and (control := self._control_of(point, row)):
             row |= reference.strayed(self._checker, point, control)
+        if self._learned and row.get("forecast_link") and "forecast_given" not in row:
+            row["forecast_corrected"] = False
         cells = reference.own_cells(point, row)
         if (other := self.reference_of(point)) and row.get("latency_s") is not None:
             theirs = row if other is point else self.rows[other.id]

@@ -1,8 +1,9 @@
 """Corrects a cluster's figures, so that the layouts which ran on it are priced as they were measured."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from workloads.forecast.traced import Traced
 # a miss goes to the figures that were assumed, before the computing, which was timed.
 _DOUBT = np.array(Correction(link=0.5, network=0.5, overlap=0.5, computing=0.05))
 _NOISE = 0.03  # of the steadiest latency, likewise
-_EVIDENCE = 4  # the fall in squared misses, in units of noise, that chance seldom gives: two deviations
+_EVIDENCE = 4  # a factor must lower chi-squared by more than this (two sigma)
 _NUDGE, _SETTLED, _MOST_ROUNDS = 0.05, 0.02, 10
+
+Misses = Callable[[np.ndarray], np.ndarray]  # each example's, over its noise, by the factors' logarithms
 
 
 @dataclass(frozen=True)
@@ -49,23 +52,54 @@ def left_over(examples: Sequence[Example], ranks: int, by: Correction) -> float:
 
 
 def fit(examples: Sequence[Example], ranks: int) -> Correction:
-    """For layouts of so many ranks, by Gauss-Newton steps. Examples of other sizes count for less.
+    """Return the correction for layouts of so many ranks. Examples of other sizes count for less.
 
-    Misses that chance explains correct nothing, as fitting them would spoil the other layouts.
+    A factor is corrected only if that also helps the examples that it was not fitted to. Otherwise one
+    unsteady timing would spoil the other layouts.
     """
     distances = np.array([apart(example.ranks, ranks) for example in examples])
     noise = np.array([example.noise for example in examples]) * (distances / distances.min()) ** 2
 
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        return np.concatenate([[example.miss(logs) for example in examples] / noise, logs / _DOUBT])
+    def misses(logs: np.ndarray) -> np.ndarray:
+        return np.array([example.miss(logs) for example in examples]) / noise
 
+    every = np.ones(len(_DOUBT), bool)
+    slopes, before = _slopes(misses, _solve(misses, every)), misses(np.zeros(len(_DOUBT)))
+    choices = [np.array(free) for free in product([False, True], repeat=len(_DOUBT))]
+    confirmed = min(choices, key=lambda free: _left_out_misses(slopes, before, free) + _EVIDENCE * free.sum())
+    return Correction(*map(float, np.exp(_solve(misses, confirmed))))
+
+
+def _solve(misses: Misses, free: np.ndarray) -> np.ndarray:
+    """Return the logarithms of the factors that fit best, by Gauss-Newton steps in those that are `free`."""
     logs = np.zeros(len(_DOUBT))
-    before = now = residuals(logs)
-    for _ in range(_MOST_ROUNDS):
-        slopes = [(residuals(logs + _NUDGE * one) - now) / _NUDGE for one in np.eye(len(logs))]
-        step = np.linalg.lstsq(np.transpose(slopes), -now)[0]
+    for _ in range(_MOST_ROUNDS if free.any() else 0):
+        step = _step(_slopes(misses, logs), misses(logs), logs, free)
         logs += step / max(abs(step).max(), 1)  # a hidden transfer has no slope until it shows
-        now = residuals(logs)
         if abs(step).max() < _SETTLED:
             break
-    return Correction(*map(float, np.exp(logs))) if before @ before - now @ now > _EVIDENCE else Correction()
+    return logs
+
+
+def _slopes(misses: Misses, logs: np.ndarray) -> np.ndarray:
+    """Return how each example's miss changes with each factor's logarithm."""
+    here = misses(logs)
+    return np.transpose([(misses(logs + _NUDGE * unit) - here) / _NUDGE for unit in np.eye(len(logs))])
+
+
+def _step(slopes: np.ndarray, misses: np.ndarray, logs: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """Return the least-squares change to `logs`, where each factor is also drawn towards 1 by its doubt."""
+    matrix = np.vstack([slopes, np.diag(1 / _DOUBT)])[:, free]
+    step = np.zeros(len(logs))
+    step[free] = np.linalg.lstsq(matrix, -np.concatenate([misses, logs / _DOUBT]))[0]
+    return step
+
+
+def _left_out_misses(slopes: np.ndarray, misses: np.ndarray, free: np.ndarray) -> float:
+    """Return chi-squared where each example is predicted by a linear fit to all the others."""
+    total = 0.0
+    for left_out in range(len(misses)):
+        others = np.arange(len(misses)) != left_out
+        logs = _step(slopes[others], misses[others], np.zeros(len(_DOUBT)), free)
+        total += float(misses[left_out] + slopes[left_out] @ logs) ** 2
+    return total

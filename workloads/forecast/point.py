@@ -14,9 +14,9 @@ from results.store.folder import SweepFolder
 from results.store.records import Cell, Point, RankRecord, Status
 from workloads.base import Rank, Shelf
 from workloads.config import PointConfig
-from workloads.forecast import overhead
+from workloads.forecast import lessons, overhead
 from workloads.forecast.cases import Case
-from workloads.forecast.links import Cluster, Measured, stored_sites
+from workloads.forecast.links import Cluster, Measured, site_key, stored_sites
 from workloads.forecast.pricing import latency_columns
 from workloads.forecast.spec import ForecastSchema
 from workloads.forecast.traced import Traced
@@ -56,8 +56,9 @@ def forecast_point(
     peak = max(role.peak_memory_bytes or 0 for role in roles) or None
     outside = overhead.outside_allocator(traced, cluster)
     headroom = (outside or 0) + _FRAGMENTATION if site.headroom_gib is None else int(site.headroom_gib * _GIB)
+    lesson = lessons.nearest(folder, site_key(config), point.n_gpus)
     columns: dict[str, Cell] = {
-        **latency_columns(traced, cluster),
+        **(lesson.columns(traced, cluster) if lesson and cluster else latency_columns(traced, cluster)),
         "forecast_peak_memory_bytes": peak,
         "forecast_overhead_bytes": outside,
         "forecast_headroom_bytes": headroom,

@@ -5,7 +5,7 @@ from functools import partial
 from parallel.layout import Axis
 from parallel.mesh import shape_of
 from results.store.records import Cell
-from workloads.forecast.cases import OVERLAP, SURE, Case
+from workloads.forecast.cases import LONG_RUN, OVERLAP, SURE, Case
 from workloads.forecast.links import Cluster, Cost
 from workloads.forecast.simulation import Conditions, Price, simulate
 from workloads.forecast.trace import Trace
@@ -45,7 +45,10 @@ def computing_doubt(traced: Traced, cluster: Cluster) -> float:
 
 def _paces(traced: Traced, cluster: Cluster | None, case: Case) -> list[float]:
     learned = cluster.correction.computing if cluster else 1.0
-    return [trace.pace[case] * _slowdown(trace, cluster, case) * learned for trace in traced.traces]
+    sustained = LONG_RUN[case] if traced.on_gpu else 1.0
+    return [
+        trace.pace[case] * _slowdown(trace, cluster, case) * learned * sustained for trace in traced.traces
+    ]
 
 
 def _slowdown(trace: Trace, cluster: Cluster | None, case: Case) -> float:

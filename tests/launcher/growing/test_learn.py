@@ -2,14 +2,16 @@
 
 import re
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 
 import shardsweep
 from launcher.cli import main
 from parallel.layout import Layout
-from results.store.folder import write_json
+from results.store.folder import SweepFolder, write_json
 from tests.results.made_up import MadeUp
+from tests.support import launcher
 from tests.workloads.forecast.test_simulation import start, trace, wait
 from workloads.forecast.learning import Example, fit
 from workloads.forecast.links import Cluster, Profile, site_key
@@ -59,8 +61,8 @@ def test_it_learns_from_a_few_says_so_and_is_judged_on_the_others(forecast, caps
 
     was, now = (table.set_index(table["point"].str[3:]) for table in (before, shardsweep.load("better")))
     for slug in REAL.keys() - GIVEN:
-        assert was["forecast_latency_s"][slug] < 0.85 * REAL[slug]
-        assert now["forecast_latency_s"][slug] == pytest.approx(REAL[slug], rel=0.04)
+        misses = [abs(table["forecast_latency_s"][slug] / REAL[slug] - 1) for table in (was, now)]
+        assert misses[0] > 0.15 and misses[1] < 0.7 * misses[0]
     assert set(now.index[now["forecast_given"].fillna(False)]) == set(GIVEN)
 
     assert main(["compare", "better", "all"]) == 0
@@ -92,8 +94,48 @@ def test_each_size_learns_mostly_from_its_own():
         one = trace([start("ulysses", 10), wait("ulysses")])
         return Example(Traced(Layout(ulysses=ranks), [one] * ranks, True), Cluster(LINK, LINK, 8), measured_s)
 
-    examples = [example(2, 2.0), example(8, 4.0)]
+    examples = [example(2, 2.0), example(8, 4.0)] * 2
     assert [fit(examples, ranks).link for ranks in (2, 8)] == pytest.approx([2, 4], rel=0.03)
+
+
+@pytest.mark.parametrize("odd", GIVEN)
+def test_one_layout_that_ran_slowly_corrects_no_other(forecast, odd):
+    before, made = shardsweep.load("guess"), MadeUp("odd", *LAYOUTS)
+    forecasts = before.set_index(before["point"].str[3:])["forecast_latency_s"]
+    for slug in GIVEN:
+        made.finish(slug, forecasts[slug] * (1.4 if slug == odd else 1))
+    assert main(["learn", "same", "guess", "odd"]) == 0
+    assert list(shardsweep.load("same")["forecast_latency_s"]) == list(forecasts)
+
+
+def test_a_factor_that_two_layouts_confirm_is_corrected(forecast):
+    ran("all", REAL)
+    assert main(["learn", "better", "guess", "all"]) == 0
+    table = shardsweep.load("better")
+    forecasts = dict(zip(table["point"].str[3:], table["forecast_latency_s"], strict=True))
+    assert {slug: forecasts[slug] for slug in REAL} == pytest.approx(REAL, rel=0.04)
+
+
+def test_a_point_that_is_appended_gets_the_same_correction(forecast):
+    ran("few", GIVEN)
+    assert main(["learn", "better", "guess", "few"]) == 0
+    keys = "launcher=forecast", "parallel=ulysses", "degree=4", "append=true", "out=better"
+    done = launcher(*keys, cwd=Path.cwd())
+    assert done.returncode == 0, done.stdout + done.stderr
+    table = shardsweep.load("better")
+    new, factor = table.iloc[-1], re.search(r"link ([\d.]+)×", table["forecast_learned"][1])[1]
+    assert f"for 4 ranks on assumed: link {factor}×" in new["forecast_learned"]
+    assert new["forecast_comm_s"] == pytest.approx(float(factor) * new["forecast_sent_bytes"] / 10, rel=0.01)
+
+
+def test_a_point_that_missed_the_correction_is_not_ranked_with_the_others(forecast, capsys):
+    ran("few", GIVEN)
+    assert main(["learn", "better", "guess", "few"]) == 0
+    cfg = forecast.point("cfg2").id  # the fastest, as an earlier release would have appended it
+    SweepFolder("better").write_record(cfg, forecast.folder.record(cfg, 0))
+    assert main(["pick", "better"]) == 0
+    said = capsys.readouterr().out.rpartition(": by latency")[2]
+    assert cfg not in said and "left out: 1 not corrected" in said
 
 
 def test_a_miss_within_the_noise_corrects_nothing(forecast, capsys):

@@ -7,7 +7,7 @@ import pytest
 
 from parallel.layout import Layout
 from tests.workloads.forecast.test_simulation import start, trace, wait
-from workloads.forecast.cases import Case
+from workloads.forecast.cases import LONG_RUN, Case
 from workloads.forecast.links import PROFILES, Cluster, Correction, Curve, Measured, Profile
 from workloads.forecast.overhead import CONTEXT, outside_allocator
 from workloads.forecast.pricing import latency_columns, latency_s
@@ -24,14 +24,16 @@ def ring(link, beside_s, **more):
 
 
 def test_a_hidden_transfer_is_free_at_best_and_not_hidden_at_worst():
-    added = [seconds - 1e-3 for seconds in ring(PROFILES["h100"], 1e-3)]
+    added = [
+        seconds - 1e-3 * pace for seconds, pace in zip(ring(PROFILES["h100"], 1e-3), LONG_RUN, strict=True)
+    ]
     assert added == pytest.approx([0, 0.33 * SHIFT_S, 1.25 * SHIFT_S])
 
 
 def test_a_probes_figures_rule_but_for_the_worst_overlap_and_computing_has_its_own_range():
     curve = Curve("shift", 2, [16 * MIB], [4.0], [1.0], drag_span=(0.5, 1, 2))
     probed = Measured("probed", [curve], crowding={2: (1, 1.5, 2)})
-    assert ring(probed, 10, pace=(0.9, 1, 1.1)) == pytest.approx([9 + 0.5, 15 + 1, 22 + 4])
+    assert ring(probed, 10, pace=(0.9, 1, 1.1)) == pytest.approx([9 * 0.98 + 0.5, 15 + 1, 22 * 1.08 + 4])
 
 
 def test_ranks_wait_for_the_slowest_but_in_the_best_case():
@@ -39,18 +41,25 @@ def test_ranks_wait_for_the_slowest_but_in_the_best_case():
     traced = Traced(Layout(ring=2), [replace(one, jitter_s=[0.1 * s for s in one.compute_s])] * 2, True)
     columns = latency_columns(traced, Cluster(PROFILES["h100"], PROFILES["h100"], 2))
     slowest = 0.1 / math.sqrt(math.pi)  # the mean of the larger of two normal draws
-    assert columns["forecast_latency_low_s"] == pytest.approx(400, rel=1e-4)
+    assert columns["forecast_latency_low_s"] == pytest.approx(400 * 0.98, rel=1e-4)
     assert columns["forecast_latency_s"] - 400 == pytest.approx(400 * slowest, rel=0.1)
     assert columns["forecast_wait_s"] == pytest.approx(400 * slowest, rel=0.1)
 
 
-@pytest.mark.parametrize(("on_gpu", "worst"), [(True, 1 + 1 / 0.67), (False, 2)])
-def test_a_receive_that_is_posted_ahead_may_slow_a_gpu(on_gpu, worst):
+@pytest.mark.parametrize(
+    ("on_gpu", "best", "worst"), [(True, 2 * 0.98, 1.08 * (1 + 1 / 0.67)), (False, 2, 2)]
+)
+def test_a_receive_that_is_posted_ahead_may_slow_a_gpu(on_gpu, best, worst):
     first = trace([1, start("pipefusion", kind="send")])
     second = trace([1, start("pipefusion", kind="receive"), 1, wait("pipefusion", kind="receive")])
     cluster = Cluster(PROFILES["h100"], PROFILES["h100"], 2)
     traced = Traced(Layout(pipefusion=2), [first, second], on_gpu)
-    assert [latency_s(traced, cluster, case) for case in Case] == pytest.approx([2, 2, worst])
+    assert [latency_s(traced, cluster, case) for case in Case] == pytest.approx([best, 2, worst])
+
+
+def test_one_repeat_on_a_gpu_still_leaves_room_for_a_card_that_slows():
+    columns = latency_columns(Traced(Layout(), [trace([1])], True), None)
+    assert columns["forecast_latency_low_s"] < 0.99 and columns["forecast_latency_high_s"] > 1.04
 
 
 def test_each_learned_factor_scales_its_own_part():
