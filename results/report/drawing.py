@@ -3,8 +3,9 @@
 import io
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import matplotlib.style
@@ -12,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
+from PIL import Image
 
 from results.store.records import one_line
 
@@ -42,6 +44,7 @@ _STYLE: Any = {
     "figure.constrained_layout.use": True,
 }
 HALF, WIDE = (5.8, 3.7), 11.8  # inches
+_SOFTWARE = "shardsweep"
 _DPI = 150
 
 
@@ -63,8 +66,15 @@ def styled() -> Iterator[None]:
 
 def finish(figure: Figure, name: str, caption: str) -> Chart:
     png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=_DPI)
+    figure.savefig(png, format="png", dpi=_DPI, metadata={"Software": _SOFTWARE})
     return Chart(name, caption, png.getvalue(), figure.get_figwidth() == WIDE)
+
+
+def is_ours(file: Path) -> bool:
+    """Whether a file is a chart that a report drew."""
+    with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=["PNG"]) as picture:
+        return bool(picture.info.get("Software") == _SOFTWARE)
+    return False
 
 
 def show_as(axis: Axis, show: Callable[[float], str]) -> None:

@@ -28,9 +28,11 @@ from results.report.forecast_charts import forecast_charts
 from results.report.front_charts import Front, fronts
 from results.report.layout_charts import layout_charts
 from results.report.limits import Limits
+from results.report.published import published, shown_config
 from results.report.sweep_charts import sweep_charts
 from results.store.folder import atomically
 from results.store.records import Point, Status, plain_text
+from results.store.secrets import Secrets
 from results.tables.merge import Merge
 from results.tables.rows import Row
 from results.tables.stats import CONFIDENCE
@@ -43,7 +45,6 @@ _MOST_POINTS = 2000  # in the table
 _MOST_LISTED = 200  # verdicts; failed points; skipped points; texts that ranks printed
 _FRONT_BYTES, _CHART_BYTES, _PICTURE_BYTES, _ALL_LOG_BYTES = 2_000_000, 3_500_000, 7_000_000, 1_000_000
 _LOG_BYTES = 6000
-_CHART_FILE = re.compile(r"\d+-[a-z]+\.png")
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Log:
 
 def write_report(merge: Merge) -> list[Path]:
     """Writes the page, the Markdown and the charts into the sweep folder, and returns their paths."""
+    merge = published(merge)
     work, root, view = work_groups(merge), merge.folder.path, view_of(merge)
     page, limits = "forecast" if merge.folder.plan.forecast else "report", Limits()
     with drawing.styled():
@@ -98,7 +100,7 @@ def write_report(merge: Merge) -> list[Path]:
         ),
         "environment": environment(merge),
         "first": (first := merge.folder.plan.points[0]),
-        "config": json.dumps(first.config, indent=2, ensure_ascii=False),
+        "config": json.dumps(shown_config(merge.folder.plan, first), indent=2, ensure_ascii=False),
         "overrides": {point.id: _overrides(point) for point in merge.points.values()},
         "left_out": limits.summary,
     }
@@ -113,7 +115,7 @@ def write_report(merge: Merge) -> list[Path]:
         with atomically(path) as scratch:
             scratch.write_bytes(content)
     for path in root.glob("charts/*.png"):
-        if _CHART_FILE.fullmatch(path.name) and path not in files:  # from an earlier report
+        if path not in files and drawing.is_ours(path):  # from an earlier report
             path.unlink()
     return list(files)
 
@@ -210,19 +212,20 @@ def _logs(merge: Merge, row: Row) -> list[Log]:
     logs = []
     for rank in sorted(range(point.n_gpus), key=lambda rank: rank != blamed):
         path = merge.folder.log(point.id, rank)
-        if tail := merge.folder.secrets.mask(_tail(path)):
+        if tail := _tail(path, merge.folder.secrets):
             logs.append(Log(path.relative_to(merge.folder.path).as_posix(), tail, rank == blamed))
     return logs[:_MOST_LOGS]
 
 
-def _tail(path: Path) -> str:
+def _tail(path: Path, secrets: Secrets) -> str:
     try:
         with path.open("rb") as log:
-            start = log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
+            log.seek(max(0, log.seek(0, os.SEEK_END) - 2 * _LOG_BYTES))
             text = log.read().decode(errors="replace")
     except OSError:
         return ""
-    return ("…" if start else "") + plain_text(text).rstrip()
+    text = secrets.mask_message(plain_text(text).rstrip())  # before it is cut, or half a secret could stay
+    return text if len(text) <= _LOG_BYTES else f"…{text[-_LOG_BYTES:]}"
 
 
 def _templates() -> jinja2.Environment:

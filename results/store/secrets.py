@@ -129,7 +129,7 @@ class Secrets:
         # Few records hold a secret, and searching one as a whole is far quicker than walking it.
         whole = json.dumps(data, default=str) if masks else ""
         found = {value: mask for value, mask in masks.items() if json.dumps(value)[1:-1] in whole}
-        return _map_text(data, "", lambda _, text: _masked(text, found)) if found else data
+        return _masked(data, found) if found else data
 
     def mask_message(self, text: str) -> str:
         """Mask the known values in a message or a log, and whatever has the shape of a secret."""
@@ -226,8 +226,13 @@ class Secrets:
         return text
 
 
-def _masked(text: str, masks: Mapping[str, str]) -> str:
-    return re.sub("|".join(map(re.escape, masks)), lambda found: masks[found[0]], text)
+def _masked(data: Any, masks: Mapping[str, str]) -> Any:
+    if isinstance(data, str) and masks:
+        return re.sub("|".join(map(re.escape, masks)), lambda found: masks[found[0]], data)
+    if isinstance(data, dict):  # a program names its own columns
+        long = {text: mask for text, mask in masks.items() if len(text) >= _UNMISTAKABLE}
+        return {_masked(name, long): _masked(value, masks) for name, value in data.items()}
+    return [_masked(item, masks) for item in data] if isinstance(data, list) else data
 
 
 def _replace_shaped(text: str, replacement: Callable[[str, str], str]) -> str:

@@ -6,11 +6,12 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 
 from launcher.cli import main
 from results.analysis.work import work_groups
-from results.report import layout_charts, probe_charts, sweep_charts
+from results.report import drawing, layout_charts, probe_charts, sweep_charts
 from results.report.drawing import styled
 from tests.results.made_up import MadeUp
 from workloads.probe.findings import finding
@@ -51,8 +52,8 @@ def sweep(tmp_path_factory):
     made.fail("patch4-w1", "failed", ERROR, ours, log="early\n" * 9999 + LOG)
     made.finish("single", 2.0, {"workload.prompt": "plain"}, tables={"texts": [{"text": "<i>said</i>"}]})
     (made.path / "charts").mkdir()
-    for name in ("9-scaling.png", "mine.png"):
-        (made.path / "charts" / name).touch()
+    (made.path / "charts/9-scaling.png").write_bytes(drawing.finish(Figure(), "scaling", "").png)
+    Figure().savefig(made.path / "charts/3-mine.png")
     assert main(["report", str(made.path)]) == 0
     return made
 
@@ -116,7 +117,7 @@ def test_pictures_come_with_their_amplified_difference(page):
 
 def test_charts_are_saved_and_only_our_own_old_ones_removed(sweep, page):
     names = ["1-sweep.png", "2-cost.png", "2-error.png", "2-layouts.png", "2-scaling.png"]
-    assert sorted(path.name for path in (sweep.path / "charts").iterdir()) == [*names, "mine.png"]
+    assert sorted(path.name for path in (sweep.path / "charts").iterdir()) == [*names, "3-mine.png"]
     for name in names:
         assert base64.b64encode((sweep.path / "charts" / name).read_bytes()).decode() in page.source
         assert f"(charts/{name})" in (sweep.path / "report.md").read_text(encoding="utf-8")
