@@ -1,5 +1,6 @@
 """Sweep folders with a real plan and made-up records, for what no small machine can run."""
 
+import time
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
@@ -64,7 +65,7 @@ class MadeUp:
                 "sent_bytes": 10**6 * (point.n_gpus - 1),
                 "environment": {"torch": "2.11.0"},
             }
-            self.folder.write_record(point.id, RankRecord(rank, "node0", 0.0, **record | fields))
+            self.folder.write_record(point.id, RankRecord(rank, "node0", time.time(), **record | fields))
         tensors = {name: np.full(4, 1 if n else 1 + error, "f4") for n, name in enumerate(point.tolerances)}
         save_file(tensors, self.folder.output(point.id))
         return point.id

@@ -156,3 +156,11 @@ def test_a_point_from_before_a_method_matches_the_one_without_it(made, method):
 
     old = made("old", "degree=1", edit=as_first_released)
     assert matches(old, made("new", method)) == [("00-single", "01-single")]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "status", "outcome"), [(1.9, 0, "unsure"), (10, 1, "slower"), (0.1, 0, "faster")]
+)
+def test_one_timing_cannot_excuse_a_factor_of_two(made, compare, seconds, status, outcome):
+    code, said = compare(made("a", latencies_s=[1.0]), made("b", latencies_s=[seconds]))
+    assert code == status and f"1 {outcome}" in said

@@ -211,7 +211,7 @@ def test_folders_of_other_work_do_not_compete(tmp_path, common, key, values):
     assert len(titles) == 2 and max(map(len, titles)) < 150
 
 
-def test_a_row_without_the_objective_cannot_win_and_an_edit_is_said(tmp_path, pick):
+def test_a_row_without_the_objective_cannot_win_and_each_version_is_judged_apart(tmp_path, pick):
     (tmp_path / "a.py").touch()
     for name in "ab":
         sweep = MadeUp(
@@ -219,7 +219,7 @@ def test_a_row_without_the_objective_cannot_win_and_an_edit_is_said(tmp_path, pi
         )
         sweep.finish("single", 1.0, code={"a.py": name})
     status, out, _ = pick(tmp_path / "a", tmp_path / "b")
-    assert status == 1 and "it has no fid" in out and "different versions of a.py" in out
+    assert status == 1 and "it has no fid" in out and "a.py=a: by fid" in out and "a.py=b: by fid" in out
 
 
 def test_a_lossy_row_needs_a_reference_that_ran_on_real_weights(tmp_path, pick):
@@ -232,3 +232,24 @@ def test_a_lossy_row_needs_a_reference_that_ran_on_real_weights(tmp_path, pick):
     sweep.finish("00-single", 2.0, picture=GREY)
     sweep.finish("01-single", 1.0, picture=GREY)
     assert list(shardsweep.pick(sweep.path, min_psnr=0)["point"]) == ["00-single"]
+
+
+def test_no_line_claims_a_psnr_limit_that_the_winner_is_under(tmp_path, pick):
+    sweep = MadeUp(tmp_path / "a", "parallel=ring", "degree=2", "dtype=bfloat16")
+    sweep.finish("single", 2.0, picture=GREY)
+    sweep.finish("ring2", 1.0, picture=GREY + 1, error=1e-2)
+    status, out, _ = pick(sweep.path, "--min-psnr", 70)
+    assert status == 0 and "≥" not in out and "pick  01-ring2" in out
+    assert "48.1 dB, under the limit of 70.0 dB" in out and "own rounding in bfloat16" in out
+    assert "worst PSNR ≥ 40.0 dB" in pick(sweep.path, "--min-psnr", 40)[1]
+
+
+def test_the_memory_limit_is_on_what_the_card_must_hold(tmp_path, pick):
+    sweep = MadeUp(tmp_path / "a")
+    sweep.finish("single", 3.4, peak_memory_bytes=24_200_000_000, device_memory_bytes=27_100_000_000)
+    status, out, _ = pick(sweep.path, "--max-memory", "25GB")
+    assert status == 1 and "memory 27.1 GB is over the limit of 25.0 GB" in out
+
+    guess = MadeUp(tmp_path / "b", "launcher=forecast")
+    guess.predict("single", 3.4, peak=24_200_000_000, overhead_bytes=10**9)
+    assert "memory 25.2 GB is over the limit" in pick(guess.path, "--max-memory", "25GB")[1]
