@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from parallel.torch_internals import tree_map_only
+from workloads.quantizing import fp8
+from workloads.quantizing.keys import UNROUNDED
 
 _TRIALS = 2
 _INPUTS = ("hidden_states", "sample", "encoder_hidden_states")
@@ -29,8 +31,17 @@ def measure_rounding(predict: Callable[[Nudge], Tensor], dtype: torch.dtype) -> 
     return float(distances.nan_to_num(0, posinf=0).max())  # the row's own check reports what is not finite
 
 
+def by_saved_tensor(measure: Callable[[], float], nets: list[nn.Module], quantize: str) -> dict[str, float]:
+    """Return the figure for `first_step`, and under FP8 for its twin with unrounded activations too."""
+    found = {"first_step": measure()}
+    if quantize != "none":
+        with fp8.weights_only(*nets):
+            found[UNROUNDED["first_step"]] = measure()
+    return found
+
+
 def rounding_of_call(forward: Callable[..., Tensor], args: Any, kwargs: Any, dtype: torch.dtype) -> float:
-    """As `measure_rounding`, for a call of a diffusers model. Its latent comes first, or under the usual name."""
+    """As `measure_rounding`, for a call of a diffusers model, whose latent comes first or by name."""
     named = {name: kwargs[name] for name in _INPUTS if name in kwargs}
     return measure_rounding(
         lambda nudge: forward(*nudge(args[:1]), *args[1:], **kwargs | nudge(named)), dtype

@@ -20,7 +20,7 @@ from workloads.diffusion.decode import Decoder
 from workloads.diffusion.denoise import Denoiser
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 from workloads.diffusion.loading import lora_files, origin, weights
-from workloads.diffusion.rounding import Nudge, measure_rounding
+from workloads.diffusion.rounding import Nudge, by_saved_tensor, measure_rounding
 from workloads.diffusion.text import encode_prompt, other_prompts
 from workloads.kernels.choice import attention_kernel
 from workloads.quantizing import fp8
@@ -147,15 +147,14 @@ class Diffusion(Workload[DiffusionKeys]):
         # Quantized layers would have to be compiled again.
         models = self._plain_models if alone or quantized else self.models
         predict = partial(self._first_step, models, self._plain_kernel() if alone else self.kernel)
+        measure = partial(measure_rounding, predict, self.rank.dtype)
         try:
-            with fp8.weights_only(*(model.net for model in models)):
-                moved = measure_rounding(predict, self.rank.dtype)
+            return by_saved_tensor(measure, [model.net for model in models], config.quantize)
         except torch.OutOfMemoryError:  # fused kernels need less, so the point itself has fitted
             if not alone:
                 raise  # the other ranks would wait for this one
             print("The plain path does not fit in memory, so the model's rounding is not measured")
             return {}
-        return {quantize_keys.UNROUNDED["first_step"] if quantized else "first_step": moved}
 
     def _first_step(self, models: list[Adapter], kernel: Kernel, nudge: Nudge) -> torch.Tensor:
         try:

@@ -181,6 +181,23 @@ def with_lora(root, name):
     return saved(root, name) | lora | {"workload.negative_prompt": NEGATIVE}
 
 
+# In 16 bits, where a checkpoint's tolerance follows its own rounding.
+BFLOAT16 = {"dtype": "bfloat16"}
+SENSITIVE = [layout(ring=2), layout(tensor=2), layout(tensor=2) | _FP8]
+
+
+def sensitive(root):
+    return {"model": "z_image", "model.checkpoint": str(root / "sensitive"), **size(64, 64), **BFLOAT16}
+
+
+def twins_in_bfloat16(root):
+    checkpoints = {name: saved(root, name) | BFLOAT16 for name in MINI}
+    return [
+        case | layout(ulysses=2) | {"model.adapter": f"tests.workloads.diffusion.models.broken.{name}"}
+        for name, case in [*checkpoints.items(), ("z_image", sensitive(root))]
+    ]
+
+
 DECODE = {"workload.decode": True}
 
 
@@ -200,4 +217,6 @@ def everything(root):
         *AHEAD,
         *FP8,
         FP8_BROKEN,
+        *(sensitive(root) | split for split in SENSITIVE),
+        *twins_in_bfloat16(root),
     ]

@@ -27,7 +27,7 @@ def copy_of(saved, tmp_path):
 
 @pytest.fixture(scope="session")
 def sweep(tmp_path_factory, saved):
-    common = ONCE | {"dtype": "float32", "workload.steps": cases.STEPS}
+    common = ONCE | {"dtype": "float32", "workload.steps": cases.STEPS, "workload.decode": False}
     env = os.environ | {"TORCHDYNAMO_DISABLE": "1"}
     return run_grids(tmp_path_factory.mktemp("models"), cases.everything(saved.root), common, env=env)
 

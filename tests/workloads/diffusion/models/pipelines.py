@@ -205,6 +205,15 @@ def z_image():
     )
 
 
+def sensitive():
+    """Its attention is so sharp that bfloat16's rounding moves a prediction by several percent."""
+    pipeline = z_image()
+    net = scrambled(type(pipeline.transformer).from_config(pipeline.transformer.config, n_layers=6))
+    for name, weight in net.named_parameters():
+        weight.data *= 5 if "norm_q" in name else 1
+    return diffusers.ZImagePipeline(**pipeline.components | {"transformer": net})
+
+
 def hunyuan():
     sizes = {"num_layers": 2, "num_single_layers": 2, "text_embed_dim": 16, "pooled_projection_dim": 8}
     net = diffusers.HunyuanVideoTransformer3DModel(rope_axes_dim=[2, 2, 4], mlp_ratio=2.0, **sizes, **HEADS)
@@ -279,6 +288,7 @@ def save_all(root):
         "hunyuan": hunyuan(),
     }
     made |= {"flux2": flux2(False), "klein": flux2(True, distilled=True), "klein_base": flux2(True)}
+    made["sensitive"] = sensitive()
     options = {"flux": {"max_shard_size": "100KB"}, "schnell": {"variant": "fp16", "max_shard_size": "100KB"}}
     options["sd3"] = {"variant": "fp16"}
     for name, pipeline in made.items():
