@@ -27,6 +27,9 @@ def read(path: Path, field: str | None) -> list[str]:
     prompts = [value.strip() for value in values if isinstance(value, str) and value.strip()]
     if not prompts:
         raise ValueError("it has no prompts; write one a line")
+    for number, prompt in enumerate(prompts, 1):  # JSON can spell out what a line of text must not hold
+        if plain_text(prompt) != prompt:
+            raise ValueError(f"prompt {number} has a control character")
     return prompts
 
 
@@ -34,6 +37,7 @@ def _text_fields(path: Path, field: str | None) -> Fields:
     """A file's suffix gives its format. Under another suffix, a first line that names the prompts does."""
     # Joined files have a byte order mark at the start of each part, and pasted text has no-break spaces.
     text = path.read_text("utf-8").replace("\ufeff", "").replace("\xa0", " ")
+    text = re.sub(r"(?m)^```\w*$", "", text)  # the fence of a block that was copied from Markdown
     lines, suffix = text.split("\n"), path.suffix.lower()
     for number, line in enumerate(lines, 1):
         if plain_text(line) != line:
@@ -84,17 +88,28 @@ def _named(fields: Fields, name: str) -> list[str]:
 
 
 def _is_header(line: str, names: list[str]) -> bool:
-    cells = {cell.strip(' "').lower() for cell in re.split(f"[{_DELIMITERS}]", line)}
-    return any(name.lower() in cells for name in names)
+    return any(name.lower() in _cells(line) for name in names)
+
+
+def _cells(line: str) -> set[str]:
+    return {cell.strip(' "').lower() for cell in re.split(f"[{_DELIMITERS}]", line)} - {""}
+
+
+def _header_number(lines: list[str], names: list[str]) -> int:
+    """Return which line is a table's header. A spreadsheet may have titles, of one cell each, above it."""
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    for number in filled:
+        if _is_header(lines[number], names):
+            return number
+        if len(_cells(lines[number])) > 1:
+            break
+    return filled[0]
 
 
 def _table(lines: list[str], field: str | None) -> Fields:
     import pandas as pd  # slow, so only for a table
 
-    # A spreadsheet may have a title above its header.
-    names = [field] if field else list(_USUAL_FIELDS)
-    filled = [number for number, line in enumerate(lines) if line.strip()]
-    start = next((number for number in filled[:5] if _is_header(lines[number], names)), filled[0])
+    start = _header_number(lines, [field] if field else list(_USUAL_FIELDS))
     delimiter = max(_DELIMITERS, key=lines[start].count)  # with one column, commas belong to the prompts
 
     def parse(quoting: Any) -> Any:

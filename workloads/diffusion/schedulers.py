@@ -45,15 +45,15 @@ def check(model: ModelSpec, given: Config) -> None:
         _check(json.dumps(model.scheduler), changed)
 
 
-def require_fit(config: DiffusionConfig) -> None:
+def require_fit(config: DiffusionConfig, given: Config) -> None:
     """Refuse a scheduler that cannot take the steps that the model asks of it.
 
-    A user's adapter is not tried, since planning imports no code of theirs.
+    `given` is as for `check`. A user's adapter is not tried, since planning imports no code of theirs.
     """
     model, shipped = config.model, _shipped(config.model.adapter)
     # A checkpoint's config spells out every default, so there only the class and the switches tell.
     telling = [(key, value) for key, value in model.scheduler.items() if _changes_schedule(key, value)]
-    if shipped and any(setting not in shipped for setting in telling):
+    if shipped and any(setting not in shipped for setting in (*telling, *given.items())):
         from workloads.diffusion.scheduler_trial import why_not_drive  # torch
 
         if why := why_not_drive(config):

@@ -57,7 +57,7 @@ class DiffusionSpec(DiffusionKeys):
         undecodable = origin.why_not_decode(model, own_vae)
         # A lossy row is priced by its pictures, and any row may be the reference of one that is appended.
         _settle_workload(config, decode=(model.trained or bool(model.checkpoint)) and not undecodable)
-        schedulers.require_fit(config)
+        schedulers.require_fit(config, given)
         if workload.decode:
             if undecodable:
                 raise BadInput(undecodable)

@@ -55,6 +55,11 @@ def test_a_scheduler_that_cannot_drive_the_model_is_refused_in_the_plan(model, n
         plan(f"model={model}", f"model.scheduler={{_class_name:{name}}}")
 
 
+def test_a_setting_that_fails_only_in_a_step_is_refused_too():
+    with pytest.raises(BadInput, match=r"cannot drive dit_mini .*prediction_type.*check the keys"):
+        plan("model=dit_mini", "++model.scheduler.prediction_type=velocity")
+
+
 def test_pipefusion_is_skipped_for_such_a_scheduler():
     scheduler = "model.scheduler._class_name=CMStochasticIterativeScheduler"
     *_, point = plan("model=dit_mini", scheduler, "parallel=pipefusion", "degree=2").points
