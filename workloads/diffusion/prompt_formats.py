@@ -132,7 +132,7 @@ def _parquet(path: Path) -> Fields:
     import pandas as pd
 
     try:
-        return _fields([json.loads(pd.read_parquet(path).to_json(orient="records", default_handler=str))])
+        return {str(name): list(column.explode()) for name, column in pd.read_parquet(path).items()}
     except ImportError:
         raise ValueError("reading Parquet needs pyarrow; install it, or save the table as CSV") from None
 
@@ -146,10 +146,6 @@ def _json(text: str) -> Fields:
         except json.JSONDecodeError as error:
             raise ValueError(f"it is not JSON ({error})") from None
         values.append(value)
-    return _fields(values)
-
-
-def _fields(values: list[Any]) -> Fields:
     fields = defaultdict(list)
     for name, string in _strings(values, ""):
         fields[name].append(string)

@@ -1,4 +1,5 @@
 import json
+from importlib.util import find_spec
 
 import pandas as pd
 import pytest
@@ -113,6 +114,16 @@ def test_a_line_that_only_looks_like_data_is_a_prompt(tmp_path, first):
 def test_a_bad_set_gets_its_cause(tmp_path, name, text, cause):
     with pytest.raises(BadInput, match=cause):
         workload(tmp_path / name, text.encode())
+
+
+def test_parquet_is_read_or_its_package_is_named(tmp_path):
+    if find_spec("pyarrow"):
+        assert (
+            workload(tmp_path / "a.parquet", TABLE.assign(image=b"\xff").to_parquet())["prompt_list"] == SET
+        )
+    else:
+        with pytest.raises(BadInput, match="needs pyarrow"):
+            workload(tmp_path / "a.parquet", b"PAR1")
 
 
 def test_the_shipped_prompts_are_of_scenes_that_the_mini_model_learnt():
