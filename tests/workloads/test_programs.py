@@ -13,97 +13,14 @@ from tests.results.made_up import MadeUp
 from tests.support import ROOT, plan, run_grids
 from workloads.base import Wrong
 from workloads.runtime import machine
-from workloads.script import figures, output, sources
+from workloads.script import output
 from workloads.script.errors import ScriptError, failure
+from workloads.script.inputs import Inputs
+from workloads.script.sources import Sources
 from workloads.script.spec import ScriptSpec
 from workloads.spec import BadInput
 
 PROGRAM = "workload=script", "workload.module=app"
-
-
-def kept(series, **keys):
-    return {name: value.cell for name, value in figures.reduced(series, ScriptSpec(keys)).items()}
-
-
-@pytest.mark.parametrize(
-    ("column", "pattern", "log", "expected"),
-    [
-        ("peak_memory_bytes", r"peak: (\S+) GB", "peak: 21.50 GB", 21_500_000_000),
-        ("peak_memory_bytes", r"peak: (.*)", "peak: 2MiB", 2 * 2**20),
-        ("latency_s", r"step (\d+)", "step 110 ms", 0.11),
-        ("latency_s", r"step (.*)", "step 110 ms/step", 0.11),
-        ("latency_s", r", +([\d.]+)", "[00:04<00:00,  4.00it/s]", 0.25),
-        ("latency_s", r", +([\d.]+)", "[00:04<00:00,  4.00s/it]", 4),
-        ("latency_s", r"step (\S+)", "step 3 samples", 3),
-        ("latency_s", r"step (\S+)", "step 3 min=2", 3),
-        ("latency_s", r"step (.*)", "step 3 weeks", "3 weeks"),
-        ("step_ms", r"step (\d+)", "step 110 ms", 110),
-        ("tokens_per_s", r"rate (\d+)", "rate 110 ms 4", 110),
-    ],
-)
-def test_units_are_read(column, pattern, log, expected):
-    assert kept(figures.in_log({column: pattern}, log)) == {column: pytest.approx(expected)}
-
-
-def test_steps_give_their_last_value_or_their_median():
-    log = "\n".join(f"step {ms} ms, {ms} MB, on cpu" for ms in (900, 100, 110, 500)) + "\ntotal 7"
-    patterns = {"latency_s": r"step (\d+)", "peak_memory_bytes": r"(\d+) MB", "on": r"on (\w+)"}
-    series = figures.in_log(patterns | {"total": r"total (\d+)"}, log)
-    assert list(kept(series).values()) == [0.5, 500e6, "cpu", 7]
-    assert list(kept(series, reduce="median").values()) == [0.11, 900e6, "cpu", 7]
-    assert kept(series, reduce="median", skip_steps=2)["latency_s"] == pytest.approx(0.305)
-    with pytest.raises(ScriptError, match="skip_steps=4 leaves none of latency_s's 4 values"):
-        kept(series, reduce="median", skip_steps=4)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        '{\n "a": [9, 1, 3],\n "b": {"c": true}, "speedup": 5, "latency_s": "2 ms", "none": null\n}',
-        '{"a": 9}\n{"a": 1, "b": {"c": true}}\n{"a": 3, "speedup": 5, "latency_s": 0.002}\n',
-        '[{"a": 9}, {"a": 1}, {"a": 3, "b": {"c": true}, "speedup": 5, "latency_s": 2e-3}]',
-    ],
-)
-def test_a_metrics_file_is_json_or_json_lines(tmp_path, text):
-    metrics = figures.MetricsFile(tmp_path / "m")
-    metrics.path.write_text(text)
-    expected = {"a": 2, "b.c": True, "program_speedup": 5, "latency_s": 0.002}
-    assert kept(metrics.series(), reduce="median") == expected
-
-
-def test_a_metrics_file_gives_plain_text(tmp_path):
-    metrics = figures.MetricsFile(tmp_path / "m")
-    metrics.path.write_text(r'{"\u001b[2Ja": "b\u0007\ud800"}')
-    assert kept(metrics.series()) == {"a": "b?"}
-
-
-def test_only_what_a_run_wrote_is_read(tmp_path):
-    (file := tmp_path / "m").write_text('{"a": 1, "old": 1}\n')
-    os.utime(file, (0, 0))
-    metrics = figures.MetricsFile(file)
-    with pytest.raises(ScriptError, match="left from an earlier run"):
-        metrics.series()
-    file.write_text('{"a": 1, "old": 1}\n')
-    assert kept(metrics.series()) == {"a": 1, "old": 1}
-    file.write_text('{"a": 1, "old": 1}\n{"a": 2}\n')
-    assert kept(metrics.series()) == {"a": 2}
-
-
-@pytest.mark.parametrize(
-    ("text", "said"),
-    [
-        (None, "was not written"),
-        ('{"a": 1}\n{"a', "cut short"),
-        ("", "no figures"),
-        ("3", "must hold objects"),
-    ],
-)
-def test_a_bad_metrics_file_is_named(tmp_path, text, said):
-    metrics = figures.MetricsFile(tmp_path / "m.json")
-    if text is not None:
-        metrics.path.write_text(text)
-    with pytest.raises(ScriptError, match=rf"m\.json .*{said}"):
-        metrics.series()
 
 
 def test_a_saved_output_is_judged_by_its_dtypes_and_must_be_whole_and_finite(tmp_path):
@@ -112,6 +29,11 @@ def test_a_saved_output_is_judged_by_its_dtypes_and_must_be_whole_and_finite(tmp
     save_file({"a": torch.ones(2), "b": torch.ones(2).bfloat16()}, file)
     assert output.tolerances(file, None) == {"a": 1e-4, "b": 0.1}
     assert output.tolerances(file, 0) == {"a": 0, "b": 0}
+    save_file({"ids": torch.arange(3), "mask": torch.ones(2).bool(), "a": torch.ones(2)}, file)
+    assert output.tolerances(file, 0.01) == {"ids": 0, "mask": 0, "a": 0.01}
+    save_file({}, file)
+    with pytest.raises(Wrong, match="holds no tensors"):
+        output.tolerances(file, None)
     save_file({"a": torch.tensor([torch.nan])}, file)
     with pytest.raises(Wrong, match="not finite"):
         output.tolerances(file, None)
@@ -164,10 +86,10 @@ def test_fingerprints_cover_modules_and_commands(tmp_path, keys, expected):
         (tmp_path / name).write_text(text)
     shutil.copy(shutil.which("true"), tmp_path / "bin/bench")
     spec, env = ScriptSpec(keys, directory=str(tmp_path)), {"PATH": f"{os.defpath}:{tmp_path}/bin"}
-    before = sources.of_program(spec, env)
+    before = Sources(spec, env).code
     for file in [*tmp_path.glob("*/*")]:
         file.write_bytes(file.read_bytes() + b"\n")
-    after = sources.of_program(spec, env)
+    after = Sources(spec, env).code
     assert set(before) == {name for name in before if before[name] != after[name]} == expected
 
 
@@ -178,6 +100,68 @@ def test_a_launchers_own_error_does_not_hide_its_ranks():
         + "errors.ChildFailedError: "
     )
     assert isinstance(failure(1, log), MemoryError)
+
+
+HYDRA_ADVICE = "\n\nSet the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace.\n"
+MISTYPED = "Could not override 'lrr'.\nTo append to your config use +lrr=1\nKey 'lrr' is not in struct"
+TORCHRUN = (
+    "E0102 torch/distributed/elastic/multiprocessing/api.py:984] failed (exitcode: 1) local_rank: 0\n"
+    "torch.distributed.elastic.multiprocessing.errors.ChildFailedError:\n"
+    "app.py FAILED\n  error_file: <N/A>\n===="
+)
+
+
+@pytest.mark.parametrize(
+    ("log", "reason"),
+    [
+        (MISTYPED + HYDRA_ADVICE, "1: Could not override 'lrr'. To append to your config use +lrr=1"),
+        (MISTYPED + HYDRA_ADVICE + TORCHRUN, "1: Could not override 'lrr'."),
+        ("In 'c': Could not find 'db/x'\n\nConfig search path:\n\tprovider=schema" + HYDRA_ADVICE, "'db/x'"),
+        ("Error executing job with overrides: []\nKeyError: 'a'" + HYDRA_ADVICE, "1: KeyError: 'a'"),
+        ("DistNetworkError: The client socket has timed out after 9ms", "USE_AGENT_STORE=False"),
+        ("loading\ntoo few samples", "1: too few samples"),
+    ],
+)
+def test_the_reason_is_the_programs_complaint_and_not_its_advice(log, reason):
+    assert reason in str(failure(1, log))
+
+
+def test_the_files_that_a_program_is_given_are_inputs_unless_it_writes_them(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "run.sh").write_text("bench --table table.csv")
+    files = [tmp_path / name for name in ("my config.yaml", "model/weights", "table.csv", "out.txt")]
+    args = ["--config=my config.yaml", "model", "out=out.txt", "new.txt", ".", "/dev/null"]
+    spec = ScriptSpec(command=["bash", "run.sh"], args=args, directory=str(tmp_path))
+
+    def point(text):
+        for file in files:
+            file.write_text(text)
+        inputs = Inputs(tmp_path / "sweep", reads=True)
+        for run in ("first run", "second run"):
+            inputs.before_run(Sources(spec, {}).data)
+            (tmp_path / "out.txt").write_text(run)
+            (tmp_path / "new.txt").write_text(text + run)
+            inputs.exclude(inputs.changed())
+        return inputs.digests()
+
+    before, after = point("old"), point("new")
+    assert set(before) == set(after) == {"my config.yaml", "model", "table.csv"}
+    assert all(before[name] != after[name] for name in before) and point("old") == before
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["workload.command=[torchrun,--nproc_per_node,${n_gpus},w.py]", "workload.per_rank=false"],
+        ["workload.command=[python,w.py,torchrun,--nproc_per_node=2]"],
+        ["workload.command=[train,--strategy,deepspeed]"],
+        ["workload.command=[torchrun,w.py,--num_processes=3]", "workload.per_rank=false"],
+        ["workload.module=app", "workload.metrics=m.json", "launcher=slurm", "launcher.max_jobs=1"],
+        ["workload.module=app", "workload.metrics=${point_dir}/m.json", "launcher=slurm"],
+    ],
+)
+def test_a_program_with_the_rows_ranks_and_its_own_file_is_planned(lines):
+    assert not any(point.skipped for point in plan("workload=script", *lines, "degree=1,2").points)
 
 
 def test_points_that_name_themselves_still_merge():
@@ -222,6 +206,22 @@ def test_the_xdit_example_skips_the_axes_that_it_has_no_flag_for(monkeypatch):
         (["workload.reduce=mean"], "last, median"),
         (["workload.skip_steps=-1"], "0 or more"),
         (["workload.implied_axes=[rings]"], "rings"),
+        (["workload.module=torch.distributed.run"], "add workload.per_rank=false"),
+        (["workload.module=null", "workload.command=[torchrun,w.py]"], "add workload.per_rank=false"),
+        (["workload.module=null", "workload.command=[sh,-c,'accelerate launch w.py']"], "per_rank=false"),
+        (
+            [
+                "workload.module=torch.distributed.run",
+                "workload.args=[--nproc-per-node,2,w.py]",
+                "workload.per_rank=false",
+            ],
+            "would start 2 ranks in a row or baseline of 1 rank",
+        ),
+        (["workload.metrics=m.json", "launcher=slurm"], "one file for jobs that may run at once"),
+        (["workload.metrics=m.json", "launcher.side_by_side=true"], "one file for jobs that may run at once"),
+        (["+workload.units.step_s=ms"], "names no column"),
+        (["workload.metrics=m.json", "+workload.units.step_s=GB"], "is not a unit of time"),
+        (["+workload.patterns.worst_psnr_db=a"], "already use"),
         (["point=a"], "cannot be set"),
         (["+workload.patterns.a=${point}"], "workload.patterns.a: .* resolve only in"),
     ],

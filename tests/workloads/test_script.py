@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -20,14 +21,16 @@ TEXT = "a b; $(touch x) 'é' *"
 
 # It does what its first argument says. Only `sum` imports torch, which takes seconds.
 SCRIPT = """
-import json, os, subprocess, sys, time
+import json, os, struct, subprocess, sys, time
 import neighbour
 
 mode, rank, size = sys.argv[1], int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 if mode == "sum":
     import torch, torch.distributed as dist
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", os.environ.get("ADDRESS"), rank=rank, world_size=size)
     total = torch.tensor(rank + 1)
+    time.sleep(0.3 * rank)
+    print("took", (0.9, 0.3)[rank], "s, peak", (70, 20)[rank], "GB")
     dist.all_reduce(total)
     if rank == size - 1:
         print("norm nan")
@@ -38,7 +41,7 @@ elif mode == "env":
         json.dump({"env": dict(os.environ), "argv": sys.argv[3:]}, file)
 elif mode == "time":
     print("took 99 s, warming up")
-    print(f"took \\x1b[1m{(8 + rank) / size}\\x1b[0m s on cpu, peak {1000 + rank}")
+    print(f"took \\x1b[1m{(8 + rank) / size}\\x1b[0m s on cpu, peak {1000 + rank} MB")
 elif mode == "hang":
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
     print("pids", os.getpid(), child.pid)
@@ -50,6 +53,20 @@ elif mode == "daemon":
             print(subprocess.Popen(["sleep", "600"]).pid, file=file)
         os._exit(0)
     os.wait()
+elif mode == "save":
+    subprocess.Popen(["sh", "-c", 'sleep 1; echo saved > "$0"', sys.argv[2]])
+elif mode == "ids":
+    header = json.dumps({"ids": {"dtype": "I64", "shape": [4096], "data_offsets": [0, 32768]}}).encode()
+    ids = [50_000 + 300 * (size - 1), *[50_000] * 4095]
+    with open(sys.argv[2], "wb") if rank == 0 else open(os.devnull, "wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header + struct.pack("<4096q", *ids))
+elif mode == "edit":
+    print("took", open(sys.argv[2]).read(), "s")
+    subprocess.run(["cp", sys.argv[2], sys.argv[3]])
+elif mode == "peers":
+    for step in ("9", "0.9") if rank == 0 else ("0.3",):
+        time.sleep(0.3 + rank)
+        print("took", step, "s, peak", 70 - 50 * rank, "GB, rank", rank)
 elif mode == "look":
     print("daemon", "alive" if os.path.exists(f"/proc/{int(open(sys.argv[2]).read())}") else "gone")
 elif mode == "stop" and not os.path.exists(sys.argv[2]):
@@ -84,6 +101,8 @@ if os.environ["RANK"] == "0":
         file.write(struct.pack("<Q", len(header)) + header + struct.pack("<2H", 0x3F80, 0x3F80))
 """
 WRAPPER = 'echo "step 110 of $WORLD_SIZE in $OUT: $1"'
+# Whatever the row, it starts two workers.
+TWO = "for RANK in 0 1; do RANK=$RANK WORLD_SIZE=2 python train.py peers & done; wait"
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +111,8 @@ def script(tmp_path_factory):
     (folder / "neighbour.py").touch()
     (folder / "train.py").write_text(SCRIPT)
     (folder / "app").mkdir()
-    for name, text in {"app/train.py": MODULE, "app/rate.py": "RATE = 1000", "run.sh": WRAPPER}.items():
+    files = {"app/train.py": MODULE, "app/rate.py": "RATE = 1000", "run.sh": WRAPPER, "two.sh": TWO}
+    for name, text in (files | {"tee.sh": "bash two.sh | tee tee.log", "size.txt": "2"}).items():
         (folder / name).write_text(text)
     return folder / "train.py"
 
@@ -108,15 +128,28 @@ def sweep(tmp_path_factory, script):
     elsewhere = {"workload.path": [None], "workload.directory": str(script.parent)}
     torchrun = {"workload.command": [["torchrun", "train.py"]], "workload.per_rank": False}
     wrapper = {"workload.command": [["bash", "run.sh"]], "+env.OUT": "${point_dir}"}
+    peers = {"latency_s": r"^took (\S+)", "peak_memory_bytes": r"peak (\d+)"}
+    two = elsewhere | {"workload.command": [["bash", "two.sh"]]}
+    tee = elsewhere | {"workload.command": [["bash", "tee.sh"]], "workload.per_rank": False}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = {"+env.ADDRESS": f"tcp://127.0.0.1:{free.getsockname()[1]}"}
+    in_ms = {"+workload.units.latency_s": "ms"}
+    ids = grid("ids", "ids", "${point_dir}/output.safetensors", degree=2) | {"workload.tolerance": 0.01}
     grids = [
-        grid("torchrun", "sum", "${n_gpus}", degree=2, **summed) | elsewhere | torchrun,
-        grid("bash", TEXT, latency_s=r"step (\d+)", out=r"of 1 in (.*)") | elsewhere | wrapper,
+        grid("torchrun", "sum", "${n_gpus}", degree=2, **summed, **peers) | elsewhere | torchrun,
+        grid("bash", TEXT, latency_s=r"step (\d+)", out=r"of 1 in (.*)") | elsewhere | wrapper | in_ms,
+        grid("no unit", TEXT, latency_s=r"step (\d+)") | elsewhere | wrapper,
+        grid("two", degree=2, rank=r"rank (\d)", **peers) | two | {"workload.per_rank": False},
+        grid("two each", degree=2) | two,
+        grid("tee", degree=2, **peers) | tee,
+        grid("save", "save", str(script.parent / "saved")),
+        ids,
         grid("absent") | elsewhere | {"workload.command": [["./absent"]]},
         grid("hang", "hang") | {"timeout": 10},
-        grid("sum", "sum", "${parallel.ulysses}", degree=2, **summed),
+        grid("sum", "sum", "${parallel.ulysses}", degree=2, **summed) | address,
         grid("env", "env", str(script.parent / "ours"), TEXT, 3, "True", "1.10", "${profile}", degree=2),
         grid("time", "time", degree=2, **timed) | {"repeats": 2},
-        grid("daemon", "daemon", str(script.parent / "daemon")),
+        grid("daemon", "daemon", str(script.parent / "daemon")) | {"workload.background_timeout": 0.2},
         grid("look", "look", str(script.parent / "daemon"), daemon=r"daemon (\w+)"),
         grid("stop", "stop", str(script.parent / "stopped"), run=r"run (\w+)"),
         grid("noise", "noise"),
@@ -130,7 +163,7 @@ def sweep(tmp_path_factory, script):
     return run_grids(tmp_path_factory.mktemp("script"), grids, common, env=os.environ)
 
 
-def test_the_script_has_a_process_group_of_its_own_and_the_baseline_its_own_arguments(sweep):
+def test_the_script_meets_at_its_own_tcp_address_and_gives_the_baseline_its_own_arguments(sweep):
     rows = sweep.rows({CASE: "sum"})
     assert list(rows["status"]) == ["ok", "ok"], list(rows["reason"])
     assert rows[["n_gpus", "degree_seen", "total"]].to_numpy().tolist() == [[1, 1, 1], [2, 2, 3]]
@@ -140,14 +173,37 @@ def test_torchrun_is_started_once_and_starts_the_ranks(sweep):
     rows = sweep.rows({CASE: "torchrun"})
     assert list(rows["status"]) == ["ok", "ok"], list(rows["reason"])
     assert list(rows["total"]) == [1, 3]
+    assert rows[["latency_s", "peak_memory_bytes"]].to_numpy().tolist() == [[0.9, 70e9]] * 2
     assert "total" not in (sweep.path / "points" / rows["point"].iloc[1] / "rank1.log").read_text()
 
 
-def test_a_bash_wrapper_runs_and_an_absurd_latency_is_questioned(sweep):
+def test_ranks_that_share_a_log_each_give_their_own_last_figures(sweep):
+    row = sweep.row({CASE: "two"}, n_gpus=2)
+    assert row[["status", "latency_s", "peak_memory_bytes", "rank"]].tolist() == ["ok", 0.9, 70e9, 0]
+
+
+def test_a_bash_wrapper_runs_and_its_bare_number_takes_the_given_unit(sweep):
     row = sweep.row({CASE: "bash"})
     assert row["out"] == f"{sweep.path}/points/{row['point']}: {TEXT}"
-    assert row["status"] == "ok" and "latency_s=110 has no unit" in row["reason"]
-    assert "no unit" not in sweep.row({CASE: "time"}, n_gpus=2)["reason"].partition("peak_memory")[0]
+    assert row["status"] == "ok" and row["latency_s"] == pytest.approx(0.11)
+
+
+def test_a_checkpoint_that_is_written_in_the_background_is_waited_for_untimed(sweep, script):
+    row = sweep.row({CASE: "save"})
+    assert (script.parent / "saved").exists() and row["wall_s"] < 1 and "killed" not in row["reason"]
+    assert "after the program had ended: sleep 600" in sweep.row({CASE: "daemon"})["reason"]
+
+
+def test_no_speedup_is_given_across_an_edit_of_an_input(script, tmp_path):
+    size, copy = script.parent / "size.txt", tmp_path / "copy.txt"
+    lines = ["workload=script", f"workload.path='{script}'", f"workload.args=[edit,'{size}',{copy}]"]
+    lines += ["+workload.patterns.latency_s='took (.*)'", "device=cpu", f"out={tmp_path}/sweep"]
+    copy.touch()
+    assert main([*lines, "degree=1"]) == 0
+    size.write_text("0.1")
+    assert main([*lines, "degree=2", "append=true"]) == 0
+    row = Merge(SweepFolder(tmp_path / "sweep")).rows["01-ulysses2"]
+    assert row.get("speedup") is None and row["reason"].endswith(f"another version of {size}")
 
 
 def test_a_module_is_checked_and_ranked_by_its_metrics_in_a_folder_that_has_moved(script, tmp_path):
@@ -165,7 +221,8 @@ def test_a_module_is_checked_and_ranked_by_its_metrics_in_a_folder_that_has_move
     merge = Merge(SweepFolder(moved))
     row = merge.rows["01-ulysses2"]
     assert (row["tokens_per_s"], row["objective_low"], row["seen"]) == (2000, 2000, "01-ulysses2")
-    assert row["checked"] and row["rel_error"] == 0 and "peak_memory_bytes=21.5 has no unit" in row["reason"]
+    assert row["checked"] and row["rel_error"] == 0
+    assert row["peak_memory_bytes"] is None and "peak_memory_bytes is withheld" in row["reason"]
     assert "app/rate.py" in merge.states["01-ulysses2"].code
 
 
@@ -185,7 +242,7 @@ def test_the_environment_is_torchruns(sweep, script):
 def test_patterns_fill_columns_and_the_latency(sweep):
     row = sweep.row({CASE: "time"}, n_gpus=2)
     assert (row["latency_s"], row["latency_source"], row["repeats"]) == (4.5, "pattern", 2)
-    assert (row["place"], row["peak_memory_bytes"]) == ("cpu", 1001)
+    assert (row["place"], row["peak_memory_bytes"]) == ("cpu", 1001e6)
     assert row["shared"] or row["speedup"] == pytest.approx(8 / 4.5)
 
 
@@ -213,6 +270,12 @@ def test_without_a_pattern_the_latency_is_wall_time_and_nothing_else_is_claimed(
     [
         ("unmatched", 1, "failed", "workload.patterns.loss matched no"),
         ("not a number", 1, "failed", "'cpu', which is not a number"),
+        ("no unit", 1, "failed", "matched 110 with no unit, and the whole run took"),
+        ("two", 1, "failed", "the program ran 2 ranks in a row of 1"),
+        ("two each", 1, "failed", "the program ran 2 ranks in a row of 1; set workload.per_rank=false"),
+        ("two each", 2, "failed", "the program ran 4 ranks in a row of 2"),
+        ("tee", 2, "failed", "passes through another process, such as tee"),
+        ("ids", 2, "wrong", "ids"),
         ("absent", 1, "failed", "./absent cannot be started: No such file"),
         ("full", 1, "oom", "MemoryError"),
         ("noise", 1, "failed", "ValueError: ab"),

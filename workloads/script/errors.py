@@ -8,6 +8,20 @@ from workloads.runtime.processes import signal_name
 _ERROR = re.compile(r"\b\w*(Error|Exception)\b|: error: ")
 # What torchrun and accelerate raise after one of their ranks has said what went wrong.
 _RELAYED = re.compile(r"\b(ChildFailedError|CalledProcessError)\b")
+# Where torchrun's account of a failed rank begins.
+_LAUNCHERS_REPORT = re.compile(r"elastic/multiprocessing/api\.py:\d+\] (Sending process|failed)")
+# How a program complains when it shows no traceback, as Hydra and most commands do.
+_COMPLAINT = re.compile(
+    r"\b(could not|cannot|can't|error|fatal|not found|no such|invalid|unknown|must|mismatched|no viable)\b",
+    re.I,
+)
+_HINTS = {
+    "relative import with no known parent": "start it with workload.module=PACKAGE.NAME",
+    "client socket has timed out": (
+        "if it names an address of its own, let it serve that: +env.TORCHELASTIC_USE_AGENT_STORE=False"
+    ),
+    "SLURM_PROCID": "a program that starts its own ranks gets NODE_RANK and NNODES, and no task's variables",
+}
 
 
 class ScriptError(Exception):
@@ -18,12 +32,21 @@ def failure(code: int, output: str) -> Exception:
     """The error for an exit code. Libraries still print as a process ends, so it may not be the last line."""
     if code < 0:
         return ScriptError(f"the script was killed by {signal_name(-code)}")
-    lines = [line for line in output.splitlines() if line.strip()]
-    relayed = any(map(_RELAYED.search, lines[-50:]))
-    errors = [line for line in lines[-300 if relayed else -50 :] if _ERROR.search(line)]
-    own = [line for line in errors if not _RELAYED.search(line)]
-    said = (own or errors or lines or ["it printed nothing"])[-1]
-    if "relative import with no known parent" in said:
-        said += "; start it with workload.module=PACKAGE.NAME"
-    kind = MemoryError if OUT_OF_MEMORY.search(said) else ScriptError
-    return kind(f"the script exited with code {code}: {said}")
+    cause = _cause([line for line in output.splitlines() if line.strip() and "HYDRA_FULL_ERROR" not in line])
+    hints = [hint for symptom, hint in _HINTS.items() if symptom in cause]
+    kind = MemoryError if OUT_OF_MEMORY.search(cause) else ScriptError
+    return kind("; ".join([f"the script exited with code {code}: {cause[:200] if hints else cause}", *hints]))
+
+
+def _cause(lines: list[str]) -> str:
+    is_relayed = any(map(_RELAYED.search, lines[-50:]))
+    lines = lines[-300 if is_relayed else -50 :]
+    errors = [line for line in lines if _ERROR.search(line)]
+    if direct := [line for line in errors if not _RELAYED.search(line)]:
+        return direct[-1]
+    report = next((index for index, line in enumerate(lines) if _LAUNCHERS_REPORT.search(line)), len(lines))
+    lines = lines[:report][-50:]
+    for index in reversed(range(len(lines))):
+        if _COMPLAINT.search(lines[index]) and not lines[index][0].isspace():
+            return " ".join(lines[index : index + 3])  # the next lines often give the cure
+    return (lines or errors or ["it printed nothing"])[-1]

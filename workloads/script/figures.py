@@ -1,118 +1,180 @@
-"""The figures that a program reports in one run, in its log or in a metrics file."""
+"""From the values that a program reports to a row's cells: over its steps, its ranks and its repeats."""
 
-import json
 import re
 import statistics
-from collections import defaultdict
-from collections.abc import Iterator
-from functools import cache
-from pathlib import Path
-from typing import Any
+from array import array
+from collections.abc import Sequence
 
-from results.keys import flatten
-from results.store.records import plain_text
-from results.tables.rows import MACHINE_COLUMNS
+from results.store.records import Cell
+from results.store.traits import Objective
+from results.units import listed, seconds
+from workloads.base import Wrong
+from workloads.script.columns import LATENCY, PEAK, WALL
 from workloads.script.errors import ScriptError
-from workloads.script.quantities import Value, read
-from workloads.script.spec import Reduce, ScriptSpec, is_taken
+from workloads.script.quantities import Reader, Value, is_not_finite
+from workloads.script.spec import Reduce, ScriptSpec
 
-Series = dict[str, list[Value]]  # by column, a value for each step
+Figures = dict[str, Value]  # one rank's, by column
 
-_READ_BY_TABLES = (*MACHINE_COLUMNS, "image")  # a pattern may fill these on purpose, but not a file by chance
-_SPACE = re.compile(r"\s*")
-
-
-def in_log(patterns: dict[str, str], output: str) -> Series:
-    series: Series = defaultdict(list)
-    for column, pattern in patterns.items():
-        for match in re.finditer(pattern, output, re.MULTILINE):
-            if text := match[match.re.groups]:
-                end = match.end(match.re.groups)
-                series[column].append(read(column, text, output[end : end + 20]))
-    return series
+_LEAST_PEAK_BYTES = 10**6  # no process is smaller
+_LOSS = re.compile(r"(^|[\W_])loss(es)?$|(^|[./])loss_(?!scale)", re.I)
+_VERDICT = re.compile(r"(^|[\W_])(passed|success|correct)$", re.I)
 
 
-class MetricsFile:
-    """A JSON or JSON Lines file that a run is about to write, or add to. Made before that run starts."""
+class Series:
+    """The values that one rank reports for a column in one run. It holds only what is needed of them."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._before = self._state()
+    def __init__(self, column: str, keys: ScriptSpec) -> None:
+        self.column, self.reader = column, Reader.of(column, keys.unit_of(column))
+        self.keeps_last = keys.reduce == Reduce.LAST and column != PEAK
+        self.count, self.last = 0, Value(None)
+        self._skipped = 0 if column == PEAK else keys.skip_steps
+        self._first: list[Value] = []  # those that are skipped
+        self._numbers, self._text = array("d"), Value(None)
+        self._all_have_units = True
 
-    def series(self) -> Series:
-        """What the run wrote. A nested key's column has a dotted name, and a list holds a value a step."""
-        series: Series = defaultdict(list)
-        for record in self._records():
-            for key, values in flatten(record).items():
-                column = _column(key)
-                for value in values if isinstance(values, list) else [values]:
-                    if isinstance(value, bool):
-                        series[column].append(Value(value))
-                    elif isinstance(value, str | int | float):
-                        series[column].append(read(column, _printable(str(value))))
-        if not series:
-            raise self._error("holds no figures")
-        return series
+    def add(self, value: Value) -> None:
+        self.count, self.last = self.count + 1, value
+        if self.keeps_last:
+            return
+        if self.count <= self._skipped:
+            self._first.append(value)
+        elif is_number(value.cell):
+            self._numbers.append(float(value.cell or 0))
+            self._all_have_units &= value.has_unit
+        else:
+            self._text = value
 
-    def _records(self) -> Iterator[dict[str, Any]]:
-        text, decoder, at = self._new_text(), json.JSONDecoder(), 0
-        while (space := _SPACE.match(text, at)) and space.end() < len(text):
-            try:
-                value, at = decoder.raw_decode(text, space.end())
-            except (ValueError, RecursionError) as error:
-                raise self._error(f"is cut short, or is not JSON: {error}") from None
-            for record in value if isinstance(value, list) else [value]:
-                if not isinstance(record, dict):
-                    raise self._error('must hold objects, such as {"loss": 0.5}')
-                yield record
+    def extend(self, later: "Series") -> None:
+        """Add the values of a process that took this one's place."""
+        numbers = (Value(number, later._all_have_units) for number in later._numbers)
+        for value in (later.last,) if self.keeps_last else (*later._first, *numbers, later._text):
+            if value.cell is not None:
+                self.add(value)
 
-    def _new_text(self) -> str:
-        if (state := self._state()) is None:
-            raise self._error("was not written by the program")
-        if state == self._before:
-            raise self._error("is left from an earlier run: this one did not write it")
-        earlier = self._before[1] if self._before else b""
-        return (state[1].removeprefix(earlier) or state[1]).decode(errors="replace")
-
-    def _state(self) -> tuple[int, bytes] | None:
-        try:
-            return self.path.stat().st_mtime_ns, self.path.read_bytes()
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise self._error(f"cannot be read: {error.strerror}") from None
-
-    def _error(self, what: str) -> ScriptError:
-        return ScriptError(f"workload.metrics: {self.path} {what}")
-
-
-@cache
-def _column(key: str) -> str:
-    name = _printable(key)
-    return f"program_{name}" if is_taken(name) or name in _READ_BY_TABLES else name
-
-
-def _printable(text: str) -> str:
-    return plain_text(text).encode(errors="replace").decode()  # JSON can spell half a character
-
-
-def reduced(series: Series, keys: ScriptSpec) -> dict[str, Value]:
-    """One value for each column, as `workload.reduce` asks."""
-    return {column: _reduced(column, values, keys) for column, values in series.items()}
-
-
-def _reduced(column: str, values: list[Value], keys: ScriptSpec) -> Value:
-    if keys.reduce == Reduce.LAST or len(values) == 1:
-        return values[-1]
-    if words := [
-        value for value in values[keys.skip_steps :] or values if isinstance(value.cell, str | bool)
-    ]:
-        return words[-1]
-    numbers: list[Any] = [value.cell for value in values]
-    if column == "peak_memory_bytes":
-        return Value(max(one for one in numbers if not isinstance(one, str)), values[-1].has_unit)
-    if len(values) <= keys.skip_steps:
+    def value(self) -> Value:
+        if self.keeps_last or self.count == 1:
+            return self.last
+        if self._text.cell is not None:
+            return self._text
+        if self._numbers:
+            reduce = max if self.column == PEAK else statistics.median
+            return Value(reduce(self._numbers), self._all_have_units)
+        if not is_number(self.last.cell):
+            return self.last
         raise ScriptError(
-            f"workload.skip_steps={keys.skip_steps} leaves none of {column}'s {len(values)} values"
+            f"workload.skip_steps={self._skipped} leaves none of {self.column}'s {self.count} values"
         )
-    return Value(statistics.median(numbers[keys.skip_steps :]), values[-1].has_unit)
+
+
+class Runs:
+    """The cells of a point's runs so far, and why any were withheld."""
+
+    def __init__(self, keys: ScriptSpec) -> None:
+        self.keys, self.objective = keys, keys.ranked_by()
+        self.cells: list[dict[str, Cell]] = []
+        self._faults: list[dict[str, str]] = []  # why each run lacks a column
+        self.withheld: dict[str, str] = {}  # why the row does
+
+    def add(self, ranks: Sequence[Figures]) -> dict[str, Cell]:
+        """Combine the figures of one run's ranks. Most programs print from one only, not always the first."""
+        wall_s = max(float(figures[WALL].cell or 0) for figures in ranks if WALL in figures)
+        reported = (column for figures in ranks for column in figures if column != WALL)
+        cells: dict[str, Cell] = {}
+        faults: dict[str, str] = {}
+        for column in dict.fromkeys([*self.keys.patterns, *reported]):
+            if not (values := [figures[column] for figures in ranks if column in figures]):
+                pattern = self.keys.patterns[column]
+                raise ScriptError(f"workload.patterns.{column} matched no rank's output: {pattern}")
+            if fault := next(filter(None, (self._fault(column, value, wall_s) for value in values)), ""):
+                if column == LATENCY or (self.objective and column == self.objective.column):
+                    raise ScriptError(fault)
+                faults[column] = fault
+            elif column in (LATENCY, PEAK):
+                cells[column] = max(float(value.cell or 0) for value in values)
+            else:
+                failed = (
+                    value for value in values if is_not_finite(value.cell) or _fails(column, value.cell)
+                )
+                cells[column] = next(failed, values[0]).cell
+        cells[WALL] = wall_s
+        if self.objective:
+            _score(self.objective, cells)
+        for column, cell in cells.items():
+            if _fails(column, cell):
+                raise Wrong(f"the program reports {column}={cell} in run {len(self.cells) + 1}")
+        self.cells.append(cells)
+        self._faults.append(faults)
+        return cells
+
+    def _fault(self, column: str, value: Value, wall_s: float) -> str:
+        """Say why a value cannot be the figure that its column names."""
+        source = (
+            f"patterns.{column} matched" if column in self.keys.patterns else f"metrics gives {column} as"
+        )
+        found, cell = f"workload.{source} {value.cell!r}", value.cell
+        if column not in (LATENCY, PEAK):
+            is_unread = isinstance(cell, str) and not is_not_finite(cell)
+            has_unit = Reader.of(column, self.keys.unit_of(column)).unit
+            return f"{found}, which is not a number in a known unit" if is_unread and has_unit else ""
+        if not is_number(cell) or not 0 < (amount := float(cell or 0)) < 2**63:
+            return f"{found}, which is not a number above 0 in a known unit"
+        if not value.has_unit and column == LATENCY and amount > wall_s:
+            return (
+                f"{found} with no unit, and the whole run took {seconds(wall_s)}; "
+                f"give the unit, as in +workload.units.{column}=ms"
+            )
+        if not value.has_unit and column == PEAK and amount < _LEAST_PEAK_BYTES:
+            return (
+                f"{found} with no unit, which is too few bytes for a process; "
+                f"give the unit, as in +workload.units.{column}=GiB"
+            )
+        return ""
+
+    def over_repeats(self, repeats: int) -> dict[str, Cell]:
+        """Return one cell for each column of the last `repeats` runs."""
+        runs, columns = self.cells[-repeats:], {}
+        self.withheld = {column: fault for run in self._faults[-repeats:] for column, fault in run.items()}
+        for column in dict.fromkeys(column for cells in runs for column in cells):
+            cells = [run[column] for run in runs if column in run]
+            if len(cells) == len(runs):
+                columns[column] = self._over_repeats(column, cells)
+                continue
+            self.withheld.setdefault(column, f"only {len(cells)} of {len(runs)} repeats gave it")
+            if column in (LATENCY, PEAK):  # the other repeats' are recorded already
+                raise ScriptError(f"{column} cannot be used: {self.withheld[column]}")
+        return columns
+
+    def _over_repeats(self, column: str, cells: list[Cell]) -> Cell:
+        if len(set(cells)) == 1:
+            return cells[-1]
+        if all(map(is_number, cells)):
+            return statistics.median(float(cell or 0) for cell in cells)
+        if all(isinstance(cell, str) and not is_not_finite(cell) for cell in cells):
+            return cells[-1]  # such as a date or a run's name
+        self.withheld[column] = f"its repeats gave {listed([*map(str, cells)], 6)}"
+        return None
+
+    def scores(self, repeats: int) -> list[float]:
+        assert self.objective
+        return [_score(self.objective, cells) for cells in self.cells[-repeats:]]
+
+
+def is_number(cell: object) -> bool:
+    return isinstance(cell, int | float) and not isinstance(cell, bool)
+
+
+def _fails(column: str, cell: Cell) -> bool:
+    """Whether the program says by this cell that its run went wrong: it diverged, or failed its own check."""
+    if _LOSS.search(column):
+        return is_not_finite(cell)
+    return bool(_VERDICT.search(column)) and str(cell).lower() == "false"
+
+
+def _score(objective: Objective, cells: dict[str, Cell]) -> float:
+    """One run's value of the objective."""
+    if (name := objective.column) not in cells:
+        raise ScriptError(f"workload.objective names {name}, but the run gave only {listed([*cells], 12)}")
+    if not is_number(value := cells[name]):
+        raise ScriptError(f"workload.objective names {name}, which is {value!r} and not a number")
+    return float(value or 0)

@@ -1,66 +1,107 @@
-"""Starts a program on each rank as torchrun would have, or once a node, with a rendezvous of its own."""
+"""Starts a program with a rendezvous of its own, and sees to it that nothing of it outlives the run."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 from torch.distributed import TCPStore
 
 from workloads.base import Rank
 from workloads.runtime import processes
-from workloads.runtime.machine import INHERITED
-
-_FROM_AGENT = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "TORCH_NCCL_")
+from workloads.script import shared_log
+from workloads.script.census import Census
+from workloads.script.errors import ScriptError
 
 # Its input closes however the rank ends, SIGKILL included.
 _GUARD = "import os; os.read(0, 1); os.killpg(0, 9)"
 
 
-def environment(asked: dict[str, str], port: int) -> dict[str, str]:
-    """The user's, and what the elastic agent adds; not what shardsweep set for its own ranks."""
-    env = INHERITED | {name: value for name, value in os.environ.items() if name.startswith(_FROM_AGENT)}
-    env.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
-    first, _, rest = env.pop("PYTHONPATH", "").partition(os.pathsep)
-    ours = first == str(Path(__file__).resolve().parents[2])
-    if path := rest if ours else os.pathsep.join(filter(None, [first, rest])):
-        env["PYTHONPATH"] = path
-    return env | asked | {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+@dataclass(frozen=True)
+class Command:
+    words: list[str]
+    directory: str
+    env: dict[str, str]
+    ranks: int  # how many it should run on this node
+    world_size: int
+    is_labelled: bool  # whether each line of its output should name the process that wrote it
+    background_wait_s: float  # for the processes that it leaves running
 
 
-def node_environment(asked: dict[str, str], port: int) -> dict[str, str]:
-    """The environment of a program that starts its own ranks: its node's place, and no rank's."""
-    env = {name: value for name, value in environment({}, port).items() if not name.startswith(_FROM_AGENT)}
-    place = {
-        "NNODES": os.environ["GROUP_WORLD_SIZE"],
-        "NODE_RANK": os.environ["GROUP_RANK"],
-        "NPROC_PER_NODE": os.environ["LOCAL_WORLD_SIZE"],
-        "MASTER_ADDR": os.environ["MASTER_ADDR"],
-        "MASTER_PORT": str(port),
-    }
-    for_torchrun = {f"PET_{name}": value for name, value in place.items()}  # the defaults of its options
-    return env | place | for_torchrun | asked
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    wall_s: float
+    census: Census
+    killed: list[str]  # the commands that it left running for too long
 
 
-def for_command(env: dict[str, str]) -> dict[str, str]:
-    """`env`, with unbuffered Python, and with this Python's own commands at the end of PATH."""
-    path = os.pathsep.join([env.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-    return {"PYTHONUNBUFFERED": "1"} | env | {"PATH": path}
-
-
-@contextmanager
-def no_survivors() -> Iterator[None]:
-    """Kill whatever the block leaves running, such as a daemon in a session of its own."""
+def run(command: Command) -> Exit:
+    """Run a program to its end. Its output goes where this rank's does."""
     processes.adopt_orphans()
     earlier = processes.descendants()
+    guard = [sys.executable, "-I", "-S", "-c", _GUARD]
     try:
-        yield
+        with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
+            spare = [*earlier, psutil.Process(leader.pid)]
+            census = Census(command.ranks, command.world_size, spare)
+            with shared_log.labelled_output(census) if command.is_labelled else nullcontext() as output:
+                start = time.perf_counter()
+                program = _start(command, output, leader.pid)
+                with census.watching(stop=lambda: os.killpg(leader.pid, signal.SIGKILL)):
+                    code = program.wait()
+                    wall_s = time.perf_counter() - start
+                killed = [] if code else _await_background(command.background_wait_s, spare)
+                return Exit(code, wall_s, census, killed)
     finally:
-        processes.kill_descendants(earlier)
+        processes.kill_descendants(earlier)  # such as a daemon in a session of its own
+
+
+def _start(command: Command, output: int | None, group: int) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command.words,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            cwd=command.directory,
+            env=command.env,
+            process_group=group,
+        )
+    except OSError as error:
+        raise ScriptError(
+            f"workload.command: {command.words[0]} cannot be started: {error.strerror}"
+        ) from None
+
+
+def _await_background(wait_s: float, spare: list[psutil.Process]) -> list[str]:
+    """Wait for what a program has left running, such as a checkpoint's writer. Name those that go on."""
+    deadline = time.monotonic() + wait_s
+    while (left := _running(spare)) and (remaining_s := deadline - time.monotonic()) > 0:
+        psutil.wait_procs(left, min(remaining_s, 1))
+    names = []
+    for process in left:
+        with suppress(psutil.Error):
+            program, *args = process.cmdline() or [process.name()]
+            names.append(" ".join([Path(program).name, *args])[:60])
+    return names
+
+
+def _running(spare: list[psutil.Process]) -> list[psutil.Process]:
+    running = []
+    for process in processes.descendants():
+        with suppress(psutil.Error):
+            if process not in spare and process.status() != psutil.STATUS_ZOMBIE:
+                running.append(process)
+    return running
 
 
 @contextmanager
@@ -103,20 +144,3 @@ def _serve() -> TCPStore:
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-
-
-def run(path: str, args: list[str], directory: str, env: dict[str, str]) -> int:
-    """Run a Python script, or a module given as `-mNAME`, and return its exit code."""
-    return run_command([sys.executable, "-u", path, *args], directory, env)
-
-
-def run_command(command: list[str], directory: str, env: dict[str, str]) -> int:
-    """Run a program, and return its exit code.
-
-    The output goes where this rank's does, and the program's process group ends with it.
-    """
-    guard = [sys.executable, "-I", "-S", "-c", _GUARD]
-    with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
-        return subprocess.call(
-            command, stdin=subprocess.DEVNULL, cwd=directory, env=env, process_group=leader.pid
-        )

@@ -1,31 +1,43 @@
-"""Reads a number from a program's text, with its unit."""
+"""Reads a figure from a program's text: the whole number, in its unit. Anything else stays text."""
 
 import math
 import re
-from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from results.store.records import Cell
+from workloads.script import units
+from workloads.script.units import Dimension, Unit
 
-_SECONDS = {
-    "ns": 1e-9,
-    "us": 1e-6,
-    "µs": 1e-6,
-    "μs": 1e-6,
-    **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 1e-3),
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
-    **dict.fromkeys(("min", "mins", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hour", "hours"), 3600),
-}
-_BYTES = {
-    **dict.fromkeys(("b", "byte", "bytes"), 1),
-    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)},
-    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)},
-}
-_RATE = "it/s"  # a progress bar turns from s/it to this once a step takes under a second
-# A word before `=` or `:` names the next figure, as in `step 0.5 min=0.4`.
-_UNIT = r"[ \t]*(?P<unit>it/s|[^\W\d]+)\b(?![=:])"
-_QUANTITY = re.compile(rf"\s*(?P<number>[-+]?[\d.]+(?:[eE][-+]?\d+)?)(?:{_UNIT}(?:/\w+)?)?\s*")
+_GROUPING = ",_'\u2019\u00a0\u2009\u202f"
+_SIGN = r"(?:(?<![\w)])[-+])?"
+_DIGITS = rf"(?:\d+(?:[{_GROUPING}.%s]\d+)*|(?<![\w.])\.\d+)(?:[eE][-+]?\d+)?"
+# These take in all that may belong to a number, so that `0,5` is refused and not read as 0.
+_NUMBER, _NUMBER_OR_CLOCK = (re.compile(_SIGN + _DIGITS % colon) for colon in ("", ":"))
+_GROUPED = re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{_GROUPING}]\d{{3}})+(?:\.\d+)?")
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d+)?)")
+_WORD = r"[^\W\d_]++"
+_AFTER = re.compile(
+    rf"(?P<gap>[ \t\u00a0]*+[(\[]?)(?P<unit>{_WORD}|%)(?:(?:/| per )(?P<per>{_WORD}))?+(?P<close>[)\]]?)"
+)
+# A word that names the next figure is no unit, as in `step 0.5 min=0.4` or `0.5 ms/token: 2`.
+_NEXT_LABEL = re.compile(rf"[ \t]+(?:[\w/]+=|(?:min|\w|\w+/\w+): *[-\d]|{_WORD}[\d_])")
+# A unit before its number: `time (ms): 2`, `step_ms=2`, `time in ms: 2`, `ms/batch 2`, `MB | peak: 2`.
+_ASSIGNED = r"[\"']?[ \t]*[:=]?[ \t]*$"
+_BEFORE = [
+    re.compile(rf"[(\[](?:in )?(?P<unit>{_WORD})(?:/(?P<per>\w+))?[)\]]{_ASSIGNED}"),
+    re.compile(rf"(?<![\w/])(?P<unit>{_WORD})(?:/| per |_per_)(?P<per>\w+){_ASSIGNED}"),
+    re.compile(
+        rf"(?:(?<!_per)_|(?<![\d\s]) +|^)(?!min\b)(?P<unit>[^\W\d_]{{2,}}|(?<=_)s)(?P<per>){_ASSIGNED}"
+    ),
+    re.compile(rf"\((?P<unit>{_WORD})(?P<per>)\) *\|.*$"),
+]
+_JOINT = re.compile(r",? *(?:and +)?")  # between the parts of `1 min 30 s`
+_STEPS = ("it", "its", "iter", "iters", "step", "steps", "batch", "batches")
+_MULTIPLES = {"k": 10**3, "K": 10**3, "M": 10**6}
+_PUNCTUATION = " \t,;.:|()[]{}\"'"
+_NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.I)
 
 
 class Value(NamedTuple):
@@ -33,30 +45,174 @@ class Value(NamedTuple):
     has_unit: bool = False
 
 
-def read(column: str, text: str, following: str = "") -> Value:
-    """`text` as a number, if it is one. A column named `*_s` is in seconds, and `*_bytes` in bytes.
+class _Part(NamedTuple):
+    """A number in a line, with the word that follows it."""
 
-    The unit ends `text`, or starts what is `following` it.
-    """
-    is_time = column.endswith("_s") and not column.endswith("_per_s")
-    units: Mapping[str, float] = _SECONDS if is_time else _BYTES if column.endswith("_bytes") else {}
-    found = _QUANTITY.fullmatch(text)
-    if not (units and found) or isinstance(amount := number(found["number"]), str):
-        return Value(number(text))
-    beside = re.match(_UNIT, following)
-    unit = (found["unit"] or (beside["unit"] if beside else "")).lower()
-    if unit in units:
-        return Value(amount * units[unit] if is_time else round(amount * units[unit]), True)
-    if is_time and unit == _RATE and amount:
-        return Value(1 / amount, True)
-    return Value(text if found["unit"] else amount)
+    start: int
+    end: int
+    digits: str
+    word: str = ""
+    per: str = ""
+    word_end: int = 0
+    attached: bool = False
 
 
-def number(text: str) -> int | float | str:
-    """The text as a number, if it is a finite one."""
-    if re.fullmatch(r"-?[0-9]{1,18}", text):
-        return int(text)
-    try:
-        return value if math.isfinite(value := float(text)) else text
-    except ValueError:
-        return text
+def is_not_finite(cell: Cell) -> bool:
+    """Records hold NaN and infinity as text."""
+    return isinstance(cell, str) and bool(_NOT_FINITE.fullmatch(cell))
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads the values of one column. `bare` is the unit of a number that states none."""
+
+    unit: Unit | None
+    bare: Unit | None = None
+
+    @classmethod
+    def of(cls, column: str, bare_unit: str | None = None) -> "Reader":
+        unit = units.of_column(column)
+        bare = units.named(bare_unit, unit and unit.dimension) if bare_unit else None
+        return cls(unit or (bare and Unit(bare.dimension, 1)), bare)
+
+    def number(self, amount: float) -> Value:
+        """Read a number that comes with no text."""
+        if isinstance(amount, float) and not math.isfinite(amount):
+            return Value(str(amount))
+        return self._converted(amount * self.bare.scale) if self.bare else Value(amount)
+
+    def text(self, line: str, start: int = 0, end: int | None = None) -> Value:
+        """Read the figure at `line[start:end]`. Its digits and its unit may reach beyond those bounds."""
+        text = line[start:end]
+        core = text.strip(_PUNCTUATION)
+        if is_not_finite(core):
+            return Value(core)
+        start += text.find(core)
+        end = start + len(core)
+        parts = self._parts(line)
+        at = next((index for index, part in enumerate(parts) if part.start <= start < part.end), None)
+        if at is None:
+            return Value(text)
+        first, last = _duration_around(line, parts, at) if self._is(Dimension.TIME) else (at, at)
+        value, reach = self._read(line, parts[first : last + 1])
+        if end > reach:
+            return Value(text)
+        return Value(line[parts[first].start : reach]) if value is None else value
+
+    def _is(self, dimension: Dimension) -> bool:
+        return self.unit is not None and self.unit.dimension == dimension
+
+    def _parts(self, line: str) -> list[_Part]:
+        parts = []
+        for found in (_NUMBER_OR_CLOCK if self._is(Dimension.TIME) else _NUMBER).finditer(line):
+            part = _Part(*found.span(), found[0])
+            after = _AFTER.match(line, part.end)
+            is_aside = after and after["gap"].endswith(("(", "[")) and not after["close"]  # `(min 0.4)`
+            if after and not is_aside and not _NEXT_LABEL.match(line, part.end):
+                word = after["unit"], after["per"] or "", after.end(), not after["gap"]
+                part = _Part(part.start, part.end, part.digits, *word)
+            parts.append(part)
+        return parts
+
+    def _read(self, line: str, parts: list[_Part]) -> tuple[Value | None, int]:
+        """Return the value, or None if it cannot be told, and where its text ends."""
+        part = parts[-1]
+        if len(parts) > 1 or ":" in part.digits:
+            seconds = [_seconds(each) for each in parts]
+            reach = part.word_end if _time_unit(part) else part.end
+            return None if None in seconds else self._converted(sum(filter(None, seconds))), reach
+        if (amount := _amount(part.digits)) is None:
+            return None, part.end
+        if part.attached and part.word in _MULTIPLES and (not self.unit or self._is(Dimension.RATE)):
+            return self._multiplied(line, part, amount)
+        if not self.unit:
+            return Value(amount), part.word_end if part.word == "%" else part.end
+        after, before = self._in_base(amount, part.word, part.per), self._labelled(amount, line[: part.start])
+        if after is not None:
+            return self._converted(after) if before in (None, after) else None, part.word_end
+        if part.attached:
+            return None, part.word_end
+        return self.number(amount) if before is None else self._converted(before), part.end
+
+    def _multiplied(self, line: str, part: _Part, amount: float) -> tuple[Value | None, int]:
+        """Read `12.5k`, which a rate's own unit may follow."""
+        amount *= _MULTIPLES[part.word]
+        if self.unit and (after := _AFTER.match(line, part.word_end)):
+            rate = self._in_base(amount, after["unit"], after["per"] or "")
+            if rate is not None:
+                return self._converted(rate), after.end()
+        rate = self._in_base(amount, "", part.per) if self.unit else None
+        return Value(amount if rate is None else rate), part.word_end
+
+    def _labelled(self, amount: float, label: str) -> float | None:
+        found = filter(None, (pattern.search(label) for pattern in _BEFORE))
+        amounts = (self._in_base(amount, match["unit"], match["per"] or "") for match in found)
+        return next((base for base in amounts if base is not None), None)
+
+    def _in_base(self, amount: float, word: str, per: str) -> float | None:
+        """Convert `amount` of `word/per` to seconds, bytes or a rate, whichever the column holds."""
+        assert self.unit
+        time, period = units.named(word, Dimension.TIME), units.named(per, Dimension.TIME)
+        # A progress bar turns from s/it to it/s once a step takes under a second.
+        if self._is(Dimension.RATE):
+            if period:
+                return amount / period.scale
+            return 1 / (amount * time.scale) if time and per in _STEPS and amount else None
+        if period:
+            return period.scale / amount if self._is(Dimension.TIME) and word in _STEPS and amount else None
+        unit = units.named(word, self.unit.dimension)
+        return amount * unit.scale if unit else None
+
+    def _converted(self, base: float) -> Value:
+        assert self.unit
+        if not math.isfinite(amount := base / self.unit.scale):
+            return Value(str(amount))
+        return Value(round(amount) if self.unit == Unit(Dimension.SIZE, 1) else amount, True)
+
+
+def _amount(digits: str) -> float | None:
+    if _GROUPED.fullmatch(digits):
+        digits = re.sub(f"[{_GROUPING}]", "", digits)
+    if re.fullmatch(r"[-+]?[0-9]{1,18}", digits):
+        return int(digits)
+    with suppress(ValueError):
+        return amount if math.isfinite(amount := float(digits)) and "_" not in digits else None
+    return None
+
+
+def _time_unit(part: _Part) -> Unit | None:
+    return units.named(part.word, Dimension.TIME)
+
+
+def _seconds(part: _Part) -> float | None:
+    """The seconds in one part of a duration: `30 s`, `1:30` or `0:01:30.5`."""
+    if clock := _CLOCK.fullmatch(part.digits):
+        hours, minutes, seconds = (float(field or 0) for field in clock.groups())
+        # In `1:30 h`, the first field is of hours.
+        shift = 60 if not clock[1] and _time_unit(part) == units.named("h") else 1
+        return (3600 * hours + 60 * minutes + seconds) * shift
+    unit, amount = _time_unit(part), _amount(part.digits)
+    return amount * unit.scale if unit and amount is not None else None
+
+
+def _duration_around(line: str, parts: list[_Part], at: int) -> tuple[int, int]:
+    """Return the first and the last of the parts that make one duration with `parts[at]`."""
+
+    def joined(left: _Part, right: _Part) -> bool:
+        larger, smaller = _time_unit(left), _time_unit(right)
+        if not larger or left.per or not _JOINT.fullmatch(line, left.word_end, right.start):
+            return False
+        if smaller:
+            # `1 s, 20 ms` is two figures, and `1 min, 20 s` is one.
+            is_list = larger.scale <= 1 and "," in line[left.word_end : right.start]
+            return left.digits.isdigit() and smaller.scale < larger.scale and not right.per and not is_list
+        return larger.scale > 1 and not (
+            right.word and ":" not in right.digits
+        )  # `1 min 30`, `1 day, 2:03:04`
+
+    first = last = at
+    while first and joined(parts[first - 1], parts[first]):
+        first -= 1
+    while last + 1 < len(parts) and joined(parts[last], parts[last + 1]):
+        last += 1
+    return first, last

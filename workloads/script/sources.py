@@ -1,58 +1,104 @@
-"""Fingerprints of the user's code that a program would run if it started now."""
+"""The user's code that a program would run if it started now, and the other files that it is given."""
 
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from workloads.runtime import fingerprint
 from workloads.script.spec import ScriptSpec
 
-_WORD = re.compile(r"[\w./+-]+")
+_WORD = re.compile(r"[\w./+~-]+")
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _SYSTEM = (Path("/bin"), Path("/usr"), Path(sys.prefix, "bin"), Path(sys.base_prefix, "bin"))
+_CONFIGS = (".yaml", ".yml", ".toml")
 
 
-def of_program(keys: ScriptSpec, env: dict[str, str]) -> dict[str, str]:
-    pythonpath = env.get("PYTHONPATH", "")
-    if keys.path:
-        return fingerprint.of_script(keys.path, keys.directory, pythonpath)
-    first, *rest = map(str, [*(keys.command or ["-m", keys.module]), *keys.args])
-    on_path = shutil.which(first, path=env.get("PATH")) if keys.command and "/" not in first else None
-    # An argument may be a file's name, or a line for a shell.
-    words = [on_path or first, *(word for arg in rest for word in dict.fromkeys([arg, *_WORD.findall(arg)]))]
-    found: dict[str, str] = {}
-    for code in _named_by(words, Path(keys.directory), Path(keys.directory), pythonpath, set()):
+class Sources:
+    """What a program's command line names, and what the shell scripts among that name in turn."""
+
+    def __init__(self, keys: ScriptSpec, env: dict[str, str]) -> None:
+        self.code: dict[str, str] = {}  # fingerprints, by name
+        self.data: dict[
+            str, Path
+        ] = {}  # the files and folders that are not code, by the word that names them
+        self._directory, self._pythonpath = Path(keys.directory), env.get("PYTHONPATH", "")
+        self._seen: set[Path] = set()
+        self._texts = [*map(str, [*keys.command, *keys.args])]
+
+        first, *rest = map(
+            str, [*(keys.command or ([keys.path] if keys.path else ["-m", keys.module])), *keys.args]
+        )
+        if keys.path:
+            self._add_script(Path(first))
+        on_path = shutil.which(first, path=env.get("PATH")) if keys.command and "/" not in first else None
+        # An argument may be a file's name, `--key=name`, or a line for a shell.
+        parts = (dict.fromkeys([arg, arg.partition("=")[2], *_WORD.findall(arg)]) for arg in rest)
+        words = [on_path or first, *(word for words in parts for word in words if word)]
+        self._follow(words, self._directory, runs_modules=not keys.path)
+        for word in words:
+            folder = self._directory / os.path.expanduser(word)  # noqa: PTH111
+            if os.path.isdir(folder) and not self._directory.resolve().is_relative_to(folder.resolve()):  # noqa: PTH112
+                self.data[word] = folder
+
+    @property
+    def text(self) -> str:
+        """The program's arguments, sources and configs, without their comments."""
+        return "\n".join(self._texts)
+
+    def _follow(self, words: Sequence[str], beside: Path, runs_modules: bool = True) -> None:
+        for before, word in zip(["", *words], words, strict=False):
+            if runs_modules and before in ("-m", "--module"):
+                self._add(
+                    fingerprint.of_module(word, str(self._directory), self._pythonpath), self._directory
+                )
+            # Of `$(dirname "$0")/train.py`, the word is `/train.py`.
+            for file in (self._directory / os.path.expanduser(word), beside / word.lstrip("/")):  # noqa: PTH111
+                if _is_users(file) and file.resolve() not in self._seen:
+                    self._add_file(word, file)
+
+    def _add_file(self, word: str, file: Path) -> None:
+        self._seen.add(file.resolve())
+        with file.open("rb") as opened:
+            start = opened.readline(200)
+        if file.suffix == ".py" or re.match(rb"#!.*python", start):
+            self._add_script(file)
+        elif start.startswith(b"\x7fELF"):
+            self._add({file.name: fingerprint.digest(file.read_bytes())})
+        elif file.suffix in (".sh", ".bash") or start.startswith(b"#!"):
+            self._add({file.name: fingerprint.digest(file.read_bytes())})
+            self._follow(_WORD.findall(self._read(file)), file.parent)
+        else:
+            self.data[word] = file
+            if file.suffix in _CONFIGS:
+                self._read(file)
+
+    def _add_script(self, file: Path) -> None:
+        self._seen.add(file.resolve())
+        self._add(
+            fingerprint.of_script(str(file), str(self._directory), self._pythonpath), file.resolve().parent
+        )
+
+    def _add(self, code: dict[str, str], first_root: Path | None = None) -> None:
+        """Add fingerprints. Those of Python files come with the folder where their imports start."""
         for name, digest in code.items():  # two files may have one name
-            same = found.get(name, digest) == digest
-            found[name] = digest if same else fingerprint.digest(f"{found[name]}{digest}".encode())
-    return found
+            same = self.code.get(name, digest) == digest
+            self.code[name] = digest if same else fingerprint.digest(f"{self.code[name]}{digest}".encode())
+        if first_root:
+            given = (self._directory / entry for entry in self._pythonpath.split(os.pathsep) if entry)
+            for root in (first_root, *given, *map(Path, sys.path)):
+                for name in code:
+                    self._read(root / name)
 
-
-def _named_by(
-    words: Sequence[str], beside: Path, directory: Path, pythonpath: str, seen: set[Path]
-) -> Iterator[dict[str, str]]:
-    """The modules, scripts and binaries among `words`, and those that their shell scripts name in turn."""
-    for before, word in zip(["", *words], words, strict=False):
-        if before in ("-m", "--module"):
-            yield fingerprint.of_module(word, str(directory), pythonpath)
-        # Of `$(dirname "$0")/train.py`, the word is `/train.py`.
-        for file in (directory / word, beside / word.lstrip("/")):
-            if not _is_users(file) or file.resolve() in seen:
-                continue
-            seen.add(file.resolve())
-            with file.open("rb") as opened:
-                start = opened.readline(200)
-            if file.suffix == ".py" or re.match(rb"#!.*python", start):
-                yield fingerprint.of_script(str(file), str(directory), pythonpath)
-            elif start.startswith(b"\x7fELF"):
-                yield {file.name: fingerprint.digest(file.read_bytes())}
-            elif file.suffix in (".sh", ".bash") or start.startswith(b"#!"):
-                yield {file.name: fingerprint.digest(text := file.read_bytes())}
-                inner = _WORD.findall(_COMMENT.sub("", text.decode(errors="replace")))
-                yield from _named_by(inner, file.parent, directory, pythonpath, seen)
+    def _read(self, file: Path) -> str:
+        text = ""
+        with suppress(OSError):
+            text = _COMMENT.sub("", file.read_text(errors="replace"))
+        self._texts.append(text)
+        return text
 
 
 def _is_users(file: Path) -> bool:

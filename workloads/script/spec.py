@@ -9,8 +9,13 @@ from typing import Annotated, Any, ClassVar
 
 from parallel.layout import AXES, Axis
 from parallel.rules import Limits
+from results.keys import flatten
 from results.store.traits import Key, Kind, Match, Objective
+from results.units import counted
+from workloads import placeholders
 from workloads.config import INCIDENTAL, NULL, PointConfig
+from workloads.script import launchers, units
+from workloads.script.columns import WALL, is_taken
 from workloads.spec import (
     BadInput,
     Config,
@@ -22,19 +27,8 @@ from workloads.spec import (
     require_one_of,
 )
 
-# A program may fill these of the table's own columns, and no other.
-MEASURES = ("latency_s", "peak_memory_bytes")
-_TAKEN: tuple[str, ...] = (
-    "point",
-    "workload",
-    "model",
-    "parallel",
-    "n_gpus",
-    *AXES,
-    "latency_source",
-    "wall_s",
-)
-_TAKEN += Objective.INTERVAL
+PATH_BEFORE_SETUP = "SHARDSWEEP_PATH_BEFORE_SETUP"  # a Slurm job exports it, before `launcher.setup` runs
+
 _READING = Key(Kind.TIMING, Match.NEVER, affects_forecast=False)  # it changes nothing that runs
 
 # Whatever is typed here keeps its spelling. An interpolation may give any plain value.
@@ -63,12 +57,16 @@ class ScriptSpec(WorkloadSpec):
     # Mappings. An empty one would refuse `workload.patterns={...}`, whose keys are all new to Hydra.
     vars: Any = None  # values of the user's own, to sweep and to name in `args`
     patterns: Any = None  # by column
+    units: Any = None  # of the numbers that state none, by column
     metrics: Annotated[str | None, INCIDENTAL] = None  # a JSON or JSON Lines file that the program writes
     reduce: Annotated[str, tuple(Reduce)] = Reduce.LAST.value
     skip_steps: int = 1  # the values that a median leaves out
     objective: Annotated[str | None, _READING] = None  # COLUMN:max or COLUMN:min
     tolerance: Annotated[float | None, _READING] = None  # of a saved output. Null goes by each tensor's dtype
     directory: Annotated[str, INCIDENTAL] = "."  # the script's working directory
+    background_timeout: Annotated[float, _READING] = (
+        30  # the seconds given to processes that it leaves running
+    )
 
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
     UNUSED = ("compile", "cuda_graph", "dtype", "seed", "workload.vars")
@@ -84,6 +82,10 @@ class ScriptSpec(WorkloadSpec):
         if not column or direction not in ("max", "min"):
             raise BadInput(f"workload.objective={self.objective} must be COLUMN:max or COLUMN:min")
         return Objective(column, maximise=direction == "max")
+
+    def unit_of(self, column: str) -> str | None:
+        """The unit that `units` gives to a column's bare numbers."""
+        return flatten(self.units or {}).get(column)
 
     @classmethod
     def describe(cls, config: "PointConfig[ScriptSpec]") -> Work:
@@ -106,7 +108,10 @@ class ScriptSpec(WorkloadSpec):
             require_one_of("workload.implied_axes", axis, AXES)
         implied = None if workload.implied_axes is None else tuple(map(Axis, workload.implied_axes))
 
+        _check_launcher(workload, config.n_gpus)
         _check_figures(workload)
+        _check_units(workload)
+        _check_metrics_path(config)
         fill(config, **cls.DEFAULTS)
         config.model, config.profile = NULL, False  # the profiler cannot see into another process
         # The script knows its own limits. Its steps are unknown, so a stale layout is never exact.
@@ -116,13 +121,6 @@ class ScriptSpec(WorkloadSpec):
             objective=workload.ranked_by(),
             program=Program(with_args, implied),
         )
-
-
-def is_taken(column: str) -> bool:
-    """Whether the table has its own use for a column of this name."""
-    from results.tables.rows import COLUMNS  # it imports NumPy, which the ranks' parent can spare
-
-    return column in (*_TAKEN, *COLUMNS) and column not in MEASURES
 
 
 def _settle_program(workload: ScriptSpec) -> None:
@@ -149,12 +147,67 @@ def _settle_program(workload: ScriptSpec) -> None:
             workload[key] = str(path)
 
 
+def _check_launcher(workload: ScriptSpec, n_gpus: int) -> None:
+    """Refuse a command that would start another number of ranks than the row has."""
+    words = [*map(str, workload.command or [workload.module or workload.path])]
+    if words[-2:-1] in (["-c"], ["-lc"]):  # a line for a shell
+        words = words[-1].split()
+    if not launchers.in_command(words):
+        return
+    launcher = launchers.in_command([*words, *map(str, workload.args)])
+    assert launcher
+    if workload.per_rank:
+        raise BadInput(
+            f"{launcher.name} starts ranks of its own, and would be started on every rank; "
+            "add workload.per_rank=false, or give its script as workload.path"
+        )
+    if launcher.ranks and n_gpus % launcher.ranks:
+        raise BadInput(
+            f"{launcher.name} {launcher.option}={launcher.ranks} would start {launcher.ranks} ranks in a row "
+            f"or baseline of {counted(n_gpus, 'rank')}; write ${{n_gpus}} for the number, "
+            "or with torchrun leave the option out"
+        )
+
+
+def _check_units(workload: ScriptSpec) -> None:
+    if not isinstance(workload.units, dict | None):
+        raise BadInput("workload.units must be a mapping; add to it with +workload.units.COLUMN=UNIT")
+    for column, name in flatten(workload.units or {}).items():
+        if column not in workload.patterns and not workload.metrics:
+            raise BadInput(f"workload.units.{column} names no column of workload.patterns")
+        stated = units.of_column(column)
+        if not units.named(str(name), stated and stated.dimension):
+            wanted = f"a unit of {stated.dimension}" if stated else "a unit"
+            raise BadInput(
+                f"workload.units.{column}={name} is not {wanted} that can be given; "
+                "times are in ns, us, ms, s, min or h, and sizes in B, kB to TB, or KiB to TiB"
+            )
+
+
+def _check_metrics_path(config: "PointConfig[ScriptSpec]") -> None:
+    """Refuse one metrics file for points that may run at once, which would read each other's figures."""
+    path, site = config.workload.metrics, config.launcher
+    if not path or placeholders.PREFIX in path:
+        return
+    if site.get("side_by_side"):
+        cure = "launcher.side_by_side=false"
+    elif "max_jobs" in site and site["max_jobs"] != 1:
+        cure = "launcher.max_jobs=1"
+    else:
+        return
+    raise BadInput(
+        f"workload.metrics={path} is one file for jobs that may run at once; have the program write "
+        f"${{point_dir}}/{Path(path).name} and name that, or run one job at a time with {cure}"
+    )
+
+
 def _check_figures(workload: ScriptSpec) -> None:
     for column, pattern in workload.patterns.items():
         _check_pattern(column, pattern)
     numbers = {"skip_steps": workload.skip_steps, "tolerance": workload.tolerance}
+    numbers["background_timeout"] = workload.background_timeout
     require_at_least({"workload": numbers}, 0, *(f"workload.{key}" for key in numbers))
-    columns = [*workload.patterns, "wall_s"]
+    columns = [*workload.patterns, WALL]
     # Only a run shows which columns a metrics file has.
     if (objective := workload.ranked_by()) and objective.column not in columns and not workload.metrics:
         raise BadInput(
