@@ -29,8 +29,8 @@ PUBLISHED: Span = (1 / 1.25, 1.0, 1.25)  # the largest miss of a size that was l
 PLANNED: Span = (1 / 1.22, 1.0, 1 / 0.7)  # how far NCCL's constants for NVLink were from its measured times
 # The share of a background transfer's time that the computing beside it loses: `benchmarks/overlap.py`.
 OVERLAP: Span = (0.0, 0.33, 1.0)
-# A trace times a few steps. A GPU that computes for longer reaches its power limit, and lowers its clock.
-LONG_RUN: Span = (0.98, 1.0, 1.08)
+# A trace times a few steps, and a GPU's clock follows its load. docs/forecast.md has the measured misses.
+LONG_RUN: Span = (1 / 1.08, 1.0, 1.08)
 
 
 def timings_of(samples: Sequence[float]) -> Timings:

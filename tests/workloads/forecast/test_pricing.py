@@ -33,7 +33,7 @@ def test_a_hidden_transfer_is_free_at_best_and_not_hidden_at_worst():
 def test_a_probes_figures_rule_but_for_the_worst_overlap_and_computing_has_its_own_range():
     curve = Curve("shift", 2, [16 * MIB], [4.0], [1.0], drag_span=(0.5, 1, 2))
     probed = Measured("probed", [curve], crowding={2: (1, 1.5, 2)})
-    assert ring(probed, 10, pace=(0.9, 1, 1.1)) == pytest.approx([9 * 0.98 + 0.5, 15 + 1, 22 * 1.08 + 4])
+    assert ring(probed, 10, pace=(0.9, 1, 1.1)) == pytest.approx([9 / 1.08 + 0.5, 15 + 1, 22 * 1.08 + 4])
 
 
 def test_ranks_wait_for_the_slowest_but_in_the_best_case():
@@ -41,13 +41,13 @@ def test_ranks_wait_for_the_slowest_but_in_the_best_case():
     traced = Traced(Layout(ring=2), [replace(one, jitter_s=[0.1 * s for s in one.compute_s])] * 2, True)
     columns = latency_columns(traced, Cluster(PROFILES["h100"], PROFILES["h100"], 2))
     slowest = 0.1 / math.sqrt(math.pi)  # the mean of the larger of two normal draws
-    assert columns["forecast_latency_low_s"] == pytest.approx(400 * 0.98, rel=1e-4)
+    assert columns["forecast_latency_low_s"] == pytest.approx(400 / 1.08, rel=1e-4)
     assert columns["forecast_latency_s"] - 400 == pytest.approx(400 * slowest, rel=0.1)
     assert columns["forecast_wait_s"] == pytest.approx(400 * slowest, rel=0.1)
 
 
 @pytest.mark.parametrize(
-    ("on_gpu", "best", "worst"), [(True, 2 * 0.98, 1.08 * (1 + 1 / 0.67)), (False, 2, 2)]
+    ("on_gpu", "best", "worst"), [(True, 2 / 1.08, 1.08 * (1 + 1 / 0.67)), (False, 2, 2)]
 )
 def test_a_receive_that_is_posted_ahead_may_slow_a_gpu(on_gpu, best, worst):
     first = trace([1, start("pipefusion", kind="send")])
