@@ -5,7 +5,7 @@ import difflib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from hydra.version import setbase
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, GrammarParseError, OmegaConfBaseException
 
-from launcher.config import config_files, hydra_internals, schema, spelling
+from launcher.config import config_files, declared_keys, hydra_internals, schema, spelling
 from launcher.config.limits import FileLimits, require_bounded_expansion
 from launcher.config.overrides import parse, parse_spelt
 from launcher.config.template import Template
@@ -33,6 +33,7 @@ CONF = Path(__file__).resolve().parents[2] / "conf"
 
 _TEMPLATES_KEPT = 256
 _BUILT_IN = {"workload.name": list(SPECS), "launcher.name": list(schema.LAUNCHERS)}
+_SUBMITIT_KEYS = {"launcher.additional_parameters": "give sbatch more options as +launcher.sbatch.NAME=VALUE"}
 # `compose` reads their values.
 _DECISIVE = ("model.name", "model.checkpoint", transformer_from.KEY, *_BUILT_IN)
 
@@ -90,10 +91,15 @@ class Composer:
         typed = _typed(values)
         if any(typed.get(key) is not None for key in ("model.checkpoint", transformer_from.KEY)):
             config = self._at_full_size(config, choices)
+        undeclared = {}
         for override in values:
+            undeclared |= self._undeclared(override, config)
             self._apply(override, config)
         _choose_spellings(config)
         leaves = {leaf.key: leaf.value for leaf in hydra_internals.leaves(config)}
+        for key, refusal in undeclared.items():
+            if not declared_keys.is_referred_to(key, leaves):
+                raise BadInput(refusal)
         require_bounded_expansion(self.file_limits, leaves)
         with readable_errors():
             if config.model.checkpoint is not None:
@@ -151,6 +157,17 @@ class Composer:
         at_full_size.model.dtype = config.model.dtype
         return at_full_size
 
+    def _undeclared(self, override: Override, config: DictConfig) -> dict[str, str]:
+        """The keys that an override would add to a schema, each with the message that refuses it."""
+        refusals = {}
+        for key in _typed([override]) or [override.key_or_group]:
+            if unknown := declared_keys.first_undeclared(config, key):
+                refusals[key] = self._unknown_key(unknown, config)
+                adds = override.is_add() or override.is_force_add()
+                if not adds or len(unknown) > len(override.key_or_group):  # a mapping's items are never added
+                    raise BadInput(refusals[key])
+        return refusals
+
     def _apply(self, override: Override, config: DictConfig) -> None:
         key = override.key_or_group
         if key in schema.PointNames.FIELDS:
@@ -159,21 +176,19 @@ class Composer:
         if name in _BUILT_IN.get(key, []) and name != config[group].get("name"):
             raise BadInput(f"{override.input_line} brings none of its keys; use {group}={name}")
         parent = OmegaConf.select(config, key.rpartition(".")[0], throw_on_resolution_failure=False)
-        # Hydra lets `+` and `~` change a typed schema, where a mistyped key would then pass in silence.
-        if isinstance(parent, DictConfig) and is_dataclass(OmegaConf.get_type(parent)):
-            if key.rpartition(".")[2] not in parent.keys():  # noqa: SIM118 (`in` would resolve the value)
-                raise BadInput(self._unknown_key(key, config))
-            if override.is_delete():
-                raise BadInput(
-                    f"{override.input_line}: {key} cannot be removed; leave it out for its default"
-                )
+        if override.is_delete() and declared_keys.types_in(parent):
+            raise BadInput(f"{override.input_line}: {key} cannot be removed; leave it out for its default")
         try:
             hydra_internals.apply_override(override, config)
         except (HydraException, OmegaConfBaseException, ValueError, TypeError) as error:
             if isinstance(error.__cause__, ConfigAttributeError | ConfigKeyError):
+                if declared_keys.is_empty_mapping(config, key.rpartition(".")[0]):
+                    raise BadInput(f"{key} is not a key yet; +{key} adds it") from None
                 can_add = isinstance(parent, DictConfig)
                 raise BadInput(self._unknown_key(key, config) + f" (+{key} adds it)" * can_add) from None
             raise BadInput(f"{override.input_line}: {_cause(error)}") from None
+        if None in _typed([override]).values():
+            declared_keys.fill_empty(config)
 
     def _chooses_group(self, override: Override) -> bool:
         return override.key_or_group in self.groups and not isinstance(override.value(), dict)
@@ -200,10 +215,13 @@ class Composer:
         sweeper: Any = OmegaConf.to_container(config.hydra.sweeper)
         with open_dict(config):
             del config["hydra"]
+        declared_keys.fill_empty(config)
         _choose_spellings(config)
         return config, [f"{key}={values}" for key, values in (sweeper["params"] or {}).items()]
 
     def _unknown_key(self, key: str, config: DictConfig) -> str:
+        if key in _SUBMITIT_KEYS:
+            return f"{key} is not a key; {_SUBMITIT_KEYS[key]}"
         keys = sorted({*flatten(OmegaConf.to_container(config)), *self.groups, "experiment"})
         if nested := [known for known in keys if known.endswith(f".{key}")]:
             return f"{key} is not a key; did you mean {nested[-1]}?"  # `workload.` sorts last

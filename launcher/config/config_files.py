@@ -33,6 +33,8 @@ def read(path: Path, group: str, limits: FileLimits) -> tuple[str | None, Any]:
         if not package and not data.keys() & {*Schema.FIELDS, "hydra"}:  # it has only a launcher's keys
             data = {"defaults": data.pop("defaults", []), "launcher": data}
         package = package or _GLOBAL
+        if data.get("launcher", {}) is None:  # a heading with nothing under it
+            del data["launcher"]
     if isinstance(data, dict):
         _refuse_hydra_groups(path, data.get("defaults"))
         if "hydra" in data and (package == _GLOBAL or not group):

@@ -30,7 +30,7 @@ class Request:
         for grid in self.grids:
             for key, axis in grid.items():
                 if line := next((one for one in axis.choices() if looks_oversized(self.settings, one)), None):
-                    yield [line if name == key else next(other.choices()) for name, other in grid.items()]
+                    yield [line if name == key else other.first() for name, other in grid.items()]
 
     def require_room_for(self, points: int) -> None:
         if points > self.settings.max_points:
@@ -131,7 +131,7 @@ def _settings(composer: Composer, grids: list[Grid]) -> Settings:
         axes = [grid.get(key) for grid in grids]
         if any(a and a.size > 1 for a in axes) or len({a and a.override.input_line for a in axes}) > 1:
             raise BadInput(f"{key} belongs to the whole sweep, and takes one value")
-    first = composer.compose([next(axis.choices()) for axis in grids[0].values()])
+    first = composer.compose([axis.first() for axis in grids[0].values()])
     with readable_errors():
         settings = Settings({key: first[key] for key in SWEEP_KEYS})
         measures = _measures(first.launcher.name)

@@ -53,6 +53,12 @@ class Axis:
             return iter([str(self.override.input_line)])
         return (f"{self.override.get_key_element()}={v}" for v in self._as_typed.sweep_string_iterator())
 
+    def first(self) -> str:
+        """An override of one of its values. Unlike `choices`, it lists no range in order to shuffle it."""
+        if isinstance(values := self.override.value(), RangeSweep):
+            return f"{self.override.get_key_element()}={values.start}"
+        return next(self.choices())
+
     @cached_property
     def _as_typed(self) -> Override:
         return hydra_internals.respelt(self.override, lambda text, value: text)

@@ -88,14 +88,17 @@ def register() -> None:
 
 @cache
 def _structured(section: type[Section]) -> type:
-    """The dataclass by which OmegaConf checks a section. A key whose default is null may be null."""
+    """The dataclass by which OmegaConf checks a section. A key whose default is null may be null.
+
+    So may a list or a mapping, until `declared_keys.fill_empty` has run.
+    """
     fields: list[tuple[str, Any, Any]] = []
     for name, one in section.FIELDS.items():
         factory = getattr(one.default, "default_factory", None)
         if factory and one.section:
             fields.append((name, _structured(one.section), field(default_factory=_structured(one.section))))
         elif factory:
-            fields.append((name, one.type, field(default_factory=factory)))
+            fields.append((name, Optional[one.type], field(default_factory=factory)))  # noqa: UP045
         elif name in ("workload", "launcher") or one.type is Any:  # a config group brings its own schema
             fields.append((name, Any, one.default))
         else:
