@@ -9,6 +9,7 @@ from launcher.backends.base import Launch, Queued, backend_of
 from launcher.config import secrets
 from launcher.monitor.locking import Cancelled
 from launcher.monitor.progress import Monitor
+from launcher.planning.project import require_same_project
 from results.display import terminal
 from results.store.folder import FolderGone, SweepFolder
 from results.store.records import Point, Status
@@ -23,6 +24,7 @@ def prepare(points: list[Point], isolate: bool, detach: bool, resumed: SweepFold
     """Check all that can be checked, and download what is needed, before the first job."""
     if resumed:
         allow_imports_from(resumed.plan.directory)
+        require_same_project(resumed, points)
         secrets.take_from_environment(resumed, points)
     backend = backend_of(resumed.plan.points if resumed else points)
     launch = backend.prepare(points, isolate, detach, resumed)
@@ -33,8 +35,7 @@ def prepare(points: list[Point], isolate: bool, detach: bool, resumed: SweepFold
 
 def execute(console: Console, folder: SweepFolder, launch: Launch) -> int:
     """Start the jobs, follow them and any that were already queued, and print the table. Needs the lock."""
-    for note in launch.notes:
-        console.print(f"note: {note}", style="yellow", soft_wrap=True)
+    print_notes(console, launch.notes)
     folder.keep_reserve()
     monitor = Monitor(folder, console)
     try:
@@ -52,6 +53,11 @@ def execute(console: Console, folder: SweepFolder, launch: Launch) -> int:
         raise
     _conclude(console, monitor.merge, table=not launch.detach)
     return exit_status(monitor.merge, waiting=launch.detach)
+
+
+def print_notes(console: Console, notes: Sequence[str]) -> None:
+    for note in notes:
+        console.print(f"note: {note}", style="yellow", soft_wrap=True)
 
 
 def exit_status(merge: Merge, waiting: bool = False) -> int:

@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 from rich.console import Console
 
 from launcher.backends.base import Launch, Refused, backend_of
-from launcher.execution import execute
+from launcher.execution import execute, print_notes
 from launcher.monitor import locking
 from results.errors import SchedulerError
-from results.store import retries
+from results.store import copies, retries
 from results.store.folder import SweepFolder
 from results.store.records import Point
 from results.tables.merge import Merge
@@ -31,6 +31,7 @@ def run(
     console: Console, folder: SweepFolder, launch: Launch, points: Sequence[Point], keep: Collection[str] = ()
 ) -> int:
     """Run the points afresh. Those in `keep` show their result until they have a new one."""
+    print_notes(console, copies.notes(folder))
     moved = {point.id: retries.make_pending(folder, point, point.id in keep) for point in points}
     try:
         status = execute(console, folder, launch)

@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from datetime import datetime
 from itertools import count
@@ -17,7 +17,7 @@ from launcher.config import secrets
 from launcher.config.compose import Composer
 from launcher.config.grids import Request, read_request
 from launcher.config.schema import LAUNCHERS
-from launcher.execution import execute, prepare
+from launcher.execution import execute, prepare, print_notes
 from launcher.growing.append import grow
 from launcher.monitor import locking
 from launcher.monitor.progress import Monitor
@@ -27,7 +27,7 @@ from launcher.planning.shortlist import Shortlist, shortlist
 from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.forecast.real_sweep import BEST
-from results.store.folder import SweepFolder
+from results.store.folder import DISK_FULL, SweepFolder
 from results.store.records import Plan, Point
 from results.store.secrets import Secrets
 from results.store.state import NO_RESULT, read_state
@@ -53,6 +53,7 @@ def sweep(
         raise BadInput("append=true needs the sweep to add to: out=DIR")
     plan = make_plan(composer, request, argv)
     notes = request.notes + unused.notes(request, plan.points, composer.interpolations)
+    notes += user_code.require_packages(plan)
     if request.settings.dry_run or LAUNCHERS[config_of(plan.points[0]).launcher.name].QUEUES:
         plan, doubts = user_code.checked(plan)
         notes += doubts
@@ -79,21 +80,34 @@ def sweep(
         notes += backend.doubts(runnable)
     else:
         launch = prepare(runnable, plan.isolate, detach)
-    folder = SweepFolder.create(out or _new_folder(), plan)
+    folder = SweepFolder.create(out or _new_folder(), plan, made=not out)
     on_folder(folder)
 
     _print_plan(console, chosen, len(launch.jobs))
     _print_notes(console, [*notes, *timeouts.warnings(runnable)])
-    if request.settings.dry_run:
+    with _discarded_if_nothing_starts(folder):
+        if not request.settings.dry_run:
+            with locking.lock(folder):
+                return execute(console, folder, launch)
         with Monitor(folder, console, bar=False) as monitor:
             launch.start(monitor, launch.jobs)
-        console.print(f"Dry run: nothing was started.\nResults: {folder.results_csv}", soft_wrap=True)
-        return 0
+    console.print(f"Dry run: nothing was started.\nResults: {folder.results_csv}", soft_wrap=True)
+    return 0
+
+
+@contextmanager
+def _discarded_if_nothing_starts(folder: SweepFolder) -> Iterator[None]:
+    """Remove a new sweep that sbatch or a full disk has refused, so that `out` can be used again."""
     try:
-        with locking.lock(folder):
-            return execute(console, folder, launch)
+        yield
     except Refused:
-        folder.discard()  # so that the corrected command can have the same `out`
+        folder.discard()
+        raise
+    except OSError as error:
+        if error.errno in DISK_FULL:
+            submitted = any(job.cluster for job in folder.jobs())
+            if not (submitted or any(folder.started(point.id) for point in folder.plan.points)):
+                folder.discard()
         raise
 
 
@@ -121,7 +135,7 @@ def _append(
     if new:
         left_out = frozenset(grown.ids[point] for point in asked.left_out)
         _print_plan(console, Shortlist(replace(grown.plan, points=new), left_out), len(launch.jobs))
-    _print_notes(console, [*notes, *timeouts.warnings(points)])
+    _print_notes(console, [*notes, *grown.notes, *timeouts.warnings(points)])
     if dry_run:
         console.print("Dry run: nothing was added or started.")
         return 0
@@ -134,8 +148,7 @@ def _append(
 
 
 def _print_notes(console: Console, notes: Sequence[str]) -> None:
-    for note in notes:
-        console.print(f"note: {note}", style="yellow", soft_wrap=True)
+    print_notes(console, notes)
     console.print()
 
 

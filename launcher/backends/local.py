@@ -7,20 +7,21 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
-from pathlib import Path
 
 from launcher.backends import devices
 from launcher.backends.base import Backend, Launch
 from launcher.backends.devices import has_gpu_driver
 from launcher.config.command import CommandKeys
 from launcher.config.schema import LocalSchema
+from launcher.monitor.locking import Busy
 from launcher.monitor.logs import failure_note
 from launcher.monitor.progress import Monitor
 from launcher.node import runner
 from launcher.planning.jobs import Job, group
 from results.store.folder import SweepFolder
+from results.store.masked_log import MaskedLog
 from results.store.records import Ending, JobKind, JobRecord, Point, Status
 from workloads.registry import config_of
 from workloads.runtime import gpus
@@ -100,7 +101,8 @@ def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:
         log = folder.job_dir(record.name) / "runner.log"
         monitor.watch(*tasks)
         try:
-            code = _supervise(monitor, command, env, log)
+            with closing(MaskedLog(log, folder.secrets)) as output:
+                code = _supervise(monitor, command, env, output.fileno())
         except KeyboardInterrupt:
             for point in monitor.unfinished(jobs):
                 if monitor.status(point) == Status.RUNNING:
@@ -108,6 +110,8 @@ def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:
             raise
         if code == runner.DISK_FULL:
             raise OSError(f"the disk that holds {folder.path} is full; make room, then resume the sweep")
+        if folder.jobs()[-1].name != record.name:  # only where the file system has no locks
+            raise Busy(f"another launcher has taken over {folder.path}")
         if left := monitor.unfinished(jobs):
             # A runner that died in a point may do better with the next. One that started none will not.
             started = [point for point in left if monitor.status(point) == Status.RUNNING]
@@ -117,16 +121,15 @@ def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:
                 monitor.end(point, Ending(Status.FAILED, reason))
 
 
-def _supervise(monitor: Monitor, command: list[str], env: Mapping[str, str], log: Path) -> int:
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            env=env,
-            start_new_session=True,  # its process group holds every rank
-        )
+def _supervise(monitor: Monitor, command: list[str], env: Mapping[str, str], output: int) -> int:
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        env=env,
+        start_new_session=True,  # its process group holds every rank
+    )
     assert process.stdin is not None
     try:
         while process.poll() is None:

@@ -21,6 +21,7 @@ _TAKEN = {
     **dict.fromkeys(("cpus-per-task", "cpus-per-gpu"), "use launcher.cpus_per_rank"),
     **dict.fromkeys(("job-name", "output", "error", "wait", "wrap", "parsable"), "leave it out"),
     "array": "use launcher.max_jobs or launcher.max_array_size",
+    "signal": "leave it out: it would kill the ranks, and jobs requeue themselves before the time limit",
     "clusters": "export SLURM_CLUSTERS, which squeue and scancel also read",
 }
 
@@ -38,6 +39,7 @@ class SlurmSchema(CommandKeys):
     cpus_per_rank: int | None = None
     exclusive: Any = False  # or `user`, say
     gpus_per_node: int | None = None  # the most ranks on one node
+    whole_nodes: bool = False  # ask for all `gpus_per_node` GPUs of a node, whatever the ranks
     gpu_request: Annotated[str, GPU_REQUESTS] = "gres"
     gpu_type: str | None = None
     setup: list[str] = field(default_factory=list)
@@ -81,6 +83,8 @@ class SlurmSchema(CommandKeys):
         require_at_least(config, 0, "launcher.max_requeues")
         site.gpu_request = site.gpu_request.replace("-", "_")
         require_choices(site, "launcher.")
+        if site.whole_nodes and not site.gpus_per_node:
+            raise BadInput("launcher.whole_nodes needs launcher.gpus_per_node, the GPUs that a node has")
         minutes(site.time)
         super().validate(config)
         for key in MEMORY:
@@ -93,8 +97,8 @@ class SlurmSchema(CommandKeys):
         for option in site.sbatch:
             if not re.fullmatch(r"[a-z][a-z0-9-]+", option):
                 raise BadInput(f"launcher.sbatch has {option!r}, which is not the long name of an option")
-            if option in _TAKEN:
-                raise BadInput(f"launcher.sbatch.{option} is shardsweep's to set; {_TAKEN[option]}")
+            if taken := sorted(name for name in _TAKEN if name.startswith(option)):  # sbatch takes prefixes
+                raise BadInput(f"launcher.sbatch.{option} is shardsweep's to set; {_TAKEN[taken[0]]}")
         if re.search(r"(^|,)(gres[:/])?gpu([:,]|$)", gres := str(site.sbatch.get("gres"))):
             raise BadInput(
                 f"launcher.sbatch.gres={gres} asks for GPUs, which shardsweep counts for each job; "

@@ -8,6 +8,7 @@ from launcher.config.grids import Request
 from launcher.growing.joining import Configs, launcher_of, renamed, require_same_reading
 from results.keys import flatten, is_layout
 from results.store.records import Plan, Point, one_line
+from results.store.secrets import PLACEHOLDER, PREFIX
 from results.store.traits import Kind
 from workloads.registry import config_of, spec_of
 from workloads.spec import BadInput
@@ -27,6 +28,7 @@ _CHANGED_DEFAULTS = {"workload.decode"}
 class Grown:
     plan: Plan
     ids: dict[str, str]  # in `plan`, of each point that was asked for, by its id in the new plan
+    notes: list[str]
 
 
 def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
@@ -42,6 +44,7 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
     named = _named_keys(request, asked)
     configs = Configs([stored, asked], ignored=_CHANGED_DEFAULTS - named)
     ids = _stored_twins(stored, asked, configs)
+    notes = _unknown_secrets([point for point in asked.points if point.id in ids])
     references = _stored_references(stored, asked, configs)
     _require_same_pricing(stored, asked, ids, references, request)
     new = [point for point in asked.points if point.id not in ids]
@@ -49,7 +52,7 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
     needless = {p.id for p in new if p.added and p.id in references and p.id not in needed}
     new = [point for point in new if point.id not in needless]
     if not new:
-        return Grown(stored, ids)
+        return Grown(stored, ids, notes)
     _require_asked_for(new, stored, configs, named)
     if any("degree" in point.labels for point in stored.points):
         new = [_with_degree(point, request) for point in new]
@@ -74,7 +77,7 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
         secrets=list(dict.fromkeys([*(stored.secrets or ()), *(asked.secrets or ())])),
         later_commands=[*stored.later_commands, asked.command],
     )
-    return Grown(plan, ids)
+    return Grown(plan, ids, notes)
 
 
 def _stored_twins(stored: Plan, asked: Plan, configs: Configs) -> dict[str, str]:
@@ -84,6 +87,17 @@ def _stored_twins(stored: Plan, asked: Plan, configs: Configs) -> dict[str, str]
         known.setdefault(configs.identity(point), point)
     twins = ((point, known.get(configs.identity(point))) for point in asked.points)
     return {point.id: twin.id for point, twin in twins if twin and (point.skipped or not twin.skipped)}
+
+
+def _unknown_secrets(twins: list[Point]) -> list[str]:
+    """Say that points were matched without their secrets. Even a digest would give a short one away."""
+    variables = dict.fromkeys(name for point in twins for name in PLACEHOLDER.findall(str(point.config)))
+    names = " and ".join(variable.removeprefix(PREFIX) for variable in variables)
+    note = (
+        f"the sweep does not store the secret {names}, so another value of it makes no new point. "
+        "To add one, list the earlier value and then the new one under -m"
+    )
+    return [note] if names else []
 
 
 def _stored_references(stored: Plan, asked: Plan, configs: Configs) -> dict[str, str]:

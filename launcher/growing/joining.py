@@ -27,7 +27,7 @@ class Configs:
     """Makes the configs of several plans comparable, whichever release wrote them."""
 
     def __init__(self, plans: Sequence[Plan], ignored: Collection[str] = ()) -> None:
-        self._ignored = set(ignored)
+        self._ignored = {"model.variants", *ignored}  # what the variants decide is in `workload`
         self.swept = list(dict.fromkeys(key for plan in plans for key in plan.swept))
         self._newer: set[tuple[type[Section], str]] = set()  # the declared keys that some plan lacks
         for point in (point for plan in plans for point in plan.points):

@@ -11,6 +11,8 @@ from pathlib import Path
 from launcher.growing.joining import Configs, renamed, require_same_reading
 from results.store import retries
 from results.store.folder import SweepFolder, write_json
+from results.store.masked_log import copy_masked
+from results.store.memo import Memo
 from results.store.records import Ending, Plan, Point, Status
 from results.store.state import NO_RESULT, State
 from results.tables.merge import Merge
@@ -47,14 +49,18 @@ def merge(
     keep_both: bool = False,
     amend: Callable[[SweepFolder], None] = lambda folder: None,
 ) -> SweepFolder:
-    """Write the merged folder beside `out`, let `amend` change it, and give it that name once it is whole."""
+    """Write the merged sweep in a hidden folder, let `amend` change it, and then move it to `out`."""
     _require_free(out, sources)
     plan, entries = _plan(sources, keep_both)
-    scratch = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
+    # A directory that is there already is filled, not replaced: it may be a shell's, or a mount point.
+    scratch = (out if out.exists() else out.parent) / f".{out.name}.{uuid.uuid4().hex[:8]}"
     try:
         folder = SweepFolder.create(scratch, plan)
+        memo = Memo(folder.memo_file)  # its checks stand in for outputs that have been deleted
         for number, source in enumerate(sources, 1):
+            memo.adopt(source.folder.memo_file)
             _copy_history(source.folder, scratch / "sources" / str(number))
+        memo.save()
         for point, entry in entries.items():
             if entry.has_result:
                 _copy_point(entry, folder, point, f"sources/{sources.index(entry.source) + 1}")
@@ -62,7 +68,11 @@ def merge(
             write_json(folder.links_file, {"sites": sites})
         amend(folder)
         Merge(folder).write()
-        scratch.rename(out)
+        if scratch.parent == out:
+            for path in sorted(scratch.iterdir(), key=lambda path: path == folder.plan_file):  # the plan last
+                path.rename(out / path.name)
+        else:
+            scratch.rename(out)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return SweepFolder(out)
@@ -190,7 +200,7 @@ def _copy(source: SweepFolder, directory: Path, target: Path) -> None:
             (target / path.name).symlink_to(path.readlink())
         elif path.is_dir():
             _copy(source, path, target / path.name)
+        elif path.suffix in (".log", ".sh"):
+            copy_masked(path, target / path.name, source.secrets)
         else:
             shutil.copyfile(path, target / path.name)
-            if path.suffix in (".log", ".sh"):
-                source.secrets.scrub(target / path.name)

@@ -2,11 +2,15 @@
 
 import fcntl
 import os
+import re
 import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import psutil
+
+from results.store import copies
 from results.store.folder import FolderError, SweepFolder
 from results.store.records import Ending, JobKind, Status
 from results.store.state import read_state
@@ -16,23 +20,27 @@ class Busy(FolderError):
     """Another launcher drives the folder."""
 
 
+class NoLocks(OSError):
+    """The folder's file system has no locks, as Lustre may be mounted."""
+
+
 class Cancelled(Exception):
     """`cancel` has asked this launcher to let go of the folder."""
 
 
 @contextmanager
-def lock(folder: SweepFolder, patience_s: float = 3) -> Iterator[None]:
+def lock(folder: SweepFolder, patience_s: float = 3, strict: bool = False) -> Iterator[None]:
     """Hold the folder's lock. The kernel drops it however its holder ends, so none is ever stale.
 
-    The patience outlasts a `status`, which holds it for a moment.
+    The patience outlasts a `status`, which holds it for a moment. A sweep must also run where there are
+    no locks. There `strict` raises `NoLocks`; without it, the holder's name in the file stands for the lock.
     """
     descriptor = os.open(folder.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         deadline = time.monotonic() + patience_s
-        while not _try_lock(descriptor):
-            if time.monotonic() >= deadline:
-                holder = os.pread(descriptor, 200, 0).decode(errors="replace") or "starting"
-                raise Busy(f"another launcher ({holder}) is driving {folder.path}")
+        while not _try_lock(descriptor, strict, waited=(late := time.monotonic() >= deadline)):
+            if late:
+                raise Busy(f"another launcher ({_holder(descriptor) or 'starting'}) is driving {folder.path}")
             time.sleep(0.1)
         folder.cancel_request.unlink(missing_ok=True)  # it was meant for an earlier holder
         os.ftruncate(descriptor, 0)
@@ -46,20 +54,35 @@ def lock(folder: SweepFolder, patience_s: float = 3) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _try_lock(descriptor: int) -> bool:
+def _holder(descriptor: int) -> str:
+    return os.pread(descriptor, 200, 0).decode(errors="replace")
+
+
+def _try_lock(descriptor: int, strict: bool, waited: bool) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
-    except OSError:  # Lustre may be mounted without locks, and a sweep must run there too
-        pass
+    except OSError as error:
+        if strict:
+            raise NoLocks(error.errno, error.strerror) from None
+        if holder := re.fullmatch(r"process (\d+) on (.*)", _holder(descriptor)):
+            # One on another machine may have died, and could then never be replaced.
+            return not psutil.pid_exists(int(holder[1])) if holder[2] == socket.gethostname() else waited
     return True
 
 
 def settle_attached(folder: SweepFolder) -> None:
-    """Cancel the points that an earlier launcher left running: their ranks ended with it. Needs the lock."""
-    owners = folder.owners()
+    """Cancel the running points that have none of this folder's batch jobs. Needs the lock.
+
+    Their ranks ended with an earlier launcher, or write to the folder that this is a copy of.
+    """
+    owners = {point: job for point, (job, _) in folder.owners().items()}
+    batches = {job.name for job in copies.own_jobs(folder) if job.kind == JobKind.BATCH}
     for point in folder.plan.points:
-        batch = point.id in owners and owners[point.id][0].kind == JobKind.BATCH
-        if not batch and read_state(folder, point).status == Status.RUNNING:
-            folder.write_ending(point.id, Ending(Status.CANCELLED, "its launcher ended while it ran"))
+        job = owners.get(point.id)
+        if not (job and job.name in batches) and read_state(folder, point).status == Status.RUNNING:
+            reason = "its launcher ended while it ran"
+            if job and copies.started_elsewhere(folder, job):
+                reason = f"it was running in {job.folder} when that was copied or moved here"
+            folder.write_ending(point.id, Ending(Status.CANCELLED, reason))

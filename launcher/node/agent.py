@@ -34,7 +34,7 @@ _SETTLE_S = 0.3  # for the rank that failed first to be seen, if another's compl
 _ANSWER_S = 5  # for ranks to say where they stand
 _GRACE_S = 3  # between SIGTERM and SIGKILL
 _EXIT_S = 20  # for ranks to close their process groups after the last point
-_LOOK_S = 1  # between looks at whether the folder is still there
+_LOOK_S = 1  # between looks at whether the folder is still there, and the point still ours
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,9 @@ class _Agent(AgentHooks, LocalElasticAgent):
     def monitor(self) -> RunResult:
         if time.monotonic() >= self._next_look:
             self.folder.require()
+            self._read_link()
+            for point in self.points[min(report.saved for report in self.reports.values()) :][:1]:
+                self.folder.require_runner_of(point.id)
             self._next_look = time.monotonic() + _LOOK_S
         now, frozen_s = time.monotonic(), self.watch.seconds()
         codes = self._exit_codes()  # first: what a dead rank had to say is then sure to be read

@@ -7,11 +7,9 @@ whatever they start, are its own descendants, and a fault in one lane ends nothi
 import multiprocessing
 import os
 import sys
-import tempfile
 from collections import deque
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 
 from launcher.node.multiprocessing_internals import fork_server
 from launcher.planning import packing
@@ -66,12 +64,11 @@ def _lane(path: str, job: JobRecord, points: list[Point], devices: list[int], ne
     processes.adopt_orphans()
     if job.gpus:
         machine.confine(",".join(job.gpus[index] for index in devices))
-    with tempfile.TemporaryDirectory(prefix="shardsweep-") as scratch:
-        server = fork_server(Path(scratch, "server"))
-        if job.cores:  # ranks inherit these, while their agent stays free to keep out of their way
-            os.sched_setaffinity(server, [job.cores[index] for index in devices])
-        try:
-            clean, _ = run_points(SweepFolder(path), points, Nodes(), neighbours=neighbours)
-        except DiskFull:
-            sys.exit(DISK_FULL)
+    server = fork_server()
+    if job.cores:  # ranks inherit these, while their agent stays free to keep out of their way
+        os.sched_setaffinity(server, [job.cores[index] for index in devices])
+    try:
+        clean, _ = run_points(SweepFolder(path), points, Nodes(), neighbours=neighbours)
+    except DiskFull:
+        sys.exit(DISK_FULL)
     sys.exit(0 if clean else _POINT_FAILED)

@@ -2,19 +2,32 @@
 
 import os
 import socket
-from multiprocessing import forkserver
-from pathlib import Path
+import tempfile
+from multiprocessing import forkserver, util
 from typing import Any
 
+# A socket's path may have 103 bytes on every system, and multiprocessing adds two names to the directory's.
+_LONGEST_TMPDIR = 103 - len("/pymp-12345678/listener-12345678")
 
-def fork_server(address: Path) -> int:
+
+def make_socket_directory() -> None:
+    """Make the directory for the sockets of this process and its ranks: in /tmp, if TMPDIR is too long."""
+    usual = tempfile.gettempdir()
+    if len(os.fsencode(usual)) > _LONGEST_TMPDIR:
+        tempfile.tempdir = "/tmp"
+    util.get_temp_dir()
+    tempfile.tempdir = usual
+
+
+def fork_server() -> int:
     """Make a fork of this process its fork server, and return its id. This process must have one thread.
 
     multiprocessing would start a new Python, which would have to import everything again.
     """
+    address = f"{util.get_temp_dir()}/lane-{os.getpid()}"
     alive, keep_alive = os.pipe()
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(address))
+        listener.bind(address)
         listener.listen()
         if not (pid := os.fork()):
             try:
@@ -24,6 +37,6 @@ def fork_server(address: Path) -> int:
                 os._exit(0)
     os.close(alive)
     client: Any = vars(forkserver)["_forkserver"]
-    client._forkserver_address, client._forkserver_alive_fd = str(address), keep_alive
+    client._forkserver_address, client._forkserver_alive_fd = address, keep_alive
     client._forkserver_pid = pid
     return pid

@@ -36,15 +36,13 @@ def run_points(
         last_tries = nodes.gather([point for point in reruns if reruns[point] == _RERUNS])[0]
         outcome = agent.launch(folder, points, nodes, out_of_time, last_tries, neighbours)
         folder.require()
-        for point in points[outcome.at : outcome.at + 2]:  # a rank that was stopped has not scrubbed its log
-            for log in folder.point_dir(point.id).glob("rank*.log"):
-                folder.secrets.scrub(log)
         why, reports = outcome.why, outcome.reports
         done = min(report.saved for report in reports)
         points, whole_limit = points[done:], whole_limit and not done
         # Ranks that die between two points cost neither.
         if not (nodes.leads and points) or (done and all(report.begun == done for report in reports)):
             continue
+        folder.require_runner_of(points[0].id)
         # Nor is it this point's fault if the time was used up by an earlier one.
         if (why == agent.TIME_LIMIT and not whole_limit) or (why == agent.TIMEOUT and done > outcome.at):
             folder.set_aside(points[0].id)
@@ -76,7 +74,13 @@ def _ending(why: str, reports: list[diagnosis.Report], point: Point) -> Ending:
 def claim(folder: SweepFolder, job: JobRecord, points: list[Point]) -> list[Point]:
     """The points that are still this job's to run. A requeued job finds some done, and one half done."""
     owners = folder.owners()
-    ours = [p for p in points if owners[p.id][0].name == job.name and not read_state(folder, p).final]
+    ours = [p for p in points if owners[p.id][0].name == job.name and is_owed(folder, p)]
     for point in ours:
         folder.set_aside(point.id)
     return ours
+
+
+def is_owed(folder: SweepFolder, point: Point) -> bool:
+    """Whether a point has no result yet, or only lost a node in an earlier start of its job."""
+    state = read_state(folder, point)
+    return not state.final or state.lost_node

@@ -89,7 +89,7 @@ class Nodes:
                 return self._store.compare_set(key, "", why).decode()
             return self._store.get(key).decode() if self._store.check([key]) else ""
         except DistError:
-            raise PeerLost(f"node {self.names[0]} has gone") from None
+            raise PeerLost(self._cut_off()) from None
 
     def part(self) -> None:
         """The store goes with the leader, who must therefore leave last."""
@@ -109,7 +109,7 @@ class Nodes:
         try:
             self._store.set(key, json.dumps(value))
         except DistError:
-            raise PeerLost(f"node {self.names[0]} has gone") from None
+            raise PeerLost(self._cut_off()) from None
 
     def _get(self, key: str, node: int) -> Any:
         assert self._store is not None
@@ -126,6 +126,10 @@ class Nodes:
                 return found
             time.sleep(0.2)
         raise PeerLost(self._silent(0))
+
+    def _cut_off(self) -> str:
+        """A node cannot tell whether it or the leader is at fault."""
+        return f"node {self.names[self.index]} lost contact with node {self.names[0]}"
 
     def _silent(self, node: int) -> str:
         return f"node {self.names[node]} did not answer within launcher.connect_timeout={self.patience_s:g} s"

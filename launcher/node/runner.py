@@ -12,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.config import secrets
-from launcher.node import lanes, preload
-from results.store.folder import FolderGone, SweepFolder
+from launcher.node import lanes, preload, succession
+from launcher.node.multiprocessing_internals import make_socket_directory
+from results.store.folder import FolderGone, Replaced, SweepFolder
 from results.store.records import JobKind, JobRecord, Point
 from workloads.config import PointConfig
 from workloads.registry import config_of, spec_of
@@ -41,8 +42,8 @@ def main(path: str, name: str) -> int:
     """Run a job's points. Returns 0 only if every point of the job ran, and none failed."""
     try:
         return _run(SweepFolder(path), name)
-    except FolderGone as gone:
-        print(f"error: {gone}", file=sys.stderr)
+    except (FolderGone, Replaced) as error:
+        print(f"error: {error}", file=sys.stderr)
         return 1
 
 
@@ -53,9 +54,8 @@ def _run(folder: SweepFolder, name: str) -> int:
     if job.kind == JobKind.BATCH:
         tasks = [tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]]
     secrets.take_from_environment(folder, itertools.chain(*tasks))
-    for log in folder.job_dir(name).glob("*.log"):  # set-up lines and wrappers may have printed one
-        folder.secrets.scrub(log)
     _start_over_with(folder.secrets.reveal(PointConfig.of(tasks[0][0].config).env))
+    succession.take_over(folder, job)
     if job.kind != JobKind.BATCH:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
     processes.adopt_orphans()
@@ -117,6 +117,7 @@ def _start_forkserver(points: list[Point], more_modules: list[str]) -> None:
     root = str(Path(__file__).resolve().parents[2])
     if sys.path[0] == root:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+    make_socket_directory()
     multiprocessing.forkserver.ensure_running()  # it imports while this process does
     del os.environ[preload.VARIABLE]
 

@@ -26,11 +26,11 @@ def run(folder: SweepFolder, job: JobRecord, points: list[Point]) -> int:
     watched = nodes.leads and job.kind == JobKind.BATCH
     if watched and job.unanswered:  # Slurm may have forgotten this job by the time that anyone looks for it
         folder.write_job(replace(job, slurm_id=slurm.job_id.partition("_")[0]))
+    given, points = points, claim(folder, job, points) if nodes.leads else []
     # A failure from before a requeue still counts.
     failed = nodes.leads and any(
-        read_state(folder, p).status in (Status.FAILED, Status.TIMEOUT, Status.WRONG) for p in points
+        read_state(folder, p).status in (Status.FAILED, Status.TIMEOUT, Status.WRONG) for p in given
     )
-    points = claim(folder, job, points) if nodes.leads else []
     too_often = Ending(
         Status.CANCELLED, f"Slurm job {slurm.job_id} used up launcher.max_requeues={site.max_requeues}"
     )
@@ -65,7 +65,7 @@ def _lose_peer(folder: SweepFolder, points: list[Point], lost: PeerLost) -> int:
     time.sleep(3)  # if Slurm is ending the job, this node's turn comes in a moment, and no point is at fault
     left = [point for point in points if not read_state(folder, point).final]
     hit = [point for point in left if folder.started(point.id)] or left
-    return _give_up(folder, hit, Ending(Status.FAILED, str(lost)))
+    return _give_up(folder, hit, Ending(Status.FAILED, str(lost), lost_node=True))
 
 
 def _give_up(folder: SweepFolder, points: list[Point], ending: Ending) -> int:

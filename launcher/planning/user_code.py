@@ -49,6 +49,17 @@ def checked(plan: Plan) -> tuple[Plan, list[str]]:
     return replace(plan, points=list(map(check, plan.points))), list(notes)
 
 
+def require_packages(plan: Plan) -> list[str]:
+    """Refuse points that need a missing package, or return notes if their ranks have another Python."""
+    notes: dict[str, None] = {}
+    for config in (config_of(point) for point in plan.points if not point.skipped):
+        if why := spec_of(config).missing_package(config):
+            if LAUNCHERS[config.launcher.name].shares_environment(config):
+                raise BadInput(why)
+            notes[f"{why}, unless the job's Python has it"] = None
+    return list(notes)
+
+
 def _try_in_child(path: str, python_path: str | None) -> Fault | None:
     env = os.environ | ({} if python_path is None else {"PYTHONPATH": python_path})
     with tempfile.NamedTemporaryFile("r") as answer:

@@ -3,11 +3,12 @@
 import argparse
 
 from launcher.backends.base import backend_of
-from launcher.execution import advise
+from launcher.execution import advise, print_notes
 from launcher.monitor import locking
 from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.errors import SchedulerError
+from results.store import copies
 from results.store.folder import SweepFolder
 from results.store.records import Ending, Status
 from results.store.state import read_state
@@ -26,6 +27,7 @@ def main(args: argparse.Namespace) -> int:
     folder, console = SweepFolder(args.folder), terminal.make_console()
     points = checked_plan(folder).points
     backend = backend_of(points)
+    print_notes(console, copies.notes(folder))
     # The launcher may be on another machine, so it is asked through the folder, not by a signal.
     folder.cancel_request.touch()
     try:

@@ -5,12 +5,14 @@ import gc
 from contextlib import ExitStack
 
 from launcher.backends.base import backend_of
-from launcher.execution import advise, exit_status
+from launcher.execution import advise, exit_status, print_notes
 from launcher.monitor import locking
 from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.errors import SchedulerError
+from results.store import copies
 from results.store.folder import Glance
+from results.store.records import Status
 from results.tables.merge import Merge
 
 
@@ -30,16 +32,19 @@ def main(args: argparse.Namespace) -> int:
 def _status(args: argparse.Namespace) -> int:
     folder, console = Glance(args.folder), terminal.make_console()
     backend = backend_of(checked_plan(folder).points)
-    tasks, notes, driven = backend.queued(folder), [], False
+    tasks, notes, driven = backend.queued(folder), copies.notes(folder), False
+    unlocked = False
     with ExitStack() as stack:
         # Only the holder of the lock may end points. Anyone else just looks.
         try:
-            stack.enter_context(locking.lock(folder, patience_s=0))
+            stack.enter_context(locking.lock(folder, patience_s=0, strict=True))
             locking.settle_attached(folder)
             ours = True
         except locking.Busy as busy:
             notes.append(str(busy))
             ours, driven = False, True
+        except locking.NoLocks:
+            ours, unlocked = False, True
         except OSError:
             ours = False
         try:
@@ -48,6 +53,10 @@ def _status(args: argparse.Namespace) -> int:
             notes.append(f"{backend.name} cannot be asked, so unfinished rows may be out of date: {error}")
 
     merge = Merge(folder)
+    if unlocked and any(state.status == Status.RUNNING for state in merge.states.values()):
+        notes.append(
+            "this file system has no locks, so a point that was cut short is `running` until `resume`"
+        )
     for task in tasks:
         for point in task.points:
             if task.state and not merge.states[point.id].final:
@@ -57,8 +66,7 @@ def _status(args: argparse.Namespace) -> int:
     except OSError as error:
         notes.append(f"results.csv cannot be written: {error.strerror}")
     terminal.print_results(console, merge, args.all)
-    for note in notes:
-        console.print(f"note: {note}", style="yellow", soft_wrap=True)
+    print_notes(console, notes)
     if not driven:
         advise(console, merge, tasks)
     return exit_status(merge, waiting=True)

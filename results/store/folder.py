@@ -4,12 +4,13 @@ import errno
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -24,7 +25,12 @@ from results.store.traits import Traits
 
 T = TypeVar("T")
 
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+RUNNER_VARIABLE = (
+    "SHARDSWEEP_RUNNER"  # in a runner and its ranks: the mark that makes it its job's current one
+)
+
+_STALE_WAITS_S = (0.01, 0.1, 0.5, 2)
 
 
 class FolderError(ShardsweepError):
@@ -35,6 +41,10 @@ class FolderGone(OSError):
     """The folder is no longer where a running sweep had it."""
 
     WORDS = "was moved or deleted while the sweep ran"
+
+
+class Replaced(OSError):
+    """This runner may write no more rows, as its points are no longer its own."""
 
 
 class SweepFolder:
@@ -51,16 +61,26 @@ class SweepFolder:
         self.cancel_request = self.path / ".cancel"
         self.reserve = self.path / ".reserve"
         self.secrets = Secrets(os.environ)
+        mark = Path(os.environ.get(RUNNER_VARIABLE, ""))
+        self.runner_mark = mark if mark.parent.parent == self.path / "jobs" else None
+        self._later_jobs: dict[Path, set[str]] = {}
+        self._made_directory = False
 
     @classmethod
-    def create(cls, path: str | os.PathLike[str], plan: Plan) -> "SweepFolder":
+    def create(cls, path: str | os.PathLike[str], plan: Plan, made: bool = False) -> "SweepFolder":
+        """Make a sweep in a new or empty directory, or leave that as it was. `made`: the caller made it."""
         folder = cls(path)
         try:
+            folder._made_directory = made or not folder.path.exists()
             folder.path.mkdir(parents=True, exist_ok=True)
             if any(folder.path.iterdir()):
                 raise FileExistsError
             (folder.path / "points").mkdir()  # of two launchers that got this far, one fails here
-            _write_plan(folder.plan_file, plan)
+            try:
+                _write_plan(folder.plan_file, plan)
+            except BaseException:
+                folder.discard()
+                raise
         except FileExistsError:
             if folder.plan_file.exists():
                 raise FolderError(
@@ -73,13 +93,13 @@ class SweepFolder:
 
     def discard(self) -> None:
         """Undoes `create`, for a sweep of which nothing has started."""
-        for directory in ("points", "jobs"):
-            shutil.rmtree(self.path / directory, ignore_errors=True)
-        hidden = (self.lock_file, self.cancel_request, self.reserve)
-        for file in (self.plan_file, self.results_csv, self.ranks_csv, *hidden):
+        for directory in (self.path / "points", self.path / "jobs", self.own_probe):
+            shutil.rmtree(directory, ignore_errors=True)
+        hidden = (self.lock_file, self.cancel_request, self.reserve, self.memo_file)
+        for file in (self.plan_file, self.results_csv, self.ranks_csv, self.links_file, *hidden):
             file.unlink(missing_ok=True)
         with suppress(OSError):
-            if self.path != Path.cwd():
+            if self._made_directory:
                 self.path.rmdir()
 
     @cached_property
@@ -123,6 +143,23 @@ class SweepFolder:
         if not self.plan_file.exists():
             raise FolderGone(f"{self.path} {FolderGone.WORDS}; if it was moved, resume it where it is now")
 
+    def require_runner_of(self, point: str) -> None:
+        """In a runner or its ranks, raise `Replaced` unless the point is still theirs to write.
+
+        It is not once their job has started again, a later job lists it, or someone has ended it.
+        """
+        if self.runner_mark is None:
+            return
+        self.require()
+        for directory in self._job_dirs():
+            later = _job_number(directory) > _job_number(self.runner_mark.parent)
+            if later and directory not in self._later_jobs and (job := read_json(directory / "job.json")):
+                self._later_jobs[directory] = set(chain(*job["tasks"]))
+        taken = any(point in points for points in self._later_jobs.values())
+        ended = self.started(point) and _opens(self.point_dir(point) / "ending.json")
+        if taken or ended or not _opens(self.runner_mark):
+            raise Replaced(f"{point} was ended, or given to another runner, so this runner stops")
+
     def _made(self, directory: Path) -> Path:
         """Make a point's or a job's directory, but never the folder itself."""
         self.require()
@@ -138,16 +175,8 @@ class SweepFolder:
         return self.path / self.home(point)
 
     def started(self, point: str) -> bool:
-        """Whether a point has a folder.
-
-        Opening a directory also makes an NFS client look again for files that it has missed before.
-        """
-        try:
-            for directory in (f"{self.path}/points", f"{self.path}/{self.home(point)}"):
-                os.close(os.open(directory, os.O_RDONLY))
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-        return True
+        """Whether a point has a folder."""
+        return _opens(f"{self.path}/points") and _opens(f"{self.path}/{self.home(point)}")
 
     def set_aside(self, point: str) -> Path | None:
         """Makes a point pending again. What its last attempt left, logs included, moves to attempts/."""
@@ -169,12 +198,14 @@ class SweepFolder:
         return self.point_dir(point) / f"rank{rank}.log"
 
     def output(self, point: str) -> Path:
+        self.require_runner_of(point)  # a rank asks for it in order to write it
         return self.point_dir(point) / "output.safetensors"
 
     def traces(self, point: str) -> Path:
         return self.point_dir(point) / "traces.json"
 
     def write_record(self, point: str, record: RankRecord) -> None:
+        self.require_runner_of(point)
         file = self._made(self.point_dir(point)) / f"rank{record.rank}.json"
         write_json(file, self.secrets.mask(vars(record)))
 
@@ -184,6 +215,7 @@ class SweepFolder:
         return _read(RankRecord, file, validation.check_record, rank, mask=self.secrets.mask)
 
     def write_ending(self, point: str, ending: Ending) -> None:
+        self.require_runner_of(point)
         data = self.secrets.mask(vars(ending))
         self.write_with_reserve(lambda: write_json(self._made(self.point_dir(point)) / "ending.json", data))
 
@@ -193,7 +225,7 @@ class SweepFolder:
 
     def new_job(self, kind: JobKind, tasks: list[list[str]], **details: Any) -> JobRecord:
         number = max((_job_number(path) for path in self._job_dirs()), default=0) + 1
-        job = JobRecord(f"{number:03}-{kind}", kind, tasks, **details)
+        job = JobRecord(f"{number:03}-{kind}", kind, tasks, folder=str(self.path.resolve()), **details)
         self.write_job(job)
         return job
 
@@ -232,7 +264,7 @@ class SweepFolder:
         try:
             write()
         except OSError as error:
-            if error.errno not in _DISK_FULL:
+            if error.errno not in DISK_FULL:
                 raise
             self.reserve.unlink(missing_ok=True)
             write()
@@ -243,7 +275,7 @@ class SweepFolder:
         try:
             probe.write_bytes(os.urandom(2**16))
         except OSError as error:
-            return error.errno not in _DISK_FULL
+            return error.errno not in DISK_FULL
         finally:
             probe.unlink(missing_ok=True)
         return True
@@ -277,6 +309,32 @@ def _job_number(directory: Path) -> int:
     return int(directory.name.partition("-")[0])
 
 
+def _retry_if_stale(read: Callable[[], T]) -> T:
+    """NFS reports a stale handle when another machine replaces a file just as it is read."""
+    for wait_s in _STALE_WAITS_S:
+        try:
+            return read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        time.sleep(wait_s)
+    return read()
+
+
+def _opens(path: str | Path) -> bool:
+    """Whether a path exists. Unlike `stat`, opening makes NFS look again, also for a directory's files."""
+    try:
+        os.close(_retry_if_stale(lambda: os.open(path, os.O_RDONLY)))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def _read_bytes(path: str | Path) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return file.read()
+
+
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yields a scratch path, which becomes `path` if the block succeeds. Its directory must exist."""
@@ -305,8 +363,8 @@ def reading(path: str | Path, part: str = "") -> Iterator[None]:
 def read_json(path: str | Path) -> dict[str, Any] | None:
     """Read a stored file. None if there is no such file."""
     try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            data = json.loads(file.read())  # msgspec's parser refuses the NaN that a column may hold
+        # msgspec's parser refuses the NaN that a column may hold.
+        data = json.loads(_retry_if_stale(lambda: _read_bytes(path)))
         version = msgspec.convert(data, _Versioned).format
     except (FileNotFoundError, NotADirectoryError):
         return None

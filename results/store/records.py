@@ -158,6 +158,7 @@ class Ending:
 
     status: Status  # skipped, oom, wrong, timeout, failed or cancelled
     reason: str
+    lost_node: bool = False  # no fault of the point's, so a job that Slurm requeues runs it again
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,7 @@ class JobRecord:
     cores: list[int] = field(default_factory=list)
     distances: list[list[int]] = field(default_factory=list)  # between those GPUs
     side_by_side: bool = False
+    folder: str = ""  # where the sweep folder was, and so where the job writes
 
     @property
     def unanswered(self) -> bool:

@@ -26,6 +26,7 @@ class State:
     status: Status
     reason: str = ""
     records: list[RankRecord] = field(default_factory=list)
+    lost_node: bool = False  # as in `Ending`
 
     @property
     def final(self) -> bool:
@@ -51,7 +52,7 @@ def read_state(folder: SweepFolder, point: Point) -> State:
     if len(finished) == point.processes:
         return State(Status.OK, records=records)
     if ending:
-        return State(ending.status, ending.reason, records)
+        return State(ending.status, ending.reason, records, ending.lost_node)
     if damage:
         return State(Status.FAILED, damage[0], records)
     if records and len(finished) == len(records):

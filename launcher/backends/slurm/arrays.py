@@ -1,6 +1,7 @@
 """From warm jobs to what sbatch is given: jobs that fit the time limit, in arrays of like ones."""
 
 import json
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ class Shape:
     nodes: int
     ranks_per_node: int
     cpus_per_node: int
+    gpus_per_node: int  # more than the ranks under `whole_nodes`
     gpus: dict[str, str]  # the option that asks for them, if any
 
     @classmethod
@@ -31,8 +33,9 @@ class Shape:
         on_gpus = config.device != "cpu"
         cpus = site.cpus_per_rank or config.threads + on_gpus  # NCCL keeps a thread of its own busy
         asks = on_gpus and site.gpu_request != "none"
-        gpus = gpu_option(site.gpu_request, site.gpu_type, ranks) if asks else {}
-        return cls(total // ranks, ranks, ranks * cpus, gpus)
+        count = (site.whole_nodes and site.gpus_per_node) or ranks
+        gpus = gpu_option(site.gpu_request, site.gpu_type, count) if asks else {}
+        return cls(total // ranks, ranks, ranks * cpus, count, gpus)
 
 
 @dataclass
@@ -56,6 +59,20 @@ def gpu_option(way: str, gpu_type: str | None, count: int) -> dict[str, str]:
     """The option of sbatch or srun that asks for GPUs, as {"gres": "gpu:h100:4"}."""
     parts = ["gpu" if way == "gres" else "", gpu_type, str(count)]
     return {way.replace("_", "-"): ":".join(filter(None, parts))}
+
+
+def step_gpus(job: Job) -> str:
+    """Shell text for srun's option that asks for the ranks' GPUs, where it would get none or more."""
+    site, shape = site_of(job), Shape.of(job)
+    ranks = shape.ranks_per_node
+    if shape.gpus and shape.gpus_per_node > ranks:
+        ((option, value),) = gpu_option(site.gpu_request, site.gpu_type, ranks).items()
+        return shlex.quote(f"--{option}={value}")
+    if shape.gpus or job.config.device == "cpu":
+        return ""
+    # A step gets none of the GPUs that came with whole nodes. Only the running job knows if it has any.
+    held = "SLURM_GPUS_ON_NODE"
+    return f"${{{held}:+--gres=gpu:$(({held} < {ranks} ? {held} : {ranks}))}}"
 
 
 def site_of(job: Job) -> SlurmSchema:
@@ -95,7 +112,7 @@ def arrange(jobs: list[Job], max_size: int, max_jobs: int | None) -> list[Array]
     alike: dict[str, list[Job]] = {}
     for job in jobs:
         keys = ("setup", "srun_args", "python", "wrapper", "max_requeues")
-        script = [sbatch_options(job), *(getattr(site_of(job), key) for key in keys)]
+        script = [sbatch_options(job), step_gpus(job), *(getattr(site_of(job), key) for key in keys)]
         alike.setdefault(json.dumps(script), []).append(job)
     chunks = [some[n : n + max_size] for some in alike.values() for n in range(0, len(some), max_size)]
     if max_jobs is None or max_jobs >= len(jobs):

@@ -67,6 +67,7 @@ class Policy:
             return None
 
         whole = site.exclusive is True or partition.get("OverSubscribe") == "EXCLUSIVE"
+        whole = whole or partition.get("Exclusive") in ("NODE", "TOPO")  # the same, from Slurm 26.05
         whole = whole or config.get("SelectType") == "select/linear"
         most_per_cpu, most_per_node = _setting("Max", partition, config)
         least, most, limits = [], [], []
@@ -79,7 +80,7 @@ class Policy:
             limits.append(min(room, most_per_node or room, most_per_cpu * cpus or room))
             # Slurm may round a job's CPUs up to whole cores.
             few, many = (cpus, cpus) if whole else (shape.cpus_per_node, shape.cpus_per_node * threads)
-            gpus = _gpus(node) if whole else shape.ranks_per_node
+            gpus = _gpus(node) if whole else shape.gpus_per_node
             least.append(per_gpu * gpus or per_node or per_cpu * few)
             most.append(min(limits[-1], per_gpu * gpus or per_node or per_cpu * many))
         limit = sorted(limits)[-min(shape.nodes, len(limits))]  # enough nodes must have that much

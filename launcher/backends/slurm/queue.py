@@ -8,6 +8,7 @@ from launcher.backends.slurm import script
 from launcher.monitor.logs import failure_note
 from launcher.monitor.progress import Monitor
 from launcher.slurm import client, submitit_internals
+from results.store import copies
 from results.store.folder import FolderGone, SweepFolder
 from results.store.records import Ending, JobRecord, Point, Status
 from results.store.state import first_fault, read_state
@@ -55,7 +56,7 @@ def submitted(folder: SweepFolder) -> list[Task]:
     """The tasks that still owe a result, by the folder alone."""
     owners, tasks = folder.owners(), []
     by_id = {point.id: point for point in folder.plan.points}
-    for job in folder.jobs():
+    for job in copies.own_jobs(folder):
         for index, ids in enumerate(job.tasks if job.slurm_id else []):
             ours = [by_id[point] for point in ids if owners[point][0].name == job.name]
             if points := [point for point in ours if not read_state(folder, point).final]:
@@ -82,8 +83,9 @@ def look_up(tasks: list[Task]) -> list[Task]:
         with suppress(client.SlurmError):  # no accounting
             ids = ",".join({task.job.slurm_id for task in gone})
             columns = "--format=JobID,JobName,State"
+            cluster = f"--clusters={gone[0].job.cluster}"  # unlike squeue, sacct ignores SLURM_CLUSTERS
             accounts = submitit_internals.accounts(
-                client.ask("sacct", "-X", "--parsable2", columns, "-j", ids)
+                client.ask("sacct", "-X", "--parsable2", cluster, columns, "-j", ids)
             )
             for task in gone:
                 account = accounts.get(task.id, {})
@@ -108,7 +110,11 @@ def _close(folder: SweepFolder, task: Task) -> None:
     why = (
         failure_note(folder, log) if status == Status.FAILED or (task.state == _GONE and log.exists()) else ""
     )
-    if FolderGone.WORDS in why:  # no fault of its points
+    given = set(task.job.tasks[task.index])
+    states = (read_state(folder, point) for point in folder.plan.points if point.id in given)
+    if lost := next((state for state in states if state.lost_node), None):
+        why = f": {lost.reason}"  # the log ends with what the lost node made of it
+    if FolderGone.WORDS in why or copies.started_elsewhere(folder, task.job):  # no fault of its points
         status = Status.CANCELLED
     # A job that could start no point would fail again. One that got further may simply be resumed.
     broken = status == Status.FAILED and not any(map(folder.started, task.job.tasks[task.index]))

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.backends.slurm.arrays import Array, sbatch_options
+from launcher.backends.slurm.arrays import Array, sbatch_options, step_gpus
+from launcher.config import secrets
 from launcher.config.slurm import SlurmSchema
 from launcher.node import runner
 from launcher.slurm import client, requeue, submitit_internals
@@ -51,7 +52,7 @@ def _unquote_secrets(quoted: str) -> str:
 
 def _checked(setup: list[str]) -> list[str]:
     """Each check has a line to itself, as an entry may end in a comment or a here-document."""
-    lines = [_CHECK] if setup else []
+    lines = ['export SHARDSWEEP_PATH_BEFORE_SETUP="$PATH"', _CHECK] if setup else []
     for entry in setup:
         lines += [
             _QUOTED.sub(lambda found: _unquote_secrets(found[0]) if found[1] else found[0], entry),
@@ -76,8 +77,11 @@ class Script:
         # srun has not inherited the count since Slurm 22.05. A job with whole nodes keeps all their CPUs.
         cpus = [] if array.site.exclusive is True else [f"--cpus-per-task={array.shape.cpus_per_node}"]
         *setup, srun = commands(folder, job, array.site, cpus)
+        if gpus := step_gpus(array.jobs[0]):
+            srun = f"srun {gpus} {srun.removeprefix('srun ')}"
         run = requeue.around(srun, self.file.parent, array.site, in_array=len(array.jobs) > 1)
-        self.text = submitit_internals.sbatch_script(self.options, [*setup, "\n".join(run)])
+        lines = [*secrets.shell_filter(folder.secrets), *setup, "\n".join(run)]
+        self.text = submitit_internals.sbatch_script(self.options, lines)
         self.file.write_text(self.text, encoding="utf-8", errors="surrogateescape")
 
     def send(self, waiting: Callable[[str], None] = lambda said: None) -> str:

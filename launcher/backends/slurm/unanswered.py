@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from launcher.backends.slurm import script
 from launcher.slurm import client
+from results.store import copies
 from results.store.folder import SweepFolder
 from results.store.records import JobRecord
 from results.store.state import read_state
@@ -23,7 +24,7 @@ def find(job: JobRecord) -> JobRecord | None:
 
 def recover(folder: SweepFolder, tidy: bool) -> None:
     """Record the ids of such jobs. With `tidy`, also cancel any that came too late to have a point to run."""
-    if not (jobs := [job for job in folder.jobs() if job.unanswered]):
+    if not (jobs := [job for job in copies.own_jobs(folder) if job.unanswered]):
         return
     owners = folder.owners()
     unfinished = (p.id for p in folder.plan.points if p.id in owners and not read_state(folder, p).final)

@@ -142,7 +142,9 @@ def test_the_progress_line_gives_the_time_left():
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_jobs_overlap_on_their_own_cores_and_another_sweep_waits(tmp_path):
-    with background(*faults(tmp_path, "gate", "none", "kill", "gate"), "n_gpus=1", PACKED) as first:
+    (temporary := tmp_path / ("too long for the path of a socket " * 3)).mkdir()
+    args = *faults(tmp_path, "gate", "none", "kill", "gate"), "n_gpus=1", PACKED
+    with background(*args, env=os.environ | {"TMPDIR": str(temporary)}) as first:
         wait_until(lambda: len(pids(tmp_path, "gate")) == 4 or first.poll() is not None)
         assert len({frozenset(os.sched_getaffinity(pid)) for pid in pids(tmp_path, "gate")}) == 2
         ranks = f"threads={os.cpu_count()}"

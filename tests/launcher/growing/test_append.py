@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -113,3 +114,15 @@ def test_a_work_keeps_its_reference(run, ranks):
     other = "workload.steps=2", "compile=true", "out=a", "+reference.workload.steps=9", "append=true"
     assert "what 01-single means: its reference is 00-single" in run(*other)[1]
     assert len(load("a")) == 3
+
+
+@mock.patch.dict(os.environ)  # a launcher puts the secrets there
+def test_another_value_of_a_secret_is_explained_and_the_advice_adds_it(run, tmp_path):
+    (tmp_path / "train.py").touch()
+    script = ("-m", "workload=script", "workload.path=train.py", "out=a", "append=true")
+    first, second = "[--api_token=sks]", "[--api_token=ohwx]"
+    run(*script, f"workload.args={first}", "dry_run=true")
+    _, text = run(*script, f"workload.args={second}", "dry_run=true")
+    assert "Appending 0 points" in text and "does not store the secret API_TOKEN" in text
+    _, text = run(*script, f"workload.args={first},{second}", "dry_run=true")
+    assert "Appending 1 point; the sweep has 1 already" in text

@@ -35,7 +35,8 @@ def sweep(tmp_path_factory):
         *("kill_runner", "none"),
         {"workload.fault": "suspend_once", "workload.amount": 5, "timeout": 4},
     ]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "2,3,5,7"}
+    (temporary := folder / ("too long for the path of a socket " * 3)).mkdir()
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "2,3,5,7", "TMPDIR": str(temporary)}
     return Sweep(folder / "sweep", launcher(*faults(folder, *points), "n_gpus=3", "workload.rank=1", env=env))
 
 

@@ -122,11 +122,19 @@ class Cluster:
         wait_until(lambda: not self.run("squeue", "-h"))
 
     @contextmanager
-    def daemon(self, *command, **env):
+    def munge(self):
+        files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
+        options = [f"--{option}={self.home}/munge.{suffix}" for option, suffix in files.items()]
+        with self.daemon("munged", "--foreground", "--force", *options):
+            wait_until((self.home / "munge.sock").exists, 60)
+            yield
+
+    @contextmanager
+    def daemon(self, *command, enter=(), **env):
         with (self.home / f"{command[0]}.log").open("ab") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             process = subprocess.Popen(
-                [*APART, *command], env=self.env | env, start_new_session=True, **streams
+                [*enter, *APART, *command], env=self.env | env, start_new_session=True, **streams
             )
         try:
             yield
@@ -165,10 +173,7 @@ def start(accounting=False, min_job_age=3600, selection="CR_CPU", gpu_type="toy"
         for number in range(4):
             os.mknod(home / f"gpu{number}", stat.S_IFCHR | 0o600, Path(os.devnull).stat().st_rdev)
 
-        files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
-        munge = [f"--{option}={home}/munge.{suffix}" for option, suffix in files.items()]
-        stack.enter_context(cluster.daemon("munged", "--foreground", "--force", *munge))
-        wait_until((home / "munge.sock").exists, 60)
+        stack.enter_context(cluster.munge())
         if accounting:
             database = ("--no-defaults", f"--datadir={home}/db", "--user=root", "--innodb-log-file-size=8M")
             cluster.run("mariadb-install-db", *database, "--skip-test-db")

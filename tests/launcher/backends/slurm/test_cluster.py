@@ -1,15 +1,17 @@
 """Sweeps on a real Slurm."""
 
 import re
+import shutil
 import signal
 
 import pandas as pd
 import pytest
 
+from launcher.cli import main
 from results import load
 from results.store.folder import SweepFolder
-from results.store.records import Ending
-from tests.launcher.harness import background, container, faults, statuses
+from results.store.records import Ending, RankRecord
+from tests.launcher.harness import background, container, faults, statuses, wait_until
 from tests.results.made_up import MadeUp
 from tests.support import Sweep, launcher, released_project
 
@@ -148,3 +150,27 @@ def test_a_sweep_grows_and_is_retried_in_the_queue(slurm, tmp_path):
     assert SweepFolder(path).jobs()[-1].tasks == [["00-single"]]
     assert "its retry is cancelled" in launcher("cancel", path, env=slurm.env).stdout
     assert load(path)["latency_s"][0] == 2
+
+
+@pytest.mark.parametrize("verb", [["status"], ["cancel"], ["resume", "--detach"]], ids=lambda verb: verb[0])
+def test_a_copy_of_a_folder_leaves_the_originals_jobs_alone(cluster, reach, tmp_path, capsys, verb):
+    original, copy = tmp_path / "sweep", tmp_path / "copy"
+    keys = (*SLURM, "launcher.detach=true", "launcher.setup=['sleep 300']")
+    reach(cluster)
+    assert main([*map(str, faults(tmp_path, "none", "none")), *keys]) == 0
+    folder = SweepFolder(original)
+    job, first = folder.jobs()[0].slurm_id, folder.plan.points[0].id
+    wait_until(lambda: cluster.states(job) == ["RUNNING"], 60)
+    folder.write_record(first, RankRecord(0, "n1", 0.0))
+    shutil.copytree(original, copy)
+
+    main([verb[0], str(copy), *verb[1:]])
+    whose = f"a copy of {original}, whose Slurm jobs write there and are left alone (job ids: {job})"
+    assert whose in capsys.readouterr().out
+    assert cluster.states(job) == ["RUNNING"] and statuses(original) == ["running", "pending"]
+    expected = {"status": ["cancelled", "pending"], "cancel": ["cancelled"] * 2, "resume": ["pending"] * 2}
+    assert statuses(copy) == expected[verb[0]]
+    assert len(SweepFolder(copy).jobs()) == 1 + (verb[0] == "resume")
+
+    assert main(["cancel", str(original.rename(tmp_path / "moved"))]) == 0  # a moved folder keeps its jobs
+    assert cluster.await_end(job) == ["CANCELLED"]

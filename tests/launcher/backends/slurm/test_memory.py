@@ -6,6 +6,7 @@ import pytest
 
 from launcher.backends.slurm.memory_policy import mebibytes
 from launcher.cli import main
+from launcher.slurm import client
 from results.store.folder import SweepFolder
 from tests.launcher.harness import wait_until
 from workloads.diffusion.spec import DiffusionSpec
@@ -79,6 +80,16 @@ def test_a_job_gets_what_it_needs_and_the_site_allows(strict_cluster, reach, sub
         folders.append(submit.folder)
     assert [granted(strict_cluster, folder) for folder in folders] == [case[3] for case in CASES]
     assert folders[0].plan.points[0].config["launcher"]["mem"] is None
+
+
+def test_a_partition_of_whole_nodes_as_slurm_26_05_shows_it(strict_cluster, reach, submit, monkeypatch):
+    """The job gets 16 GiB there, with its node's 8 CPUs, and --mem would give it less."""
+    reach(strict_cluster)
+    ask = client.ask
+    monkeypatch.setattr(
+        client, "ask", lambda *args, **more: ask(*args, **more).replace("ExclusiveUser=NO", "Exclusive=NODE")
+    )
+    assert submit(7) == (None, "")
 
 
 def test_a_site_with_no_default_is_asked_for_nothing(cluster, reach, submit):

@@ -215,7 +215,12 @@ def test_a_job_that_slurm_has_forgotten(start_cluster, tmp_path, accounting, end
         wait_until(lambda: pids(tmp_path, "gate"))  # past a failed point, with no launcher
         cluster.run("scancel", job)
         wait_until(lambda: not cluster.states(job))
-        assert launcher("status", tmp_path / "sweep", env=cluster.env).returncode == 1
+        env = cluster.env
+        if accounting:  # ask from a login node of another cluster, which shares the database
+            elsewhere = (cluster.home / "slurm.conf").read_text().replace("=private", "=elsewhere")
+            (cluster.home / "elsewhere.conf").write_text(elsewhere)
+            env = env | {"SLURM_CONF": str(cluster.home / "elsewhere.conf"), "SLURM_CLUSTERS": "private"}
+        assert launcher("status", tmp_path / "sweep", env=env).returncode == 1
     table = pd.read_csv(tmp_path / "sweep" / "results.csv")
     assert list(table["status"]) == ["failed", "ok", "cancelled"]
     assert table["reason"][2].startswith(f"Slurm job {job} {end} while this point ran")
