@@ -63,6 +63,11 @@ class Layout:
         return math.prod(self.degrees.values())
 
     @property
+    def splits_blocks(self) -> bool:
+        """Whether a rank keeps only a share of each block's weights."""
+        return self.tensor > 1 or self.shard_weights
+
+    @property
     def weight_shards(self) -> int:
         """Among how many ranks `shard_weights` shares out each block."""
         return math.prod(getattr(self, axis) for axis in SEQUENCE_AXES) if self.shard_weights else 1

@@ -37,6 +37,8 @@ def model_of(recipe: Recipe, models: Mapping[str, T]) -> T:
         )
     if not isinstance(recipe.call["prompt"], str):
         raise BadInput("its command takes one prompt, and workload.call.prompt is a list")
+    if recipe.config.model.get("lora_2"):
+        raise BadInput("its command cannot give each of two transformers its own LoRA, as model.lora_2 does")
     return models[pipeline]
 
 
@@ -59,6 +61,8 @@ def as_flags(recipe: Recipe, flags: Mapping[str, str], fixed: Config) -> tuple[C
     if recipe.weights.pipeline == "WanPipeline":  # engines have their own defaults for both
         call = call | {"negative_prompt": call.get("negative_prompt", "")}
         call[FLOW_SHIFT] = recipe.weights.scheduler.get("flow_shift")
+    if len(recipe.weights.transformers) > 1:  # diffusers' default, which is not every engine's
+        call.setdefault("guidance_scale_2", call.get("guidance_scale"))
     given = {name: value for name, value in call.items() if name in flags and value is not None}
     equal = {name for name, value in call.items() if name in fixed and fixed[name] == value}
     return {flags[name]: value for name, value in given.items()}, given.keys() | equal

@@ -1,4 +1,4 @@
-"""The part of a Python program that makes a row's pipeline, as `pipe`, on its `device` and in its `dtype`."""
+"""The part of a Python program that makes a row's pipeline, as `pipe`, in its `dtype`."""
 
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -6,17 +6,15 @@ from pathlib import PurePosixPath
 from launcher.export.recipe import Recipe
 from launcher.export.source import call, if_set, literal
 from launcher.export.weights import is_peft
+from workloads.diffusion import experts
 from workloads.diffusion.loading.transformer_from import is_single_file
 from workloads.diffusion.tiles import SPREADABLE
 from workloads.hub import Source
 
-MOVE = "pipe.to(device)"
 _FACTORY = """\
 offered = {"device": device, "dtype": dtype}
 named = inspect.signature(factory).parameters
-pipe = factory(**{name: value for name, value in offered.items() if name in named})
-if "device" not in named:
-    pipe.to(device)"""
+pipe = factory(**{name: value for name, value in offered.items() if name in named})"""
 # The parts that a LoRA may change, in each pipeline that has `load_lora_weights`.
 _LORA_PARTS = {
     "FluxPipeline": ["transformer", "text_encoder"],
@@ -31,6 +29,7 @@ _LORA_PARTS = {
 @dataclass
 class Loading:
     lines: list[str] = field(default_factory=list)
+    move: str = "pipe.to(device)"  # follows the lines, or the engine's split
     imports: set[str] = field(default_factory=set)
     carried: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
@@ -47,7 +46,8 @@ def load(recipe: Recipe) -> Loading:
 def _factory(recipe: Recipe, code: Loading) -> None:
     module, name = recipe.weights.factory.split(":")
     code.imports |= {"import inspect", f"from {module} import {name} as factory"}
-    code.lines.append(_FACTORY)
+    code.lines += [f"torch.manual_seed({recipe.config.seed})  # as the row's factory found it", _FACTORY]
+    code.move = f'if "device" not in named:\n    {code.move}'
     code.notes.append(f"Save it where Python finds {module}, such as the folder that the sweep ran in.")
 
 
@@ -83,7 +83,7 @@ def _pipeline(recipe: Recipe, code: Loading) -> None:
         transformer="transformer" if weights.transformer else None,
         dtype='{"vae": torch.float32, "default": dtype}' if wide_vae else "dtype",
     )
-    code.lines += [statement, MOVE]
+    code.lines.append(statement)
     code.carried |= {"model.revision", "variant"}
 
 
@@ -97,27 +97,37 @@ def _scheduler(recipe: Recipe, code: Loading) -> None:
 
 def _loras(recipe: Recipe, code: Loading) -> None:
     """Fuse each LoRA, as the sweep did. None is, unless all can be."""
-    loras, parts = recipe.weights.loras, _LORA_PARTS.get(recipe.weights.pipeline)
+    weights, parts = recipe.weights, _LORA_PARTS.get(recipe.weights.pipeline)
+    loras = [*weights.loras, *weights.loras_2]
     if not (loras and (parts or all(is_peft(file) for file, _ in loras))):
         return
-    for file, scale in loras:
-        (folder, name), revision = _folder_and_name(file), if_set(file.revision)
-        if is_peft(file):
-            place = {"subfolder": if_set(name.rpartition("/")[0]), "revision": revision}
-            code.imports.add("import peft")
-            code.lines += [
-                call("tuned = peft.PeftModel.from_pretrained", "pipe.transformer", literal(folder), **place),
-                f"with peft.helpers.rescale_adapter_scale(tuned, {scale}):",
-                "    tuned.merge_and_unload()",
-            ]
-        else:
-            code.lines += [
-                call("pipe.load_lora_weights", literal(folder), weight_name=literal(name), revision=revision),
-                call("pipe.fuse_lora", literal(parts), lora_scale=literal(scale)),
-                "pipe.unload_lora_weights()",
-            ]
-    code.carried.add("model.lora")
+    for file, scale in weights.loras:
+        _fuse(code, file, scale, parts or [experts.FIRST])
+    for file, scale in weights.loras_2:
+        _fuse(code, file, scale, [experts.SECOND])
+    code.carried |= {"model.lora", "model.lora_2"}
     code.notes.append("Loading a LoRA needs the package peft.")
+
+
+def _fuse(code: Loading, file: Source, scale: float, parts: list[str]) -> None:
+    """Fuse one LoRA into `parts`, of which the first is its transformer."""
+    (folder, name), revision = _folder_and_name(file), if_set(file.revision)
+    if is_peft(file):
+        place = {"subfolder": if_set(name.rpartition("/")[0]), "revision": revision}
+        code.imports.add("import peft")
+        code.lines += [
+            call("tuned = peft.PeftModel.from_pretrained", f"pipe.{parts[0]}", literal(folder), **place),
+            f"with peft.helpers.rescale_adapter_scale(tuned, {scale}):",
+            "    tuned.merge_and_unload()",
+        ]
+        return
+    place = {"weight_name": literal(name), "revision": revision}
+    second = if_set(experts.SECOND in parts)
+    code.lines += [
+        call("pipe.load_lora_weights", literal(folder), **place, load_into_transformer_2=second),
+        call("pipe.fuse_lora", literal(parts), lora_scale=literal(scale)),
+        "pipe.unload_lora_weights()",
+    ]
 
 
 def _folder_and_name(file: Source) -> tuple[str, str]:

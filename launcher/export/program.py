@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Iterable
 
-from launcher.export import shell
+from launcher.export import memory, shell
 from launcher.export.engine import Script
-from launcher.export.loading import MOVE, load
+from launcher.export.loading import load
 from launcher.export.recipe import Recipe
 from launcher.export.source import call, literal
 from workloads.diffusion.keys import DiffusionKeys
@@ -31,12 +31,13 @@ if torch.distributed.is_initialized():
     torch.distributed.destroy_process_group()"""
 
 
-def program(recipe: Recipe, split: list[str], imports: Iterable[str] = (), on_cpu: bool = False) -> Script:
-    """`split` are the engine's own lines, which find `pipe` on its `device`, or with `on_cpu` not yet."""
+def program(recipe: Recipe, split: list[str], shrinks: bool, imports: Iterable[str] = ()) -> Script:
+    """`split` are the engine's own lines. If they shrink the transformer, `pipe` goes to its device after."""
     config, code = recipe.config, load(recipe)
-    if on_cpu and MOVE in code.lines:
-        code.lines.remove(MOVE)
-        split = [*split, f"{MOVE}  # only this rank's share of the transformer"]
+    if shrinks:
+        split = [*split, f"{code.move}  # only what this rank keeps of the transformer"]
+    else:
+        code.lines.append(code.move)
     needed = {"import gc", "import os", "import diffusers", "import torch", *code.imports, *imports}
     ordered = sorted(needed, key=lambda line: (line.startswith("from"), line))
     paragraphs = [
@@ -54,14 +55,17 @@ def program(recipe: Recipe, split: list[str], imports: Iterable[str] = (), on_cp
     ]
     body = "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
     launch = shell.started(recipe, "torchrun", *shell.ranks(recipe), "generate.py")
-    return Script(body, {*recipe.call, *code.carried}, code.notes, launch)
+    return Script(body, {*recipe.call, *code.carried}, [*memory.added(recipe), *code.notes], launch)
+
+
+def _argument(name: str, value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(_argument(name, item) for item in value)}]"
+    return f"diffusers.utils.load_image({literal(value)})" if is_picture(name, value) else literal(value)
 
 
 def _generate(recipe: Recipe) -> list[str]:
-    arguments = {
-        name: f"diffusers.utils.load_image({literal(value)})" if is_picture(name, value) else literal(value)
-        for name, value in recipe.call.items()
-    }
+    arguments = {name: _argument(name, value) for name, value in recipe.call.items()}
     arguments.setdefault("output_type", '"pil"')
     arguments["generator"] = f"torch.Generator().manual_seed({recipe.config.seed})"
     lines, text = [], []

@@ -62,6 +62,7 @@ class Recipe:
             "model.transformer_from": model.get("transformer_from"),
             "float8 scales": not self.whole_call and weights.scaled_float8,
             "model.lora": model.get("lora"),
+            "model.lora_2": model.get("lora_2"),
             "model.adapter": weights.own_adapter,
             "dtype": self.config.dtype,
             "cache": self.config.cache.on and self.config.cache.name,

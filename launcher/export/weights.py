@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from workloads.config import ModelSpec, PointConfig
+from workloads.diffusion import experts
 from workloads.diffusion.geometry import geometry_of
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.loading import lora_files, parts
@@ -48,6 +49,8 @@ class Weights:
     same_size: bool = True  # whether the transformer has the architecture that ran
     transformer: Source | None = None
     loras: list[tuple[Source, float]] = field(default_factory=list)
+    loras_2: list[tuple[Source, float]] = field(default_factory=list)  # of the second transformer
+    options: Config = field(default_factory=dict)  # the pipeline's own, such as Wan2.2's boundary_ratio
     scheduler: Config = field(default_factory=dict)  # as far as it is known
     scheduler_changes: Config = field(default_factory=dict)  # where that is not the checkpoint's own
     vae: str | None = None  # the name of its class
@@ -56,6 +59,12 @@ class Weights:
     @property
     def source(self) -> Source:
         return Source("model.checkpoint", self.checkpoint, self.revision)
+
+    @property
+    def transformers(self) -> tuple[str, ...]:
+        """Their names in the pipeline."""
+        two = self.options.get("boundary_ratio") is not None
+        return (experts.FIRST, experts.SECOND) if two else (experts.FIRST,)
 
     @property
     def variant(self) -> str | None:
@@ -87,7 +96,10 @@ def of_pipeline(config: PointConfig[Any]) -> Weights:
         return Weights(factory=factory)
     weights = Weights(config.model.name, config.model.checkpoint, config.model.revision)
     return replace(
-        weights, scheduler=weights.saved(_SCHEDULER), vae=weights.saved("vae/config.json").get("_class_name")
+        weights,
+        options=weights.saved("model_index.json"),
+        scheduler=weights.saved(_SCHEDULER),
+        vae=weights.saved("vae/config.json").get("_class_name"),
     )
 
 
@@ -104,10 +116,16 @@ def of_diffusion(config: DiffusionConfig) -> Weights:
         for key, value in model.scheduler.items()
         if (key == "_class_name" or not key.startswith("_")) and (key, value) not in usual.items()
     }
+    loras = {
+        part: [(_source(name), scale) for name, scale in lora_files.scaled(model, part) if weights.same_size]
+        for part in lora_files.KEYS
+    }
     return replace(
         weights,
         transformer=_source(model.transformer_from) if model.transformer_from else None,
-        loras=[(_source(name), scale) for name, scale in lora_files.scaled(model) if weights.same_size],
+        loras=loras[experts.FIRST],
+        loras_2=loras[experts.SECOND],
+        options=model.pipeline or {},
         scheduler=model.scheduler,
         scheduler_changes=changes,
         vae=model.vae.get("_class_name"),

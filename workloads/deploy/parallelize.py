@@ -18,6 +18,7 @@ from workloads.deploy.adapted import Adapted
 from workloads.deploy.models import adapter_for
 from workloads.deploy.passes import Passes, read_keys
 from workloads.deploy.peers import Peers, describe
+from workloads.runtime import nccl
 from workloads.spec import BadInput, require_one_of
 
 Pipeline = TypeVar("Pipeline")
@@ -110,6 +111,7 @@ def _join(device_type: str) -> int:
             return 1
         # A pipeline may be split on the CPU, and only its share moved to the GPU.
         on_cpu = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        os.environ.update(nccl.safe_defaults(os.environ))
         dist.init_process_group("nccl" if device_type == "cuda" else on_cpu)
     return dist.get_world_size()
 

@@ -20,14 +20,15 @@ def class_of(model: ModelSpec) -> Any:
     return kind
 
 
-def from_checkpoint(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
+def from_checkpoint(model: ModelSpec, dtype: torch.dtype) -> Any:
+    """Return the pipeline on the CPU."""
     saved = checkpoint.read(model.checkpoint, model.revision)
     variant = checkpoint.variant(saved)
-    return class_of(model).from_pretrained(saved.source.local, dtype=dtype, variant=variant).to(device)
+    return class_of(model).from_pretrained(saved.source.local, dtype=dtype, variant=variant)
 
 
-def from_factory(path: str, device: torch.device, dtype: torch.dtype) -> Any:
-    """A factory is given `device` and `dtype` if it names them. With the device, it places its parts."""
+def from_factory(path: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, bool]:
+    """Return the pipeline, and whether the factory has placed its parts, as one that names `device` does."""
     setting = f"workload.factory={path}"
     try:
         factory = locate(path.replace(":", "."))
@@ -40,7 +41,7 @@ def from_factory(path: str, device: torch.device, dtype: torch.dtype) -> Any:
         raise BadInput(f"{setting} raised {type(error).__name__}: {error}") from error
     if not isinstance(pipe, diffusers.DiffusionPipeline):
         raise BadInput(f"{setting} returned {type(pipe).__name__}, not a diffusers pipeline")
-    return pipe if "device" in named else pipe.to(device)
+    return pipe, "device" in named
 
 
 def require_dtype(denoiser: torch.nn.Module, dtype: torch.dtype) -> None:

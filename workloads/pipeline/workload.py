@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +19,13 @@ from workloads.deploy.parallelize import apply
 from workloads.deploy.peers import Disagreement
 from workloads.diffusion import pictures, spread, tiles
 from workloads.diffusion.keys import DiffusionKeys
+from workloads.diffusion.rounding import rounding_of_call
 from workloads.pipeline import arguments, loading
 from workloads.pipeline.spec import PipelineSpec
 from workloads.pipeline.stopwatch import Stopwatch
 from workloads.quantizing import fp8
 from workloads.quantizing.keys import UNROUNDED
+from workloads.runtime import contents
 from workloads.spec import BadInput
 
 _PARTS = ("text_encoder", "denoiser", "vae")
@@ -34,9 +37,9 @@ class Pipeline(Workload[PipelineSpec]):
     def __init__(self, config: PointConfig[PipelineSpec], rank: Rank) -> None:
         super().__init__(config, rank)
         if factory := config.workload.factory:
-            self.pipe = loading.from_factory(factory, rank.device, rank.dtype)
+            self.pipe, placed = loading.from_factory(factory, rank.device, rank.dtype)
         else:
-            self.pipe = loading.from_checkpoint(config.model, rank.device, rank.dtype)
+            self.pipe, placed = loading.from_checkpoint(config.model, rank.dtype), False
         self.pipe.set_progress_bar_config(disable=True)
         if not (denoisers := self._modules("transformer", "unet")):
             raise BadInput(f"{type(self.pipe).__name__} has neither a transformer nor a unet")
@@ -45,9 +48,15 @@ class Pipeline(Workload[PipelineSpec]):
         self.arguments = self._arguments()
 
         self._tile()
+        # A transformer that shrinks is split on the CPU, so that the device gets only this rank's share.
+        shrinks = config.layout.splits_blocks or config.quantize != "none"
+        if not (placed or shrinks):
+            self.pipe.to(rank.device)
         # Otherwise this is the baseline, which must owe nothing to the code that it checks.
         if rank.world_size > 1 or config.compile or config.cache.on or config.quantize != "none":
             self.parallelize()
+        if shrinks and not placed:
+            self.pipe.to(rank.device)
         self.spread = getattr(getattr(self.pipe, "vae", None), "decode", None)
         self.weight_bytes = sum(one.nbytes for one in nn.ModuleList(self._modules("")).parameters())
 
@@ -90,12 +99,22 @@ class Pipeline(Workload[PipelineSpec]):
         if self.first_step is None:
             raise BadInput(f"{type(self.pipe).__name__} never called its denoiser")
         outputs = {"output": torch.as_tensor(self.result), "first_step": self.first_step}
-        if self._first_call:
+        if self._first_call and self.config.quantize != "none":
             net, args, kwargs = self._first_call
-            with torch.no_grad(), fp8.weights_only(net), torch.compiler.set_stance("force_eager"):
-                again = net.forward(*args, **kwargs)  # past the stopwatch
-            outputs[UNROUNDED["first_step"]] = _first_tensor(again)
+            outputs[UNROUNDED["first_step"]] = _predict_again(net, *args, **kwargs)
         return outputs
+
+    def rounding(self) -> dict[str, float]:
+        if self.config.dtype == "float32" or not self._first_call:
+            return {}
+        net, args, kwargs = self._first_call
+        moved = rounding_of_call(partial(_predict_again, net), args, kwargs, self.rank.dtype)
+        return {"first_step" if self.config.quantize == "none" else UNROUNDED["first_step"]: moved}
+
+    def fingerprints(self) -> dict[str, str]:
+        """The rank loop took these before the point, so a file that was replaced since then shows twice."""
+        files = PipelineSpec.input_files(self.config) if self.rank.index == 0 else {}
+        return {name: contents.digest(path) for name, path in files.items()}
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
         times = {part: self.stopwatch.seconds(part, len(latencies)) for part in _PARTS}
@@ -126,7 +145,7 @@ class Pipeline(Workload[PipelineSpec]):
         defaults = {"output_type": "np"} | (
             {"prompt": DiffusionKeys().prompt} if self._modules("text_encoder") else {}
         )
-        given = {name: load_image(v) if arguments.is_picture(name, v) else v for name, v in call.items()}
+        given = {name: arguments.with_pictures(name, value, load_image) for name, value in call.items()}
         return {name: value for name, value in defaults.items() if name in self.accepted} | given
 
     def _tile(self) -> None:
@@ -150,7 +169,7 @@ class Pipeline(Workload[PipelineSpec]):
     def _keep_first_step(self, net: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self.first_step is None:
             self.first_step = _first_tensor(output).detach().clone()
-        if self._first_call is None and self.config.quantize != "none":
+        if self._first_call is None and (self.config.quantize != "none" or self.config.dtype != "float32"):
             self._first_call = net, *tree_map_only(Tensor, torch.clone, (args, kwargs))
 
     def _save_pictures(self) -> dict[str, Cell]:
@@ -161,6 +180,12 @@ class Pipeline(Workload[PipelineSpec]):
         samples = samples.movedim(-3, -1) if kind == "pt" else samples
         saved = [pictures.save(pixels, self.rank, number) for number, pixels in enumerate(samples)]
         return {"image": saved[0]}
+
+
+def _predict_again(net: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Run the denoiser past the stopwatch and any step cache, and round no activations to FP8."""
+    with torch.no_grad(), fp8.weights_only(net), torch.compiler.set_stance("force_eager"):
+        return _first_tensor(net.forward(*args, **kwargs))
 
 
 def _first_tensor(output: Any) -> Tensor:

@@ -10,7 +10,7 @@ from launcher.export.source import call
 from parallel.layout import Axis
 from workloads.spec import BadInput
 
-NAME = "diffusers 0.43"
+NAME = "diffusers 0.44"
 
 
 def write(recipe: Recipe) -> Script:
@@ -18,9 +18,6 @@ def write(recipe: Recipe) -> Script:
     axes = [Axis.ULYSSES, Axis.RING] if net is None or net._cp_plan else []
     axes += [Axis.TENSOR] if net is None or net._tp_plan else []
     require_axes(layout, axes, recipe.weights.pipeline)
-    if layout.tensor > 1 and len(layout.degrees) > 1:
-        raise BadInput("it does not combine tensor with ulysses or ring")
-
     if layout.ring > 1 and recipe.config.dtype == "float32":
         raise BadInput("its ring needs an attention backend that takes only 16 bits, and dtype=float32")
 
@@ -29,17 +26,18 @@ def write(recipe: Recipe) -> Script:
     steps += ["enable_parallelism(config=config)"] if layout.degrees else []
     if recipe.compile:
         steps.append("compile_repeated_blocks()" if net and net._repeated_blocks else "compile()")
-    second = any(recipe.weights.saved("model_index.json").get("transformer_2", ()))  # Wan2.2's
-    lines = [
-        f"pipe.{part}.{step}" for part in ("transformer", "transformer_2")[: 1 + second] for step in steps
-    ]
-    start = ["torch.distributed.init_process_group()", _config(recipe)] if layout.degrees else []
-    script = program(recipe, start + lines)
+    lines = [f"pipe.{part}.{step}" for part in recipe.weights.transformers for step in steps]
+    start = ["torch.distributed.init_process_group()", *_config(recipe)] if layout.degrees else []
+    script = program(recipe, start + lines, shrinks=layout.tensor > 1)
     script.carried.add("compile")
     if layout.degrees:
         script.notes.append("diffusers splits a model only on accelerators, and not on CPU ranks.")
     if layout.degrees and net is None:
         script.notes.append("The factory's transformer must have a plan for this layout.")
+    if layout.tensor > 1:
+        script.notes.append("Each GPU also holds the whole of any layer that diffusers' plan leaves unsplit.")
+    if layout.shard_weights or recipe.config.quantize != "none":
+        script.notes.append("Without the row's FSDP or FP8, each GPU holds more of the transformer.")
     if layout.ring > 1 and "Qwen" in recipe.weights.pipeline:
         script.notes.append("Its ring does not rotate the text's mask, so padded prompts come out wrong.")
     return script
@@ -57,15 +55,26 @@ def _transformer_class(recipe: Recipe) -> Any:
     return next(kind for kind in (*get_args(part.annotation), part.annotation) if inspect.isclass(kind))
 
 
-def _config(recipe: Recipe) -> str:
+def _config(recipe: Recipe) -> list[str]:
+    """Return the lines that make `config`."""
     layout = recipe.layout
-    if layout.tensor > 1:
-        return f"config = diffusers.TensorParallelConfig(tp_degree={layout.tensor})"
-    arguments = {f"{axis}_degree": str(degree) for axis, degree in layout.degrees.items()}
+    tensor = f"diffusers.TensorParallelConfig(tp_degree={layout.tensor})"
+    if layout.ulysses * layout.ring == 1:
+        return [f"config = {tensor}"]
+    if layout.tensor == 1:
+        return [_context(recipe, "config")]
+    both = {"context_parallel_config": "context", "tensor_parallel_config": tensor}
+    return [_context(recipe, "context"), call("config = diffusers.ParallelConfig", **both)]
+
+
+def _context(recipe: Recipe, name: str) -> str:
+    layout = recipe.layout
+    degrees = {axis: degree for axis, degree in layout.degrees.items() if axis != Axis.TENSOR}
+    arguments = {f"{axis}_degree": str(degree) for axis, degree in degrees.items()}
     # The modes that take any number of tokens allow no hybrid.
-    uneven = [length for length in recipe.tokens if length % layout.world_size]
-    if uneven and len(layout.degrees) > 1:
+    uneven = [length for length in recipe.tokens if length % (layout.ulysses * layout.ring)]
+    if uneven and len(degrees) > 1:
         raise BadInput(f"its ulysses+ring needs even shares, and {uneven[0]} tokens do not give them")
-    if len(layout.degrees) == 1 and (uneven or not recipe.tokens):
-        arguments[f"{layout.strategy}_anything"] = "True"
-    return call("config = diffusers.ContextParallelConfig", **arguments)
+    if len(degrees) == 1 and (uneven or not recipe.tokens):
+        arguments |= {f"{axis}_anything": "True" for axis in degrees}
+    return call(f"{name} = diffusers.ContextParallelConfig", **arguments)

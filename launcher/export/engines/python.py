@@ -30,7 +30,8 @@ def write(recipe: Recipe) -> Script:
         switches["quantize"] = literal(recipe.config.quantize)
     degrees = {str(axis): str(degree) for axis, degree in layout.degrees.items()}
     split = call("pipe = shardsweep.parallelize", "pipe", **degrees, **switches)
-    script = program(recipe, [split], ["import shardsweep"], on_cpu=layout.shard_weights)
+    shrinks = layout.splits_blocks or recipe.config.quantize != "none"
+    script = program(recipe, [split], shrinks, ["import shardsweep"])
     script.carried |= {"cache", "quantize", "compile", "parallel.fsdp", "parallel.vae"}
     if is_adaptive(cache) and not (recipe.whole_call or without_cfg(recipe.config)):
         script.notes += [_APART] if recipe.config.model.transformer["_class_name"] not in BATCHED else []

@@ -21,7 +21,7 @@ _PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 @dataclass(frozen=True)
 class _Model:
-    known_as: str | None  # it finds a pipeline's settings by the checkpoint's name, but Wan's by its class
+    known_as: str | None  # it finds a pipeline's settings by the checkpoint's name, but Wan2.1's by its class
     text_tokens: int
     axes: tuple[Axis, ...] = _ALL
     lora: bool = True
@@ -34,9 +34,13 @@ _MODELS = {
     "FluxPipeline": _Model("FLUX.1-dev", 512, flags=_EMBEDDED),
     "Flux2Pipeline": _Model("FLUX.2-dev", 512, flags=_EMBEDDED),
     "StableDiffusion3Pipeline": _Model("stable-diffusion-3-medium", 256, (Axis.CFG, Axis.DATA), lora=False),
-    "WanPipeline": _Model(None, 512, flags={FLOW_SHIFT: "--flow-shift"}),
+    "WanPipeline": _Model(
+        None, 512, flags={FLOW_SHIFT: "--flow-shift", "guidance_scale_2": "--guidance-scale-2"}
+    ),
     "QwenImagePipeline": _Model("Qwen-Image", 512),
 }
+# Wan2.2's two models, by the option that marks their pipelines.
+_WAN22 = {"boundary_ratio": "Wan2.2-T2V-A14B-Diffusers", "expand_timesteps": "Wan2.2-TI2V-5B-Diffusers"}
 
 
 def write(recipe: Recipe) -> Script:
@@ -47,8 +51,9 @@ def write(recipe: Recipe) -> Script:
     work, carried = as_flags(recipe, _FLAGS | model.flags, {"max_sequence_length": model.text_tokens})
     sources, loaded = _sources(weights, model)
 
+    known_as = next((name for key, name in _WAN22.items() if weights.options.get(key)), model.known_as)
     options: Config = {"--model-path": weights.checkpoint, "--revision": weights.revision, **sources}
-    options |= {"--backend": "sglang", "--model-id": model.known_as, **_degrees(layout)}
+    options |= {"--backend": "sglang", "--model-id": known_as, **_degrees(layout)}
     options |= {"--dit-precision": _PRECISIONS[recipe.config.dtype], "--enable-torch-compile": recipe.compile}
     options |= {"--adjust-frames": "false"} if "num_frames" in recipe.call else {}  # or it rounds them
     options |= {"--seed": recipe.config.seed, "--generator-device": "cpu", **work, "--save-output": True}
@@ -82,7 +87,8 @@ def _sources(weights: Weights, model: _Model) -> tuple[Config, set[str]]:
     if (net := weights.transformer) and not net.revision:
         options["--transformer-weights-path" if is_single_file(net.name) else "--transformer-path"] = net.name
         carried.add("model.transformer_from")
-    if model.lora and len(weights.loras) == 1:
+    # It would put the LoRA into both of two transformers.
+    if model.lora and len(weights.loras) == 1 and len(weights.transformers) == 1:
         [(file, scale)] = weights.loras
         options |= {"--lora-path": file.name, "--lora-weight-name": file.path or None, "--lora-scale": scale}
         carried.add("model.lora")

@@ -24,10 +24,15 @@ _FIELDS = {
     name: name
     for name in ("prompt", "negative_prompt", "num_inference_steps", "guidance_scale", "true_cfg_scale")
 }
-_VIDEO = _FIELDS | {name: name for name in ("height", "width", "num_frames")} | {FLOW_SHIFT: "flow_shift"}
+_VIDEO = (
+    _FIELDS
+    | {name: name for name in ("height", "width", "num_frames", "guidance_scale_2")}
+    | {FLOW_SHIFT: "flow_shift"}
+)
 _SAMPLES = {"num_images_per_prompt": "n"}  # a video's request returns one
 _HOST, _PORT = "127.0.0.1", 8000
 _MOST_SAMPLES = 10
+_PATIENCE = "VLLM_OMNI_VIDEO_SYNC_TIMEOUT=86400"  # or the server gives up on a video after 600 s
 
 
 @dataclass(frozen=True)
@@ -60,9 +65,9 @@ def write(recipe: Recipe) -> Script:
     options |= {"--vae-patch-parallel-size": layout.world_size} if layout.vae and model.spreads_vae else {}
     options |= {"--enforce-eager": not recipe.compile}
     start = shell.started(recipe, "vllm serve", shell.quote(weights.checkpoint))
-    server = shell.command(start, shell.options(options))
-
     video, lora = weights.pipeline == "WanPipeline", _lora(weights)
+    server = shell.command(f"{_PATIENCE} {start}" if video else start, shell.options(options))
+
     names = _VIDEO if video else _FIELDS | (_SAMPLES if recipe.samples <= _MOST_SAMPLES else {})
     fields, carried = as_flags(recipe, names, {"max_sequence_length": model.text_tokens})
     if not video and {"height", "width"} <= recipe.call.keys():
@@ -77,8 +82,8 @@ def write(recipe: Recipe) -> Script:
 
 
 def _lora(weights: Weights) -> Config:
-    """A request can name one LoRA, which must be a folder that PEFT saved."""
-    match weights.loras:
+    """A request can name one LoRA, which must be a folder that PEFT saved. It goes into every transformer."""
+    match weights.loras if len(weights.transformers) == 1 else None:
         case [(file, scale)] if is_peft(file) and not file.revision:
             return {"lora": {"name": "lora", "path": str(PurePosixPath(file.name).parent), "scale": scale}}
     return {}

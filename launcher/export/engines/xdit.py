@@ -16,7 +16,12 @@ class _Model:
     loads: str  # a checkpoint of the `xdit` command, or a script that takes any
     axes: tuple[Axis, ...] = ()  # besides those that all have
     takes: dict[str, str] = field(default_factory=dict)  # the flags that it passes on, besides the usual
-    fixed: Config = field(default_factory=dict)
+    text_tokens: int | None = None  # where it has no flag for them
+    task: str | None = None
+
+    @property
+    def is_example(self) -> bool:
+        return self.loads.startswith("examples.")
 
 
 def _flags(*names: str) -> dict[str, str]:
@@ -32,37 +37,48 @@ _DEGREES = {
 _USUAL = _flags("height", "width", "num_inference_steps", "guidance_scale")
 _FIXED = {"negative_prompt": "", "true_cfg_scale": 1}
 _LENGTH, _BOTH = _flags("max_sequence_length"), (Axis.PIPEFUSION, Axis.CFG)
+_WAN = _flags("num_frames", "negative_prompt", "guidance_scale_2") | {FLOW_SHIFT: "--flow_shift"}
 _MODELS = {
-    "PixArtAlphaPipeline": _Model("examples.pixartalpha_example", _BOTH, fixed={"max_sequence_length": 120}),
-    "PixArtSigmaPipeline": _Model("examples.pixartsigma_example", _BOTH, fixed={"max_sequence_length": 300}),
-    "FluxPipeline": _Model("black-forest-labs/FLUX.1-dev", (Axis.PIPEFUSION,), _LENGTH),
-    "Flux2Pipeline": _Model("black-forest-labs/FLUX.2-dev", (Axis.PIPEFUSION,), _LENGTH),
-    "StableDiffusion3Pipeline": _Model(
-        "stabilityai/stable-diffusion-3.5-large", _BOTH, fixed={"max_sequence_length": 256}
-    ),
-    "WanPipeline": _Model(
-        "Wan-AI/Wan2.1-T2V-14B-Diffusers",
-        (),
-        _flags("num_frames", "negative_prompt") | {FLOW_SHIFT: "--flow_shift"},
-        {"max_sequence_length": 512},
-    ),
-    "QwenImagePipeline": _Model(
-        "Qwen/Qwen-Image", (), _flags("negative_prompt") | {"true_cfg_scale": "--guidance_scale"}
-    ),
+    "PixArtAlphaPipeline": [_Model("examples.pixartalpha_example", _BOTH, text_tokens=120)],
+    "PixArtSigmaPipeline": [_Model("examples.pixartsigma_example", _BOTH, text_tokens=300)],
+    "FluxPipeline": [_Model("black-forest-labs/FLUX.1-dev", (Axis.PIPEFUSION,), _LENGTH)],
+    "Flux2Pipeline": [_Model("black-forest-labs/FLUX.2-dev", (Axis.PIPEFUSION,), _LENGTH)],
+    "Flux2KleinPipeline": [
+        _Model("black-forest-labs/FLUX.2-klein-4B", (Axis.PIPEFUSION,), text_tokens=512),
+        _Model("black-forest-labs/FLUX.2-klein-9B", (Axis.PIPEFUSION,), text_tokens=512),
+    ],
+    "StableDiffusion3Pipeline": [_Model("stabilityai/stable-diffusion-3.5-large", _BOTH, text_tokens=256)],
+    "WanPipeline": [
+        _Model("Wan-AI/Wan2.1-T2V-14B-Diffusers", (), _WAN, 512),
+        _Model("Wan-AI/Wan2.2-T2V-A14B-Diffusers", (), _WAN, 512),
+        _Model("Wan-AI/Wan2.2-TI2V-5B-Diffusers", (), _WAN, 512, task="t2v"),
+    ],
+    "QwenImagePipeline": [
+        _Model("Qwen/Qwen-Image", (), _flags("negative_prompt") | {"true_cfg_scale": "--guidance_scale"})
+    ],
+    "ZImagePipeline": [
+        _Model("Tongyi-MAI/Z-Image", (Axis.CFG,), text_tokens=512),
+        _Model("Tongyi-MAI/Z-Image-Turbo", text_tokens=512),
+    ],
+    "HunyuanVideoPipeline": [_Model("tencent/HunyuanVideo", (), _flags("num_frames"), 256)],
 }
+# It loads these weights from their makers' repository.
+_ORIGINALS = {"hunyuanvideo-community/HunyuanVideo": "tencent/HunyuanVideo"}
 
 
 def write(recipe: Recipe) -> Script:
-    layout, weights, model = recipe.layout, recipe.weights, model_of(recipe, _MODELS)
+    layout, weights, model = recipe.layout, recipe.weights, _model(recipe)
     require_axes(layout, (Axis.ULYSSES, Axis.RING, Axis.DATA, *model.axes), weights.pipeline)
-    example = model.loads.startswith("examples.")
+    example = model.is_example
     start, own = _example(recipe, model) if example else _command(recipe, model)
 
-    options: Config = {"--model": weights.checkpoint}
+    options: Config = {"--model": weights.checkpoint if example else model.loads}
     options |= {_DEGREES[axis]: degree for axis, degree in layout.degrees.items() if axis != Axis.CFG}
     options |= {"--use_cfg_parallel": layout.cfg > 1, "--use_parallel_vae": layout.vae, **own}
     options |= {"--use_torch_compile": recipe.compile, "--seed": recipe.config.seed}
-    work, carried = as_flags(recipe, _USUAL | model.takes, _FIXED | model.fixed)
+    work, carried = as_flags(
+        recipe, _USUAL | model.takes, _FIXED | {"max_sequence_length": model.text_tokens}
+    )
     carried |= {"prompt", "compile", "parallel.vae", "use_resolution_binning"}
 
     # Its batch is a list of prompts, in which one that starts with a dash would read as a flag.
@@ -76,19 +92,27 @@ def write(recipe: Recipe) -> Script:
 
     dtype = "float16" if example or layout.pipefusion > 1 else "bfloat16"
     carried |= {"dtype"} if dtype == recipe.config.dtype else set()
-    note = f"xDiT runs this in {dtype}, and draws its noise on the GPU, so the seed gives another picture."
-    return Script(shell.command(start, [*shell.options(options | work), prompts]), carried, [note])
+    notes = [f"xDiT runs this in {dtype}, and draws its noise on the GPU, so the seed gives another picture."]
+    if not example and model.loads != weights.checkpoint:
+        notes.append(f"It knows {weights.checkpoint} as {model.loads}, and loads it from there.")
+    return Script(shell.command(start, [*shell.options(options | work), prompts]), carried, notes)
+
+
+def _model(recipe: Recipe) -> _Model:
+    weights, models = recipe.weights, model_of(recipe, _MODELS)
+    for model in models:
+        if model.is_example or model.loads == _ORIGINALS.get(weights.checkpoint, weights.checkpoint):
+            return model
+    known = ", ".join(model.loads for model in models)
+    raise BadInput(f"its command has no {weights.pipeline} but {known}, so not {weights.checkpoint}")
 
 
 def _command(recipe: Recipe, model: _Model) -> tuple[str, Config]:
-    layout, weights = recipe.layout, recipe.weights
+    layout = recipe.layout
     if layout.pipefusion > 1 and (layout.num_patches, layout.warmup_steps) != (layout.pipefusion, 1):
         raise BadInput("its command runs PipeFusion only with as many patches as stages, and 1 warm-up step")
-    if weights.checkpoint != model.loads:
-        raise BadInput(
-            f"its command has no {weights.pipeline} but {model.loads}, so not {weights.checkpoint}"
-        )
-    return shell.started(recipe, "xdit", *(shell.ranks(recipe) if recipe.nodes > 1 else ())), {}
+    start = shell.started(recipe, "xdit", *(shell.ranks(recipe) if recipe.nodes > 1 else ()))
+    return start, {"--task": model.task}
 
 
 def _example(recipe: Recipe, model: _Model) -> tuple[str, Config]:

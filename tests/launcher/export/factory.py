@@ -1,8 +1,6 @@
-import torch
-
 from tests.workloads.diffusion.models import pipelines
 
 
 def make(dtype):
-    torch.manual_seed(0)
+    """Its weights are random, and it leaves the seed to its caller."""
     return pipelines.flux(True).to(dtype=dtype)

@@ -94,7 +94,7 @@ def request(argv):
         fields, kind = dict(one.split("=", 1) for one in argv[6::2]), api_server.VideoGenerationRequest
         assert fields.keys() <= inspect.signature(api_server._parse_video_form).parameters.keys()
     assert fields.keys() <= kind.model_fields.keys()
-    return kind(**fields).model_dump()
+    return kind(**fields).model_dump() | {"seconds_allowed": api_server.VIDEO_SYNC_TIMEOUT_S}
 
 
 def outcome(parse, argv):

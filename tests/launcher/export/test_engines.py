@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import diffusers
@@ -16,6 +17,7 @@ WORK = "seed=7 workload.height=256 workload.width=512 workload.steps=9 workload.
 SAME = {"seed": 7, "num_inference_steps": 9}
 SIZE = {"height": 256, "width": 512}
 CALL = {"prompt": NASTY, "negative_prompt": " ", "true_cfg_scale": 2.5, "num_inference_steps": 9} | SIZE
+PATIENCE = "VLLM_OMNI_VIDEO_SYNC_TIMEOUT"
 PEFT = {"model__lora": "/loras/ink/adapter_model.safetensors", "model__lora_scale": 0.5}
 
 
@@ -26,7 +28,7 @@ def parse(to, package, rows, tmp_path, refused=()):
     """
     if not importlib.util.find_spec(package):
         pytest.skip(f"needs {package}")
-    given = []
+    given, variables = [], {}
     for overrides, config in rows:
         if "workload=pipeline" in overrides:
             done = export(*row(tmp_path, *overrides.split(), "seed=7", **config, workload__call=CALL), to)
@@ -34,7 +36,9 @@ def parse(to, package, rows, tmp_path, refused=()):
             config = {"workload__prompt": NASTY} | config
             done = export(*row(tmp_path, *f"{WORK} {overrides}".split(), **config), to)
         assert done.status == 0, done.error
-        given += [call.argv for call in commands(done.text, tmp_path)]
+        calls = commands(done.text, tmp_path, PATIENCE)
+        given += [call.argv for call in calls]
+        variables |= {PATIENCE: calls[0].variable} if calls[0].variable else {}
     (tmp_path / "commands.json").write_text(json.dumps(given + [line.split() for line, _ in refused]))
     command = [
         sys.executable,
@@ -44,7 +48,7 @@ def parse(to, package, rows, tmp_path, refused=()):
         "commands.json",
         "parsed.json",
     ]
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "HOME": str(tmp_path)}
+    env = os.environ | variables | {"HF_HUB_OFFLINE": "1", "HOME": str(tmp_path)}
     process = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-4000:]
     parsed = json.loads((tmp_path / "parsed.json").read_text())
@@ -114,7 +118,22 @@ def test_xdit(tmp_path):
         {"ranks": 2, "num_pipeline_patch": 4, "warmup_steps": 3, "no_use_resolution_binning": True},
     ]
     expected += [{"ring_degree": 2}, {"negative_prompt": " "}, {"guidance_scale": 4.0}]
+    turbo, klein = "Tongyi-MAI/Z-Image-Turbo", "black-forest-labs/FLUX.2-klein-9B"
+    for overrides, config, read in [
+        ("model=wan22 parallel.ulysses=2 workload.guidance_2=1.5", {}, {"guidance_scale_2": 1.5}),
+        ("model=wan22_5b parallel.ring=2", {}, {"task": "t2v", "flow_shift": 5.0}),
+        ("model=flux2_klein parallel.pipefusion=2", {}, {"pipefusion_parallel_degree": 2}),
+        ("model=flux2_klein parallel.ring=2", {"model__checkpoint": klein}, {"model": klein}),
+        ("model=z_image parallel.cfg=2 parallel.ulysses=2", {}, {"use_cfg_parallel": True, "ranks": 4}),
+        ("model=z_image parallel.ring=2", {"model__checkpoint": turbo}, {"model": turbo}),
+        ("model=hunyuan_video parallel.ulysses=2 workload.frames=9", {}, {"num_frames": 9}),
+    ]:
+        rows.append((overrides, config))
+        expected.append(read)
     refused = [
+        ("xdit --model Z-Image-Turbo --use_cfg_parallel", "does not support use_cfg_parallel"),
+        ("xdit --model Wan2.2-TI2V --task t2v --use_cfg_parallel", "only for the i2v task"),
+        ("xdit --model hunyuanvideo-community/HunyuanVideo", "not found in registry"),
         ("xdit --model FLUX.1-dev --tensor_parallel_degree 2", "does not support tensor_parallel_degree"),
         ("xdit --model Wan2.1-T2V --use_cfg_parallel", "does not support use_cfg_parallel"),
         ("xdit --model black-forest-labs/FLUX.1-schnell", "not found in registry"),
@@ -176,6 +195,11 @@ def test_sglang(tmp_path):
         {"pipeline_config": "QwenImagePipelineConfig", "ulysses_degree": 2, "true_cfg_scale": 2.5},
         {"pipeline_config": "Flux2PipelineConfig", "embedded_cfg_scale": 4.0},
     ]
+    rows += [("model=wan22 workload.guidance_2=1.5", wan), ("model=wan22_5b", wan)]
+    expected += [
+        {"pipeline_config": "Wan2_2_T2V_A14B_Config", "guidance_scale_2": 1.5},
+        {"pipeline_config": "Wan2_2_TI2V_5B_Config"},
+    ]
     hybrid = "--num-gpus 4 --kv-gather-degree 2 --ulysses-degree 2"
     refused = [(f"sglang generate --model-path {wan['model__checkpoint']} {hybrid}", "does not compose")]
     work = SAME | SIZE | {"prompt": [NASTY]}
@@ -205,6 +229,8 @@ def test_vllm_omni(tmp_path):
     ]
     rows.append((whole(tmp_path, "QwenImagePipeline"), {}))
     expected += [{"ulysses_degree": 2}, {"true_cfg_scale": 2.5, "size": "512x256"}]
+    rows.append(("model=wan22 parallel.tensor=2 workload.guidance_2=1.5", {}))
+    expected += [{"tensor_parallel_size": 2}, {"guidance_scale_2": 1.5, "seconds_allowed": 86400}]
     refused = [("vllm serve a/b --omni --usp 2 --allgather-degree 2", "mutually exclusive")]
     assert_read(parse("vllm-omni", "vllm_omni", rows, tmp_path, refused), expected)
 
@@ -215,9 +241,15 @@ def test_vllm_omni(tmp_path):
         ("parallel.tensor=2", {"tp_degree": 2}),
         ("parallel.ulysses=2 parallel.ring=4", {"mesh_shape": (4, 2), "ring_anything": False}),
         ("parallel.ring=3", {"mesh_shape": (3, 1), "ring_anything": True}),
+        pytest.param(
+            "parallel.tensor=3 parallel.ring=2 parallel.ulysses=4",
+            {"tensor_parallel_config.tp_degree": 3, "context_parallel_config.mesh_shape": (2, 4)},
+            marks=pytest.mark.skipif(diffusers.__version__.startswith("0.43"), reason="new in 0.44"),
+        ),
     ],
 )
 def test_diffusers_builds_the_config(overrides, expected, tmp_path):
     text = export(*row(tmp_path, "model=flux", *overrides.split()), "diffusers").text
-    config = eval(text.partition("\nconfig = ")[2].partition("\n")[0], {"diffusers": diffusers})
-    assert {name: getattr(config, name) for name in expected} == expected
+    names = {"diffusers": diffusers}
+    exec(text.partition("init_process_group()\n")[2].partition("\npipe.")[0], names)
+    assert {name: attrgetter(name)(names["config"]) for name in expected} == expected

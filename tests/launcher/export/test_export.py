@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from launcher.export.page import ENGINES
+from results import units
 from tests.launcher.export.rows import NASTY, commands, export, launch_line, row
 from tests.results.made_up import MadeUp
 from tests.support import ROOT
@@ -15,6 +16,7 @@ from tests.support import ROOT
 FLUX = ("model=flux", "parallel.ulysses=2")
 WAN = ("model=wan", "parallel.ulysses=2")
 WAN_14B = {"model__checkpoint": "Wan-AI/Wan2.1-T2V-14B-Diffusers"}
+SMALL = ("workload.height=512", "workload.width=512")
 COMMIT = "c0ffee" * 6
 
 
@@ -27,7 +29,7 @@ def test_the_time_is_said_to_be_ours(to, tmp_path):
 
 def test_fp8_is_carried_by_parallelize_and_said_to_be_left_out_elsewhere(tmp_path):
     quantized = row(tmp_path, *FLUX, "quantize=fp8")
-    assert 'quantize="fp8"' in export(*quantized, "python").text
+    assert 'quantize="fp8")\npipe.to(device)' in export(*quantized, "python").text
     assert "quantize" in export(*quantized, "sglang").said
 
 
@@ -57,11 +59,11 @@ def test_a_forecast_is_called_one(tmp_path):
         ("python", "workload=attention", "it ran workload=attention, which is no diffusion pipeline"),
         ("diffusers", "model=pixart parallel.ulysses=2", "lacks ulysses=2 for PixArtAlphaPipeline"),
         ("diffusers", "model=wan parallel.tensor=2", "lacks tensor=2 for WanPipeline"),
-        ("diffusers", "model=flux parallel.tensor=2 parallel.ring=2", "does not combine tensor"),
         ("diffusers", "model=flux parallel.ring=2 dtype=float32", "takes only 16 bits"),
         ("diffusers", "model=flux parallel.ring=2 parallel.ulysses=3", "4096 tokens do not give them"),
         ("xdit", "model=dit", "DiTPipeline is not among"),
         ("xdit", "model=flux parallel.tensor=2", "lacks tensor=2 for FluxPipeline"),
+        ("xdit", "model=wan22_5b parallel.cfg=2", "lacks cfg=2 for WanPipeline"),
         ("xdit", "model=pixart parallel.patch=2", "lacks patch=2"),
         ("xdit", "model=flux_schnell", "no FluxPipeline but black-forest-labs/FLUX.1-dev"),
         ("xdit", "model=flux parallel.pipefusion=2 parallel.num_patches=4", "as many patches as stages"),
@@ -195,6 +197,56 @@ def test_what_is_not_carried_is_named(to, left, tmp_path):
     names = [one.partition("=")[0] for one in listed]
     assert [name for name in names if "scheduler" not in name] == left.split()
     assert "model.scheduler.shift" in names, "the checkpoint is not here to show that this is its own"
+
+
+@pytest.mark.parametrize("to", ["xdit", "sglang", "vllm-omni"])
+def test_a_command_gives_no_lora_to_the_wrong_one_of_two_transformers(to, tmp_path):
+    lora = {"model__lora": "/ink/adapter_model.safetensors", "model__lora_scale": 1.0}
+    assert "Not carried: model.lora=" in export(*row(tmp_path, "model=wan22", **lora), to).said
+    done = export(*row(tmp_path, "model=wan22", model__lora_2="/b.safetensors", model__lora_scale_2=1.0), to)
+    assert done.status == 2 and "model.lora_2" in done.error
+
+
+@pytest.mark.parametrize(
+    ("to", "word"),
+    [("xdit", "--guidance_scale_2 "), ("sglang", "--guidance-scale-2 "), ("vllm-omni", "guidance_scale_2=")],
+)
+@pytest.mark.parametrize(("second", "expected"), [(1.5, 1.5), (None, 4.0)])
+def test_the_second_transformers_guidance_is_carried(to, word, second, expected, tmp_path):
+    done = export(*row(tmp_path, "model=wan22", workload__guidance_2=second), to)
+    assert f"{word}{expected}" in done.text and "guidance_scale_2" not in done.said
+
+
+@pytest.mark.parametrize("model", ["wan22", "wan22_5b", "flux2_klein", "z_image", "hunyuan_video"])
+def test_xdit_takes_the_newer_models(model, tmp_path):
+    done = export(*row(tmp_path, f"model={model}", "parallel.ulysses=2", *SMALL), "xdit")
+    assert done.status == 0 and "Not carried" not in done.said, done.error
+
+
+def test_vllm_omni_waits_for_a_long_video(tmp_path):
+    text = export(*row(tmp_path, *WAN), "vllm-omni").text
+    assert float(commands(text, tmp_path, "VLLM_OMNI_VIDEO_SYNC_TIMEOUT")[0].variable) > 10 * 3600
+
+
+def test_diffusers_splits_both_transformers_of_a_published_checkpoint(tmp_path):
+    text = export(*row(tmp_path, "model=wan22", "parallel.ulysses=2"), "diffusers").text
+    assert "pipe.transformer_2.enable_parallelism" in text
+
+
+def test_a_program_says_what_it_adds_to_a_gpu(tmp_path):
+    for name in ("text_encoder", "text_encoder_2"):
+        (folder := tmp_path / "flux" / name).mkdir(parents=True)
+        save_file({"weight": np.ones((500, 1000), np.float32)}, folder / "model.safetensors")
+    said = export(*row(tmp_path, *FLUX, model__checkpoint=str(tmp_path / "flux")), "python").said
+    assert "each GPU holds any text encoders and the VAE" in said and f"take {units.size(2 * 10**6)}." in said
+
+
+def test_a_program_loads_each_picture_of_a_list(tmp_path):
+    call = {"image": ["/a.png", "/b.png"]}
+    text = export(
+        *row(tmp_path, "workload=pipeline", "workload.factory=a:b", workload__call=call), "python"
+    ).text
+    assert 'image=[diffusers.utils.load_image("/a.png"), diffusers.utils.load_image("/b.png")]' in text
 
 
 def test_float8_scales_are_not_dropped_in_silence(tmp_path):

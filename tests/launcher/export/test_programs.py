@@ -22,8 +22,8 @@ from tests.workloads.diffusion.models import loras, pipelines
 from tests.workloads.diffusion.models.cases import SAVED, layout, size
 
 TEXT = '-a "red" fox\'s\n$(false)'
-NAMES = ["flux", "sd3", "wan", "sigma", "dit", "checkpoint", "factory"]
-BY_DIFFUSERS = ["flux-diffusers"]  # it has no ring and no tensor parallel on a CPU
+NAMES = ["flux", "sd3", "wan", "sigma", "dit", "wan22", "checkpoint", "factory"]
+BY_DIFFUSERS = ["flux-diffusers", "factory-diffusers"]  # it has no ring on a CPU
 
 
 def cases(root):
@@ -39,6 +39,9 @@ def cases(root):
     pipelines.scrambled(made["wan"].transformer).save_pretrained(root / "tuned")
     config = peft.LoraConfig(r=2, target_modules=["to_v"], init_lora_weights=False)
     peft.get_peft_model(made["sigma"].transformer, config).save_pretrained(root / "peft")
+    high, low = (
+        loras.save(root / f"{n}.safetensors", loras.everywhere(made["wan"].transformer)) for n in "hl"
+    )
 
     own = {
         "flux": layout(ulysses=2, vae=True)
@@ -53,6 +56,8 @@ def cases(root):
         | {"model.scheduler._class_name": "DDIMScheduler", "+model.scheduler.clip_sample": False}
         | {"model.lora": str(root / "peft"), "model.lora_scale": 0.5},
         "dit": layout(ulysses=2, fsdp=True),
+        "wan22": layout(tensor=2)
+        | {"model.lora": str(high), "model.lora_2": str(low), "model.lora_scale_2": 0.5},
     }
     common = {"workload.steps": 3, "workload.decode": True, "workload.prompt": TEXT}
     grids = [SAVED[name] | common | {"model.checkpoint": str(root / name)} | own[name] for name in own]
@@ -93,7 +98,7 @@ def ran(tmp_path_factory):
     return SimpleNamespace(sweep=sweep, points=points, programs=root / "programs")
 
 
-@pytest.mark.parametrize("name", NAMES[:5])
+@pytest.mark.parametrize("name", NAMES[:6])
 def test_every_rank_ends_with_the_rows_latent(name, ran):
     expected = ran.sweep.tensors(ran.sweep.row(point=ran.points[name]))["output"]
     for rank in range(2):
@@ -107,10 +112,22 @@ def test_every_rank_ends_with_the_rows_latent(name, ran):
 def test_the_program_saves_the_rows_picture(name, ran):
     theirs = np.asarray(Image.open(ran.sweep.path / ran.sweep.row(point=ran.points[name])["image"]), int)
     ours = np.asarray(
-        Image.open(ran.programs / name / ("video-0-0002.png" if name == "wan" else "image-0.png"))
+        Image.open(ran.programs / name / ("video-0-0002.png" if "wan" in name else "image-0.png"))
     )
     assert theirs.std() > 10
     assert np.abs(ours - theirs).max() <= 1
+
+
+@pytest.mark.parametrize("name", ["sigma", "dit", "wan22"])
+def test_a_device_gets_no_more_of_the_transformer_than_the_row_held(name, ran):
+    moved = int((ran.programs / name / "moved0.txt").read_text())
+    assert 0 < moved <= ran.sweep.row(point=ran.points[name])["weight_bytes"]
+
+
+@pytest.mark.parametrize("name", ["factory", "factory-diffusers"])
+def test_a_factorys_pipeline_is_moved_after_the_split(name, ran):
+    whole = sum(weight.nbytes for weight in pipelines.flux(True).transformer.parameters())
+    assert int((ran.programs / name / "moved0.txt").read_text()) < 0.9 * whole
 
 
 def test_a_factory_is_refused_by_an_engine_that_loads_checkpoints(ran):

@@ -24,8 +24,16 @@ def image_to_image(device, dtype):
     return diffusers.FluxImg2ImgPipeline(**parts).to(device, dtype)
 
 
+class _Weighed(diffusers.FluxPipeline):
+    def to(self, *args, **kwargs):
+        print(f"moved {sum(weight.nbytes for weight in self.transformer.parameters())} bytes", flush=True)
+        return super().to(*args, **kwargs)
+
+
 def to_quantize():
-    return pipelines.flux(dev=True)
+    pipe = pipelines.flux(dev=True)
+    pipe.__class__ = _Weighed
+    return pipe
 
 
 def in_bfloat16():

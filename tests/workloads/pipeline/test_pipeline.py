@@ -1,5 +1,6 @@
 """`workload=pipeline`, on real ranks and at planning."""
 
+import re
 import shutil
 
 import diffusers
@@ -73,6 +74,12 @@ def test_fp8_is_checked_against_one_rank_in_fp8_and_priced_against_the_untouched
     untouched, _, row = (row for _, row in made_by(sweep, "to_quantize").iterrows())
     assert row["status"] == "ok" and row["unrounded_step_rel_error"] < 1e-5, row["reason"]
     assert row["fp8_emulated"] and row["reference"] == untouched["point"] and row["reference_error"] > 1e-3
+
+
+def test_the_device_gets_only_a_ranks_share_of_the_transformer(sweep):
+    logs = [SweepFolder(sweep.path).log(point, 0) for point in made_by(sweep, "to_quantize")["point"]]
+    whole, in_fp8, split = (int(re.search(r"moved (\d+) bytes", log.read_text())[1]) for log in logs)
+    assert whole > in_fp8 > split
 
 
 def test_a_factory_makes_a_video(sweep):
