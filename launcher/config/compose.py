@@ -91,7 +91,7 @@ class Composer:
         typed = _typed(values)
         if any(typed.get(key) is not None for key in ("model.checkpoint", transformer_from.KEY)):
             config = self._at_full_size(config, choices)
-        undeclared = {}
+        undeclared: dict[str, str] = {}
         for override in values:
             undeclared |= self._undeclared(override, config)
             self._apply(override, config)

@@ -114,7 +114,8 @@ def _close(folder: SweepFolder, task: Task) -> None:
     states = (read_state(folder, point) for point in folder.plan.points if point.id in given)
     if lost := next((state for state in states if state.lost_node), None):
         why = f": {lost.reason}"  # the log ends with what the lost node made of it
-    if FolderGone.WORDS in why or copies.started_elsewhere(folder, task.job):  # no fault of its points
+    wrote_elsewhere = task.state == "COMPLETED" and copies.started_elsewhere(folder, task.job)
+    if FolderGone.WORDS in why or wrote_elsewhere:  # no fault of its points
         status = Status.CANCELLED
     # A job that could start no point would fail again. One that got further may simply be resumed.
     broken = status == Status.FAILED and not any(map(folder.started, task.job.tasks[task.index]))

@@ -14,6 +14,7 @@ from launcher.slurm import client, requeue, submitit_internals
 from results.store.folder import SweepFolder
 from results.store.records import JobRecord, one_line
 from results.store.secrets import PLACEHOLDER
+from workloads.script.spec import PATH_BEFORE_SETUP
 
 FILE = "sbatch.sh"
 
@@ -52,7 +53,7 @@ def _unquote_secrets(quoted: str) -> str:
 
 def _checked(setup: list[str]) -> list[str]:
     """Each check has a line to itself, as an entry may end in a comment or a here-document."""
-    lines = ['export SHARDSWEEP_PATH_BEFORE_SETUP="$PATH"', _CHECK] if setup else []
+    lines = [f'export {PATH_BEFORE_SETUP}="$PATH"', _CHECK] if setup else []
     for entry in setup:
         lines += [
             _QUOTED.sub(lambda found: _unquote_secrets(found[0]) if found[1] else found[0], entry),

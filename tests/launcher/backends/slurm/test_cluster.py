@@ -152,6 +152,20 @@ def test_a_sweep_grows_and_is_retried_in_the_queue(slurm, tmp_path):
     assert load(path)["latency_s"][0] == 2
 
 
+def test_a_copy_whose_original_has_gone_does_not_blame_its_points(cluster, reach, tmp_path):
+    reach(cluster)
+    assert (
+        main([*map(str, faults(tmp_path, "none")), *SLURM, "launcher.detach=true", "launcher.python=true"])
+        == 0
+    )
+    folder = SweepFolder(tmp_path / "sweep")
+    assert cluster.await_end(folder.jobs()[0].slurm_id) == ["COMPLETED"]
+    folder.write_record(folder.plan.points[0].id, RankRecord(0, "n1", 0.0))
+    copy = shutil.copytree(folder.path, tmp_path / "copy")
+    shutil.rmtree(folder.path)
+    assert main(["status", str(copy)]) == 1 and statuses(copy) == ["cancelled"]
+
+
 @pytest.mark.parametrize("verb", [["status"], ["cancel"], ["resume", "--detach"]], ids=lambda verb: verb[0])
 def test_a_copy_of_a_folder_leaves_the_originals_jobs_alone(cluster, reach, tmp_path, capsys, verb):
     original, copy = tmp_path / "sweep", tmp_path / "copy"
