@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from tests.results.made_up import MadeUp
 from tests.support import ROOT, plan, run_grids
 from workloads.base import Wrong
 from workloads.runtime import machine
-from workloads.script import output
+from workloads.script import environment, output
 from workloads.script.errors import ScriptError, failure
 from workloads.script.inputs import Inputs
 from workloads.script.sources import Sources
@@ -162,6 +163,34 @@ def test_the_files_that_a_program_is_given_are_inputs_unless_it_writes_them(tmp_
 )
 def test_a_program_with_the_rows_ranks_and_its_own_file_is_planned(lines):
     assert not any(point.skipped for point in plan("workload=script", *lines, "degree=1,2").points)
+
+
+@pytest.mark.parametrize(
+    ("code", "asked", "expected"),
+    [
+        ("env['RANK']", {}, ("True", None)),
+        ("env.get('SLURM_PROCID', 0)", {}, ("True", "3")),
+        ("env.get('SLURM_PROCID') or env['RANK']", {}, ("True", None)),
+        ("os.environ['MASTER_PORT'] = '12355'", {}, ("False", None)),
+        ("port = os.environ['MASTER_PORT']", {}, ("True", None)),
+        ("", {environment.AGENT_STORE: "False"}, ("False", None)),
+    ],
+)
+def test_a_local_program_gets_the_store_and_the_rank_that_its_code_needs(monkeypatch, code, asked, expected):
+    monkeypatch.setattr(environment, "INHERITED", {})
+    place = {"RANK": 3, "LOCAL_RANK": 3, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4, "GROUP_RANK": 0}
+    for name, value in (place | {"GROUP_WORLD_SIZE": 1}).items():
+        monkeypatch.setenv(name, str(value))
+    env = environment.of_rank(asked, code)
+    assert (env[environment.AGENT_STORE], env.get("SLURM_PROCID")) == expected
+
+
+def test_a_python_that_the_set_up_did_not_choose_is_not_used(monkeypatch, tmp_path):
+    (tmp_path / "python3").touch(0o755)
+    inherited = {"PATH": f"/opt/cuda/bin:{tmp_path}", environment.PATH_BEFORE_SETUP: str(tmp_path)}
+    monkeypatch.setattr(environment, "INHERITED", inherited)
+    assert environment.python({"setup": ["module load cuda"]}) == sys.executable
+    assert environment.python({"setup": ["conda activate base"]}) == str(tmp_path / "python3")
 
 
 def test_points_that_name_themselves_still_merge():
