@@ -178,11 +178,13 @@ class Composer:
         parent = OmegaConf.select(config, key.rpartition(".")[0], throw_on_resolution_failure=False)
         if override.is_delete() and declared_keys.types_in(parent):
             raise BadInput(f"{override.input_line}: {key} cannot be removed; leave it out for its default")
+        if empty := declared_keys.empty_mapping_above(config, key):
+            OmegaConf.update(config, empty, {}, merge=False)  # OmegaConf cannot add to a null one
         try:
             hydra_internals.apply_override(override, config)
         except (HydraException, OmegaConfBaseException, ValueError, TypeError) as error:
             if isinstance(error.__cause__, ConfigAttributeError | ConfigKeyError):
-                if declared_keys.is_empty_mapping(config, key.rpartition(".")[0]):
+                if empty:
                     raise BadInput(f"{key} is not a key yet; +{key} adds it") from None
                 can_add = isinstance(parent, DictConfig)
                 raise BadInput(self._unknown_key(key, config) + f" (+{key} adds it)" * can_add) from None
@@ -220,6 +222,8 @@ class Composer:
         return config, [f"{key}={values}" for key, values in (sweeper["params"] or {}).items()]
 
     def _unknown_key(self, key: str, config: DictConfig) -> str:
+        if key in (*self.groups, "experiment"):
+            return f"{key} has no keys of its own; choose one with {key}=NAME"
         if key in _SUBMITIT_KEYS:
             return f"{key} is not a key; {_SUBMITIT_KEYS[key]}"
         keys = sorted({*flatten(OmegaConf.to_container(config)), *self.groups, "experiment"})

@@ -29,12 +29,16 @@ def first_undeclared(config: DictConfig, key: str) -> str | None:
     return None
 
 
-def is_empty_mapping(config: DictConfig, key: str) -> bool:
-    """Whether a key that takes any names of the user's has none yet, as `workload.vars` at first."""
-    parent, _, name = key.rpartition(".")
-    types = types_in(OmegaConf.select(config, parent, throw_on_resolution_failure=False)) or {}
-    value = OmegaConf.select(config, key, throw_on_resolution_failure=False)
-    return value == {} or (value is None and types.get(name) is Any)
+def empty_mapping_above(config: DictConfig, key: str) -> str | None:
+    """The part of a key that takes any names of the user's and has none yet, as `workload.vars` at first."""
+    section, parts = config, key.split(".")
+    for depth, part in enumerate(parts[:-1], 1):
+        if (types := types_in(section)) is None:
+            return None
+        section = OmegaConf.select(section, part, throw_on_resolution_failure=False)
+        if section == {} or (section is None and types.get(part) in (Any, dict[str, Any] | None)):
+            return ".".join(parts[:depth])
+    return None
 
 
 def is_referred_to(key: str, values: Mapping[str, Any]) -> bool:
