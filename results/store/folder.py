@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +16,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from results.errors import ShardsweepError
-from results.store import prompt_lists, validation
+from results.store import nfs, prompt_lists, validation
 from results.store.records import FORMAT, Ending, JobKind, JobRecord, Plan, RankRecord, Status, one_line
 from results.store.references import with_references
 from results.store.secrets import Secrets
@@ -29,8 +28,6 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 RUNNER_VARIABLE = (
     "SHARDSWEEP_RUNNER"  # in a runner and its ranks: the mark that makes it its job's current one
 )
-
-_STALE_WAITS_S = (0.01, 0.1, 0.5, 2)
 
 
 class FolderError(ShardsweepError):
@@ -156,8 +153,8 @@ class SweepFolder:
             if later and directory not in self._later_jobs and (job := read_json(directory / "job.json")):
                 self._later_jobs[directory] = set(chain(*job["tasks"]))
         taken = any(point in points for points in self._later_jobs.values())
-        ended = self.started(point) and _opens(self.point_dir(point) / "ending.json")
-        if taken or ended or not _opens(self.runner_mark):
+        ended = self.started(point) and nfs.exists(self.point_dir(point) / "ending.json")
+        if taken or ended or not nfs.exists(self.runner_mark):
             raise Replaced(f"{point} was ended, or given to another runner, so this runner stops")
 
     def _made(self, directory: Path) -> Path:
@@ -176,7 +173,7 @@ class SweepFolder:
 
     def started(self, point: str) -> bool:
         """Whether a point has a folder."""
-        return _opens(f"{self.path}/points") and _opens(f"{self.path}/{self.home(point)}")
+        return nfs.exists(f"{self.path}/points") and nfs.exists(f"{self.path}/{self.home(point)}")
 
     def set_aside(self, point: str) -> Path | None:
         """Makes a point pending again. What its last attempt left, logs included, moves to attempts/."""
@@ -309,32 +306,6 @@ def _job_number(directory: Path) -> int:
     return int(directory.name.partition("-")[0])
 
 
-def _retry_if_stale(read: Callable[[], T]) -> T:
-    """NFS reports a stale handle when another machine replaces a file just as it is read."""
-    for wait_s in _STALE_WAITS_S:
-        try:
-            return read()
-        except OSError as error:
-            if error.errno != errno.ESTALE:
-                raise
-        time.sleep(wait_s)
-    return read()
-
-
-def _opens(path: str | Path) -> bool:
-    """Whether a path exists. Unlike `stat`, opening makes NFS look again, also for a directory's files."""
-    try:
-        os.close(_retry_if_stale(lambda: os.open(path, os.O_RDONLY)))
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    return True
-
-
-def _read_bytes(path: str | Path) -> bytes:
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        return file.read()
-
-
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yields a scratch path, which becomes `path` if the block succeeds. Its directory must exist."""
@@ -364,7 +335,7 @@ def read_json(path: str | Path) -> dict[str, Any] | None:
     """Read a stored file. None if there is no such file."""
     try:
         # msgspec's parser refuses the NaN that a column may hold.
-        data = json.loads(_retry_if_stale(lambda: _read_bytes(path)))
+        data = json.loads(nfs.read_bytes(path))
         version = msgspec.convert(data, _Versioned).format
     except (FileNotFoundError, NotADirectoryError):
         return None

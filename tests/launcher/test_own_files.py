@@ -13,7 +13,6 @@ import pytest
 from launcher import execution
 from launcher.cli import main
 from launcher.monitor import locking
-from results.store import folder as store
 from results.store.folder import SweepFolder
 from results.store.records import RankRecord
 from tests.launcher.harness import statuses
@@ -81,14 +80,14 @@ def test_without_locks_a_launcher_is_known_by_its_process(without_locks):
 
 def test_a_record_with_a_stale_handle_is_read_again(tmp_path, monkeypatch):
     MadeUp(tmp_path, "degree=1").finish("single", 1.0)
-    errors = [OSError(errno.ESTALE, "Stale file handle")]
+    errors, real_open = [OSError(errno.ESTALE, "Stale file handle")], open
 
     def open_on_nfs(path, *args, **options):
         if str(path).endswith("rank0.json") and errors:
             raise errors.pop()
-        return open(path, *args, **options)  # noqa: PTH123
+        return real_open(path, *args, **options)
 
-    monkeypatch.setattr(store, "open", open_on_nfs, raising=False)
+    monkeypatch.setattr("builtins.open", open_on_nfs)
     assert statuses(tmp_path) == ["ok"] and not errors
 
 
