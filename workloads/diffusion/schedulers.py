@@ -1,6 +1,5 @@
 """A scheduler's config, checked before any job. That takes torch, so what is shipped is taken on trust."""
 
-import difflib
 import inspect
 import json
 from functools import cache
@@ -9,7 +8,7 @@ from typing import Any
 from results.store.records import one_line
 from workloads.config import ModelSpec
 from workloads.diffusion.keys import DiffusionConfig
-from workloads.diffusion.loading.checkpoint import shipped_models
+from workloads.diffusion.settings import did_you_mean, shipped_settings
 from workloads.spec import BadInput, Config
 
 # The shipped classes. They step each value by itself unless a setting says otherwise, as a test checks.
@@ -39,7 +38,7 @@ def check(model: ModelSpec, given: Config) -> None:
 
     `given` is the part of the model's scheduler config that no checkpoint supplied.
     """
-    shipped = _shipped(model.adapter)
+    shipped = shipped_settings(model.adapter, "scheduler")
     changed = tuple(key for key, value in given.items() if (key, value) not in shipped)
     if changed or "_class_name" not in model.scheduler:
         _check(json.dumps(model.scheduler), changed)
@@ -50,7 +49,7 @@ def require_fit(config: DiffusionConfig, given: Config) -> None:
 
     `given` is as for `check`. A user's adapter is not tried, since planning imports no code of theirs.
     """
-    model, shipped = config.model, _shipped(config.model.adapter)
+    model, shipped = config.model, shipped_settings(config.model.adapter, "scheduler")
     # A checkpoint's config spells out every default, so there only the class and the switches tell.
     telling = [(key, value) for key, value in model.scheduler.items() if _changes_schedule(key, value)]
     if shipped and any(setting not in shipped for setting in (*telling, *given.items())):
@@ -59,20 +58,12 @@ def require_fit(config: DiffusionConfig, given: Config) -> None:
         if why := why_not_drive(config):
             name, usual = model.scheduler["_class_name"], dict(shipped)["_class_name"]
             hint = f"its own is {usual}" if name != usual else "check the keys of model.scheduler"
-            raise BadInput(f"model.scheduler: {name} cannot drive {model.name} ({why}); {hint}")
+            setting = "model.scheduler" if given else f"model.checkpoint={model.checkpoint}"
+            raise BadInput(f"{setting}: {name} cannot drive {model.name} ({why}); {hint}")
 
 
 def _changes_schedule(key: str, value: Any) -> bool:
     return key == "_class_name" or (key.startswith("use_") and bool(value))
-
-
-@cache
-def _shipped(adapter: str) -> list[tuple[str, Any]]:
-    """The scheduler settings of an adapter's built-in model and of its variants, such as the mini one."""
-    models = shipped_models()
-    family = tuple(name for name, model in models.items() if model.get("adapter") == adapter)
-    schedulers = (model.get("scheduler", {}) for name, model in models.items() if name.startswith(family))
-    return [setting for scheduler in schedulers for setting in scheduler.items()]
 
 
 @cache
@@ -83,7 +74,7 @@ def _check(config_json: str, changed: tuple[str, ...]) -> None:
     name = config.get("_class_name")
     classes = [known for known in dir(diffusers) if "Scheduler" in known and "Mixin" not in known]
     if name not in classes:
-        hint = _hint(str(name), classes)
+        hint = did_you_mean(str(name), classes)
         raise BadInput(f"model.scheduler._class_name={name} is not a scheduler of diffusers{hint}")
 
     kind = getattr(diffusers, name)
@@ -94,13 +85,6 @@ def _check(config_json: str, changed: tuple[str, ...]) -> None:
         raise BadInput(f"model.scheduler does not make a {name}: {one_line(str(fault), 200)}") from None
     for key in changed:
         if key not in ("_class_name", *arguments):  # diffusers would drop it
-            raise BadInput(f"model.scheduler.{key} is not an argument of {name}{_hint(key, arguments)}")
-
-
-def _hint(word: str, known: list[str]) -> str:
-    def stem(name: str) -> str:
-        return name.lower().removesuffix("scheduler")
-
-    by_stem = {stem(name): name for name in known}
-    close = difflib.get_close_matches(stem(word), by_stem, 1, cutoff=0.45)
-    return f"; did you mean {by_stem[close[0]]}?" if close else ""
+            raise BadInput(
+                f"model.scheduler.{key} is not an argument of {name}{did_you_mean(key, arguments)}"
+            )

@@ -8,7 +8,7 @@ from parallel.rules import Limits
 from results.store.records import has_random_weights
 from workloads.caching import keys as cache_keys
 from workloads.config import NULL, TIMING, ModelSpec
-from workloads.diffusion import estimate, experts, prompt_file, schedulers, tiles
+from workloads.diffusion import estimate, experts, prompt_file, schedulers, settings, tiles
 from workloads.diffusion.geometry import Geometry, geometry_of
 from workloads.diffusion.grid import token_grid, vae_scale
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
@@ -49,6 +49,7 @@ class DiffusionSpec(DiffusionKeys):
     def describe(cls, config: DiffusionConfig) -> Work:
         model, workload = config.model, config.workload
         given, own_vae = model.scheduler, model.vae.get("_class_name")
+        settings.require_known(model)
         origin.adopt(model)
         schedulers.check(model, given)
         geometry = geometry_of(model)

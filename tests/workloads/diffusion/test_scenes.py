@@ -70,7 +70,7 @@ def test_each_prompt_of_a_file_gets_the_picture_that_it_would_get_alone(sweep):
     assert np.array_equal(theirs[1], alone)
     psnrs = [-10 * np.log10(np.mean((a - b) ** 2)) for a, b in zip(ours, theirs, strict=True)]
     found = row[["psnr_db", "reference_psnr_db", "worst_psnr_db", "pictures"]]
-    assert list(found) == pytest.approx([psnrs[0], np.mean(psnrs), min(psnrs), 2]) and min(psnrs) > 15
+    assert list(found) == pytest.approx([np.mean(psnrs), np.mean(psnrs), min(psnrs), 2]) and min(psnrs) > 15
 
 
 @pytest.mark.parametrize("change", ["model.trained=false", "model.transformer.num_layers=4", "model=pixart"])

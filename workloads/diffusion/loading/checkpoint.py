@@ -114,6 +114,8 @@ def _whole(name: str) -> Iterator[None]:
     except (parts.Incomplete, hub.NoSuchFile) as error:
         fault = f"no {error.file}" if isinstance(error, hub.NoSuchFile) else str(error)
         hint = f"; {_ALONE}" if fault in (f"no {_INDEX}", f"no {_SCHEDULER}", "no vae/config.json") else ""
+        if "vae/" in fault and not hint:
+            hint = "; to do without the VAE, set workload.decode=false"
         raise BadInput(f"{_KEY}={name} is not a whole diffusers pipeline: {fault}{hint}") from None
 
 

@@ -123,7 +123,11 @@ def drop_a_tensor(folder):
             change("transformer/config.json", ffn_dim=64),
             r"is \[48, 32\], but its config says \[64, 32\]",
         ),
-        ("wan", change("scheduler/scheduler_config.json", _class_name="Other"), "does not load.*Other"),
+        (
+            "wan",
+            change("scheduler/scheduler_config.json", _class_name="Other"),
+            "Other cannot drive wan",
+        ),
         ("wan", remove(WEIGHTS), "no weights in transformer/"),
         ("wan", halve(WEIGHTS), f"{WEIGHTS} is cut short"),
         ("wan", write(WEIGHTS, "version 1\noid sha256:0\n"), "Git LFS pointer"),
@@ -166,9 +170,9 @@ def test_a_text_encoder_that_lacks_tensors_does_not_run_on_random_ones(copy_of):
 def test_the_vaes_weights_are_needed_only_to_decode(copy_of):
     folder = copy_of("wan")
     remove("vae/*.safetensors")(folder)
-    prepare("wan", folder)
-    with pytest.raises(BadInput, match="no weights in vae/"):
-        prepare("wan", folder, "workload.decode=true")
+    prepare("wan", folder, "workload.decode=false")
+    with pytest.raises(BadInput, match=r"no weights in vae/.*set workload\.decode=false"):
+        prepare("wan", folder)
 
 
 def test_a_single_file_is_no_checkpoint(saved):

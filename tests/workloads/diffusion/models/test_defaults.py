@@ -8,6 +8,7 @@ from launcher.growing.append import grow
 from tests.support import plan
 from tests.workloads.diffusion.models.local import config_of
 from tests.workloads.diffusion.models.pipelines import edit_json
+from workloads.spec import BadInput
 
 
 @pytest.mark.parametrize(("published", "expected"), [(3.0, (8, 0)), (6.0, (50, 5))])
@@ -23,6 +24,19 @@ def test_a_checkpoint_is_decoded_unless_its_vae_is_not_run(copy_of):
     assert [point.config.workload.decode for point in plan(*sweep).points] == [True, True]
     edit_json(folder / "vae/config.json", _class_name="ConsistencyDecoderVAE")
     assert [point.config.workload.decode for point in plan(*sweep).points] == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("transformer.qknorm", "not an argument of WanTransformer3DModel; did you mean qk_norm"),
+        ("vae.foo", "not an argument of AutoencoderKLWan"),
+        ("pipeline.boundary", "not an argument of WanPipeline; did you mean boundary_ratio"),
+    ],
+)
+def test_a_key_that_diffusers_would_drop_is_refused(key, message):
+    with pytest.raises(BadInput, match=f"model.{key} is {message}"):
+        config_of("model=wan22_mini", "++model.transformer.eps=0.01", f"+model.{key}=1")
 
 
 def test_append_finds_the_points_of_a_plan_from_before_these_keys_and_defaults(copy_of):

@@ -1,5 +1,7 @@
 """The real sizes, on the meta device: it has shapes and dtypes, and like a GPU is not the CPU."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given
@@ -117,8 +119,9 @@ class HostTensors(TorchDispatchMode):
         "hunyuan_video",
     ],
 )
-def test_a_generation_stays_on_the_device(model):
+def test_a_generation_stays_on_the_device(model, monkeypatch):
     """Reading a value on the meta device raises, so nothing waits for the device either."""
+    monkeypatch.setattr(torch.amp, "autocast", lambda *_, **__: nullcontext())  # it knows no meta device
     layers = f"model.transformer.{'n_layers' if model == 'z_image' else 'num_layers'}=2"
     few = [layers, "workload.steps=2", "workload.height=256"]
     few += {

@@ -6,6 +6,7 @@ from tests.support import rel_error
 from tests.workloads.diffusion.models import cases
 from tests.workloads.diffusion.models.local import config_of, rank_of
 from workloads.diffusion.workload import Diffusion
+from workloads.pipeline.workload import Pipeline
 from workloads.spec import ONE_PASS
 
 
@@ -30,6 +31,16 @@ def test_the_figure_is_near_the_distance_from_float32(saved):
         first_steps[dtype] = workload.result["first_step"]
     distance = rel_error(first_steps["bfloat16"], first_steps["float32"])
     assert 0.7 < workload.rounding()["first_step"] / distance < 2
+
+
+def test_a_whole_pipeline_measures_it_too(saved, row_of):
+    call = {"height": 64, "width": 64, "num_inference_steps": 1, "output_type": "latent"}
+    keys = "workload=pipeline", f"model.checkpoint={saved.root / 'sensitive'}", "dtype=bfloat16"
+    config = config_of(*keys, *(f"+workload.call.{name}={value}" for name, value in call.items()))
+    workload = Pipeline(config, rank_of(config))
+    workload.run()
+    error = row_of(cases.sensitive(saved.root) | cases.SENSITIVE[0])["first_step_rel_error"]
+    assert 0.7 < workload.rounding()["first_step"] / error < 3
 
 
 def test_random_weights_keep_the_planned_tolerance():

@@ -168,7 +168,7 @@ def test_no_file_is_mapped_while_its_weights_are_read(saved, copy_of, monkeypatc
 
     monkeypatch.setattr(files, "safe_open", watched)
     run(saved, "wan", folder)
-    assert (seen, mapped) == ({"transformer", "text_encoder"}, [])
+    assert (seen, mapped) == ({"transformer", "text_encoder", "vae"}, [])
 
 
 def test_a_computed_crop_of_sd3s_positions_is_that_of_diffusers_table():

@@ -1,0 +1,56 @@
+"""Refuses a key of a model's diffusers configs that diffusers would drop.
+
+What the built-in models set is taken on trust, so planning imports diffusers only for a new key.
+"""
+
+import difflib
+import inspect
+from functools import cache
+from typing import Any
+
+from workloads.config import ModelSpec
+from workloads.diffusion.loading.configs import shipped_models
+from workloads.spec import BadInput
+
+
+def require_known(model: ModelSpec) -> None:
+    """Check `model.transformer`, `.vae` and `.pipeline`, before a checkpoint's configs take their place."""
+    if not shipped_settings(model.adapter, "transformer"):
+        return  # a user's adapter may read keys of its own
+    for part in ("transformer", "vae", "pipeline"):
+        given, trusted = model.get(part) or {}, dict(shipped_settings(model.adapter, part))
+        for key in (key for key in given if key not in trusted and not key.startswith("_")):
+            classes = model.pipelines if part == "pipeline" else [str(given.get("_class_name"))]
+            arguments = [argument for name in classes for argument in _arguments(part, name)]
+            if key not in arguments:
+                hint = did_you_mean(key, arguments)
+                raise BadInput(f"model.{part}.{key} is not an argument of {classes[0]}{hint}")
+
+
+@cache
+def shipped_settings(adapter: str, part: str) -> list[tuple[str, Any]]:
+    """Return what an adapter's built-in model and its variants, such as the mini one, set for a part."""
+    models = shipped_models()
+    family = tuple(name for name, model in models.items() if model.get("adapter") == adapter)
+    configs = (model.get(part) or {} for name, model in models.items() if name.startswith(family))
+    return [setting for config in configs for setting in config.items()]
+
+
+@cache
+def _arguments(part: str, name: str) -> list[str]:
+    import diffusers
+
+    if not hasattr(diffusers, name):
+        raise BadInput(f"model.{part} names {name}, which is no class of diffusers")
+    return list(inspect.signature(getattr(diffusers, name)).parameters)
+
+
+def did_you_mean(word: str, known: list[str]) -> str:
+    """Return the end of a message that suggests the nearest known name, if one is near."""
+
+    def stem(name: str) -> str:
+        return name.lower().removesuffix("scheduler")
+
+    by_stem = {stem(name): name for name in known}
+    close = difflib.get_close_matches(stem(word), by_stem, 1, cutoff=0.45)
+    return f"; did you mean {by_stem[close[0]]}?" if close else ""
