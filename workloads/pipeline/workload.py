@@ -19,7 +19,7 @@ from workloads.deploy.parallelize import apply
 from workloads.deploy.peers import Disagreement
 from workloads.diffusion import pictures, spread, tiles
 from workloads.diffusion.keys import DiffusionKeys
-from workloads.diffusion.rounding import rounding_of_call
+from workloads.diffusion.rounding import by_saved_tensor, rounding_of_call
 from workloads.pipeline import arguments, loading
 from workloads.pipeline.spec import PipelineSpec
 from workloads.pipeline.stopwatch import Stopwatch
@@ -101,15 +101,16 @@ class Pipeline(Workload[PipelineSpec]):
         outputs = {"output": torch.as_tensor(self.result), "first_step": self.first_step}
         if self._first_call and self.config.quantize != "none":
             net, args, kwargs = self._first_call
-            outputs[UNROUNDED["first_step"]] = _predict_again(net, *args, **kwargs)
+            with fp8.weights_only(net):
+                outputs[UNROUNDED["first_step"]] = _predict_again(net, *args, **kwargs)
         return outputs
 
     def rounding(self) -> dict[str, float]:
         if self.config.dtype == "float32" or not self._first_call:
             return {}
         net, args, kwargs = self._first_call
-        moved = rounding_of_call(partial(_predict_again, net), args, kwargs, self.rank.dtype)
-        return {"first_step" if self.config.quantize == "none" else UNROUNDED["first_step"]: moved}
+        measure = partial(rounding_of_call, partial(_predict_again, net), args, kwargs, self.rank.dtype)
+        return by_saved_tensor(measure, [net], self.config.quantize)
 
     def fingerprints(self) -> dict[str, str]:
         """The rank loop took these before the point, so a file that was replaced since then shows twice."""
@@ -183,8 +184,8 @@ class Pipeline(Workload[PipelineSpec]):
 
 
 def _predict_again(net: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Run the denoiser past the stopwatch and any step cache, and round no activations to FP8."""
-    with torch.no_grad(), fp8.weights_only(net), torch.compiler.set_stance("force_eager"):
+    """Run the denoiser past the stopwatch and any step cache."""
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         return _first_tensor(net.forward(*args, **kwargs))
 
 
