@@ -7,10 +7,8 @@ nodes in the environment variable of that name.
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -178,15 +176,6 @@ class Secrets:
         return replace(
             plan, points=points if self.hidden else plan.points, command=command, secrets=list(self.hidden)
         )
-
-    def scrub(self, log: Path) -> None:
-        """Overwrite the known values in a file with as many stars, so that its writer can go on appending."""
-        with suppress(OSError):
-            for value in (value.encode(errors="surrogateescape") for value in self.masks()):
-                with log.open("r+b") as file:
-                    for found in re.finditer(re.escape(value), file.read()):
-                        file.seek(found.start())
-                        file.write(b"*" * len(value))
 
     def _hide_text(self, key: str, text: str) -> str:
         if (key, text) not in self._texts:  # the points of a sweep share most of their text
