@@ -96,7 +96,7 @@ def _is_plain(processor: Any) -> bool:
 
 def _replaced_methods(module: Any, taken_over: Container[str] = ()) -> Iterator[str]:
     """Name the methods that were replaced on this module, and `forward` if it was replaced on its class."""
-    kind = type(module)
+    kind: Any = type(module)
     for name in vars(module).keys() & _method_names(kind):
         # Removing one of diffusers' hooks leaves the class's own method on the instance.
         if name not in taken_over and getattr(module, name) != getattr(kind, name).__get__(module):
