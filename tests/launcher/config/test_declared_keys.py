@@ -26,8 +26,9 @@ SCRIPT = ("workload=script", f"workload.path={__file__}")
         ("+launcher.sbatch.signal=SIGUSR1@90", "it would kill the ranks"),
         ("+launcher.sbatch.sig=USR1", "it would kill the ranks"),
         ("launcher.whole_nodes=true", "needs launcher.gpus_per_node"),
-        ("seed=shuffle(range(1000000000))", "1,000,000,000 points, over the limit"),
-        ("seed=sort(range(1000000000),reverse=true)", "1,000,000,000 points, over the limit"),
+        # So large that listing it would fail at once, and not fill the memory.
+        ("seed=shuffle(range(1000000000000000))", "000,000 points, over the limit"),
+        ("seed=sort(range(1000000000000000),reverse=true)", "000,000 points, over the limit"),
     ],
 )
 def test_refusals(override, message):
