@@ -22,7 +22,7 @@ class Geometry:
     optional_counts: ClassVar[tuple[str, ...]] = ("sample_size", "ffn_dim")
     may_be_zero: ClassVar[tuple[str, ...]] = ("num_single_layers",)
     unsupported: ClassVar[tuple[str, ...]] = ()  # arguments that the adapter needs unset
-    text_encoder_parameters: ClassVar[float] = 5.7e9  # at most; this is UMT5-XXL
+    text_encoder_parameters: float = 5.7e9  # at most; this is UMT5-XXL
 
     def __init__(self, model: ModelSpec) -> None:
         self.model, self.net, self.vae = model, model.transformer, model.vae
@@ -89,7 +89,9 @@ class Geometry:
 
 
 class Flux2(Geometry):
-    text_encoder_parameters = 24e9
+    def __init__(self, model: ModelSpec) -> None:
+        super().__init__(model)
+        self.text_encoder_parameters = 24e9 if "Flux2Pipeline" in model.pipelines else 8.2e9  # or klein's
 
 
 class QwenImage(Geometry):

@@ -48,8 +48,11 @@ def test_encoders_that_run_out_of_memory_run_on_the_cpu(saved, monkeypatch):
 
 
 def test_a_job_asks_for_the_host_memory_that_a_large_encoder_then_needs(saved):
-    config = config_of("model=flux2", f"model.checkpoint={saved.root / 'flux2'}", "device=cuda")
-    assert DiffusionSpec.host_memory(config) > 48e9
+    dev, klein = (
+        config_of("model=flux2", f"model.checkpoint={saved.root / name}", "device=cuda")
+        for name in ("flux2", "klein")
+    )
+    assert DiffusionSpec.host_memory(dev) > 48e9 > 2 * DiffusionSpec.host_memory(klein)
 
 
 @pytest.mark.gpu
