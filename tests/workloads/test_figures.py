@@ -253,6 +253,7 @@ def test_one_repeat_that_diverges_or_fails_its_check_makes_the_row_wrong(column,
     ("column", "cells", "expected"),
     [
         ("norm", (1, 9, 2), (2, None)),
+        ("best_loss", ("inf", "inf"), ("inf", None)),
         ("date", ("May", "June"), ("June", None)),
         ("norm", (1, "inf", 1), (None, "its repeats gave 1, inf, 1")),
         ("fits", (True, False, True), (None, "its repeats gave True, False, True")),

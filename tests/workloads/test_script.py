@@ -112,6 +112,7 @@ def script(tmp_path_factory):
     (folder / "train.py").write_text(SCRIPT)
     (folder / "app").mkdir()
     files = {"app/train.py": MODULE, "app/rate.py": "RATE = 1000", "run.sh": WRAPPER, "two.sh": TWO}
+    files["nested.sh"] = "exec -a torchrun sleep 1"  # the real one takes seconds to import torch
     for name, text in (files | {"tee.sh": "bash two.sh | tee tee.log", "size.txt": "2"}).items():
         (folder / name).write_text(text)
     return folder / "train.py"
@@ -141,6 +142,7 @@ def sweep(tmp_path_factory, script):
         grid("no unit", TEXT, latency_s=r"step (\d+)") | elsewhere | wrapper,
         grid("two", degree=2, rank=r"rank (\d)", **peers) | two | {"workload.per_rank": False},
         grid("two each", degree=2) | two,
+        grid("nested", degree=2) | elsewhere | {"workload.command": [["bash", "nested.sh"]]},
         grid("tee", degree=2, **peers) | tee,
         grid("save", "save", str(script.parent / "saved")),
         ids,
@@ -274,6 +276,7 @@ def test_without_a_pattern_the_latency_is_wall_time_and_nothing_else_is_claimed(
         ("two", 1, "failed", "the program ran 2 ranks in a row of 1"),
         ("two each", 1, "failed", "the program ran 2 ranks in a row of 1; set workload.per_rank=false"),
         ("two each", 2, "failed", "the program ran 4 ranks in a row of 2"),
+        ("nested", 2, "failed", "the program ran torchrun on every rank"),
         ("tee", 2, "failed", "passes through another process, such as tee"),
         ("ids", 2, "wrong", "ids"),
         ("absent", 1, "failed", "./absent cannot be started: No such file"),

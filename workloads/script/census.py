@@ -35,7 +35,8 @@ class Seen:
     parent: int = 0
     rank: int | None = None
     is_rank: bool = False
-    output: str = ""  # where its standard output goes
+    input: str = ""  # the file or pipe of its standard input
+    output: str = ""
 
 
 class Census:
@@ -44,6 +45,7 @@ class Census:
     def __init__(self, expected: int, world_size: int, spare: Collection[psutil.Process]) -> None:
         self.expected, self.world_size, self._spare = expected, world_size, spare
         self.seen: dict[int, Seen] = {}
+        self.launcher = ""  # such as torchrun, if the program ran one
         self._looks, self._lock = 0, threading.Lock()
         self._most_ranks = 0  # that were seen at once
         self._told_world = self._asked_world = 0  # the largest in any variable, and in any launcher's options
@@ -97,14 +99,15 @@ class Census:
         for name, number in numbers.items():
             ranks[name].add(number)
         self._told_world = max([self._told_world, *_numbers(environment, _SIZES).values()])
-        if (launcher := launchers.in_command(process.cmdline())) and launcher.ranks:
+        if launcher := launchers.in_command(process.cmdline()):
+            self.launcher = launcher.name
             copies = self.world_size // self.expected if launcher.is_per_node else 1
-            self._asked_world = max(self._asked_world, launcher.ranks * copies)
+            self._asked_world = max(self._asked_world, (launcher.ranks or 0) * copies)
         folder = Path("/proc", str(process.pid))
         if any(comm.read_text().strip() in _GROUP_THREADS for comm in folder.glob("task/*/comm")):
             ranks[_IN_GROUP].add(process.pid)
         seen.is_rank |= bool(numbers) or process.pid in ranks[_IN_GROUP]
-        seen.output = str((folder / "fd/1").readlink())
+        seen.input, seen.output = (str((folder / "fd" / number).readlink()) for number in "01")
 
     def count_timers(self, pids: Collection[int | None]) -> None:
         """Count as ranks the processes of one parent that ran at once and each reported a latency."""
@@ -144,10 +147,12 @@ class Census:
         if pid is None:
             return True
         writer = self.seen.get(pid, Seen())
+        if writer.is_rank or not writer.output:
+            return False
         elsewhere = (
             seen for seen in self.seen.values() if seen.output not in ("", writer.output, os.devnull)
         )
-        return not writer.is_rank and bool(writer.output) and any(elsewhere)
+        return any(seen.is_rank or seen.output == writer.input for seen in elsewhere)
 
 
 def _numbers(environment: Mapping[str, str], names: tuple[str, ...]) -> dict[str, int]:

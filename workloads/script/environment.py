@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from results.store.folder import RUNNER_VARIABLE
 from workloads.runtime.machine import INHERITED
 from workloads.script.spec import PATH_BEFORE_SETUP
 
@@ -70,7 +71,7 @@ def python(launcher: Mapping[str, Any]) -> str:
 
 
 def _inherited() -> dict[str, str]:
-    ours = ("PYTORCH_NVML_BASED_CUDA_CHECK", PATH_BEFORE_SETUP)
+    ours = ("PYTORCH_NVML_BASED_CUDA_CHECK", PATH_BEFORE_SETUP, RUNNER_VARIABLE)
     env = {
         name: value for name, value in INHERITED.items() if name not in ours and not _OF_RUNNER.match(name)
     }

@@ -17,7 +17,8 @@ from workloads.script.spec import Reduce, ScriptSpec
 Figures = dict[str, Value]  # one rank's, by column
 
 _LEAST_PEAK_BYTES = 10**6  # no process is smaller
-_LOSS = re.compile(r"(^|[\W_])loss(es)?$|(^|[./])loss_(?!scale)", re.I)
+# A best loss starts at infinity, and a loss scale is no loss.
+_LOSS = re.compile(r"^(?!.*(best|scale))(.*[\W_])?loss(es)?([\W_]|$)", re.I)
 _VERDICT = re.compile(r"(^|[\W_])(passed|success|correct)$", re.I)
 
 

@@ -22,41 +22,44 @@ class Sources:
 
     def __init__(self, keys: ScriptSpec, env: dict[str, str]) -> None:
         self.code: dict[str, str] = {}  # fingerprints, by name
-        self.data: dict[
-            str, Path
-        ] = {}  # the files and folders that are not code, by the word that names them
+        self.data: dict[str, Path] = {}  # files and folders that are not code, by the word that names them
         self._directory, self._pythonpath = Path(keys.directory), env.get("PYTHONPATH", "")
         self._seen: set[Path] = set()
         self._texts = [*map(str, [*keys.command, *keys.args])]
 
-        first, *rest = map(
-            str, [*(keys.command or ([keys.path] if keys.path else ["-m", keys.module])), *keys.args]
-        )
-        if keys.path:
-            self._add_script(Path(first))
-        on_path = shutil.which(first, path=env.get("PATH")) if keys.command and "/" not in first else None
         # An argument may be a file's name, `--key=name`, or a line for a shell.
-        parts = (dict.fromkeys([arg, arg.partition("=")[2], *_WORD.findall(arg)]) for arg in rest)
-        words = [on_path or first, *(word for words in parts for word in words if word)]
-        self._follow(words, self._directory, runs_modules=not keys.path)
-        for word in words:
-            folder = self._directory / os.path.expanduser(word)  # noqa: PTH111
-            if os.path.isdir(folder) and not self._directory.resolve().is_relative_to(folder.resolve()):  # noqa: PTH112
-                self.data[word] = folder
+        arguments = self._texts[1:] if keys.command else self._texts
+        parts = (dict.fromkeys([word, word.partition("=")[2], *_WORD.findall(word)]) for word in arguments)
+        words = [word for found in parts for word in found if word]
+        if keys.path:
+            self._add_script(Path(keys.path))
+        elif keys.module:
+            self._add_module(keys.module)
+        else:
+            program = self._texts[0]
+            on_path = None if "/" in program else shutil.which(program, path=env.get("PATH"))
+            words.insert(0, on_path or program)
+        self._follow(words, self._directory)
+        self.data |= {word: self._path(word) for word in words if self._is_data_folder(self._path(word))}
 
     @property
     def text(self) -> str:
         """The program's arguments, sources and configs, without their comments."""
         return "\n".join(self._texts)
 
-    def _follow(self, words: Sequence[str], beside: Path, runs_modules: bool = True) -> None:
+    def _path(self, word: str) -> Path:
+        return self._directory / os.path.expanduser(word)  # noqa: PTH111, as pathlib raises for `~nobody`
+
+    def _is_data_folder(self, path: Path) -> bool:
+        is_folder = os.access(path, os.R_OK) and path.is_dir()
+        return is_folder and not self._directory.resolve().is_relative_to(path.resolve())
+
+    def _follow(self, words: Sequence[str], beside: Path) -> None:
         for before, word in zip(["", *words], words, strict=False):
-            if runs_modules and before in ("-m", "--module"):
-                self._add(
-                    fingerprint.of_module(word, str(self._directory), self._pythonpath), self._directory
-                )
+            if before in ("-m", "--module"):
+                self._add_module(word)
             # Of `$(dirname "$0")/train.py`, the word is `/train.py`.
-            for file in (self._directory / os.path.expanduser(word), beside / word.lstrip("/")):  # noqa: PTH111
+            for file in (self._path(word), beside / word.lstrip("/")):
                 if _is_users(file) and file.resolve() not in self._seen:
                     self._add_file(word, file)
 
@@ -78,9 +81,11 @@ class Sources:
 
     def _add_script(self, file: Path) -> None:
         self._seen.add(file.resolve())
-        self._add(
-            fingerprint.of_script(str(file), str(self._directory), self._pythonpath), file.resolve().parent
-        )
+        code = fingerprint.of_script(str(file), str(self._directory), self._pythonpath)
+        self._add(code, file.resolve().parent)
+
+    def _add_module(self, module: str) -> None:
+        self._add(fingerprint.of_module(module, str(self._directory), self._pythonpath), self._directory)
 
     def _add(self, code: dict[str, str], first_root: Path | None = None) -> None:
         """Add fingerprints. Those of Python files come with the folder where their imports start."""

@@ -82,7 +82,8 @@ class Script(Workload[ScriptSpec]):
                 return []
             command = self._command(port, code)
             ended = process.run(command)
-            if ended.census.has_too_many:  # it was stopped for that
+            # It was stopped for too many ranks, or its launchers may have got in each other's way.
+            if ended.census.has_too_many or (keys.per_rank and ended.census.launcher):
                 self._require_ranks(ended.census)
             if ended.code:
                 raise failure(ended.code, log.tail())
@@ -97,6 +98,11 @@ class Script(Workload[ScriptSpec]):
             raise ScriptError(
                 f"the program ran {ranks} in a row of {self.rank.world_size}; "
                 f"{cure} start NPROC_PER_NODE ranks on each of NNODES nodes"
+            )
+        if census.launcher and self.keys.per_rank and self.rank.world_size > 1:
+            raise ScriptError(
+                f"the program ran {census.launcher} on every rank, each with a world of its own; "
+                "set workload.per_rank=false"
             )
         self._is_uncounted |= census.expected > 1 and not census.saw_ranks
 
