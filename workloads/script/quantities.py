@@ -4,6 +4,7 @@ import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from results.store.records import Cell
@@ -31,8 +32,15 @@ _BEFORE = [
     re.compile(
         rf"(?:(?<!_per)_|(?<![\d\s]) +|^)(?!min\b)(?P<unit>[^\W\d_]{{2,}}|(?<=_)s)(?P<per>){_ASSIGNED}"
     ),
-    re.compile(rf"\((?P<unit>{_WORD})(?P<per>)\) *\|.*$"),
+    re.compile(rf"\((?P<unit>{_WORD})(?P<per>)\) *[|:] *[^\d\s]"),  # a heading for the rest of its line
 ]
+# Short units are known anywhere in a figure's own label: `time (ms) per step`, `latency_ms_p50`, `timeMs`.
+_LABEL_START = re.compile(rf"[|,;]|(?<![\w.])\d[\d.]*(?: ?{_WORD}\S*)?(?=\s)")
+_IN_LABEL = re.compile(
+    r"(?:(?<![^\W_])(?i:[mnµμ]s|[kmgt]i?b)|(?<=[_(\[])us|(?<=[a-z])(?:Ms|[KMGT]i?B))(?![a-z])"
+)
+_SHARES_UNIT = re.compile(r" *(?:±|\+/?-|/) *")  # as in `1.2 ± 0.1 ms` and `20/80 GB`
+_REMARK = re.compile(r" ?[(±/]| ?\+/?-")  # it may follow a figure, as in `47GiB(59%)`
 _JOINT = re.compile(r",? *(?:and +)?")  # between the parts of `1 min 30 s`
 _STEPS = ("it", "its", "iter", "iters", "step", "steps", "batch", "batches")
 _MULTIPLES = {"k": 10**3, "K": 10**3, "M": 10**6}
@@ -95,9 +103,21 @@ class Reader:
             return Value(text)
         first, last = _duration_around(line, parts, at) if self._is(Dimension.TIME) else (at, at)
         value, reach = self._read(line, parts[first : last + 1])
-        if end > reach:
+        if self.unit and value and not parts[last].word and (following := parts[last + 1 : last + 2]):
+            value = self._with_unit_of(line, parts[last], following[0], value)
+        if end > reach and not (value and value.has_unit and _REMARK.match(line, reach)):
             return Value(text)
         return Value(line[parts[first].start : reach]) if value is None else value
+
+    def _with_unit_of(self, line: str, part: _Part, following: _Part, bare: Value) -> Value | None:
+        """Give a bare number the unit of the next one, if the two belong together."""
+        base = self._in_base(_amount(part.digits) or 0, following.word, following.per)
+        if base is None:
+            return bare
+        if _SHARES_UNIT.fullmatch(line, part.end, following.start):
+            return self._converted(base)
+        may_be_grouped = re.fullmatch(r"\d{1,3} \d{3}(\.\d+)?", line[part.start : following.end])
+        return None if may_be_grouped else bare
 
     def _is(self, dimension: Dimension) -> bool:
         return self.unit is not None and self.unit.dimension == dimension
@@ -123,14 +143,14 @@ class Reader:
             return None if None in seconds else self._converted(sum(filter(None, seconds))), reach
         if (amount := _amount(part.digits)) is None:
             return None, part.end
-        if part.attached and part.word in _MULTIPLES and (not self.unit or self._is(Dimension.RATE)):
+        if part.word in _MULTIPLES and (self._is(Dimension.RATE) or (part.attached and not self.unit)):
             return self._multiplied(line, part, amount)
         if not self.unit:
             return Value(amount), part.word_end if part.word == "%" else part.end
         after, before = self._in_base(amount, part.word, part.per), self._labelled(amount, line[: part.start])
         if after is not None:
             return self._converted(after) if before in (None, after) else None, part.word_end
-        if part.attached:
+        if part.attached or units.named(part.per, Dimension.TIME):  # another unit than the column's
             return None, part.word_end
         return self.number(amount) if before is None else self._converted(before), part.end
 
@@ -147,7 +167,9 @@ class Reader:
     def _labelled(self, amount: float, label: str) -> float | None:
         found = filter(None, (pattern.search(label) for pattern in _BEFORE))
         amounts = (self._in_base(amount, match["unit"], match["per"] or "") for match in found)
-        return next((base for base in amounts if base is not None), None)
+        within = _IN_LABEL.findall(_LABEL_START.split(label)[-1])
+        bases = chain(amounts, (self._in_base(amount, word, "") for word in within))
+        return next((base for base in bases if base is not None), None)
 
     def _in_base(self, amount: float, word: str, per: str) -> float | None:
         """Convert `amount` of `word/per` to seconds, bytes or a rate, whichever the column holds."""

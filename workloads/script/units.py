@@ -17,9 +17,9 @@ class Unit(NamedTuple):
 
 
 _SECONDS = {
-    "ns nsec nsecs nanosecond nanoseconds": 1e-9,
-    "us µs μs usec usecs microsecond microseconds": 1e-6,
-    "ms msec msecs millis millisecond milliseconds": 1e-3,
+    "ns nsec nsecs nanosec nanosecs nanosecond nanoseconds": 1e-9,
+    "us µs μs usec usecs micro microsec microsecs microsecond microseconds": 1e-6,
+    "ms msec msecs milli millis millisec millisecs millisecond milliseconds": 1e-3,
     "s sec secs second seconds": 1,
     "m min mins minute minutes": 60,
     "h hr hrs hour hours": 3600,
