@@ -150,6 +150,16 @@ def test_the_files_that_a_program_is_given_are_inputs_unless_it_writes_them(tmp_
     assert all(before[name] != after[name] for name in before) and point("old") == before
 
 
+def test_the_configs_that_a_script_names_are_inputs_and_may_hold_its_address(tmp_path):
+    (tmp_path / "conf/net").mkdir(parents=True)
+    (tmp_path / "app.py").write_text('@hydra.main(config_path="conf")\ndef main(_): open("sizes.toml")')
+    for name in ("conf/app.yaml", "conf/net/lan.yaml", "sizes.toml", "other.yaml"):
+        (tmp_path / name).write_text("url: tcp://head:1" if "lan" in name else "")
+    sources = Sources(ScriptSpec(path=str(tmp_path / "app.py"), directory=str(tmp_path)), {})
+    assert set(sources.data) == {"conf/app.yaml", "conf/net/lan.yaml", "sizes.toml"}
+    assert "tcp://head:1" in sources.text
+
+
 @pytest.mark.parametrize(
     "lines",
     [

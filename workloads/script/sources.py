@@ -15,6 +15,8 @@ _WORD = re.compile(r"[\w./+~-]+")
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _SYSTEM = (Path("/bin"), Path("/usr"), Path(sys.prefix, "bin"), Path(sys.base_prefix, "bin"))
 _CONFIGS = (".yaml", ".yml", ".toml")
+_QUOTED_CONFIG = re.compile(r"""["']([\w./-]+\.(?:yaml|yml|toml))["']""")
+_HYDRA_FOLDER = re.compile(r"""\bconfig_path *= *["']([\w./-]+)["']""")
 
 
 class Sources:
@@ -96,7 +98,18 @@ class Sources:
             given = (self._directory / entry for entry in self._pythonpath.split(os.pathsep) if entry)
             for root in (first_root, *given, *map(Path, sys.path)):
                 for name in code:
-                    self._read(root / name)
+                    self._add_configs(self._read(root / name), (root / name).parent)
+
+    def _add_configs(self, source: str, beside: Path) -> None:
+        """Add the config files that Python code names, and those in a Hydra app's folder and its groups."""
+        names = _QUOTED_CONFIG.findall(source)
+        files = [(name, root / name) for name in names for root in (self._directory, beside)]
+        for folder in _HYDRA_FOLDER.findall(source):
+            found = (file for pattern in ("*.yaml", "*/*.yaml") for file in (beside / folder).glob(pattern))
+            files += [(os.path.relpath(file, beside), file) for file in found]
+        for name, file in files:
+            if _is_users(file) and file.resolve() not in self._seen:
+                self._add_file(name, file)
 
     def _read(self, file: Path) -> str:
         text = ""
