@@ -21,7 +21,7 @@ SCRIPT = ("workload=script", f"workload.path={__file__}")
         ("++workload={foo:{bar:1}}", "workload.foo is not a key"),
         ("+cache.foo={}", "cache.foo is not a key"),
         ("+site.name=x", "choose one with site=NAME"),
-        ("+model.pipeline.boundary_ratio=2", "must be a number from 0 to 1"),
+        ("+model.pipeline.foo=1", "model.pipeline.foo is not an argument"),
         ("+launcher.partition.name=gpu", "launcher.partition"),
         ("+launcher.sbatch.signal=SIGUSR1@90", "it would kill the ranks"),
         ("+launcher.sbatch.sig=USR1", "it would kill the ranks"),
