@@ -2,5 +2,3 @@
 
 `layout`, `rules` and `schedule` import no torch, so that a plan can be made without it.
 """
-
-import shardsweep_compat  # noqa: F401

@@ -3,8 +3,6 @@
 from os import PathLike
 from typing import TYPE_CHECKING
 
-import shardsweep_compat  # noqa: F401
-
 if TYPE_CHECKING:
     import pandas as pd
 

@@ -60,9 +60,9 @@ def pick(
     Limits are in seconds and bytes, or text such as "500ms" and "40GB". A work with no row within them is
     absent from the table; `attrs["misses"]` has its title, with the nearest rows and the limits they broke.
     """
-    from results.choosing import pick as choosing
-    from results.choosing.limits import Limits
     from results.display import picks
+    from results.ranking import pick as choosing
+    from results.ranking.limits import Limits
 
     paths = [path for one in folders for path in ([one] if isinstance(one, str | os.PathLike) else one)]
     question = choosing.Question.read(Limits.read(max_latency, max_memory, min_psnr, max_gpus), by, price)

@@ -22,6 +22,11 @@ from launcher.planning.plan import make_plan
 
 ROOT = Path(__file__).resolve().parent.parent
 ONCE = {"warmup_runs": 0, "repeats": 1, "device": "cpu"}
+_MOVED = {
+    "parallel.opaque import Opaque": "parallel.uncompiled import Uncompiled as Opaque",
+    "results.records": "results.store.records",
+    "workloads.tuning": "workloads.runtime.tuning",
+}
 
 
 def plan(*overrides, config_dir=None):
@@ -95,4 +100,9 @@ def released_project(folder):
     for file in [*project.glob("*/plan.json"), *project.glob("*/jobs/*/sbatch.sh")]:
         for theirs, ours in here.items():
             file.write_text(file.read_text().replace(theirs, str(ours)))
+    # Its code imports three modules that no user doc shows, and which have moved since.
+    code = (project / "my_code.py").read_text()
+    for old, new in _MOVED.items():
+        code = code.replace(old, new)
+    (project / "my_code.py").write_text(code)
     return project

@@ -44,6 +44,7 @@ def test_declared_keys_behave_as_those_of_an_old_plan(name, backend):
 
     later = "parallel.vae", "workload.vae_tile", "workload.prompts", "workload.prompt_list"
     later += "model.pipeline", "parallel.shard_weights", "quantize"
+    later += "workload.prompt_field", "model.lora_2", "model.lora_scale_2"
     names = [key for key in flatten(point.config) if key not in later and not key.startswith("cache.")]
 
     def behaviour(one):

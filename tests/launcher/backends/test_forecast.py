@@ -13,12 +13,13 @@ import results
 from launcher.backends import measured_links
 from launcher.cli import main
 from launcher.monitor.locking import Cancelled
+from results.columns import Scope, of_scope
 from results.store.folder import SweepFolder
 from results.store.records import RankRecord
-from results.tables.rows import COLUMNS
 from tests.support import launcher, plan, run_grids
 from workloads.forecast.cases import Case
 from workloads.forecast.links import Cluster
+from workloads.registry import config_of
 
 SMALL = {"device": "cpu", "repeats": 2, "workload.height": 128, "model.transformer.num_layers": 4}
 ULYSSES = {"parallel": "ulysses", "degree": 8}
@@ -64,7 +65,9 @@ def test_a_forecast_fills_its_own_columns_and_no_measured_one(sweep):
     assert sweep.process.returncode == 0, sweep.process.stdout + sweep.process.stderr
     rows = sweep.rows(status="ok")
     said = {"status", "exact", "device", "weights", "reason", "quality_note", "strangers"}
-    assert len(rows) == len(sweep.table) - 1 and rows[list(COLUMNS.keys() - said)].isna().all(axis=None)
+    said |= {"reference", "lossy_methods"}
+    measured = [column.name for column in of_scope(Scope.ALL) if column.name not in said]
+    assert len(rows) == len(sweep.table) - 1 and rows[measured].isna().all(axis=None)
     assert (rows[["forecast_compute_s", "forecast_comm_s", "forecast_sent_bytes"]] > 0).all(axis=None)
     pcie = sweep.row(forecast_link="pcie")  # Ulysses overlaps nothing, and docs/forecast.md gives 24 GB/s
     assert pcie["forecast_latency_s"] - pcie["forecast_compute_s"] > pcie["forecast_sent_bytes"] / 24e9
@@ -196,7 +199,7 @@ def test_cancel_reaches_the_measuring_of_links(tmp_path):
     folder = SweepFolder.create(tmp_path / "f", plan("launcher=forecast", "degree=2", "device=cpu"))
     folder.cancel_request.touch()
     with pytest.raises(Cancelled):
-        measured_links.measure(folder, folder.plan.points[-1].config)
+        measured_links.measure(folder, config_of(folder.plan.points[-1]))
 
 
 def test_a_probe_gives_each_group_its_curve_its_range_and_the_crowding(tmp_path):
