@@ -13,7 +13,7 @@ test: setup
 	$(BIN)/python -m pytest $(WORKERS) $(PYTEST_ARGS)
 
 # Planning, merging and the verdict, and one sweep on real ranks.
-QUICK := tests/launcher/config tests/launcher/planning/test_plan.py tests/results/analysis tests/results/choosing tests/results/tables \
+QUICK := tests/launcher/config tests/launcher/planning/test_plan.py tests/results/ranking tests/results/tables \
 	tests/results/store/test_format.py tests/parallel/test_rules.py tests/parallel/test_schedule.py \
 	tests/workloads/test_own_workload.py tests/workloads/diffusion/models/test_prompts.py
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from benchmarks.sweeping import seconds
 from launcher.growing.learn import learn
 from results.forecast.accuracy import Accuracy, Trial, score
-from results.forecast.ranking import latency
+from results.ranking.ranker import latency
 from results.store.folder import SweepFolder, write_json
 from results.tables.merge import Merge
 from workloads.forecast.links import stored_sites

@@ -1,12 +1,53 @@
-"""Figures as people read them. A figure that does not apply is an empty string."""
+"""Figures as people write and read them. A figure that does not apply is shown as an empty string."""
 
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from results.store.records import Cell
+    from results.columns import Cell
+
+
+def _by_name(scales: dict[str, float]) -> dict[str, float]:
+    return {name: scale for names, scale in scales.items() for name in names.split()}
+
+
+SECONDS = _by_name(
+    {
+        "ns nsec nsecs nanosec nanosecs nanosecond nanoseconds": 1e-9,
+        "us µs μs usec usecs micro microsec microsecs microsecond microseconds": 1e-6,
+        "ms msec msecs milli millis millisec millisecs millisecond milliseconds": 1e-3,
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hrs hour hours": 3600,
+        "d day days": 86_400,
+        "week weeks": 604_800,
+    }
+)
+BYTES = _by_name(
+    {
+        "b byte bytes": 1,
+        "kb kilobytes": 1000,
+        "mb megabytes": 1000**2,
+        "gb gigabytes": 1000**3,
+        "tb terabytes": 1000**4,
+        # A letter alone is as du and Slurm mean it, and GNU time's kbytes are of 1,024.
+        "kib ki k kbytes": 1024,
+        "mib mi m": 1024**2,
+        "gib gi g": 1024**3,
+        "tib ti t": 1024**4,
+    }
+)
+_QUANTITY = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([^\W\d]*)\s*", re.I)
+
+
+def parse(text: str, scales: Mapping[str, float]) -> float:
+    """Return a number times the scale of the unit that follows it, in any case, or else NaN."""
+    found = _QUANTITY.fullmatch(text)
+    return float(found[1]) * scales.get(found[2].lower(), math.nan) if found else math.nan
 
 
 def label(value: Cell) -> str:

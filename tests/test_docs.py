@@ -11,6 +11,7 @@ import pytest
 import shardsweep
 from launcher import verbs
 from launcher.cli import main
+from results import columns
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -67,6 +68,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+
+
+def test_the_table_of_columns_is_current():
+    assert columns.as_markdown() in (ROOT / "docs/results.md").read_text()
 
 
 def test_the_readme_lists_every_page():

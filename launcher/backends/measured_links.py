@@ -20,10 +20,11 @@ from launcher.config.grids import read_request
 from launcher.monitor.progress import Monitor
 from launcher.planning import jobs
 from launcher.planning.plan import make_plan
+from results.columns import Row
 from results.store.folder import FolderError, SweepFolder
 from results.store.records import RankRecord
 from results.store.state import read_state
-from results.tables.rows import Row, number
+from results.tables.rows import number
 from workloads.config import PointConfig
 from workloads.forecast.cases import PUBLISHED, Case, Span, Timings
 from workloads.forecast.links import PROFILES, Curve, Measured

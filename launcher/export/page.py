@@ -9,10 +9,11 @@ from launcher.export.engine import Engine
 from launcher.export.engines import diffusers, python, sglang, vllm_omni, xdit
 from launcher.export.recipe import Recipe
 from results import units
+from results.columns import Row
 from results.store.records import Point, Status, one_line
 from results.store.secrets import PLACEHOLDER
 from results.tables.merge import Merge
-from results.tables.rows import Row, why_untimed
+from results.tables.rows import why_untimed
 from workloads.spec import BadInput
 
 ENGINES: dict[str, Engine] = {

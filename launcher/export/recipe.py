@@ -6,9 +6,9 @@ from typing import Any
 
 from launcher.export.weights import Weights, of_diffusion, of_pipeline
 from parallel.layout import Layout, ranks_per_node
+from results.columns import Row
 from results.store.records import Point, RankRecord
 from results.store.secrets import PLACEHOLDER
-from results.tables.rows import Row
 from workloads.config import PointConfig
 from workloads.diffusion.call import arguments
 from workloads.diffusion.geometry import geometry_of

@@ -8,9 +8,9 @@ from functools import cache
 from pathlib import Path
 
 from launcher.growing.merge import merge
-from results.analysis.verdict import cost_interval, latency
 from results.forecast import real_sweep
 from results.forecast.accuracy import Accuracy, Trial
+from results.ranking.ranker import interval, latency
 from results.store.folder import SweepFolder
 from results.store.records import Cell, Point, Status
 from results.tables.merge import Merge
@@ -62,7 +62,7 @@ def learn(out: Path, forecast: Merge, trials: Sequence[Trial]) -> SweepFolder:
     examples: dict[str, dict[Cell, Example]] = defaultdict(dict)
     for trial in trials:
         point = forecast.points[str(trial.forecast["point"])]
-        seconds, (low, high) = latency(trial.measured), cost_interval(trial.measured, None)
+        seconds, (low, high) = latency(trial.measured), interval(trial.measured)
         example = Example(*priced(point.id), seconds, (high - low) / 2 / seconds)
         examples[_site(point)][trial.measured["point"]] = example
 

@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 from launcher.config.schema import LAUNCHERS
 from results import units
 from results.analysis.matching import Matching
-from results.analysis.verdict import disturbances
 from results.analysis.work import work_of
+from results.columns import Row
 from results.forecast import real_sweep
-from results.forecast.ranking import KINDS, TOO_LARGE, could_win, kind, latency, lessons
+from results.forecast.notes import lessons
 from results.keys import as_text, flatten, is_layout
+from results.ranking import warnings
+from results.ranking.ranker import KINDS, TOO_LARGE, Ranker, kind, latency
 from results.store.folder import FolderError, SweepFolder
 from results.store.records import Plan, Point
 from results.store.traits import Match
 from results.tables.merge import Merge
-from results.tables.rows import Row, number
+from results.tables.rows import number
 from workloads.registry import config_of
 from workloads.spec import BadInput
 
@@ -117,7 +119,7 @@ def _provenance(
     notes = [
         f"the forecast was made on {', '.join(devices)}" + (f", for {', '.join(links)}" if links else "")
     ]
-    notes += lessons(rows) + disturbances(rows, "forecasts", 3)
+    notes += lessons(rows) + warnings.of_table(rows, 3)
     apart = matching.notable(pairs)
     return notes + [
         f"{key} is {ours} here, but {theirs} in the forecast" for key, (ours, theirs) in apart.items()
@@ -141,11 +143,12 @@ def _places(plan: Plan, forecast: Merge, matches: dict[str, list[str]]) -> dict[
 
     found: dict[str, list[_Place]] = defaultdict(list)
     for field in fields.values():
-        field.sort(key=lambda entry: (latency(entry[0]), entry[1]))
+        field.sort(key=lambda entry: (Ranker().order(entry[0]), entry[1]))
         rows, layouts = [row for row, _ in field], [_layout(points[point]) for _, point in field]
         order = {layout: n for n, layout in enumerate(dict.fromkeys(layouts), 1)}
         leaders = {row["forecast_traffic"]: row for row in reversed(rows) if row.get("forecast_traffic")}
-        contenders = {row["point"] for row in (*could_win(rows), *leaders.values())}
+        ranged = [row for row in Ranker().could_win(rows) if row.get("forecast_latency_low_s") is not None]
+        contenders = {row["point"] for row in (*ranged, *leaders.values())}
         for (row, point), layout in zip(field, layouts, strict=True):
             found[point].append(_Place(order[layout], len(order), latency(row), row["point"] in contenders))
     return {

@@ -11,15 +11,16 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from results import units
-from results.analysis import gates
-from results.analysis.compare import Comparison, Pair
 from results.analysis.matching import Matching
+from results.columns import Row
 from results.display import forecast_comparison, terminal
 from results.forecast.accuracy import Accuracy
+from results.ranking import gates, warnings
+from results.ranking.compare import Comparison, Pair
 from results.store.folder import SweepFolder
 from results.store.records import Status
 from results.tables.merge import Merge
-from results.tables.rows import Row, number
+from results.tables.rows import number
 from workloads.spec import BadInput
 
 _FIGURES = ("A", "B", "B/A", "memory B/A")
@@ -120,6 +121,8 @@ def _judge(console: Console, comparison: Comparison, threshold: float) -> int:
         faults.append("one repeat cannot tell a change from noise: raise repeats, or --gate latency_s:+50%")
     if any(pair.outcome(threshold) == "other source" for pair in pairs):
         faults.append("other source: A and B differ in latency_source, so those times are not compared")
+    for side, rows in (("A", [pair.a for pair in pairs]), ("B", [pair.b for pair in pairs])):
+        faults += [f"in {side}, {line}" for line in warnings.of_table(rows, _NAMED)]
     _print_notes(console, comparison, faults)
 
     regressions = sum(pair.regressed(threshold) for pair in pairs)

@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from results.choosing.limits import Limits
-from results.choosing.pick import GOALS, Question, pick
 from results.display import picks, terminal
+from results.ranking.limits import Limits
+from results.ranking.pick import GOALS, Question, pick
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

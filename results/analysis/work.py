@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from results import units
+from results.columns import Row
 from results.keys import flatten
 from results.store import code, conditions
 from results.store.records import Cell, Point, Status
 from results.store.traits import Traits
 from results.tables.merge import Merge
-from results.tables.rows import Row
 
 
 @dataclass(frozen=True)

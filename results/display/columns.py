@@ -3,59 +3,48 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import chain
 
 from results import units
+from results.columns import (
+    COLUMNS,
+    COMMUNICATION,
+    LATENCY,
+    MEMORY,
+    SENT,
+    Column,
+    Row,
+    Scope,
+    is_reserved,
+    of_scope,
+)
 from results.store.records import Cell, Point, Status
 from results.store.traits import Objective, Traits
 from results.tables.merge import Merge
-from results.tables.rows import COLUMNS, FORECAST_COLUMNS, Row, number, why_untimed
-
-
-@dataclass(frozen=True)
-class Figure:
-    column: str
-    heading: str  # in a table
-    title: str  # over a chart
-    show: Callable[[Cell], str]
-
-
-LATENCY = Figure("latency_s", "latency", "Latency", units.seconds)
-MEMORY = Figure("peak_memory_bytes", "peak memory", "Peak memory per rank", units.size)
-SENT = Figure("sent_bytes", "sent", "Bytes sent in a run", units.size)
-COMMUNICATION = Figure("comm_share", "comm", "Communication share", units.percent)
+from results.tables.rows import number, why_untimed
 
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.I)  # records hold these as text
 
-# The column of `results.csv` behind each heading that stands for a number.
-NUMBERS = {
-    **{figure.heading: figure.column for figure in (LATENCY, MEMORY, SENT, COMMUNICATION)},
-    "ranks": "n_gpus",
-    "interval": "latency_low_s",
-    "speedup": "speedup",
-    "efficiency": "efficiency",
-    "error": "rel_error",
-    "blocks run": "blocks_run",
-    "ref. speedup": "reference_speedup",
-    "ref. error": "reference_error",
-    "PSNR": "reference_psnr_db",
-    "worst": "worst_psnr_db",
-    "SSIM": "reference_ssim",
-}
+
+def numbers(*scopes: Scope) -> dict[str, str]:
+    """Return the column behind each heading that stands for a number."""
+    return {column.heading: column.name for column in of_scope(*scopes) if column.heading}
 
 
-def rate_figure(traits: Traits) -> Figure | None:
+NUMBERS = numbers(Scope.LABEL, Scope.ALL, Scope.SOME)
+
+
+def rate_figure(traits: Traits) -> Column | None:
     """The workload's objective or its own measure of speed, if it has one that is not shown anyway."""
-    if (goal := traits.objective) and goal.column not in (LATENCY.column, MEMORY.column):
+    if (goal := traits.objective) and goal.column not in (LATENCY.name, MEMORY.name):
         heading = f"{goal.column} ({'max' if goal.maximise else 'min'})"
-        return Figure(goal.column, heading, heading, units.rate)
+        return Column(goal.column, float, heading=heading, title=heading)
     rate = traits.rate
-    return Figure(rate.column, rate.heading, rate.title, units.rate) if rate else None
+    return Column(rate.column, float, heading=rate.heading, title=rate.title) if rate else None
 
 
-def rates(merge: Merge) -> dict[Cell, Figure]:
+def rates(merge: Merge) -> dict[Cell, Column]:
     """Those measures, by workload."""
     traits = {point.labels.get("workload"): point.traits for point in merge.points.values()}
     return {workload: figure for workload, one in traits.items() if (figure := rate_figure(one))}
@@ -63,8 +52,8 @@ def rates(merge: Merge) -> dict[Cell, Figure]:
 
 def own_figures(merge: Merge) -> dict[Cell, list[str]]:
     """The first few numeric columns of each workload that asks for them to be shown."""
-    taken = {*COLUMNS, *FORECAST_COLUMNS, *NUMBERS, "profiled_s", COMMUNICATION.column, *Objective.INTERVAL}
-    ranked_by = {(workload, figure.column) for workload, figure in rates(merge).items()}
+    taken = {*filter(is_reserved, COLUMNS), *NUMBERS, "profiled_s", COMMUNICATION.name, *Objective.INTERVAL}
+    ranked_by = {(workload, figure.name) for workload, figure in rates(merge).items()}
     found: dict[Cell, list[str]] = defaultdict(list)
     for point, state in merge.states.items():
         workload, most = merge.rows[point]["workload"], merge.points[point].traits.columns_shown
@@ -93,7 +82,7 @@ def table(merge: Merge) -> list[dict[str, str]]:
     def figures(row: Row) -> dict[str, str]:
         cells = {name: _own_cell(row.get(name)) for name in own.get(row["workload"], [])}
         if speed := speeds.get(row["workload"]):
-            cells[speed.heading] = speed.show(row.get(speed.column))
+            cells[speed.heading] = speed.show(row.get(speed.name))
         return blank | cells
 
     points = merge.points.values()
@@ -116,7 +105,7 @@ def _cells(row: Row, point: Point, swept: Sequence[str], own: dict[str, str]) ->
         "interval": interval if row.get("repeats") != 1 else "",
         "speedup": why_untimed(row) or units.ratio(row.get("speedup")),
         **own,
-        **{one.heading: one.show(row.get(one.column)) for one in (MEMORY, SENT, COMMUNICATION)},
+        **{one.heading: one.show(row.get(one.name)) for one in (MEMORY, SENT, COMMUNICATION)},
         "error": error + ("" if row.get("exact") else " (stale)") if row.get("checked") else "",
     }
 
@@ -125,11 +114,10 @@ def _against_reference(row: Row, point: Point, apart: bool) -> dict[str, str]:
     """`apart` is whether the sweep has baselines that are not references, so that these figures are news."""
     figures = {} if point.reference == point.id else row
     differs = number(figures, "worst_psnr_db") < math.inf
+    shown = ["reference_speedup", "reference_error"] * apart + ["reference_psnr_db"]
     return {
         "blocks run": units.percent(row.get("blocks_run")) if "cache" in point.lossy else "",
-        "ref. speedup": units.ratio(figures.get("reference_speedup")) if apart else "",
-        "ref. error": units.error(figures.get("reference_error")) if apart else "",
-        "PSNR": units.decibels(figures.get("reference_psnr_db")),
+        **{COLUMNS[name].heading: COLUMNS[name].show(figures.get(name)) for name in shown},
         "worst": units.decibels(row["worst_psnr_db"]) if differs and number(row, "pictures") > 1 else "",
         "SSIM": f"{number(row, 'reference_ssim'):.3f}" if differs and row.get("reference_ssim") else "",
     }

@@ -1,22 +1,15 @@
 """The columns of a forecast that people are shown."""
 
 from results import units
-from results.display.columns import Figure
-from results.forecast.ranking import interval, is_given
+from results.columns import COLUMNS, LATENCY, MEMORY, SENT, SPEEDUP, Column, Row, Scope
+from results.display.columns import numbers
+from results.ranking.ranker import interval
 from results.store.records import Cell
 from results.tables.merge import Merge
-from results.tables.rows import Row, number
+from results.tables.rows import number
 
-LATENCY = Figure("forecast_latency_s", "forecast latency", "Forecast latency", units.seconds)
-COMPUTE = Figure("forecast_compute_s", "compute", "Compute", units.seconds)
-BUBBLE = Figure("forecast_bubble_s", "bubble", "Pipeline bubble", units.seconds)
-COMMUNICATION = Figure("forecast_comm_s", "comm", "Communication", units.seconds)
-SPEEDUP = Figure("forecast_speedup", "speedup", "Forecast speedup", units.ratio)
-MEMORY = Figure("forecast_peak_memory_bytes", "peak memory", "Forecast peak memory per rank", units.size)
-SENT = Figure("forecast_sent_bytes", "sent", "Forecast bytes sent in a run", units.size)
-
-_FIGURES = (LATENCY, COMPUTE, BUBBLE, COMMUNICATION, SPEEDUP, MEMORY, SENT)
-NUMBERS = {"ranks": "n_gpus"} | {figure.heading: figure.column for figure in _FIGURES}
+COMPUTE, BUBBLE, COMMUNICATION = (COLUMNS[f"forecast_{name}_s"] for name in ("compute", "bubble", "comm"))
+NUMBERS = numbers(Scope.LABEL, Scope.FORECAST) | {"forecast latency": LATENCY.name}
 
 
 def table(merge: Merge) -> list[dict[str, str]]:
@@ -30,11 +23,16 @@ def table(merge: Merge) -> list[dict[str, str]]:
             **{key: units.label(row.get(key)) for key in swept},
             "link": str(row.get("forecast_link") or "") if name_links else "",
             "status": str(row["status"]),
-            LATENCY.heading: _shown(row, LATENCY),
+            "forecast latency": _shown(row, LATENCY),
             "range": spread(row),
-            **{figure.heading: _shown(row, figure) for figure in _FIGURES[1:]},
+            **{
+                figure.heading: _shown(row, figure)
+                for figure in (COMPUTE, BUBBLE, COMMUNICATION, SPEEDUP, MEMORY, SENT)
+            },
             "fits": fits(row.get("forecast_fits")),
-            "note": ", ".join(["stale"] * (row.get("exact") is False) + ["given"] * is_given(row)),
+            "note": ", ".join(
+                ["stale"] * (row.get("exact") is False) + ["given"] * bool(row.get("forecast_given"))
+            ),
         }
         for row in rows
     ]
@@ -42,7 +40,7 @@ def table(merge: Merge) -> list[dict[str, str]]:
 
 def spread(row: Row) -> str:
     """Its range, about its latency."""
-    low, high = (end / number(row, LATENCY.column) - 1 for end in interval(row))
+    low, high = (end / number(row, LATENCY.name) - 1 for end in interval(row))
     return f"{low:+z.0%} {high:+z.0%}" if low < high else ""
 
 
@@ -50,11 +48,11 @@ def fits(cell: Cell) -> str:
     return "" if cell is None else "yes" if cell else "no"
 
 
-def _shown(row: Row, figure: Figure) -> str:
-    cell = row.get(figure.column)
+def _shown(row: Row, figure: Column) -> str:
+    cell = row.get(figure.name)
     return "" if cell == 0 and figure in (BUBBLE, COMMUNICATION) else figure.show(cell)
 
 
 def progress(row: Row) -> str:
     too_large = ", would not fit" if row.get("forecast_fits") is False else ""
-    return f"forecast {units.seconds(row.get(LATENCY.column))}{too_large}"
+    return f"forecast {units.seconds(row.get(LATENCY.name))}{too_large}"

@@ -7,15 +7,15 @@ from itertools import groupby
 from rich.console import Console
 
 from results import units
-from results.analysis.compare import Comparison, Pair
 from results.analysis.work import row_name
+from results.columns import LATENCY, MEMORY, Column, Row
 from results.display import terminal
-from results.display.columns import Figure
-from results.display.forecast_columns import LATENCY, MEMORY, fits, spread
+from results.display.forecast_columns import fits, spread
 from results.forecast.accuracy import Accuracy, FirstChoice, Trial, score
-from results.forecast.ranking import lessons
+from results.forecast.notes import lessons
+from results.ranking.compare import Comparison, Pair
 from results.store.records import Status
-from results.tables.rows import Row, number
+from results.tables.rows import number
 
 _AGAINST = ("forecast", "measured", "error", "forecast memory", "measured memory", "memory error")
 _BESIDE = ("A", "B", "B/A", "memory A", "memory B", "memory B/A")
@@ -63,17 +63,17 @@ def print_forecasts(console: Console, comparison: Comparison) -> None:
 
 def _against(trial: Trial, swept: Sequence[str]) -> dict[str, str]:
     forecast, measured = trial.forecast, trial.measured
-    sent = f"{units.rate(forecast.get('forecast_sent_bytes'))} ≠ {units.rate(measured.get('sent_bytes'))}"
+    sent = f"{units.rate(forecast.get('sent_bytes'))} ≠ {units.rate(measured.get('sent_bytes'))}"
     fit = fits(forecast.get("forecast_fits"))
     return {
         "point": str(measured["point"]),
         **{key: units.label(measured.get(key, forecast.get(key))) for key in swept},
-        "forecast": _latency(forecast, LATENCY.column),
+        "forecast": _latency(forecast),
         "range": spread(forecast),
-        "measured": _latency(measured, "latency_s"),
+        "measured": _latency(measured),
         "error": trial.untimed or _signed(trial.latency_error),
         "inside": fits(trial.inside),
-        "forecast memory": units.size(forecast.get(MEMORY.column)),
+        "forecast memory": units.size(forecast.get(MEMORY.name)),
         "measured memory": units.size(measured.get("peak_memory_bytes")),
         "memory error": _signed(trial.memory_error),
         "bytes": {True: "equal", False: sent, None: ""}[trial.same_bytes],
@@ -135,23 +135,23 @@ def _beside(pair: Pair, swept: Sequence[str]) -> dict[str, str]:
         "point": str(a["point"]),
         "in B": "" if a["point"] == b["point"] else str(b["point"]),
         **{key: units.label(a.get(key)) for key in swept},
-        "A": _latency(a, LATENCY.column),
-        "B": _latency(b, LATENCY.column),
+        "A": _latency(a),
+        "B": _latency(b),
         "B/A": _ratio(pair, LATENCY),
-        "memory A": units.size(a.get(MEMORY.column)),
-        "memory B": units.size(b.get(MEMORY.column)),
+        "memory A": units.size(a.get(MEMORY.name)),
+        "memory B": units.size(b.get(MEMORY.name)),
         "memory B/A": _ratio(pair, MEMORY),
         "fits": fit_a if fit_a == fit_b else f"{fit_a or '?'} → {fit_b or '?'}",
     }
 
 
-def _ratio(pair: Pair, figure: Figure) -> str:
-    ratio = number(pair.b, figure.column) / (number(pair.a, figure.column) or math.nan)
+def _ratio(pair: Pair, figure: Column) -> str:
+    ratio = number(pair.b, figure.name) / (number(pair.a, figure.name) or math.nan)
     return "" if math.isnan(ratio) else units.ratio(ratio)
 
 
-def _latency(row: Row, column: str) -> str:
-    return units.seconds(row.get(column)) if row["status"] == Status.OK else str(row["status"])
+def _latency(row: Row) -> str:
+    return units.seconds(row.get("latency_s")) if row["status"] == Status.OK else str(row["status"])
 
 
 def _signed(error: float | None) -> str:

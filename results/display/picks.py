@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from results import units
-from results.analysis import verdict
-from results.choosing.options import Option, known
-from results.choosing.pick import Pick, Question
+from results.ranking import verdict
+from results.ranking.options import Option, known
+from results.ranking.pick import Pick, Question
 from results.tables.merge import Merge
 
 if TYPE_CHECKING:

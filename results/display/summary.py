@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from results import units
+from results.columns import Row
 from results.store.records import Cell, Status
-from results.tables.rows import Row
 
 MOST_POINTS = 200  # of a sweep that is printed in full
 MOST_WORKS = 5  # with a verdict in a summary

@@ -11,15 +11,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from results.analysis import verdict
 from results.analysis.work import WorkGroup, by_name, code_cautions, varying, work_groups
+from results.columns import Row
 from results.display import columns, summary
 from results.display.screen import Screen
 from results.display.views import View, view_of
 from results.forecast.real_sweep import INVITATION
+from results.ranking import verdict, warnings
+from results.ranking.ranker import KINDS
 from results.store.records import Status, one_line
 from results.tables.merge import Merge
-from results.tables.rows import Row
 from results.units import counted
 from results.units import label as label
 
@@ -90,7 +91,7 @@ def print_results(console: Console, merge: Merge, full: bool = False) -> None:
         console.print(f"A summary of {len(rows):,} points. For every row: {every}\n", soft_wrap=True)
         print_table(console, summary.counts(rows), ["points", *Status])
         notes = summary.reasons(rows)
-    print_lines(console, notes + view.cautions(rows, _NAMED))
+    print_lines(console, notes + warnings.of_table(rows, _NAMED) + view.legend(rows))
     print_verdict(console, merge, full)
     console.print(f"\nResults: {merge.folder.results_csv}", soft_wrap=True)
     if on_cpu := [row for row in rows if str(row["reason"]).startswith("ran on the CPU: ")]:
@@ -113,7 +114,7 @@ def print_verdict(console: Console, merge: Merge, full: bool = False) -> None:
 
 def _print_contests(console: Console, work: Sequence[WorkGroup], view: View) -> None:
     for name, family in by_name(work).items():
-        judged = [(group, found) for group in family if (found := view.contests(group))]
+        judged = [(group, found) for group in family if (found := verdict.contests(group))]
         if len(judged) > 1 and all(len(group.rows) == 1 and found[0].ranks == 1 for group, found in judged):
             console.print(
                 f"\n{view.verdict_title} for {name}: only one rank was tried, so there is no layout to choose"
@@ -123,7 +124,7 @@ def _print_contests(console: Console, work: Sequence[WorkGroup], view: View) -> 
             console.print(f"\n{view.verdict_title} for {group.title}", style="bold", soft_wrap=True)
             width = max(len(contest.title) for contest in contests)
             for contest in contests:
-                for index, line in enumerate(_contest_lines(contest, group.settings, view)):
+                for index, line in enumerate(_contest_lines(contest, group.settings)):
                     title = "" if index else contest.title
                     console.print(Text.assemble(f"  {title:{width}}  ", line), soft_wrap=True)
 
@@ -144,11 +145,11 @@ def _print_tables(console: Console, merge: Merge, rows: list[Row], view: View) -
         print_table(console, fitting, [*view.numbers, *speeds, *own.get(workload, ())])
 
 
-def _contest_lines(contest: verdict.Contest, settings: Sequence[str], view: View) -> Iterator[Text]:
-    width = max(map(len, verdict.KINDS)) + 2
+def _contest_lines(contest: verdict.Contest, settings: Sequence[str]) -> Iterator[Text]:
+    width = max(map(len, KINDS)) + 2
     for choice in contest.choices:
         style = "green" if choice.kind == "exact" else "yellow"
-        yield Text.assemble((choice.kind.ljust(width), style), view.describe(choice, settings))
+        yield Text.assemble((choice.kind.ljust(width), style), verdict.describe(choice, settings))
         others = [tell(choice, settings, _NAMED) for tell in (verdict.describe_ties, verdict.describe_closer)]
         for more in filter(None, [*others, "; ".join(choice.remarks)]):
             yield Text(" " * width + more, "dim")

@@ -4,13 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from results import units
-from results.analysis import verdict
-from results.analysis.work import WorkGroup
+from results.columns import Row
 from results.display import columns, forecast_columns
-from results.forecast import ranking as forecast_verdict
-from results.forecast import real_sweep
+from results.forecast import notes, real_sweep
 from results.tables.merge import Merge
-from results.tables.rows import Row
 
 
 @dataclass(frozen=True)
@@ -21,9 +18,7 @@ class View:
     numbers: Mapping[str, str]  # the column of `results.csv` behind each heading that stands for a number
     spare: Sequence[str]  # the headings that a narrow terminal gives up, in turn
     log_width: int  # what the table aims for in a log file
-    contests: Callable[[WorkGroup], list[verdict.Contest]]
-    describe: Callable[[verdict.Choice, Sequence[str]], str]
-    cautions: Callable[[Sequence[Row], int], list[str]]
+    legend: Callable[[Sequence[Row]], list[str]] = lambda rows: []
     preface: Callable[[Sequence[Row]], list[str]] = lambda rows: []
     next_command: Callable[[Merge], str] = lambda merge: ""
     progress: Callable[[Row], str] = lambda row: units.seconds(row.get("latency_s"))  # as a point ends
@@ -36,9 +31,6 @@ MEASURED = View(
     numbers=columns.NUMBERS,
     spare=("sent", "interval", "ref. error", "SSIM"),
     log_width=100,
-    contests=verdict.contests,
-    describe=verdict.describe,
-    cautions=verdict.cautions,
 )
 FORECAST = View(
     title="Forecast",
@@ -47,10 +39,8 @@ FORECAST = View(
     numbers=forecast_columns.NUMBERS,
     spare=("sent", "compute", "speedup", "bubble", "comm", "range"),
     log_width=180,
-    contests=forecast_verdict.contests,
-    describe=forecast_verdict.describe,
-    cautions=forecast_verdict.cautions,
-    preface=forecast_verdict.preface,
+    legend=notes.legend,
+    preface=notes.preface,
     next_command=real_sweep.command,
     progress=forecast_columns.progress,
 )

@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from results.analysis.verdict import latency
 from results.analysis.work import assignments, work_groups
-from results.forecast import ranking as predicted
+from results.columns import Row
 from results.forecast import real_sweep
+from results.ranking.ranker import KINDS, interval, kind, latency
 from results.store.records import Status
 from results.store.state import UNFINISHED, State
 from results.tables.merge import Merge
-from results.tables.rows import Row, number, ranks, why_untimed
+from results.tables.rows import number, ranks, why_untimed
 
 _NOT_RUN = (*UNFINISHED, Status.SKIPPED, Status.CANCELLED)
 
@@ -41,7 +41,7 @@ class Trial:
             return "other device"
         if self.nodes and self.forecast.get("forecast_nodes") not in (None, self.nodes):
             return "other nodes"
-        return "given" if predicted.is_given(self.forecast) else ""
+        return "given" if self.forecast.get("forecast_given") else ""
 
     @property
     def comparable(self) -> bool:
@@ -55,14 +55,14 @@ class Trial:
     @property
     def inside(self) -> bool | None:
         """Whether the measured latency lies in the forecast's range."""
-        low, high = predicted.interval(self.forecast)
+        low, high = interval(self.forecast)
         return None if self.latency_error is None or low == high else low <= latency(self.measured) <= high
 
     @property
     def half_width(self) -> float:
         """Of its range, as a share of its forecast: 0.2 is ±20%."""
-        low, high = predicted.interval(self.forecast)
-        return (high - low) / 2 / predicted.latency(self.forecast)
+        low, high = interval(self.forecast)
+        return (high - low) / 2 / latency(self.forecast)
 
     @property
     def memory_error(self) -> float | None:
@@ -70,7 +70,7 @@ class Trial:
 
     @property
     def same_bytes(self) -> bool | None:
-        ours, theirs = self.forecast.get("forecast_sent_bytes"), self.measured.get("sent_bytes")
+        ours, theirs = self.forecast.get("sent_bytes"), self.measured.get("sent_bytes")
         return ours == theirs if self._both_ok and None not in (ours, theirs) else None
 
     @property
@@ -86,7 +86,7 @@ class Trial:
         return self.forecast["status"] == self.measured["status"] == Status.OK
 
     def _error(self, column: str) -> float | None:
-        error = number(self.forecast, f"forecast_{column}") / (number(self.measured, column) or math.nan) - 1
+        error = number(self.forecast, column) / (number(self.measured, column) or math.nan) - 1
         return error if self._both_ok and math.isfinite(error) else None
 
 
@@ -151,21 +151,8 @@ class Accuracy:
         ]
 
     @property
-    def latency_errors(self) -> list[float]:
-        """The latency errors of the points with several ranks.
-
-        One rank is left out: its forecast is all but a measurement, and would flatter the rest.
-        """
-        return _judged(trial.latency_error for trial in self.trials if trial.ranks > 1)
-
-    @property
     def memory_errors(self) -> list[float]:
         return _judged(trial.memory_error for trial in self.trials)
-
-    @property
-    def median_latency_error(self) -> float | None:
-        """The median of the absolute latency errors."""
-        return found.median_error if (found := score(self.trials)) else None
 
     @property
     def largest_memory_error(self) -> float | None:
@@ -192,12 +179,12 @@ def _choices(work: str, ranks: int, trials: list[Trial]) -> Iterator[FirstChoice
     exact = [trial for trial in trials if trial.measured["exact"]]
     approximate = [trial for trial in trials if not trial.measured["exact"]]
     apart = {"exact": exact, "approximate": approximate} if exact and approximate else {}
-    for kind, field in ({"all": trials} | apart).items():
-        fitting = [trial for trial in field if predicted.kind(trial.forecast) in predicted.KINDS]
+    for name, field in ({"all": trials} | apart).items():
+        fitting = [trial for trial in field if kind(trial.forecast) in KINDS]
         best = min(field, key=_took)
         if len(field) > 1 and fitting and math.isfinite(_took(best)):
-            chosen = min(fitting, key=lambda trial: (predicted.latency(trial.forecast), _took(trial)))
-            yield FirstChoice(work, ranks, kind, len(field), chosen, best)
+            chosen = min(fitting, key=lambda trial: (latency(trial.forecast), _took(trial)))
+            yield FirstChoice(work, ranks, name, len(field), chosen, best)
 
 
 def _nodes(state: State) -> int:

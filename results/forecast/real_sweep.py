@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterable, Sequence
 
 from results.analysis.matching import Matching
-from results.forecast.ranking import KINDS, kind
 from results.keys import quoted
+from results.ranking.ranker import KINDS, kind
 from results.store.records import Point, Status
 from results.store.state import UNFINISHED
 from results.tables.merge import Merge

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from results import units
-from results.display import columns
+from results.columns import Column, Row
 from results.report.drawing import WIDE, clipped, show_as
-from results.tables.rows import Row, ranks
+from results.tables.rows import ranks
 
 MOST_BARS = 120
 THICKNESS = 0.75
@@ -29,13 +29,13 @@ class Bars:
         self.figure = Figure((WIDE, 1.15 + 0.2 * self.places[-1] + (0.5 if len(rows) < 10 else 0)))
         self.panels: Sequence[Axes] = self.figure.subplots(1, panels, squeeze=False)[0]
 
-    def label(self, axes: Axes, panel: columns.Figure, ends: Sequence[float], reach: float = 0) -> None:
+    def label(self, axes: Axes, panel: Column, ends: Sequence[float], reach: float = 0) -> None:
         """Titles a panel, and writes each figure at its bar's end. The axis goes at least to `reach`."""
         longest = max((end for end in ends if end > 0), default=1)
         right = max((1.1 + 0.07 * len(self.panels)) * longest, reach)
         for row, end, place in zip(self.rows, ends, self.places, strict=True):
             if not math.isnan(end):
-                text = panel.show(row[panel.column])
+                text = panel.show(row[panel.name])
                 axes.text(
                     end + right / 60, place, text, va="center", fontsize=8, bbox=_BACKING, in_layout=False
                 )

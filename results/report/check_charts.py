@@ -7,9 +7,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from results import units
+from results.columns import Row
 from results.report.drawing import HALF, PALETTE, WIDE, Chart, doubling_x, finish, show_as
 from results.store.state import State
-from results.tables.rows import Row, number
+from results.tables.rows import number
 
 
 def check_charts(state: State, table: str) -> list[Chart]:

@@ -7,14 +7,16 @@ from matplotlib.patches import Patch
 
 from results import units
 from results.analysis.work import WorkGroup, row_name
-from results.display.forecast_columns import BUBBLE, COMMUNICATION, COMPUTE, LATENCY, MEMORY
-from results.forecast.ranking import TOO_LARGE, interval, kind, latency
+from results.columns import COLUMNS
+from results.display.forecast_columns import BUBBLE, COMMUNICATION, COMPUTE
+from results.ranking.ranker import TOO_LARGE, interval, kind, latency
 from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import INK, Chart, finish
 from results.store.records import Status
 from results.tables.merge import Merge
 from results.tables.rows import number, ranks
 
+LATENCY, MEMORY = COLUMNS["forecast_latency_s"], COLUMNS["forecast_peak_memory_bytes"]
 _PARTS = {"compute, less the bubble": "#4a97c9", "pipeline bubble": "#b99ad0", "communication": "#eeb84a"}
 _FITS, _TOO_LARGE, _HEADROOM = "#6dbf9e", "#e0745a", "#dde1e6"
 _FADED = 0.4
@@ -49,7 +51,7 @@ def forecast_charts(merge: Merge, group: WorkGroup) -> list[Chart]:
 
 def _latency(bars: Bars, axes: Axes) -> list[Artist]:
     compute, bubble, communication = (
-        np.nan_to_num([number(row, part.column) for row in bars.rows])
+        np.nan_to_num([number(row, part.name) for row in bars.rows])
         for part in (COMPUTE, BUBBLE, COMMUNICATION)
     )
     start = np.zeros(len(bars.rows))
@@ -66,7 +68,7 @@ def _latency(bars: Bars, axes: Axes) -> list[Artist]:
 
 
 def _memory(bars: Bars, axes: Axes, headrooms: list[float]) -> list[Artist]:
-    peaks = [number(row, MEMORY.column) for row in bars.rows]
+    peaks = [number(row, MEMORY.name) for row in bars.rows]
     colours = [_TOO_LARGE if kind(row) == TOO_LARGE else _FITS for row in bars.rows]
     axes.barh(bars.places, peaks, THICKNESS, color=colours)
     names = {_FITS: "fits", _TOO_LARGE: TOO_LARGE}

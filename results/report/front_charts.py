@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from results import units
-from results.analysis.front import front
-from results.choosing.options import Option
-from results.forecast.ranking import TOO_LARGE
+from results.ranking.front import front
+from results.ranking.options import Option
+from results.ranking.ranker import TOO_LARGE
 from results.report.drawing import GREY, INK, PALETTE, WIDE, Chart, finish, show_as
 from results.store.records import one_line
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from PIL import Image
 
 from results.analysis.work import WorkGroup
+from results.columns import Row
 from results.store.records import Point
 from results.tables import pictures, quality
 from results.tables.merge import Merge
-from results.tables.rows import Row
 
 GAIN = 8  # one for all differences, so that a brighter one is a larger one
 _SIDE = 384  # pixels

@@ -11,14 +11,15 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from results import units
-from results.analysis.verdict import BOUND, KINDS, is_lossy, kind, latency
 from results.analysis.work import WorkGroup, row_name
+from results.columns import COMMUNICATION, LATENCY, MEMORY, SENT, Column, Row
 from results.display import columns
+from results.ranking.ranker import BOUND, KINDS, is_lossy, kind, latency
 from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import GREY, HALF, INK, MARKERS, PALETTE, Chart, doubling_x, finish, show_as
 from results.store.records import Status
 from results.tables.merge import Merge
-from results.tables.rows import RANDOM_WEIGHTS, Row, number, ranks
+from results.tables.rows import RANDOM_WEIGHTS, number, ranks
 
 _KIND_COLOURS = {
     "exact": "#4a97c9",
@@ -158,8 +159,8 @@ def _frontier(rows: list[Row]) -> list[Row]:
 
 def _bars(merge: Merge, measured: list[Row], group: WorkGroup) -> Chart:
     rows = sorted(sorted(measured, key=latency)[:MOST_BARS], key=ranks)
-    others = columns.rate_figure(group.traits), columns.MEMORY, columns.SENT, columns.COMMUNICATION
-    panels = [columns.LATENCY, *(p for p in others if p and any(row.get(p.column) for row in rows))]
+    others = columns.rate_figure(group.traits), MEMORY, SENT, COMMUNICATION
+    panels = [LATENCY, *(p for p in others if p and any(row.get(p.name) for row in rows))]
     bars = Bars(rows, len(panels))
     for axes, panel in zip(bars.panels, panels, strict=True):
         _panel(bars, axes, merge, panel)
@@ -174,15 +175,15 @@ def _bars(merge: Merge, measured: list[Row], group: WorkGroup) -> Chart:
     return finish(bars.figure, "layouts", caption + cut)
 
 
-def _panel(bars: Bars, axes: Axes, merge: Merge, panel: columns.Figure) -> None:
+def _panel(bars: Bars, axes: Axes, merge: Merge, panel: Column) -> None:
     rows, places = bars.rows, bars.places
-    values = [number(row, panel.column) for row in rows]
+    values = [number(row, panel.name) for row in rows]
     axes.barh(places, values, THICKNESS, color=[_KIND_COLOURS[kind(row)] for row in rows])
     ends = values
-    if panel == columns.LATENCY:
+    if panel == LATENCY:
         ends = [number(row, "latency_high_s") for row in rows]
         axes.hlines(places, [number(row, "latency_low_s") for row in rows], ends, color=INK, linewidth=1.2)
-    if panel == columns.MEMORY:
+    if panel == MEMORY:
         ticks = [
             (record.peak_memory_bytes, place)
             for row, place in zip(rows, places, strict=True)

@@ -14,13 +14,13 @@ from pathlib import Path
 import jinja2
 
 from results import units
-from results.analysis import verdict
-from results.analysis.environment import environment
 from results.analysis.work import WorkGroup, assignments, by_name, code_cautions, row_name, work_groups
-from results.choosing.options import known, options_of
+from results.columns import Row
 from results.display.views import view_of
-from results.forecast.ranking import show_interval
 from results.forecast.real_sweep import INVITATION
+from results.ranking import verdict, warnings
+from results.ranking.environment import environment
+from results.ranking.options import options_of
 from results.report import drawing, gallery, table
 from results.report.check_charts import check_charts
 from results.report.drawing import Chart
@@ -34,7 +34,6 @@ from results.store.folder import atomically
 from results.store.records import Point, Status, plain_text
 from results.store.secrets import Secrets
 from results.tables.merge import Merge
-from results.tables.rows import Row
 from results.tables.stats import CONFIDENCE
 
 _MOST_CHARTED = 24  # works; each takes about a second to draw
@@ -76,7 +75,7 @@ def write_report(merge: Merge) -> list[Path]:
         for chart in (*section.charts, *(front.chart for front in section.fronts))
     }
     rows = [merge.rows[point] for point in merge.points]
-    verdicts = [(group, contests) for group in work if (contests := view.contests(group))]
+    verdicts = [(group, contests) for group in work if (contests := verdict.contests(group))]
     printed = [(p, r) for p, state in merge.states.items() for r in state.records if r.report]
     besides = [one.beside for section in sections for one in section.thumbnails if one.beside]
     facts = {
@@ -88,7 +87,9 @@ def write_report(merge: Merge) -> list[Path]:
         "command": "\n".join(shlex.join(["shardsweep", *one]) for one in merge.folder.plan.commands),
         "statuses": Counter(row["status"] for row in rows),
         "verdicts": limits.first(verdicts, _MOST_LISTED, "verdicts"),
-        "cautions": code_cautions(work, _MOST_NAMED) + view.cautions(rows, _MOST_NAMED),
+        "cautions": code_cautions(work, _MOST_NAMED)
+        + warnings.of_table(rows, _MOST_NAMED)
+        + view.legend(rows),
         "sections": sections,
         "besides": {uri: n for n, uri in enumerate(dict.fromkeys(besides))},
         "table": table.points_table(merge, len(limits.first(rows, _MOST_POINTS, "rows of the table"))),
@@ -241,9 +242,7 @@ def _templates() -> jinja2.Environment:
         "units": units,
         "verdict": verdict,
         "row_name": row_name,
-        "known": known,
         "INVITATION": INVITATION,
-        "show_interval": show_interval,
     }
     templates.globals |= {"CONFIDENCE": CONFIDENCE, "GAIN": gallery.GAIN, "MOST_ROWS": _MOST_ROWS}
     templates.filters |= {"data_uri": gallery.data_uri, "shown": table.shown}

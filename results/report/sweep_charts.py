@@ -8,11 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from results import units
-from results.analysis.verdict import KINDS, cost, kind
 from results.analysis.work import WorkGroup, assignments, pick
+from results.columns import LATENCY, MEMORY, Column, Row
 from results.display import columns
+from results.ranking.ranker import KINDS, Ranker, kind
 from results.report.drawing import HALF, MARKERS, PALETTE, WIDE, Chart, clipped, doubling_x, finish, show_as
-from results.tables.rows import Row, number
+from results.tables.rows import number
 
 # Of several swept numbers, the first of these goes along the x axis.
 _SIZES = ("seq", "max_tokens", "height", "batch", "steps")
@@ -30,8 +31,8 @@ def sweep_charts(family: Sequence[WorkGroup]) -> list[Chart]:
     ]
     if len(family) < 2 or len(best) < 2 or not family[0].traits.ranked:
         return []
-    main = columns.rate_figure(family[0].traits) or columns.LATENCY
-    panels = [panel for panel in (main, columns.MEMORY) if any(row.get(panel.column) for _, row in best)]
+    main = columns.rate_figure(family[0].traits) or LATENCY
+    panels = [panel for panel in (main, MEMORY) if any(row.get(panel.name) for _, row in best)]
     if not panels:
         return []
     key = _x_key(best)
@@ -57,7 +58,7 @@ def sweep_charts(family: Sequence[WorkGroup]) -> list[Chart]:
 def _fastest(group: WorkGroup) -> list[Row]:
     found: dict[object, Row] = {}
     sound = (row for row in group.rows if kind(row) in KINDS)
-    for row in sorted(sound, key=lambda row: cost(row, group.traits.objective)):
+    for row in Ranker(group.traits.objective).ranked(sound):
         found.setdefault((row["n_gpus"], kind(row), *pick(row, group.settings).values()), row)
     return sorted(
         found.values(), key=lambda row: (number(row, "n_gpus"), KINDS.index(kind(row)), row["point"])
@@ -88,11 +89,9 @@ def _lines(best: Best, key: str) -> dict[str, list[tuple[float, Row]]]:
     return lines
 
 
-def _draw_lines(
-    axes: Axes, lines: dict[str, list[tuple[float, Row]]], key: str, panel: columns.Figure
-) -> None:
+def _draw_lines(axes: Axes, lines: dict[str, list[tuple[float, Row]]], key: str, panel: Column) -> None:
     for (name, line), colour, marker in zip(lines.items(), cycle(PALETTE), cycle(MARKERS), strict=False):
-        x, y = [value for value, _ in line], [number(row, panel.column) for _, row in line]
+        x, y = [value for value, _ in line], [number(row, panel.name) for _, row in line]
         style = "-" if kind(line[0][1]) == "exact" else "--"
         axes.plot(x, y, marker + style, color=colour, label=clipped(name))
     along = {value for line in lines.values() for value, _ in line}
@@ -104,9 +103,9 @@ def _draw_lines(
     show_as(axes.yaxis, panel.show)
 
 
-def _draw_bars(axes: Axes, best: Best, panel: columns.Figure) -> None:
-    bars = axes.barh(range(len(best)), [number(row, panel.column) for _, row in best], 0.7, color="#4a97c9")
-    axes.bar_label(bars, [panel.show(row.get(panel.column)) for _, row in best], padding=3, fontsize=8)
+def _draw_bars(axes: Axes, best: Best, panel: Column) -> None:
+    bars = axes.barh(range(len(best)), [number(row, panel.name) for _, row in best], 0.7, color="#4a97c9")
+    axes.bar_label(bars, [panel.show(row.get(panel.name)) for _, row in best], padding=3, fontsize=8)
     axes.set_yticks(range(len(best)), [clipped(_name(best, keys, row)) for keys, row in best])
     axes.set(title=panel.title, ylim=(len(best) - 0.4, -0.6))
     axes.margins(x=0.15)

@@ -9,12 +9,13 @@ from typing import Any
 import pandas as pd
 
 from results import units
-from results.analysis.verdict import is_lossy
+from results.columns import Row
 from results.display import columns
 from results.display.views import view_of
+from results.ranking.ranker import is_lossy
 from results.store.records import Status
 from results.tables.merge import Merge
-from results.tables.rows import RANDOM_WEIGHTS, Row, number
+from results.tables.rows import RANDOM_WEIGHTS, number
 
 DAGGER = "†"
 
@@ -47,7 +48,7 @@ def points_table(merge: Merge, most: int | None = None) -> Table:
     rows, view = [merge.rows[point] for point in merge.points][:most], view_of(merge)
     shown = [_widened(row, cells) for row, cells in zip(rows, view.table(merge)[:most], strict=True)]
     headings = columns.filled(shown)
-    numbers = {**view.numbers, **{one.heading: one.column for one in columns.rates(merge).values()}}
+    numbers = {**view.numbers, **{one.heading: one.name for one in columns.rates(merge).values()}}
     return Table(
         headings,
         [
@@ -66,7 +67,7 @@ def _widened(row: Row, narrow: dict[str, str]) -> dict[str, str]:
             cells["efficiency"] = units.percent(row.get("efficiency"))
     if row.get("quality_note"):
         doubtful = ["PSNR", "worst", "SSIM", *["ref. error"] * is_lossy(row), *["error"] * (not row["exact"])]
-        cells |= {heading: f"{cells[heading]}{DAGGER}" for heading in doubtful if cells[heading]}
+        cells |= {heading: f"{cells[heading]}{DAGGER}" for heading in doubtful if cells.get(heading)}
     notes = {
         "unchecked": row["status"] == Status.OK and row.get("checked") is False,
         "noisy": row.get("noisy") and not row.get("shared"),

@@ -7,21 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
 
+from results.columns import Cell, Count, Seconds
 from results.store.migrations import traits_by_name
 from results.store.traits import Key, Traits, declared
 
 FORMAT = 1
 FP8_EMULATED = "fp8_emulated"  # a column. Where it is true, the row's time means nothing
 
-Cell = str | int | float | bool | None
 if TYPE_CHECKING:
     OwnCell = Cell
 else:
     OwnCell = Any  # a user's workload may have recorded any JSON value
 
-Seconds = Annotated[float, Meta(ge=0, le=1e12)]  # which also rules out NaN
 Distance = Annotated[float, Meta(ge=0)]
-Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 _UNDECLARED = Traits()
 # A terminal's commands (colours and cursor moves, then titles and links), and any other control character.

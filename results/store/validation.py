@@ -1,10 +1,11 @@
 """What readers rely on in a stored file, beyond the types of its record. Each check raises `ValueError`."""
 
-from typing import Annotated, Any, NotRequired, Required, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
 
 import msgspec
 from msgspec import Meta
 
+from results.columns import Scope, of_scope
 from results.store.records import Cell, Count, Ending, JobRecord, Plan, Point, RankRecord, Seconds, Status
 
 INVALID = (ValueError, msgspec.ValidationError, RecursionError)
@@ -33,29 +34,11 @@ class _ForecastLauncher(TypedDict):
     headroom_gib: _Figure | None
 
 
-class _Forecast(TypedDict, total=False):
-    forecast_compute_s: Seconds
-    forecast_comm_s: Annotated[float, Meta(ge=-1, le=1e12)]  # a difference, which may round to below 0
-    forecast_bubble_s: Seconds
-    forecast_peak_memory_bytes: Count | None
-    forecast_sent_bytes: Count | None
-    forecast_card_bytes: Count | None
-    forecast_fits: bool | None
-    forecast_link: str | None
-    forecast_nodes: Count
-    forecast_roles: Count
-    forecast_latency_low_s: Seconds
-    forecast_latency_high_s: Seconds
-    forecast_wait_s: Seconds
-    forecast_traffic: str | None
-    forecast_overhead_bytes: Count | None
-    forecast_headroom_bytes: Count
-    forecast_learned: str | None
-    forecast_given: bool | None
+_Forecast = msgspec.defstruct("Forecast", [(c.name, c.type | None, None) for c in of_scope(Scope.FORECAST)])
 
 
-class _FinishedForecast(_Forecast):
-    forecast_latency_s: Required[Annotated[float, Meta(ge=1e-12, le=1e12)]]
+class _FinishedForecast(TypedDict):
+    forecast_latency_s: Annotated[float, Meta(ge=1e-12, le=1e12)]
 
 
 class _Check(TypedDict):
@@ -112,7 +95,9 @@ def check_record(record: RankRecord, rank: int) -> None:
 def check_figures(record: RankRecord, point: Point) -> None:
     """The columns and tables that the point's traits promise."""
     if point.forecast:
-        msgspec.convert(record.columns, _FinishedForecast if record.status == Status.OK else _Forecast)
+        msgspec.convert(record.columns, _Forecast)
+    if point.forecast and record.status == Status.OK:
+        msgspec.convert(record.columns, _FinishedForecast)
     if point.traits.checks_table:
         msgspec.convert(record.tables.get(point.traits.checks_table, []), list[_Check])
 

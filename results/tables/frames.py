@@ -5,8 +5,12 @@ from typing import Any
 
 import pandas as pd
 
+from results.columns import COLUMNS, DTYPES, Row
 from results.store.records import Cell
-from results.tables.rows import COLUMNS, FORECAST_COLUMNS, REFERENCE_COLUMNS, Row
+
+_BY_KINDS = {frozenset({kind}): dtype for kind, dtype in DTYPES.items()} | {
+    frozenset({int, float}): "float64"
+}
 
 
 def frame(rows: list[Row], leading: list[str]) -> pd.DataFrame:
@@ -23,15 +27,13 @@ def joined(table: pd.DataFrame, rows: list[Row], index: list[int]) -> pd.DataFra
 
 def _column(name: str, cells: list[Cell]) -> pd.Series:
     """A typed column. Whole numbers and booleans stay so beside empty cells."""
-    dtype: Any = COLUMNS.get(name) or FORECAST_COLUMNS.get(name)
     if any(issubclass(kind, StrEnum) for kind in set(map(type, cells))):
         cells = [str(cell) if isinstance(cell, StrEnum) else cell for cell in cells]
-    if dtype is None:
-        kinds = frozenset(map(type, cells)) - {type(None)}
-        nullable = {frozenset({bool}): "boolean", frozenset({int}): "Int64", frozenset({str}): "string"}
-        otherwise = object if kinds else REFERENCE_COLUMNS.get(name, object)
-        dtype = nullable.get(kinds, "float64" if kinds and kinds <= {int, float} else otherwise)
+    kinds, declared = frozenset(map(type, cells)) - {type(None)}, COLUMNS.get(name)
+    dtype: Any = _BY_KINDS.get(kinds, object)
+    if declared and not (declared.open and kinds):  # a workload may put anything into an open one
+        dtype = declared.dtype
     try:
         return pd.Series(cells, dtype=dtype)
-    except (OverflowError, TypeError):  # a whole number of more than 63 bits
+    except (OverflowError, TypeError, ValueError):  # such as a whole number of more than 63 bits
         return pd.Series(cells, dtype=object)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from results.columns import Row, Scope, of_scope
 from results.store import code, retries
 from results.store.folder import SweepFolder
 from results.store.memo import Memo
@@ -15,15 +16,7 @@ from results.store.records import Point, Status
 from results.store.references import controls
 from results.store.state import State, read_state
 from results.tables import check, reference
-from results.tables.rows import (
-    COLUMNS,
-    FORECAST_COLUMNS,
-    MACHINE_COLUMNS,
-    REFERENCE_COLUMNS,
-    TOO_LARGE,
-    Row,
-    build_row,
-)
+from results.tables.rows import NEEDS_MORE_RANKS, build_row, stored_cells
 from results.tables.work_columns import work_cells
 
 # pandas takes half a second to import, which a sweep spends better once its ranks are starting.
@@ -91,7 +84,7 @@ class Merge:
 
     def _substitutes(self, baseline: str | None) -> list[str]:
         """The two smallest exact layouts that ran, if one rank was too little for their work."""
-        if baseline is None or self.states[baseline].status not in TOO_LARGE:
+        if baseline is None or self.states[baseline].status not in NEEDS_MORE_RANKS:
             return []
         ran = [
             point
@@ -135,7 +128,7 @@ class Merge:
         if self._learned and row.get("forecast_link") and "forecast_given" not in row:
             row["forecast_corrected"] = False
         cells = reference.own_cells(point, row)
-        if (other := self.reference_of(point)) and row.get("latency_s") is not None:
+        if (other := self.reference_of(point)) and row.get("repeats"):
             theirs = row if other is point else self.rows[other.id]
             if theirs["status"] == Status.OK and not (row.get("mixed_code") or self._edited(point, other.id)):
                 cells |= reference.against(self._checker, point, row, other, theirs)
@@ -157,19 +150,10 @@ class Merge:
     def results(self) -> "pd.DataFrame":
         from results.tables.frames import frame, joined
 
-        rows = [self.rows[point] for point in self.points]
+        rows = [stored_cells(self.rows[point]) for point in self.points]
         labels = [name for point in self.points.values() for name in point.labels]
-        table = frame(
-            rows,
-            [
-                "point",
-                *labels,
-                *COLUMNS,
-                *(FORECAST_COLUMNS if self.folder.plan.forecast else ()),
-                *MACHINE_COLUMNS,
-                *REFERENCE_COLUMNS,
-            ],
-        )
+        scopes = (Scope.ALL, Scope.FORECAST) if self.folder.plan.forecast else (Scope.ALL,)
+        table = frame(rows, ["point", *labels, *(column.name for column in of_scope(*scopes))])
         return joined(table, *work_cells(self.folder.plan.points))
 
     def ranks(self) -> "pd.DataFrame":

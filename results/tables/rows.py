@@ -4,98 +4,18 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from results.columns import COLUMNS, Row, Scope, is_reserved, of_scope
 from results.store import code, conditions
 from results.store.folder import FolderError
-from results.store.records import FP8_EMULATED, Cell, Point, RankRecord, Status, has_random_weights
+from results.store.records import Point, RankRecord, Status, has_random_weights
 from results.store.state import State
 from results.tables import check
 from results.tables.stats import NOISE, median_interval, slowest, straggler
 
-Row = dict[str, Cell]
-
 RANDOM_WEIGHTS = "random weights: quality figures are not meaningful"
-TOO_LARGE = (Status.OOM, Status.TIMEOUT)  # the statuses of a baseline whose work needs more ranks
-
-# Every table has these, in this order, between the columns that say what ran and the workload's own.
-COLUMNS = {
-    "status": "string",
-    "reason": "string",
-    "latency_s": "float64",
-    "latency_low_s": "float64",
-    "latency_high_s": "float64",
-    "repeats": "Int64",
-    "noisy": "boolean",
-    "straggler": "Int64",
-    "speedup": "float64",
-    "efficiency": "float64",
-    "peak_memory_bytes": "Int64",
-    "sent_bytes": "Int64",
-    "weight_bytes": "Int64",
-    "exact": "boolean",
-    "checked": "boolean",
-    "rel_error": "float64",
-    "psnr_db": "float64",
-    "quality_note": "string",
-    "output": "string",
-    "device": "string",
-    "shared": "boolean",
-    "weights": "string",
-    "baseline": "string",
-    "setup_s": "float64",
-    "warmup_s": "float64",
-}
-
-# Then these, unless a workload has a column of its own by the same name.
-MACHINE_COLUMNS = (
-    "checked_against",
-    "device_memory_bytes",
-    "transport",
-    "bus_ids",
-    "mixed_code",
-    "neighbours",
-    "strangers",
-    "rank_threads",
-)
-
-# And these.
-REFERENCE_COLUMNS = {
-    "reference": "string",
-    "lossy_methods": "string",
-    "reference_error": "float64",
-    "reference_speedup": "float64",
-    "reference_psnr_db": "float64",
-    "worst_psnr_db": "float64",
-    "reference_ssim": "float64",
-    "worst_ssim": "float64",
-    "worst_picture": "string",
-    "pictures": "Int64",
-    "gpu_seconds": "float64",
-}
-
-# A forecast's table has these next.
-FORECAST_COLUMNS = {
-    "forecast_latency_s": "float64",
-    "forecast_compute_s": "float64",
-    "forecast_comm_s": "float64",
-    "forecast_bubble_s": "float64",
-    "forecast_speedup": "float64",
-    "forecast_peak_memory_bytes": "Int64",
-    "forecast_sent_bytes": "Int64",
-    "forecast_card_bytes": "Int64",
-    "forecast_fits": "boolean",
-    "forecast_link": "string",
-    "forecast_nodes": "Int64",
-    "forecast_roles": "Int64",
-    "forecast_latency_low_s": "float64",
-    "forecast_latency_high_s": "float64",
-    "forecast_wait_s": "float64",
-    "forecast_traffic": "string",
-    "forecast_overhead_bytes": "Int64",
-    "forecast_headroom_bytes": "Int64",
-    "forecast_blocks_run": "float64",
-    "forecast_learned": "string",
-    "forecast_given": "boolean",
-}
+NEEDS_MORE_RANKS = (Status.OOM, Status.TIMEOUT)  # the statuses of a baseline whose work needs more ranks
+_FORECASTS = {column.forecasts: column.name for column in of_scope(Scope.FORECAST) if column.forecasts}
+_NOT_MEASURED: Row = dict.fromkeys([*_FORECASTS, "gpu_seconds"])
 
 
 def build_row(
@@ -139,9 +59,9 @@ def build_row(
     if not row.get("shared") and point.labels.get("pipefusion") in (None, 1):
         row["straggler"] = straggler([record.latencies_s for record in state.records])
     for name, value in state.records[0].columns.items():
-        if name in COLUMNS or name in REFERENCE_COLUMNS:
+        if is_reserved(name):
             row[f"program_{name}"] = value
-        elif name not in row or name in MACHINE_COLUMNS:
+        elif name not in row or name in COLUMNS:
             row[name] = value
     baseline = row if point.baseline == point.id and not apart else baseline
     if baseline and comparable(row, baseline) and not unlike:
@@ -154,6 +74,15 @@ def number(row: Row, column: str) -> float:
     """A figure for arithmetic: NaN where it does not apply."""
     cell = row.get(column)
     return float(cell) if isinstance(cell, int | float) else math.nan
+
+
+def is_forecast(row: Row) -> bool:
+    return "forecast_speedup" in row
+
+
+def stored_cells(row: Row) -> Row:
+    """Return a row as a table holds it. There, a forecast leaves the measured columns empty."""
+    return row | _NOT_MEASURED if is_forecast(row) else row
 
 
 def ranks(row: Row) -> int:
@@ -178,9 +107,9 @@ def _other_conditions(checker: check.Checker, point: Point) -> str:
 
 
 def _forecast(state: State, baseline: Row | None) -> Row:
-    """A forecast's cells.
+    """Return a forecast's cells. It has a latency, an interval and a peak, as a measured row does.
 
-    No measured column is filled. A point that ran out of memory may still say that it does not fit.
+    A point that ran out of memory may still say that it does not fit.
     """
     row: Row = (
         dict(state.records[0].columns) if state.records and state.status in (Status.OK, Status.OOM) else {}
@@ -189,7 +118,11 @@ def _forecast(state: State, baseline: Row | None) -> Row:
     speedup = alone / number(row, "forecast_latency_s")
     usable = math.isfinite(speedup) and not why_untimed(row)
     row["strangers"] = state.records[0].strangers if row else None
-    return row | {"shared": None, "forecast_speedup": speedup if usable else None}
+    row |= {"shared": None, "forecast_speedup": speedup if usable else None}
+    row |= {measured: row.get(name) for measured, name in _FORECASTS.items()}
+    if row["latency_low_s"] is None:  # it was forecast without a range
+        row["latency_low_s"] = row["latency_high_s"] = row["latency_s"]
+    return row
 
 
 def _measurements(records: list[RankRecord]) -> Row:
@@ -243,7 +176,7 @@ def _proof(
         return row | {"status": Status.FAILED, "reason": str(error)}
     if apart:
         return row | {"reason": apart}
-    if baseline and baseline["status"] in TOO_LARGE and not against:
+    if baseline and baseline["status"] in NEEDS_MORE_RANKS and not against:
         return row  # the baseline's own row says why, once
     if not against:
         why = f"its baseline is {baseline['status']}" if baseline else "the sweep has no one-rank point"
@@ -269,7 +202,7 @@ def _quality(checker: check.Checker, point: Point, row: Row, baseline: Row | Non
 
 def why_untimed(row: Row) -> str:
     """In a word, why a row's time says nothing of its method. Empty if it does."""
-    return "shared" if row.get("shared") else "emulated" if row.get(FP8_EMULATED) is True else ""
+    return "shared" if row.get("shared") else "emulated" if row.get("fp8_emulated") is True else ""
 
 
 def comparable(row: Row, baseline: Row) -> bool:

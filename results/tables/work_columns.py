@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import cache
 
+from results.columns import Row
 from results.keys import as_cell, flatten
 from results.store.records import Cell, Point
 from results.store.traits import Kind, Traits, declared
-from results.tables.rows import Row
 
 _LABELLED = ("workload.name", "model.name", "model")  # the columns `workload` and `model` say these
 

@@ -7,8 +7,7 @@ import tracemalloc
 import pandas as pd
 import pytest
 
-from results.store.traits import Objective
-from results.tables import rows
+from results.columns import COLUMNS
 from tests.results.made_up import MadeUp
 from workloads.base import Wrong
 from workloads.script import log, metrics
@@ -241,9 +240,9 @@ def test_a_bad_metrics_file_is_named(filed, text, reason):
 def test_every_column_of_ours_is_kept_from_a_metrics_file(tmp_path):
     sweep = MadeUp(tmp_path / "sweep", "workload=script", "workload.module=app", "degree=2")
     sweep.finish("single", 1)
-    declared = [name for key, names in vars(rows).items() if key.endswith("COLUMNS") for name in names]
-    ours = {*sweep.merge().results().columns, *declared, *Objective.INTERVAL}
-    assert {name for name in ours if metric_column(name) != f"program_{name}"} == {TIME, SIZE}
+    ours = {*sweep.merge().results().columns, *COLUMNS}
+    kept = {name for name in ours if metric_column(name) != f"program_{name}"}
+    assert kept == {TIME, SIZE, "samples_per_s", "tflops"}
 
 
 def repeated(column, *cells):

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from results.report.page import write_report
-from tests.results.analysis.test_verdict import contest, printed
 from tests.results.made_up import MadeUp
+from tests.results.ranking.test_verdict import contest, printed
 from tests.support import ROOT, plan, run_grids
 from workloads.base import Wrong
 from workloads.runtime import machine

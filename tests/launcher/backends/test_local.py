@@ -18,8 +18,8 @@ from launcher.monitor.progress import Monitor
 from launcher.monitor.progress_line import ProgressLine
 from launcher.planning import packing
 from launcher.planning.jobs import group
-from results.analysis import verdict
 from results.analysis.work import work_groups
+from results.ranking import verdict
 from results.store.records import RankRecord
 from results.store.state import State
 from tests.launcher.harness import background, faults, pids, statuses, wait_until

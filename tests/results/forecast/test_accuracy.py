@@ -5,7 +5,7 @@ import math
 import pytest
 
 from launcher.cli import main
-from results.forecast.accuracy import Accuracy
+from results.forecast.accuracy import Accuracy, score
 from tests.results.made_up import CARD, MadeUp
 
 LAYOUTS = ("parallel=ulysses,ring,tensor,patch", "degree=2")
@@ -42,7 +42,7 @@ def test_the_figures(tmp_path):
     forecast = predicted(tmp_path / "f", ring2={"peak": 930_000_000, "sent_bytes": 10**6 + 1})
     accuracy = Accuracy(forecast.merge(), measured(tmp_path / "m").merge())
     assert [trial.latency_error for trial in accuracy.trials] == pytest.approx([0.5, -0.25, 0.02, 0.04, 0.25])
-    assert accuracy.median_latency_error == pytest.approx((0.04 + 0.25) / 2)
+    assert score(accuracy.trials).median_error == pytest.approx((0.04 + 0.25) / 2)
     assert accuracy.largest_memory_error == pytest.approx(0.07)
     assert [trial.same_bytes for trial in accuracy.trials] == [True, True, False, True, True]
     slowdowns = {choice.kind: choice.slowdown for choice in accuracy.first_choices()}
@@ -77,7 +77,7 @@ def test_real_times_are_counted_inside_their_ranges(tmp_path, compare):
 def test_some_times_say_nothing_of_the_forecast(tmp_path, compare, fields, why):
     forecast, real = predicted(tmp_path / "f"), measured(tmp_path / "m", **fields)
     accuracy = Accuracy(forecast.merge(), real.merge())
-    assert accuracy.median_latency_error is None and accuracy.largest_memory_error == 0
+    assert score(accuracy.trials) is None and accuracy.largest_memory_error == 0
     assert bool(accuracy.first_choices()) == (why != "shared")
     text = compare(forecast, real)
     assert f"1.00 s {why} 1.0 GB 1.0 GB +0.0% equal" in text and f"\n{why}: no latency error" in text

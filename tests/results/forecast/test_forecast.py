@@ -8,7 +8,6 @@ import pytest
 import shardsweep
 from launcher.cli import main
 from launcher.monitor.progress import Monitor
-from results.analysis import verdict
 from results.analysis.work import work_groups
 from results.display import terminal
 from results.report import forecast_charts
@@ -60,7 +59,7 @@ def test_the_first_choice_fits_and_is_of_its_kind(tmp_path, status):
     assert lines[start + 2 : start + 6] == [
         "2 ranks exact 01-ulysses2: would take 1.25 s, speedup 1.60×, 1.0 GB",
         "approximate 04-patch2-w1: would take 1.00 s, speedup 2.00×, 1.0 GB",
-        "its error is not forecast",
+        "approximate, with an unknown error",
         "left out: 2 too large, 1 oom",
     ]
 
@@ -83,7 +82,7 @@ def test_ranges_that_overlap_are_a_tie(tmp_path, status):
         "2 ranks exact 01-ulysses2: would take 1.00 s (900.0 ms–1.20 s), speedup 2.00×, 1.0 GB",
         "a tie with 02-ring2",
         "approximate 04-patch2-w1: would take 1.50 s (1.10–2.10 s), speedup 1.33×, 1.0 GB",
-        "its error is not forecast; a tie with exact; may be slower than one rank",
+        "approximate, with an unknown error; a tie with exact; a tie with one rank",
     ]
     assert main(["report", str(made.path)]) == 0
     text = Page(made.path / "report.html").text
@@ -139,7 +138,7 @@ def test_a_forecast_that_shared_its_gpu_says_so_wherever_it_is_used(tmp_path, ca
     real = ["-m", *LAYOUTS[1:], f"forecast={made.path}", "dry_run=true"]
     for command in (["status", str(made.path)], ["pick", str(made.path)], real):
         main(command)
-        assert f"these forecasts may be too long: {point}\n" in "".join(capsys.readouterr()), command
+        assert "a stranger's process was on" in "".join(capsys.readouterr()), command
 
 
 def test_no_command_is_offered_that_would_be_refused(tmp_path, status):
@@ -153,11 +152,15 @@ def test_no_command_is_offered_that_would_be_refused(tmp_path, status):
     assert "To run the best 3 for real:" not in status(made)  # nothing fits
 
 
-def test_a_forecast_wins_no_measured_verdict(tmp_path):
-    [group] = work_groups(predicted(tmp_path / "f").merge())
-    contests = verdict.contests(group)
-    assert [contest.choices for contest in contests] == [[], []]
-    assert contests[1].left_out["forecast"] == 3
+def test_a_forecast_has_a_latency_when_it_is_ranked_and_none_in_its_table(tmp_path):
+    forecast = predicted(tmp_path / "f")
+    row, table = forecast.merge().rows["00-single"], shardsweep.load(forecast.path)
+    assert row["latency_s"] == table["forecast_latency_s"][0] > 0
+    assert (
+        table[["latency_s", "latency_low_s", "speedup", "peak_memory_bytes", "gpu_seconds"]]
+        .isna()
+        .all(axis=None)
+    )
 
 
 def test_progress_labels_a_forecast(tmp_path, capsys):

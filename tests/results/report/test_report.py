@@ -11,7 +11,7 @@ from PIL import Image
 
 from launcher.cli import main
 from results.analysis.work import work_groups
-from results.report import drawing, layout_charts, probe_charts, sweep_charts
+from results.report import check_charts, drawing, layout_charts, sweep_charts
 from results.report.drawing import styled
 from tests.results.made_up import MadeUp
 from workloads.probe.findings import finding
@@ -67,7 +67,7 @@ def page(sweep):
 def figures(monkeypatch):
     """The figures that charts are made of, by name, unrendered."""
     drawn = {}
-    for module in (layout_charts, probe_charts, sweep_charts):
+    for module in (layout_charts, check_charts, sweep_charts):
         monkeypatch.setattr(module, "finish", lambda figure, name, caption: drawn.update({name: figure}))
     with styled():
         yield drawn
@@ -170,7 +170,7 @@ def test_a_probe_charts_what_it_could_measure(tmp_path, figures):
         finding("links", "all_gather", message_bytes=1024, status="fail"),
     ]
     point = sweep.finish("single", 1, tables={"probe": found})
-    probe_charts.probe_charts(sweep.merge().states[point])
+    check_charts.check_charts(sweep.merge().states[point], "probe")
     assert [bar.get_height() for bar in figures["matmul"].axes[0].patches] == [700]
     assert lines(figures["links"].axes[1]) == {"all_reduce": [[1024, 1e6], [4096, 2e6]]}
 

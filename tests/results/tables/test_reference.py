@@ -10,8 +10,8 @@ from launcher.config.compose import Composer
 from launcher.config.grids import read_request
 from launcher.growing.append import grow
 from launcher.planning.plan import make_plan
-from results.analysis import verdict
 from results.analysis.work import work_groups
+from results.ranking import verdict
 from results.store.folder import FolderError
 from results.tables.quality import ssim
 from tests.results.made_up import MadeUp

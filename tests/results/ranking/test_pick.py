@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import shardsweep
 from launcher.cli import main
-from results.analysis.front import front
+from results.ranking.front import front
 from tests.results.made_up import MadeUp
 from tests.support import ROOT
 
@@ -117,7 +117,7 @@ def test_ties_noise_and_a_limit_within_the_interval_are_said(tmp_path):
         sweep.finish(slug, seconds, spread=spread)
     best = shardsweep.pick(tmp_path, max_latency=2.15).iloc[0]
     assert (best["point"], best["ties"]) == ("01-ulysses2", ["02-ring2"])
-    assert [remark.split()[0] for remark in best["remarks"]] == ["noisy:", "its"]
+    assert [remark.split()[0] for remark in best["remarks"]] == ["noisy", "its"]
 
 
 def test_an_unchecked_row_wins_only_where_no_checked_one_fits(tmp_path):
@@ -253,3 +253,15 @@ def test_the_memory_limit_is_on_what_the_card_must_hold(tmp_path, pick):
     guess = MadeUp(tmp_path / "b", "launcher=forecast")
     guess.predict("single", 3.4, peak=24_200_000_000, overhead_bytes=10**9)
     assert "memory 25.2 GB is over the limit" in pick(guess.path, "--max-memory", "25GB")[1]
+
+
+def test_the_verdict_pick_and_compare_give_the_same_warnings(tmp_path, pick, capsys):
+    sweep = MadeUp(tmp_path / "a", "degree=4")
+    sweep.finish("single", 4.0)
+    sweep.finish("ulysses4", 1.0, lag={2: 1.5}, transports=["NET/Socket"], neighbours=True)
+    said = [pick(sweep.path)[1]]
+    for command in (["status", sweep.path], ["compare", sweep.path, sweep.path]):
+        main(list(map(str, command)))
+        said.append(capsys.readouterr().out)
+    for words in ("NCCL went over sockets", "rank 2 ", "ran beside other jobs"):
+        assert [words in text for text in said] == [True] * 3, words

@@ -3,9 +3,9 @@ import io
 import pytest
 from rich.console import Console
 
-from results.analysis import verdict
 from results.analysis.work import work_groups
 from results.display import terminal
+from results.ranking import verdict
 from results.tables import stats
 from tests.results.made_up import MadeUp
 

@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from results.analysis import verdict
 from results.analysis.work import Basis, WorkGroup, assignments, row_name, varying, work_groups
-from results.forecast import ranking
+from results.columns import Row
 from results.keys import flatten
+from results.ranking import ranker
 from results.store import conditions
 from results.store.migrations import IMPLIED
 from results.store.records import Cell, Point, Status, has_random_weights
 from results.store.references import setting
 from results.store.traits import Kind, Match
 from results.tables.merge import Merge
-from results.tables.reference import samples
-from results.tables.rows import Row, number
+from results.tables.rows import number
 
+_BESIDE_PEAK = ("forecast_overhead_bytes", "device_memory_bytes")
 _LONGEST = 120  # characters of a value in a title
 _WORK_WITHOUT_COLUMN = ("model.cfg", "model.packing")  # unlike a model's defaults, they change a run
 
@@ -31,13 +31,16 @@ class Option:
     point: Point
     row: Row
     name: str  # its point, with the settings that tell it from others
-    kind: str  # as the verdict has it
+
+    @property
+    def kind(self) -> str:
+        return ranker.kind(self.row)
 
     @property
     def eligible(self) -> bool:
         """Whether it could win under some limits. A forecast's own GPU may be smaller than the limit."""
-        sized = self.kind == ranking.TOO_LARGE and self.latency_s > 0 and not verdict.is_bound(self.row)
-        return self.kind in verdict.KINDS or sized
+        sized = self.kind == ranker.TOO_LARGE and self.latency_s > 0 and not ranker.is_bound(self.row)
+        return self.kind in ranker.KINDS or sized
 
     @property
     def forecast(self) -> bool:
@@ -45,7 +48,7 @@ class Option:
 
     @property
     def lossy(self) -> bool:
-        return verdict.is_lossy(self.row)
+        return ranker.is_lossy(self.row)
 
     @property
     def random_weights(self) -> bool:
@@ -57,32 +60,17 @@ class Option:
 
     @property
     def latency_s(self) -> float:
-        return ranking.latency(self.row) if self.forecast else verdict.latency(self.row)
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        if self.forecast:
-            return ranking.interval(self.row)
-        return number(self.row, "latency_low_s"), number(self.row, "latency_high_s")
-
-    @property
-    def gpus_per_sample(self) -> float:
-        return self.point.n_gpus / samples(self.point, self.row)
+        return ranker.latency(self.row)
 
     @property
     def gpu_seconds(self) -> float:
-        return self.latency_s * self.gpus_per_sample
-
-    @property
-    def memory_bytes(self) -> float:
-        return number(self.row, "forecast_peak_memory_bytes" if self.forecast else "peak_memory_bytes")
+        return number(self.row, "gpu_seconds")
 
     @property
     def card_bytes(self) -> float:
         """What its GPU must hold: the peak, with CUDA's context, NCCL's buffers and torch's cache."""
-        if self.forecast:
-            return self.memory_bytes + (known(number(self.row, "forecast_overhead_bytes")) or 0)
-        return max(self.memory_bytes, known(number(self.row, "device_memory_bytes")) or 0)
+        overhead, in_use = (known(number(self.row, name)) or 0 for name in _BESIDE_PEAK)
+        return max(number(self.row, "peak_memory_bytes") + overhead, in_use)
 
     @property
     def differs_by_rounding(self) -> bool:
@@ -111,13 +99,12 @@ class Work:
 
 
 def options_of(merge: Merge, group: WorkGroup) -> list[Option]:
-    kind = ranking.kind if merge.folder.plan.forecast else verdict.kind
     rows = [row for row in group.rows if row["status"] != Status.SKIPPED and group.traits.ranked]
     places = [
         key for key in group.keys if merge.points[str(group.rows[0]["point"])].key(key).kind == Kind.PLACE
     ]
     return [
-        Option(merge, merge.points[str(row["point"])], row, row_name(row, group.settings + places), kind(row))
+        Option(merge, merge.points[str(row["point"])], row, row_name(row, group.settings + places))
         for row in rows
     ]
 

@@ -1,25 +1,16 @@
 """What a row must meet to be picked, and how far one falls short."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from results import units
-from results.choosing.options import Option
 from results.errors import ShardsweepError
-from results.forecast.ranking import TOO_LARGE
+from results.ranking.options import Option
+from results.ranking.ranker import TOO_LARGE
 from results.store.records import Status
 
 Quantity = str | float | None  # as typed, or as a number
-
-_TIME = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "min": 60.0, "h": 3600.0}
-_SIZE = {"": 1.0, "B": 1.0} | {
-    f"{prefix}{suffix}": float(base**power)
-    for power, prefix in enumerate("KMGT", 1)
-    for suffix, base in (("B", 1000), ("iB", 1024))
-}
-_QUANTITY = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([^\W\d]*)\s*", re.I)
 
 
 @dataclass(frozen=True)
@@ -39,16 +30,16 @@ class Limits:
     def read(
         cls, max_latency: Quantity, max_memory: Quantity, min_psnr: Quantity, max_gpus: Quantity
     ) -> "Limits":
-        memory = quantity("memory limit", max_memory, _SIZE, "40GB or 24GiB")
+        memory = quantity("memory limit", max_memory, units.BYTES, "40GB or 24GiB")
         if memory is not None and memory < 1e6:
             raise ShardsweepError(
                 f"the memory limit {max_memory} is under a megabyte; give its unit, as in 40GB"
             )
-        gpus = quantity("GPU limit", max_gpus, {"": 1}, "4")
+        gpus = quantity("GPU limit", max_gpus, {}, "4")
         if gpus is not None and gpus % 1:
             raise ShardsweepError(f"the GPU limit {max_gpus} is not a whole number")
-        latency = quantity("latency limit", max_latency, _TIME, "2s or 500ms")
-        psnr = quantity("PSNR limit", min_psnr, {"": 1, "dB": 1}, "30", zero=True)
+        latency = quantity("latency limit", max_latency, units.SECONDS, "2s or 500ms")
+        psnr = quantity("PSNR limit", min_psnr, {"db": 1}, "30", zero=True)
         return cls(latency, memory, psnr, None if gpus is None else int(gpus))
 
     def is_under_psnr(self, option: Option) -> bool:
@@ -111,8 +102,7 @@ def quantity(
     """A positive number with one of these units, in any case."""
     if given is None:
         return None
-    found, scales = _QUANTITY.fullmatch(str(given)), {unit.lower(): scale for unit, scale in scales.items()}
-    value = float(found[1]) * scales.get(found[2].lower(), math.nan) if found else math.nan
+    value = units.parse(str(given), {"": 1, **scales})
     if not (0 < value < math.inf or (zero and value == 0)):
         raise ShardsweepError(f"the {name} {given!r} is not a positive figure such as {example}")
     return value

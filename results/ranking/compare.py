@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from results.analysis.environment import environment
 from results.analysis.matching import Matching
+from results.columns import Row
+from results.ranking.environment import environment
+from results.ranking.ranker import Ranker
 from results.store import code
 from results.store.records import Status
 from results.tables.merge import Merge
-from results.tables.rows import Row, number, why_untimed
+from results.tables.rows import number, why_untimed
 
 _BEYOND_NOISE = 2  # the factor that counts as a change even if a row was timed once
 
@@ -56,12 +58,12 @@ class Pair:
             return "other source"
         if not self.ratios or not self.ranked:
             return ""
-        ratio, low, high = self.ratios
+        ratio, ranker = self.ratios[0], Ranker()
         may_be_noise = self.timed_once and 1 / _BEYOND_NOISE < ratio < _BEYOND_NOISE
         if ratio > 1 + threshold:
-            return "slower" if low > 1 and not may_be_noise else "unsure"
+            return "slower" if ranker.beats(self.a, self.b) and not may_be_noise else "unsure"
         if ratio < 1 / (1 + threshold):
-            return "faster" if high < 1 and not may_be_noise else "unsure"
+            return "faster" if ranker.beats(self.b, self.a) and not may_be_noise else "unsure"
         return "same"
 
     def regressed(self, threshold: float) -> bool:

@@ -6,8 +6,8 @@ import pytest
 
 import shardsweep
 from launcher.cli import main
-from tests.results.analysis.test_code import GRID, winners
 from tests.results.made_up import MadeUp
+from tests.results.ranking.test_code import GRID, winners
 from tests.support import launcher
 
 USUAL = {"conditions": {"threads": "1", "variables": "none"}, "columns": {"latency_source": "wall time"}}

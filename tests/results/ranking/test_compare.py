@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.cli import main
-from results.analysis.compare import Comparison
+from results.ranking.compare import Comparison
 from tests.results.made_up import MadeUp
 
 LAYOUTS = ("parallel=ulysses,ring", "degree=2")

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from launcher.cli import main
-from results.analysis import verdict
 from results.analysis.work import work_groups
+from results.ranking import verdict
 from results.store.records import RankRecord, Status
 from tests.results.made_up import MadeUp
 from tests.support import ONCE, run_grids

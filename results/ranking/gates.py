@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
 
-from results.analysis.compare import Comparison, Pair
 from results.errors import ShardsweepError
+from results.ranking.compare import Comparison, Pair
 from results.store.folder import FolderError
 from results.store.records import Status
 from results.store.state import NO_RESULT

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from results import units
-from results.analysis import verdict
-from results.choosing.limits import Breach, Limits, Quantity, quantity
-from results.choosing.options import Option, Work, works
 from results.errors import ShardsweepError
-from results.forecast import ranking
 from results.keys import flatten
+from results.ranking import warnings
+from results.ranking.limits import Breach, Limits, Quantity, quantity
+from results.ranking.options import Option, Work, works
+from results.ranking.ranker import Ranker, interval
 from results.store import code
 from results.store.folder import Glance
 from results.store.state import NO_RESULT
@@ -33,20 +33,16 @@ class Question:
         if by not in (None, *GOALS):
             raise ShardsweepError(f"by={by!r} is not one of: {', '.join(GOALS)}")
         goal = by or ("cost" if limits.max_latency else None)
-        return cls(limits, goal, quantity("price", price, {"": 1}, "2.5"))
+        return cls(limits, goal, quantity("price", price, {}, "2.5"))
 
-    def score(self, option: Option) -> tuple[float, float, float]:
-        """What rows are ranked by, lowest first, and the ends of its interval."""
-        if not self.by and (objective := option.point.traits.objective):
-            return verdict.cost(option.row, objective), *verdict.cost_interval(option.row, objective)
-        scale, (low, high) = option.gpus_per_sample if self.by == "cost" else 1, option.interval
-        return scale * option.latency_s, scale * low, scale * high
+    def ranker(self, work: Work) -> Ranker:
+        return Ranker(None if self.by else work.options[0].point.traits.objective, self.by == "cost")
 
-    def breaches(self, option: Option) -> list[Breach]:
-        objective = None if self.by else option.point.traits.objective
-        unranked = objective and verdict.cost(option.row, objective) == math.inf
-        lacks = [Breach(f"it has no {objective.column}")] if objective and unranked else []
-        return self.limits.breaches(option) + lacks
+    def breaches(self, option: Option, ranker: Ranker) -> list[Breach]:
+        breaches = self.limits.breaches(option)
+        if ranker.objective and ranker.score(option.row).value == math.inf:
+            breaches.append(Breach(f"it has no {ranker.objective.column}"))
+        return breaches
 
     def money(self, option: Option) -> float | None:
         """What a sample costs."""
@@ -71,11 +67,10 @@ def pick(folders: Sequence[str | os.PathLike[str]], question: Question) -> list[
 
 
 def _pick(work: Work, question: Question) -> Pick:
-    def order(option: Option) -> tuple[float, bool, int, float]:
-        return question.score(option)[0], option.lossy, option.point.n_gpus, option.latency_s
-
-    options = sorted((one for one in _unsuperseded(work.options) if one.eligible), key=order)
-    breaches = {option: question.breaches(option) for option in options}
+    ranker = question.ranker(work)
+    eligible = [option for option in _unsuperseded(work.options) if option.eligible]
+    options = sorted(eligible, key=lambda option: ranker.order(option.row))
+    breaches = {option: question.breaches(option, ranker) for option in options}
     fitting = [option for option in options if not breaches[option]]
     if any(option.kind != "unchecked" and not option.forecast for option in fitting):
         breaches |= {
@@ -89,8 +84,9 @@ def _pick(work: Work, question: Question) -> Pick:
     if not fitting:
         return Pick(work, None, remarks=list(_about_work(work)), misses=misses)
     best, *others = fitting
-    ties = [other for other in others if question.score(other)[1] <= question.score(best)[2]]
-    remarks = [*_about_row(best, others, question), *_about_work(work)]
+    ties = [other for other in others if not ranker.beats(best.row, other.row)]
+    remarks = warnings.of_winner(best.row, [other.row for other in others], ranker)
+    remarks += [*_about_row(best, question.limits), *_about_work(work)]
     measured = next((other for other in others if best.forecast and not other.forecast), None)
     return Pick(work, best, ties, remarks, misses, measured)
 
@@ -111,26 +107,17 @@ def _setting(option: Option) -> str:
     return repr([option.row.get("device"), sorted(own.items())])
 
 
-def _about_row(best: Option, others: list[Option], question: Question) -> Iterator[str]:
-    row, limits = best.row, question.limits
+def _about_row(best: Option, limits: Limits) -> Iterator[str]:
+    row, longest = best.row, interval(best.row)[1]
     if best.forecast:
         yield "a forecast: it was not measured, and its output was not checked"
-        yield from ranking.lessons([row])
-        yield from verdict.disturbances((one.row for one in (best, *others) if one.forecast), "forecasts", 3)
-        if limits.max_latency and best.interval[1] > limits.max_latency:
-            yield f"its worst case is {units.seconds(best.interval[1])}, which is over the latency limit"
-        return
+    if learned := row.get("forecast_learned"):
+        yield f"Learned {learned}."
     if best.kind == "unchecked":
         yield "unchecked: nothing has shown its output to be right"
-    if row.get("noisy"):
-        yield f"noisy: its latency may be {units.interval(*best.interval)}"
-    if limits.max_latency and best.interval[1] > limits.max_latency:
-        yield f"its interval reaches {units.seconds(best.interval[1])}, which is over the latency limit"
-    if row.get("repeats") == 1:
-        yield "timed once, so " + ("the order" if others else "its latency") + " is unsure"
-    if any(verdict.is_disturbed(option.row) for option in (best, *others)):
-        whose = "its GPU" if verdict.is_disturbed(row) else "a rival's GPU"
-        yield f"a stranger's process was on {whose}, so that time may be too long"
+    if limits.max_latency and longest > limits.max_latency:
+        reach = "its worst case is" if best.forecast else "its interval reaches"
+        yield f"{reach} {units.seconds(longest)}, which is over the latency limit"
     if best.lossy and row.get("pictures") == 1:
         yield "its quality rests on one picture; workload.prompts=FILE gives it more"
     if limits.is_under_psnr(best):
