@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-gpu test-newest lint setup
+.PHONY: demo test test-quick test-long test-gpu test-newest lint setup
 
 demo: setup
 	$(BIN)/shardsweep -m parallel=ulysses degree=1,2,4,8
@@ -19,6 +19,9 @@ QUICK := tests/launcher/config tests/launcher/planning/test_plan.py tests/result
 
 test-quick: setup
 	$(BIN)/python -m pytest -m 'not slow and not download' $(QUICK) $(PYTEST_ARGS)
+
+test-long: setup
+	$(BIN)/python -m pytest $(WORKERS) -m long $(PYTEST_ARGS)
 
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu --capture=no $(PYTEST_ARGS)

@@ -38,9 +38,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Keep tests that share a sweep or a cluster on one worker."""
+def pytest_collection_modifyitems(config, items):
+    """Leave out the long tests unless `-m` names them, and keep tests that share a sweep on one worker."""
+    if "long" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
     for item in items:
+        if item.get_closest_marker("long") or item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.timeout(3600))
         folder = item.path.parent.name
         item.add_marker(pytest.mark.xdist_group(folder if folder in SHARED_BY_FOLDER else item.path.stem))
 

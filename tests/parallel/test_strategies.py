@@ -1,4 +1,4 @@
-"""Every strategy and hybrid on real ranks, all in one sweep."""
+"""Every strategy and hybrid on real ranks. The many layouts of eight ranks are a sweep of their own."""
 
 from functools import cache
 from json import dumps, loads
@@ -30,7 +30,7 @@ INSPECTED = EVEN | {"workload.target": "tests.workloads.fakes.Inspected", "repea
 SHARDED = {"workload.height": 128, "workload.width": 32, "workload.batch_size": 1, "parallel.fsdp": True}
 
 GRIDS = [
-    EVERY_LAYOUT | {"n_gpus": [2, 4, 8]},
+    EVERY_LAYOUT | {"n_gpus": [2, 4]},
     EVERY_LAYOUT | {"n_gpus": 3} | SIX_HEADS,
     {"parallel": "patch", "degree": [2, 3], "parallel.sync_mode": ["full_sync", "no_sync"]},
     {
@@ -60,9 +60,26 @@ def sweep(tmp_path_factory):
     return run_grids(tmp_path_factory.mktemp("strategies"), GRIDS, ONCE | UNEVEN)
 
 
+@pytest.fixture(scope="module", params=["2,3,4", pytest.param("8", marks=pytest.mark.long)])
+def sizes(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def every(request, sizes, tmp_path_factory):
+    """A sweep that has every layout of these numbers of ranks."""
+    if sizes != "8":
+        return request.getfixturevalue("sweep")
+    return run_grids(tmp_path_factory.mktemp("eight"), [EVERY_LAYOUT | {"n_gpus": 8}], ONCE | UNEVEN)
+
+
+def configs_of(sweep):
+    return {point.id: point.config for point in SweepFolder(sweep.path).plan.points}
+
+
 @pytest.fixture(scope="module")
 def configs(sweep):
-    return {point.id: point.config for point in SweepFolder(sweep.path).plan.points}
+    return configs_of(sweep)
 
 
 def even(sweep, **columns):
@@ -89,12 +106,13 @@ def test_every_point_finishes(sweep):
     assert sweep.process.returncode == 0
 
 
-def test_every_exact_layout_of_2_3_4_and_8_ranks_equals_one_rank(sweep):
-    rows = sweep.rows({"workload.height": 176}, exact=True)
+def test_every_exact_layout_equals_one_rank(every, sizes):
+    assert every.process.returncode == 0, every.process.stdout
+    rows = every.rows({"workload.height": 176}, exact=True)
     roomy = ["model.transformer.num_attention_heads=24", "workload.batch_size=8"]
-    layouts = plan(*roomy, "parallel=all", "n_gpus=2,3,4,8").points
+    layouts = plan(*roomy, "parallel=all", f"n_gpus={sizes}").points
     axes = ["ulysses", "ring", "tensor", "patch", "pipefusion", "cfg", "data"]
-    assert len(layouts) > 70
+    assert len(layouts) > 30
     assert set(rows[axes].itertuples(index=False, name=None)) == {
         tuple(point.labels[axis] for axis in axes) for point in layouts
     }
@@ -108,12 +126,15 @@ def test_one_rank_equals_diffusers(sweep, configs):
     assert rel_error(sweep.tensors(row)["output"], simulation(configs[row["point"]])) < 1e-5
 
 
-def test_stale_modes_equal_their_simulation_and_differ_from_the_exact_result(sweep, configs):
-    rows = sweep.rows(exact=False)
-    assert set(rows["parallel.sync_mode"].dropna()) == {"corrected_async_gn", "no_sync"}
-    assert {"ulysses+ring+pipefusion", "pipefusion+cfg+data", "patch+cfg"} <= set(rows["parallel"])
+def test_stale_modes_equal_their_simulation_and_differ_from_the_exact_result(every, sizes):
+    rows, configs = every.rows(exact=False), configs_of(every)
+    assert {"ulysses+ring+pipefusion", "patch+cfg"} <= set(rows["parallel"])
+    if sizes == "8":
+        assert "pipefusion+cfg+data" in set(rows["parallel"])
+    else:
+        assert set(rows["parallel.sync_mode"].dropna()) == {"corrected_async_gn", "no_sync"}
     for _, row in rows.iterrows():
-        error = rel_error(sweep.tensors(row)["output"], simulation(configs[row["point"]]))
+        error = rel_error(every.tensors(row)["output"], simulation(configs[row["point"]]))
         assert error < 5e-6, row["point"]
         assert row["rel_error"] > 10 * error, row["point"]
         assert row["first_step_rel_error"] < 1e-5, row["point"]
@@ -127,8 +148,9 @@ def test_a_stale_layout_is_exact_when_every_step_is_warm_up_or_there_is_one_patc
         assert (rows["rel_error"] < 1e-5).all()
 
 
-def test_a_forecast_gives_each_ranks_bytes_exactly(sweep, configs, quick_traces):
-    folder, rows = SweepFolder(sweep.path), sweep.rows(SWEPT | {"workload.height": 176}, status="ok")
+def test_a_forecast_gives_each_ranks_bytes_exactly(every, quick_traces):
+    folder, configs = SweepFolder(every.path), configs_of(every)
+    rows = every.rows({"workload.height": 176}, status="ok")
     rows = rows[rows["parallel.warmup_steps"].ne(STEPS).fillna(True) & (rows["data"] == 1)]
     for point in rows.drop_duplicates(["parallel", "parallel.sync_mode"])["point"]:
         roles = trace_ranks(configs[point], rank_of(configs[point]))

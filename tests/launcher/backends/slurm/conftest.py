@@ -26,17 +26,6 @@ function slurm_job_modify(job, record, partitions, user) return slurm.SUCCESS en
 """
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slurm_slow: waits on Slurm for minutes; runs under -m slurm_slow")
-
-
-def pytest_collection_modifyitems(config, items):
-    if "slurm_slow" not in config.option.markexpr:
-        slow = [item for item in items if item.get_closest_marker("slurm_slow")]
-        items[:] = [item for item in items if item not in slow]
-        config.hook.pytest_deselected(items=slow)
-
-
 @pytest.fixture(scope="session")
 def start_cluster():
     def start(accounting=False, **options):

@@ -10,7 +10,7 @@ from results.store.folder import SweepFolder
 from tests.launcher.backends.slurm import hosts as private_hosts
 from tests.launcher.harness import alive, faults, pids, statuses, wait_until
 
-pytestmark = pytest.mark.slurm_slow
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture

@@ -116,7 +116,7 @@ def test_a_dry_run_says_what_a_real_model_needs_and_resume_asks_for_it(
     assert mebibytes(asked) * 2**20 == need > 8 * 2**30
 
 
-@pytest.mark.slurm_slow
+@pytest.mark.long
 def test_a_request_stays_within_the_limits_of_its_qos_and_account(start_cluster, reach, submit):
     more = "DefMemPerCPU=2048\nAccountingStorageEnforce=limits,qos\n"
     with start_cluster(accounting=True, selection="CR_CPU_Memory", more=more) as cluster:

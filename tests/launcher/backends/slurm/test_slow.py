@@ -15,7 +15,7 @@ from results.store.folder import SweepFolder
 from tests.launcher.harness import alive, background, faults, pids, statuses, wait_until
 from tests.support import ROOT, Sweep, launcher, run_sweep
 
-pytestmark = pytest.mark.slurm_slow
+pytestmark = pytest.mark.long
 SLURM = ("launcher=slurm", "launcher.gpus_per_node=4")
 
 

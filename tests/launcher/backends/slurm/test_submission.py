@@ -114,7 +114,7 @@ def test_a_dry_runs_records_are_no_jobs(tmp_path, monkeypatch):
     assert run("cancel", tmp_path / "sweep") == 0
 
 
-@pytest.mark.slurm_slow
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["Ctrl-C", "cancel"])
 def test_a_full_queue_says_so_and_can_be_left(start_cluster, reach, tmp_path, way):
     path = tmp_path / "sweep"
@@ -132,7 +132,7 @@ def test_a_full_queue_says_so_and_can_be_left(start_cluster, reach, tmp_path, wa
     assert statuses(path) == ["cancelled" if way == "cancel" else "pending"]
 
 
-@pytest.mark.slurm_slow
+@pytest.mark.long
 def test_a_suspended_job_whose_folder_then_moves(slurm, tmp_path):
     """On two nodes, with no launcher to help."""
     path, moved = tmp_path / "sweep", tmp_path / "moved"
