@@ -12,8 +12,8 @@ if __name__ == "__main__":
     if root not in (Path(entry).resolve() for entry in sys.path):
         sys.path.insert(0, str(root))
 
-    from launcher.cli import main
+    from shardsweep import _main
 
-    status = main()
+    status = _main()
     gc.freeze()  # or Python would walk all of torch or pandas for garbage on its way out
     sys.exit(status)

@@ -3,25 +3,96 @@
 table = shardsweep.sweep("parallel=ulysses", "degree=1,2", out="sweeps/a")
 table = shardsweep.load("sweeps/a")
 best = shardsweep.pick("sweeps/a", max_latency=2.0)
-
-
 pipe = shardsweep.parallelize(pipe, ulysses=2)
 """
 
+import importlib
+import importlib.machinery
 import os
+import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from launcher import __version__
-from results.errors import ShardsweepError
-
+# ruff: noqa: F401
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["ShardsweepError", "__version__", "load", "parallelize", "pick", "sweep"]
+    from launcher import __version__
+    from parallel.rules import Limits
+    from parallel.tensor import Column, Norm, Row
+    from results.errors import ShardsweepError
+    from results.store.traits import Key, Kind, Rate
+    from workloads.base import Unavailable, Workload, Wrong
+    from workloads.config import INCIDENTAL, LOSSY, METHOD, TIMING, WORK
+    from workloads.diffusion import layers, text
+    from workloads.diffusion.adapter import Adapter
+    from workloads.diffusion.geometry import Geometry
+    from workloads.diffusion.joint import Joint
+    from workloads.diffusion.video import Video
+    from workloads.spec import BadInput, Work, WorkloadSpec
+
+# Each name is imported when it is first used, since many of them need torch.
+_NAMES_BY_MODULE = {
+    "launcher": ["__version__"],
+    "parallel.rules": ["Limits"],
+    "parallel.tensor": ["Column", "Norm", "Row"],
+    "results.errors": ["ShardsweepError"],
+    "results.store.traits": ["Key", "Kind", "Rate"],
+    "workloads.base": ["Unavailable", "Workload", "Wrong"],
+    "workloads.config": ["INCIDENTAL", "LOSSY", "METHOD", "TIMING", "WORK"],
+    "workloads.diffusion": ["layers", "text"],
+    "workloads.diffusion.adapter": ["Adapter"],
+    "workloads.diffusion.geometry": ["Geometry"],
+    "workloads.diffusion.joint": ["Joint"],
+    "workloads.diffusion.video": ["Video"],
+    "workloads.spec": ["BadInput", "Work", "WorkloadSpec"],
+}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+__all__ = ["load", "parallelize", "pick", "sweep", *_MODULE_OF]
+
+_RUNTIME_PACKAGES = ("workloads", "parallel", "results")
 
 _Path = str | os.PathLike[str]
 _Pipeline = TypeVar("_Pipeline")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'shardsweep' has no attribute {name!r}")
+    package = _MODULE_OF[name].partition(".")[0]
+    _require_unshadowed(*(_RUNTIME_PACKAGES if package == "workloads" else [package]))
+    # As `from MODULE import NAME`, which also finds a submodule.
+    return getattr(importlib.__import__(_MODULE_OF[name], fromlist=[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _require_unshadowed(*packages: str) -> None:
+    """Raise `ImportError` if Python finds a module of the user's under the name of one of these packages."""
+    root = Path(__file__).resolve().parents[1]
+    for package in packages:
+        if package in sys.modules:
+            found = getattr(sys.modules[package], "__file__", None) or repr(sys.modules[package])
+        else:
+            found = getattr(importlib.machinery.PathFinder.find_spec(package), "origin", None)
+        if found and Path(found).resolve() != (root / package / "__init__.py").resolve():
+            theirs = found.removesuffix("__init__.py")
+            raise ImportError(f"{theirs} shadows shardsweep's own package {package!r}; give it another name")
+
+
+def _main() -> int:
+    """Run the `shardsweep` command."""
+    try:
+        _require_unshadowed("launcher", *_RUNTIME_PACKAGES)
+    except ImportError as error:
+        print(f"error: {error}, or take its folder off PYTHONPATH", file=sys.stderr)
+        return 2
+    from launcher.cli import main
+
+    return main()
 
 
 def sweep(
@@ -32,6 +103,7 @@ def sweep(
     Raises `ShardsweepError` for bad input. A point that goes wrong is a row, not an error. With `verbose`,
     what the command would print goes to `sys.stdout`.
     """
+    _require_unshadowed("launcher", "results")
     from launcher.child import run_sweep
 
     directories = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
@@ -41,6 +113,7 @@ def sweep(
 
 def load(folder: _Path) -> "pd.DataFrame":
     """The table of a sweep folder, finished or not. Raises `ShardsweepError` if it is not one."""
+    _require_unshadowed("results")
     import results
 
     return results.load(folder)
@@ -60,6 +133,7 @@ def pick(
     Limits are in seconds and bytes, or text such as "500ms" and "40GB". A work with no row within them is
     absent from the table; `attrs["misses"]` has its title, with the nearest rows and the limits they broke.
     """
+    _require_unshadowed("results")
     from results.display import picks
     from results.ranking import pick as choosing
     from results.ranking.limits import Limits
@@ -91,6 +165,7 @@ def parallelize(
     Every rank calls this, and then the pipeline, with the same arguments. What cannot be honoured raises
     `ShardsweepError` on every rank.
     """
+    _require_unshadowed(*_RUNTIME_PACKAGES)
     from workloads.deploy.parallelize import parallelize
 
     return parallelize(

@@ -38,7 +38,7 @@ def spec_of(config: Mapping[str, Any]) -> type[WorkloadSpec]:
     except Exception as error:  # whatever the user's module raises
         raise BadInput(f"workload._spec_={path} cannot be imported: {one_line(str(error), 200)}") from None
     if not (isinstance(spec, type) and issubclass(spec, WorkloadSpec)):
-        raise BadInput(f"workload._spec_={path} is not a subclass of workloads.spec.WorkloadSpec")
+        raise BadInput(f"workload._spec_={path} is not a subclass of shardsweep.WorkloadSpec")
     return spec
 
 

@@ -230,7 +230,24 @@ def require_one_of(key: str, value: Any, choices: Any) -> None:
 def locate(path: str) -> Any:
     """The object at `package.module.name`."""
     module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(module), name)
+    try:
+        return getattr(importlib.import_module(module), name)
+    except ImportError as error:
+        if theirs := _hidden_by_ours((error.name or "").partition(".")[0]):
+            advice = f"{theirs} has the name of one of shardsweep's packages; rename it"
+            raise ModuleNotFoundError(advice) from error
+        raise
+
+
+def _hidden_by_ours(package: str) -> Path | None:
+    """Return the user's module of this name, if a package of ours is imported in its place."""
+    ours = Path(__file__).resolve().parents[1] / package
+    if package in ("launcher", "parallel", "results", "workloads"):
+        for directory in sys.path:
+            for path in (Path(directory, f"{package}.py"), *Path(directory, package).glob("*.py")):
+                if path.is_file() and path.resolve().parent != ours:
+                    return path
+    return None
 
 
 def allow_imports_from(directory: str | Path) -> None:

@@ -1,6 +1,6 @@
 import torch
 
-from workloads.base import Workload
+from shardsweep import Workload
 
 
 class SplitMLP(Workload):

@@ -1,8 +1,6 @@
 from typing import Annotated
 
-from results.store.traits import Rate
-from workloads.config import METHOD
-from workloads.spec import WorkloadSpec
+from shardsweep import METHOD, Rate, WorkloadSpec
 
 
 class MLPSpec(WorkloadSpec):
