@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -130,6 +130,10 @@ class WorkloadSpec(Section):
         config.model = NULL
         checked = ["output"] if workload.get("check", True) else []
         return Work(Limits(axes=tuple(axes)), dict.fromkeys(checked, ONE_PASS[config.dtype]))
+
+    @classmethod
+    def check_together(cls, configs: Sequence[PointConfig[Any]]) -> None:
+        """Raise `BadInput` if these points of the workload cannot be in one sweep."""
 
     @classmethod
     def modules(cls, config: PointConfig[Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """The whole sweep, checked before anything starts: equal points merged, baselines and references added."""
 
 import json
+from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -42,6 +43,7 @@ def make_plan(composer: Composer, request: Request, command: Sequence[str] = ())
         held |= {draft.baseline.key for draft in drafts.values() if draft.baseline}
     chosen = references.choose(held)
     ordered, baselines = _in_order(drafts, held, chosen)
+    _check_together(ordered.values())
     digits = max(2, len(str(len(ordered) - 1)))
     ids = {key: f"{n:0{digits}}-{_slug(draft.layout)}" for n, (key, draft) in enumerate(ordered.items())}
     flats = {key: flatten(draft.config) | {"degree": draft.degree} for key, draft in ordered.items()}
@@ -85,6 +87,15 @@ def _in_order(
             baselines[key] = baselines[baseline] = baseline
         ordered.setdefault(key, draft)
     return ordered, baselines
+
+
+def _check_together(drafts: Iterable[Draft]) -> None:
+    configs = defaultdict(list)
+    for draft in drafts:
+        if not draft.skipped:
+            configs[draft.spec].append(draft.config)
+    for spec, of_workload in configs.items():
+        spec.check_together(of_workload)
 
 
 def _require_one_objective(drafts: Iterable[Draft]) -> None:
