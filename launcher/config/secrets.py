@@ -10,8 +10,8 @@ from results.store.records import Plan, Point
 from results.store.secrets import PLACEHOLDER, PREFIX, Secrets
 from workloads.spec import BadInput
 
-# A node may have no Python until the set-up lines have run. The last line lets the filter finish, because
-# Slurm kills whatever outlives the script.
+# A node may have no Python until the set-up lines have run. The filter is no child of the script, or a
+# `wait` among them would never return. The last line lets it finish, as Slurm kills what outlives the script.
 _SHELL_FILTER = """\
 shardsweep_mask() {
   trap '' HUP INT TERM USR1 USR2
@@ -24,8 +24,8 @@ shardsweep_mask() {
     printf '%s\\n' "$line"
   done
 }
-exec > >(shardsweep_mask) 2>&1
-trap "exec >/dev/null 2>&1; timeout 2 tail --pid=$! -s 0.05 -f /dev/null" EXIT"""
+exec > >(shardsweep_mask <&0 &) 2>&1
+trap 'exec >/dev/null 2>&1; sleep 0.5' EXIT"""
 
 
 def take_from_plan(plan: Plan) -> Plan:

@@ -3,6 +3,7 @@
 So the report shows a text of the config only if its key is known to be harmless, or tells the rows apart.
 """
 
+import json
 import re
 from dataclasses import replace
 from typing import Any
@@ -10,12 +11,14 @@ from typing import Any
 from results.keys import flatten
 from results.store.folder import SweepFolder
 from results.store.records import Plan, Point, one_line
+from results.store.references import setting
 from results.store.secrets import PLACEHOLDER, is_distinctive
 from results.tables.merge import Merge
 
 HIDDEN = "(hidden)"
 
 _SETUP = "launcher.setup"
+_OPTION = re.compile(r"--[a-z][a-z_-]*|-\w")
 _HARMLESS = re.compile(
     r"(model|parallel|cache|reference)(\..+)?"
     r"|launcher(\.(name|partition|gpu_type|gpu_request|link|network|gpus_per_node))?"
@@ -30,42 +33,60 @@ _OUR_WORKLOADS = ("diffusion", "attention", "audio_train", "generate", "probe")
 def published(merge: Merge) -> Merge:
     """Return the sweep with nothing in its labels, commands, reasons and logs that a report must not show."""
     plan, folder = merge.folder.plan, SweepFolder(merge.folder.path)
-    setups = list(dict.fromkeys(p.labels[_SETUP] for p in plan.points if _SETUP in p.labels))
-    points = [
-        replace(point, labels=point.labels | {_SETUP: f"set-up {setups.index(point.labels[_SETUP]) + 1}"})
-        if _SETUP in point.labels
-        else point
-        for point in plan.points
-    ]
+    points = plan.points
+    for key in plan.swept:
+        if key == _SETUP or not _is_harmless(plan, key):
+            points = _relabelled(points, key)
     command, *later = ([_shown_word(plan, word) for word in words] for words in plan.commands)
     folder.plan = replace(plan, points=points, command=command, later_commands=later)
     folder.secrets = merge.folder.secrets
-    folder.secrets.withheld = dict.fromkeys(_private_texts(plan), HIDDEN)
-    return Merge(folder)
+    shown = Merge(folder)
+    folder.secrets.withheld = dict.fromkeys(_private_texts(plan), HIDDEN)  # for the logs too
+    for row in shown.rows.values():
+        row["reason"] = folder.secrets.mask(row["reason"])
+    return shown
 
 
 def shown_config(plan: Plan, point: Point) -> dict[str, Any]:
     """Return a point's config by dotted keys, with the values that may not be shown replaced."""
-    return {
-        key: value if not value or isinstance(value, int | float) or _is_shown(plan, key) else HIDDEN
-        for key, value in flatten(point.config).items()
-    }
+    config = flatten(point.config)
+    for key, value in config.items():
+        if value and not (isinstance(value, int | float) or _is_harmless(plan, key)):
+            config[key] = point.labels.get(key, HIDDEN)
+    return config
 
 
-def _is_shown(plan: Plan, key: str) -> bool:
-    if key == _SETUP:
-        return False
-    ours = key.startswith("workload.") and all(
+def _relabelled(points: list[Point], key: str) -> list[Point]:
+    """Number the set-ups of a sweep. Of any other list, keep the options and the words that vary."""
+    lists = {point.id: words for point in points if isinstance(words := setting(point.config, key), list)}
+    distinct = list(dict.fromkeys(tuple(map(str, words)) for words in lists.values()))
+    constant = set.intersection(*map(set, distinct)) if distinct else set()
+
+    def label(words: tuple[str, ...]) -> str:
+        if key == _SETUP:
+            return f"set-up {distinct.index(words) + 1}"
+        return json.dumps(
+            [HIDDEN if word in constant and not _OPTION.fullmatch(word) else word for word in words]
+        )
+
+    labels = {point: {key: label(tuple(map(str, words)))} for point, words in lists.items()}
+    return [replace(point, labels=point.labels | labels.get(point.id, {})) for point in points]
+
+
+def _is_harmless(plan: Plan, key: str) -> bool:
+    if _HARMLESS.fullmatch(key):
+        return True
+    return key.startswith("workload.") and all(
         p.labels.get("workload") in _OUR_WORKLOADS for p in plan.points
     )
-    return ours or key in plan.swept or bool(_HARMLESS.fullmatch(key))
 
 
 def _shown_word(plan: Plan, word: str) -> str:
     key, assigns, value = word.partition("=")
     name = key.lstrip("+~").removeprefix("reference.")
-    harmless = key.startswith("-") or (_is_shown(plan, name) and not value.startswith("{"))
-    return word if harmless or not assigns else f"{key}={HIDDEN}"
+    is_label = name in plan.swept and name != _SETUP and "[" not in value
+    is_shown = key.startswith("-") or ((is_label or _is_harmless(plan, name)) and not value.startswith("{"))
+    return word if is_shown or not assigns else f"{key}={HIDDEN}"
 
 
 def _private_texts(plan: Plan) -> set[str]:

@@ -115,3 +115,15 @@ def test_a_report_shows_no_set_up_line_and_no_unswept_variable(tmp_path):
     page, markdown = ((sweep.path / name).read_text() for name in ("report.html", "report.md"))
     assert "s3cr3t" not in page + markdown
     assert "+env.NCCL_ALGO=Ring,Tree" in page and "LICENCE is (hidden)" in page and "set-up 2" in markdown
+
+
+def test_a_report_shows_of_a_programs_arguments_only_those_that_vary(tmp_path):
+    keys = ["workload=script", f"workload.path={__file__}", "parallel=data", "degree=1,2"]
+    keys += ["workload.args=[--key,s3cr3t,--replicas,'${parallel.data}']", "+env.METRIC=tokens_per_s"]
+    sweep = MadeUp(tmp_path / "out", *keys, "workload.objective=tokens_per_s:max", "workload.metrics=m.json")
+    for point in sweep.points:
+        sweep.finish(point.id, 1.0, columns={"tokens_per_s": 123.0})
+    assert main(["report", str(sweep.path)]) == 0
+    page, markdown = ((sweep.path / name).read_text() for name in ("report.html", "report.md"))
+    assert "s3cr3t" not in page + markdown
+    assert '"--key", "(hidden)", "--replicas", "2"' in markdown and "tokens_per_s 123" in markdown

@@ -61,14 +61,14 @@ def test_a_secret_reaches_the_ranks_and_resume_takes_it_from_the_environment(tmp
 
 def test_an_sbatch_script_leaves_secrets_to_the_shell(tmp_path, capsys):
     lines = f"\"export DB_PASSWORD='{FIRST}'\",\"echo 'A_TOKEN={FIRST}'\""
-    setup = f"launcher.setup=[{lines},'srun() {{ echo $DB_PASSWORD $* >&3; }}']"
+    setup = f"launcher.setup=[{lines},'true & wait','srun() {{ echo $DB_PASSWORD $* >&3; }}']"
     args = [setup, f"launcher.srun_args=['--export=ALL,HF_TOKEN={SECOND}']", f"out={tmp_path}"]
     assert main(["launcher=slurm", "dry_run=true", *args]) == 0
     assert leaks(tmp_path) == [] and "s3cr3t" not in capsys.readouterr().out
     (script,) = tmp_path.glob("jobs/*/sbatch.sh")
     env = os.environ | {"PATH": str(tmp_path)}  # so no Slurm is asked
     command = [shutil.which("bash"), "-c", '. "$0" 3>&2', script]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
     assert done.stdout.startswith("A_TOKEN=***\n") and "s3cr3t" not in done.stdout
     assert done.stderr.startswith(FIRST) and f" --export=ALL,HF_TOKEN={SECOND} " in done.stderr
 
