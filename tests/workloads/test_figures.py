@@ -111,6 +111,16 @@ def lines(column, *values):
         (TIME, r"took ([\d.]+)", "took 1.5e-3 s", 0.0015),
         (TIME, r"took (\d+)", "took 1,250 ms", 1.25),
         (TIME, r"step \d+:(\S+)", "step 10:25.5", 25.5),
+        (TIME, r"time: (\S+)", "time: 2.5 D(x): 0.3", 2.5),
+        (TIME, r"time: (\S+)", "time: 2.5 H 512 W 512", 2.5),
+        (TIME, r"took (\S+)", "MS MARCO eval took 2.5", 2.5),
+        (TIME, r"elapsed: (\S+)", "model=ms-marco elapsed: 2.5", 2.5),
+        (TIME, r"MS=(\S+)", "LATENCY_MS=2.5", 0.0025),
+        (TIME, r"avg (\S+)", "avg 0.5 min 0.4 max 0.6", 0.5),
+        (TIME, r"p99: (\S+)", "Latency (ms) p50: 2.5 p99: 3.5", 0.0035),
+        (TIME, r"median=(\S+)", "latency_ms: mean=2.5, median=2.4", 0.0024),
+        (RATE, r"at (\d+)", "at 120 images / min", 2),
+        (RATE, r"at (\S+)", "at 12.5 ktok/s", 12_500),
         ("step_ms", r"step (\d+)", "step 110 ms", 110),
         ("step_ms", r"step (\S+)", "step 1.2 s", 1200),
         (RATE, r"rate (\d+)", "rate 110 ms 4", 110),
@@ -243,6 +253,21 @@ def test_every_column_of_ours_is_kept_from_a_metrics_file(tmp_path):
     ours = {*sweep.merge().results().columns, *COLUMNS}
     kept = {name for name in ours if metric_column(name) != f"program_{name}"}
     assert kept == {TIME, SIZE, "samples_per_s", "tflops"}
+
+
+@pytest.mark.parametrize("reduce", ["last", "median"])
+def test_ordinary_metrics_do_not_make_a_run_wrong(filed, reduce):
+    assert filed(lines("val_loss", *[0.5, None, None, None] * 2, 0.5, None), reduce=reduce)["val_loss"] == 0.5
+    assert filed(lines("val_loss", *[float("inf")] * 3, 0.5), reduce=reduce)["val_loss"] == 0.5
+    settings = {"is_success": False, "correct": False, "config": {"max_loss": float("inf")}}
+    assert filed(json.dumps(settings), reduce=reduce)["correct"] is False
+
+
+@pytest.mark.parametrize("reduce", ["last", "median"])
+def test_one_failed_check_or_a_loss_that_stops_coming_makes_it_wrong(filed, reduce):
+    for text in (lines("passed", True, False, True), lines("val_loss", 0.5, None, 0.4, None, None, None)):
+        with pytest.raises(Wrong):
+            filed(text, reduce=reduce)
 
 
 def repeated(column, *cells):

@@ -167,8 +167,15 @@ def test_the_configs_that_a_script_names_are_inputs_and_may_hold_its_address(tmp
         ["workload.command=[python,w.py,torchrun,--nproc_per_node=2]"],
         ["workload.command=[train,--strategy,deepspeed]"],
         ["workload.command=[torchrun,w.py,--num_processes=3]", "workload.per_rank=false"],
-        ["workload.module=app", "workload.metrics=m.json", "launcher=slurm", "launcher.max_jobs=1"],
-        ["workload.module=app", "workload.metrics=${point_dir}/m.json", "launcher=slurm"],
+        [
+            "workload.module=app",
+            "workload.metrics=m.json",
+            "launcher=slurm",
+            "launcher.max_jobs=1",
+            "seed=0,1",
+        ],
+        ["workload.module=app", "workload.metrics=${point_dir}/m.json", "launcher=slurm", "degree=1,2"],
+        ["workload.module=app", "workload.metrics=m_${n_gpus}.json", "launcher=slurm", "degree=1,2"],
     ],
 )
 def test_a_program_with_the_rows_ranks_and_its_own_file_is_planned(lines):
@@ -180,6 +187,7 @@ def test_a_program_with_the_rows_ranks_and_its_own_file_is_planned(lines):
     [
         ("env['RANK']", {}, ("True", None)),
         ("env.get('SLURM_PROCID', 0)", {}, ("True", "3")),
+        ("'SLURM_PROCID' in env and env['SLURM_JOB_NODELIST']", {}, ("True", None)),
         ("env.get('SLURM_PROCID') or env['RANK']", {}, ("True", None)),
         ("os.environ['MASTER_PORT'] = '12355'", {}, ("False", None)),
         ("port = os.environ['MASTER_PORT']", {}, ("True", None)),
@@ -256,8 +264,8 @@ def test_the_xdit_example_skips_the_axes_that_it_has_no_flag_for(monkeypatch):
             ],
             "would start 2 ranks in a row or baseline of 1 rank",
         ),
-        (["workload.metrics=m.json", "launcher=slurm"], "one file for jobs that may run at once"),
-        (["workload.metrics=m.json", "launcher.side_by_side=true"], "one file for jobs that may run at once"),
+        (["workload.metrics=m.json", "seed=0,1", "launcher=slurm"], "one file for jobs that may run at once"),
+        (["workload.metrics=m.json", "seed=0,1", "launcher.side_by_side=true"], "one file for jobs"),
         (["+workload.units.step_s=ms"], "names no column"),
         (["workload.metrics=m.json", "+workload.units.step_s=GB"], "is not a unit of time"),
         (["+workload.patterns.worst_psnr_db=a"], "already use"),

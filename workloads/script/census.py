@@ -104,10 +104,15 @@ class Census:
             copies = self.world_size // self.expected if launcher.is_per_node else 1
             self._asked_world = max(self._asked_world, (launcher.ranks or 0) * copies)
         folder = Path("/proc", str(process.pid))
-        if any(comm.read_text().strip() in _GROUP_THREADS for comm in folder.glob("task/*/comm")):
+        in_group = any(comm.read_text().strip() in _GROUP_THREADS for comm in folder.glob("task/*/comm"))
+        if in_group and not self._helps_a_rank(seen, ranks[_IN_GROUP]):
             ranks[_IN_GROUP].add(process.pid)
         seen.is_rank |= bool(numbers) or process.pid in ranks[_IN_GROUP]
         seen.input, seen.output = (str((folder / "fd" / number).readlink()) for number in "01")
+
+    def _helps_a_rank(self, seen: Seen, grouped: Collection[int]) -> bool:
+        """Whether a process works for its parent's rank, as the writer of torch's checkpoints does."""
+        return seen.rank is not None and seen.parent in grouped and self.seen[seen.parent].rank == seen.rank
 
     def count_timers(self, pids: Collection[int | None]) -> None:
         """Count as ranks the processes of one parent that ran at once and each reported a latency."""

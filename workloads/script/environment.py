@@ -21,6 +21,7 @@ _OF_RUNNER = re.compile(
     r"PMIX?_|SLURM_(PROCID|LOCALID|GTIDS|NTASKS|NPROCS|TASK_PID|STEP_NUM_TASKS|STEP_TASKS_PER_NODE)"
 )
 _OWN_ADDRESS = re.compile(r"tcp://|MASTER_PORT[\"']?\]? *=[^=]")
+_OF_SLURM = re.compile(r"\b(?:SLURM_\w+|scontrol)\b")
 _READS_TORCHRUNS = re.compile(r"\b(LOCAL_RANK|RANK|WORLD_SIZE)\b")
 
 
@@ -30,9 +31,11 @@ def of_rank(asked: dict[str, str], code: str = "") -> dict[str, str]:
     `code` is the text of the program and of its arguments. MASTER_PORT is for the caller to set.
     """
     env = _inherited() | {name: value for name, value in os.environ.items() if name.startswith(_FROM_AGENT)}
-    # Outside Slurm, these would send a program that can read either kind looking for Slurm's commands.
-    if _is_on_slurm() or ("SLURM_PROCID" in code and not _READS_TORCHRUNS.search(code)):
-        env |= _slurm_nodes() | _slurm_task()
+    slurm, named = _slurm_nodes() | _slurm_task(), set(_OF_SLURM.findall(code))
+    # Outside Slurm, these would send a program that has another way looking for the rest of Slurm.
+    needs_only_these = "SLURM_PROCID" in named and named <= slurm.keys() and not _READS_TORCHRUNS.search(code)
+    if _is_on_slurm() or needs_only_these:
+        env |= slurm
     # With the agent's store every rank is a client, and nobody would serve an address of the program's own.
     return env | {AGENT_STORE: str(not _OWN_ADDRESS.search(code))} | asked
 

@@ -17,9 +17,10 @@ from workloads.script.spec import Reduce, ScriptSpec
 Figures = dict[str, Value]  # one rank's, by column
 
 _LEAST_PEAK_BYTES = 10**6  # no process is smaller
-# A best loss starts at infinity, and a loss scale is no loss.
-_LOSS = re.compile(r"^(?!.*(best|scale))(.*[\W_])?loss(es)?([\W_]|$)", re.I)
-_VERDICT = re.compile(r"(^|[\W_])(passed|success|correct)$", re.I)
+# A best loss starts at infinity, and a scale or a setting is no loss.
+_NO_LOSS = r"best|scale|config|limit|threshold|(?<![a-z])(max|min)(?![a-z])"
+_LOSS = re.compile(rf"^(?!.*({_NO_LOSS}))(.*[\W_])?loss(es)?([\W_]|$)", re.I)
+_VERDICT = re.compile(r"(^|[\W_])passed$", re.I)
 
 
 class Series:
@@ -29,12 +30,15 @@ class Series:
         self.column, self.reader = column, Reader.of(column, keys.unit_of(column))
         self.keeps_last = keys.reduce == Reduce.LAST and column != PEAK
         self.count, self.last = 0, Value(None)
+        self._is_verdict = bool(_VERDICT.search(column))
         self._skipped = 0 if column == PEAK else keys.skip_steps
         self._first: list[Value] = []  # those that are skipped
         self._numbers, self._text = array("d"), Value(None)
         self._all_have_units = True
 
     def add(self, value: Value) -> None:
+        if self._is_verdict and _fails(self.column, self.last.cell):
+            return  # no later check makes up for one that failed
         self.count, self.last = self.count + 1, value
         if self.keeps_last:
             return
@@ -43,7 +47,7 @@ class Series:
         elif is_number(value.cell):
             self._numbers.append(float(value.cell or 0))
             self._all_have_units &= value.has_unit
-        else:
+        elif self._numbers or value.cell != "inf":  # a loss may be infinite until it is first measured
             self._text = value
 
     def extend(self, later: "Series") -> None:
@@ -54,7 +58,7 @@ class Series:
                 self.add(value)
 
     def value(self) -> Value:
-        if self.keeps_last or self.count == 1:
+        if self.keeps_last or self.count == 1 or _fails(self.column, self.last.cell):
             return self.last
         if self._text.cell is not None:
             return self._text

@@ -5,7 +5,7 @@ import io
 import json
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -56,22 +56,24 @@ class MetricsFile:
     def figures(self, keys: ScriptSpec) -> list[Figures]:
         """Return what the run wrote, for each rank that its records name."""
         ranks: dict[int, dict[str, Series]] = defaultdict(dict)
-        ends_in_null: dict[tuple[int, str], bool] = {}
+        nulls: Counter[tuple[int, str]] = Counter()  # since each column's last value
+        gaps: Counter[tuple[int, str]] = Counter()  # the most nulls that stood before one of its values
         for record in self._records():
             rank = next((record[key] for key in _RANK_KEYS if type(record.get(key)) is int), 0)
             for key, value in _leaves(record):
                 if (column := _column(key)) in keys.patterns:
                     continue
-                ends_in_null[rank, column] = value is None
+                nulls[rank, column] += value is None
                 if value is not None:
+                    gaps[rank, column], nulls[rank, column] = max(gaps[rank, column], nulls[rank, column]), 0
                     series = ranks[rank].get(column) or ranks[rank].setdefault(column, Series(column, keys))
                     series.add(_value(series, value))
-        if not ends_in_null:
+        if not nulls:
             raise self._error("holds no figures")
-        # pandas writes NaN as null. Before a later number, a null is only a step that did not log it.
+        # pandas writes NaN as null. So it does a step that did not log the column, as between evaluations.
         for rank, columns in ranks.items():
             for column, series in columns.items():
-                if ends_in_null[rank, column] and is_number(series.last.cell):
+                if nulls[rank, column] > gaps[rank, column] and is_number(series.last.cell):
                     series.add(Value("nan"))
         return [{name: series.value() for name, series in ranks[rank].items()} for rank in sorted(ranks)]
 

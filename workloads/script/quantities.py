@@ -20,10 +20,13 @@ _GROUPED = re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{_GROUPING}]\d{{3}})+(?:\.\d+)?"
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d+)?)")
 _WORD = r"[^\W\d_]++"
 _AFTER = re.compile(
-    rf"(?P<gap>[ \t\u00a0]*+[(\[]?)(?P<unit>{_WORD}|%)(?:(?:/| per )(?P<per>{_WORD}))?+(?P<close>[)\]]?)"
+    rf"(?P<gap>[ \t\u00a0]*+[(\[]?)(?P<unit>{_WORD}|%)(?:(?:/| / | per )(?P<per>{_WORD}))?+(?P<close>[)\]]?)"
 )
 # A word that names the next figure is no unit, as in `step 0.5 min=0.4` or `0.5 ms/token: 2`.
-_NEXT_LABEL = re.compile(rf"[ \t]+(?:[\w/]+=|(?:min|\w|\w+/\w+): *[-\d]|{_WORD}[\d_])")
+_NEXT_LABEL = re.compile(
+    rf"[ \t]+(?:[\w/]+=|(?:min|\w|\w+/\w+): *[-\d]|{_WORD}[\d_]|min +[\d.]+ +max\b|[DH](?:\(| +\S))"
+)
+_STATISTIC = r"(?:p\d+|mean|avg|median|min|max)\b"
 # A unit before its number: `time (ms): 2`, `step_ms=2`, `time in ms: 2`, `ms/batch 2`, `MB | peak: 2`.
 _ASSIGNED = r"[\"']?[ \t]*[:=]?[ \t]*$"
 _BEFORE = [
@@ -33,17 +36,19 @@ _BEFORE = [
         rf"(?:(?<!_per)_|(?<![\d\s]) +|^)(?!min\b)(?P<unit>[^\W\d_]{{2,}}|(?<=_)s)(?P<per>){_ASSIGNED}"
     ),
     re.compile(rf"\((?P<unit>{_WORD})(?P<per>)\) *[|:] *[^\d\s]"),  # a heading for the rest of its line
+    re.compile(rf"(?:\(|(?<!_per)_)(?P<unit>{_WORD})(?P<per>)(?:\)|:) +{_STATISTIC}"),
 ]
 # Short units are known anywhere in a figure's own label: `time (ms) per step`, `latency_ms_p50`, `timeMs`.
 _LABEL_START = re.compile(rf"[|,;]|(?<![\w.])\d[\d.]*(?: ?{_WORD}\S*)?(?=\s)")
 _IN_LABEL = re.compile(
-    r"(?:(?<![^\W_])(?i:[mnµμ]s|[kmgt]i?b)|(?<=[_(\[])us|(?<=[a-z])(?:Ms|[KMGT]i?B))(?![a-z])"
+    r"(?:(?<![^\W_])(?:[mnµμ]s(?!-)|(?i:[kmgt]i?b))|(?<=[_(\[])MS|(?<=[_(\[])us|(?<=[a-z])(?:Ms|[KMGT]i?B))(?![a-z])"
 )
 _SHARES_UNIT = re.compile(r" *(?:±|\+/?-|/) *")  # as in `1.2 ± 0.1 ms` and `20/80 GB`
 _REMARK = re.compile(r" ?[(±/]| ?\+/?-")  # it may follow a figure, as in `47GiB(59%)`
 _JOINT = re.compile(r",? *(?:and +)?")  # between the parts of `1 min 30 s`
 _STEPS = ("it", "its", "iter", "iters", "step", "steps", "batch", "batches")
 _MULTIPLES = {"k": 10**3, "K": 10**3, "M": 10**6}
+_PREFIXED = re.compile(r"[kKM](tok|token|sample|img|image|it)s?")
 _PUNCTUATION = " \t,;.:|()[]{}\"'"
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.I)
 
@@ -178,7 +183,8 @@ class Reader:
         # A progress bar turns from s/it to it/s once a step takes under a second.
         if self._is(Dimension.RATE):
             if period:
-                return amount / period.scale
+                multiple = _MULTIPLES[word[0]] if _PREFIXED.fullmatch(word) else 1
+                return multiple * amount / period.scale
             return 1 / (amount * time.scale) if time and per in _STEPS and amount else None
         if period:
             return period.scale / amount if self._is(Dimension.TIME) and word in _STEPS and amount else None

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import field
 from enum import StrEnum
 from pathlib import Path
@@ -13,7 +14,7 @@ from results.keys import flatten
 from results.store.traits import Key, Kind, Match, Objective
 from results.units import counted
 from workloads import placeholders
-from workloads.config import INCIDENTAL, NULL, PointConfig
+from workloads.config import INCIDENTAL, NULL, LauncherSpec, PointConfig
 from workloads.script import launchers, units
 from workloads.script.columns import WALL, is_taken
 from workloads.spec import (
@@ -88,6 +89,16 @@ class ScriptSpec(WorkloadSpec):
         return flatten(self.units or {}).get(column)
 
     @classmethod
+    def check_together(cls, configs: "Sequence[PointConfig[ScriptSpec]]") -> None:
+        """Refuse one metrics file for points that may run at once, which would read each other's figures."""
+        files: set[Path] = set()
+        for config in configs:
+            if (path := config.workload.metrics) and placeholders.PREFIX not in path:
+                if (file := Path(config.workload.directory, path)) in files:
+                    _require_one_at_a_time(path, config.launcher)
+                files.add(file)
+
+    @classmethod
     def describe(cls, config: "PointConfig[ScriptSpec]") -> Work:
         workload = config.workload
         _settle_program(workload)
@@ -111,7 +122,6 @@ class ScriptSpec(WorkloadSpec):
         _check_launcher(workload, config.n_gpus)
         _check_figures(workload)
         _check_units(workload)
-        _check_metrics_path(config)
         fill(config, **cls.DEFAULTS)
         config.model, config.profile = NULL, False  # the profiler cannot see into another process
         # The script knows its own limits. Its steps are unknown, so a stale layout is never exact.
@@ -184,11 +194,7 @@ def _check_units(workload: ScriptSpec) -> None:
             )
 
 
-def _check_metrics_path(config: "PointConfig[ScriptSpec]") -> None:
-    """Refuse one metrics file for points that may run at once, which would read each other's figures."""
-    path, site = config.workload.metrics, config.launcher
-    if not path or placeholders.PREFIX in path:
-        return
+def _require_one_at_a_time(path: str, site: LauncherSpec) -> None:
     if site.get("side_by_side"):
         cure = "launcher.side_by_side=false"
     elif "max_jobs" in site and site["max_jobs"] != 1:
