@@ -23,6 +23,7 @@ from results.store.code import combined
 
 _ROOT = Path(__file__).resolve().parents[2]
 _PACKAGES = ("parallel", "workloads")  # what ranks run of shardsweep
+_REST_OF_OURS = ("shardsweep", "launcher", "results")  # not the user's, though a checkout is no library
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
@@ -67,7 +68,9 @@ class Imports:
         if package in _PACKAGES:
             if (text := _read(file)) != self._ours.get(file.resolve()):  # edited since this process began
                 self._versions.add(digest(text))
-        elif module not in sys.modules and (package in self._declared or not _is_library(file)):
+            return
+        is_users = package in self._declared or not (package in _REST_OF_OURS or _is_library(file))
+        if is_users and module not in sys.modules:
             self._sources[module] = _source(module, file)
 
 
