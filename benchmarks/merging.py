@@ -25,6 +25,7 @@ from safetensors.numpy import save_file
 from launcher.config.compose import Composer
 from launcher.config.grids import read_request
 from launcher.monitor.progress import Monitor
+from launcher.monitor.terminal import Terminal
 from launcher.planning.plan import make_plan
 from results.store.folder import SweepFolder
 from results.store.records import Ending, Plan, Point, RankRecord, Status
@@ -77,7 +78,7 @@ def finish(folder: SweepFolder, point: Point, random: np.random.Generator) -> No
 def follow(folder: SweepFolder) -> float:
     """The seconds that a launcher spends on the points as they finish."""
     random, seconds = np.random.default_rng(0), 0.0
-    with Monitor(folder, Console(file=io.StringIO())) as monitor:
+    with Monitor(folder, Terminal(Console(file=io.StringIO()))) as monitor:
         monitor.watch(point.id for point in folder.plan.points)
         for point in folder.plan.points:
             finish(folder, point, random)

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import datetime
 from itertools import count
@@ -11,20 +11,20 @@ from pathlib import Path
 
 from rich.console import Console
 
-from launcher import resuming
 from launcher.backends.base import Refused, backend_of
 from launcher.config import secrets
 from launcher.config.compose import Composer
 from launcher.config.grids import Request, read_request
 from launcher.config.schema import LAUNCHERS
-from launcher.execution import execute, prepare, print_notes
 from launcher.growing.append import grow
-from launcher.monitor import locking
 from launcher.monitor.progress import Monitor
+from launcher.monitor.terminal import Terminal
+from launcher.outcome import print_notes, run_and_show
 from launcher.planning import timeouts, unused, user_code
 from launcher.planning.plan import make_plan
 from launcher.planning.shortlist import Shortlist, shortlist
 from launcher.planning.stored import checked_plan
+from launcher.run import claim, prepare
 from results.display import terminal
 from results.forecast.real_sweep import BEST
 from results.store.folder import DISK_FULL, SweepFolder
@@ -73,8 +73,9 @@ def sweep(
     notes = [Secrets(os.environ).censor(note, lines) for note in (*notes, *chosen.notes)]
     if request.settings.append and (folder := SweepFolder(str(out))).plan_file.exists():
         on_folder(folder)
-        with nullcontext() if request.settings.dry_run else locking.lock(folder):
-            return _append(console, folder, request, chosen, notes, detach)
+        with ExitStack() as stack:
+            queued = set() if request.settings.dry_run else stack.enter_context(claim(folder))
+            return _append(console, folder, request, chosen, notes, detach, queued)
     if request.settings.dry_run:
         launch = backend.preview(runnable, plan.isolate)
         notes += backend.doubts(runnable)
@@ -87,9 +88,8 @@ def sweep(
     _print_notes(console, [*notes, *timeouts.warnings(runnable)])
     with _discarded_if_nothing_starts(folder):
         if not request.settings.dry_run:
-            with locking.lock(folder):
-                return execute(console, folder, launch)
-        with Monitor(folder, console, bar=False) as monitor:
+            return run_and_show(console, folder, runnable, launch)
+        with Monitor(folder, Terminal(console, bar=False)) as monitor:
             launch.start(monitor, launch.jobs)
     console.print(f"Dry run: nothing was started.\nResults: {folder.results_csv}", soft_wrap=True)
     return 0
@@ -112,13 +112,18 @@ def _discarded_if_nothing_starts(folder: SweepFolder) -> Iterator[None]:
 
 
 def _append(
-    console: Console, folder: SweepFolder, request: Request, asked: Shortlist, notes: list[str], detach: bool
+    console: Console,
+    folder: SweepFolder,
+    request: Request,
+    asked: Shortlist,
+    notes: list[str],
+    detach: bool,
+    queued: set[str],
 ) -> int:
     """Add the points that the folder lacks, and run all that were asked for and have no result."""
     stored, dry_run = checked_plan(folder), request.settings.dry_run
     grown = grow(stored, asked.plan, request)
     new = grown.plan.points[len(stored.points) :]
-    queued = set() if dry_run else resuming.settle(folder)
     wanted = set(grown.ids.values()) - queued
     points = [p for p in grown.plan.points if p.id in wanted and read_state(folder, p).status in NO_RESULT]
     isolate = stored.isolate or asked.plan.isolate
@@ -126,7 +131,7 @@ def _append(
         launch = backend_of(stored.points).preview(points, isolate)
     else:
         folder.plan = grown.plan
-        folder.secrets.values |= Secrets(os.environ).values  # today's, over those that an old plan holds
+        folder.secrets.values |= Secrets(os.environ).values  # the stored plan may hold other values
         launch = prepare(points, isolate, detach, folder)
 
     held = len(grown.ids) - len(new)
@@ -141,7 +146,7 @@ def _append(
         return 0
     try:
         with folder.growing(grown.plan, undo_on=Refused) if new else nullcontext():
-            return resuming.run(console, folder, launch, points)
+            return run_and_show(console, folder, points, launch)
     except Refused:
         Merge(folder).write()
         raise

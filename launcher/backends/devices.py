@@ -46,7 +46,7 @@ def share(monitor: Monitor, jobs: list[Job]) -> Iterator[Share]:
     cards = gpus.visible(listed) if may_use_gpus(first) else []
     if packed and (cards is None or (cards and pinned)):
         why = f"env.{gpus.VISIBLE} fixes their GPUs" if cards else "NVML shows no whole GPUs to share out"
-        monitor.console.print(f"note: jobs run one at a time, as {why}", style="yellow", soft_wrap=True)
+        monitor.listener.note(f"jobs run one at a time, as {why}")
         packed = False
 
     if cards:
@@ -114,20 +114,18 @@ def _leased(
         monitor.poll()
         if holders and holders != said:
             said[:] = holders
-            monitor.wait_for(counted(least, unit), f"held by {', '.join(holders)}")
+            monitor.listener.waiting(counted(least, unit), f"held by {', '.join(holders)}")
 
     try:
         claim = leases.Leases(names, monitor.folder.path)
     except OSError as error:
         warning = f"warning: {unit}s are not leased, so another sweep may take the same ones: {error}"
-        monitor.console.print(
-            f"{warning}; {leases.VARIABLE} names the folder", style="yellow", soft_wrap=True
-        )
+        monitor.listener.say(f"{warning}; {leases.VARIABLE} names the folder", "yellow")
         claim = None
     if claim is None:
         yield choose(list(range(len(names))))
         return
     with closing(claim):
         chosen = claim.take(least, choose, waiting)
-        monitor.stop_waiting()
+        monitor.listener.stopped_waiting()
         yield chosen

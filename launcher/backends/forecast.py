@@ -73,9 +73,9 @@ def _site(monitor: Monitor, config: PointConfig[Any]) -> _Site:
     site = ForecastSchema.of(config.launcher)
     link, network, probed_per_node = _given(site.link, site.network, monitor.folder.plan.directory)
     if link is None and not _can_measure(config) and (link := _of_own_gpu(config)):
-        monitor.console.print(f"Taking launcher.link={link.name}, for this machine's one GPU")
+        monitor.listener.say(f"Taking launcher.link={link.name}, for this machine's one GPU")
     if link is None:
-        monitor.console.print("Measuring this machine's links, as launcher.link names none")
+        monitor.listener.say("Measuring this machine's links, as launcher.link names none")
         monitor.poll()  # so that results.csv is there meanwhile
         link = measured_links.measure(monitor.folder, config)
     if network is None:

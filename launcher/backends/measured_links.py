@@ -12,8 +12,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-
 from launcher.backends import local
 from launcher.config.compose import Composer
 from launcher.config.grids import read_request
@@ -76,7 +74,7 @@ def measure(forecast: SweepFolder, config: PointConfig[Any]) -> Measured:
     shutil.rmtree(path := forecast.own_probe, ignore_errors=True)  # what an interrupted launcher left
     folder = SweepFolder.create(path, replace(plan, points=points))
     folder.cancel_request = forecast.cancel_request
-    with Monitor(folder, Console(quiet=True)) as monitor:
+    with Monitor(folder) as monitor:
         local.run(monitor, jobs.group(points, isolate=False))
     try:
         link = _read(folder, "this machine").within

@@ -47,8 +47,10 @@ def lock(folder: SweepFolder, patience_s: float = 3, strict: bool = False) -> It
         with suppress(OSError):  # a full disk
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
         try:
+            folder.locked = True
             yield
         finally:
+            folder.locked = False
             os.ftruncate(descriptor, 0)
     finally:
         os.close(descriptor)

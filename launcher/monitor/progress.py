@@ -1,4 +1,4 @@
-"""Keeps the CSV and the terminal current while jobs run."""
+"""Keeps the CSV current while jobs run, and tells a listener what happens. It prints nothing."""
 
 import time
 from collections import deque
@@ -6,15 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from types import TracebackType
 
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
-
 from launcher.monitor.locking import Cancelled
-from launcher.monitor.progress_line import ProgressLine
 from launcher.planning.jobs import Job
-from results.display.terminal import STYLES
-from results.display.views import view_of
 from results.store import retries
 from results.store.folder import SweepFolder
 from results.store.records import Ending, Point, Status
@@ -24,30 +17,53 @@ from results.tables.merge import Merge
 _WRITE_SHARE = 0.2
 
 
+class Listener:
+    """Receives the progress of a run. This class ignores it; a subclass overrides what it wants."""
+
+    def began(self, merge: Merge) -> None:
+        """The jobs are about to start, and `merge` has the folder's rows so far."""
+
+    def changed(self, merge: Merge, point: str) -> None:
+        """A point has started or finished, or is pending again."""
+
+    def ended(self) -> None:
+        """The run is over, however it ended."""
+
+    def wrote(self, merge: Merge) -> None:
+        """These are the final rows, which go to results.csv."""
+
+    def waiting(self, what: str, why: str) -> None:
+        """No job can start until `stopped_waiting` is called."""
+
+    def stopped_waiting(self) -> None:
+        """The wait is over."""
+
+    def say(self, text: str, style: str = "") -> None:
+        """A backend has a line for the user, in one of rich's styles."""
+
+    def note(self, text: str) -> None:
+        self.say(f"note: {text}", "yellow")
+
+
+SILENT = Listener()
+
+
 class Monitor:
-    def __init__(self, folder: SweepFolder, console: Console, bar: bool = True) -> None:
-        self.folder, self.console, self.merge = folder, console, Merge(folder, latest=True)
-        self._shows_bar = bar and console.is_terminal
+    def __init__(self, folder: SweepFolder, listener: Listener = SILENT) -> None:
+        self.folder, self.listener, self.merge = folder, listener, Merge(folder, latest=True)
         self._watched: list[deque[deque[str]]] = []
-        self._announced = {point for point, state in self.merge.states.items() if state.final}
-        self._line = ProgressLine(len(self.merge.points) - len(self._announced))
-        self._warned: set[int] = set()
+        self._finished = {point for point, state in self.merge.states.items() if state.final}
         self._unwritten, self._next_write = True, 0.0
-        for point, state in self.merge.states.items():
-            if state.status == Status.RUNNING:  # a queued job got there first
-                self._line.start(point)
-        self._bar = Live(self._line, console=console, transient=True, refresh_per_second=2)
 
     def __enter__(self) -> "Monitor":
-        if self._shows_bar:
-            self._bar.start(refresh=True)
+        self.listener.began(self.merge)
         return self
 
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
-        if self._shows_bar:
-            self._bar.stop()
+        self.listener.ended()
         self.folder.require()  # its loss explains any other error
         self.merge = Merge(self.folder)
+        self.listener.wrote(self.merge)
         self.folder.write_with_reserve(self.merge.write)
 
     def watch(self, *tasks: Iterable[str]) -> None:
@@ -56,14 +72,6 @@ class Monitor:
         So only each one's first unfinished point needs looking at, up to the first that has not started.
         """
         self._watched.append(deque(map(deque, tasks)))
-
-    def wait_for(self, what: str, why: str) -> None:
-        """Say what the sweep is waiting for. The progress line keeps saying so until `stop_waiting`."""
-        self._line.idle = f"waiting for {what}"
-        self.console.print(Text(f"Waiting for {what}, {why}", "yellow"), soft_wrap=True)
-
-    def stop_waiting(self) -> None:
-        self._line.idle = ""
 
     def check(self) -> None:
         """Raise if the sweep must stop: it was cancelled, or its folder has gone."""
@@ -101,31 +109,14 @@ class Monitor:
 
     def _refresh(self, point: str) -> bool:
         """Whether the point is finished."""
-        if point in self._announced:
+        if point in self._finished:
             return True
         if self.merge.refresh(point):
             self._unwritten = True
-            self._show(point)
+            self.listener.changed(self.merge, point)
+            if self.merge.states[point].final:
+                self._finished.add(point)
         return self.merge.states[point].final
-
-    def _show(self, point: str) -> None:
-        row, ranks = self.merge.rows[point], self.merge.points[point].n_gpus
-        if row.get("shared") and ranks not in self._warned:
-            self._warned.add(ranks)
-            devices = "cores" if str(row["device"]).startswith("cpu") else "GPUs"
-            warning = f"warning: {ranks} ranks share fewer {devices}; their times say nothing about scaling"
-            self.console.print(warning, style="yellow", soft_wrap=True)
-        state = self.merge.states[point]
-        if not state.final:
-            (self._line.start if state.status == Status.RUNNING else self._line.stop)(point)
-            return
-        self._announced.add(point)
-        self._line.finish(point, state)
-        status = str(row["status"])
-        detail = view_of(self.merge).progress(row) if status == Status.OK else str(row["reason"])
-        count = f"[{self._line.done}/{self._line.total}]"
-        line = f"{count} {point}  ", (status, STYLES.get(status, "red")), f"  {detail}"
-        self.console.print(Text.assemble(*line), soft_wrap=True)
 
     def _write(self) -> None:
         start = time.monotonic()

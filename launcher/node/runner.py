@@ -76,9 +76,9 @@ def _run(folder: SweepFolder, name: str) -> int:
             outcomes = [run_points(folder, task, Nodes(), neighbours=Presence())[0] for task in tasks]
             return 0 if all(outcomes) else 1
 
-        from launcher.node import slurm
+        from launcher.slurm import node
 
-        return slurm.run(folder, job, tasks[0])
+        return node.run(folder, job, tasks[0])
     except DiskFull:
         return DISK_FULL
     except SignalException as stop:  # not the point's fault: whoever sent it says what became of the job

@@ -1,1 +1,1 @@
-"""Access to Slurm and submitit, for the login node and compute nodes alike."""
+"""All of Slurm. `keys` is its config, `backend` runs on the login node, and `node` on a compute node."""

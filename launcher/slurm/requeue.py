@@ -11,8 +11,8 @@ import shlex
 import time
 from pathlib import Path
 
-from launcher.config.slurm import SlurmSchema
 from launcher.slurm import client
+from launcher.slurm.keys import SlurmSchema
 
 _STOP_S = 20  # before the time limit: enough to end the ranks and requeue
 _RETRY_S = 60

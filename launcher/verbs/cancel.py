@@ -3,8 +3,8 @@
 import argparse
 
 from launcher.backends.base import backend_of
-from launcher.execution import advise, print_notes
 from launcher.monitor import locking
+from launcher.outcome import advise, print_notes
 from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.errors import SchedulerError

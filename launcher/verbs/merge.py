@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 
 from launcher.backends.base import backend_of
-from launcher.execution import advise
 from launcher.growing.merge import merge
+from launcher.outcome import advise
 from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.store.folder import SweepFolder

@@ -3,15 +3,13 @@
 import argparse
 from collections.abc import Sequence
 
-from launcher import resuming
 from launcher.backends.base import backend_of
-from launcher.execution import prepare
-from launcher.growing.joining import launcher_of
-from launcher.monitor import locking
+from launcher.outcome import run_and_show
 from launcher.planning.stored import checked_plan, named_point
+from launcher.run import claim, prepare
 from results.display import terminal
 from results.store.folder import SweepFolder
-from results.store.records import Plan, Point, Status
+from results.store.records import Plan, Status
 from results.store.state import NO_RESULT
 from results.tables.merge import Merge
 from results.units import counted
@@ -35,8 +33,7 @@ def main(args: argparse.Namespace) -> int:
     backend = backend_of(checked_plan(folder).points)
     _require_runnable(args.retry, folder.plan)
     backend.check(folder, args.detach)
-    with locking.lock(folder):
-        queued = resuming.settle(folder)
+    with claim(folder) as queued:
         rows = Merge(folder, latest=True).rows
         again = set(args.retry)
         if args.retry_noisy:
@@ -44,7 +41,6 @@ def main(args: argparse.Namespace) -> int:
         wanted = NO_RESULT + (_FAILED if args.retry_failed else ())
         points = [p for p in folder.plan.points if rows[p.id]["status"] in wanted or p.id in again]
         points = [point for point in points if point.id not in queued]
-        _require_one_launcher(points, folder.plan)
         launch = prepare(points, folder.plan.isolate, args.detach, folder)
 
         news = [f"{counted(len(points), 'point')} to run"]
@@ -53,21 +49,10 @@ def main(args: argparse.Namespace) -> int:
         if failed and not args.retry_failed:
             news.append(f"{failed} that went wrong, which --retry-failed would run again")
         console.print(f"Resuming: {'; '.join(news)}", style="bold", soft_wrap=True)
-        return resuming.run(console, folder, launch, points, keep=again)
+        return run_and_show(console, folder, points, launch, keep=again)
 
 
 def _require_runnable(names: Sequence[str], plan: Plan) -> None:
     for name in names:
         if skipped := named_point(plan, name, "--retry").skipped:
             raise BadInput(f"--retry {name}: that point is skipped: {skipped}")
-
-
-def _require_one_launcher(points: Sequence[Point], plan: Plan) -> None:
-    """A merged folder may hold the points of several launchers, and runs those of its first."""
-    ours = launcher_of(plan.points[0])
-    for point in points:
-        if launcher_of(point) != ours:
-            raise BadInput(
-                f"{point.id} has launcher={launcher_of(point)}, and this folder runs launcher={ours}; "
-                "resume the sweep that it came from, and merge again"
-            )

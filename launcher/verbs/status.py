@@ -5,8 +5,8 @@ import gc
 from contextlib import ExitStack
 
 from launcher.backends.base import backend_of
-from launcher.execution import advise, exit_status, print_notes
 from launcher.monitor import locking
+from launcher.outcome import advise, exit_status, print_notes
 from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.errors import SchedulerError

@@ -58,6 +58,7 @@ class SweepFolder:
         self.cancel_request = self.path / ".cancel"
         self.reserve = self.path / ".reserve"
         self.secrets = Secrets(os.environ)
+        self.locked = False  # whether this process holds the lock file
         mark = Path(os.environ.get(RUNNER_VARIABLE, ""))
         self.runner_mark = mark if mark.parent.parent == self.path / "jobs" else None
         self._later_jobs: dict[Path, set[str]] = {}

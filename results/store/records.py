@@ -79,6 +79,10 @@ class Point:
         return declared(self.traits.keys, name)
 
     @property
+    def launcher(self) -> str:
+        return str(self.config["launcher"]["name"])
+
+    @property
     def n_gpus(self) -> int:
         return int(self.config["n_gpus"])
 

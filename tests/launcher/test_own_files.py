@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher import execution
+from launcher import run
 from launcher.cli import main
 from launcher.monitor import locking
 from results.store.folder import SweepFolder
@@ -113,7 +113,7 @@ def test_a_copied_project_does_not_run_the_originals_script(tmp_path, monkeypatc
     def prepare(path, directory):
         monkeypatch.chdir(directory)
         folder = SweepFolder(path)
-        execution.prepare(folder.plan.points, False, False, folder)
+        run.prepare(folder.plan.points, False, False, folder)
 
     prepare(new / out, old)  # as the message advises
     prepare(old / out, tmp_path)

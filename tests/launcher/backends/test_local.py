@@ -15,7 +15,7 @@ import results
 from launcher.backends import devices, leases
 from launcher.cli import main
 from launcher.monitor.progress import Monitor
-from launcher.monitor.progress_line import ProgressLine
+from launcher.monitor.terminal import ProgressLine
 from launcher.planning import packing
 from launcher.planning.jobs import group
 from results.analysis.work import work_groups
@@ -76,7 +76,7 @@ def test_jobs_get_close_gpus_of_their_own(machine, nvlink, counts, groups):
 
 def share(path, *overrides):
     made = MadeUp(path, *overrides)
-    return devices.share(Monitor(made.folder, Console(quiet=True)), group(made.points, False))
+    return devices.share(Monitor(made.folder), group(made.points, False))
 
 
 def test_a_second_sweep_takes_free_idle_gpus_of_those_listed(machine, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 import shardsweep
 from launcher.cli import main
 from launcher.monitor.progress import Monitor
+from launcher.monitor.terminal import Terminal
 from results.analysis.work import work_groups
 from results.display import terminal
 from results.report import forecast_charts
@@ -165,9 +166,9 @@ def test_a_forecast_has_a_latency_when_it_is_ranked_and_none_in_its_table(tmp_pa
 
 def test_progress_labels_a_forecast(tmp_path, capsys):
     made = MadeUp(tmp_path / "f", "launcher=forecast", "degree=2")
-    monitor = Monitor(made.folder, terminal.make_console())
-    monitor.watch([made.predict("single", 2.0, peak=CARD), made.predict("ulysses2", 1.25)])
-    monitor.poll()
+    with Monitor(made.folder, Terminal(terminal.make_console())) as monitor:
+        monitor.watch([made.predict("single", 2.0, peak=CARD), made.predict("ulysses2", 1.25)])
+        monitor.poll()
     assert capsys.readouterr().out.splitlines() == [
         "[1/2] 00-single  ok  forecast 2.00 s, would not fit",
         "[2/2] 01-ulysses2  ok  forecast 1.25 s",

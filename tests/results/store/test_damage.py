@@ -60,7 +60,7 @@ def sweeps(tmp_path_factory):
     shutil.rmtree(root / "slurm/points/01-ulysses2")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(root))
-        patch.setattr("launcher.resuming.execute", lambda *_: 0)
+        patch.setattr("launcher.verbs.resume.run_and_show", lambda *_, **__: 0)
         patch.setattr(Figure, "savefig", lambda *_, **__: None)  # nine tenths of a report's time
         yield root
 

@@ -1,16 +1,15 @@
 """Reads from Slurm how much memory a job gets by default, and how much it may ask for."""
 
 import getpass
-import math
 import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from launcher.backends.slurm.arrays import Shape, site_of
-from launcher.config.slurm import SlurmSchema
 from launcher.planning.jobs import Job
 from launcher.slurm import client
+from launcher.slurm.arrays import Shape, site_of
+from launcher.slurm.keys import SlurmSchema, mebibytes
 
 Fields = dict[str, str]
 
@@ -23,12 +22,6 @@ class Offer:
     most_default: int
     limit: int
     scheduled: bool  # whether Slurm counts memory as a resource
-
-
-def mebibytes(size: str) -> int:
-    """A size as Slurm writes it. Anything else, such as UNLIMITED, is 0: Slurm's own word for no limit."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)([KMGT]?)B?", size.upper())
-    return math.ceil(float(found[1]) * 1024 ** ("KMGT".index(found[2] or "M") - 1)) if found else 0
 
 
 class Policy:

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from launcher.backends.slurm.memory_policy import mebibytes
 from launcher.cli import main
 from launcher.slurm import client
+from launcher.slurm.keys import mebibytes
 from results.store.folder import SweepFolder
 from tests.launcher.harness import wait_until
 from workloads.diffusion.spec import DiffusionSpec
@@ -65,6 +65,7 @@ CASES = [
         4096,
         "refuses --mem=7168M, so none is asked for: sbatch: error: memory",
     ),
+    (7, "launcher.mem=1GiB", "1GiB", 1024, "need 7 GiB of host memory, and launcher.mem=1GiB gives 1 GiB"),
     (7, "launcher.mem=1G", "1G", 1024, "need 7 GiB of host memory, and launcher.mem=1G gives 1 GiB"),
     (7, "launcher.mem_per_cpu=4G", None, 8192, ""),
 ]

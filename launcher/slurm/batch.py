@@ -8,15 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from rich.console import Console
-
 from launcher.backends.base import Refused
-from launcher.backends.slurm import memory, unanswered
-from launcher.backends.slurm.arrays import Array, arrange, site_of
-from launcher.backends.slurm.script import Script
 from launcher.monitor.progress import Monitor
 from launcher.planning.jobs import Job
-from launcher.slurm import client
+from launcher.slurm import client, memory, queue
+from launcher.slurm.arrays import Array, arrange, site_of
+from launcher.slurm.script import Script
 from results.errors import SchedulerError
 from results.store.folder import SweepFolder
 from results.store.records import Ending, JobKind, JobRecord, Status, one_line
@@ -34,16 +31,17 @@ def check_path(path: str) -> None:
         raise BadInput(f"Slurm cannot write its logs under {path!r}; name another folder with out=")
 
 
-def show(console: Console, folder: SweepFolder, jobs: list[Job]) -> None:
+def show(monitor: Monitor, jobs: list[Job]) -> None:
+    folder, listener = monitor.folder, monitor.listener
     for note in memory.preview(jobs):
-        console.print(f"note: {note}", style="yellow", soft_wrap=True)
+        listener.note(note)
     size = site_of(jobs[0]).max_array_size or _USUAL_ARRAY_SIZE
     for number, (array, record, script) in enumerate(_prepare(folder, jobs, size)):
-        console.print(f"{script.file}: {_summary(array)}", style="bold", soft_wrap=True)
+        listener.say(f"{script.file}: {_summary(array)}", "bold")
         for task, points in enumerate(record.tasks):
-            console.print(f"  job {task}: {', '.join(points)}", soft_wrap=True)
+            listener.say(f"  job {task}: {', '.join(points)}")
         if number < _SCRIPTS_SHOWN:
-            console.print(f"\n{script.text}", soft_wrap=True)
+            listener.say(f"\n{script.text}")
 
 
 def submit(monitor: Monitor, jobs: list[Job]) -> None:
@@ -59,7 +57,7 @@ def submit(monitor: Monitor, jobs: list[Job]) -> None:
             refusals.append((array, f"{error} (for {_nodes(array)})"))
         else:
             submitted = True
-            monitor.console.print(f"Submitted job {record.slurm_id}: {_summary(array)}", soft_wrap=True)
+            monitor.listener.say(f"Submitted job {record.slurm_id}: {_summary(array)}")
     if not submitted:
         raise Refused(refusals[0][1])
     for array, reason in refusals:
@@ -76,7 +74,7 @@ def _hand_over(monitor: Monitor, unsent: JobRecord, script: Script) -> JobRecord
         for line in said.split("\n")[:-1]:
             if line not in shown:
                 shown.add(line)
-                monitor.console.print(one_line(line), style="yellow", soft_wrap=True)
+                monitor.listener.say(one_line(line), "yellow")
 
     monitor.check()
     record = replace(unsent, cluster=client.config()["ClusterName"], user=str(os.getuid()))
@@ -85,12 +83,12 @@ def _hand_over(monitor: Monitor, unsent: JobRecord, script: Script) -> JobRecord
         record = replace(record, slurm_id=script.send(waiting))
     except KeyboardInterrupt:
         with suppress(client.SlurmError):  # so that the last lines can name the job
-            unanswered.recover(folder, tidy=False)
+            queue.recover_unanswered(folder, tidy=False)
         raise
     except client.SlurmError as error:
         found, refused = None, False
         with suppress(client.SlurmError):
-            found = unanswered.find(record)
+            found = queue.find_unanswered(record)
             refused = not found and not _NO_ANSWER.search(str(error))
         if refused:
             folder.write_job(unsent)

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from launcher.backends.base import Backend, Launch
-from launcher.backends.slurm import arrays, batch, memory, queue, unanswered
-from launcher.backends.slurm.allocation import Allocation
 from launcher.monitor.progress import Monitor
 from launcher.planning import jobs
-from launcher.slurm import client
+from launcher.slurm import arrays, batch, client, memory, queue
+from launcher.slurm.allocation import Allocation
 from results.store.folder import SweepFolder
 from results.store.records import Point
 from workloads.spec import BadInput
@@ -21,7 +20,7 @@ class Slurm(Backend):
 
     def preview(self, points: list[Point], isolate: bool) -> Launch:
         packed = arrays.pack(jobs.group(points, isolate))
-        return Launch(packed, lambda monitor, them: batch.show(monitor.console, monitor.folder, them))
+        return Launch(packed, batch.show)
 
     def prepare(
         self, points: list[Point], isolate: bool, detach: bool, resumed: SweepFolder | None
@@ -44,12 +43,12 @@ class Slurm(Backend):
         return queue.submitted(folder)
 
     def look_up(self, folder: SweepFolder, settle: bool) -> list[queue.Task]:
-        unanswered.recover(folder, tidy=settle)
+        queue.recover_unanswered(folder, tidy=settle)
         tasks = queue.submitted(folder)
         return queue.settle(folder, tasks) if settle else queue.look_up(tasks)
 
     def cancel(self, folder: SweepFolder, settle: bool, spare: Sequence[str] = ()) -> list[str]:
-        unanswered.recover(folder, tidy=True)
+        queue.recover_unanswered(folder, tidy=True)
         tasks = queue.submitted(folder)
         ids = queue.cancel(tasks)
         if settle:

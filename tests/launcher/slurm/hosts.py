@@ -10,8 +10,8 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.launcher.backends.slurm import cluster as private
 from tests.launcher.harness import wait_until
+from tests.launcher.slurm import cluster as private
 
 ADDRESSES = {"login": "10.0.0.10", "n1": "10.0.0.11", "n2": "10.0.0.12"}
 SLURM = """\

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from launcher.backends import local
-from launcher.backends.slurm import memory, script
-from launcher.backends.slurm.arrays import gpu_option, site_of
 from launcher.monitor.progress import Monitor
 from launcher.planning.jobs import Job
-from launcher.slurm import client
+from launcher.slurm import client, memory, script
+from launcher.slurm.arrays import gpu_option, site_of
 from launcher.slurm.submitit_internals import hostnames
 from parallel.layout import ranks_per_node
 from results.store.folder import SweepFolder
@@ -128,7 +127,7 @@ class Allocation:
         return Step(nodes, [f"--{name}={value}" for name, value in option.items()])
 
     def run(self, monitor: Monitor, jobs: list[Job]) -> None:
-        monitor.console.print(f"Running in the allocation {self.id}")
+        monitor.listener.say(f"Running in the allocation {self.id}")
         for job in jobs:
             local.run_attached(monitor, [job], partial(self._start, monitor.folder, job))
 

@@ -10,8 +10,8 @@ import pytest
 
 from launcher.cli import main
 from results.store.folder import SweepFolder
-from tests.launcher.backends.slurm.cluster import PATH
 from tests.launcher.harness import alive, background, faults, pids, statuses, wait_until
+from tests.launcher.slurm.cluster import PATH
 
 HELD = ("launcher=slurm", "launcher.detach=true", "+launcher.sbatch.hold=true")
 PAUSE = 'echo $$ > "$notes/sbatch.pids"; sleep 600'

@@ -1,58 +1,39 @@
-"""Runs planned points to their results, for a new sweep and a resumed one alike."""
+"""The command line's account of a run: its progress, its table, what is left, and the exit status."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rich.console import Console
 
 from launcher.backends.base import Launch, Queued, backend_of
-from launcher.config import secrets
 from launcher.monitor.locking import Cancelled
-from launcher.monitor.progress import Monitor
-from launcher.planning.project import require_same_project
+from launcher.monitor.terminal import Terminal
+from launcher.run import run
 from results.display import terminal
 from results.store.folder import FolderGone, SweepFolder
 from results.store.records import Point, Status
 from results.store.state import NO_RESULT, UNFINISHED
 from results.tables.merge import Merge
 from results.units import counted
-from workloads.registry import config_of, spec_of
-from workloads.spec import allow_imports_from
 
 
-def prepare(points: list[Point], isolate: bool, detach: bool, resumed: SweepFolder | None = None) -> Launch:
-    """Check all that can be checked, and download what is needed, before the first job."""
-    if resumed:
-        allow_imports_from(resumed.plan.directory)
-        require_same_project(resumed, points)
-        secrets.take_from_environment(resumed, points)
-    backend = backend_of(resumed.plan.points if resumed else points)
-    launch = backend.prepare(points, isolate, detach, resumed)
-    for point in points:
-        spec_of(point.config).fetch(config_of(point))
-    return launch
-
-
-def execute(console: Console, folder: SweepFolder, launch: Launch) -> int:
-    """Start the jobs, follow them and any that were already queued, and print the table. Needs the lock."""
-    print_notes(console, launch.notes)
-    folder.keep_reserve()
-    monitor = Monitor(folder, console)
+def run_and_show(
+    console: Console, folder: SweepFolder, points: Sequence[Point], launch: Launch, keep: Collection[str] = ()
+) -> int:
+    """Call `run` with the terminal as its listener, print the table, and return the exit status."""
+    listener = Terminal(console)
     try:
-        with monitor:
-            launch.start(monitor, launch.jobs)
-            if not launch.detach:
-                backend_of(folder.plan.points).follow(monitor)
+        run(folder, points, listener, launch, keep)
     except Cancelled:
         console.print(f"\nThe sweep was cancelled.\nResults: {folder.results_csv}", soft_wrap=True)
         return 1
-    except FolderGone:
+    except (KeyboardInterrupt, OSError) as error:
+        if listener.merge and not isinstance(error, FolderGone):
+            _conclude(console, listener.merge)
         raise
-    except (KeyboardInterrupt, OSError):
-        _conclude(console, monitor.merge)
-        raise
-    _conclude(console, monitor.merge, table=not launch.detach)
-    return exit_status(monitor.merge, waiting=launch.detach)
+    assert listener.merge
+    _conclude(console, listener.merge, table=not launch.detach)
+    return exit_status(listener.merge, waiting=launch.detach)
 
 
 def print_notes(console: Console, notes: Sequence[str]) -> None:
@@ -97,6 +78,4 @@ def _conclude(console: Console, merge: Merge, table: bool = True) -> None:
     console.print()
     if table:
         terminal.print_results(console, merge)
-    if not (queued := backend_of(merge.folder.plan.points).queued(merge.folder)):
-        merge.folder.reserve.unlink(missing_ok=True)
-    advise(console, merge, queued)
+    advise(console, merge, backend_of(merge.folder.plan.points).queued(merge.folder))

@@ -6,12 +6,17 @@ from dataclasses import field
 from typing import Annotated, Any
 
 from launcher.config.command import CommandKeys
+from results import units
 from workloads.config import PointConfig
 from workloads.spec import BadInput, require_at_least, require_choices
 
 GPU_REQUESTS = ("gres", "gpus_per_node", "gpus_per_task", "none")
 MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 AS_GIVEN = ("partition", "account", "qos", "constraint", *MEMORY)
+
+# In Slurm every suffix is binary, and a bare number is MiB.
+_SIZES = {letter + end: units.BYTES[f"{letter}ib"] for letter in "kmgt" for end in ("", "b", "ib")}
+_SIZES |= {"": units.BYTES["mib"], "p": 1024 * units.BYTES["tib"]}  # a QOS's limit may be shown in P
 
 # Options that `launcher.sbatch` may not hold, and what to use instead.
 _TAKEN = {
@@ -53,7 +58,7 @@ class SlurmSchema(CommandKeys):
     in_allocation: bool | None = None
     detach: bool = False
 
-    BACKEND = "launcher.backends.slurm.backend.Slurm"
+    BACKEND = "launcher.slurm.backend.Slurm"
     SCHEDULING = ("account", "qos", "time", "point_s", "max_requeues", "connect_timeout")
     WHOLE_SWEEP = ("name", "detach", "in_allocation", "max_jobs", "max_array_size")
     QUEUES = True
@@ -88,7 +93,7 @@ class SlurmSchema(CommandKeys):
         minutes(site.time)
         super().validate(config)
         for key in MEMORY:
-            if site[key] is not None and not re.fullmatch(r"\d[\d.]*([KMGTP]I?)?B?", site[key].upper()):
+            if site[key] is not None and math.isnan(units.parse(site[key], _SIZES)):
                 raise BadInput(f"launcher.{key}={site[key]} is not a size that sbatch takes, such as 64G")
         if len(given := [f"launcher.{key}" for key in MEMORY if site[key] is not None]) > 1:
             raise BadInput(f"{' and '.join(given)} exclude each other; set all but one to null")
@@ -110,13 +115,19 @@ class SlurmSchema(CommandKeys):
                 raise BadInput(f"launcher.{key}={value!r} must be one plain value on one line")
 
 
+def mebibytes(size: str) -> int:
+    """Read a size as Slurm does. Anything else, such as UNLIMITED, is 0: Slurm's own word for no limit."""
+    size_bytes = units.parse(size, _SIZES)
+    return 0 if math.isnan(size_bytes) else math.ceil(size_bytes / units.BYTES["mib"])
+
+
 def minutes(limit: Any) -> int:
     """A time limit in one of sbatch's formats, rounded up as Slurm rounds it."""
     if found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(limit)):
         parts = [int(part) for part in found[2].split(":")]
-        units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+        scales = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
         if seconds := int(found[1] or 0) * 86400 + sum(
-            n * unit for n, unit in zip(parts, units, strict=False)
+            n * unit for n, unit in zip(parts, scales, strict=False)
         ):
             return math.ceil(seconds / 60)
     raise BadInput(f"launcher.time={limit} is not a time limit: give minutes, H:MM:SS or D-HH:MM:SS, above 0")

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from launcher.slurm import client
-from tests.launcher.backends.slurm import cluster as private
+from tests.launcher.slurm import cluster as private
 
 MEMORY = """\
 DefMemPerCPU=2048

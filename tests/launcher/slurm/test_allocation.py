@@ -6,11 +6,10 @@ from functools import cache
 
 import pytest
 
-from launcher.backends.slurm import allocation
-from launcher.backends.slurm.allocation import Allocation
 from launcher.cli import main
 from launcher.planning import jobs
-from launcher.slurm import client
+from launcher.slurm import allocation, client
+from launcher.slurm.allocation import Allocation
 from tests.launcher.harness import wait_until
 from tests.support import plan
 from workloads.spec import BadInput

@@ -3,12 +3,11 @@
 import math
 from dataclasses import replace
 
-from launcher.backends.slurm import script
-from launcher.backends.slurm.arrays import Shape, sbatch_options
-from launcher.backends.slurm.memory_policy import Policy, mebibytes
-from launcher.config.slurm import MEMORY
 from launcher.planning.jobs import Job
-from launcher.slurm import client
+from launcher.slurm import client, script
+from launcher.slurm.arrays import Shape, sbatch_options
+from launcher.slurm.keys import MEMORY, mebibytes
+from launcher.slurm.memory_policy import Policy
 from results.units import counted
 from workloads.registry import config_of, spec_of
 from workloads.spec import Config

@@ -7,8 +7,8 @@ import pytest
 
 import results
 from results.store.folder import SweepFolder
-from tests.launcher.backends.slurm import hosts as private_hosts
 from tests.launcher.harness import alive, faults, pids, statuses, wait_until
+from tests.launcher.slurm import hosts as private_hosts
 
 pytestmark = pytest.mark.long
 

@@ -1,13 +1,12 @@
 """What has become of a sweep's batch jobs. squeue is the source, as many clusters keep no accounts."""
 
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 
-from launcher.backends.slurm import script
 from launcher.monitor.logs import failure_note
 from launcher.monitor.progress import Monitor
-from launcher.slurm import client, submitit_internals
+from launcher.slurm import client, script, submitit_internals
 from results.store import copies
 from results.store.folder import FolderGone, SweepFolder
 from results.store.records import Ending, JobRecord, Point, Status
@@ -156,7 +155,7 @@ def _follow(monitor: Monitor, tasks: list[Task]) -> None:
     def say(topic: str, news: str) -> None:
         if said.get(topic) != news:
             said[topic] = news
-            monitor.console.print(news, style="dim", soft_wrap=True)
+            monitor.listener.say(news, "dim")
 
     monitor.poll()
     while not monitor.done:
@@ -187,3 +186,36 @@ def cancel(tasks: list[Task], wait_s: float = _CANCEL_S) -> list[str]:
         if stuck := [task for task in left if task.state != "COMPLETING"]:
             raise client.SlurmError(f"scancel had no effect: {stuck[0]}")
     return [task.id for task in live]
+
+
+def find_unanswered(job: JobRecord) -> JobRecord | None:
+    """The record with its id, if Slurm has the job. Arrays may share a name, but not a script."""
+    client.require_cluster(job.cluster)
+    ours = (f"--name={job.slurm_name}", f"--user={job.user}")
+    listed = client.ask("squeue", "--noheader", "--all", "--states=all", "--format=%F|%o", *ours)
+    for line in listed.splitlines():
+        if line.rstrip().endswith(f"/{job.name}/{script.FILE}"):
+            return replace(job, slurm_id=line.partition("|")[0].strip())
+    return None
+
+
+def recover_unanswered(folder: SweepFolder, tidy: bool) -> None:
+    """Record the ids that sbatch never gave, because it timed out or the launcher was stopped meanwhile.
+
+    With `tidy`, also cancel the jobs that came too late to have a point to run.
+    """
+    if not (jobs := [job for job in copies.own_jobs(folder) if job.unanswered]):
+        return
+    owners = folder.owners()
+    unfinished = (p.id for p in folder.plan.points if p.id in owners and not read_state(folder, p).final)
+    owing = {owners[point][0].name for point in unfinished}
+    for job in jobs:
+        if job.name in owing:
+            if found := find_unanswered(job):
+                with nullcontext() if tidy else suppress(OSError):  # the folder may be read-only
+                    folder.write_job(found)
+        elif tidy:
+            with suppress(client.SlurmError):  # no row depends on it
+                if found := find_unanswered(job):
+                    client.ask("scancel", "--state=PENDING", found.slurm_id)
+                    folder.write_job(found)

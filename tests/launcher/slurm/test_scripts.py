@@ -8,12 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.backends.slurm import arrays
 from launcher.cli import main
-from launcher.config.slurm import minutes
 from launcher.monitor.logs import failure_note
 from launcher.planning import jobs
-from launcher.slurm import client
+from launcher.slurm import arrays, client
+from launcher.slurm.keys import minutes
 from results.store.folder import SweepFolder
 from tests.launcher.harness import FAULTY, QUICK, statuses
 from tests.support import plan

@@ -1,0 +1,118 @@
+"""The one way to run points. A new sweep, `append` and `resume` all call `run`, which prints nothing."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from launcher.backends.base import Launch, Refused, backend_of
+from launcher.config import secrets
+from launcher.monitor import locking
+from launcher.monitor.progress import SILENT, Listener, Monitor
+from launcher.planning.project import require_same_project
+from launcher.planning.stored import checked_plan
+from results.columns import Row
+from results.errors import SchedulerError
+from results.store import copies, retries
+from results.store.folder import FolderError, SweepFolder
+from results.store.records import Point
+from results.tables.merge import Merge
+from workloads.registry import config_of, spec_of
+from workloads.spec import BadInput, allow_imports_from
+
+
+def run(
+    folder: SweepFolder,
+    points: Sequence[Point],
+    listener: Listener = SILENT,
+    launch: Launch | None = None,
+    keep: Collection[str] = (),
+) -> list[Row]:
+    """Run these points of the folder's plan afresh, wait for the folder's queued jobs, and return the rows.
+
+    A point that goes wrong is a row. Raises `BadInput` if nothing can start, and `Cancelled` after `cancel`.
+
+    `launch` is what `prepare` gave for these points, to a caller that had to check them before it stored
+    them, or that detaches. The points in `keep` show their earlier result until they have a new one.
+    """
+    with ExitStack() as stack:
+        queued = set() if folder.locked else stack.enter_context(claim(folder))
+        to_start = [point for point in points if not point.skipped and point.id not in queued]
+        launch = launch or prepare(to_start, folder.plan.isolate, folder=folder)
+        for note in (*copies.notes(folder), *launch.notes):
+            listener.note(note)
+        with _set_aside(folder, to_start, keep), _reserve(folder), Monitor(folder, listener) as monitor:
+            launch.start(monitor, launch.jobs)
+            if not launch.detach:
+                backend_of(folder.plan.points).follow(monitor)
+    return [monitor.merge.rows[point.id] for point in points]
+
+
+@contextmanager
+def claim(folder: SweepFolder) -> Iterator[set[str]]:
+    """Lock the folder, end the points whose launcher or job has ended, and yield those that are still queued.
+
+    A caller that chooses its points by their state does so in this block, and leaves the queued ones out.
+    """
+    with locking.lock(folder):
+        backend = backend_of(checked_plan(folder).points)
+        locking.settle_attached(folder)
+        try:
+            queued = backend.look_up(folder, settle=True)
+        except SchedulerError as error:
+            reason = f"the sweep may still have jobs, and {backend.name} cannot be asked: {error}"
+            raise BadInput(reason) from None
+        yield {point.id for task in queued for point in task.points}
+
+
+def prepare(
+    points: list[Point], isolate: bool, detach: bool = False, folder: SweepFolder | None = None
+) -> Launch:
+    """Check all that can be checked, and download what is needed. A new sweep has no `folder` yet."""
+    if folder:
+        _require_folders_launcher(points, folder)
+        allow_imports_from(folder.plan.directory)
+        require_same_project(folder, points)
+        secrets.take_from_environment(folder, points)
+    backend = backend_of(folder.plan.points if folder else points)
+    launch = backend.prepare(points, isolate, detach, folder)
+    for point in points:
+        spec_of(point.config).fetch(config_of(point))
+    return launch
+
+
+def _require_folders_launcher(points: Sequence[Point], folder: SweepFolder) -> None:
+    """A merged folder may hold the points of several launchers, and runs those of its first."""
+    ours = folder.plan.points[0].launcher
+    for point in points:
+        if point.launcher != ours:
+            raise BadInput(
+                f"{point.id} has launcher={point.launcher}, and this folder runs launcher={ours}; "
+                "resume the sweep that it came from, and merge again"
+            )
+
+
+@contextmanager
+def _set_aside(folder: SweepFolder, points: Sequence[Point], keep: Collection[str]) -> Iterator[None]:
+    """Make the points pending. Their earlier attempts are put back if the scheduler takes no job."""
+    attempts = {point.id: retries.make_pending(folder, point, point.id in keep) for point in points}
+    try:
+        yield
+    except Refused:
+        for point_id, attempt in attempts.items():
+            if attempt:
+                folder.put_back(point_id, attempt)
+        Merge(folder).write()
+        raise
+    for point in folder.plan.points:
+        retries.tidy(folder, point)
+
+
+@contextmanager
+def _reserve(folder: SweepFolder) -> Iterator[None]:
+    """Hold back some disk space for as long as a job may write to the folder."""
+    folder.keep_reserve()
+    try:
+        yield
+    finally:
+        with suppress(OSError, FolderError):  # the block's own error says more
+            if not backend_of(folder.plan.points).queued(folder):
+                folder.reserve.unlink(missing_ok=True)
