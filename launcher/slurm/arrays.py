@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.planning.jobs import Job
 from launcher.slurm import requeue
-from launcher.slurm.keys import AS_GIVEN, SlurmSchema, minutes
+from launcher.slurm.keys import AS_GIVEN, MEMORY, SlurmSchema, minutes, sbatch_size
 from parallel.layout import ranks_per_node
 from workloads.registry import config_of
 
@@ -83,6 +83,7 @@ def sbatch_options(job: Job) -> dict[str, Any]:
     """The options of a job's script. One task a node: the runner, which forks that node's ranks."""
     site, shape = site_of(job), Shape.of(job)
     options = {key.replace("_", "-"): site[key] for key in (*AS_GIVEN, "exclusive")}
+    options |= {key.replace("_", "-"): sbatch_size(site[key]) for key in MEMORY if site[key] is not None}
     if job.config.device == "cpu":
         del options["mem-per-gpu"]
     options |= {"nodes": shape.nodes, "ntasks-per-node": 1, "cpus-per-task": shape.cpus_per_node}

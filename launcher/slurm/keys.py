@@ -94,7 +94,7 @@ class SlurmSchema(CommandKeys):
         super().validate(config)
         for key in MEMORY:
             if site[key] is not None and math.isnan(units.parse(site[key], _SIZES)):
-                raise BadInput(f"launcher.{key}={site[key]} is not a size that sbatch takes, such as 64G")
+                raise BadInput(f"launcher.{key}={site[key]} is not a size, such as 64G")
         if len(given := [f"launcher.{key}" for key in MEMORY if site[key] is not None]) > 1:
             raise BadInput(f"{' and '.join(given)} exclude each other; set all but one to null")
 
@@ -119,6 +119,11 @@ def mebibytes(size: str) -> int:
     """Read a size as Slurm does. Anything else, such as UNLIMITED, is 0: Slurm's own word for no limit."""
     size_bytes = units.parse(size, _SIZES)
     return 0 if math.isnan(size_bytes) else math.ceil(size_bytes / units.BYTES["mib"])
+
+
+def sbatch_size(size: str) -> str:
+    """Return a size in a form that sbatch takes. It refuses both 1GiB and 1.5G."""
+    return size if re.fullmatch(r"\d+[KMGT]?", size, re.I) else f"{mebibytes(size)}M"
 
 
 def minutes(limit: Any) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from launcher.planning.jobs import Job
 from launcher.slurm import client, script
-from launcher.slurm.arrays import Shape, sbatch_options
+from launcher.slurm.arrays import Shape, sbatch_options, site_of
 from launcher.slurm.keys import MEMORY, mebibytes
 from launcher.slurm.memory_policy import Policy
 from results.units import counted
@@ -94,10 +94,11 @@ def _check_own_key(job: Job, shape: Shape, need: int) -> str | None:
     options = sbatch_options(job)
     times = {"mem": 1, "mem-per-cpu": shape.cpus_per_node, "mem-per-gpu": shape.ranks_per_node}
     for option in _OPTIONS.keys() & options.keys():
-        have = mebibytes(value := str(options[option])) * times[option]
+        key = _OPTIONS[option]
+        have = mebibytes(str(options[option])) * times[option]
         whole_node = option != "mem" and "exclusive" in options  # with more CPUs and GPUs than it asked for
         if 0 < have < need and not whole_node:
-            return _about(job, shortage(need, f"launcher.{_OPTIONS[option]}={value} gives", have))
+            return _about(job, shortage(need, f"launcher.{key}={site_of(job)[key]} gives", have))
         return ""
     return None
 

@@ -65,7 +65,7 @@ CASES = [
         4096,
         "refuses --mem=7168M, so none is asked for: sbatch: error: memory",
     ),
-    (7, "launcher.mem=1GiB", "1GiB", 1024, "need 7 GiB of host memory, and launcher.mem=1GiB gives 1 GiB"),
+    (7, "launcher.mem=1GiB", "1024M", 1024, "need 7 GiB of host memory, and launcher.mem=1GiB gives 1 GiB"),
     (7, "launcher.mem=1G", "1G", 1024, "need 7 GiB of host memory, and launcher.mem=1G gives 1 GiB"),
     (7, "launcher.mem_per_cpu=4G", None, 8192, ""),
 ]
