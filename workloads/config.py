@@ -181,6 +181,8 @@ class ModelSpec(Section):
     # Other defaults: each entry has `when`, a part of this config, and `then`, the values to use.
     variants: list[Any] = field(default_factory=list)
     dtype: str = "bfloat16"
+    # What the planner and `export` know of the model, as `catalog.Facts`. A built-in one's point has none.
+    facts: dict[str, Any] | None = None
 
 
 class LauncherSpec(Section):

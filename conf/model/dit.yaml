@@ -26,3 +26,6 @@ vae:
   layers_per_block: 2
   latent_channels: 4
   scaling_factor: 0.18215
+facts:
+  vae_tiling: by_size
+  published: facebook/DiT-XL-2-256

@@ -38,3 +38,13 @@ vae:
   use_post_quant_conv: false
   scaling_factor: 0.3611
   shift_factor: 0.1159
+facts:
+  vae_tiling: by_size
+  batches_guidance: false
+  lora_parts: [transformer, text_encoder]
+  published: black-forest-labs/FLUX.1-dev
+  engines:
+    xdit:
+      - {loads: black-forest-labs/FLUX.1-dev, axes: [pipefusion], takes: [max_sequence_length]}
+    sglang: {known_as: FLUX.1-dev, text_tokens: 512, flags: {guidance_scale: --embedded-cfg-scale}}
+    vllm-omni: {axes: [tensor], text_tokens: 512, spreads_vae: false}

@@ -34,3 +34,14 @@ vae:
   _class_name: AutoencoderKLFlux2
   block_out_channels: [128, 256, 512, 512]
   layers_per_block: 2
+facts:
+  text_encoder_parameters: 24.0e+9
+  vae_tiling: by_size
+  batches_guidance: false
+  lora_parts: [transformer]
+  published: black-forest-labs/FLUX.2-dev
+  engines:
+    xdit:
+      - {loads: black-forest-labs/FLUX.2-dev, axes: [pipefusion], takes: [max_sequence_length]}
+    sglang: {known_as: FLUX.2-dev, text_tokens: 512, flags: {guidance_scale: --embedded-cfg-scale}}
+    vllm-omni: {text_tokens: 512}

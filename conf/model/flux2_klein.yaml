@@ -13,3 +13,13 @@ transformer:
   num_attention_heads: 24
   joint_attention_dim: 7680
   guidance_embeds: false
+facts:
+  text_encoder_parameters: 8.2e+9
+  takes_negative_prompt: false
+  published: black-forest-labs/FLUX.2-klein-4B
+  engines:
+    xdit:
+      - {loads: black-forest-labs/FLUX.2-klein-4B, axes: [pipefusion], text_tokens: 512}
+      - {loads: black-forest-labs/FLUX.2-klein-9B, axes: [pipefusion], text_tokens: 512}
+    sglang: null
+    vllm-omni: null

@@ -9,3 +9,5 @@ transformer:
 scheduler:
   shift: 1.0
   use_dynamic_shifting: false
+facts:
+  published: black-forest-labs/FLUX.1-schnell

@@ -34,3 +34,14 @@ vae:
   layers_per_block: 2
   spatial_compression_ratio: 8
   temporal_compression_ratio: 4
+facts:
+  unsupported_arguments: [image_condition_type]
+  joint_text: true
+  text_encoder_parameters: 7.6e+9
+  vae_tiling: by_stride
+  batches_guidance: false
+  lora_parts: [transformer]
+  published: hunyuanvideo-community/HunyuanVideo
+  engines:
+    xdit:
+      - {loads: tencent/HunyuanVideo, same_as: hunyuanvideo-community/HunyuanVideo, takes: [num_frames], text_tokens: 256}

@@ -30,3 +30,11 @@ vae:
   layers_per_block: 2
   latent_channels: 4
   scaling_factor: 0.18215
+facts:
+  vae_tiling: by_size
+  fixed_call: {use_resolution_binning: false}
+  published: PixArt-alpha/PixArt-XL-2-1024-MS
+  engines:
+    xdit:
+      - {pipeline: PixArtAlphaPipeline, loads: examples.pixartalpha_example, axes: [pipefusion, cfg], text_tokens: 120}
+      - {pipeline: PixArtSigmaPipeline, loads: examples.pixartsigma_example, axes: [pipefusion, cfg], text_tokens: 300}

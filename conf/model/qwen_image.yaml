@@ -28,3 +28,19 @@ vae:
   base_dim: 96
   num_res_blocks: 2
   temperal_downsample: [false, true, true]
+facts:
+  unsupported_arguments: [guidance_embeds, zero_cond_t, use_additional_t_cond, use_layer3d_rope]
+  in_channels_per_token: true
+  text_encoder_parameters: 8.3e+9
+  single_frames: true
+  vae_tiling: by_stride
+  batches_guidance: false
+  guidance_argument: true_cfg_scale
+  lora_parts: [transformer]
+  published: Qwen/Qwen-Image
+  engines:
+    xdit:
+      - {loads: Qwen/Qwen-Image, takes: [negative_prompt], flags: {true_cfg_scale: --guidance_scale}}
+    sglang: {known_as: Qwen-Image, text_tokens: 512}
+    vllm-omni: {}
+    diffusers: {ring_drops_text_mask: true}

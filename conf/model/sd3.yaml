@@ -34,3 +34,14 @@ vae:
   use_post_quant_conv: false
   scaling_factor: 1.5305
   shift_factor: 0.0609
+facts:
+  position_table: true
+  vae_tiling: by_size
+  first_tokenizer_tokens: 77
+  lora_parts: [transformer, text_encoder, text_encoder_2]
+  published: stabilityai/stable-diffusion-3-medium-diffusers
+  engines:
+    xdit:
+      - {loads: stabilityai/stable-diffusion-3.5-large, axes: [pipefusion, cfg], text_tokens: 256}
+    sglang: {known_as: stable-diffusion-3-medium, text_tokens: 256, axes: [cfg, data], lora: false}
+    vllm-omni: {axes: [tensor, cfg], text_tokens: 256}

@@ -29,3 +29,27 @@ vae:
   base_dim: 96
   num_res_blocks: 2
   temperal_downsample: [false, true, true]
+facts:
+  float32_vae: true
+  vae_tiling: by_stride
+  batches_guidance: false
+  lora_parts: [transformer]
+  published: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+  explicit_call: {negative_prompt: ""}
+  explicit_scheduler: [flow_shift]
+  engines:
+    xdit:
+      - loads: Wan-AI/Wan2.1-T2V-14B-Diffusers
+        takes: [num_frames, negative_prompt, guidance_scale_2, model.scheduler.flow_shift]
+        text_tokens: 512
+      - loads: Wan-AI/Wan2.2-T2V-A14B-Diffusers
+        takes: [num_frames, negative_prompt, guidance_scale_2, model.scheduler.flow_shift]
+        text_tokens: 512
+      - loads: Wan-AI/Wan2.2-TI2V-5B-Diffusers
+        takes: [num_frames, negative_prompt, guidance_scale_2, model.scheduler.flow_shift]
+        text_tokens: 512
+        task: t2v
+    sglang:
+      text_tokens: 512
+      flags: {model.scheduler.flow_shift: --flow-shift, guidance_scale_2: --guidance-scale-2}
+    vllm-omni: {text_tokens: 512, video: true}

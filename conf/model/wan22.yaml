@@ -15,3 +15,7 @@ transformer:
   num_layers: 40
   num_attention_heads: 40
   ffn_dim: 13824
+facts:
+  published: Wan-AI/Wan2.2-T2V-A14B-Diffusers
+  engines:
+    sglang: {known_as: Wan2.2-T2V-A14B-Diffusers}

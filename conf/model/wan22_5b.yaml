@@ -27,3 +27,7 @@ vae:
   scale_factor_spatial: 16
   latents_mean: [0.0]  # a checkpoint has one for each channel
   latents_std: [1.0]
+facts:
+  published: Wan-AI/Wan2.2-TI2V-5B-Diffusers
+  engines:
+    sglang: {known_as: Wan2.2-TI2V-5B-Diffusers}

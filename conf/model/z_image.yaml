@@ -35,3 +35,14 @@ vae:
   use_post_quant_conv: false
   scaling_factor: 0.3611
   shift_factor: 0.1159
+facts:
+  size_arguments: {heads: n_heads, layers: n_layers, more_layers: n_refiner_layers, width: dim, positions: axes_lens}
+  fixed_sizes: {patch_size: 2, mlp_ratio: 2.666666666666667}  # 8/3, rounded up
+  joint_text: true
+  vae_tiling: by_size
+  lora_parts: [transformer]
+  published: Tongyi-MAI/Z-Image
+  engines:
+    xdit:
+      - {loads: Tongyi-MAI/Z-Image, axes: [cfg], text_tokens: 512}
+      - {loads: Tongyi-MAI/Z-Image-Turbo, text_tokens: 512}

@@ -4,12 +4,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
+import msgspec
+
 from launcher.export.recipe import Recipe
 from parallel.layout import Layout
+from workloads.diffusion import catalog
 from workloads.spec import BadInput, Config
 
 T = TypeVar("T")
-FLOW_SHIFT = "model.scheduler.flow_shift"
 
 
 @dataclass
@@ -27,19 +29,29 @@ class Engine(Protocol):
         """Raises `BadInput` for a model or a layout that the engine lacks."""
 
 
-def model_of(recipe: Recipe, models: Mapping[str, T]) -> T:
-    """An engine's entry for the row's class of pipeline."""
+def model_of(recipe: Recipe, engine: str, entry: type[T]) -> T:
+    """Return what the row's model states under `facts.engines` for this engine, as the type `entry`."""
     if recipe.weights.factory:
         raise BadInput("it loads a checkpoint, and cannot call workload.factory")
-    if (pipeline := recipe.weights.pipeline) not in models:
+    if (stated := recipe.weights.facts.engines.get(engine)) is None:
+        known = ", ".join(_pipelines_of(engine))
         raise BadInput(
-            f"{pipeline} is not among the pipelines that it is known to split: {', '.join(models)}"
+            f"{recipe.weights.pipeline} is not among the pipelines that it is known to split: {known}"
         )
     if not isinstance(recipe.call["prompt"], str):
         raise BadInput("its command takes one prompt, and workload.call.prompt is a list")
     if recipe.config.model.get("lora_2"):
         raise BadInput("its command cannot give each of two transformers its own LoRA, as model.lora_2 does")
-    return models[pipeline]
+    try:
+        return msgspec.convert(stated, entry)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"model.facts.engines.{engine}: {error}") from None
+
+
+def _pipelines_of(engine: str) -> list[str]:
+    pipelines = dict.fromkeys(name for model in catalog.full_size_models() for name in model.pipelines)
+    facts = {name: catalog.facts_of_pipeline(name, {}) for name in pipelines}
+    return [name for name, known in facts.items() if known and known.engines.get(engine) is not None]
 
 
 def require_axes(layout: Layout, axes: Collection[str], model: str = "") -> None:
@@ -57,10 +69,11 @@ def as_flags(recipe: Recipe, flags: Mapping[str, str], fixed: Config) -> tuple[C
 
     `fixed` is what the engine uses where it has no flag, which carries an equal value.
     """
+    facts = recipe.weights.facts
     call = dict(recipe.call)
-    if recipe.weights.pipeline == "WanPipeline":  # engines have their own defaults for both
-        call = call | {"negative_prompt": call.get("negative_prompt", "")}
-        call[FLOW_SHIFT] = recipe.weights.scheduler.get("flow_shift")
+    # Engines have their own defaults for these.
+    call |= {name: value for name, value in facts.explicit_call.items() if name not in call}
+    call |= {f"model.scheduler.{key}": recipe.weights.scheduler.get(key) for key in facts.explicit_scheduler}
     if len(recipe.weights.transformers) > 1:  # diffusers' default, which is not every engine's
         call.setdefault("guidance_scale_2", call.get("guidance_scale"))
     given = {name: value for name, value in call.items() if name in flags and value is not None}

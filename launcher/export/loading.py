@@ -8,22 +8,13 @@ from launcher.export.source import call, if_set, literal
 from launcher.export.weights import is_peft
 from workloads.diffusion import experts
 from workloads.diffusion.loading.transformer_from import is_single_file
-from workloads.diffusion.tiles import SPREADABLE
+from workloads.diffusion.tiles import spreadable
 from workloads.hub import Source
 
 _FACTORY = """\
 offered = {"device": device, "dtype": dtype}
 named = inspect.signature(factory).parameters
 pipe = factory(**{name: value for name, value in offered.items() if name in named})"""
-# The parts that a LoRA may change, in each pipeline that has `load_lora_weights`.
-_LORA_PARTS = {
-    "FluxPipeline": ["transformer", "text_encoder"],
-    "StableDiffusion3Pipeline": ["transformer", "text_encoder", "text_encoder_2"],
-    **{
-        f"{name}Pipeline": ["transformer"]
-        for name in ("Wan", "QwenImage", "Flux2", "Flux2Klein", "ZImage", "HunyuanVideo")
-    },
-}
 
 
 @dataclass
@@ -74,7 +65,7 @@ def _transformer(recipe: Recipe, code: Loading) -> None:
 
 def _pipeline(recipe: Recipe, code: Loading) -> None:
     weights = recipe.weights
-    wide_vae = weights.pipeline == "WanPipeline" and not recipe.whole_call  # as that workload decodes
+    wide_vae = weights.facts.float32_vae and not recipe.whole_call  # as that workload decodes
     statement = call(
         f"pipe = diffusers.{weights.pipeline}.from_pretrained",
         literal(weights.checkpoint),
@@ -97,7 +88,7 @@ def _scheduler(recipe: Recipe, code: Loading) -> None:
 
 def _loras(recipe: Recipe, code: Loading) -> None:
     """Fuse each LoRA, as the sweep did. None is, unless all can be."""
-    weights, parts = recipe.weights, _LORA_PARTS.get(recipe.weights.pipeline)
+    weights, parts = recipe.weights, list(recipe.weights.facts.lora_parts)
     loras = [*weights.loras, *weights.loras_2]
     if not (loras and (parts or all(is_peft(file) for file, _ in loras))):
         return
@@ -138,11 +129,11 @@ def _folder_and_name(file: Source) -> tuple[str, str]:
 
 def _tiles(recipe: Recipe, code: Loading) -> None:
     """The tiles that the row decoded in. diffusers sizes them in one of two ways, by the VAE's class."""
-    tile, kind = recipe.vae_tile, recipe.weights.vae
-    if not (tile and kind in SPREADABLE):
+    tile, tiling = recipe.vae_tile, spreadable().get(recipe.weights.vae or "")
+    if not (tile and tiling):
         code.lines += ["pipe.vae.enable_tiling()"] if recipe.layout.vae else []
         return
-    if kind in ("AutoencoderKL", "AutoencoderKLFlux2"):
+    if tiling == "by_size":
         code.lines += [
             "pipe.vae.enable_tiling()",
             f"pipe.vae.tile_sample_min_size = {tile}",

@@ -10,30 +10,13 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from workloads.config import ModelSpec, PointConfig
-from workloads.diffusion import experts
+from workloads.diffusion import catalog, experts
 from workloads.diffusion.geometry import geometry_of
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.loading import lora_files, parts
-from workloads.diffusion.loading.configs import shipped_models
 from workloads.hub import Source
 from workloads.spec import BadInput, Config
 
-# The release whose architecture each built-in model has.
-PUBLISHED = {
-    "pixart": "PixArt-alpha/PixArt-XL-2-1024-MS",
-    "dit": "facebook/DiT-XL-2-256",
-    "flux": "black-forest-labs/FLUX.1-dev",
-    "flux_schnell": "black-forest-labs/FLUX.1-schnell",
-    "sd3": "stabilityai/stable-diffusion-3-medium-diffusers",
-    "wan": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
-    "wan22": "Wan-AI/Wan2.2-T2V-A14B-Diffusers",
-    "wan22_5b": "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
-    "qwen_image": "Qwen/Qwen-Image",
-    "flux2": "black-forest-labs/FLUX.2-dev",
-    "flux2_klein": "black-forest-labs/FLUX.2-klein-4B",
-    "z_image": "Tongyi-MAI/Z-Image",
-    "hunyuan_video": "hunyuanvideo-community/HunyuanVideo",
-}
 _SCHEDULER = "scheduler/scheduler_config.json"
 _SCALES = ("weight_scale", "scale_weight", "weight_scale_inv")
 _ON_HUB = re.compile(r"([^/@]+/[^/@]+)@([^/]+)/?(.*)", re.DOTALL)
@@ -50,11 +33,12 @@ class Weights:
     transformer: Source | None = None
     loras: list[tuple[Source, float]] = field(default_factory=list)
     loras_2: list[tuple[Source, float]] = field(default_factory=list)  # of the second transformer
-    options: Config = field(default_factory=dict)  # the pipeline's own, such as Wan2.2's boundary_ratio
+    options: Config = field(default_factory=dict)  # the pipeline's own, such as boundary_ratio
     scheduler: Config = field(default_factory=dict)  # as far as it is known
     scheduler_changes: Config = field(default_factory=dict)  # where that is not the checkpoint's own
     vae: str | None = None  # the name of its class
     own_adapter: str = ""
+    facts: catalog.Facts = field(default_factory=catalog.Facts)
 
     @property
     def source(self) -> Source:
@@ -95,22 +79,24 @@ def of_pipeline(config: PointConfig[Any]) -> Weights:
     if factory := config.workload.factory:
         return Weights(factory=factory)
     weights = Weights(config.model.name, config.model.checkpoint, config.model.revision)
+    options = weights.saved("model_index.json")
     return replace(
         weights,
-        options=weights.saved("model_index.json"),
+        options=options,
+        facts=catalog.facts_of_pipeline(weights.pipeline, options) or weights.facts,
         scheduler=weights.saved(_SCHEDULER),
         vae=weights.saved("vae/config.json").get("_class_name"),
     )
 
 
 def of_diffusion(config: DiffusionConfig) -> Weights:
-    model, shipped = config.model, shipped_models()
-    own_adapter = all(one.get("adapter") != model.adapter for one in shipped.values())
+    model = config.model
     if model.checkpoint:
         weights = Weights(model.pipelines[0], model.checkpoint, model.revision)
         usual = weights.saved(_SCHEDULER)
     else:
-        weights, usual = _published(config), _preset(model.name, "scheduler")
+        weights = _published(config)
+        usual = catalog.shipped_models().get(model.name, model).scheduler
     changes = {
         key: value
         for key, value in model.scheduler.items()
@@ -129,39 +115,47 @@ def of_diffusion(config: DiffusionConfig) -> Weights:
         scheduler=model.scheduler,
         scheduler_changes=changes,
         vae=model.vae.get("_class_name"),
-        own_adapter=model.adapter if own_adapter else "",
+        own_adapter="" if catalog.is_built_in(model.adapter) else model.adapter,
+        facts=catalog.facts_of(model),
     )
 
 
 def _published(config: DiffusionConfig) -> Weights:
-    """A built-in model has no text encoder, so its published checkpoint takes its place."""
-    model = config.model
-    if (name := model.name.removesuffix("_mini")) not in PUBLISHED:
+    """A model with no checkpoint has no text encoder, so its published checkpoint takes its place."""
+    model, layout = config.model, config.layout
+    release = _release(model)
+    if not (checkpoint := catalog.stated_facts(release).published):
         raise BadInput(f"model={model.name} ran with no checkpoint; sweep it with model.checkpoint")
-    if name == "flux" and model.transformer.get("guidance_embeds") is False:
-        name = "flux_schnell"
-    full = _preset(name, "transformer")
-    same = bool(model.transformer_from) or _has(model, full)
-    heads, split = (
-        geometry_of(model | {"transformer": full}).heads,
-        config.layout.ulysses * config.layout.tensor,
-    )
-    if not same and heads % split:
+    same = bool(model.transformer_from) or not _differences(model, release)
+    sizes, split = geometry_of(model | {"transformer": release.transformer}), layout.ulysses * layout.tensor
+    if not same and sizes.heads % split:
         raise BadInput(
-            f"it ran with no checkpoint, and the {heads} heads of {PUBLISHED[name]} do not split {split} ways"
+            f"it ran with no checkpoint, and the {sizes.heads} heads of {checkpoint} do not split "
+            f"{split} ways"
         )
-    return Weights(model.pipelines[0], PUBLISHED[name], stands_for=model.name, same_size=same)
+    if not same and sizes.mlp_width % layout.tensor:
+        raise BadInput(
+            f"it ran with no checkpoint, and the MLP of {checkpoint} does not split {layout.tensor} ways"
+        )
+    return Weights(model.pipelines[0], checkpoint, stands_for=model.name, same_size=same)
 
 
-def _has(model: ModelSpec, transformer: Config) -> bool:
-    return all(model.transformer.get(key) == one for key, one in transformer.items() if "${" not in str(one))
+def _release(model: ModelSpec) -> ModelSpec:
+    """Return the full-size model whose published checkpoint is nearest to what ran."""
+    named = catalog.shipped_models().get(model.name.removesuffix(catalog.MINI))
+    if named is None:  # a user's model, which may have inherited a built-in one's checkpoint
+        published = catalog.stated_facts(model).published
+        return next(
+            (m for m in catalog.full_size_models() if catalog.stated_facts(m).published == published), model
+        )
+    relatives = [m for m in catalog.models_of_pipeline(named.pipelines[0]) if m.pipeline == named.pipeline]
+    return min([named, *relatives], key=lambda relative: _differences(model, relative))
 
 
-def _preset(name: str, part: str) -> Config:
-    """A built-in model's config of one part, with what it inherits."""
-    preset = shipped_models().get(name, {})
-    inherited = [_preset(parent, part) for parent in preset.get("defaults", ()) if parent != "_self_"]
-    return {key: value for config in (*inherited, preset.get(part, {})) for key, value in config.items()}
+def _differences(model: ModelSpec, release: ModelSpec) -> int:
+    """Count the arguments in which two models' transformers differ."""
+    arguments = {key: value for key, value in release.transformer.items() if "${" not in str(value)}
+    return sum(model.transformer.get(key) != value for key, value in arguments.items())
 
 
 def is_peft(lora: Source) -> bool:

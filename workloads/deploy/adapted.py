@@ -4,14 +4,14 @@ import warnings
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
-from parallel import cfg, fsdp, tensor
+from parallel import cfg
 from parallel.attention import Attention
 from parallel.comm import Group
 from parallel.kernel import Kernel
@@ -22,37 +22,40 @@ from parallel.tokens import Tokens
 from parallel.torch_internals import version
 from workloads.base import Unavailable
 from workloads.caching.cache import Cache
-from workloads.deploy import alterations, lora, refusals
-from workloads.deploy.calls import Arguments
+from workloads.deploy import alterations, limits, lora, refusals
 from workloads.deploy.passes import Passes
 from workloads.deploy.reuse import Memo
-from workloads.deploy.served import Served
-from workloads.diffusion.adapter import Tensors
-from workloads.diffusion.loading import blocks
-from workloads.diffusion.stretches import Stretches
+from workloads.diffusion.adapter import Adapter, Arguments, Tensors
+from workloads.diffusion.engine import blocks, step
 from workloads.kernels.choice import kernel_on
 from workloads.quantizing import fp8
 from workloads.runtime.replay import Replay, kinds_of
-from workloads.runtime.tuning import WIDE_NORMS, compiled_as_guest, compiler_settings
+from workloads.runtime.tuning import compiled_as_guest, compiler_settings
 from workloads.spec import BadInput
 
 _SHAPES_KEPT = 4  # a shape's CUDA graph holds on to the memory of one step's activations
 _EACH_STEP = ("return_dict", "skip_layers")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Size:
     """What all calls share that have the same shape of latent, and length and mask of joint text."""
 
-    model: Served
+    model: Adapter
+    batch: int
     attention: Attention
     halves: Group  # the ranks that share out the batch
     mask: Tensor | None  # of this rank's part of it
-    stretches: Stretches  # for a step cache
+    block_ranges: step.BlockRanges  # for a step cache
+
+    @cached_property
+    def positions(self) -> Any:
+        tokens = self.attention.tokens
+        return self.model.positions(tokens.pieces[None].image_ids, tokens.text)
 
     def own(self, x: Tensor) -> Tensor:
         """This rank's part of a batch."""
-        x = x.to(self.model.device).expand(self.model.shape[0], *x.shape[1:])
+        x = x.to(self.model.device).expand(self.batch, *x.shape[1:])
         return cfg.own_branches(self.halves, x.unflatten(0, (self.halves.size, -1)))
 
 
@@ -62,7 +65,7 @@ class Adapted:
     def __init__(
         self,
         net: Any,
-        adapter: type[Served],
+        adapter: type[Adapter],
         mesh: Mesh,
         compile: bool,
         passes: Passes,
@@ -70,18 +73,16 @@ class Adapted:
     ) -> None:
         self.net, self.adapter, self.mesh, self.compile, self._passes = net, adapter, mesh, compile, passes
         net.requires_grad_(False)
-        for block in blocks.keep_stage(net, adapter, mesh.pipefusion):
-            tensor.split(block, lora.through_wrappers(block, adapter.tensor_plan_of(block)), mesh.tensor)
-            blocks.fuse(block, adapter)
-            blocks.quantize(block, net, adapter, quantize)
-            blocks.spread(block, net, adapter, mesh.fsdp)
-        tensor.connect(net, mesh.tensor)
-        fsdp.connect(net, mesh.fsdp)
+        blocks.prepare(net, adapter, mesh, quantize)
+        blocks.connect(net, mesh)
         self._state: object = None
+        self._trusted = alterations.users_classes(net)  # it has been checked, so the adapter knows them all
 
     def refresh(self) -> None:
         net = self.net
-        for reason in alterations.under_adapter(net, taken_over=("forward", *refusals.TOO_LATE)):
+        for reason in alterations.under_adapter(
+            net, self.adapter, self._trusted, ("forward", *refusals.TOO_LATE)
+        ):
             raise BadInput(reason)
         self._weights, self._modules = list(net.parameters()), self.adapter.blocks_of(net)
 
@@ -92,8 +93,7 @@ class Adapted:
         self._kernel = self._choose_kernel()
         self._blocks, self._quantized = self._modules, fp8.layers_of(net)
         if self.compile:
-            options = WIDE_NORMS if self.device.type == "cuda" else None
-            self._blocks = [compiled_as_guest(block.forward, options) for block in self._blocks]
+            self._blocks = blocks.compile_each(self._blocks, self.device, compiled_as_guest)
         self._graphed = self.compile and can_capture(self.device)
         self._attached: _Size | None = None
         self._size = lru_cache(_SHAPES_KEPT)(self._new_size)
@@ -109,12 +109,12 @@ class Adapted:
 
     def __call__(self, given: Arguments) -> Any:
         adapter = self.adapter
-        options = dict(given.get(adapter.lora_scale_in) or {})
+        options = dict(given.get(adapter.lora_scale_argument) or {})
         scale = options.pop("scale", 1.0)
-        each_step = (*_EACH_STEP, *adapter.step_names)
-        read = (*each_step, *adapter.prompt_names, *adapter.also_read, adapter.lora_scale_in)
+        each_step = (*_EACH_STEP, *adapter.step_arguments)
+        read = (*each_step, *adapter.prompt_arguments, *adapter.other_arguments, adapter.lora_scale_argument)
         refusals.require_unused(self.net, options | {k: x for k, x in given.items() if k not in read})
-        latent, timestep = adapter.step_inputs(given)
+        latent, timestep = adapter.read_step(given)
         if timestep.ndim > 1 and not adapter.timestep_by_token:
             raise BadInput(f"{type(self.net).__name__}'s adapter takes no timestep for each token")
 
@@ -143,9 +143,9 @@ class Adapted:
         return Transformer2DModelOutput(sample=sample) if given.get("return_dict", True) else (sample,)
 
     def _new_size(self, shape: torch.Size, text: int, rows: TextMask | None) -> _Size:
-        mesh, model = self.mesh, self.adapter(self.net, shape, self.device, self.dtype)
-        limits = Limits(axes=refusals.AXES, rows=model.rows * model.columns, shards_weights=True)
-        if reason := why_not(mesh.layout, limits):
+        mesh, model = self.mesh, self.adapter.for_latent(self.net, shape, self.device, self.dtype)
+        allowed = Limits(axes=limits.AXES, rows=model.rows * model.columns, shards_weights=True)
+        if reason := why_not(mesh.layout, allowed):
             raise BadInput(reason)
         model.blocks, halves = self._blocks, mesh.cfg
         if shape[0] % halves.size:
@@ -158,20 +158,24 @@ class Adapted:
             None if rows is None else torch.tensor(rows).expand(shape[0], -1).chunk(halves.size)[halves.rank]
         )
         attention = Attention(tokens, self._kernel, 1, 1, as_text_mask(mask))
-        return _Size(model, attention, halves, mask, Stretches(model, mesh.traffic, self._graphed))
+        return _Size(
+            model, shape[0], attention, halves, mask, step.BlockRanges(model, mesh.traffic, self._graphed)
+        )
 
     def _new_replay(self, size: _Size, skipped: tuple[int, ...], _kinds: Hashable) -> Replay[Tensor]:
         return Replay(partial(self._predict, size, skipped), self.mesh.traffic)
 
     def _prepare(self, shape: torch.Size, given: Arguments) -> tuple[_Size, tuple[Tensors, Any]]:
         """The work that no step changes: the prompt's projections, and the positions."""
-        reader = self.adapter(self.net, shape, self.device, self.dtype)
-        prompt = reader.prompt(given)
+        reader = self.adapter.for_latent(self.net, shape, self.device, self.dtype)
+        prompt = reader.read_prompt(given)
         size = self._size(shape, reader.joint_text_tokens(prompt), as_text_mask(reader.text_mask(prompt)))
         model, tokens = size.model, size.attention.tokens
         prompt = {k: size.own(x.to(self.dtype) if x.is_floating_point() else x) for k, x in prompt.items()}
         context = model.condition({name: x.contiguous() for name, x in prompt.items()})
-        positions = model.locate(tokens.pieces[None].image_ids, tokens.text, given)
+        positions = model.read_positions(tokens.pieces[None].image_ids, tokens.text, given)
+        if positions is None:
+            positions = size.positions
         return size, (context, positions if size.mask is None else model.by_sample(positions, size.mask))
 
     def _predict(
@@ -185,23 +189,24 @@ class Adapted:
     ) -> Tensor:
         model, tokens, (context, positions) = size.model, size.attention.tokens, prepared
         if self._attached is not size:
-            for block in model.blocks_of(self.net):
-                model.attach(block, size.attention.layer)
+            step.attach(model, size.attention)
             self._attached = size
+            self._trusted |= alterations.users_classes(self.net)  # the adapter's attention processors
         shard = tokens.image_shards[0][tokens.holder]
         timestep = timestep[:, shard.start : shard.stop] if timestep.ndim > 1 else timestep
-        context = context | model.modulate(context, timestep)
-        hidden = model.embed(model.to_tokens(latent)[:, shard.start : shard.stop].contiguous(), positions)
-        own = tokens.text
-        text = context["text"][:, own.start : own.stop].contiguous() if "text" in context else None
+        context = context | model.modulate(context, model.scheduler_timestep(timestep))
+        image = latent if model.takes_tokens else model.to_tokens(latent)
+        image = image[:, shard.start : shard.stop].contiguous()
+        hidden, text = step.embed(model, tokens, image, positions, context)
         with compiler_settings() if self.compile else nullcontext():
             if cache:
-                hidden, _ = cache(partial(size.stretches, positions, context), hidden, text)
+                hidden, _ = cache(partial(size.block_ranges, positions, context), hidden, text)
             else:
-                for index, _ in model.each_block([i for i in range(len(model.blocks)) if i not in skipped]):
-                    hidden, text = model.block(index, hidden, text, positions, context)
-        prediction = tokens.pieces[None].gather(model.head(hidden, context))
-        return model.to_latent(cfg.all_branches(size.halves, prediction, len(latent)).flatten(0, 1))
+                indices = [index for index in range(len(model.blocks)) if index not in skipped]
+                hidden, _ = step.run_blocks(model, indices, context, hidden, text, positions)
+        branches = step.predict(model, tokens.pieces[None], size.halves, len(latent), hidden, context)
+        prediction = branches.flatten(0, 1)
+        return prediction if model.takes_tokens else model.to_latent(prediction)
 
 
 def can_capture(device: torch.device) -> bool:

@@ -9,56 +9,51 @@ import torch.nn.functional as F
 from torch import nn
 
 from parallel import torch_internals
+from workloads.diffusion import diffusers_internals
+from workloads.diffusion.adapter import Adapter
 
 # The packages whose layers an adapter knows: those that diffusers builds, LoRAs, and its own.
 _OURS = ("workloads.", "parallel.")
 _KNOWN = ("diffusers.", "torch.nn.modules.", "peft.", *_OURS)
 _DECORATORS = ("torch.", "typing_extensions")  # that those packages put around their own methods
-# diffusers' own, for which an adapter's compute the same.
-_PLAIN_PROCESSORS = {
-    "AttnProcessor",
-    "AttnProcessor2_0",
-    "FusedAttnProcessor2_0",
-    "JointAttnProcessor2_0",
-    "FusedJointAttnProcessor2_0",
-    "FluxAttnProcessor",
-    "WanAttnProcessor",
-    "Flux2AttnProcessor",
-    "Flux2ParallelSelfAttnProcessor",
-    "HunyuanVideoAttnProcessor2_0",
-    "QwenDoubleStreamAttnProcessor2_0",
-    "ZSingleStreamAttnProcessor",
-}
 
 
-def under_adapter(net: Any, taken_over: Container[str] = ()) -> Iterator[str]:
+def under_adapter(
+    net: Any, adapter: type[Adapter], trusted: Container[type], taken_over: Container[str] = ()
+) -> Iterator[str]:
     """An adapter brings its own forward pass and attention processors, and joins weights.
 
-    `taken_over` names the transformer's methods that `parallelize` has replaced. Hooks on the transformer
-    itself still run.
+    `trusted` holds the user's own classes that the adapter was written for or has brought. `taken_over` names
+    the transformer's methods that `parallelize` has replaced. Hooks on the transformer itself still run.
     """
     name, modules = type(net).__name__, list(net.named_modules())
     yield from of_weights(net, net.parameters())
-    for method in _replaced_methods(net, taken_over):
+    for method in _replaced_methods(net, trusted, taken_over):
         advice = "; for a step cache, pass cache= instead" if method == "forward" else ""
         yield f"this {name}'s {method} has been replaced, and the replacement would be dropped{advice}"
-    yield from of_layers(net, modules[1:])
+    yield from of_layers(net, modules[1:], trusted)
     processors = [(path, vars(module).get("processor")) for path, module in modules]
     for path, processor in processors:
-        if processor is not None and not _is_plain(processor):
+        if (
+            processor is not None
+            and type(processor) not in trusted
+            and not _is_replaceable(processor, adapter)
+        ):
             kind = type(processor).__name__
             yield f"{name}'s {path} has the attention processor {kind}, which would be dropped"
     yield from of_attention(net, processors)
 
 
-def of_layers(net: Any, layers: Iterable[tuple[str, nn.Module]]) -> Iterator[str]:
+def of_layers(
+    net: Any, layers: Iterable[tuple[str, nn.Module]], trusted: Container[type] = ()
+) -> Iterator[str]:
     """Check layers of `net`, given with their paths, that will be rebuilt or not called as they were."""
     name = type(net).__name__
     for path, layer in layers:
         kind = type(layer)
-        if not kind.__module__.startswith(_KNOWN):
+        if kind not in trusted and not kind.__module__.startswith(_KNOWN):
             yield f"{name}'s {path} is a {kind.__module__}.{kind.__name__}, whose own code would be dropped"
-        for method in _replaced_methods(layer):
+        for method in _replaced_methods(layer, trusted):
             yield f"{name}'s {path}.{method} has been replaced, and the replacement would be dropped"
         if torch_internals.has_forward_hooks(layer):
             yield (
@@ -78,8 +73,7 @@ def of_weights(net: Any, weights: Iterable[nn.Parameter]) -> Iterator[str]:
 def of_attention(net: Any, processors: Iterable[tuple[str, Any]]) -> Iterator[str]:
     """Attention among ranks runs on kernels that we choose."""
     for path, processor in processors:
-        backend = getattr(processor, "_attention_backend", None)
-        if (backend := getattr(backend, "value", backend)) not in (None, "native"):
+        if (backend := diffusers_internals.attention_backend(processor)) not in (None, "native"):
             yield (
                 f"{type(net).__name__}'s {path} has the attention backend {backend}, which would be dropped; "
                 "call the transformer's reset_attention_backend() first"
@@ -88,20 +82,31 @@ def of_attention(net: Any, processors: Iterable[tuple[str, Any]]) -> Iterator[st
         yield "torch's scaled_dot_product_attention has been replaced, and the replacement would be dropped"
 
 
-def _is_plain(processor: Any) -> bool:
+def users_classes(net: nn.Module) -> set[type]:
+    """Return the classes of the transformer's modules and attention processors that are the user's own."""
+    parts = [*net.modules(), *(vars(module).get("processor") for module in net.modules())]
+    return {type(part) for part in parts if part is not None and not type(part).__module__.startswith(_KNOWN)}
+
+
+def _is_replaceable(processor: Any, adapter: type[Adapter]) -> bool:
+    """Whether the adapter's own attention processors compute what this one does."""
     kind = type(processor)
-    theirs = kind.__name__ in _PLAIN_PROCESSORS and kind.__module__.startswith("diffusers.")
-    return kind.__module__.startswith(_OURS) or (theirs and _is_original(kind.__call__))
+    if kind.__module__.startswith(_OURS):
+        return True
+    named = kind.__name__ in (*Adapter.replaces_processors, *adapter.replaces_processors)
+    return named and kind.__module__.startswith("diffusers.") and _is_original(kind.__call__)
 
 
-def _replaced_methods(module: Any, taken_over: Container[str] = ()) -> Iterator[str]:
+def _replaced_methods(
+    module: Any, trusted: Container[type], taken_over: Container[str] = ()
+) -> Iterator[str]:
     """Name the methods that were replaced on this module, and `forward` if it was replaced on its class."""
     kind: Any = type(module)
     for name in vars(module).keys() & _method_names(kind):
         # Removing one of diffusers' hooks leaves the class's own method on the instance.
         if name not in taken_over and getattr(module, name) != getattr(kind, name).__get__(module):
             yield name
-    if not _is_original(kind.forward):
+    if kind not in trusted and not _is_original(kind.forward):
         yield "forward"
 
 

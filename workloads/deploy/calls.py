@@ -15,9 +15,8 @@ from parallel.torch_internals import tree_leaves
 from workloads.deploy import lora
 from workloads.deploy.passes import Passes
 from workloads.deploy.peers import Disagreement, Peers, describe
+from workloads.diffusion.adapter import Arguments
 from workloads.spec import BadInput
-
-Arguments = dict[str, Any]
 
 
 class Runner(Protocol):

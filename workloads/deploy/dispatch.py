@@ -16,15 +16,11 @@ from parallel.kernel import choose_kernel
 from parallel.ring import ring
 from parallel.ulysses import ulysses
 from workloads.deploy.shards import Shards
+from workloads.diffusion import diffusers_internals
 from workloads.spec import BadInput
 
 _MASKED = -10000.0  # finite, so that a ring's block of nothing but padding merges with a weight of zero
 _kernel = functools.cache(choose_kernel)
-
-
-def can_reroute(processor: Any) -> bool:
-    code = getattr(type(processor).__call__, "__code__", None)
-    return {"dispatch_attention_fn", "_parallel_config"} <= set(getattr(code, "co_names", ()))
 
 
 def rerouted(processor: Any, shards: Shards) -> Any:
@@ -33,7 +29,8 @@ def rerouted(processor: Any, shards: Shards) -> Any:
     diffusers' list of backends is closed and belongs to the process, so it is no place for this.
     """
     own = copy.copy(processor)
-    own.__class__, own._parallel_config = _rerouted_class(processor.__class__), shards
+    own.__class__ = _rerouted_class(processor.__class__)
+    diffusers_internals.set_parallel_config(own, shards)
     return own
 
 

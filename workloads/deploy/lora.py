@@ -8,25 +8,6 @@ from typing import Any
 from diffusers.utils import scale_lora_layers, unscale_lora_layers
 from torch import nn
 
-from parallel.tensor import Column, Plan
-from workloads.spec import BadInput
-
-
-def through_wrappers(module: nn.Module, plan: Plan) -> Plan:
-    """The tensor plan, with each wrapped layer's entry moved to its base and to the factor on that side."""
-    layers = dict(module.named_modules())
-    moved = {}
-    for path, how in plan.items():
-        layer: Any = layers.get(path)
-        if not hasattr(layer, "base_layer"):
-            moved[path] = how
-            continue
-        if not hasattr(layer, "lora_A") or layer.lora_variant:
-            raise BadInput(f"tensor parallel splits plain LoRAs only, not DoRA or the like, as on {path}")
-        factor = "lora_B" if isinstance(how, Column) else "lora_A"
-        moved |= {f"{path}.{part}": how for part in ["base_layer", *(f"{factor}.{x}" for x in layer.lora_A)]}
-    return moved
-
 
 def is_attached(net: Any) -> bool:
     return bool(getattr(net, "peft_config", None))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
+import diffusers
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -13,13 +14,15 @@ from torch import nn
 from parallel.layout import Layout
 from parallel.mesh import Mesh, ProcessGroups
 from workloads.config import CacheSchema, PointConfig
-from workloads.deploy import alterations, calls, decoding, lora, planned, refusals
+from workloads.deploy import alterations, calls, decoding, limits, lora, planned, refusals
 from workloads.deploy.adapted import Adapted
-from workloads.deploy.models import adapter_for
 from workloads.deploy.passes import Passes, read_keys
 from workloads.deploy.peers import Peers, describe
+from workloads.diffusion import catalog
+from workloads.diffusion.adapter import Adapter
+from workloads.diffusion.engine.blocks import through_loras
 from workloads.runtime import nccl
-from workloads.spec import BadInput, require_one_of
+from workloads.spec import BadInput, locate, require_one_of
 
 Pipeline = TypeVar("Pipeline")
 
@@ -32,6 +35,7 @@ class _Asked:
     cache: CacheSchema
     quantize: str
     compile: bool
+    adapter: type[Adapter] | None
 
 
 def parallelize(
@@ -46,6 +50,7 @@ def parallelize(
     cache: str | Mapping[str, Any] | None = None,
     quantize: str | None = None,
     compile: bool = False,
+    adapter: type[Adapter] | None = None,
     **others: object,
 ) -> Pipeline:
     """Split `pipe` over all of torchrun's ranks, and return it. A transformer alone will do too."""
@@ -57,7 +62,7 @@ def parallelize(
         peers.agree("calling parallelize", {name: describe(x) for name, x in degrees.items()})
         layout = _layout(degrees, peers.size)
     mesh = Mesh(layout, device_type, _groups(layout, dist.group.WORLD))
-    return apply(pipe, mesh, vae=vae, cache=cache, quantize=quantize, compile=compile)
+    return apply(pipe, mesh, vae=vae, cache=cache, quantize=quantize, compile=compile, adapter=adapter)
 
 
 def apply(
@@ -68,20 +73,20 @@ def apply(
     cache: object = None,
     quantize: str | None = None,
     compile: bool = False,
+    adapter: type[Adapter] | None = None,
 ) -> Pipeline:
     """As `parallelize`, over a mesh that the caller has."""
     peers, nets = Peers(mesh.layout.world_size), _transformers(pipe)
     with peers.together():
-        asked = _Asked(vae, read_keys(cache), "none" if quantize is None else quantize, compile)
+        asked = _Asked(vae, read_keys(cache), "none" if quantize is None else quantize, compile, adapter)
         _check(pipe, mesh.layout, peers, asked)
     passes = Passes(asked.cache, mesh)
     for net in nets.values():
-        adapter = adapter_for(net)
-        run = (
-            Adapted(net, adapter, mesh, compile, passes, asked.quantize)
-            if adapter
-            else planned.Planned(net, mesh, peers, compile)
-        )
+        run: calls.Runner
+        if chosen := adapter or built_in_adapter(net):
+            run = Adapted(net, chosen, mesh, compile, passes, asked.quantize)
+        else:
+            run = planned.Planned(net, mesh, peers, compile)
         net.forward = calls.Forward(net, run, peers, passes)
         refusals.seal(net)
     if vae:
@@ -92,6 +97,18 @@ def apply(
     return pipe
 
 
+def built_in_adapter(net: Any) -> type[Adapter] | None:
+    """Return the adapter of the built-in model that has such a transformer.
+
+    A subclass of the transformer has none, as an adapter would pass over its `forward`.
+    """
+    name = type(net).__name__
+    if (model := catalog.model_of_transformer(name)) is None or type(net) is not getattr(diffusers, name):
+        return None
+    adapter: type[Adapter] = locate(model.adapter)
+    return adapter if adapter.fits(net) else None
+
+
 @functools.cache
 def _groups(layout: Layout, world: object) -> ProcessGroups:
     """Pipelines of one layout share their groups, each of which holds threads and NCCL's buffers."""
@@ -99,7 +116,7 @@ def _groups(layout: Layout, world: object) -> ProcessGroups:
 
 
 def _transformers(pipe: Any) -> dict[str, Any]:
-    """Wan2.2 has two."""
+    """Return the transformers by their names. Some pipelines have two."""
     parts = {"transformer": pipe} if isinstance(pipe, nn.Module) else getattr(pipe, "components", {})
     return {name: x for name, x in parts.items() if "transformer" in name and isinstance(x, nn.Module)}
 
@@ -122,16 +139,17 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
     degrees = {name: x for name, x in degrees.items() if not (name == "fsdp" and isinstance(x, bool))}
     for name, degree in degrees.items():
         if name not in options:
-            taken = ", ".join(refusals.AXES)
+            taken = ", ".join(limits.AXES)
             raise BadInput(
-                f"parallelize has no {name}; it takes {taken}, fsdp, vae, cache, quantize and compile"
+                f"parallelize has no {name}; "
+                f"it takes {taken}, fsdp, vae, cache, quantize, compile and adapter"
             )
-        if name in (*refusals.AXES, *refusals.OTHER_AXES) and (type(degree) is not int or degree < 1):
+        if name in (*limits.AXES, *limits.OTHER_AXES) and (type(degree) is not int or degree < 1):
             raise BadInput(f"{name}={degree!r} must be a whole number, 1 or more")
     layout = Layout(**degrees, shard_weights=sharded)
     for reason in refusals.of_layout(layout):
         raise BadInput(reason)
-    if unused := [name for name in degrees if name not in (*refusals.AXES, *refusals.OTHER_AXES)]:
+    if unused := [name for name in degrees if name not in (*limits.AXES, *limits.OTHER_AXES)]:
         raise BadInput(f"{unused[0]} belongs to PipeFusion or patch parallel, which cannot be deployed")
     if (needed := layout.world_size) != ranks:
         raise BadInput(
@@ -170,18 +188,23 @@ def _reasons(pipe: Any, layout: Layout, asked: _Asked) -> Iterator[str]:
     if asked.vae:
         yield from decoding.why_not(pipe)
     for net in nets.values():
-        yield from refusals.of_transformer(net, layout)
+        if asked.adapter is not None:
+            yield from refusals.of_adapter(asked.adapter, net)
+        adapter = asked.adapter or built_in_adapter(net)
+        yield from refusals.of_transformer(net, adapter, layout)
         for option, on in ({f"cache={cache.name}": cache.on} | rebuilt).items():
-            if on and adapter_for(net) is None:
+            if on and adapter is None:
                 yield f"{option} needs an adapter, and {type(net).__name__} has none"
             if on and option in rebuilt and lora.is_attached(net):
                 yield f"{option} takes no attached LoRA; {lora.how_to_fuse(pipe)} first"
-        if (adapter := adapter_for(net)) is None:
+        if adapter is None:
             yield from planned.why_not(net, layout, asked.compile)
             continue
-        yield from alterations.under_adapter(net)
-        if layout.cfg > 1 and not adapter.batches_branches:
-            yield f"cfg=2 halves a batch of both guidance branches, which {type(net).__name__} is never given"
+        # An adapter for a transformer of the user's own class was written for all of its parts.
+        kinds = alterations.users_classes(net)
+        yield from alterations.under_adapter(net, adapter, trusted=kinds if type(net) in kinds else ())
+        if layout.cfg > 1 and (reason := limits.why_not_split_guidance(type(net).__name__)):
+            yield reason
         for block in adapter.blocks_of(net) if layout.tensor > 1 else ():
-            plan = lora.through_wrappers(block, adapter.tensor_plan_of(block))
+            plan = through_loras(block, adapter.tensor_plan_of(block))
             yield from refusals.of_tensor_plan(block, plan, layout.tensor)

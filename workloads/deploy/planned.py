@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers.hooks.tensor_parallel import PackedColwiseParallel, PackedRowwiseParallel
-from diffusers.models import _modeling_parallel
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -20,9 +19,11 @@ from parallel.layout import Layout
 from parallel.mesh import Mesh
 from parallel.tensor import Column, Plan, Row
 from workloads.deploy import alterations, dispatch, lora, refusals
-from workloads.deploy.calls import Arguments
 from workloads.deploy.peers import Peers, describe
 from workloads.deploy.shards import Shards
+from workloads.diffusion import diffusers_internals
+from workloads.diffusion.adapter import Arguments
+from workloads.diffusion.engine.blocks import through_loras
 from workloads.runtime.tuning import compiler_settings
 from workloads.spec import BadInput
 
@@ -31,7 +32,6 @@ _STYLES: dict[str, Column | Row] = {
     "rowwise": Row(),
     "rowwise_split_input": Row(whole_input=True),
 }
-_CONDITIONAL = getattr(_modeling_parallel, "Conditional", ())  # new in diffusers 0.44
 _TEXT_MASKS = ("encoder_hidden_states_mask", "encoder_attention_mask")
 # Inputs that follow the tokens, and that no plan cuts.
 _UNCUT = ("controlnet", "ip_adapter", "kv_cache_mode")
@@ -40,21 +40,21 @@ _UNCUT = ("controlnet", "ip_adapter", "kv_cache_mode")
 def why_not(net: Any, layout: Layout, compile: bool) -> Iterator[str]:
     name = type(net).__name__
     if layout.cfg > 1:
-        yield f"cfg=2 needs one of our adapters, and this {name} has none"
-    if compile and not getattr(net, "_repeated_blocks", None):
+        yield f"cfg=2 needs an adapter, and this {name} has none"
+    if compile and not diffusers_internals.repeated_blocks(net):
         yield f"compile=True compiles a model's _repeated_blocks, and {name} names none"
     if layout.ulysses * layout.ring > 1:
-        if not getattr(net, "_cp_plan", None):
+        if not diffusers_internals.context_plan(net):
             yield f"ulysses and ring need an adapter or a _cp_plan, and this {name} has neither"
         if flaw := _flaw(net):
             yield f"{name}'s _cp_plan cannot be followed: {flaw}"
         for path, attention in _attentions(net):
-            if not dispatch.can_reroute(attention.processor):
+            if not diffusers_internals.dispatches_attention(attention.processor):
                 kind = type(attention.processor).__name__
                 yield f"{name}'s {path} has the processor {kind}, which does not use dispatch_attention_fn"
         yield from alterations.of_attention(net, ((path, x.processor) for path, x in _attentions(net)))
     if layout.tensor > 1:
-        if not getattr(net, "_tp_plan", None):
+        if not diffusers_internals.tensor_plan(net):
             yield f"tensor needs an adapter or a _tp_plan, and this {name} has neither"
         if any(getattr(module, "fused_projections", False) for module in net.modules()):
             yield f"{name}'s _tp_plan does not cover fused projections; call unfuse_qkv_projections() first"
@@ -72,7 +72,9 @@ def _flaw(net: Any) -> str | None:
         return "the model has no attention processors, through which the ranks would exchange keys"
     if getattr(net, "config", {}).get("is_amplify_history"):  # Helios
         return "with is_amplify_history, a shard cannot tell where the history ends"
-    if hasattr(net, "cross_attn_rope") and "cross_attn_rope" not in net._cp_plan:  # LTX-2
+    if hasattr(net, "cross_attn_rope") and "cross_attn_rope" not in diffusers_internals.context_plan(
+        net
+    ):  # LTX-2
         return "it cuts the video's tokens, but not their positions in cross_attn_rope"
     return None
 
@@ -93,7 +95,7 @@ class Planned:
             for _, attention in _attentions(net):
                 attention.processor = dispatch.rerouted(attention.processor, self.shards)
         for module in net.modules() if compile else ():
-            if type(module).__name__ in net._repeated_blocks:
+            if type(module).__name__ in diffusers_internals.repeated_blocks(net):
                 module.forward = torch.compile(module.forward)
 
     def refresh(self) -> None:
@@ -112,7 +114,7 @@ class Planned:
         refusals.require_unused(self.net, uncut)
         given = given | self._longer_text(given)
         self.shards.start(describe(given, contents=False))
-        entry = _unwrapped(self.net._cp_plan.get("", {}))
+        entry = diffusers_internals.plan_entry(diffusers_internals.context_plan(self.net).get("", {}))
         if "hidden_states" in entry and _has_timestep_for_each_token(given):
             entry = {"timestep": replace(entry["hidden_states"], expected_dims=2), **entry}
         return given | self._cut(given, entry)
@@ -134,7 +136,7 @@ class Planned:
             self._with_lora = lora.is_attached(self.net)
             for hook in self._hooks:
                 hook.remove()
-            entries = _entries(self.net, self.net._cp_plan)
+            entries = _entries(self.net, diffusers_internals.context_plan(self.net))
             self._hooks = [hook for _, module, entry in entries for hook in self._hook(module, entry)]
 
     def _hook(self, module: nn.Module, entry: Any) -> Iterator[RemovableHandle]:
@@ -198,24 +200,19 @@ def _entries(net: nn.Module, plan: Mapping[str, Any]) -> Iterator[tuple[str, Any
     for path, module in net.named_modules():
         for pattern, entry in plan.items():
             if path.count(".") == pattern.count(".") and fnmatchcase(path, pattern):
-                yield path, module, _unwrapped(entry)
-
-
-def _unwrapped(entry: Any) -> Any:
-    """A plan marks an entry as `Conditional` if only some configs have its module."""
-    return entry.value if isinstance(entry, _CONDITIONAL) else entry
+                yield path, module, diffusers_internals.plan_entry(entry)
 
 
 def _tensor_plan(net: Any) -> Plan:
     plan: dict[str, Column | Row] = {}
-    for path, module, style in _entries(net, net._tp_plan):
+    for path, module, style in _entries(net, diffusers_internals.tensor_plan(net)):
         layer = getattr(module, "base_layer", module)
         if isinstance(style, PackedColwiseParallel):
-            plan[path] = Column(tuple(style.blocks or layer._tp_packed_col_blocks))
+            plan[path] = Column(tuple(style.blocks or diffusers_internals.packed_columns(layer)))
         elif isinstance(style, PackedRowwiseParallel):
-            plan[path] = Row(tuple(style.blocks or layer._tp_packed_row_blocks))
+            plan[path] = Row(tuple(style.blocks or diffusers_internals.packed_rows(layer)))
         elif style in _STYLES:
             plan[path] = _STYLES[style]
         else:
             raise BadInput(f"{type(net).__name__}'s _tp_plan has the unknown style {style!r} for {path}")
-    return lora.through_wrappers(net, plan)
+    return through_loras(net, plan)

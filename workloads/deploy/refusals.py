@@ -7,19 +7,15 @@ from typing import Any, NoReturn
 from torch import nn
 
 from parallel import torch_internals
-from parallel.layout import Axis, Layout
+from parallel.layout import Layout
 from parallel.rules import Limits, why_not
 from parallel.tensor import Norm, Plan, Row
 from workloads.deploy.calls import Forward
+from workloads.deploy.limits import AXES, OTHER_AXES
+from workloads.diffusion import diffusers_internals
+from workloads.diffusion.adapter import Adapter
 from workloads.spec import BadInput
 
-AXES = (Axis.ULYSSES, Axis.RING, Axis.TENSOR, Axis.CFG)
-OTHER_AXES = {
-    Axis.PIPEFUSION: "PipeFusion needs the denoising loop, which stays the pipeline's",
-    Axis.PATCH: "patch parallel reuses keys from step to step, and the loop stays the pipeline's",
-    Axis.DATA: "every rank returns the same result; for data parallel, start several programs",
-    Axis.FSDP: "FSDP brings no ranks here; fsdp=True shards the weights over those of ulysses and ring",
-}
 # They would not find the layers that they look for, or would undo the exchange between ranks.
 TOO_LATE = (
     "add_adapter",
@@ -55,21 +51,44 @@ def of_pipeline(pipe: Any) -> Iterator[str]:
         yield f"{type(pipe).__name__} swaps attention processors during its call, for PAG"
 
 
-def of_transformer(net: Any, layout: Layout) -> Iterator[str]:
+def of_adapter(adapter: Any, net: Any) -> Iterator[str]:
+    """Check the adapter that the user has passed."""
+    if not (isinstance(adapter, type) and issubclass(adapter, Adapter)):
+        yield f"adapter={adapter!r} must be a subclass of shardsweep.Adapter"
+    name = adapter.__name__
+    if inspect.isabstract(adapter):
+        yield f"the adapter {name} lacks the methods {', '.join(sorted(adapter.__abstractmethods__))}"
+    if adapter.__init__ is not Adapter.__init__:
+        yield f"{name}.__init__ needs a sweep's config, so it would not run; use a cached_property instead"
+    if not all(hasattr(net, blocks) for blocks in adapter.block_lists) or not _fits(adapter, net):
+        yield f"the adapter {name} does not fit this {type(net).__name__}"
+    # The nearest class that defines either method must not be passed over.
+    nearest = next(kind for kind in adapter.__mro__ if vars(kind).keys() & {"positions", "read_positions"})
+    if "read_positions" not in vars(nearest) and adapter.read_positions is not Adapter.read_positions:
+        yield f"{name}.positions would be dropped for the pipeline's own; override read_positions too"
+
+
+def _fits(adapter: type[Adapter], net: Any) -> bool:
+    taken = inspect.signature(net.forward).parameters
+    return all(
+        name in taken for name in (*adapter.step_arguments, *adapter.prompt_arguments)
+    ) and adapter.fits(net)
+
+
+def of_transformer(net: Any, adapter: type[Adapter] | None, layout: Layout) -> Iterator[str]:
     name = type(net).__name__
     if isinstance(inspect.unwrap(net.forward, stop=lambda f: isinstance(f, Forward)), Forward):
         yield f"this {name} has been parallelized already; for another layout, build the pipeline again"
     for module in net.modules():
         if torch_internals.is_compiled(module):
             yield "the transformer has been compiled; leave that out, and pass compile=True"
-        if hasattr(module, "_hf_hook"):
+        if diffusers_internals.has_accelerate_hook(module):
             yield f"{name} has accelerate's hooks, for CPU offload or a device map; keep it on one device"
-        if hooks := getattr(getattr(module, "_diffusers_hook", None), "hooks", None):
-            yield f"{name} has diffusers' hook {next(iter(hooks))}, which knows nothing of the split"
+        for hook in diffusers_internals.hooks(module):
+            yield f"{name} has diffusers' hook {hook}, which knows nothing of the split"
         if "IPAdapter" in type(getattr(module, "processor", None)).__name__:
             yield f"{name} has an IP-Adapter, whose image would be dropped"
-    config = getattr(net, "config", {})
-    heads = config.get("num_attention_heads") or config.get("n_heads")
+    heads = adapter.heads_of(net)[0] if adapter else getattr(net, "config", {}).get("num_attention_heads")
     if reason := why_not(layout, Limits(axes=AXES, heads=heads, shards_weights=True)):
         yield f"{name}: {reason}"
 

@@ -1,7 +1,8 @@
-"""What the denoising loop asks of a model: embed → blocks → head, over any subset of the tokens."""
+"""What a sweep and `parallelize` ask of a model: embed → blocks → head, over any subset of the tokens."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor, nn
 
 from parallel import fsdp, tensor
 from parallel.uncompiled import Uncompiled
-from workloads.diffusion import tiles
+from workloads.diffusion import catalog, tiles
 from workloads.diffusion.grid import patch_side, token_grid, vae_scale
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
+from workloads.spec import BadInput
 
 Tensors = dict[str, Tensor]
+Arguments = dict[str, Any]  # of one call of the transformer's `forward`, by name
 NewAttention = Callable[..., Uncompiled]  # `parallel.attention.Attention.layer`
 
 
@@ -32,8 +35,24 @@ class Adapter(ABC):
     modulations: ClassVar[tuple[str, ...]] = ()
     # Whether `torch.vmap` may run `modulate` for all steps at once.
     modulates_at_once: ClassVar[bool] = False
-    float32_vae: ClassVar[bool] = False
     shifted_latent: ClassVar[bool] = True  # whether the pipeline adds the VAE's `shift_factor`
+
+    # For `parallelize`: how diffusers' pipelines call the transformer's `forward`.
+    step_arguments: ClassVar[tuple[str, str]] = ("hidden_states", "timestep")
+    # From the prompt's arguments to the names that `condition` reads.
+    prompt_arguments: ClassVar[dict[str, str]] = {"encoder_hidden_states": "words"}
+    other_arguments: ClassVar[tuple[str, ...]] = ()  # that `read_prompt` or `read_positions` reads
+    lora_scale_argument: ClassVar[str] = ""  # the one whose "scale" is the LoRAs'
+    takes_tokens: ClassVar[bool] = False  # whether the pipeline has cut the latent into tokens already
+    timestep_by_token: ClassVar[bool] = False  # whether `modulate` takes one for each token too
+    # The names of diffusers' attention processors that compute what those of `attach` do.
+    replaces_processors: ClassVar[tuple[str, ...]] = (
+        "AttnProcessor",
+        "AttnProcessor2_0",
+        "FusedAttnProcessor2_0",
+    )
+
+    given_shape: torch.Size | None = None  # of the latent, where a pipeline's call decides it
 
     def __init__(self, net: Any, config: DiffusionConfig, device: torch.device, dtype: torch.dtype) -> None:
         self._configure(DiffusionKeys.typed(config))  # a subclass may pass a plain dict
@@ -45,6 +64,36 @@ class Adapter(ABC):
         adapter = cls.__new__(cls)
         adapter._configure(config)
         return adapter
+
+    @classmethod
+    def for_latent(cls, net: Any, shape: torch.Size, device: torch.device, dtype: torch.dtype) -> Self:
+        """Return an adapter for a pipeline's latents of one shape. It has no `config`."""
+        adapter = cls.__new__(cls)
+        adapter._hold(net, device, dtype)
+        adapter.given_shape = shape
+        fixed = catalog.facts_of_transformer(type(net).__name__).fixed_sizes
+        patch = fixed.get("patch_size") or net.config.patch_size
+        adapter.side = side = int(patch[-1] if isinstance(patch, Sequence) else patch)
+        if cls.takes_tokens:
+            adapter.rows, adapter.columns = shape[1], 1
+            return adapter
+        height, width = shape[-2:]
+        if height % side or width % side:
+            raise BadInput(f"a latent of {height} × {width} is not made of whole patches of {side}")
+        adapter.rows, adapter.columns = shape[2:-1].numel() // side, width // side
+        return adapter
+
+    @cached_property
+    def config(self) -> DiffusionConfig:
+        """The point's config. A sweep sets it, so this runs only under `parallelize`."""
+        raise BadInput(
+            f"{type(self).__name__} reads self.config, which only a sweep has; read self.net.config"
+        )
+
+    @property
+    def float32_vae(self) -> bool:
+        """Whether the VAE runs in float32, whatever the transformer's dtype."""
+        return catalog.facts_of(self.config.model).float32_vae
 
     def _configure(self, config: DiffusionConfig) -> None:
         self.config = config
@@ -71,6 +120,8 @@ class Adapter(ABC):
     @property
     def channels(self) -> int:
         """How many of the predicted channels `head` keeps. Any beyond the latent's are a variance."""
+        if self.given_shape is not None:  # the pipeline itself drops a variance
+            return int(self.net.config.get("out_channels") or self.net.config.in_channels)
         return int(self.net.config.in_channels)
 
     @classmethod
@@ -161,6 +212,40 @@ class Adapter(ABC):
     def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
         """For `verify`: one sample's prediction by the untouched `net`, called as its pipeline calls it."""
         return net(hidden_states=latent, timestep=timestep, encoder_hidden_states=prompt["words"]).sample
+
+    # Under `parallelize`, these read a pipeline's call in place of `encode`, `constants` and `noise`.
+
+    @classmethod
+    def fits(cls, net: Any) -> bool:
+        """Whether the adapter covers this variant of the model."""
+        return not any(
+            map(net.config.get, catalog.facts_of_transformer(type(net).__name__).unsupported_arguments)
+        )
+
+    @classmethod
+    def read_step(cls, given: Arguments) -> tuple[Tensor, Tensor]:
+        """Return the latent and the timestep, as the pipeline gives them."""
+        latent, timestep = cls.step_arguments
+        return given[latent], given[timestep]
+
+    def scheduler_timestep(self, timestep: Tensor) -> Tensor:
+        """Convert the timestep that the pipeline gives into the scheduler's, which `modulate` takes."""
+        return timestep
+
+    def read_prompt(self, given: Arguments) -> Tensors:
+        """Return the whole batch's inputs to `condition`."""
+        return {
+            ours: given[name] for name, ours in self.prompt_arguments.items() if given.get(name) is not None
+        }
+
+    def read_positions(self, image_ids: Tensor, text: range, given: Arguments) -> Any:
+        """Return the positions in place of `positions`, if the pipeline decides them, and otherwise None."""
+        return None
+
+    @classmethod
+    def returned(cls, prediction: Tensor) -> Any:
+        """Put the prediction in the form in which `forward` returns it."""
+        return prediction
 
     # Timed.
 

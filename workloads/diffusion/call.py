@@ -1,18 +1,16 @@
 """The arguments with which diffusers' pipeline computes what a diffusion point does. No torch."""
 
+from workloads.diffusion import catalog
 from workloads.diffusion.grid import vae_scale
-from workloads.diffusion.keys import DiffusionConfig
-from workloads.diffusion.spec import without_cfg
+from workloads.diffusion.keys import DiffusionConfig, without_cfg
 from workloads.spec import BadInput, Config
-
-_CLIP_TOKENS = 77
 
 
 def arguments(config: DiffusionConfig, tokenizer: Config) -> Config:
     """All but the generator. `tokenizer` is the config of the pipeline's first one, if that is known."""
     workload, pipeline = config.workload, config.model.pipelines[0]
-    guidance = "true_cfg_scale" if pipeline == "QwenImagePipeline" else "guidance_scale"
-    call: Config = {"num_inference_steps": workload.steps, guidance: workload.guidance}
+    facts = catalog.facts_of(config.model)
+    call: Config = {"num_inference_steps": workload.steps, facts.guidance_argument: workload.guidance}
     if workload.guidance_2 is not None:
         call["guidance_scale_2"] = workload.guidance_2
     if workload.class_label is not None:
@@ -22,7 +20,7 @@ def arguments(config: DiffusionConfig, tokenizer: Config) -> Config:
         return {"class_labels": [workload.class_label] * workload.batch_size, **call}
 
     text = {"prompt": workload.prompt}
-    if pipeline == "Flux2KleinPipeline":
+    if not facts.takes_negative_prompt:
         if workload.negative_prompt:
             raise BadInput(f"{pipeline} takes no negative prompt")
     elif not without_cfg(config):
@@ -31,11 +29,10 @@ def arguments(config: DiffusionConfig, tokenizer: Config) -> Config:
     size = {"height": workload.height, "width": workload.width}
     size |= {"num_frames": workload.frames} if video else {}
     call["max_sequence_length"] = workload.text_tokens
-    if pipeline == "StableDiffusion3Pipeline":  # `text_tokens` counts CLIP's too
-        clip = tokenizer.get("model_max_length", _CLIP_TOKENS)
-        call["max_sequence_length"] = max(workload.text_tokens - clip, 1)
-    if pipeline.startswith("PixArt"):
-        call["use_resolution_binning"] = False
+    if facts.first_tokenizer_tokens:  # `text_tokens` counts these too
+        first = tokenizer.get("model_max_length", facts.first_tokenizer_tokens)
+        call["max_sequence_length"] = max(workload.text_tokens - first, 1)
+    call |= facts.fixed_call
     if workload.batch_size > 1:
         call[f"num_{'videos' if video else 'images'}_per_prompt"] = workload.batch_size
     return text | size | call

@@ -1,4 +1,4 @@
-"""Models that change transformer within a run, as Wan2.2 does once the noise is low. No torch."""
+"""Models that change transformer within a run, once the noise is low. No torch."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from parallel.tensor import Column, Plan, Row
 from workloads.diffusion import layers
-from workloads.diffusion.adapter import Adapter, Tensors
+from workloads.diffusion.adapter import Adapter, Arguments, Tensors
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import Rotation
 from workloads.diffusion.mlp import gelu_mlp
@@ -52,6 +52,24 @@ class Joint(Adapter):
 
     def condition(self, prompt: Tensors) -> Tensors:
         return prompt | {"text": self.net.context_embedder(prompt["words"])}
+
+
+class Packed(Joint):
+    """For pipelines that cut the latent into tokens themselves, and give the timestep as a fraction."""
+
+    takes_tokens = True
+
+    def scheduler_timestep(self, timestep: Tensor) -> Tensor:
+        return timestep.to(self.dtype) * 1000
+
+    def fraction(self, timestep: Tensor) -> Tensor:
+        """Convert the scheduler's timestep as the pipeline does, which rounds it to the model's dtype."""
+        return timestep.to(self.dtype) / 1000
+
+    def positions_of_ids(self, image_ids: Tensor, text: range, given: Arguments) -> Rotation:
+        """Return the positions of a pipeline that says where each token lies, in `txt_ids` and `img_ids`."""
+        words, image = (ids[0] if ids.ndim == 3 else ids for ids in (given["txt_ids"], given["img_ids"]))
+        return self.net.pos_embed(torch.cat([words[text.start : text.stop], image[image_ids]]))
 
 
 class OneStream(nn.Module):

@@ -34,3 +34,13 @@ class DiffusionKeys(WorkloadSpec):
 
 
 DiffusionConfig = PointConfig[DiffusionKeys]
+
+
+def without_cfg(config: DiffusionConfig) -> str | None:
+    """Why a step makes one prediction only, if it does."""
+    if not config.model.cfg:
+        return f"{config.model.name} has no classifier-free guidance"
+    guidance, most = config.workload.guidance, config.model.unguided_up_to
+    if guidance <= most:
+        return f"workload.guidance={guidance:g} turns guidance off (it needs more than {most:g})"
+    return None

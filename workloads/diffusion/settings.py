@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from workloads.config import ModelSpec
-from workloads.diffusion.loading.configs import shipped_models
+from workloads.diffusion.catalog import shipped_models
 from workloads.spec import BadInput
 
 
@@ -30,9 +30,7 @@ def require_known(model: ModelSpec) -> None:
 @cache
 def shipped_settings(adapter: str, part: str) -> list[tuple[str, Any]]:
     """Return what an adapter's built-in model and its variants, such as the mini one, set for a part."""
-    models = shipped_models()
-    family = tuple(name for name, model in models.items() if model.get("adapter") == adapter)
-    configs = (model.get(part) or {} for name, model in models.items() if name.startswith(family))
+    configs = (model.get(part) or {} for model in shipped_models().values() if model.adapter == adapter)
     return [setting for config in configs for setting in config.items()]
 
 

@@ -8,12 +8,11 @@ from parallel.rules import Limits
 from results.store.records import has_random_weights
 from workloads.caching import keys as cache_keys
 from workloads.config import NULL, TIMING, ModelSpec
-from workloads.diffusion import estimate, experts, prompt_file, schedulers, settings, tiles
+from workloads.diffusion import catalog, estimate, experts, prompt_file, schedulers, settings, tiles
 from workloads.diffusion.geometry import Geometry, geometry_of
 from workloads.diffusion.grid import token_grid, vae_scale
-from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
+from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys, without_cfg
 from workloads.diffusion.loading import checkpoint, origin, packages
-from workloads.diffusion.loading.configs import shipped_models
 from workloads.spec import (
     MANY_PASSES,
     ONE_PASS,
@@ -49,6 +48,7 @@ class DiffusionSpec(DiffusionKeys):
     def describe(cls, config: DiffusionConfig) -> Work:
         model, workload = config.model, config.workload
         given, own_vae = model.scheduler, model.vae.get("_class_name")
+        catalog.forget_built_in_facts(model)
         settings.require_known(model)
         origin.adopt(model)
         schedulers.check(model, given)
@@ -115,8 +115,8 @@ class DiffusionSpec(DiffusionKeys):
     @classmethod
     def user_code(cls, config: DiffusionConfig) -> list[UserCode]:
         adapter = config.model.adapter
-        shipped = any(model.get("adapter") == adapter for model in shipped_models().values())
-        return super().user_code(config) + ([] if shipped else [UserCode("model.adapter", adapter)])
+        users = [] if catalog.is_built_in(adapter) else [UserCode("model.adapter", adapter)]
+        return super().user_code(config) + users
 
     @classmethod
     def input_files(cls, config: DiffusionConfig) -> dict[str, Path]:
@@ -193,13 +193,3 @@ def _holds(whole: Any, part: Any) -> bool:
     if isinstance(whole, dict) and isinstance(part, dict):
         return all(_holds(whole.get(key), value) for key, value in part.items())
     return bool(whole == part)
-
-
-def without_cfg(config: DiffusionConfig) -> str | None:
-    """Why a step makes one prediction only, if it does."""
-    if not config.model.cfg:
-        return f"{config.model.name} has no classifier-free guidance"
-    guidance, most = config.workload.guidance, config.model.unguided_up_to
-    if guidance <= most:
-        return f"workload.guidance={guidance:g} turns guidance off (it needs more than {most:g})"
-    return None

@@ -17,6 +17,7 @@ from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.loading import text_encoders
 
+_TEXT_STEP = 32
 _KEPT_PROMPTS = 16  # a few MB each, so that a sweep that returns to one need not load anything
 
 
@@ -152,3 +153,12 @@ def stand_in_words(prompt: str, length: int, width: int, negative: str = "") -> 
             words[row, place] = sum(seeded.uniform(key, [width], cpu) for key in (word, f"place {place}"))
             mask[row, place] = 1
     return words / 2**0.5, mask
+
+
+def to_usual_length(prompt: Tensors) -> Tensors:
+    """Cut or pad masked `words` to a multiple of 32 tokens, as each length is compiled anew."""
+    words = prompt["words"]
+    mask = prompt.get("mask", words.new_ones(words.shape[:2])).bool()
+    used = int((mask.any(0) * torch.arange(1, mask.shape[1] + 1, device=mask.device)).max())
+    more = max(-(-used // _TEXT_STEP), 1) * _TEXT_STEP - mask.shape[1]  # below zero, `pad` cuts
+    return prompt | {"words": F.pad(words, (0, 0, 0, more)), "mask": F.pad(mask, (0, more))}

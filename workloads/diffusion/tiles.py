@@ -1,25 +1,30 @@
 """The tiles that a VAE decodes in, and the VAEs whose tiles can be spread over ranks. No torch."""
 
+from functools import cache
 from typing import Any
 
+from workloads.diffusion import catalog
 from workloads.spec import BadInput
 
-# Their decoders return one tensor, draw no noise, and carry nothing from one tile to the next.
-SPREADABLE = (
-    "AutoencoderKL",
-    "AutoencoderKLFlux2",
-    "AutoencoderDC",
-    "AutoencoderKLWan",
-    "AutoencoderKLQwenImage",
-    "AutoencoderKLHunyuanVideo",
-)
+
+@cache
+def spreadable() -> dict[str, str]:
+    """Return the classes of VAE whose tiles can be spread, each with the way that its tiles are set.
+
+    Their decoders return one tensor, draw no noise, and carry nothing from one tile to the next.
+    """
+    kinds = {"AutoencoderDC": "by_stride"}  # no built-in model has it, but a pipeline may
+    for model in catalog.full_size_models():
+        if tiling := catalog.stated_facts(model).vae_tiling:
+            kinds[model.vae["_class_name"]] = tiling
+    return dict(sorted(kinds.items()))
 
 
 def why_not_spread(*classes: str) -> str | None:
     """Why a VAE cannot be spread, given the names of its class and of any that it inherits from."""
-    if set(classes) & set(SPREADABLE):
+    if set(classes) & set(spreadable()):
         return None
-    return f"decoding cannot be spread for {classes[0]}, only for {', '.join(SPREADABLE)}"
+    return f"decoding cannot be spread for {classes[0]}, only for {', '.join(spreadable())}"
 
 
 def doubts(tiles: object, ranks: int) -> list[str]:

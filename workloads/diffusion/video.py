@@ -11,6 +11,8 @@ from workloads.diffusion.grid import latent_frames
 
 class Video(Adapter):
     def latent_shape(self, batch_size: int) -> tuple[int, ...]:
+        if self.given_shape is not None:
+            return batch_size, self.channels, *self.given_shape[2:]
         frames, channels = latent_frames(self.config), self.net.config.in_channels
         return batch_size, channels, frames, self.rows // frames * self.side, self.columns * self.side
 
@@ -26,6 +28,6 @@ class Video(Adapter):
 
 
 def unscale_channels(vae: Any, latent: Tensor) -> Tensor:
-    """For Wan's kind of VAE, whose config has a mean and a deviation for each channel."""
+    """Undo the scaling of a VAE whose config has a mean and a deviation for each channel."""
     mean, std = latent.new_tensor([vae.config.latents_mean, vae.config.latents_std])[..., None, None, None]
     return latent * std + mean

@@ -8,7 +8,6 @@ from functools import cache, partial
 
 import torch
 
-from parallel import fsdp, tensor
 from parallel.data import all_samples
 from parallel.kernel import Kernel, choose_kernel
 from results.store.records import Cell, has_random_weights, one_line
@@ -17,16 +16,17 @@ from workloads.caching import keys as cache_keys
 from workloads.diffusion import experts, tiles
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.decode import Decoder
-from workloads.diffusion.denoise import Denoiser
+from workloads.diffusion.engine import blocks
+from workloads.diffusion.engine.denoise import Denoiser
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
-from workloads.diffusion.loading import lora_files, origin, weights
+from workloads.diffusion.loading import lora_files, origin
 from workloads.diffusion.rounding import Nudge, by_saved_tensor, measure_rounding
 from workloads.diffusion.text import encode_prompt, other_prompts
 from workloads.kernels.choice import attention_kernel
 from workloads.quantizing import fp8
 from workloads.quantizing import keys as quantize_keys
 from workloads.runtime import contents
-from workloads.runtime.tuning import WIDE_NORMS, Graphed, compiled
+from workloads.runtime.tuning import Graphed, compiled
 from workloads.spec import locate
 
 
@@ -49,11 +49,10 @@ class Diffusion(Workload[DiffusionKeys]):
         nets = rank.shelf.get(
             "weights",
             key,
-            lambda: [weights.load(adapter, config.model, rank, x, config.quantize) for x in parts],
+            lambda: [blocks.load(adapter, config.model, rank, x, config.quantize) for x in parts],
         )
         for net in nets:
-            tensor.connect(net, mesh.tensor)
-            fsdp.connect(net, mesh.fsdp)
+            blocks.connect(net, mesh)
         self.weight_bytes = sum(parameter.nbytes for net in nets for parameter in net.parameters())
 
         on_gpu = rank.device.type == "cuda"
@@ -74,9 +73,8 @@ class Diffusion(Workload[DiffusionKeys]):
         self.decode_error = ""
 
         if self.compiled:
-            options = WIDE_NORMS if on_gpu else None
             for model in self.models:
-                model.blocks = [compiled(block.forward, options) for block in model.blocks]
+                model.blocks = blocks.compile_each(model.blocks, rank.device, compiled)
         if graphs and at_once:
             self.generate = Graphed(self.denoiser, mesh.traffic)
 
@@ -102,7 +100,7 @@ class Diffusion(Workload[DiffusionKeys]):
         if isinstance(self.generate, Graphed):
             self.graph_peak_bytes = self.generate.peak_bytes
         elif self._graph_blocks:
-            self.graph_peak_bytes = max(phase.stretches.peak_bytes for phase in self.denoiser.phases)
+            self.graph_peak_bytes = max(phase.block_ranges.peak_bytes for phase in self.denoiser.phases)
 
     @property
     def graphed(self) -> bool:

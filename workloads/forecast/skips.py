@@ -18,7 +18,7 @@ from workloads.runtime.failures import classify
 from workloads.spec import locate
 
 if TYPE_CHECKING:
-    from workloads.diffusion.denoise import Denoiser
+    from workloads.diffusion.engine.denoise import Denoiser
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from workloads.runtime.tuning import Graphed
 from workloads.spec import locate
 
 if TYPE_CHECKING:  # ranks of other workloads should not import diffusers
-    from workloads.diffusion.denoise import Denoiser
+    from workloads.diffusion.engine.denoise import Denoiser
     from workloads.diffusion.workload import Diffusion
 
 _MAD_TO_SIGMA = 1.4826  # for a normal distribution
@@ -100,7 +100,7 @@ def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
     else:
         workload.generate = recorded
         for phase in denoiser.phases:  # a graph of the blocks alone would replay their transfers unseen
-            phase.stretches = type(phase.stretches)(phase.model, mesh.traffic)
+            phase.block_ranges = type(phase.block_ranges)(phase.model, mesh.traffic)
     if graphed:
         workload.run()
     repeats, beside = [], []

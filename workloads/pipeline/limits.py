@@ -4,20 +4,11 @@ from collections.abc import Iterator
 
 from parallel.layout import Axis
 from parallel.rules import Limits
-from workloads.diffusion.loading.configs import shipped_models
+from workloads.deploy.limits import AXES, why_not_split_guidance
+from workloads.diffusion import catalog, diffusers_internals
+from workloads.diffusion.loading.configs import GENERIC_TRANSFORMER
 from workloads.pipeline.checkpoint import Checkpoint
 from workloads.spec import Config
-
-AXES = (Axis.ULYSSES, Axis.RING, Axis.TENSOR, Axis.CFG)
-# The adapted transformers whose pipelines put both guidance branches in one batch.
-BATCHED = (
-    "PixArtTransformer2DModel",
-    "DiTTransformer2DModel",
-    "SD3Transformer2DModel",
-    "ZImageTransformer2DModel",
-)
-_OLD_NAME = "Transformer2DModel"  # under which PixArt and DiT were published
-_PLANS = {Axis.ULYSSES: "_cp_plan", Axis.RING: "_cp_plan", Axis.TENSOR: "_tp_plan"}
 
 
 def of(saved: Checkpoint | None, call: Config) -> Limits:
@@ -37,12 +28,21 @@ def _ruled_out(saved: Checkpoint) -> Iterator[tuple[Axis, str]]:
     if not (name := saved.classes.get("transformer")):
         yield from ((axis, f"{saved.pipeline} has no transformer to split") for axis in AXES)
         return
-    if name not in (*BATCHED, _OLD_NAME):
-        yield Axis.CFG, f"cfg halves a batch of both guidance branches, which it cannot do for {name}"
-    adapted = (model.get("transformer", {}).get("_class_name") for model in shipped_models().values())
-    if name not in (*adapted, _OLD_NAME):
-        import diffusers  # slow, but only the class knows its plans
+    if name == GENERIC_TRANSFORMER:  # only loading it tells its class
+        return
+    if catalog.model_of_transformer(name):
+        if reason := why_not_split_guidance(name):
+            yield Axis.CFG, reason
+        return
+    import diffusers  # slow, but only the class knows its plans
 
-        for axis, plan in _PLANS.items():
-            if not getattr(getattr(diffusers, name, None), plan, None):
-                yield axis, f"{axis} needs an adapter or a {plan}, and {name} has neither"
+    net = getattr(diffusers, name, None)
+    yield (
+        Axis.CFG,
+        f"cfg halves a batch of both guidance branches, which needs an adapter, and {name} has none",
+    )
+    if not diffusers_internals.context_plan(net):
+        for axis in (Axis.ULYSSES, Axis.RING):
+            yield axis, f"{axis} needs an adapter or a _cp_plan, and {name} has neither"
+    if not diffusers_internals.tensor_plan(net):
+        yield Axis.TENSOR, f"tensor needs an adapter or a _tp_plan, and {name} has neither"

@@ -88,7 +88,7 @@ class Pipeline(Workload[PipelineSpec]):
         generator = torch.Generator().manual_seed(self.config.seed)
         torch.manual_seed(self.config.seed)  # for noise that is not drawn from the generator
         seeded = {"generator": generator} if "generator" in self.accepted else {}
-        # Z-Image's pipeline rewrites a list of prompts in place.
+        # Some pipelines rewrite a list of prompts in place.
         given = {name: list(x) if isinstance(x, list) else x for name, x in self.arguments.items()}
         with _true_float32(self.rank.dtype):
             self.result = self.pipe(**given, **seeded)[0]

@@ -8,6 +8,7 @@ from launcher.export.program import program
 from launcher.export.recipe import Recipe
 from launcher.export.source import call
 from parallel.layout import Axis
+from workloads.diffusion import catalog, diffusers_internals
 from workloads.spec import BadInput
 
 NAME = "diffusers 0.44"
@@ -15,8 +16,8 @@ NAME = "diffusers 0.44"
 
 def write(recipe: Recipe) -> Script:
     layout, net = recipe.layout, _transformer_class(recipe)
-    axes = [Axis.ULYSSES, Axis.RING] if net is None or net._cp_plan else []
-    axes += [Axis.TENSOR] if net is None or net._tp_plan else []
+    axes = [Axis.ULYSSES, Axis.RING] if net is None or diffusers_internals.context_plan(net) else []
+    axes += [Axis.TENSOR] if net is None or diffusers_internals.tensor_plan(net) else []
     require_axes(layout, axes, recipe.weights.pipeline)
     if layout.ring > 1 and recipe.config.dtype == "float32":
         raise BadInput("its ring needs an attention backend that takes only 16 bits, and dtype=float32")
@@ -25,7 +26,7 @@ def write(recipe: Recipe) -> Script:
     steps = ['set_attention_backend("_native_cudnn")'] if layout.ring > 1 else []
     steps += ["enable_parallelism(config=config)"] if layout.degrees else []
     if recipe.compile:
-        steps.append("compile_repeated_blocks()" if net and net._repeated_blocks else "compile()")
+        steps.append("compile_repeated_blocks()" if diffusers_internals.repeated_blocks(net) else "compile()")
     lines = [f"pipe.{part}.{step}" for part in recipe.weights.transformers for step in steps]
     start = ["torch.distributed.init_process_group()", *_config(recipe)] if layout.degrees else []
     script = program(recipe, start + lines, shrinks=layout.tensor > 1)
@@ -38,7 +39,9 @@ def write(recipe: Recipe) -> Script:
         script.notes.append("Each GPU also holds the whole of any layer that diffusers' plan leaves unsplit.")
     if layout.shard_weights or recipe.config.quantize != "none":
         script.notes.append("Without the row's FSDP or FP8, each GPU holds more of the transformer.")
-    if layout.ring > 1 and "Qwen" in recipe.weights.pipeline:
+    model = catalog.model_of_transformer(net.__name__) if net else None
+    flaws = catalog.stated_facts(model).engines.get("diffusers", {}) if model else {}
+    if layout.ring > 1 and flaws.get("ring_drops_text_mask"):
         script.notes.append("Its ring does not rotate the text's mask, so padded prompts come out wrong.")
     return script
 

@@ -1,9 +1,9 @@
 """SGLang's `generate` command, on its own pipelines. Its fallback to diffusers' splits nothing."""
 
-from dataclasses import dataclass, field
+import msgspec
 
 from launcher.export import shell
-from launcher.export.engine import FLOW_SHIFT, Script, as_flags, model_of, require_axes
+from launcher.export.engine import Script, as_flags, model_of, require_axes
 from launcher.export.recipe import Recipe
 from launcher.export.weights import Weights
 from parallel.layout import Axis, Layout
@@ -19,41 +19,26 @@ _FLAGS |= dict.fromkeys(("num_images_per_prompt", "num_videos_per_prompt"), "--n
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
-@dataclass(frozen=True)
-class _Model:
-    known_as: str | None  # it finds a pipeline's settings by the checkpoint's name, but Wan2.1's by its class
+class _Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A model's `facts.engines.sglang`."""
+
     text_tokens: int
+    known_as: str | None = None  # it finds most pipelines' settings by the checkpoint's name
     axes: tuple[Axis, ...] = _ALL
     lora: bool = True
-    flags: dict[str, str] = field(default_factory=dict)
-
-
-# Flux takes its guidance from here, and not from --guidance-scale.
-_EMBEDDED = {"guidance_scale": "--embedded-cfg-scale"}
-_MODELS = {
-    "FluxPipeline": _Model("FLUX.1-dev", 512, flags=_EMBEDDED),
-    "Flux2Pipeline": _Model("FLUX.2-dev", 512, flags=_EMBEDDED),
-    "StableDiffusion3Pipeline": _Model("stable-diffusion-3-medium", 256, (Axis.CFG, Axis.DATA), lora=False),
-    "WanPipeline": _Model(
-        None, 512, flags={FLOW_SHIFT: "--flow-shift", "guidance_scale_2": "--guidance-scale-2"}
-    ),
-    "QwenImagePipeline": _Model("Qwen-Image", 512),
-}
-# Wan2.2's two models, by the option that marks their pipelines.
-_WAN22 = {"boundary_ratio": "Wan2.2-T2V-A14B-Diffusers", "expand_timesteps": "Wan2.2-TI2V-5B-Diffusers"}
+    flags: dict[str, str] = {}  # besides the usual ones, or in their place
 
 
 def write(recipe: Recipe) -> Script:
-    layout, weights, model = recipe.layout, recipe.weights, model_of(recipe, _MODELS)
+    layout, weights, model = recipe.layout, recipe.weights, model_of(recipe, "sglang", _Model)
     require_axes(layout, model.axes, weights.pipeline)
     if layout.patch > 1 and layout.ulysses * layout.ring > 1:
         raise BadInput("it does not combine patch with ulysses or ring")
     work, carried = as_flags(recipe, _FLAGS | model.flags, {"max_sequence_length": model.text_tokens})
     sources, loaded = _sources(weights, model)
 
-    known_as = next((name for key, name in _WAN22.items() if weights.options.get(key)), model.known_as)
     options: Config = {"--model-path": weights.checkpoint, "--revision": weights.revision, **sources}
-    options |= {"--backend": "sglang", "--model-id": known_as, **_degrees(layout)}
+    options |= {"--backend": "sglang", "--model-id": model.known_as, **_degrees(layout)}
     options |= {"--dit-precision": _PRECISIONS[recipe.config.dtype], "--enable-torch-compile": recipe.compile}
     options |= {"--adjust-frames": "false"} if "num_frames" in recipe.call else {}  # or it rounds them
     options |= {"--seed": recipe.config.seed, "--generator-device": "cpu", **work, "--save-output": True}

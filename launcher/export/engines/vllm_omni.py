@@ -1,11 +1,12 @@
 """vllm-omni: the command of its server, and the request that generates."""
 
 import json
-from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+import msgspec
+
 from launcher.export import shell
-from launcher.export.engine import FLOW_SHIFT, Script, as_flags, model_of, require_axes
+from launcher.export.engine import Script, as_flags, model_of, require_axes
 from launcher.export.recipe import Recipe
 from launcher.export.weights import Weights, is_peft
 from parallel.layout import Axis
@@ -27,7 +28,7 @@ _FIELDS = {
 _VIDEO = (
     _FIELDS
     | {name: name for name in ("height", "width", "num_frames", "guidance_scale_2")}
-    | {FLOW_SHIFT: "flow_shift"}
+    | {"model.scheduler.flow_shift": "flow_shift"}
 )
 _SAMPLES = {"num_images_per_prompt": "n"}  # a video's request returns one
 _HOST, _PORT = "127.0.0.1", 8000
@@ -35,25 +36,18 @@ _MOST_SAMPLES = 10
 _PATIENCE = "VLLM_OMNI_VIDEO_SYNC_TIMEOUT=86400"  # or the server gives up on a video after 600 s
 
 
-@dataclass(frozen=True)
-class _Model:
-    axes: tuple[Axis, ...]
-    text_tokens: int | None
+class _Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A model's `facts.engines.vllm-omni`."""
+
+    # For a model with no `_sp_plan`, it takes --usp and --ring and splits nothing.
+    axes: tuple[Axis, ...] = tuple(_DEGREES)
+    text_tokens: int | None = None
     spreads_vae: bool = True
-
-
-# With no `_sp_plan`, as for Flux and SD3, it takes --usp and --ring and splits nothing.
-_MODELS = {
-    "FluxPipeline": _Model((Axis.TENSOR,), 512, spreads_vae=False),
-    "Flux2Pipeline": _Model(tuple(_DEGREES), 512),
-    "StableDiffusion3Pipeline": _Model((Axis.TENSOR, Axis.CFG), 256),
-    "WanPipeline": _Model(tuple(_DEGREES), 512),
-    "QwenImagePipeline": _Model(tuple(_DEGREES), None),
-}
+    video: bool = False
 
 
 def write(recipe: Recipe) -> Script:
-    layout, weights, model = recipe.layout, recipe.weights, model_of(recipe, _MODELS)
+    layout, weights, model = recipe.layout, recipe.weights, model_of(recipe, "vllm-omni", _Model)
     require_axes(layout, model.axes, weights.pipeline)
     if layout.patch > 1 and layout.ulysses * layout.ring > 1:
         raise BadInput("it does not combine patch with ulysses or ring")
@@ -65,7 +59,7 @@ def write(recipe: Recipe) -> Script:
     options |= {"--vae-patch-parallel-size": layout.world_size} if layout.vae and model.spreads_vae else {}
     options |= {"--enforce-eager": not recipe.compile}
     start = shell.started(recipe, "vllm serve", shell.quote(weights.checkpoint))
-    video, lora = weights.pipeline == "WanPipeline", _lora(weights)
+    video, lora = model.video, _lora(weights)
     server = shell.command(f"{_PATIENCE} {start}" if video else start, shell.options(options))
 
     names = _VIDEO if video else _FIELDS | (_SAMPLES if recipe.samples <= _MOST_SAMPLES else {})

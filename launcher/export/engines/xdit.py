@@ -1,9 +1,9 @@
-"""xDiT: its `xdit` command, which loads only checkpoints that it knows, or its scripts for PixArt."""
+"""xDiT: its `xdit` command, which loads only checkpoints that it knows, or its example scripts."""
 
-from dataclasses import dataclass, field
+import msgspec
 
 from launcher.export import shell
-from launcher.export.engine import FLOW_SHIFT, Script, as_flags, model_of, require_axes
+from launcher.export.engine import Script, as_flags, model_of, require_axes
 from launcher.export.recipe import Recipe
 from parallel.layout import Axis
 from workloads.spec import BadInput, Config
@@ -11,11 +11,15 @@ from workloads.spec import BadInput, Config
 NAME = "xDiT 0.7.0"
 
 
-@dataclass(frozen=True)
-class _Model:
+class _Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One item of a model's `facts.engines.xdit`."""
+
     loads: str  # a checkpoint of the `xdit` command, or a script that takes any
+    same_as: str | None = None  # another repository with the same weights
+    pipeline: str | None = None  # if it is for only one of the model's pipelines
     axes: tuple[Axis, ...] = ()  # besides those that all have
-    takes: dict[str, str] = field(default_factory=dict)  # the flags that it passes on, besides the usual
+    takes: tuple[str, ...] = ()  # the settings that it has a flag of the same name for, besides the usual
+    flags: dict[str, str] = {}  # the flags that have another name
     text_tokens: int | None = None  # where it has no flag for them
     task: str | None = None
 
@@ -25,7 +29,7 @@ class _Model:
 
 
 def _flags(*names: str) -> dict[str, str]:
-    return {name: f"--{name}" for name in names}
+    return {name: f"--{name.removeprefix('model.scheduler.')}" for name in names}
 
 
 _DEGREES = {
@@ -36,34 +40,6 @@ _DEGREES = {
 }
 _USUAL = _flags("height", "width", "num_inference_steps", "guidance_scale")
 _FIXED = {"negative_prompt": "", "true_cfg_scale": 1}
-_LENGTH, _BOTH = _flags("max_sequence_length"), (Axis.PIPEFUSION, Axis.CFG)
-_WAN = _flags("num_frames", "negative_prompt", "guidance_scale_2") | {FLOW_SHIFT: "--flow_shift"}
-_MODELS = {
-    "PixArtAlphaPipeline": [_Model("examples.pixartalpha_example", _BOTH, text_tokens=120)],
-    "PixArtSigmaPipeline": [_Model("examples.pixartsigma_example", _BOTH, text_tokens=300)],
-    "FluxPipeline": [_Model("black-forest-labs/FLUX.1-dev", (Axis.PIPEFUSION,), _LENGTH)],
-    "Flux2Pipeline": [_Model("black-forest-labs/FLUX.2-dev", (Axis.PIPEFUSION,), _LENGTH)],
-    "Flux2KleinPipeline": [
-        _Model("black-forest-labs/FLUX.2-klein-4B", (Axis.PIPEFUSION,), text_tokens=512),
-        _Model("black-forest-labs/FLUX.2-klein-9B", (Axis.PIPEFUSION,), text_tokens=512),
-    ],
-    "StableDiffusion3Pipeline": [_Model("stabilityai/stable-diffusion-3.5-large", _BOTH, text_tokens=256)],
-    "WanPipeline": [
-        _Model("Wan-AI/Wan2.1-T2V-14B-Diffusers", (), _WAN, 512),
-        _Model("Wan-AI/Wan2.2-T2V-A14B-Diffusers", (), _WAN, 512),
-        _Model("Wan-AI/Wan2.2-TI2V-5B-Diffusers", (), _WAN, 512, task="t2v"),
-    ],
-    "QwenImagePipeline": [
-        _Model("Qwen/Qwen-Image", (), _flags("negative_prompt") | {"true_cfg_scale": "--guidance_scale"})
-    ],
-    "ZImagePipeline": [
-        _Model("Tongyi-MAI/Z-Image", (Axis.CFG,), text_tokens=512),
-        _Model("Tongyi-MAI/Z-Image-Turbo", text_tokens=512),
-    ],
-    "HunyuanVideoPipeline": [_Model("tencent/HunyuanVideo", (), _flags("num_frames"), 256)],
-}
-# It loads these weights from their makers' repository.
-_ORIGINALS = {"hunyuanvideo-community/HunyuanVideo": "tencent/HunyuanVideo"}
 
 
 def write(recipe: Recipe) -> Script:
@@ -76,9 +52,8 @@ def write(recipe: Recipe) -> Script:
     options |= {_DEGREES[axis]: degree for axis, degree in layout.degrees.items() if axis != Axis.CFG}
     options |= {"--use_cfg_parallel": layout.cfg > 1, "--use_parallel_vae": layout.vae, **own}
     options |= {"--use_torch_compile": recipe.compile, "--seed": recipe.config.seed}
-    work, carried = as_flags(
-        recipe, _USUAL | model.takes, _FIXED | {"max_sequence_length": model.text_tokens}
-    )
+    flags = _USUAL | _flags(*model.takes) | model.flags
+    work, carried = as_flags(recipe, flags, _FIXED | {"max_sequence_length": model.text_tokens})
     carried |= {"prompt", "compile", "parallel.vae", "use_resolution_binning"}
 
     # Its batch is a list of prompts, in which one that starts with a dash would read as a flag.
@@ -99,9 +74,11 @@ def write(recipe: Recipe) -> Script:
 
 
 def _model(recipe: Recipe) -> _Model:
-    weights, models = recipe.weights, model_of(recipe, _MODELS)
+    weights = recipe.weights
+    listed = model_of(recipe, "xdit", list[_Model])
+    models = [model for model in listed if model.pipeline in (None, weights.pipeline)]
     for model in models:
-        if model.is_example or model.loads == _ORIGINALS.get(weights.checkpoint, weights.checkpoint):
+        if model.is_example or weights.checkpoint in (model.loads, model.same_as):
             return model
     known = ", ".join(model.loads for model in models)
     raise BadInput(f"its command has no {weights.pipeline} but {known}, so not {weights.checkpoint}")

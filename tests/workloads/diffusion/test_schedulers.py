@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support import plan
-from workloads.diffusion.loading.checkpoint import shipped_models
+from workloads.diffusion.catalog import shipped_models
 from workloads.diffusion.scheduler_trial import try_scheduler
 from workloads.diffusion.schedulers import ELEMENTWISE, needs_whole_latent
 from workloads.spec import BadInput

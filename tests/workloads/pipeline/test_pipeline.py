@@ -17,8 +17,7 @@ from results.tables.merge import Merge
 from tests.support import plan, rel_error
 from tests.workloads.diffusion.models.pipelines import edit_json, wan
 from tests.workloads.pipeline import cases, mine
-from workloads.deploy import models, refusals
-from workloads.pipeline import arguments, limits
+from workloads.pipeline import arguments
 from workloads.spec import BadInput
 
 SAVED = {"model": "StableDiffusion3Pipeline", "workload.target": "workloads.pipeline.workload.Pipeline"}
@@ -180,12 +179,6 @@ def test_tiling_is_priced_against_the_untouched_pipeline(tile, lossy):
     assert (plain.lossy, spread.lossy) == ([], lossy)
     assert plain.reference == spread.reference == plain.baseline != spread.baseline
     assert not any(points[point.baseline].config["compile"] for point in (plain, spread))
-
-
-def test_planning_and_parallelize_agree_on_what_can_be_split():
-    assert limits.AXES == refusals.AXES
-    batched = {net.__name__ for net, adapter in models._ADAPTERS.items() if adapter.batches_branches}
-    assert set(limits.BATCHED) == batched
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def test_three_ranks_give_the_tiled_decode_of_diffusers(name, sweep, decodes):
 
 
 def test_every_class_that_is_listed_is_tested():
-    assert {type(make()).__name__ for make, _ in vaes.CASES.values()} == set(tiles.SPREADABLE)
+    assert {type(make()).__name__ for make, _ in vaes.CASES.values()} == set(tiles.spreadable())
 
 
 def test_each_tile_is_decoded_once(decodes):

@@ -7,9 +7,8 @@ from typing import Any
 
 from workloads import hub
 from workloads.config import ModelSpec
-from workloads.diffusion import experts
+from workloads.diffusion import catalog, experts
 from workloads.diffusion.loading import configs, parts
-from workloads.diffusion.loading.configs import shipped_models
 from workloads.spec import BadInput, Config
 
 _KEY = "model.checkpoint"
@@ -141,7 +140,7 @@ def _require_pipeline(source: hub.Source, index: Config, model: ModelSpec) -> No
 
 
 def _require_text_parts(source: hub.Source, index: Config) -> None:
-    """Only a third encoder, SD3's T5, may be left out."""
+    """Only a third text encoder may be left out."""
     classes, suffixes = _classes(index), [""]
     suffixes += ["_2"] if {"text_encoder_2", "tokenizer_2"} & classes.keys() else []
     suffixes += ["_3"] if classes.get("text_encoder_3") else []
@@ -153,7 +152,6 @@ def _require_text_parts(source: hub.Source, index: Config) -> None:
 
 
 def _model_for(pipeline: Any) -> str:
-    for name, model in shipped_models().items():
-        if pipeline in model.get("pipelines", ()):
-            return f"use model={name}"
+    if models := catalog.models_of_pipeline(pipeline):
+        return f"use model={models[0].name}"
     return f"no built-in model loads it, but {configs.UNKNOWN}"

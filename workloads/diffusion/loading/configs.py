@@ -2,35 +2,27 @@
 
 import inspect
 import json
-from functools import cache
-from pathlib import Path
 
-import yaml
+import msgspec
 
 from workloads import hub
+from workloads.diffusion import catalog
 from workloads.diffusion.loading.parts import Incomplete
 from workloads.spec import BadInput, Config
 
-_MODELS = Path(__file__).resolve().parents[3] / "conf" / "model"
 # The arguments that are read before a model is built.
 _PLANNED = (
     *("num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "ffn_dim"),
     *("patch_size", "sample_size", "pos_embed_max_size", "rope_max_seq_len", "num_embeds_ada_norm"),
     *("guidance_embeds", "joint_attention_dim", "block_out_channels", "temperal_downsample"),
-    *("dim", "n_heads", "n_layers", "n_refiner_layers", "axes_lens", "mlp_ratio", "patch_size_t"),
-    *("spatial_compression_ratio", "temporal_compression_ratio"),
+    *("mlp_ratio", "patch_size_t", "spatial_compression_ratio", "temporal_compression_ratio"),
 )
+GENERIC_TRANSFORMER = "Transformer2DModel"  # some models were published before they had classes of their own
 UNKNOWN = (
     "workload=pipeline sweeps any diffusers pipeline, "
     'and "Adding a model" (docs/adding-a-model.md) has the rest'
 )
 QUANTIZED = "only float weights can be split, so use the model that it was made from"
-
-
-@cache
-def shipped_models() -> dict[str, Config]:
-    """Each built-in model's own file, without what it inherits."""
-    return {file.stem: yaml.safe_load(file.read_bytes()) for file in sorted(_MODELS.glob("*.yaml"))}
 
 
 def read(folder: hub.Source, file: str) -> Config:
@@ -49,14 +41,13 @@ def read(folder: hub.Source, file: str) -> Config:
 def transformer(source: hub.Source, theirs: Config, ours: Config) -> Config:
     """A stored transformer's config under today's class name, with the defaults that planning needs."""
     kind, found = ours["_class_name"], theirs.get("_class_name")
-    # PixArt and DiT were published before they had classes of their own.
-    if found not in (kind, "Transformer2DModel"):
-        nets = {name: model.get("transformer", {}) for name, model in shipped_models().items()}
-        fits = (
-            f"use model={name}" for name, net in nets.items() if found and net.get("_class_name") == found
-        )
-        original = "give weights in their original format as model.transformer_from=FILE"
-        hint = next(fits, f"no built-in model has it, but {UNKNOWN}" if found else original)
+    if found not in (kind, GENERIC_TRANSFORMER):
+        if model := catalog.model_of_transformer(found):
+            hint = f"use model={model.name}"
+        elif found:
+            hint = f"no built-in model has it, but {UNKNOWN}"
+        else:
+            hint = "give weights in their original format as model.transformer_from=FILE"
         raise BadInput(f"{source.setting} has {found} as its transformer, not {kind}; {hint}")
     if theirs.get("quantization_config"):
         raise BadInput(f"{source.setting} has a quantized transformer; {QUANTIZED}")
@@ -81,7 +72,8 @@ def vae(source: hub.Source, theirs: Config, ours: Config) -> Config:
 
 
 def _completed(theirs: Config, ours: Config) -> Config:
-    if omitted := [key for key in _PLANNED if key in ours and key not in theirs]:
+    sizes = msgspec.structs.astuple(catalog.facts_of_transformer(ours["_class_name"]).size_arguments)
+    if omitted := [key for key in (*_PLANNED, *sizes) if key in ours and key not in theirs]:
         import diffusers  # slow, but a config that diffusers wrote has all of these
 
         arguments = inspect.signature(getattr(diffusers, ours["_class_name"])).parameters

@@ -10,6 +10,7 @@ from typing import Any
 from diffusers import utils
 from torch import Tensor
 
+from workloads.diffusion import diffusers_internals
 from workloads.diffusion.loading import files, lora_files
 from workloads.diffusion.loading.lazy import Recorder
 from workloads.spec import BadInput, Config
@@ -51,7 +52,7 @@ def read(path: Path, pipeline: Any) -> tuple[dict[str, dict[str, Layer]], list[s
     with Recorder({state[key]: stored[key] for key in state}) as recorder:
         converted, alphas = _converted(dict(state), pipeline)
     config = json.loads(files.metadata(path).get("lora_adapter_metadata", "{}"))
-    loadable = getattr(pipeline, "_lora_loadable_modules", [])
+    loadable = diffusers_internals.lora_parts(pipeline)
     parts = ["transformer", *(part for part in loadable if part.startswith("text_encoder"))]
     given = {part: [_under(part, x) for x in (converted, alphas, config)] for part in parts}
     given = {part: found for part, found in given.items() if found[0]}
@@ -73,7 +74,7 @@ def listed(keys: list[str]) -> str:
 
 def _converted(state: dict[str, Tensor], pipeline: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The tensors under diffusers' names, and the alphas that are not yet folded into them."""
-    if not hasattr(pipeline, "lora_state_dict"):  # PixArt's and DiT's
+    if not hasattr(pipeline, "lora_state_dict"):  # it has no loader of LoRAs
         return state, {}
     converted = pipeline.lora_state_dict(state, return_alphas=True)
     return (converted[0], converted[1] or {}) if isinstance(converted, tuple) else (converted, {})

@@ -1,4 +1,4 @@
-"""SD3's table of positions, of which a picture needs only the middle. The whole can be 0.9 GB."""
+"""A transformer's table of positions, of which a picture needs only the middle. The whole can be 0.9 GB."""
 
 from functools import partial
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from diffusers.models.embeddings import get_2d_sincos_pos_embed_from_grid
 from torch import Tensor
 
+from workloads.diffusion import catalog
 from workloads.diffusion.loading.lazy import Lazy
 from workloads.spec import Config
 
@@ -14,7 +15,9 @@ NAME = "pos_embed.pos_embed"
 
 
 def is_in(config: Config) -> bool:
-    return config["_class_name"] == "SD3Transformer2DModel" and bool(config.get("pos_embed_max_size"))
+    return catalog.facts_of_transformer(config["_class_name"]).position_table and bool(
+        config.get("pos_embed_max_size")
+    )
 
 
 def crop_on_demand(patch_embed: Any, stored: Lazy | None, device: torch.device) -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from workloads import hub
 from workloads.config import ModelSpec
+from workloads.diffusion import catalog
 from workloads.diffusion.loading import configs, parts
 from workloads.spec import BadInput, Config
 
@@ -73,7 +74,8 @@ def _find_config(source: hub.Source) -> tuple[hub.Source, Config]:
 
 
 def _require_fit(source: hub.Source, theirs: Config, ours: Config) -> None:
-    packed = 4 if theirs["_class_name"].startswith("QwenImage") else 1  # it counts its input by the token
+    per_token = catalog.facts_of_transformer(theirs["_class_name"]).in_channels_per_token
+    packed = theirs["patch_size"] ** 2 if per_token else 1
     if theirs.get("in_channels", 0) > packed * (theirs.get("out_channels") or float("inf")):
         raise BadInput(f"{KEY}={source} also takes a picture or a mask; only generation from text is run")
     for key in _INTERFACE:

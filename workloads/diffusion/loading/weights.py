@@ -1,4 +1,4 @@
-"""Builds a rank's part of a transformer, one block at a time: the whole is never in memory."""
+"""Builds a transformer or a VAE with no weights, and gives its modules theirs one at a time."""
 
 import math
 import re
@@ -15,12 +15,9 @@ from torch import Tensor, nn
 
 from results.store.records import one_line
 from workloads import seeded
-from workloads.base import Rank
 from workloads.config import ModelSpec
-from workloads.diffusion import experts, modulation
-from workloads.diffusion.adapter import Adapter
+from workloads.diffusion import diffusers_internals, experts
 from workloads.diffusion.loading import (
-    blocks,
     checkpoint,
     lora_files,
     position_table,
@@ -41,33 +38,16 @@ def build(config: Config) -> Any:
     return getattr(diffusers, config["_class_name"]).from_config(config)
 
 
-def load(
-    adapter: type[Adapter], model: ModelSpec, rank: Rank, part: str = experts.FIRST, quantize: str = "none"
-) -> Any:
-    """A transformer, with this rank's share of its stage's blocks. Other blocks are None."""
-    net = _empty(model.transformer)
-    materialise = materialiser(net, model, part, rank.device, rank.dtype)
-    for block in blocks.keep_stage(net, adapter, rank.mesh.pipefusion, model.balance_stages):
-        materialise(block)
-        blocks.shard(block, adapter, rank.mesh.tensor)
-        blocks.fuse(block, adapter)
-        blocks.quantize(block, net, adapter, quantize)
-        modulation.mark(block, adapter)
-        blocks.spread(block, net, adapter, rank.mesh.fsdp)
-    materialise(net)
-    return net  # buffers stay on the CPU: an adapter takes what it needs of them in `positions`
-
-
 def load_whole(model: ModelSpec, device: torch.device, dtype: torch.dtype, part: str = experts.FIRST) -> Any:
-    """The transformer as diffusers builds it, with the weights that `load` gives it."""
-    net = _empty(model.transformer)
+    """The transformer as diffusers builds it, with the weights that a sweep gives it."""
+    net = empty(model.transformer)
     materialiser(net, model, part, device, dtype)(net)
     return net
 
 
 def load_vae(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
     """The VAE, less its encoder."""
-    vae = _decoder(_empty(model.vae))
+    vae = _decoder(empty(model.vae))
     materialiser(vae, model, "vae", device, dtype)(vae)
     return vae.to(device)
 
@@ -77,7 +57,7 @@ def materialiser(
 ) -> Callable[[nn.Module], None]:
     """A function that gives any module of the empty `net` the weights that it lacks, LoRAs included."""
     names = {parameter: name for name, parameter in net.named_parameters()}
-    in_float32 = set(net._keep_in_fp32_modules or ())
+    in_float32 = diffusers_internals.float32_modules(net)
     changes = Loras(model, part).changes(part, net) if part in lora_files.KEYS else {}
     stored = Stored(path, net) if (path := _path(model, part)) else None
     salt = part if part == experts.SECOND else ""
@@ -91,9 +71,9 @@ def materialiser(
 
     def materialise(module: nn.Module) -> None:
         for layer in module.modules():
-            for own_name, empty in list(layer.named_parameters(recurse=False)):
-                if name := names.pop(empty, None):
-                    value = read(name, empty.shape)
+            for own_name, placeholder in list(layer.named_parameters(recurse=False)):
+                if name := names.pop(placeholder, None):
+                    value = read(name, placeholder.shape)
                     for change in changes.pop(name, ()):
                         value = change.added_to(value.to(device))
                     kind = torch.float32 if in_float32.intersection(name.split(".")) else dtype
@@ -134,12 +114,12 @@ def check(model: ModelSpec, part: str) -> None:
 
 def _compare(stored: Stored, net: Any, part: str, setting: str) -> None:
     known = net.state_dict().keys() | dict(net.named_buffers()).keys()
-    for name, empty in (_decoder(net) if part == "vae" else net).state_dict().items():
-        stored.require(name, empty.shape)
-    ignored = net._keys_to_ignore_on_load_unexpected or ()
+    for name, placeholder in (_decoder(net) if part == "vae" else net).state_dict().items():
+        stored.require(name, placeholder.shape)
+    ignored = diffusers_internals.ignored_tensors(net)
     unread = [name for name in stored.shapes.keys() - known if not any(re.search(p, name) for p in ignored)]
     stored.require_read(unread, net)
-    if unread:  # diffusers goes on too: PixArt was published with such a tensor
+    if unread:  # diffusers goes on too: models have been published with such tensors
         listed = one_line(", ".join(sorted(unread)), 200)
         _note(f"{setting}: its {part} has no use for {len(unread)} of the stored tensors: {listed}")
 
@@ -163,14 +143,14 @@ def _path(model: ModelSpec, part: str) -> Path | None:
     return shipped.FOLDER / part if model.trained else None
 
 
-def _empty(config: Config) -> Any:
+def empty(config: Config) -> Any:
     """The module with no weights. Its buffers are computed, unless they are a table of positions."""
     with torch.device("meta") if position_table.is_in(config) else init_empty_weights(include_buffers=False):
         return build(config).eval()
 
 
 def _decoder(vae: Any) -> Any:
-    vae.encoder, vae.quant_conv = nn.Identity(), None  # Qwen-Image's looks into its encoder as it decodes
+    vae.encoder, vae.quant_conv = nn.Identity(), None  # some look into their encoder as they decode
     return vae
 
 

@@ -24,6 +24,8 @@ class DiT(Adapter):
     fused: ClassVar = layers.fuse_attention("attn1")
     shifted_latent = False
 
+    prompt_arguments: ClassVar = {"class_labels": "label"}
+
     @classmethod
     def rearrange(cls, net: Any) -> None:
         # The head uses the first block's embedder, and under PipeFusion it is on another stage.

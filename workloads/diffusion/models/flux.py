@@ -7,19 +7,28 @@ from diffusers import FluxTransformer2DModel
 from torch import Tensor, nn
 
 from parallel.tensor import Plan
-from workloads.diffusion.adapter import NewAttention, Tensors
-from workloads.diffusion.joint import Joint, OneStream
+from workloads.diffusion.adapter import Arguments, NewAttention, Tensors
+from workloads.diffusion.joint import OneStream, Packed
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import JointAttention, Rotation, block_flops
 
 
-class Flux(Joint):
+class Flux(Packed):
     net: FluxTransformer2DModel
 
     block_lists = ("transformer_blocks", "single_transformer_blocks")
-    tensor_plan: ClassVar[Plan] = {**Joint.tensor_plan, **OneStream.tensor_plan(1, 4)}
+    tensor_plan: ClassVar[Plan] = {**Packed.tensor_plan, **OneStream.tensor_plan(1, 4)}
     modulations = ("norm1.linear", "norm1_context.linear", "norm.linear")
     modulates_at_once = True
+
+    prompt_arguments: ClassVar = {
+        "encoder_hidden_states": "words",
+        "pooled_projections": "pooled",
+        "guidance": "guidance",
+    }
+    other_arguments = ("img_ids", "txt_ids")
+    lora_scale_argument = "joint_attention_kwargs"
+    replaces_processors = ("FluxAttnProcessor",)
 
     @classmethod
     def rearrange(cls, net: Any) -> None:
@@ -55,6 +64,9 @@ class Flux(Joint):
             blocks * block_flops(self.rows * self.columns + self.joint_text_tokens(prompt), self.width)
         )
 
+    def read_positions(self, image_ids: Tensor, text: range, given: Arguments) -> Rotation:
+        return self.positions_of_ids(image_ids, text, given)
+
     def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
         tokens, words = self.to_tokens(latent), prompt["words"]
         ids = self._ids(torch.arange(tokens.shape[1], device=self.device)), words.new_zeros(words.shape[1], 3)
@@ -63,10 +75,7 @@ class Flux(Joint):
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
         # diffusers' pipeline divides and its model multiplies, each rounding to the model's dtype.
-        return self._modulate(context, timestep.to(self.dtype) / 1000)
-
-    def _modulate(self, context: Tensors, fraction: Tensor) -> Tensors:
-        inputs = [fraction * 1000]
+        inputs = [self.fraction(timestep) * 1000]
         if self.net.config.guidance_embeds:
             inputs.append(context["guidance"] * 1000)
         return {"time": self.net.time_text_embed(*inputs, context["pooled"])}

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from parallel.tensor import Column, Plan, Row, side_by_side
 from workloads.diffusion import layers
-from workloads.diffusion.adapter import NewAttention, Tensors
-from workloads.diffusion.joint import Joint
+from workloads.diffusion.adapter import Arguments, NewAttention, Tensors
+from workloads.diffusion.joint import Packed
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import JointAttention, Rotation
 from workloads.diffusion.text import negative_prompt, stand_in_text
 
 
-class Flux2(Joint):
+class Flux2(Packed):
     net: Flux2Transformer2DModel
 
     block_lists = ("transformer_blocks", "single_transformer_blocks")
@@ -25,6 +25,11 @@ class Flux2(Joint):
         **{f"{mlp}.linear_in": Column(parts=(1, 1)) for mlp in ("ff", "ff_context")},  # a gate and its input
         **{f"{mlp}.linear_out": Row() for mlp in ("ff", "ff_context")},
     }
+
+    prompt_arguments: ClassVar = {"encoder_hidden_states": "words", "guidance": "guidance"}
+    other_arguments = ("img_ids", "txt_ids")
+    lora_scale_argument = "joint_attention_kwargs"
+    replaces_processors = ("Flux2AttnProcessor", "Flux2ParallelSelfAttnProcessor")
 
     @classmethod
     def tensor_plan_of(cls, block: Any) -> Plan:
@@ -85,16 +90,17 @@ class Flux2(Joint):
         deviation = (vae.bn.running_var.to(latent) + vae.config.batch_norm_eps).sqrt()
         return self.to_latent(self.to_tokens(latent) * deviation + vae.bn.running_mean.to(latent))
 
+    def read_positions(self, image_ids: Tensor, text: range, given: Arguments) -> Rotation:
+        return self.positions_of_ids(image_ids, text, given)
+
     def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
         tokens, words = self.to_tokens(latent), prompt["words"]
         ids = self._ids(torch.arange(tokens.shape[1], device=self.device), range(words.shape[1]))
         return self.to_latent(net(tokens, words, timestep / 1000, *ids[::-1], prompt["guidance"]).sample)
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
-        return self._modulate(context, timestep.to(self.dtype) / 1000)
-
-    def _modulate(self, context: Tensors, fraction: Tensor) -> Tensors:
         net, guidance = self.net, context.get("guidance")
+        fraction = self.fraction(timestep)
         time = net.time_guidance_embed(fraction * 1000, None if guidance is None else guidance * 1000)
         return {
             "time": time,

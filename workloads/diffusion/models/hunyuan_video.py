@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from parallel.tensor import Plan
 from workloads.diffusion import layers, text
-from workloads.diffusion.adapter import NewAttention, Tensors
+from workloads.diffusion.adapter import Arguments, NewAttention, Tensors
 from workloads.diffusion.joint import Joint, OneStream
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import Rotation
@@ -20,6 +20,15 @@ class HunyuanVideo(Video, Joint):
     net: HunyuanVideoTransformer3DModel
 
     block_lists: ClassVar = ("transformer_blocks", "single_transformer_blocks")
+
+    prompt_arguments: ClassVar = {
+        "encoder_hidden_states": "words",
+        "encoder_attention_mask": "mask",
+        "pooled_projections": "pooled",
+        "guidance": "guidance",
+    }
+    lora_scale_argument = "attention_kwargs"
+    replaces_processors = ("HunyuanVideoAttnProcessor2_0",)
 
     @classmethod
     def rearrange(cls, net: Any) -> None:
@@ -48,7 +57,10 @@ class HunyuanVideo(Video, Joint):
 
     def text_mask(self, prompt: Tensors) -> Tensor | None:
         """A sweep's one prompt has no padding. A pipeline's batch of several may."""
-        return prompt.get("mask")
+        if (mask := prompt.get("mask")) is None:
+            return None
+        # diffusers' blocks only count the mask's ones.
+        return torch.arange(mask.shape[1], device=mask.device) < mask.sum(1, keepdim=True)
 
     def attach(self, block: Any, new_attention: NewAttention) -> None:
         block.attn.set_processor(layers.JointAttention(new_attention(), self.head_size))
@@ -68,6 +80,13 @@ class HunyuanVideo(Video, Joint):
         net, tokens = self.net.config, self.rows * self.columns + self.joint_text_tokens(prompt)
         block = layers.block_flops(tokens, self.width, int(self.width * net.mlp_ratio))
         return int((net.num_layers + net.num_single_layers) * block)
+
+    @classmethod
+    def fits(cls, net: Any) -> bool:
+        return net.config.image_condition_type != "token_replace" and net.config.patch_size_t == 1
+
+    def read_prompt(self, given: Arguments) -> Tensors:
+        return text.to_usual_length(super().read_prompt(given))
 
     def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
         mask, timestep = latent.new_ones(prompt["words"].shape[:2]), timestep.to(latent.dtype)

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from parallel.tensor import Plan
 from workloads.diffusion import folding, layers
-from workloads.diffusion.adapter import Adapter, NewAttention, Tensors
+from workloads.diffusion.adapter import Adapter, Arguments, NewAttention, Tensors
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import CrossAttention, SelfAttention, channels_first, embed_patches
 from workloads.diffusion.text import negative_prompt, stand_in_words
+from workloads.spec import BadInput
 
 
 class PixArt(Adapter):
@@ -25,6 +26,8 @@ class PixArt(Adapter):
     fused: ClassVar = layers.fuse_attention("attn1") | {"attn2.to_kv": ("to_k", "to_v")}
     modulates_at_once = True
     shifted_latent = False
+
+    other_arguments = ("encoder_attention_mask", "added_cond_kwargs")
 
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
@@ -63,6 +66,19 @@ class PixArt(Adapter):
     def _folds(self, words: int) -> bool:
         ours = type(self).__module__.startswith("workloads.")  # a user's subclass expects keys and values
         return ours and all(folding.pays(block.attn2, words, self.head_size) for block in self.modules)
+
+    def read_prompt(self, given: Arguments) -> Tensors:
+        words, mask = given["encoder_hidden_states"], given.get("encoder_attention_mask")
+        if mask is None:
+            mask = words.new_ones(words.shape[:2])
+        if mask.ndim != 2:
+            raise BadInput(f"encoder_attention_mask must be [batch, token], not {list(mask.shape)}")
+        # Padding goes, as in a sweep, but down to a power of two: each length is compiled anew.
+        kept = mask.cpu() != 0
+        used = int(kept.any(dim=0).nonzero().max()) + 1 if kept.any(dim=1).all() else mask.shape[1]
+        length = max(16, 1 << (used - 1).bit_length())
+        sizes = {name: x for name, x in (given.get("added_cond_kwargs") or {}).items() if x is not None}
+        return {"words": words[:, :length], "mask": mask[:, :length], **sizes}
 
     def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
         size = {name: prompt[name] for name in ("resolution", "aspect_ratio")}

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from parallel.tensor import Plan, Row
 from workloads.diffusion import layers, text
-from workloads.diffusion.adapter import NewAttention, Tensors
-from workloads.diffusion.joint import Joint
+from workloads.diffusion.adapter import Arguments, NewAttention, Tensors
+from workloads.diffusion.joint import Packed
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import Rotation
 from workloads.diffusion.video import unscale_channels
 
 
-class QwenImage(Joint):
+class QwenImage(Packed):
     net: QwenImageTransformer2DModel
 
     tensor_plan: ClassVar[Plan] = {
@@ -27,6 +27,11 @@ class QwenImage(Joint):
     }
     modulations = ("img_mod.1", "txt_mod.1")
     modulates_at_once = True
+
+    prompt_arguments: ClassVar = {"encoder_hidden_states": "words", "encoder_hidden_states_mask": "mask"}
+    other_arguments = ("img_shapes",)
+    lora_scale_argument = "attention_kwargs"
+    replaces_processors = ("QwenDoubleStreamAttnProcessor2_0",)
 
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
@@ -68,6 +73,12 @@ class QwenImage(Joint):
     def unscale(self, vae: Any, latent: Tensor) -> Tensor:
         return unscale_channels(vae, latent)
 
+    def read_prompt(self, given: Arguments) -> Tensors:
+        return text.to_usual_length(super().read_prompt(given))
+
+    def read_positions(self, image_ids: Tensor, text: range, given: Arguments) -> Rotation:
+        return self._rotation(given["img_shapes"], image_ids, text)
+
     def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
         words, shapes = prompt["words"][:, prompt["mask"][0]], [[(1, self.rows, self.columns)]]
         tokens = net(self.to_tokens(latent), words, timestep=timestep / 1000, img_shapes=shapes).sample
@@ -77,9 +88,7 @@ class QwenImage(Joint):
         return {"text": self.net.txt_in(self.net.txt_norm(prompt["words"]))}
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
-        return self._modulate(context, timestep.to(self.dtype) / 1000)
-
-    def _modulate(self, context: Tensors, fraction: Tensor) -> Tensors:
+        fraction = self.fraction(timestep)
         return {"time": self.net.time_text_embed(fraction, context["text"])}  # it reads the text's dtype only
 
     def embed(self, tokens: Tensor, positions: Rotation) -> Tensor:

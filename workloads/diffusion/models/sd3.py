@@ -24,6 +24,11 @@ class SD3(Joint):
     modulations = ("norm1.linear", "norm1_context.linear")
     modulates_at_once = True
 
+    prompt_arguments: ClassVar = {"encoder_hidden_states": "words", "pooled_projections": "pooled"}
+    other_arguments = ("skip_layers",)
+    lora_scale_argument = "joint_attention_kwargs"
+    replaces_processors = ("JointAttnProcessor2_0", "FusedJointAttnProcessor2_0")
+
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
         """Encode the prompts. CLIP's tokens come first, and T5's make up the rest."""

@@ -27,7 +27,10 @@ class Wan(Video):
         **layers.split_mlp("ffn"),
     }
     fused: ClassVar = layers.fuse_attention("attn1")
-    float32_vae = True
+
+    lora_scale_argument = "attention_kwargs"
+    timestep_by_token = True
+    replaces_processors = ("WanAttnProcessor",)
 
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
@@ -54,6 +57,12 @@ class Wan(Video):
 
     def unscale(self, vae: Any, latent: Tensor) -> Tensor:
         return unscale_channels(vae, latent)
+
+    @classmethod
+    def fits(cls, net: Any) -> bool:
+        """It does not cover the variants that attend to an image's embedding."""
+        unusual = net.config.added_kv_proj_dim or net.config.image_dim
+        return not unusual and tuple(net.config.patch_size[:2]) == (1, net.config.patch_size[2])
 
     def condition(self, prompt: Tensors) -> Tensors:
         words = self.net.condition_embedder.text_embedder(prompt["words"])

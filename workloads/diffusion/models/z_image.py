@@ -13,10 +13,11 @@ from torch import Tensor
 
 from parallel.tensor import Column, Plan, Row
 from workloads.diffusion import layers, text
-from workloads.diffusion.adapter import NewAttention, Tensors
+from workloads.diffusion.adapter import Arguments, NewAttention, Tensors
 from workloads.diffusion.joint import Joint
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import Rotation
+from workloads.spec import BadInput
 
 MULTIPLE = 32
 _PATCH = "2-1"  # its embedder and head for tokens of 2 × 2 cells in one frame
@@ -38,6 +39,12 @@ class ZImage(Joint):
         "feed_forward.w2": Row(),
     }
     fused: ClassVar = layers.fuse_attention("attention")
+
+    # Its `forward` takes and gives lists, of one-frame videos and of captions.
+    step_arguments = ("x", "t")
+    prompt_arguments: ClassVar = {"cap_feats": "words"}
+    lora_scale_argument = "joint_attention_kwargs"
+    replaces_processors = ("ZSingleStreamAttnProcessor",)
 
     @classmethod
     def heads_of(cls, net: Any) -> tuple[int, int]:
@@ -106,6 +113,29 @@ class ZImage(Joint):
         unseen = 4 * tokens * prompt["words"].shape[1] * self.width  # a refiner sees no caption
         return int(net.n_layers * block + net.n_refiner_layers * (block - unseen))
 
+    @classmethod
+    def fits(cls, net: Any) -> bool:
+        return net.config.siglip_feat_dim is None
+
+    @classmethod
+    def read_step(cls, given: Arguments) -> tuple[Tensor, Tensor]:
+        latents = given["x"]
+        if not all(
+            isinstance(x, Tensor) and x.shape == latents[0].shape and x.shape[1] == 1 for x in latents
+        ):
+            raise BadInput("a parallel ZImageTransformer2DModel takes single pictures, all of one size")
+        return torch.stack(list(latents))[:, :, 0], given["t"]
+
+    def scheduler_timestep(self, timestep: Tensor) -> Tensor:
+        return 1000 - 1000 * timestep.float()
+
+    def read_prompt(self, given: Arguments) -> Tensors:
+        return text.padded(given["cap_feats"], MULTIPLE)
+
+    @classmethod
+    def returned(cls, prediction: Tensor) -> list[Tensor]:
+        return list(prediction[:, :, None])
+
     def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
         (out,) = net([latent[0, :, None]], 1 - timestep / 1000, [prompt["words"][prompt["mask"]]]).sample
         return out.transpose(0, 1)
@@ -120,9 +150,7 @@ class ZImage(Joint):
         return {"text": torch.cat([net.x_pad_token.expand(len(words), self._padding, -1), words], dim=1)}
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
-        return self._modulate((1000 - timestep) / 1000)
-
-    def _modulate(self, progress: Tensor) -> Tensors:
+        progress = (1000 - timestep) / 1000
         return {"time": self.net.t_embedder(progress * self.net.t_scale)}
 
     def embed(self, tokens: Tensor, positions: _Places) -> Tensor:

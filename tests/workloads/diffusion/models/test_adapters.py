@@ -14,6 +14,7 @@ from tests.support import plan, rel_error
 from tests.workloads.diffusion.models import subclasses
 from tests.workloads.diffusion.models.local import config_of, output_of, prepared, rank_of
 from workloads.diffusion import decode, text
+from workloads.diffusion.engine import blocks
 from workloads.diffusion.loading import text_encoders, weights
 from workloads.diffusion.models.flux import Flux
 from workloads.diffusion.models.wan import Wan
@@ -96,7 +97,7 @@ def test_a_rank_never_holds_the_whole_model_while_it_loads(axis, monkeypatch):
 
     monkeypatch.setattr(weights, "build", lambda part: nets.append(build(part)) or nets[0])
     monkeypatch.setattr(weights, "random_weight", watched)
-    weights.load(Flux, config["model"], rank_of(config, **{axis: (0, 2)}))
+    blocks.load(Flux, config["model"], rank_of(config, **{axis: (0, 2)}))
     whole = sum(weight.numel() for weight in build(config["model"]["transformer"]).parameters())
     assert 0.45 < max(held) / whole < 0.6
 
@@ -125,7 +126,7 @@ def test_a_text_encoder_is_never_resident_with_the_transformer(saved, monkeypatc
         return loaded
 
     monkeypatch.setattr(text_encoders, "load", watched(text_encoders.load))
-    monkeypatch.setattr(weights, "load", watched(weights.load))
+    monkeypatch.setattr(blocks, "load", watched(blocks.load))
     configs = [prepared(saved, "qwen", f"workload.prompt={prompt}") for prompt in ("fox", "red")]
     rank = rank_of(configs[0])
     for config in configs:
@@ -135,7 +136,7 @@ def test_a_text_encoder_is_never_resident_with_the_transformer(saved, monkeypatc
 
 def test_wan_keeps_in_float32_what_diffusers_does(saved):
     config = config_of("model=wan", f"model.checkpoint={saved.root / 'wan'}")
-    ours = weights.load(Wan, config["model"], rank_of(config))
+    ours = blocks.load(Wan, config["model"], rank_of(config))
     theirs = type(ours).from_pretrained(saved.root / "wan/transformer", torch_dtype=torch.bfloat16)
 
     def in_float32(net):

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from parallel.pipefusion import stages_by_size
 from tests.workloads.diffusion.models.local import config_of, rank_of
+from workloads.diffusion.engine import blocks
 from workloads.diffusion.grid import token_grid
 from workloads.diffusion.loading import weights
 from workloads.diffusion.workload import Diffusion
@@ -65,7 +66,7 @@ def flux_shares(axis, *overrides):
     config = config_of("model=flux", *overrides)
     ranks = [rank_of(config, "meta", **{axis: (rank, 2)}) for rank in range(2)]
     adapter = locate(config["model"]["adapter"])
-    return [count(weights.load(adapter, config["model"], rank)) / 11_901_408_320 for rank in ranks]
+    return [count(blocks.load(adapter, config["model"], rank)) / 11_901_408_320 for rank in ranks]
 
 
 def test_two_ranks_hold_half_of_flux_each():

@@ -12,6 +12,7 @@ from tests.workloads.diffusion.models.local import config_of, output_of, prepare
 from tests.workloads.diffusion.models.loras import everywhere, save
 from tests.workloads.diffusion.models.pipelines import edit_json, scrambled
 from tests.workloads.diffusion.models.reference import generate
+from workloads.diffusion.engine import blocks
 from workloads.diffusion.loading import files, single_file, weights
 from workloads.diffusion.loading.lazy import Lazy
 from workloads.diffusion.models.sd3 import SD3
@@ -123,7 +124,7 @@ def test_a_stage_reads_only_its_own_blocks_of_a_single_file(saved, tmp_path, mon
     config = prepared(saved, "sd3", f"model.transformer_from={path}")
     keys, read = [], files._read
     monkeypatch.setattr(files, "_read", lambda path, key: keys.append(key) or read(path, key))
-    weights.load(SD3, config["model"], rank_of(config, pipefusion=(1, 2)))
+    blocks.load(SD3, config["model"], rank_of(config, pipefusion=(1, 2)))
     assert {key.split(".")[1] for key in keys if key.startswith("joint_blocks")} == {"2", "3"}
 
 

@@ -18,10 +18,10 @@ from parallel.tokens import Tokens
 from workloads.caching.cache import Streams, new_cache
 from workloads.diffusion import experts
 from workloads.diffusion.adapter import Adapter, Tensors
-from workloads.diffusion.modulation import Table
-from workloads.diffusion.sampler import Sampler
-from workloads.diffusion.spec import without_cfg
-from workloads.diffusion.stretches import Stretches
+from workloads.diffusion.engine.modulation import Table
+from workloads.diffusion.engine.sampler import Sampler
+from workloads.diffusion.engine.step import BlockRanges, attach, embed, predict
+from workloads.diffusion.keys import without_cfg
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Phase:
     guidance: float
     steps: range
     attention: Attention
-    stretches: Stretches
+    block_ranges: BlockRanges
     modulations: Table
     program: Iterable[Action] = ()
 
@@ -85,7 +85,7 @@ class Denoiser:
                 guidance,
                 steps,
                 Attention(self.tokens, kernel, len(steps), len(steps), as_text_mask(mask)),
-                Stretches(net, mesh.traffic),
+                BlockRanges(net, mesh.traffic),
                 Table(net, self.sampler.timesteps[steps.start : steps.stop], self.batch, ahead),
             )
             for (net, guidance), steps in zip(
@@ -102,8 +102,7 @@ class Denoiser:
     def attach(self) -> None:
         """Route the blocks' self-attention through this denoiser. The blocks serve one at a time."""
         for phase in self.phases:
-            for block in phase.model.modules:
-                phase.model.attach(block, phase.attention.layer)
+            attach(phase.model, phase.attention)
             phase.modulations.attach()
 
     def graph_blocks(self) -> bool:
@@ -114,7 +113,7 @@ class Denoiser:
         if exact := self.exact_steps == self.steps:
             pool = torch.cuda.graph_pool_handle()  # the phases take turns, so they can share their memory
             for phase in self.phases:
-                phase.stretches = Stretches(phase.model, self.mesh.traffic, graphed=True, pool=pool)
+                phase.block_ranges = BlockRanges(phase.model, self.mesh.traffic, graphed=True, pool=pool)
         return exact
 
     def schedule(self, steps: int, exact_steps: int) -> None:
@@ -194,7 +193,7 @@ class _Run:
 
     def _compute(self, work: Pass) -> list[Tensor]:
         """One pass through this stage. Returns what the next stage needs of it."""
-        shared, model, positions = self.shared, self.model, self.shared.positions[work.patch]
+        shared, positions = self.shared, self.shared.positions[work.patch]
         self.phase.attention.work = work
         leads = not work.patch  # the first pass of its step
         if leads:
@@ -202,12 +201,13 @@ class _Run:
         hidden, text = self._embed(work) if shared.first else self._unpack(work)
 
         if work.patch is None:
-            hidden, text = self.cache(partial(self.phase.stretches, positions, self.context), hidden, text)
+            run_range = partial(self.phase.block_ranges, positions, self.context)
+            hidden, text = self.cache(run_range, hidden, text)
         else:
             hidden, text = self._patch_through_blocks(work.patch, hidden, text)
 
         if shared.last:
-            return self._step(work, model.head(hidden, self.context))
+            return self._step(work, hidden)
         return [text, hidden] if leads and text is not None else [hidden]
 
     def _patch_through_blocks(self, patch: int, hidden: Tensor, text: Tensor | None) -> Streams:
@@ -230,9 +230,7 @@ class _Run:
                 self.inputs[piece.patches.start : piece.patches.stop] = parts
         latent = torch.cat([self.inputs[patch] for patch in self.tokens.pieces[work.patch].patches], dim=1)
         latent = latent.to(self.model.dtype).repeat(self.shared.batch // len(latent), 1, 1)
-        hidden = self.model.embed(latent, self.shared.positions[work.patch])
-        own = self.tokens.text
-        return hidden, self.context["text"][:, own.start : own.stop].contiguous() if self.joint else None
+        return embed(self.model, self.tokens, latent, self.shared.positions[work.patch], self.context)
 
     def _unpack(self, work: Pass) -> tuple[Tensor, Tensor | None]:
         message = self.pipe.take(work)
@@ -248,10 +246,10 @@ class _Run:
             return self.shared.samples, image, self.sampler.noise.shape[-1]
         return self.shared.batch, image + (0 if work.patch else len(self.tokens.text)), self.model.width
 
-    def _step(self, work: Pass, prediction: Tensor) -> list[Tensor]:
+    def _step(self, work: Pass, hidden: Tensor) -> list[Tensor]:
         """Every rank of the last stage gets the whole prediction, and takes the same scheduler step."""
         piece = self.tokens.pieces[work.patch]
-        branches = cfg.all_branches(self.mesh.cfg, piece.gather(prediction), self.shared.samples)
+        branches = predict(self.model, piece, self.mesh.cfg, self.shared.samples, hidden, self.context)
         if (step := self.phase.steps[work.step]) == 0:
             self.results["first_step"] = branches
         guided = branches[0]

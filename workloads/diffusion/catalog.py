@@ -1,0 +1,146 @@
+"""The built-in models, read from their files in conf/model, and the `facts` that those state. No torch.
+
+Facts describe a model and choose nothing, so a point of a built-in model stores none. They are looked up
+here, by the class of the pipeline or of the transformer. That also serves the folders of earlier releases,
+and pipelines that name no model.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import yaml
+
+from workloads.config import ModelSpec
+from workloads.spec import BadInput, Config
+
+_FOLDER = Path(__file__).resolve().parents[2] / "conf" / "model"
+MINI = "_mini"  # ends the name of a model's small variant
+
+
+class SizeArguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The names of the transformer's arguments that give its sizes."""
+
+    heads: str = "num_attention_heads"
+    layers: str = "num_layers"
+    more_layers: str = "num_single_layers"  # it may be zero or absent
+    width: str | None = None  # for a transformer that has no attention_head_dim
+    positions: str | None = None  # a list that ends with the most rows and columns of tokens
+
+
+class Facts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The keys of `model.facts`. docs/adding-a-model.md explains them."""
+
+    # The transformer.
+    size_arguments: SizeArguments = SizeArguments()
+    fixed_sizes: dict[str, int | float] = {}
+    unsupported_arguments: tuple[str, ...] = ()
+    joint_text: bool | None = None
+    in_channels_per_token: bool = False
+    position_table: bool = False
+    # The text encoders and the VAE.
+    text_encoder_parameters: float = 5.7e9  # as many as UMT5-XXL has
+    single_frames: bool = False
+    float32_vae: bool = False
+    vae_tiling: Literal["by_size", "by_stride"] | None = None
+    # The pipeline.
+    batches_guidance: bool = True
+    guidance_argument: str = "guidance_scale"
+    takes_negative_prompt: bool = True
+    first_tokenizer_tokens: int | None = None
+    fixed_call: Config = {}
+    lora_parts: tuple[str, ...] = ()
+    # For `export`.
+    published: str | None = None
+    explicit_call: Config = {}
+    explicit_scheduler: tuple[str, ...] = ()
+    engines: Config = {}
+
+
+@cache
+def shipped_models() -> dict[str, ModelSpec]:
+    """Return each built-in model by its name, with what it inherits. Interpolations stay as text."""
+    files = {file.stem: yaml.safe_load(file.read_bytes()) for file in sorted(_FOLDER.glob("*.yaml"))}
+
+    def composed(name: str) -> Config:
+        config: Config = {}
+        for part in files[name].get("defaults", ["_self_"]):
+            config = _merged(config, files[name] if part == "_self_" else composed(part))
+        return config
+
+    return {name: ModelSpec.of(composed(name)) for name in files}
+
+
+def full_size_models() -> list[ModelSpec]:
+    return [model for name, model in shipped_models().items() if not name.endswith(MINI)]
+
+
+def is_built_in(adapter: str) -> bool:
+    """Whether a built-in model has the adapter with this class path."""
+    return any(model.adapter == adapter for model in shipped_models().values())
+
+
+@cache
+def model_of_transformer(class_name: str | None) -> ModelSpec | None:
+    """Return the first built-in model whose transformer has this class."""
+    return next((m for m in full_size_models() if m.transformer["_class_name"] == class_name), None)
+
+
+def models_of_pipeline(class_name: str | None) -> list[ModelSpec]:
+    return [model for model in full_size_models() if class_name in model.pipelines]
+
+
+def facts_of(model: ModelSpec) -> Facts:
+    """Return the facts that a point's model states itself, or else those of the built-in one like it."""
+    if model.facts:
+        return stated_facts(model)
+    facts = facts_of_pipeline(next(iter(model.pipelines), None), model.pipeline or {})
+    return facts or facts_of_transformer(model.transformer.get("_class_name"))
+
+
+def facts_of_pipeline(class_name: str | None, options: Mapping[str, Any]) -> Facts | None:
+    """Return the facts of the built-in model that loads such a pipeline, whose settings are `options`."""
+    return _facts_of_pipeline(class_name, frozenset(key for key, value in options.items() if value))
+
+
+@cache
+def _facts_of_pipeline(class_name: str | None, options: frozenset[str]) -> Facts | None:
+    def distance(model: ModelSpec) -> tuple[int, int]:
+        """A model that loads only this pipeline is the nearest. Then its settings decide."""
+        return len(model.pipelines), len(options.symmetric_difference(model.pipeline or {}))
+
+    models = models_of_pipeline(class_name)
+    return stated_facts(min(models, key=distance)) if models else None
+
+
+@cache
+def facts_of_transformer(class_name: str | None) -> Facts:
+    """Return the facts of a transformer's class, without those that hold only for a built-in pipeline."""
+    if (model := model_of_transformer(class_name)) is None:
+        return Facts()
+    return msgspec.structs.replace(stated_facts(model), lora_parts=(), published=None, engines={})
+
+
+def stated_facts(model: ModelSpec) -> Facts:
+    try:
+        return msgspec.convert(model.facts or {}, Facts)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"model.facts of {model.name}: {error}") from None
+
+
+def forget_built_in_facts(model: ModelSpec) -> None:
+    """Leave in a point's config only the facts that could not be looked up again."""
+    relatives = models_of_pipeline(next(iter(model.pipelines), None))
+    if any(model.facts == relative.facts for relative in relatives):
+        model.facts = None
+
+
+def _merged(base: Config, changes: Config) -> Config:
+    """Merge as Hydra does: mappings key by key, and everything else by replacing it."""
+    merged = dict(base)
+    for key, value in changes.items():
+        both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_mappings else value
+    return merged
