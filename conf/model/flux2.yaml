@@ -1,7 +1,6 @@
 # FLUX.2-dev: 32,223,281,152 parameters.
 name: flux2
 adapter: workloads.diffusion.models.flux2.Flux2
-geometry: workloads.diffusion.geometry.Flux2
 pipelines: [Flux2Pipeline, Flux2KleinPipeline]
 cfg: false
 packing: 2

@@ -1,7 +1,6 @@
 # HunyuanVideo: 12,821,012,544 parameters.
 name: hunyuan_video
 adapter: workloads.diffusion.models.hunyuan_video.HunyuanVideo
-geometry: workloads.diffusion.geometry.HunyuanVideo
 pipelines: [HunyuanVideoPipeline]
 cfg: false
 height: 720

@@ -1,7 +1,6 @@
 # Qwen-Image: 20,430,401,088 parameters.
 name: qwen_image
 adapter: workloads.diffusion.models.qwen_image.QwenImage
-geometry: workloads.diffusion.geometry.QwenImage
 pipelines: [QwenImagePipeline]
 height: 1024
 steps: 50

@@ -1,7 +1,6 @@
 # Z-Image: 6,154,908,736 parameters.
 name: z_image
 adapter: workloads.diffusion.models.z_image.ZImage
-geometry: workloads.diffusion.geometry.ZImage
 pipelines: [ZImagePipeline]
 height: 1024
 steps: 50

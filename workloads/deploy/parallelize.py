@@ -50,10 +50,13 @@ def parallelize(
     cache: str | Mapping[str, Any] | None = None,
     quantize: str | None = None,
     compile: bool = False,
-    adapter: type[Adapter] | None = None,
+    adapter: Any = None,
     **others: object,
 ) -> Pipeline:
-    """Split `pipe` over all of torchrun's ranks, and return it. A transformer alone will do too."""
+    """Split `pipe` over all of torchrun's ranks, and return it. A transformer alone will do too.
+
+    `adapter` is a subclass of `Adapter`, to use in place of a built-in one or of the transformer's plans.
+    """
     degrees = {"ulysses": ulysses, "ring": ring, "tensor": tensor, "cfg": cfg, "fsdp": fsdp, **others}
     weights = (weight for net in _transformers(pipe).values() for weight in net.parameters())
     device_type = next(weights, torch.empty(0)).device.type

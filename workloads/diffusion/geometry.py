@@ -1,38 +1,38 @@
-"""The sizes that planning reads from a model's configs. A model names its class as `model.geometry`.
+"""The sizes that planning reads from a model's configs, with the help of its `facts`.
 
-No torch: a user's subclass is imported by the launcher too.
+A user's model may name a subclass as `model.geometry`. The launcher imports it, so it needs no torch.
 """
 
-from typing import Any, ClassVar
+from typing import Any
 
 from workloads.config import ModelSpec
+from workloads.diffusion import catalog
 from workloads.spec import BadInput, locate
 
 
 class Geometry:
-    """For a transformer and a VAE whose arguments have diffusers' usual names."""
-
-    # The transformer's arguments that are read as counts: always, and if it has them.
-    counts: ClassVar[tuple[str, ...]] = (
-        "num_layers",
-        "num_attention_heads",
-        "attention_head_dim",
-        "patch_size",
-    )
-    optional_counts: ClassVar[tuple[str, ...]] = ("sample_size", "ffn_dim")
-    may_be_zero: ClassVar[tuple[str, ...]] = ("num_single_layers",)
-    unsupported: ClassVar[tuple[str, ...]] = ()  # arguments that the adapter needs unset
-    text_encoder_parameters: float = 5.7e9  # at most; this is UMT5-XXL
+    """Reads the arguments that have diffusers' usual names, or the names that the model's facts give."""
 
     def __init__(self, model: ModelSpec) -> None:
-        self.model, self.net, self.vae = model, model.transformer, model.vae
+        self.model, self.vae, self.facts = model, model.vae, catalog.facts_of(model)
+        self.net = model.transformer | self.facts.fixed_sizes
+        self.names = self.facts.size_arguments
+
+    @property
+    def counts(self) -> tuple[str, ...]:
+        """The transformer's arguments that must be whole numbers above zero."""
+        names = self.names
+        required = names.layers, names.heads, names.width or "attention_head_dim", "patch_size"
+        return (*required, names.positions) if names.positions else required
 
     @property
     def heads(self) -> int:
-        return int(self.net["num_attention_heads"])
+        return int(self.net[self.names.heads])
 
     @property
     def width(self) -> int:
+        if self.names.width:
+            return int(self.net[self.names.width])
         return self.heads * int(self.net["attention_head_dim"])
 
     @property
@@ -42,12 +42,16 @@ class Geometry:
     @property
     def blocks(self) -> int:
         """How many PipeFusion deals out to its stages."""
-        return int(self.net["num_layers"] + self.net.get("num_single_layers", 0))
+        return int(self.net[self.names.layers] + self.net.get(self.names.more_layers, 0))
 
     @property
     def joint_text(self) -> bool:
         """Whether the text's tokens join the image's attention."""
-        return "joint_attention_dim" in self.net
+        return "joint_attention_dim" in self.net if self.facts.joint_text is None else self.facts.joint_text
+
+    @property
+    def text_encoder_parameters(self) -> float:
+        return self.facts.text_encoder_parameters
 
     @property
     def patch_side(self) -> int:
@@ -58,6 +62,8 @@ class Geometry:
     @property
     def most_positions(self) -> int | None:
         """The most tokens each way, for a model that looks positions up in a table."""
+        if self.names.positions:
+            return int(min(self.net[self.names.positions][-2:]))
         return self.net.get("pos_embed_max_size") or self.net.get("rope_max_seq_len")
 
     @property
@@ -65,89 +71,39 @@ class Geometry:
         """Pixels to a latent cell, each way."""
         if "temperal_downsample" in self.vae:  # one entry a halving, true where it halves time too
             return int(2 ** len(self.vae["temperal_downsample"]) * (self.vae.get("patch_size") or 1))
+        if "temporal_compression_ratio" in self.vae:
+            return int(self.vae["spatial_compression_ratio"])
         return int(2 ** (len(self.vae["block_out_channels"]) - 1))
 
     @property
     def frame_group(self) -> int | None:
         """Frames to a latent frame, after the first, which is alone. None if the model makes no video."""
-        halvings = self.vae.get("temperal_downsample")
-        return None if halvings is None else int(2 ** sum(halvings))
+        if self.facts.single_frames:
+            return None
+        if (halvings := self.vae.get("temperal_downsample")) is not None:
+            return int(2 ** sum(halvings))
+        return self.vae.get("temporal_compression_ratio")
 
     def check(self) -> None:
         """Refuse configs from which the sizes cannot be read."""
         tables = ("pos_embed_max_size", "rope_max_seq_len", "num_embeds_ada_norm")
-        present = [key for key in (*self.optional_counts, *self.may_be_zero) if key in self.net]
-        for key in (*self.counts, *present, *filter(self.net.get, tables)):
-            _require_count(f"transformer.{key}", self.net.get(key), int(key not in self.may_be_zero))
+        optional = [key for key in ("sample_size", "ffn_dim", self.names.more_layers) if key in self.net]
+        for key in (*self.counts, *optional, *filter(self.net.get, tables)):
+            minimum = 0 if key == self.names.more_layers else 1
+            listed = key in ("patch_size", self.names.positions)
+            _require_count(f"transformer.{key}", self.net.get(key), minimum, listed)
+        if (frames := self.net.get("patch_size_t")) not in (None, 1):
+            raise BadInput(f"model.transformer.patch_size_t={frames} must be 1: a token lies in one frame")
         if type(ratio := self.net.get("mlp_ratio", 1)) not in (int, float) or ratio <= 0:
             raise BadInput(f"model.transformer.mlp_ratio={ratio} must be a number above 0")
-        for key in filter(self.net.get, self.unsupported):
+        for key in filter(self.net.get, self.facts.unsupported_arguments):
             raise BadInput(f"model={self.model.name} runs no transformer with {key}={self.net[key]}")
         for key in ("block_out_channels", "temperal_downsample"):
             if not isinstance(value := self.vae.get(key, []), list):
                 raise BadInput(f"model.vae.{key}={value} must be a list")
-
-
-class Flux2(Geometry):
-    def __init__(self, model: ModelSpec) -> None:
-        super().__init__(model)
-        self.text_encoder_parameters = 24e9 if "Flux2Pipeline" in model.pipelines else 8.2e9  # or klein's
-
-
-class QwenImage(Geometry):
-    """Its VAE is one for videos, and is given single frames."""
-
-    unsupported = ("guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope")
-    text_encoder_parameters = 8.3e9
-    frame_group = None
-
-
-class HunyuanVideo(Geometry):
-    unsupported = ("image_condition_type",)
-    text_encoder_parameters = 7.6e9
-    joint_text = True
-
-    @property
-    def vae_scale(self) -> int:
-        return int(self.vae["spatial_compression_ratio"])
-
-    @property
-    def frame_group(self) -> int:
-        return int(self.vae["temporal_compression_ratio"])
-
-    def check(self) -> None:
-        super().check()
-        for key in ("spatial_compression_ratio", "temporal_compression_ratio"):
-            _require_count(f"vae.{key}", self.vae.get(key), 1)
-        if (frames := self.net.get("patch_size_t", 1)) != 1:
-            raise BadInput(f"model.transformer.patch_size_t={frames} must be 1: a token lies in one frame")
-
-
-class ZImage(Geometry):
-    counts = ("dim", "n_heads", "n_layers", "n_refiner_layers", "axes_lens")
-    may_be_zero = ("n_refiner_layers",)
-    joint_text = True
-    patch_side = 2  # its pipeline takes no other
-
-    @property
-    def heads(self) -> int:
-        return int(self.net["n_heads"])
-
-    @property
-    def width(self) -> int:
-        return int(self.net["dim"])
-
-    @property
-    def mlp_width(self) -> int:
-        return int(self.width / 3 * 8)
-
-    @property
-    def blocks(self) -> int:
-        return int(self.net["n_layers"] + self.net["n_refiner_layers"])
-
-    @property
-    def most_positions(self) -> int:
-        return int(min(self.net["axes_lens"][-2:]))
+        if "temporal_compression_ratio" in self.vae:
+            for key in ("spatial_compression_ratio", "temporal_compression_ratio"):
+                _require_count(f"vae.{key}", self.vae.get(key), 1)
 
 
 def geometry_of(model: ModelSpec) -> Geometry:
@@ -162,7 +118,7 @@ def geometry_of(model: ModelSpec) -> Geometry:
     return kind(model)
 
 
-def _require_count(key: str, value: Any, minimum: int) -> None:
-    listed = key.endswith(("patch_size", "axes_lens")) and isinstance(value, list) and value
+def _require_count(key: str, value: Any, minimum: int, may_be_list: bool = False) -> None:
+    listed = may_be_list and isinstance(value, list) and value
     if any(type(size) is not int or size < minimum for size in (value if listed else [value])):
         raise BadInput(f"model.{key}={value} must be a whole number, {minimum} or more")

@@ -20,7 +20,9 @@ from tests.workloads.deploy.built import fresh, generate, seeded
 from tests.workloads.deploy.parity import broken_exchange, layout, on_first_rank
 from tests.workloads.diffusion.models import loras
 from tests.workloads.diffusion.models.cases import THRESHOLD
+from tests.workloads.diffusion.models.new_model.longcat import LongCat
 from tests.workloads.diffusion.models.rounding import round_weights
+from tests.workloads.diffusion.models.subclasses import LaterTime
 from workloads.deploy.calls import Forward
 from workloads.diffusion import folding
 from workloads.quantizing import fp8
@@ -238,6 +240,33 @@ def transformer_alone(pipe, split):
         return [split(pipe.transformer)(seeded(2, 4, 10, 10), **given).sample]
 
 
+def users_adapter(pipe, split):
+    """The second call finds the adapter's own attention processors in the transformer."""
+    split(pipe, adapter=LongCat)
+    return [generate(pipe), generate(pipe, 2, 7)]
+
+
+def users_subclass(pipe, split):
+    """It computes something else than Flux, so the untouched pipeline gets the same change in its weights."""
+    split(pipe, adapter=LaterTime)
+    if not isinstance(pipe.transformer.forward, Forward):
+        with torch.no_grad():
+            LaterTime.by_weights(pipe.transformer)
+    return [generate(pipe)]
+
+
+class _OwnLinear(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def users_transformer(pipe, split):
+    """Its class, and that of a layer, are the user's own."""
+    pipe.transformer.__class__ = type("Mine", (type(pipe.transformer),), {"__module__": __name__})
+    pipe.transformer.proj_out.__class__ = _OwnLinear
+    return users_adapter(pipe, split)
+
+
 class _Rerun:
     """Stands in for a CUDA graph: it reads the same tensors each time, and writes over its one result."""
 
@@ -338,6 +367,9 @@ USES = [
     ("flux", "ulysses2+tensor2", tuned(quantized)),
     ("pixart", "cfg2+ring2", quantized),
     ("wide heads", "ulysses2+tensor2", folded),
+    *(("longcat", degrees, users_adapter) for degrees in PURE),
+    ("longcat", "ulysses2+tensor2", tuned(users_transformer)),
+    ("flux", "ulysses2+ring2", users_subclass),
     # A subclass has no adapter.
     *(("planned qwen", degrees, once) for degrees in PURE),
     ("planned qwen", "ring2+tensor2", attached_lora),
@@ -348,6 +380,7 @@ PARITY = {f"{m} {d} {use.__name__}": partial(compare, m, d, use) for m, d, use i
 BROKEN = [*((model, "ulysses2+ring2") for model in ADAPTED), *((model, "tensor4") for model in ADAPTED)]
 BROKEN += [("planned qwen", degrees) for degrees in PURE]
 TWINS = {f"broken {m} {d}": partial(compare, m, d, once, True) for m, d in BROKEN}
+TWINS["broken longcat"] = partial(compare, "longcat", "ulysses2+ring2", users_adapter, True)
 WEIGHTS = {
     f"weights of {model}": partial(weights_left, model) for model in ("pixart", "flux", "wan", "planned qwen")
 }

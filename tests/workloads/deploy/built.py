@@ -51,7 +51,17 @@ def qwen(by_plan=False):
     return diffusers.QwenImagePipeline(scheduler, None, None, None, scrambled(net))
 
 
+def longcat():
+    """No built-in model has its transformer."""
+    sizes = {"num_layers": 1, "num_single_layers": 1, "joint_attention_dim": 16, "axes_dims_rope": (2, 2, 4)}
+    net = scrambled(diffusers.LongCatImageTransformer2DModel(**sizes, **HEADS))
+    pipe = diffusers.LongCatImagePipeline(diffusers.FlowMatchEulerDiscreteScheduler(), *[None] * 4, net)
+    pipe._encode_prompt = lambda prompts: seeded(1, len(prompts[0]), 16)  # in place of a text encoder
+    return pipe
+
+
 BUILDERS = {
+    "longcat": longcat,
     "pixart": alpha,
     "sigma": sigma,
     "wide heads": wide_heads,
@@ -103,7 +113,13 @@ def generate(pipe, rows=5, columns=3, **changes):
     """By default 15 tokens, which no degree divides."""
     kind = type(pipe).__name__
     call = {"num_inference_steps": 2, "generator": torch.Generator().manual_seed(1), "output_type": "latent"}
-    side = 16 if kind.startswith(("Wan", "Qwen", "Hunyuan")) else 8 if kind.startswith("PixArt") else 4
+    side = (
+        16
+        if kind.startswith(("Wan", "Qwen", "Hunyuan", "LongCat"))
+        else 8
+        if kind.startswith("PixArt")
+        else 4
+    )
     text = {"prompt": PROMPT, "negative_prompt": "fox", "max_sequence_length": 7}
     call |= {"height": rows * side, "width": columns * side}
     if kind.startswith("DiT"):
@@ -116,6 +132,8 @@ def generate(pipe, rows=5, columns=3, **changes):
             "negative_prompt_embeds": seeded(2, 3, 16),  # fewer tokens than ranks
             "negative_prompt_embeds_mask": torch.ones(2, 3, dtype=torch.bool),
         }
+    elif kind.startswith("LongCat"):
+        call |= {"prompt": "a red fox", "negative_prompt": "fox", "enable_prompt_rewrite": False}
     elif kind.startswith("PixArt"):
         call |= text | {"max_sequence_length": 40, "use_resolution_binning": False, "clean_caption": False}
     elif kind.startswith("Flux2"):

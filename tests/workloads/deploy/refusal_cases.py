@@ -62,7 +62,7 @@ for model, arguments, words in [
     ("wan", {"ulysses": 2, "cfg": 2}, ["cfg=2", "Wan"]),
     ("qwen", {"ulysses": 2, "cfg": 2}, ["cfg=2", "Qwen"]),
     ("sd3", {"cfg": 4}, ["1 or 2"]),
-    ("planned qwen", {"ulysses": 2, "cfg": 2}, ["cfg=2", "adapters"]),
+    ("planned qwen", {"ulysses": 2, "cfg": 2}, ["cfg=2", "an adapter"]),
 ]:
     REFUSALS[f"refusal of {model} {arguments}"] = (
         lambda m=model, a=arguments: parallelize(fresh(m), **a),

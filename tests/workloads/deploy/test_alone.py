@@ -19,7 +19,11 @@ from tests.workloads.deploy.adapter_cases import once, tuned
 from tests.workloads.deploy.built import fresh, generate, seeded
 from tests.workloads.deploy.parity import TOLERANCE
 from tests.workloads.diffusion.models.pipelines import scrambled
+from workloads.diffusion.joint import Joint
+from workloads.diffusion.models.flux import Flux
+from workloads.diffusion.models.flux2 import Flux2
 from workloads.diffusion.models.pixart import PixArt
+from workloads.diffusion.models.z_image import ZImage
 from workloads.runtime.tuning import Graphed
 
 
@@ -35,6 +39,39 @@ def test_the_example_runs_on_two_ranks():
 def test_several_ranks_need_torchrun():
     with pytest.raises(ShardsweepError, match="torchrun --nproc-per-node 2"):
         parallelize(fresh("dit"), ring=2)
+
+
+class _WithInit(Flux):
+    def __init__(self, *args):
+        super().__init__(*args)
+
+
+class _OtherPositions(Flux):
+    def positions(self, image_ids, text):
+        return super().positions(image_ids + 1, text)
+
+
+class _ReadsConfig(Flux):
+    def embed(self, tokens, positions):
+        return super().embed(tokens, positions) * self.config.workload.guidance
+
+
+@pytest.mark.parametrize(
+    ("adapter", "cause"),
+    [
+        ("my.Adapter", "must be a subclass of shardsweep.Adapter"),
+        (Joint, "lacks the methods attach, block"),
+        (PixArt, "FluxAttnProcessor, which would be dropped"),
+        (Flux2, "FluxAttnProcessor, which would be dropped"),
+        (ZImage, "does not fit this FluxTransformer2DModel"),
+        (_WithInit, "__init__ needs a sweep's config"),
+        (_OtherPositions, "override read_positions too"),
+        (_ReadsConfig, "reads self.config, which only a sweep has"),
+    ],
+)
+def test_an_adapter_that_cannot_be_deployed_is_refused(adapter, cause):
+    with pytest.raises(ShardsweepError, match=cause):
+        generate(parallelize(fresh("flux"), adapter=adapter))
 
 
 def test_compiling_changes_one_pipeline_and_nothing_in_the_process():
