@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from workloads.diffusion import layers, text
     from workloads.diffusion.adapter import Adapter
     from workloads.diffusion.geometry import Geometry
-    from workloads.diffusion.joint import Joint
+    from workloads.diffusion.joint import Joint, Packed
     from workloads.diffusion.video import Video
     from workloads.spec import BadInput, Work, WorkloadSpec
 
@@ -44,7 +44,7 @@ _NAMES_BY_MODULE = {
     "workloads.diffusion": ["layers", "text"],
     "workloads.diffusion.adapter": ["Adapter"],
     "workloads.diffusion.geometry": ["Geometry"],
-    "workloads.diffusion.joint": ["Joint"],
+    "workloads.diffusion.joint": ["Joint", "Packed"],
     "workloads.diffusion.video": ["Video"],
     "workloads.spec": ["BadInput", "Work", "WorkloadSpec"],
 }
@@ -158,6 +158,7 @@ def parallelize(
     cache: str | dict[str, object] | None = None,
     quantize: str | None = None,
     compile: bool = False,
+    adapter: "type[Adapter] | None" = None,
     **others: object,
 ) -> _Pipeline:
     """Split a diffusers pipeline over torchrun's ranks, in place, and return it. See docs/deploying.md.
@@ -179,5 +180,6 @@ def parallelize(
         cache=cache,
         quantize=quantize,
         compile=compile,
+        adapter=adapter,
         **others,
     )

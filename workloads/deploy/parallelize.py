@@ -50,7 +50,7 @@ def parallelize(
     cache: str | Mapping[str, Any] | None = None,
     quantize: str | None = None,
     compile: bool = False,
-    adapter: Any = None,
+    adapter: type[Adapter] | None = None,
     **others: object,
 ) -> Pipeline:
     """Split `pipe` over all of torchrun's ranks, and return it. A transformer alone will do too.

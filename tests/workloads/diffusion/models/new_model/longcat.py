@@ -4,9 +4,7 @@ from typing import ClassVar
 
 import torch
 
-from parallel.tensor import Column, Row
-from workloads.diffusion import layers, text
-from workloads.diffusion.joint import Packed
+from shardsweep import Column, Packed, Row, layers, text
 
 
 class Attention(layers.JointAttention):
