@@ -15,7 +15,7 @@ class Geometry:
 
     def __init__(self, model: ModelSpec) -> None:
         self.model, self.vae, self.facts = model, model.vae, catalog.facts_of(model)
-        self.net = model.transformer | self.facts.fixed_sizes
+        self.net: dict[str, Any] = model.transformer | self.facts.fixed_sizes
         self.names = self.facts.size_arguments
 
     @property
