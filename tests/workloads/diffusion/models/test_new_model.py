@@ -38,7 +38,7 @@ def test_a_model_is_named_only_by_its_adapter():
     families = {re.match(r"[a-z]{3,}|\w+", model.name)[0] for model in models}
     families |= {re.match(r"(.+)(Pipeline|Transformer)", name)[1] for name in classes}
     families = {name for name in families if name.lower() != "dit"} | set(classes)  # also a common noun
-    named = re.compile(rf"(?:(?<![a-zA-Z])|(?=[A-Z]))(?i:{'|'.join(families)})(?![a-z]|[A-Z]{2}_)")
+    named = re.compile(rf"(?:(?<![a-zA-Z])|(?=[A-Z]))(?i:{'|'.join(families)})(?![a-z]|[A-Z]{{2}}_)")
     assert all(map(named.search, ["AutoencoderKLQwenImage", "WanPipeline", "flux2", "SD3", "ZImage"]))
     adapters = {ROOT / f"{model.adapter.rpartition('.')[0].replace('.', '/')}.py" for model in models}
     files = [file for file in source_files() if file not in adapters and "benchmarks" not in file.parts]
