@@ -1,17 +1,22 @@
 """What was written against the first release, or by it, still works.
 
 That release made everything in `fixtures/release-0.1` but `my_code.py`, which it ran. Never make them anew.
+`fixtures/plans` has a dry run of each workload and launcher by the first release, and by the second.
 """
 
+import json
 from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file
 
 import shardsweep
-from results.keys import flatten
-from results.store.records import Point
-from tests.support import ROOT, launcher, plan, rel_error, released_project
+from launcher.cli import main
+from launcher.config.schema import LAUNCHERS
+from results.store.folder import SweepFolder
+from tests.support import ROOT, launcher, rel_error, released_project
+from workloads.config import PointConfig
+from workloads.registry import spec_of
 
 RELEASE = ROOT / "tests/fixtures/release-0.1"
 
@@ -36,22 +41,42 @@ def test_a_planned_forecast_resumes(tmp_path):
     assert shardsweep.load(folder)["forecast_latency_s"][0] > 0
 
 
-@pytest.mark.parametrize("name", ["diffusion", "attention", "audio_train", "probe"])
-@pytest.mark.parametrize("backend", ["local", "forecast"])
-def test_declared_keys_behave_as_those_of_an_old_plan(name, backend):
-    point = plan(f"workload={name}", f"launcher={backend}").points[0]
-    old = Point(point.id, point.config, point.labels)
+PLANS = sorted(ROOT.glob("tests/fixtures/plans/*"))
 
-    later = "parallel.vae", "workload.vae_tile", "workload.prompts", "workload.prompt_list"
-    later += "model.pipeline", "parallel.shard_weights", "quantize"
-    later += "workload.prompt_field", "model.lora_2", "model.lora_scale_2"
-    names = [key for key in flatten(point.config) if key not in later and not key.startswith("cache.")]
 
-    def behaviour(one):
-        keys = [one.key(key) for key in names]
-        uses = [
-            (key.competes, key.match, key.per_job, key.affects_forecast, key.checked_apart) for key in keys
-        ]
-        return dict(zip(names, uses, strict=True)), replace(one.traits, keys={})
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (tmp_path / "train.py").touch()
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
 
-    assert behaviour(point) == behaviour(old)
+
+@pytest.mark.parametrize("path", [*PLANS, ROOT / "tests/fixtures/format-1"], ids=lambda path: path.name)
+def test_an_upgraded_plan_has_every_declared_key_with_its_kind(path):
+    """If this fails for a new key, add it to results/store/migrations.py."""
+    point = SweepFolder(path).plan.points[0]
+    spec, site = spec_of(point.config), LAUNCHERS[point.launcher]
+    sections = {name: field.section for name, field in PointConfig.FIELDS.items() if field.section}
+    declared = set(PointConfig.FIELDS)
+    stored = set(point.config)
+    for name, section in (sections | {"workload": spec, "launcher": site}).items():
+        if point.config[name] is not None:
+            declared |= {f"{name}.{key}" for key in section.FIELDS}
+            stored |= {f"{name}.{key}" for key in point.config[name]}
+    assert declared - stored == {"parallel.preset"}  # no planned point has that
+    today = spec.traits(site)
+    assert {name: point.key(name) for name in today.keys} == today.keys
+    assert replace(point.traits, keys=today.keys) == today
+
+
+@pytest.mark.parametrize("path", PLANS, ids=lambda path: path.name)
+def test_the_same_command_appends_nothing_to_a_released_plan(path, project, capsys):
+    text = (path / "plan.json").read_text().replace("/home/user/project", str(project))
+    command = json.loads(text)["command"]
+    folder = project / command[-1].removeprefix("out=")
+    folder.mkdir(parents=True)
+    (folder / "plan.json").write_text(text)
+    if path.name == "first-forecast":
+        command.append("launcher.headroom_gib=2")  # its default then
+    assert main([*command, "append=true"]) == 0, capsys.readouterr().err
+    assert "Appending 0 points" in capsys.readouterr().out

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.config.grids import Request
-from launcher.growing.joining import Configs, launcher_of, renamed, require_same_reading
+from launcher.growing.joining import Configs, renamed, require_same_reading
 from results.keys import flatten, is_layout
+from results.store.identity import point_key, task_key
 from results.store.records import Plan, Point, one_line
 from results.store.secrets import PLACEHOLDER, PREFIX
 from results.store.traits import Kind
@@ -20,8 +21,8 @@ _GROUPS = {
     "launcher": "launcher.name",
     "site": "launcher",
 }
-# Earlier releases had another default for these. Left unset, they make no new point.
-_CHANGED_DEFAULTS = {"workload.decode"}
+# Decoding is not timed, so a stored point serves with or without it, unless the command sets the key.
+_ONLY_IF_NAMED = {"workload.decode"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Grown:
 
 def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
     """Raises `BadInput` if the new points would change what the stored ones mean."""
-    ours, theirs = launcher_of(asked.points[0]), launcher_of(stored.points[0])
+    ours, theirs = asked.points[0].launcher, stored.points[0].launcher
     if ours != theirs:
         raise BadInput(f"the sweep has launcher={theirs}, and cannot take points of launcher={ours}")
     old = {id(point) for point in stored.points}
@@ -42,7 +43,7 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
     )
 
     named = _named_keys(request, asked)
-    configs = Configs([stored, asked], ignored=_CHANGED_DEFAULTS - named)
+    configs = Configs([stored, asked], ignored=_ONLY_IF_NAMED - named)
     ids = _stored_twins(stored, asked, configs)
     notes = _unknown_secrets([point for point in asked.points if point.id in ids])
     references = _stored_references(stored, asked, configs)
@@ -61,7 +62,6 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
         replace(
             point,
             id=ids[point.id],
-            config=configs.common(point),
             baseline=ids.get(point.baseline or ""),
             reference=(references if point.reference in references else ids).get(point.reference or ""),
         )
@@ -104,7 +104,7 @@ def _stored_references(stored: Plan, asked: Plan, configs: Configs) -> dict[str,
     """For each new reference whose work has one already, that one. A work never gets a second."""
 
     def work(point: Point) -> str:
-        return repr(sorted(item for item in configs.flat(point).items() if not point.key(item[0]).competes))
+        return task_key(configs.flat(point), point.traits.keys)
 
     known = {work(p): p.id for p in reversed(stored.points) if p.reference == p.id and not p.skipped}
     return {p.id: known[work(p)] for p in asked.points if p.reference == p.id and work(p) in known}
@@ -158,8 +158,7 @@ def _require_asked_for(new: list[Point], stored: Plan, configs: Configs, named: 
     telling = {"workload.name", "model.name", *named, *configs.swept}
 
     def outline(point: Point) -> str:
-        flat = configs.flat(point)
-        return repr(sorted(item for item in flat.items() if item[0] in telling or is_layout(item[0])))
+        return point_key({k: v for k, v in configs.flat(point).items() if k in telling or is_layout(k)})
 
     lookalikes = {outline(point): point for point in reversed(stored.points) if not point.skipped}
     for point in new:

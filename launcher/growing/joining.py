@@ -1,51 +1,33 @@
 """What it takes to put the points of several plans into one: which are equal, their names and labels."""
 
-import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from launcher.config.schema import LAUNCHERS
 from results.keys import as_cell, flatten, is_layout
+from results.store.identity import point_key
 from results.store.records import Plan, Point
-from workloads.config import PointConfig, Section
-from workloads.registry import spec_for
-from workloads.spec import BadInput, YamlSpec
+from workloads.spec import BadInput
 
 Flat = dict[str, Any]
 
 _FAMILY = ("workload", "model")
-
-
-def launcher_of(point: Point) -> str:
-    return str(point.config["launcher"]["name"])
+_DESCRIPTIVE = ("model.variants", "model.facts")  # whatever they decide is in other keys
 
 
 class Configs:
-    """Makes the configs of several plans comparable, whichever release wrote them."""
+    """Tells the points of several plans apart, by the keys that count between them."""
 
     def __init__(self, plans: Sequence[Plan], ignored: Collection[str] = ()) -> None:
-        self._ignored = {"model.variants", *ignored}  # what the variants decide is in `workload`
+        self._ignored = set(ignored)
         self.swept = list(dict.fromkeys(key for plan in plans for key in plan.swept))
-        self._newer: set[tuple[type[Section], str]] = set()  # the declared keys that some plan lacks
-        for point in (point for plan in plans for point in plan.points):
-            for section, values in _sections(point, point.config):
-                self._newer |= {(section, name) for name in section.FIELDS.keys() - values.keys()}
-
-    def common(self, point: Point) -> dict[str, Any]:
-        """Its config as the oldest plan would have it: without the newer keys that it leaves unset."""
-        config = {name: dict(v) if isinstance(v, dict) else v for name, v in point.config.items()}
-        for section, values in _sections(point, config):
-            for name in [name for name in values if (section, name) in self._newer]:
-                if values[name] in (None, getattr(section(), name)):
-                    del values[name]
-        return config
 
     def flat(self, point: Point) -> Flat:
         """The keys that make it the point that it is. Those of scheduling count only if they are swept."""
-        launcher = LAUNCHERS[launcher_of(point)]
+        launcher = LAUNCHERS[point.launcher]
         scheduling = {
             "timeout",
             *(f"launcher.{key}" for key in (*launcher.WHOLE_SWEEP, *launcher.SCHEDULING)),
@@ -53,12 +35,12 @@ class Configs:
         ignored = (scheduling | self._ignored) - {"launcher.name", *self.swept}
         return {
             key: value
-            for key, value in flatten(self.common(point)).items()
-            if key not in ignored and value is not None
+            for key, value in flatten(point.config).items()
+            if key not in ignored and value is not None and not key.startswith(_DESCRIPTIVE)
         }
 
     def identity(self, point: Point) -> str:
-        return json.dumps(self.flat(point), sort_keys=True)
+        return point_key(self.flat(point))
 
     def labelled(self, points: Sequence[Point], named: Collection[str] = ()) -> tuple[list[Point], list[str]]:
         """The points with a label for each key that now tells them apart, and those keys."""
@@ -96,19 +78,6 @@ def renamed(points: Sequence[Point], after: Sequence[Point]) -> dict[str, str]:
     numbers = [digits for point in after if (digits := point.id.partition("-")[0]).isdecimal()]
     free, width = count(max(map(int, numbers), default=-1) + 1), max(map(len, numbers), default=2)
     return {point.id: f"{next(free):0{width}}-{point.id.partition('-')[2]}" for point in points}
-
-
-def _sections(point: Point, config: dict[str, Any]) -> Iterator[tuple[type[Section], dict[str, Any]]]:
-    """The config and its sections, each with the class that declares its keys."""
-    workload = config["workload"]  # a user's spec may not be importable here
-    own = {
-        "workload": YamlSpec if "_spec_" in workload else spec_for(workload.get("name")),
-        "launcher": LAUNCHERS[launcher_of(point)],
-    }
-    yield PointConfig, config
-    for name, field in PointConfig.FIELDS.items():
-        if (section := own.get(name, field.section)) and config.get(name):
-            yield section, config[name]
 
 
 def _family(point: Point) -> Flat:

@@ -118,7 +118,6 @@ def _plan(sources: Sequence[Merge], keep_both: bool) -> tuple[Plan, dict[str, _E
             replace(
                 entry.point,
                 id=name,
-                config=configs.common(entry.point),
                 labels=entry.point.labels | {"merged_from": f"{entry.source.folder.path}:{entry.point.id}"},
                 baseline=ids[baseline] if baseline else None,
                 reference=ids[reference] if reference else None,
@@ -130,6 +129,7 @@ def _plan(sources: Sequence[Merge], keep_both: bool) -> tuple[Plan, dict[str, _E
         plans[0],
         points=points,
         swept=swept,
+        merged_keys=[key for key in swept if not any(key in plan.swept_by_user for plan in plans)],
         created=datetime.now().astimezone().isoformat(timespec="seconds"),
         isolate=any(plan.isolate for plan in plans),
         secrets=list(dict.fromkeys(name for plan in plans for name in plan.secrets or ())),

@@ -1,7 +1,5 @@
 """Points in the making: a composed config, resolved and checked for each layout that it asks for."""
 
-import hashlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -13,6 +11,7 @@ from launcher.config.limits import SizeLimits, require_within
 from launcher.config.schema import LayoutRequest
 from launcher.planning import layouts, reach
 from parallel.layout import Layout
+from results.store.identity import point_key
 from results.store.traits import Objective, Traits
 from workloads.config import PointConfig
 from workloads.quantizing import keys as quantize_keys
@@ -38,14 +37,9 @@ class Draft:
     def traits(self) -> Traits:
         return _traits(self.spec, self.config.launcher.name, self.work.objective)
 
-    @property
-    def text(self) -> str:
-        return json.dumps([self.config, self.skipped], sort_keys=True, default=str)
-
     @cached_property
     def key(self) -> str:
-        """Equal for equal points. It is a digest, as a config may hold thousands of prompts."""
-        return hashlib.sha256(self.text.encode()).hexdigest()
+        return point_key({"config": self.config, "skipped": self.skipped})
 
     @cached_property
     def baseline(self) -> "Draft | None":

@@ -33,7 +33,7 @@ def make_plan(composer: Composer, request: Request, command: Sequence[str] = ())
         for draft in drafts_of(composer.point(lines), request.settings):
             if drafts.setdefault(draft.key, draft) is draft and draft.baseline:
                 references.note(draft, lines)
-            if placeholders.PREFIX in draft.text:
+            if placeholders.PREFIX in json.dumps(draft.config, default=str):
                 placeholders.require_only_in(draft.spec.KEYS_NAMING_POINT, draft.config)
         request.require_room_for(len(drafts))
     _require_one_objective(drafts.values())

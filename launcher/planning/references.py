@@ -6,8 +6,9 @@ from launcher.config.compose import Composer
 from launcher.config.grids import Request
 from launcher.config.reference import PREFIX, replaced
 from launcher.planning.drafts import Draft, recast
-from results.keys import is_layout
-from results.store.references import setting, work_and_plainness
+from results.keys import flatten, is_layout
+from results.store.identity import task_key
+from results.store.references import plainness, setting
 from results.store.traits import Kind, declared
 from workloads.spec import BadInput
 
@@ -27,15 +28,19 @@ class References:
         self._candidates[draft.key] = self._candidates[baseline.key]
 
     def choose(self, held: Container[str]) -> dict[str, Draft]:
-        """The reference of each draft that has one. One that the sweep holds goes before one to add."""
+        """The reference of each draft that has one. One that the sweep already holds is preferred."""
         request = self._request
         distinct = {draft.key: draft for draft in self._candidates.values()}
-        found = {key: work_and_plainness(one.config, one.traits.keys) for key, one in distinct.items()}
+        tasks, distances = {}, {}
+        for key, draft in distinct.items():
+            config = flatten(draft.config)
+            tasks[key] = task_key(config, draft.traits.keys)
+            distances[key] = plainness(config, draft.traits.keys)
         plainest: dict[str, Draft] = {}
-        for key in sorted(distinct, key=lambda key: (key not in held, found[key][1])):
+        for key in sorted(distinct, key=lambda key: (key not in held, distances[key])):
             if key in held or request.settings.baseline or request.reference:
-                plainest.setdefault(found[key][0], distinct[key])
-        chosen = {key: plainest.get(found[one.key][0]) for key, one in self._candidates.items()}
+                plainest.setdefault(tasks[key], distinct[key])
+        chosen = {key: plainest.get(tasks[one.key]) for key, one in self._candidates.items()}
         return {key: one for key, one in chosen.items() if one} | {one.key: one for one in plainest.values()}
 
     def lossy(self, draft: Draft, chosen: Draft | None) -> list[str]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from launcher.config.schema import LAUNCHERS
 from results import units
 from results.analysis.matching import Matching
-from results.analysis.work import work_of
 from results.columns import Row
 from results.forecast import real_sweep
 from results.forecast.notes import lessons
@@ -15,6 +14,7 @@ from results.keys import as_text, flatten, is_layout
 from results.ranking import warnings
 from results.ranking.ranker import KINDS, TOO_LARGE, Ranker, kind, latency
 from results.store.folder import FolderError, SweepFolder
+from results.store.identity import task_of
 from results.store.records import Plan, Point
 from results.store.traits import Match
 from results.tables.merge import Merge
@@ -79,7 +79,7 @@ def shortlist(plan: Plan, folder: str, best: int) -> Shortlist:
     if unknown := [p.id for p in asked if p.id in reasons and not any(map(_is_judged, rows[p.id]))]:
         notes.append(f"left out for want of a forecast: {units.listed(unknown, 3)}")
     if any(
-        len({work_of(forecast.points[p], forecast.points) for p in found}) > 1 for found in matches.values()
+        len({task_of(forecast.points[p], forecast.points) for p in found}) > 1 for found in matches.values()
     ):
         notes.append(
             f"some layouts have several forecasts, as for several links; the best {best} of each will run"
@@ -138,7 +138,7 @@ def _places(plan: Plan, forecast: Merge, matches: dict[str, list[str]]) -> dict[
     for ours, forecasts in matches.items():
         for theirs in forecasts:
             if kind(row := forecast.rows[theirs]) in KINDS:
-                scenario = work_of(forecast.points[theirs], forecast.points)
+                scenario = task_of(forecast.points[theirs], forecast.points)
                 fields[_field(points[ours], points), points[ours].n_gpus, scenario].append((row, ours))
 
     found: dict[str, list[_Place]] = defaultdict(list)
@@ -161,7 +161,7 @@ def _field(point: Point, points: dict[str, Point]) -> str:
     """A key for the points whose layouts vie for the same places. Fewer steps would take them all."""
     flat = flatten(point.config)
     settings = {k: v for k, v in flat.items() if point.key(k).affects_forecast and not is_layout(k)}
-    return repr([work_of(point, points), sorted(settings.items())])
+    return repr([task_of(point, points), sorted(settings.items())])
 
 
 def _layout(point: Point) -> str:

@@ -58,7 +58,7 @@ def _config_type(workload: type[Section], launcher: type[Section]) -> Any:
 
 
 def _struct(section: type[Section], **inner: Any) -> Any:
-    """A section's keys as a type for msgspec. Any may be absent, as in the plan of an earlier release."""
+    """A section's keys as a type for msgspec. Any may be absent or null."""
     fields = []
     for name, field in section.FIELDS.items():
         kind = inner.get(name) or (_struct(field.section) if field.section else field.type)

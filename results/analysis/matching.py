@@ -2,18 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
 from itertools import product
 
 from results.keys import as_text
-from results.store.migrations import METHODS_OFF
+from results.store.identity import match_key, may_differ, must_match
 from results.store.records import Point
-from results.store.traits import Match, declared
 
 Flat = dict[str, str]
 Side = dict[str, Flat]  # by point
-
-_METADATA = "*._*"  # such as the version that diffusers writes into a config
 
 
 class Matching:
@@ -21,14 +17,8 @@ class Matching:
         """Points may differ in the keys in `ignore`, and in any key under them, and still match."""
         a, b = list(a), list(b)
         self._keys = {name: key for point in a + b for name, key in point.traits.keys.items()}
-        self._ignored = [_METADATA, *ignore, *(f"{key}.*" for key in ignore)]
-        sides = [{point.id: as_text(point.config) for point in side} for side in (a, b)]
-        # A point from before a method came ran without it.
-        later = (
-            key for side in sides for key in _keys(side) if key in METHODS_OFF or key.startswith("cache.")
-        )
-        off = {key: METHODS_OFF.get(key, "null") for key in later}
-        self._a, self._b = ({point: off | flat for point, flat in side.items()} for side in sides)
+        self._ignored = ignore
+        self._a, self._b = ({point.id: as_text(point.config) for point in side} for side in (a, b))
         self._candidates = sorted(self._match())
 
     def partners(self, alike: Callable[[str, str], bool] = lambda ours, theirs: True) -> dict[str, str]:
@@ -77,17 +67,16 @@ class Matching:
         return min(([key for key in keys if self._identifies(key)] or keys for keys in apart), key=len)
 
     def ignores(self, key: str) -> bool:
-        never = declared(self._keys, key).match == Match.NEVER
-        return never or any(fnmatchcase(key, pattern) for pattern in self._ignored)
+        return may_differ(key, self._keys, self._ignored)
 
     def _identifies(self, key: str) -> bool:
-        return declared(self._keys, key).match == Match.ALWAYS and not self.ignores(key)
+        return must_match(key, self._keys, self._ignored)
 
     def _match(self) -> Iterator[tuple[int, str, str]]:
         """Every pair that could match, after the number of keys that set the two apart."""
         family = [key for key in ("workload.name", "model.name") if self._identifies(key)]
         for a, b in _buckets(self._a, self._b, family):
-            # A key that one side has never heard of came with another release.
+            # Only one side may have a key of a user's workload, or of a diffusers config.
             known = _keys(a) & _keys(b)
             for same_a, same_b in _buckets(a, b, sorted(filter(self._identifies, known))):
                 yield from self._agreeing(same_a, same_b)
@@ -111,7 +100,7 @@ def _buckets(a: Side, b: Side, keys: Sequence[str]) -> list[tuple[Side, Side]]:
     buckets: dict[tuple[str | None, ...], tuple[Side, Side]] = defaultdict(lambda: ({}, {}))
     for index, side in enumerate((a, b)):
         for point, flat in side.items():
-            buckets[tuple(map(flat.get, keys))][index][point] = flat
+            buckets[match_key(flat, keys)][index][point] = flat
     return [sides for sides in buckets.values() if all(sides)]
 
 

@@ -1,14 +1,14 @@
 """Groups rows by their work: those that compute the same thing, and so can be ranked against each other."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 from results import units
 from results.columns import Row
-from results.keys import flatten
 from results.store import code, conditions
+from results.store.identity import source_of, task_of
 from results.store.records import Cell, Point, Status
 from results.store.traits import Traits
 from results.tables.merge import Merge
@@ -42,14 +42,20 @@ class WorkGroup:
 
 
 def work_groups(merge: Merge) -> list[WorkGroup]:
-    """The sweep's rows grouped by their work, in the plan's order."""
+    """The sweep's rows grouped by their work and by the version of it that they ran, in the plan's order."""
+    groups = task_groups(merge, merge.folder.plan.swept_by_user)
+    return [version for group in groups for version in by_basis(group, merge)]
+
+
+def task_groups(merge: Merge, swept_by_user: Container[str]) -> list[WorkGroup]:
+    """Return the sweep's rows grouped by their task and the resources that they ran on."""
     groups: dict[str, list[Row]] = defaultdict(list)
     sources: dict[str, Point] = {}
-    of_source = cache(lambda source: work_of(merge.points[source], merge.points))
+    of_source = cache(lambda source: task_of(merge.points[source], merge.points, swept_by_user))
     for point in merge.points.values():
-        work = of_source(_source(point, merge.points).id)
+        work = of_source(source_of(point, merge.points).id)
         groups[work].append(merge.rows[point.id])
-        sources.setdefault(work, _source(point, merge.points))
+        sources.setdefault(work, source_of(point, merge.points))
     labels = {work: source.labels for work, source in sources.items()}
 
     families: dict[tuple[Cell, Cell], list[str]] = defaultdict(list)
@@ -71,7 +77,7 @@ def work_groups(merge: Merge) -> list[WorkGroup]:
             found[work] = WorkGroup(
                 str(workload), name, pick(labels[work], keys), settings, groups[work], first.traits
             )
-    return [version for work in groups for version in _by_basis(found[work], merge)]
+    return [found[work] for work in groups]
 
 
 @dataclass
@@ -102,7 +108,7 @@ class Basis:
         return {name: values[name] for other in others for name in self.differing(other)}
 
 
-def _by_basis(group: WorkGroup, merge: Merge) -> list[WorkGroup]:
+def by_basis(group: WorkGroup, merge: Merge) -> list[WorkGroup]:
     """Split a work whose code, inputs or conditions changed between its rows, to judge each part apart."""
     parts: list[tuple[Basis, list[Row]]] = []
     for row in group.rows:
@@ -123,23 +129,6 @@ def code_cautions(work: Sequence[WorkGroup], limit: int) -> list[str]:
     return [
         f"{units.listed(edited, limit)} changed during the sweep, so each version's rows are judged apart"
     ]
-
-
-def work_of(point: Point, points: Mapping[str, Point]) -> str:
-    """A key for a point's work.
-
-    Equal for the points of one work. `points` is the whole plan, by id.
-    """
-    source = _source(point, points)
-    # Appended points may have been scheduled otherwise, so the launcher's keys count only if they are swept.
-    flat = flatten({**source.config, "launcher": {}})
-    flat |= {name: value for name, value in source.labels.items() if name.startswith("launcher.")}
-    return repr(sorted(item for item in flat.items() if not source.key(item[0]).competes))
-
-
-def _source(point: Point, points: Mapping[str, Point]) -> Point:
-    """The point whose config speaks for this one, whose own may be lossy, or spell out its layout."""
-    return points.get(point.reference or point.baseline or "", point)
 
 
 def by_name(work: Sequence[WorkGroup]) -> dict[str, list[WorkGroup]]:

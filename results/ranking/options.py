@@ -3,26 +3,23 @@
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import PurePath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from results.analysis.work import Basis, WorkGroup, assignments, row_name, varying, work_groups
+from results.analysis.work import Basis, WorkGroup, assignments, by_basis, row_name, task_groups, varying
 from results.columns import Row
 from results.keys import flatten
 from results.ranking import ranker
 from results.store import conditions
-from results.store.migrations import IMPLIED
+from results.store.identity import source_of, task_values
 from results.store.records import Cell, Point, Status, has_random_weights
-from results.store.references import setting
-from results.store.traits import Kind, Match
+from results.store.traits import Kind
 from results.tables.merge import Merge
 from results.tables.rows import number
 
 _BESIDE_PEAK = ("forecast_overhead_bytes", "device_memory_bytes")
 _LONGEST = 120  # characters of a value in a title
-_WORK_WITHOUT_COLUMN = ("model.cfg", "model.packing")  # unlike a model's defaults, they change a run
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,19 +109,19 @@ def options_of(merge: Merge, group: WorkGroup) -> list[Option]:
 def works(merges: Sequence[Merge]) -> list[Work]:
     """Where rows ran does not divide a work here: that is part of the choice."""
     alike: dict[str, list[Work]] = defaultdict(list)
+    swept_by_user = {key for merge in merges for key in merge.folder.plan.swept_by_user}
     for merge in merges:
-        for group in work_groups(merge):
+        for group in _versions(merge, swept_by_user):
             if options := options_of(merge, group):
-                keys = _defining_keys(merge, options[0].point) | dict(group.version)
+                keys = _defining_keys(merge, options[0].point, swept_by_user) | dict(group.version)
                 _join(alike[repr([group.name, sorted(keys.items())])], Work(group.name, keys, options))
     found = []
     for versions in alike.values():
         for work in versions:
             work.keys |= work.basis.version(other.basis for other in versions)
             found.append(work)
-    swept = {key for merge in merges for key in merge.folder.plan.swept}
     for work in found:
-        work.title = _title(work, [other.keys for other in found if other.name == work.name], swept)
+        work.title = _title(work, [other.keys for other in found if other.name == work.name], swept_by_user)
     return found
 
 
@@ -143,19 +140,19 @@ def _join(versions: list[Work], new: Work) -> None:
         versions.append(new)
 
 
-def _defining_keys(merge: Merge, point: Point) -> Row:
-    """Less a model's defaults and where files lay, so that two releases or machines agree on them."""
-    source = merge.points[point.reference or point.baseline or point.id]
-    telling = {*merge.folder.plan.swept, *_WORK_WITHOUT_COLUMN}
-    keys = {
-        name: value
-        for name, value in flatten(source.config).items()
-        if (key := source.key(name)).kind == Kind.WORK
-        and (name in telling or key.match == Match.ALWAYS or (key.column and key.match != Match.NEVER))
-        and value not in (None, IMPLIED.get(name))
-    }
-    if path := setting(source.config, "workload.path"):  # its name tells one script from another
-        keys.setdefault("workload.path", PurePath(str(path)).name)
+def _versions(merge: Merge, swept_by_user: set[str]) -> Iterator[WorkGroup]:
+    """Yield each task's rows as the sweeps that ran them had them, so that merging changes no pick."""
+    for group in task_groups(merge, swept_by_user):
+        by_sweep = defaultdict(list)
+        for row in group.rows:
+            by_sweep[str(row.get("merged_from")).rpartition(":")[0]].append(row)
+        for rows in by_sweep.values():
+            yield from by_basis(replace(group, rows=rows), merge)
+
+
+def _defining_keys(merge: Merge, point: Point, swept_by_user: set[str]) -> Row:
+    source = source_of(point, merge.points)
+    keys = task_values(flatten(source.config), source.traits.keys, swept_by_user)
     if objective := source.traits.objective:
         keys["workload.objective"] = f"{objective.column}:{'max' if objective.maximise else 'min'}"
     return {name: _brief(value) for name, value in keys.items()}

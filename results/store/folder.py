@@ -16,9 +16,8 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from results.errors import ShardsweepError
-from results.store import nfs, prompt_lists, validation
+from results.store import migrations, nfs, prompt_lists, validation
 from results.store.records import FORMAT, Ending, JobKind, JobRecord, Plan, RankRecord, Status, one_line
-from results.store.references import with_references
 from results.store.secrets import Secrets
 from results.store.traits import Traits
 
@@ -108,15 +107,10 @@ class SweepFolder:
         with reading(self.plan_file):
             plan = msgspec.convert(data, Plan, strict=False)
             traits = msgspec.convert(data.get("traits", {}), dict[str, Traits])
-            points = [
-                replace(p, traits=traits.get(str(p.labels.get("workload")), p.traits))
-                for p in prompt_lists.put_back(plan.points, data.get("prompt_lists", []))
-            ]
-            validation.check_plan(plan := replace(plan, points=points))
-            if "reference" not in data["points"][0]:
-                plan = replace(plan, points=with_references(points))
-            # The first release stored secrets as they were. They stay in that file, and go no further.
-            return plan if plan.secrets is not None else self.secrets.hide_in_plan(plan)
+            points = list(prompt_lists.put_back(plan.points, data.get("prompt_lists", [])))
+            plan = replace(plan, points=migrations.with_traits(points, traits))
+            validation.check_plan(plan)
+            return migrations.upgraded(plan, data, self.secrets)
 
     @contextmanager
     def growing(self, plan: Plan, undo_on: type[Exception]) -> Iterator[None]:

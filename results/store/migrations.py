@@ -1,10 +1,96 @@
-"""Fills in what earlier releases did not store. It describes them, so it never follows the code."""
+"""Upgrades a stored plan as it is loaded, so that no other module knows what an earlier release wrote.
 
+The tables here describe those releases, and so never follow a change of a default. A new config key needs a
+line in `_ADDED`, with the value that does what was done before it came, and its kind in `_ADDED_KINDS`.
+"""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
+from results.keys import flatten
+from results.store.identity import task_key
+from results.store.records import Plan, Point
+from results.store.references import plainness
+from results.store.secrets import Secrets
 from results.store.traits import Key, Kind, Match, Rate, Traits
 
+# The keys that came after the first release, by their section and, where that matters, its `name`.
+_ADDED: dict[tuple[str, str | None], dict[str, Any]] = {
+    ("", None): {
+        "quantize": "none",
+        "cache": {"name": "none", "interval": None, "order": None, "threshold": None, "warmup_steps": None},
+    },
+    ("parallel", None): {"vae": False, "shard_weights": False},
+    ("model", None): {
+        "trained": False,
+        "geometry": None,
+        "transformer_from": None,
+        "lora": None,
+        "lora_scale": None,
+        "lora_2": None,
+        "lora_scale_2": None,
+        "pipeline": None,
+        "unguided_up_to": 1.0,
+        "guidance_2": None,
+    },
+    ("workload", "diffusion"): {
+        "attention": "auto",
+        "guidance_2": None,
+        "prompts": None,
+        "prompt_field": None,
+        "prompt_list": None,
+        "negative_prompt": "",
+        "vae_tile": None,
+    },
+    ("workload", "probe"): {"for_forecast": False},
+    ("workload", "script"): {
+        "module": None,
+        "command": [],
+        "per_rank": True,
+        "implied_axes": None,
+        "units": None,
+        "metrics": None,
+        "reduce": "last",
+        "skip_steps": 1,
+        "objective": None,
+        "tolerance": None,
+        "background_timeout": 30.0,
+    },
+    ("launcher", "local"): {"python": None, "wrapper": [], "side_by_side": False},
+    ("launcher", "slurm"): {"wrapper": [], "whole_nodes": False},
+}
+# The kinds that were declared after the first release: for every workload (None), and for one.
+_INCIDENTAL = Key(Kind.WORK, Match.NEVER)
+_ADDED_KINDS: dict[str | None, dict[str, Key]] = {
+    None: {
+        **dict.fromkeys(
+            ("cache", "quantize", "parallel.sync_mode", "parallel.num_patches", "parallel.warmup_steps"),
+            Key(Kind.LOSSY, Match.ALWAYS),
+        ),
+        "parallel.vae": Key(Kind.METHOD, affects_forecast=False, plain=(False,)),
+        "parallel.shard_weights": Key(Kind.METHOD, plain=(False,)),
+        **{
+            f"model.{name}": Key(Kind.WORK)
+            for name in ("transformer_from", "lora", "lora_scale", "lora_2", "lora_scale_2", "pipeline")
+        },
+    },
+    "diffusion": {
+        **{f"workload.{name}": _INCIDENTAL for name in ("prompts", "prompt_field", "vae_tile")},
+        "workload.prompt_list": Key(Kind.WORK, Match.ALWAYS, column=False),
+    },
+    "script": {
+        "workload.metrics": _INCIDENTAL,
+        **{
+            f"workload.{name}": Key(Kind.TIMING, Match.NEVER, affects_forecast=False)
+            for name in ("implied_axes", "objective", "tolerance", "background_timeout")
+        },
+    },
+}
+
+# The first release stored no traits. These are the ones that it had in its code.
 _TIMING = Key(Kind.TIMING, affects_forecast=False)
 _KEYS = {
     **dict.fromkeys(("workload", "model.name", "model.transformer", "dtype"), Key(Kind.WORK, Match.ALWAYS)),
@@ -43,20 +129,60 @@ _WORKLOADS = {
     "generate": Traits(rate=Rate("tokens_per_s", "tokens/s", "Tokens per second"), columns_shown=0),
     "probe": Traits(ranked=False, checks_table="probe"),
 }
-# What earlier releases did, of the work's keys that came later and are not null by default.
-IMPLIED = {"workload.negative_prompt": "", "model.lora_scale": 1.0}
-# And of the methods that came later, as text. A cache's other keys are null.
-METHODS_OFF = {
-    "quantize": "none",
-    "cache.name": "none",
-    "parallel.shard_weights": "false",
-    "parallel.vae": "false",
-}
 
 
-@cache
-def traits_by_name(workload: str, launcher: str) -> Traits:
-    """The traits of a point whose plan has none, as its release knew them by these two names."""
+def with_traits(points: Sequence[Point], stored: Mapping[str, Traits]) -> list[Point]:
+    """Return the points, each with the traits that the plan stores for its workload, brought up to date."""
+
+    @cache
+    def traits_of(workload: str, launcher: str) -> Traits:
+        traits = stored.get(workload) or _first_traits(workload, launcher)
+        added = _ADDED_KINDS[None] | _ADDED_KINDS.get(workload, {})
+        return replace(traits, keys=added | traits.keys)
+
+    return [
+        replace(
+            point, traits=traits_of(str(point.labels.get("workload")), _name(point.config.get("launcher")))
+        )
+        for point in points
+    ]
+
+
+def upgraded(plan: Plan, stored: Mapping[str, Any], secrets: Secrets) -> Plan:
+    """Return a valid plan as this release would have written it. `stored` is its JSON."""
+    for point in plan.points:
+        _add_keys(point.config)
+    if "reference" not in stored["points"][0]:
+        plan = replace(plan, points=_with_references(plan.points))
+    # The first release stored secrets as they were. They stay in that file, and go no further.
+    return secrets.hide_in_plan(plan) if plan.secrets is None else plan
+
+
+def _add_keys(config: dict[str, Any]) -> None:
+    for (section, name), added in _ADDED.items():
+        values = config.get(section) if section else config
+        if not isinstance(values, dict) or "_spec_" in values:  # a user's spec has keys of its own
+            continue
+        if name in (None, values.get("name")) and not added.keys() <= values.keys():
+            values |= {key: copy(value) for key, value in added.items() if key not in values}
+
+
+def _with_references(points: Sequence[Point]) -> list[Point]:
+    """Give each point the plainest baseline of its task as its reference."""
+    baselines = [(flatten(point.config), point) for point in points if point.baseline == point.id]
+    baselines.sort(key=lambda entry: plainness(entry[0], entry[1].traits.keys))
+    plainest: dict[str, str] = {}
+    references = {}
+    for config, baseline in baselines:
+        references[baseline.id] = plainest.setdefault(task_key(config, baseline.traits.keys), baseline.id)
+    return [replace(point, reference=references.get(point.baseline or "")) for point in points]
+
+
+def _name(section: Any) -> str:
+    return str(section.get("name")) if isinstance(section, dict) else ""
+
+
+def _first_traits(workload: str, launcher: str) -> Traits:
     traits = _WORKLOADS.get(workload, Traits())
     keys = _KEYS | traits.keys
     if launcher != "forecast":

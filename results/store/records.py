@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from msgspec import Meta
 
 from results.columns import Cell, Count, Seconds
-from results.store.migrations import traits_by_name
 from results.store.traits import Key, Traits, declared
 
 FORMAT = 1
@@ -21,7 +20,6 @@ else:
 
 Distance = Annotated[float, Meta(ge=0)]
 
-_UNDECLARED = Traits()
 # A terminal's commands (colours and cursor moves, then titles and links), and any other control character.
 _CONTROLS = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0e-\x1f\x7f-\x9f]"
@@ -64,15 +62,9 @@ class Point:
     # reported, not judged). The first is `rel_error`.
     tolerances: dict[str, Distance | None] = field(default_factory=dict)
     weights: str | None = None
-    traits: Traits = _UNDECLARED
+    traits: Traits = field(default_factory=Traits)
     reference: str | None = None  # the one point that all of its work is measured against, itself included
     lossy: list[str] = field(default_factory=list)  # the lossy methods that set it apart from that, by key
-
-    def __post_init__(self) -> None:
-        if self.traits is _UNDECLARED:
-            launcher = self.config.get("launcher") or {}
-            traits = traits_by_name(str(self.labels.get("workload")), str(launcher.get("name")))
-            object.__setattr__(self, "traits", traits)
 
     def key(self, name: str) -> Key:
         """What is declared of one of its config's keys."""
@@ -106,6 +98,11 @@ class Plan:
     directory: str = ""  # where the command ran: relative paths and users' own modules start here
     secrets: list[str] | None = None  # the variables that its placeholders stand for; None if never hidden
     later_commands: list[list[str]] = field(default_factory=list)  # those that appended, or were merged in
+    merged_keys: list[str] = field(default_factory=list)  # those of `swept` that only `merge` found to differ
+
+    @property
+    def swept_by_user(self) -> set[str]:
+        return set(self.swept).difference(self.merged_keys)
 
     @property
     def commands(self) -> list[list[str]]:

@@ -1,10 +1,8 @@
-"""Which points are one work, and which of them is plain enough to be its reference."""
+"""Which point of a task is plain enough to be its reference, and to check the others' outputs."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from results.keys import flatten, value_at
@@ -12,24 +10,13 @@ from results.store.records import Point
 from results.store.traits import Key, declared
 
 
-def work_and_plainness(config: Mapping[str, Any], keys: Mapping[str, Key]) -> tuple[str, int]:
-    """A key that is equal for the configs of one work, and how far this one's methods are from plain."""
-    work, distance = [], 0
-    for name, value in flatten(config).items():
-        if not (key := declared(keys, name)).competes:
-            work.append((name, value))
-        elif key.plain:
+def plainness(config: Mapping[str, Any], keys: Mapping[str, Key]) -> int:
+    """Return how far the methods of a flat config are from the plain ones. A reference has the least."""
+    distance = 0
+    for name, value in config.items():
+        if (key := declared(keys, name)).competes and key.plain:
             distance += key.plain.index(value) if value in key.plain else len(key.plain)
-    return hashlib.sha256(ascii(sorted(work)).encode()).hexdigest(), distance
-
-
-def with_references(points: Sequence[Point]) -> list[Point]:
-    """The points of a plan that names no references, each with the plainest baseline of its work."""
-    found = {p.id: work_and_plainness(p.config, p.traits.keys) for p in points if p.baseline == p.id}
-    plainest: dict[str, str] = {}
-    for baseline, (work, _) in sorted(found.items(), key=lambda item: item[1][1]):
-        plainest.setdefault(work, baseline)
-    return [replace(p, reference=plainest[found[p.baseline][0]]) if p.baseline else p for p in points]
+    return distance
 
 
 def controls(points: Sequence[Point]) -> dict[str, str]:
@@ -44,13 +31,13 @@ def controls(points: Sequence[Point]) -> dict[str, str]:
             apart = [setting(point.config, name) for name, k in point.traits.keys.items() if k.checked_apart]
             peers[repr([point.reference, apart])].append(point)
 
-    def plainness(point: Point) -> tuple[int, bool]:
-        return work_and_plainness(point.config, point.traits.keys)[1], point.reference != point.id
+    def preference(point: Point) -> tuple[int, bool]:
+        return plainness(flatten(point.config), point.traits.keys), point.reference != point.id
 
     found: dict[str, str] = {}
     for group in peers.values():
         if alone := [point for point in group if point.baseline == point.id]:
-            control = min(alone, key=plainness) if len(alone) > 1 else alone[0]
+            control = min(alone, key=preference) if len(alone) > 1 else alone[0]
             found |= {point.id: control.id for point in group if point.baseline != control.id}
     return found
 

@@ -75,7 +75,7 @@ def test_a_refused_submission_is_undone(run, contents, monkeypatch):
 def test_a_released_folder_lends_its_baseline(run, ranks, tmp_path):
     folder = released_project(tmp_path) / "local"
     old = SweepFolder(folder).plan.points[2].config
-    assert "negative_prompt" not in old["workload"]
+    assert "negative_prompt" not in (folder / "plan.json").read_text()
     same = [f"{key}={old[key]}" for key in ("device", "repeats", "warmup_runs")]
     same += [f"workload.{key}={old['workload'][key]}" for key in ("height", "steps")]
     same += [f"model={old['model']['name']}", f"model.adapter={old['model']['adapter']}"]

@@ -161,7 +161,7 @@ def test_a_folder_of_the_first_release_is_the_same_work_as_todays(tmp_path):
     [work] = shardsweep.pick(old)["work"]
     config = json.loads((old / "plan.json").read_text())["points"][0]["config"]
     sizes = (f"workload.{key}={config['workload'][key]}" for key in ("height", "steps", "guidance"))
-    untrained = {"trained": None, "scheduler": config["model"]["scheduler"]}  # as the mini model then was
+    untrained = {"trained": False, "scheduler": config["model"]["scheduler"]}  # as the mini model then was
     new = MadeUp(tmp_path / "new", *sizes, edit=lambda ours: ours["model"].update(untrained))
     new.finish("single", 1e-4)
     best = shardsweep.pick(old, new.path)
@@ -265,3 +265,40 @@ def test_the_verdict_pick_and_compare_give_the_same_warnings(tmp_path, pick, cap
         said.append(capsys.readouterr().out)
     for words in ("NCCL went over sockets", "rank 2 ", "ran beside other jobs"):
         assert [words in text for text in said] == [True] * 3, words
+
+
+@pytest.mark.parametrize(
+    ("script", "code", "tasks"),
+    [
+        ("train.py", {"train.py": "1"}, 1),
+        ("train.py", {"train.py": "1", "shardsweep": "later"}, 1),
+        ("train.py", {"train.py": "edited"}, 2),
+        ("other.py", {"other.py": "1"}, 2),
+    ],
+)
+def test_merging_changes_no_pick(tmp_path, capsys, script, code, tasks):
+    runs = [("a", "train.py", {"train.py": "1", "shardsweep": "first"}, 2.0), ("b", script, code, 1.0)]
+    for name, file, digests, seconds in runs:
+        (project := tmp_path / f"project-{name}").mkdir()
+        (project / file).touch()
+        where = f"workload.path={project / file}", f"workload.directory={project}"
+        MadeUp(tmp_path / name, *SCRIPT, *where).finish("single", seconds, code=digests)
+    assert main(["merge", *(str(tmp_path / name) for name in ("both", "a", "b"))]) == 0
+    apart, merged = shardsweep.pick(tmp_path / "a", tmp_path / "b"), shardsweep.pick(tmp_path / "both")
+    assert len(apart) == tasks and apart["latency_s"].min() == 1.0
+    assert merged[["work", "latency_s"]].equals(apart[["work", "latency_s"]])
+
+
+def test_a_path_that_the_user_sweeps_divides_tasks_after_a_merge_too(tmp_path):
+    for name in "xy":
+        (tmp_path / name).mkdir()
+    (tmp_path / "train.py").touch()
+    keys = f"workload.path={tmp_path}/train.py", f"workload.directory={tmp_path}/x,{tmp_path}/y"
+    for name, seed in (("a", 0), ("b", 1)):
+        sweep = MadeUp(tmp_path / name, *SCRIPT, *keys, f"seed={seed}")
+        for point in sweep.points:
+            sweep.finish(point.id, 1.0)
+    assert main(["merge", *(str(tmp_path / name) for name in ("both", "a", "b"))]) == 0
+    assert (
+        len(shardsweep.pick(tmp_path / "both")) == len(shardsweep.pick(tmp_path / "a", tmp_path / "b")) == 4
+    )
