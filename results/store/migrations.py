@@ -35,6 +35,7 @@ _ADDED: dict[tuple[str, str | None], dict[str, Any]] = {
         "pipeline": None,
         "unguided_up_to": 1.0,
         "guidance_2": None,
+        "facts": None,
     },
     ("workload", "diffusion"): {
         "attention": "auto",
@@ -152,6 +153,7 @@ def upgraded(plan: Plan, stored: Mapping[str, Any], secrets: Secrets) -> Plan:
     """Return a valid plan as this release would have written it. `stored` is its JSON."""
     for point in plan.points:
         _add_keys(point.config)
+        _replace_classes(point.config)
     if "reference" not in stored["points"][0]:
         plan = replace(plan, points=_with_references(plan.points))
     # The first release stored secrets as they were. They stay in that file, and go no further.
@@ -165,6 +167,13 @@ def _add_keys(config: dict[str, Any]) -> None:
             continue
         if name in (None, values.get("name")) and not added.keys() <= values.keys():
             values |= {key: copy(value) for key, value in added.items() if key not in values}
+
+
+def _replace_classes(config: dict[str, Any]) -> None:
+    """Some models had a `Geometry` subclass of their own. Their YAML now states those facts."""
+    model = config.get("model")
+    if isinstance(model, dict) and str(model.get("geometry")).startswith("workloads.diffusion.geometry."):
+        model["geometry"] = None
 
 
 def _with_references(points: Sequence[Point]) -> list[Point]:
