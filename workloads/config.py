@@ -41,7 +41,7 @@ class Field:
     def __get__(self, section: "Section | None", _: object) -> Any:
         if section is not None and self.name in section:
             return section[self.name]
-        # A plan from an earlier release lacks the keys that were added since.
+        # A user's YAML may leave out a key that its spec declares.
         factory = getattr(self.default, "default_factory", None)
         return factory() if factory and section is not None else self.default
 
