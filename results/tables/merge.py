@@ -128,7 +128,7 @@ class Merge:
         if self._learned and row.get("forecast_link") and "forecast_given" not in row:
             row["forecast_corrected"] = False
         cells = reference.own_cells(point, row)
-        if (other := self.reference_of(point)) and row.get("repeats"):
+        if (other := self.reference_of(point)) and not point.forecast and "latency_s" in row:
             theirs = row if other is point else self.rows[other.id]
             if theirs["status"] == Status.OK and not (row.get("mixed_code") or self._edited(point, other.id)):
                 cells |= reference.against(self._checker, point, row, other, theirs)

@@ -71,3 +71,9 @@ def test_a_workloads_own_column_is_never_taken_for_ours(tmp_path):
     row = shardsweep.load(tmp_path).iloc[1]
     assert (row["program_worst_psnr_db"], row["program_speedup"], row["speedup"]) == (99, 7, 1)
     assert row["worst_psnr_db"] == pytest.approx(28.1, abs=0.1)
+
+
+def test_a_pending_row_of_a_sweep_of_repeats_has_no_figures(tmp_path):
+    sweep = MadeUp(tmp_path, "repeats=1,2")
+    sweep.finish(sweep.points[0].id, 1.0)
+    assert list(shardsweep.load(tmp_path)["status"]) == ["ok", "pending"]
