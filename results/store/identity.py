@@ -30,17 +30,17 @@ def point_key(config: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def task_values(config: Flat, keys: Keys, swept: Container[str] | None = None) -> dict[str, Any]:
+def task_values(config: Flat, keys: Keys, swept: Container[str]) -> dict[str, Any]:
     """Return the values that say what a point computes.
 
-    Given the keys that the user `swept`, a model's defaults and where files lie count only if they are among
-    those, so that two folders or machines agree on a task. Without `swept`, they all count.
+    A model's defaults and where files lie count only if the user `swept` them, so that two folders or
+    machines agree on a task.
     """
     values = {}
     for name, value in config.items():
         key = declared(keys, name)
         if key.kind == Kind.WORK and value not in (None, ""):
-            if swept is None or name in swept or _always_defines_task(name, key):
+            if name in swept or _always_defines_task(name, key):
                 values[name] = value
             elif name == "workload.path":  # its name tells one script from another
                 values[name] = PurePath(str(value)).name
@@ -52,7 +52,12 @@ def _always_defines_task(name: str, key: Key) -> bool:
 
 
 def task_key(config: Flat, keys: Keys, swept: Container[str] | None = None) -> str:
-    """Return a key that is equal for one task on the same resources. `swept` is as for `task_values`."""
+    """Return a key that is equal for one task on the same resources.
+
+    `swept` is as for `task_values`. Without it every key counts, as it must for points to share a reference.
+    """
+    if swept is None:
+        return point_key({name: value for name, value in config.items() if not declared(keys, name).competes})
     place = {name: value for name, value in config.items() if declared(keys, name).kind == Kind.PLACE}
     return point_key(task_values(config, keys, swept) | place)
 

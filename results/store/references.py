@@ -14,7 +14,7 @@ def plainness(config: Mapping[str, Any], keys: Mapping[str, Key]) -> int:
     """Return how far the methods of a flat config are from the plain ones. A reference has the least."""
     distance = 0
     for name, value in config.items():
-        if (key := declared(keys, name)).competes and key.plain:
+        if (key := declared(keys, name)).plain and key.competes:
             distance += key.plain.index(value) if value in key.plain else len(key.plain)
     return distance
 

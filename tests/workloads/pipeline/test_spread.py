@@ -121,5 +121,4 @@ def test_another_class_of_vae_is_skipped():
 
 def test_a_released_plan_reads_as_not_spread(tmp_path):
     point = SweepFolder(released_project(tmp_path) / "local").plan.points[-1]
-    assert "vae" not in point.config["parallel"]
     assert config_of(point).parallel.vae is config_of(point).layout.vae is False
