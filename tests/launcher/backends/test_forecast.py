@@ -182,7 +182,7 @@ def test_a_relative_link_starts_where_the_sweep_was_planned(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     assert main(["launcher=forecast", "degree=2", "launcher.link=links", "dry_run=true", "out=f"]) == 0
     monkeypatch.chdir("links")
-    monkeypatch.setattr("launcher.local.run", lambda *_: None)
+    monkeypatch.setattr("launcher.backends.local.run", lambda *_: None)
     main(["resume", "../f"])
     assert '"name": "links"' in (tmp_path / "f/links.json").read_text()
 

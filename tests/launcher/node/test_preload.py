@@ -19,7 +19,7 @@ def child():
     exec(os.environ["THEN"])
 
 if __name__ == "__main__":
-    multiprocessing.set_forkserver_preload(["launcher.preload"])
+    multiprocessing.set_forkserver_preload(["launcher.node.preload"])
     process = multiprocessing.get_context("forkserver").Process(target=child)
     process.start()
     process.join()
