@@ -20,8 +20,9 @@ QUICK := tests/launcher/config tests/launcher/planning/test_plan.py tests/result
 test-quick: setup
 	$(BIN)/python -m pytest -m 'not slow and not download' $(QUICK) $(PYTEST_ARGS)
 
+# One worker, as a large grid would starve the tests that wait on Slurm's clock.
 test-long: setup
-	$(BIN)/python -m pytest $(WORKERS) -m long $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m long $(PYTEST_ARGS)
 
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu --capture=no $(PYTEST_ARGS)

@@ -43,6 +43,7 @@ def test_a_documented_sweep_plans(argv, tmp_path, monkeypatch, capsys):
     assert main([*argv, "dry_run=true"]) == 0, capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_the_walk_from_a_question_to_a_decision(tmp_path):
     command = f'shardsweep() {{ {shlex.quote(sys.executable)} -m launcher "$@"; }}\n'
     env, said = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}, []

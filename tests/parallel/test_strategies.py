@@ -10,6 +10,7 @@ from tests import reference
 from tests.support import ONCE, plan, rel_error, run_grids
 from tests.workloads.diffusion.models.local import rank_of
 from workloads.forecast.tracing import trace_ranks
+from workloads.registry import config_of
 
 STEPS, BLOCKS, WIDTH = 3, 11, 48
 
@@ -74,7 +75,7 @@ def every(request, sizes, tmp_path_factory):
 
 
 def configs_of(sweep):
-    return {point.id: point.config for point in SweepFolder(sweep.path).plan.points}
+    return {point.id: config_of(point) for point in SweepFolder(sweep.path).plan.points}
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from tests.support import run_sweep
 
 SCRIPT = """
@@ -15,6 +17,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.long
 def test_the_writer_of_checkpoints_is_no_rank(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     keys = "workload=script", f"workload.path={tmp_path}/train.py", "workload.args=['${point_dir}/saved']"

@@ -87,6 +87,7 @@ def test_figures_for_a_forecast_have_intervals(found):
     assert crowding["alone_low_s"] > 0
 
 
+@pytest.mark.long
 def test_smaller_groups_are_timed_for_a_forecast(tmp_path):
     keys = "links_only=true", "for_forecast=true", "iterations=1", "message_bytes=[1024]"
     done = run_sweep(

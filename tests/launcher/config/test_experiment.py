@@ -82,7 +82,7 @@ def test_the_xdit_benchmark_is_56_points_and_4_baselines(name):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_scaled_down_benchmark_runs_at_its_extremes(tmp_path):
     narrowed = [
         "workload.height=512",

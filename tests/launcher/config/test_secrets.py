@@ -34,7 +34,7 @@ def leaks(folder):
     return [file.name for file in folder.rglob("*") if file.is_file() and b"s3cr3t" in file.read_bytes()]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_secret_reaches_the_ranks_and_resume_takes_it_from_the_environment(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     out, args = tmp_path / "out", ["workload=script", f"workload.path={tmp_path / 'script.py'}", "device=cpu"]

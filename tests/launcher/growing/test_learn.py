@@ -116,6 +116,7 @@ def test_a_factor_that_two_layouts_confirm_is_corrected(forecast):
     assert {slug: forecasts[slug] for slug in REAL} == pytest.approx(REAL, rel=0.04)
 
 
+@pytest.mark.long
 def test_a_point_that_is_appended_gets_the_same_correction(forecast):
     ran("few", GIVEN)
     assert main(["learn", "better", "guess", "few"]) == 0

@@ -92,6 +92,7 @@ def test_a_suspended_point_is_run_again_and_does_not_time_out(sweep):
     assert "the ranks were frozen for about" in first["reason"]
 
 
+@pytest.mark.long
 def test_a_point_that_is_stopped_at_every_try_is_flagged(hybrids):
     assert hybrids["status"][4] == "ok" and "so the latency may be too long" in hybrids["reason"][4]
 

@@ -47,6 +47,7 @@ def test_folders_with_other_sources_of_latency_are_neither_compared_nor_ranked_t
     assert list(shardsweep.pick(tmp_path / "a", tmp_path / "b")["latency_s"]) == [1, 10]
 
 
+@pytest.mark.long
 def test_threads_that_are_exported_before_append_give_no_speedup(tmp_path):
     (tmp_path / "train.py").write_text(
         "import os; print('took', 1 / int(os.environ['OMP_NUM_THREADS']), 'ms')"

@@ -27,6 +27,7 @@ from workloads.diffusion.models.z_image import ZImage
 from workloads.runtime.tuning import Graphed
 
 
+@pytest.mark.long
 def test_the_example_runs_on_two_ranks():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--nproc-per-node=2", "examples/deploy/generate.py"]

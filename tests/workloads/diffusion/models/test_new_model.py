@@ -58,6 +58,7 @@ def project(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_with_two_files_a_model_is_swept_and_exported(project):
     sweep = run_sweep(
         project, "-m", "model=longcat", "parallel=ulysses,cfg", "degree=2", "device=cpu", cwd=project
@@ -75,6 +76,7 @@ def test_with_two_files_a_model_is_swept_and_exported(project):
     assert "LongCatImagePipeline runs them in turn" in refused.stderr
 
 
+@pytest.mark.long
 def test_with_two_files_a_model_is_verified_and_deployed(project):
     verified = launcher("verify", "model=longcat", "device=cpu", cwd=project)
     assert verified.returncode == 0, verified.stdout + verified.stderr

@@ -24,6 +24,7 @@ def retrain(pipeline, part, folder):
     scrambled(getattr(pipeline, part)).save_pretrained(folder / part)
 
 
+@pytest.mark.long
 def test_rows_of_a_replaced_lora_are_not_compared_until_all_have_run_again(saved, tmp_path):
     net = saved.pipelines["flux"].transformer
     lora = save(tmp_path / "lora.safetensors", everywhere(net))
