@@ -58,25 +58,20 @@ class Company:
         cards = [gpu for gpu in gpus.installed() if not gpu.mig]
         self._strangers = {gpu.bus_id: Presence() for gpu in cards}
         self._taken = {gpu.bus_id: Presence() for gpu in cards}
-        census, done = Census(cards, ranks), threading.Event()
+        census = Census(cards, ranks)
 
         def look() -> None:
             taken = [gpu for gpu in cards if self._taken[gpu.bus_id].since(math.inf)]
             for gpu, present in census.look(taken).items():
                 self._strangers[gpu.bus_id].note(present)
 
-        def watch() -> None:
+        def watch(done: threading.Event) -> None:
             while cards and not done.wait(_TICK_S):
                 look()
 
         look()
-        thread = threading.Thread(target=watch, daemon=True)
-        thread.start()
-        try:
+        with processes.watched_by(watch):
             yield
-        finally:
-            done.set()
-            thread.join()
 
 
 class Census:

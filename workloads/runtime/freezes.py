@@ -39,14 +39,8 @@ class Watch:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Watch this process and all under it."""
-        done = threading.Event()
-        thread = threading.Thread(target=self._watch, args=(done,), daemon=True)
-        thread.start()
-        try:
+        with processes.watched_by(self._watch):
             yield
-        finally:
-            done.set()
-            thread.join()
 
     def _watch(self, done: threading.Event) -> None:
         watched: list[psutil.Process] = []

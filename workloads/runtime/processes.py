@@ -3,8 +3,9 @@
 import ctypes
 import re
 import signal
-from collections.abc import Collection
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,19 @@ def adopt_orphans() -> None:
 
 def descendants() -> list[psutil.Process]:
     return list(psutil.Process().children(recursive=True))
+
+
+@contextmanager
+def watched_by(watch: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Run `watch` in a thread for the length of the block. It must return once its event is set."""
+    done = threading.Event()
+    thread = threading.Thread(target=watch, args=(done,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def end_descendants(sent: signal.Signals, wait_s: float, spare: Collection[psutil.Process] = ()) -> bool:

@@ -54,9 +54,9 @@ class Census:
     @contextmanager
     def watching(self, stop: Callable[[], None]) -> Iterator[None]:
         """Look now and then, and less often as the run goes on. Call `stop` if there are too many ranks."""
-        done, start = threading.Event(), time.monotonic()
+        start = time.monotonic()
 
-        def watch() -> None:
+        def watch(done: threading.Event) -> None:
             pause_s = _FIRST_PAUSE_S
             while not done.wait(pause_s):
                 before = time.thread_time()
@@ -66,13 +66,8 @@ class Census:
                 pause_s = min(max(_FIRST_PAUSE_S, (time.monotonic() - start) / 30), _LAST_PAUSE_S)
                 pause_s = max(pause_s, (time.thread_time() - before) / _LISTING_SHARE)
 
-        thread = threading.Thread(target=watch, daemon=True)
-        thread.start()
-        try:
+        with processes.watched_by(watch):
             yield
-        finally:
-            done.set()
-            thread.join()
 
     def wrote(self, pid: int) -> None:
         """Note that a process has printed. It may have ended since."""
