@@ -5,6 +5,7 @@ So the report shows a text of the config only if its key is known to be harmless
 
 import json
 import re
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -40,10 +41,12 @@ def published(merge: Merge) -> Merge:
     command, *later = ([_shown_word(plan, word) for word in words] for words in plan.commands)
     folder.plan = replace(plan, points=points, command=command, later_commands=later)
     folder.secrets = merge.folder.secrets
-    shown = Merge(folder)
+    shown = copy(merge) if points == plan.points else Merge(folder)  # merging a large sweep takes long
+    shown.folder = folder
     folder.secrets.withheld = dict.fromkeys(_private_texts(plan), HIDDEN)  # for the logs too
-    for row in shown.rows.values():
-        row["reason"] = folder.secrets.mask(row["reason"])
+    shown.rows = {
+        name: row | {"reason": folder.secrets.mask(row["reason"])} for name, row in shown.rows.items()
+    }
     return shown
 
 
