@@ -4,7 +4,7 @@ import argparse
 
 from results import units
 from results.display import terminal
-from results.report import write_report
+from results.report.page import write_report
 from results.store.folder import FolderError, SweepFolder
 from results.tables.merge import Merge
 

@@ -1,11 +1,11 @@
 """Two sweeps side by side: how the latency of the same points moved, and what else differs."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from results.analysis.matching import Matching
 from results.columns import Row
-from results.ranking.environment import environment
 from results.ranking.ranker import Ranker
 from results.store import code
 from results.store.records import Status
@@ -98,3 +98,19 @@ class Comparison:
         edited = sorted({name for ours, theirs in pairs for name in code.differing(ours, theirs)})
         here, there = (code.combined(pair[side] for pair in pairs) for side in (0, 1))
         return {f"contents of {name}": (here[name], there[name]) for name in edited}
+
+
+def environment(merge: Merge) -> dict[str, str]:
+    """Devices, hosts and versions. Where ranks differ, every value is listed."""
+    found: dict[str, set[str]] = defaultdict(set)
+    for state in merge.states.values():
+        for record in state.records:
+            for name, value in {
+                "device name": record.device,
+                "host": record.host,
+                **record.environment,
+                **record.conditions,
+            }.items():
+                if value:
+                    found[name].add(value)
+    return {name: ", ".join(sorted(values)) for name, values in found.items()}

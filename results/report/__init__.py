@@ -1,5 +1,1 @@
-"""A sweep as one page that needs no other file, with its charts as PNG and its table as Markdown."""
-
-from results.report.page import write_report
-
-__all__ = ["write_report"]
+"""This package writes reports: a self-contained HTML page, a Markdown file, and the charts as PNG files."""

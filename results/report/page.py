@@ -19,7 +19,7 @@ from results.columns import Row
 from results.display.views import view_of
 from results.forecast.real_sweep import INVITATION
 from results.ranking import verdict, warnings
-from results.ranking.environment import environment
+from results.ranking.compare import environment
 from results.ranking.options import options_of
 from results.report import drawing, gallery, table
 from results.report.check_charts import check_charts
@@ -28,7 +28,7 @@ from results.report.forecast_charts import forecast_charts
 from results.report.front_charts import Front, fronts
 from results.report.layout_charts import layout_charts
 from results.report.limits import Limits
-from results.report.published import published, shown_config
+from results.report.redaction import redacted, shown_config
 from results.report.sweep_charts import sweep_charts
 from results.store.folder import atomically
 from results.store.records import Point, Status, plain_text
@@ -64,7 +64,7 @@ class Log:
 
 def write_report(merge: Merge) -> list[Path]:
     """Writes the page, the Markdown and the charts into the sweep folder, and returns their paths."""
-    merge = published(merge)
+    merge = redacted(merge)
     work, root, view = work_groups(merge), merge.folder.path, view_of(merge)
     page, limits = "forecast" if merge.folder.plan.forecast else "report", Limits()
     with drawing.styled():

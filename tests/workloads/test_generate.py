@@ -10,8 +10,7 @@ from parallel.comm import Group, Traffic
 from tests.support import ONCE, plan, rel_error, run_grids
 from tests.workloads.diffusion.models.local import rank_of
 from workloads.generate import checkpoint, model
-from workloads.generate.decoder import Decoder
-from workloads.generate.sampling import Sampler
+from workloads.generate.decoder import Decoder, Sampler
 from workloads.generate.workload import Generate
 from workloads.spec import BadInput
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from workloads.forecast.trace import Boundary, Event
-from workloads.probe.filler import yardstick
+from workloads.probe.filler import calibration_work
 
 T = TypeVar("T")
 _YARDSTICK_CALLS = 16  # a few milliseconds
@@ -27,7 +27,7 @@ class Recorder:
         self.events: list[Event] = []
         self._readings: list[Any] = []
         self._stretches: list[int | None] = []  # for each event, the reading at which its computing began
-        self._yardstick = None if self.on_gpu else yardstick(device)
+        self._yardstick = None if self.on_gpu else calibration_work(device)
         self._yardstick_s: dict[int, float] = {}  # by the place in `events`
 
     def record(self, run: Callable[[], T]) -> T:

@@ -14,8 +14,7 @@ from results.tables.stats import slowest
 from workloads.base import Rank, Workload
 from workloads.config import PointConfig
 from workloads.generate import checkpoint, model
-from workloads.generate.decoder import Decoder
-from workloads.generate.sampling import Sampler
+from workloads.generate.decoder import Decoder, Sampler
 from workloads.generate.spec import GenerateSpec
 
 _CHECKED_STEPS = [0, 1, 7, 15]

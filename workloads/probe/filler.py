@@ -15,7 +15,7 @@ def filler(device: torch.device, ranks: int) -> Callable[[], None]:
     return compute
 
 
-def yardstick(device: torch.device) -> Callable[[], None]:
+def calibration_work(device: torch.device) -> Callable[[], None]:
     """The same work in every probe and forecast, so that its times tell how fast a core is running."""
     return filler(device, _CPU_PASSES)
 

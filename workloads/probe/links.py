@@ -19,7 +19,7 @@ from torch import Tensor
 from parallel.comm import Group, Traffic, Transfer
 from results.tables.stats import median_interval
 from workloads.base import Rank
-from workloads.probe.filler import filler, yardstick
+from workloads.probe.filler import calibration_work, filler
 from workloads.probe.findings import Finding, attempt, finding
 from workloads.runtime.timer import time_once
 
@@ -208,7 +208,7 @@ def _added(
 
 def _crowding(rank: Rank) -> dict[str, Callable[[], float]]:
     """Times the yardstick on the slowest rank while all compute, and on the first rank alone."""
-    compute = yardstick(rank.device)
+    compute = calibration_work(rank.device)
     once = _seconds(rank, compute, 8)
     count = math.ceil(3 * _BATCH_S / once)
     # The others sleep: in a collective, gloo's threads would compete with the first.

@@ -3,7 +3,8 @@ import re
 import numpy as np
 from PIL import Image
 
-from results.report import gallery, write_report
+from results.report import gallery
+from results.report.page import write_report
 from tests.results.made_up import MadeUp
 
 GREY = np.full((8, 8, 3), 100)

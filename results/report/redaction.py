@@ -31,7 +31,7 @@ _HARMLESS = re.compile(
 _OUR_WORKLOADS = ("diffusion", "attention", "audio_train", "generate", "probe")
 
 
-def published(merge: Merge) -> Merge:
+def redacted(merge: Merge) -> Merge:
     """Return the sweep with nothing in its labels, commands, reasons and logs that a report must not show."""
     plan, folder = merge.folder.plan, SweepFolder(merge.folder.path)
     points = plan.points
