@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from workloads.diffusion.geometry import Geometry
     from workloads.diffusion.joint import Joint, Packed
     from workloads.diffusion.video import Video
-    from workloads.spec import BadInput, Work, WorkloadSpec
+    from workloads.spec import BadInput, Task, WorkloadSpec
 
 # Each name is imported when it is first used, since many of them need torch.
 _NAMES_BY_MODULE = {
@@ -46,7 +46,7 @@ _NAMES_BY_MODULE = {
     "workloads.diffusion.geometry": ["Geometry"],
     "workloads.diffusion.joint": ["Joint", "Packed"],
     "workloads.diffusion.video": ["Video"],
-    "workloads.spec": ["BadInput", "Work", "WorkloadSpec"],
+    "workloads.spec": ["BadInput", "Task", "WorkloadSpec"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = ["load", "parallelize", "pick", "sweep", *_MODULE_OF]

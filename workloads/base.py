@@ -137,7 +137,7 @@ class Workload(ABC, Generic[Keys]):
         """Return how far rounding alone moves some of `outputs`, where that is measured. Untimed."""
         return {}
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """Warnings about its figures, for the row's `reason`. Untimed."""
         return []
 

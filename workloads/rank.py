@@ -30,7 +30,7 @@ from workloads.base import Rank, Shelf, Workload, Wrong
 from workloads.registry import config_of, spec_of
 from workloads.runtime import contents, failures, fingerprint, freezes, logs, machine, nccl
 from workloads.runtime.agent_link import Link
-from workloads.runtime.company import Company
+from workloads.runtime.interference import Interference
 from workloads.runtime.profiling import profile
 from workloads.runtime.timer import measure
 from workloads.spec import locate
@@ -44,7 +44,7 @@ def main(
     points: list[Point],
     agent: socket.socket,
     watch: freezes.Watch | None = None,
-    company: Company | None = None,
+    interference: Interference | None = None,
 ) -> NoReturn:
     """Run a job's points in turn.
 
@@ -53,7 +53,7 @@ def main(
     folder, index, shelf = SweepFolder(path), int(os.environ["RANK"]), Shelf()
     link, place = Link(agent, index), None
     freezes.follow(watch)
-    company = company or Company()
+    interference = interference or Interference()
     for number, point in enumerate(points, 1):
         link.tell(begun=number)
         point = replace(point, config=folder.secrets.reveal(point.config))
@@ -68,12 +68,12 @@ def main(
             folder.write_record(point.id, record)
             run = locate(point.traits.program) if point.traits.program else run_point
             _IMPORTS.declare(modules := _modules_of(point))
-            company.take(record.bus_id)
+            interference.take(record.bus_id)
             inputs = _input_digests(point) if index == 0 else {}
             start = time.monotonic()
             done = run(folder, point, record, place, shelf)
-            done.neighbours = company.neighbours(start)
-            done.strangers = company.strangers(record.bus_id, start)
+            done.neighbours = interference.neighbours(start)
+            done.strangers = interference.strangers(record.bus_id, start)
             done.code = combined([done.code, _IMPORTS.code(modules), inputs])
             logs.flush()
             folder.write_record(point.id, done)
@@ -130,7 +130,7 @@ def run_point(
     if config.profile:
         columns |= profile(workload.run, rank)
     unseen = not place.hardware.gpus and machine.unseen_gpus(config)
-    warnings = [f"ran on the CPU: {unseen}" if unseen else "", frozen, *workload.doubts()]
+    warnings = [f"ran on the CPU: {unseen}" if unseen else "", frozen, *workload.warnings()]
     saved = {name: allowed if point.exact else None for name, allowed in workload.saved_tolerances().items()}
     return replace(
         record,

@@ -35,7 +35,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Work:
+class Task:
     """What a point computes, whatever layout runs it."""
 
     limits: Limits
@@ -114,7 +114,7 @@ class WorkloadSpec(Section):
         return Traits(keys | cls.KEYS, *reading, launcher.MEASURED, launcher.PROGRAM)
 
     @classmethod
-    def describe(cls, config: PointConfig[Any]) -> Work:
+    def describe(cls, config: PointConfig[Any]) -> Task:
         """Check a point's resolved config, and fill in its nulls so that equal points compare equal.
 
         This one serves a workload that is given by YAML alone, and names its layouts in `workload.axes`.
@@ -129,7 +129,7 @@ class WorkloadSpec(Section):
         fill(config, **cls.DEFAULTS)
         config.model = NULL
         checked = ["output"] if workload.get("check", True) else []
-        return Work(Limits(axes=tuple(axes)), dict.fromkeys(checked, ONE_PASS[config.dtype]))
+        return Task(Limits(axes=tuple(axes)), dict.fromkeys(checked, ONE_PASS[config.dtype]))
 
     @classmethod
     def check_together(cls, configs: Sequence[PointConfig[Any]]) -> None:

@@ -14,10 +14,9 @@ from results.ranking.ranker import interval, latency
 from results.store.folder import SweepFolder
 from results.store.records import Cell, Point, Status
 from results.tables.merge import Merge
-from workloads.forecast.learning import Example, fit, left_over
-from workloads.forecast.lessons import Lesson, store
+from workloads.forecast.learning import Example, LearnedCorrection, fit, left_over, store
 from workloads.forecast.links import Cluster, site_key, stored_sites
-from workloads.forecast.traced import Traced
+from workloads.forecast.trace import Traced
 from workloads.registry import config_of
 from workloads.spec import BadInput
 
@@ -66,11 +65,11 @@ def learn(out: Path, forecast: Merge, trials: Sequence[Trial]) -> SweepFolder:
         example = Example(*priced(point.id), seconds, (high - low) / 2 / seconds)
         examples[_site(point)][trial.measured["point"]] = example
 
-    def lesson(site: str, ranks: int) -> Lesson:
+    def lesson(site: str, ranks: int) -> LearnedCorrection:
         if not (own := list(examples[site].values())):
-            return Lesson(site, ranks)
+            return LearnedCorrection(site, ranks)
         correction = fit(own, ranks)
-        return Lesson(site, ranks, len(own), correction, left_over(own, ranks, correction))
+        return LearnedCorrection(site, ranks, len(own), correction, left_over(own, ranks, correction))
 
     def price_again(folder: SweepFolder) -> None:
         finished = [

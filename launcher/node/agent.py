@@ -25,7 +25,7 @@ from workloads import rank
 from workloads.registry import config_of
 from workloads.runtime import freezes, processes
 from workloads.runtime.agent_link import DUMP_STACKS
-from workloads.runtime.company import Company, Presence
+from workloads.runtime.interference import Interference, Presence
 
 # Why ranks were stopped.
 CRASH, TIMEOUT, TIME_LIMIT = "crash", "timeout", "time limit"
@@ -58,14 +58,14 @@ def launch(
     store = nodes.open_store() if nodes.leads else None
     port = nodes.gather(store.port if store else None)[0]
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
-    watch, company = freezes.Watch(last_tries), Company(neighbours)
+    watch, interference = freezes.Watch(last_tries), Interference(neighbours)
     ranks = points[0].processes // nodes.size
-    on_gpus = nullcontext() if config_of(points[0]).device == "cpu" else company.watching(ranks)
+    on_gpus = nullcontext() if config_of(points[0]).device == "cpu" else interference.watching(ranks)
     spec = WorkerSpec(
         role="rank",
         local_world_size=ranks,
         entrypoint=rank.main,
-        args=(str(folder.path), points, theirs, watch, company),
+        args=(str(folder.path), points, theirs, watch, interference),
         rdzv_handler=StaticTCPRendezvous(
             nodes.address, port, nodes.index, nodes.size, points[0].id, timeout=int(nodes.patience_s) + 1
         ),

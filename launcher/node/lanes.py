@@ -16,7 +16,7 @@ from launcher.planning import packing
 from results.store.folder import SweepFolder
 from results.store.records import JobRecord, Point
 from workloads.runtime import processes
-from workloads.runtime.company import Presence
+from workloads.runtime.interference import Presence
 
 MODULES = ["launcher.node.relaunch", __name__]  # for the fork server to import
 DISK_FULL = os.EX_IOERR  # the exit status of a lane, and of a runner

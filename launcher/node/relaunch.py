@@ -9,7 +9,7 @@ from results.store.folder import SweepFolder
 from results.store.records import Ending, JobRecord, Point, Status
 from results.store.state import read_state
 from workloads.registry import config_of
-from workloads.runtime.company import Presence
+from workloads.runtime.interference import Presence
 
 _RERUNS = 2  # of a point whose ranks were frozen
 

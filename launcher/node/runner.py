@@ -19,7 +19,7 @@ from results.store.records import JobKind, JobRecord, Point
 from workloads.config import PointConfig
 from workloads.registry import config_of, spec_of
 from workloads.runtime import processes
-from workloads.runtime.company import Presence
+from workloads.runtime.interference import Presence
 from workloads.spec import allow_imports_from
 
 DISK_FULL = lanes.DISK_FULL  # its exit status

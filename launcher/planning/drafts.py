@@ -16,14 +16,14 @@ from results.store.traits import Objective, Traits
 from workloads.config import PointConfig
 from workloads.quantizing import keys as quantize_keys
 from workloads.registry import spec_of
-from workloads.spec import Config, Work, WorkloadSpec
+from workloads.spec import Config, Task, WorkloadSpec
 
 
 @dataclass(frozen=True)
 class Draft:
     config: PointConfig[Any]
     layout: Layout
-    work: Work
+    work: Task
     skipped: str | None = None
     degree: int = 1
     added: bool = False

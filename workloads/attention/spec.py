@@ -11,8 +11,8 @@ from workloads.config import NULL, PointConfig
 from workloads.spec import (
     ONE_PASS,
     BadInput,
+    Task,
     UserCode,
-    Work,
     WorkloadSpec,
     compile_on_gpu,
     fill,
@@ -48,7 +48,7 @@ class AttentionSpec(WorkloadSpec):
     COLUMNS_SHOWN = 0
 
     @classmethod
-    def describe(cls, config: "PointConfig[AttentionSpec]") -> Work:
+    def describe(cls, config: "PointConfig[AttentionSpec]") -> Task:
         workload = config.workload
         sizes = ("batch_size", "heads", "seq_len", "head_size", "calls")
         require_at_least(config, 1, *(f"workload.{key}" for key in sizes))
@@ -78,7 +78,7 @@ class AttentionSpec(WorkloadSpec):
             batch=workload.batch_size,
         )
         tensors = ("output", *(GRADIENTS if workload.mode == "bwd" else ()))
-        return Work(limits, dict.fromkeys(tensors, workload.tolerance))
+        return Task(limits, dict.fromkeys(tensors, workload.tolerance))
 
     @classmethod
     def user_code(cls, config: "PointConfig[AttentionSpec]") -> list[UserCode]:

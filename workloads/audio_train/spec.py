@@ -11,7 +11,7 @@ from workloads.spec import (
     ONE_PASS,
     BadInput,
     Config,
-    Work,
+    Task,
     WorkloadSpec,
     compile_on_gpu,
     fill,
@@ -45,7 +45,7 @@ class AudioTrainSpec(WorkloadSpec):
     COLUMNS_SHOWN = 0
 
     @classmethod
-    def describe(cls, config: "PointConfig[AudioTrainSpec]") -> Work:
+    def describe(cls, config: "PointConfig[AudioTrainSpec]") -> Task:
         workload = config.workload
         fill(workload, **SIZES[workload.size])
         counts = (*SIZES["full"], "y_res", "x_res", "total_steps")
@@ -66,7 +66,7 @@ class AudioTrainSpec(WorkloadSpec):
         dtype = config.dtype
         rounding = "float16" if dtype == "float32" and workload.tf32 else dtype  # both keep 10 bits
         rows, columns = token_grid(workload)
-        return Work(
+        return Task(
             Limits(
                 axes=(Axis.DATA, Axis.FSDP, Axis.ULYSSES),
                 heads=workload.heads,

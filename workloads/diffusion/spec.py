@@ -17,8 +17,8 @@ from workloads.spec import (
     MANY_PASSES,
     ONE_PASS,
     BadInput,
+    Task,
     UserCode,
-    Work,
     compile_on_gpu,
     fill,
     require_at_least,
@@ -45,7 +45,7 @@ class DiffusionSpec(DiffusionKeys):
     }
 
     @classmethod
-    def describe(cls, config: DiffusionConfig) -> Work:
+    def describe(cls, config: DiffusionConfig) -> Task:
         model, workload = config.model, config.workload
         given, own_vae = model.scheduler, model.vae.get("_class_name")
         catalog.forget_built_in_facts(model)
@@ -88,7 +88,7 @@ class DiffusionSpec(DiffusionKeys):
         steady = has_random_weights(weights) and not cache_keys.is_adaptive(config.cache)
         judged = dtype == "float32" or steady
         sizes = workload.height, workload.width, workload.frames, workload.batch_size
-        return Work(
+        return Task(
             cache_keys.narrowed(limits, config.cache),
             tolerances={"output": MANY_PASSES[dtype] if judged else None, "first_step": ONE_PASS[dtype]},
             steps=workload.steps,

@@ -227,7 +227,7 @@ class Diffusion(Workload[DiffusionKeys]):
             self.decode_error = one_line(f"{type(error).__name__}: {error}")
             return {}
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         idle = cache_keys.doubts(self.config.cache, self.denoiser.blocks_run)
         few_tiles = tiles.doubts(self.decoded.get("vae_tiles"), self.rank.world_size)
         return few_tiles + idle + lora_files.one_sided(self.config.model)

@@ -8,8 +8,7 @@ from parallel.layout import Axis
 from parallel.mesh import shape_of
 from workloads.forecast.links import Cluster, Link
 from workloads.forecast.simulation import group_of
-from workloads.forecast.trace import Start
-from workloads.forecast.traced import Traced
+from workloads.forecast.trace import Start, Traced
 
 _MIB = 2**20
 CONTEXT = 777 * _MIB

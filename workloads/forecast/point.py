@@ -14,12 +14,12 @@ from results.store.folder import SweepFolder
 from results.store.records import Cell, Point, RankRecord, Status
 from workloads.base import Rank, Shelf
 from workloads.config import PointConfig
-from workloads.forecast import lessons, overhead
+from workloads.forecast import learning, overhead
 from workloads.forecast.cases import Case
 from workloads.forecast.links import Cluster, Measured, site_key, stored_sites
 from workloads.forecast.pricing import latency_columns
 from workloads.forecast.spec import ForecastSchema
-from workloads.forecast.traced import Traced
+from workloads.forecast.trace import Traced
 from workloads.forecast.tracing import Role, trace_ranks
 from workloads.registry import config_of
 from workloads.runtime import machine
@@ -56,7 +56,7 @@ def forecast_point(
     peak = max(role.peak_memory_bytes or 0 for role in roles) or None
     outside = overhead.outside_allocator(traced, cluster)
     headroom = (outside or 0) + _FRAGMENTATION if site.headroom_gib is None else int(site.headroom_gib * _GIB)
-    lesson = lessons.nearest(folder, site_key(config), point.n_gpus)
+    lesson = learning.nearest(folder, site_key(config), point.n_gpus)
     columns: dict[str, Cell] = {
         **(lesson.columns(traced, cluster) if lesson and cluster else latency_columns(traced, cluster)),
         "forecast_peak_memory_bytes": peak,

@@ -8,8 +8,7 @@ from results.store.records import Cell
 from workloads.forecast.cases import LONG_RUN, OVERLAP, SURE, Case
 from workloads.forecast.links import Cluster, Cost
 from workloads.forecast.simulation import Conditions, Price, simulate
-from workloads.forecast.trace import Trace
-from workloads.forecast.traced import Traced
+from workloads.forecast.trace import Trace, Traced
 
 
 def latency_s(traced: Traced, cluster: Cluster | None, case: Case = Case.LIKELY) -> float:

@@ -10,7 +10,7 @@ from workloads.generate import checkpoint
 from workloads.spec import (
     ONE_PASS,
     BadInput,
-    Work,
+    Task,
     WorkloadSpec,
     compile_on_gpu,
     fill,
@@ -35,7 +35,7 @@ class GenerateSpec(WorkloadSpec):
     COLUMNS_SHOWN = 0
 
     @classmethod
-    def describe(cls, config: "PointConfig[GenerateSpec]") -> Work:
+    def describe(cls, config: "PointConfig[GenerateSpec]") -> Task:
         workload = config.workload
         require_at_least(config, 1, "workload.max_tokens", "workload.batch_size")
         require_at_least(config, 0, "workload.temperature", "workload.top_k")
@@ -53,7 +53,7 @@ class GenerateSpec(WorkloadSpec):
             f"the prompt's {prompt} tokens and workload.max_tokens={workload.max_tokens} "
             f"pass the model's context of {net['n_positions']}"
         )
-        return Work(
+        return Task(
             Limits(
                 axes=(Axis.TENSOR, Axis.DATA),
                 heads=net["n_head"],

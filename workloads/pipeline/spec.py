@@ -14,8 +14,8 @@ from workloads.spec import (
     MANY_PASSES,
     ONE_PASS,
     BadInput,
+    Task,
     UserCode,
-    Work,
     WorkloadSpec,
     fill,
     require_at_least,
@@ -46,7 +46,7 @@ class PipelineSpec(WorkloadSpec):
     UNUSED = ("model.transformer", "model.scheduler", "model.vae", "cuda_graph")
 
     @classmethod
-    def describe(cls, config: "PointConfig[PipelineSpec]") -> Work:
+    def describe(cls, config: "PointConfig[PipelineSpec]") -> Task:
         workload, model = config.workload, config.model
         _require_one_source(workload.factory, model)
         require_at_least(config, 1, "workload.vae_tile")
@@ -55,7 +55,7 @@ class PipelineSpec(WorkloadSpec):
         if workload.factory:
             fill(config, **cls.DEFAULTS)
             config.model = NULL
-            work = Work(limits.of(None, workload.call), weights=workload.factory)
+            work = Task(limits.of(None, workload.call), weights=workload.factory)
         else:
             work = _adopt(config, checkpoint.read(model.checkpoint, model.revision))
         decodes = workload.call.get("output_type") != "latent"
@@ -115,7 +115,7 @@ def _require_one_source(factory: str | None, model: ModelSpec) -> None:
             raise BadInput(f"workload=pipeline does not take model.{key}; load it in a workload.factory")
 
 
-def _adopt(config: PointConfig[PipelineSpec], saved: Checkpoint) -> Work:
+def _adopt(config: PointConfig[PipelineSpec], saved: Checkpoint) -> Task:
     """Leave in `model` only where the checkpoint lies, and say what its configs rule out."""
     net, source = saved.transformer, saved.source
     full_size = net.get("num_attention_heads", 0) * net.get("attention_head_dim", 0) >= _FULL_SIZE_WIDTH
@@ -124,7 +124,7 @@ def _adopt(config: PointConfig[PipelineSpec], saved: Checkpoint) -> Work:
         {"name": saved.pipeline, "checkpoint": source.name, "revision": source.revision}
     )
     spreads = config.parallel.vae and config.workload.call.get("output_type") != "latent"
-    return Work(
+    return Task(
         limits.of(saved, config.workload.call),
         model=saved.pipeline,
         weights=source.name,

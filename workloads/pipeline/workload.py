@@ -128,7 +128,7 @@ class Pipeline(Workload[PipelineSpec]):
             columns["vae_tiles"] = self.spread.tiles
         return columns | (self._save_pictures() if self.rank.index == 0 else {})
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         idle = cache_keys.doubts(self.config.cache, self.blocks_run)
         return tiles.doubts(getattr(self.spread, "tiles", None), self.rank.world_size) + idle
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 from parallel.layout import AXES
 from parallel.rules import Limits
 from workloads.config import NULL, PointConfig
-from workloads.spec import BadInput, Config, Work, WorkloadSpec, fill, require_at_least
+from workloads.spec import BadInput, Config, Task, WorkloadSpec, fill, require_at_least
 
 _PACKAGES = (
     *("transformers", "diffusers", "accelerate", "flash_attn", "xformers", "torchao"),
@@ -33,11 +33,11 @@ class ProbeSpec(WorkloadSpec):
     CHECKS_TABLE = "probe"
 
     @classmethod
-    def describe(cls, config: "PointConfig[ProbeSpec]") -> Work:
+    def describe(cls, config: "PointConfig[ProbeSpec]") -> Task:
         require_at_least(config, 1, "workload.matmul_size", "workload.iterations", "workload.check_timeout")
         sizes = config.workload.message_bytes
         if not all(isinstance(size, int) and size >= 1 for size in sizes):
             raise BadInput(f"workload.message_bytes={sizes} must list sizes of 1 or more")
         fill(config, **cls.DEFAULTS)
         config.model, config.profile = NULL, False
-        return Work(Limits(axes=AXES, unsupported_pairs=frozenset()))
+        return Task(Limits(axes=AXES, unsupported_pairs=frozenset()))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from workloads.spec import Work
+from workloads.spec import Task
 
 # Each saved tensor once more, with the rounded weights but no rounded activations. docs/fp8.md says why.
 UNROUNDED = {"first_step": "unrounded_step", "output": "unrounded_output"}
@@ -10,7 +10,7 @@ UNROUNDED_STEPS = 4  # enough to meet a second transformer, and by default a cac
 _FP8_PASS = 0.15
 
 
-def checked(work: Work, names: tuple[str, ...]) -> Work:
+def checked(work: Task, names: tuple[str, ...]) -> Task:
     """The work under FP8. The unrounded twins of the tensors with these `names` take over their checks."""
     twins = {UNROUNDED[name]: work.tolerances[name] for name in names}
     tolerances = dict.fromkeys(work.tolerances) | {"first_step": _FP8_PASS} | twins

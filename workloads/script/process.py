@@ -18,8 +18,8 @@ from torch.distributed import TCPStore
 from workloads.base import Rank
 from workloads.runtime import processes
 from workloads.script import shared_log
-from workloads.script.census import Census
 from workloads.script.errors import ScriptError
+from workloads.script.watcher import ProcessWatcher
 
 # Its input closes however the rank ends, SIGKILL included.
 _GUARD = "import os; os.read(0, 1); os.killpg(0, 9)"
@@ -40,7 +40,7 @@ class Command:
 class Exit:
     code: int
     wall_s: float
-    census: Census
+    watcher: ProcessWatcher
     killed: list[str]  # the commands that it left running for too long
 
 
@@ -52,15 +52,15 @@ def run(command: Command) -> Exit:
     try:
         with subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0) as leader:
             spare = [*earlier, psutil.Process(leader.pid)]
-            census = Census(command.ranks, command.world_size, spare)
-            with shared_log.labelled_output(census) if command.is_labelled else nullcontext() as output:
+            watcher = ProcessWatcher(command.ranks, command.world_size, spare)
+            with shared_log.labelled_output(watcher) if command.is_labelled else nullcontext() as output:
                 start = time.perf_counter()
                 program = _start(command, output, leader.pid)
-                with census.watching(stop=lambda: os.killpg(leader.pid, signal.SIGKILL)):
+                with watcher.watching(stop=lambda: os.killpg(leader.pid, signal.SIGKILL)):
                     code = program.wait()
                     wall_s = time.perf_counter() - start
                 killed = [] if code else _await_background(command.background_wait_s, spare)
-                return Exit(code, wall_s, census, killed)
+                return Exit(code, wall_s, watcher, killed)
     finally:
         processes.kill_descendants(earlier)  # such as a daemon in a session of its own
 

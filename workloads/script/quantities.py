@@ -8,8 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from results.store.records import Cell
-from workloads.script import units
-from workloads.script.units import Dimension, Unit
+from workloads.script.columns import Dimension, Unit, unit_named, unit_of_column
 
 _GROUPING = ",_'\u2019\u00a0\u2009\u202f"
 _SIGN = r"(?:(?<![\w)])[-+])?"
@@ -84,8 +83,8 @@ class Reader:
 
     @classmethod
     def of(cls, column: str, bare_unit: str | None = None) -> "Reader":
-        unit = units.of_column(column)
-        bare = units.named(bare_unit, unit and unit.dimension) if bare_unit else None
+        unit = unit_of_column(column)
+        bare = unit_named(bare_unit, unit and unit.dimension) if bare_unit else None
         return cls(unit or (bare and Unit(bare.dimension, 1)), bare)
 
     def number(self, amount: float) -> Value:
@@ -155,7 +154,7 @@ class Reader:
         after, before = self._in_base(amount, part.word, part.per), self._labelled(amount, line[: part.start])
         if after is not None:
             return self._converted(after) if before in (None, after) else None, part.word_end
-        if part.attached or units.named(part.per, Dimension.TIME):  # another unit than the column's
+        if part.attached or unit_named(part.per, Dimension.TIME):  # another unit than the column's
             return None, part.word_end
         return self.number(amount) if before is None else self._converted(before), part.end
 
@@ -179,7 +178,7 @@ class Reader:
     def _in_base(self, amount: float, word: str, per: str) -> float | None:
         """Convert `amount` of `word/per` to seconds, bytes or a rate, whichever the column holds."""
         assert self.unit
-        time, period = units.named(word, Dimension.TIME), units.named(per, Dimension.TIME)
+        time, period = unit_named(word, Dimension.TIME), unit_named(per, Dimension.TIME)
         # A progress bar turns from s/it to it/s once a step takes under a second.
         if self._is(Dimension.RATE):
             if period:
@@ -188,7 +187,7 @@ class Reader:
             return 1 / (amount * time.scale) if time and per in _STEPS and amount else None
         if period:
             return period.scale / amount if self._is(Dimension.TIME) and word in _STEPS and amount else None
-        unit = units.named(word, self.unit.dimension)
+        unit = unit_named(word, self.unit.dimension)
         return amount * unit.scale if unit else None
 
     def _converted(self, base: float) -> Value:
@@ -209,7 +208,7 @@ def _amount(digits: str) -> float | None:
 
 
 def _time_unit(part: _Part) -> Unit | None:
-    return units.named(part.word, Dimension.TIME)
+    return unit_named(part.word, Dimension.TIME)
 
 
 def _seconds(part: _Part) -> float | None:
@@ -217,7 +216,7 @@ def _seconds(part: _Part) -> float | None:
     if clock := _CLOCK.fullmatch(part.digits):
         hours, minutes, seconds = (float(field or 0) for field in clock.groups())
         # In `1:30 h`, the first field is of hours.
-        shift = 60 if not clock[1] and _time_unit(part) == units.named("h") else 1
+        shift = 60 if not clock[1] and _time_unit(part) == unit_named("h") else 1
         return (3600 * hours + 60 * minutes + seconds) * shift
     unit, amount = _time_unit(part), _amount(part.digits)
     return amount * unit.scale if unit and amount is not None else None

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from workloads.script.census import Census, Seen
 from workloads.script.columns import LATENCY
 from workloads.script.errors import ScriptError
 from workloads.script.figures import Figures, Series
 from workloads.script.log import Log, Writer
 from workloads.script.spec import ScriptSpec
+from workloads.script.watcher import ProcessWatcher, Seen
 
 CAN_LABEL = hasattr(socket, "SO_PASSCRED")  # Linux only
 
@@ -23,7 +23,7 @@ _LONGEST_LINE = 2**20
 
 
 @contextmanager
-def labelled_output(census: Census) -> Iterator[int]:
+def labelled_output(watcher: ProcessWatcher) -> Iterator[int]:
     """Yield a descriptor whose lines reach this rank's log, each after the id of the process that wrote it.
 
     It is a socket, since the kernel then names the sender of every write.
@@ -35,7 +35,7 @@ def labelled_output(census: Census) -> Iterator[int]:
     def copy() -> None:
         with ours:
             try:
-                _copy_lines(ours, census)
+                _copy_lines(ours, watcher)
             except OSError as error:  # the disk may be full
                 errors.append(error)
 
@@ -51,14 +51,14 @@ def labelled_output(census: Census) -> Iterator[int]:
         raise errors[0]
 
 
-def _copy_lines(source: socket.socket, census: Census) -> None:
+def _copy_lines(source: socket.socket, watcher: ProcessWatcher) -> None:
     unfinished: dict[int, bytes] = {}
     while True:
         data, ancillary, _, _ = source.recvmsg(2**16, socket.CMSG_SPACE(_CREDENTIALS.size))
         if not data:
             break
         pid = _CREDENTIALS.unpack(ancillary[0][2])[0]
-        census.wrote(pid)
+        watcher.wrote(pid)
         text = unfinished.pop(pid, b"") + data
         end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
         _write(pid, _LINE.findall(text, 0, end))
@@ -75,16 +75,16 @@ def _write(pid: int, lines: list[bytes]) -> None:
     sys.stdout.buffer.flush()
 
 
-def by_rank(log: Log, keys: ScriptSpec, census: Census) -> list[Figures]:
+def by_rank(log: Log, keys: ScriptSpec, watcher: ProcessWatcher) -> list[Figures]:
     """Return the figures of each rank in a log, the lowest rank's first."""
     printed = {} if keys.per_rank else log.series_by_writer(keys)
     printed = {writer: columns for writer, columns in printed.items() if columns}
-    census.count_timers([writer.pid for writer, columns in printed.items() if LATENCY in columns])
-    if census.expected == 1 and len(printed) != 1:  # all that its processes print is one rank's
+    watcher.count_timers([writer.pid for writer, columns in printed.items() if LATENCY in columns])
+    if watcher.expected == 1 and len(printed) != 1:  # all that its processes print is one rank's
         return [{column: series.value() for column, series in log.series(keys).items()}]
 
     def order(writer: Writer) -> tuple[int, int]:
-        rank = census.seen.get(writer.pid or 0, Seen()).rank if writer.rank is None else writer.rank
+        rank = watcher.seen.get(writer.pid or 0, Seen()).rank if writer.rank is None else writer.rank
         return rank or 0, writer.pid or 0
 
     figures = []
@@ -92,7 +92,7 @@ def by_rank(log: Log, keys: ScriptSpec, census: Census) -> list[Figures]:
         ranks: dict[Writer, Series] = {}
         for writer in (writer for writer in printed if column in printed[writer]):
             series = printed[writer][column]
-            is_mixed = census.expected > 1 and writer.rank is None and census.relays(writer.pid)
+            is_mixed = watcher.expected > 1 and writer.rank is None and watcher.relays(writer.pid)
             if column == LATENCY and series.count > 1 and is_mixed:
                 raise ScriptError(
                     f"workload.patterns.{LATENCY} matched several lines, and the ranks' output passes "
@@ -100,7 +100,7 @@ def by_rank(log: Log, keys: ScriptSpec, census: Census) -> list[Figures]:
                     "directly, label their lines with torchrun --tee=3, or use workload.metrics"
                 )
             # A program may start its ranks several times, one set after another.
-            if earlier := next((other for other in ranks if census.follows(writer.pid, other.pid)), None):
+            if earlier := next((other for other in ranks if watcher.follows(writer.pid, other.pid)), None):
                 ranks[earlier].extend(series)
                 series = ranks.pop(earlier)
             ranks[writer] = series

@@ -15,13 +15,13 @@ from results.store.traits import Key, Kind, Match, Objective
 from results.units import counted
 from workloads import placeholders
 from workloads.config import INCIDENTAL, NULL, LauncherSpec, PointConfig
-from workloads.script import launchers, units
-from workloads.script.columns import WALL, is_taken
+from workloads.script import launchers
+from workloads.script.columns import WALL, is_taken, unit_named, unit_of_column
 from workloads.spec import (
     BadInput,
     Config,
     Program,
-    Work,
+    Task,
     WorkloadSpec,
     fill,
     require_at_least,
@@ -99,7 +99,7 @@ class ScriptSpec(WorkloadSpec):
                 files.add(file)
 
     @classmethod
-    def describe(cls, config: "PointConfig[ScriptSpec]") -> Work:
+    def describe(cls, config: "PointConfig[ScriptSpec]") -> Task:
         workload = config.workload
         _settle_program(workload)
         for key in ("vars", "patterns"):
@@ -125,7 +125,7 @@ class ScriptSpec(WorkloadSpec):
         fill(config, **cls.DEFAULTS)
         config.model, config.profile = NULL, False  # the profiler cannot see into another process
         # The script knows its own limits. Its steps are unknown, so a stale layout is never exact.
-        return Work(
+        return Task(
             Limits(axes=AXES, unsupported_pairs=frozenset()),
             steps=sys.maxsize,
             objective=workload.ranked_by(),
@@ -185,8 +185,8 @@ def _check_units(workload: ScriptSpec) -> None:
     for column, name in flatten(workload.units or {}).items():
         if column not in workload.patterns and not workload.metrics:
             raise BadInput(f"workload.units.{column} names no column of workload.patterns")
-        stated = units.of_column(column)
-        if not units.named(str(name), stated and stated.dimension):
+        stated = unit_of_column(column)
+        if not unit_named(str(name), stated and stated.dimension):
             wanted = f"a unit of {stated.dimension}" if stated else "a unit"
             raise BadInput(
                 f"workload.units.{column}={name} is not {wanted} that can be given; "

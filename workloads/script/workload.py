@@ -16,7 +16,6 @@ from workloads import placeholders
 from workloads.base import Rank, Reading, Workload
 from workloads.config import PointConfig
 from workloads.script import environment, metrics, output, process, shared_log
-from workloads.script.census import Census
 from workloads.script.columns import LATENCY, PEAK, SOURCE, WALL
 from workloads.script.errors import ScriptError, failure
 from workloads.script.figures import Figures, Runs
@@ -25,6 +24,7 @@ from workloads.script.log import Log
 from workloads.script.quantities import Value
 from workloads.script.sources import Sources
 from workloads.script.spec import ScriptSpec
+from workloads.script.watcher import ProcessWatcher
 
 _MOST_WITHHELD = 3  # whose reasons a row gives
 _OPENS_OUTPUT = re.compile(r"/dev/(stdout|stderr|fd/)")  # a socket cannot be opened by such a name
@@ -83,28 +83,28 @@ class Script(Workload[ScriptSpec]):
             command = self._command(port, code)
             ended = process.run(command)
             # It was stopped for too many ranks, or its launchers may have got in each other's way.
-            if ended.census.has_too_many or (keys.per_rank and ended.census.launcher):
-                self._require_ranks(ended.census)
+            if ended.watcher.has_too_many or (keys.per_rank and ended.watcher.launcher):
+                self._require_ranks(ended.watcher)
             if ended.code:
                 raise failure(ended.code, log.tail())
-        figures = shared_log.by_rank(log, keys, ended.census)
-        self._require_ranks(ended.census)
+        figures = shared_log.by_rank(log, keys, ended.watcher)
+        self._require_ranks(ended.watcher)
         self._killed |= dict.fromkeys(ended.killed, command.background_wait_s)
         return [*figures, {WALL: Value(ended.wall_s)}]
 
-    def _require_ranks(self, census: Census) -> None:
-        if ranks := census.miscount():
+    def _require_ranks(self, watcher: ProcessWatcher) -> None:
+        if ranks := watcher.miscount():
             cure = "set workload.per_rank=false, and have it" if self.keys.per_rank else "have it"
             raise ScriptError(
                 f"the program ran {ranks} in a row of {self.rank.world_size}; "
                 f"{cure} start NPROC_PER_NODE ranks on each of NNODES nodes"
             )
-        if census.launcher and self.keys.per_rank and self.rank.world_size > 1:
+        if watcher.launcher and self.keys.per_rank and self.rank.world_size > 1:
             raise ScriptError(
-                f"the program ran {census.launcher} on every rank, each with a world of its own; "
+                f"the program ran {watcher.launcher} on every rank, each with a world of its own; "
                 "set workload.per_rank=false"
             )
-        self._is_uncounted |= census.expected > 1 and not census.saw_ranks
+        self._is_uncounted |= watcher.expected > 1 and not watcher.saw_ranks
 
     def _command(self, port: int, code: str) -> process.Command:
         keys, config = self.keys, self.config
@@ -143,7 +143,7 @@ class Script(Workload[ScriptSpec]):
     def saved_tolerances(self) -> dict[str, float]:
         return output.tolerances(self.output, self.keys.tolerance) if self.rank.index == 0 else {}
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         doubts = [f"{column} is withheld: {reason}" for column, reason in self.runs.withheld.items()]
         if len(doubts) > _MOST_WITHHELD:
             doubts[_MOST_WITHHELD:] = [f"also withheld: {listed([*self.runs.withheld][_MOST_WITHHELD:], 8)}"]

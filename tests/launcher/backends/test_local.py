@@ -24,7 +24,7 @@ from results.store.records import RankRecord
 from results.store.state import State
 from tests.launcher.harness import background, faults, pids, statuses, wait_until
 from tests.results.made_up import MadeUp
-from workloads.runtime import company, gpus
+from workloads.runtime import gpus, interference
 
 PACKED = "launcher.side_by_side=true"
 
@@ -114,10 +114,12 @@ def test_cuda_and_nvml_name_the_same_cards():
     ],
 )
 def test_strangers_are_told_from_two_ranks_on_one_gpu(machine, monkeypatch, before, during, stranger):
-    monkeypatch.setattr(company.processes, "descendants", lambda: [SimpleNamespace(pid=p) for p in (11, 12)])
-    monkeypatch.setattr(company, "_opened_cuda", lambda pid: True)
+    monkeypatch.setattr(
+        interference.processes, "descendants", lambda: [SimpleNamespace(pid=p) for p in (11, 12)]
+    )
+    monkeypatch.setattr(interference, "_opened_cuda", lambda pid: True)
     machine.pids, cards = {0: before}, gpus.installed()
-    census = company.Census(cards, 2)
+    census = interference.GpuWatcher(cards, 2)
     machine.pids = {0: during}
     assert census.look(cards[:1]) == {cards[0]: stranger}
 

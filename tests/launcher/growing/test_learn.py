@@ -16,7 +16,7 @@ from tests.workloads.forecast.test_simulation import start, trace, wait
 from workloads.forecast.learning import Example, fit
 from workloads.forecast.links import Cluster, Profile, site_key
 from workloads.forecast.pricing import latency_columns
-from workloads.forecast.traced import Traced
+from workloads.forecast.trace import Traced
 from workloads.registry import config_of
 
 LAYOUTS = "parallel=ulysses,ring,tensor,patch,cfg", "degree=2"

@@ -11,7 +11,7 @@ from workloads.forecast.cases import LONG_RUN, Case
 from workloads.forecast.links import PROFILES, Cluster, Correction, Curve, Measured, Profile
 from workloads.forecast.overhead import CONTEXT, outside_allocator
 from workloads.forecast.pricing import latency_columns, latency_s
-from workloads.forecast.traced import Traced
+from workloads.forecast.trace import Traced
 
 MIB = 2**20
 SHIFT_S = 81.24e-6  # NVIDIA's time for 16 MiB between two H100s

@@ -14,8 +14,7 @@ from workloads.forecast import recorder, tracing
 from workloads.forecast.cases import Case
 from workloads.forecast.links import PROFILES, Cluster
 from workloads.forecast.pricing import latency_s
-from workloads.forecast.trace import Start, Wait
-from workloads.forecast.traced import Traced
+from workloads.forecast.trace import Start, Traced, Wait
 
 pytestmark = pytest.mark.usefixtures("quick_traces")
 

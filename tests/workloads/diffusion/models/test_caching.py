@@ -79,7 +79,7 @@ def test_first_block_skips_what_diffusers_own_does_and_starts_each_generation_af
 def test_with_nothing_skipped_it_is_no_cache_to_the_bit(saved, keys):
     cached = ran(saved, "sd35", *keys.split())
     assert cached.config.cache.on and cached.result["output"].equal(ran(saved, "sd35").result["output"])
-    assert cached.doubts() == [f"cache={cached.config.cache.name} skipped no block"]
+    assert cached.warnings() == [f"cache={cached.config.cache.name} skipped no block"]
 
 
 @pytest.mark.parametrize("case", cases.CACHED, ids=cases.label)

@@ -120,7 +120,7 @@ def test_each_of_two_transformers_takes_its_own_lora(saved, tmp_path, capsys):
 @pytest.mark.parametrize(("key", "which"), [("lora", "first"), ("lora_2", "second")])
 def test_loras_for_only_one_of_two_transformers_are_remarked_on(key, which, saved, tmp_path, capsys):
     config = prepared(saved, "wan22", f"model.{key}={save(tmp_path / 'a.safetensors', wan_original())}")
-    (warning,) = Diffusion(config, rank_of(config)).doubts()
+    (warning,) = Diffusion(config, rank_of(config)).warnings()
     assert f"only the {which} of two transformers" in warning
     assert warning in capsys.readouterr().err
 

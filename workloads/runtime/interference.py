@@ -31,7 +31,7 @@ class Presence:
         return bool(self._shared[0] or self._shared[1] >= start)
 
 
-class Company:
+class Interference:
     """The notes on one node's ranks. GPUs go by their PCI addresses."""
 
     def __init__(self, neighbours: Presence | None = None) -> None:
@@ -58,7 +58,7 @@ class Company:
         cards = [gpu for gpu in gpus.installed() if not gpu.mig]
         self._strangers = {gpu.bus_id: Presence() for gpu in cards}
         self._taken = {gpu.bus_id: Presence() for gpu in cards}
-        census = Census(cards, ranks)
+        census = GpuWatcher(cards, ranks)
 
         def look() -> None:
             taken = [gpu for gpu in cards if self._taken[gpu.bus_id].since(math.inf)]
@@ -74,7 +74,7 @@ class Company:
             yield
 
 
-class Census:
+class GpuWatcher:
     """Tells strangers from this process's descendants, none of which may be on a GPU when it is made."""
 
     def __init__(self, cards: list[gpus.Gpu], ranks: int) -> None:

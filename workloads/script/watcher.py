@@ -39,7 +39,7 @@ class Seen:
     output: str = ""
 
 
-class Census:
+class ProcessWatcher:
     """The processes that one of our ranks has started in a run, of which `expected` should be ranks."""
 
     def __init__(self, expected: int, world_size: int, spare: Collection[psutil.Process]) -> None:
