@@ -126,7 +126,7 @@ _LABELS = [
     _label(
         "n_gpus", int, "The number of ranks. A column for each axis follows, with its degree", heading="ranks"
     ),
-    _label("merged_from", str, "In a [merged](growing.md#merging) folder, the row's source", Role.ORIGIN),
+    _label("merged_from", str, "In a [merged](running.md#merging) folder, the row's source", Role.ORIGIN),
 ]
 _MEASURED = [
     Column(
@@ -147,7 +147,7 @@ _MEASURED = [
     SENT,
     Column("weight_bytes", Count, "The most weights that a rank held"),
     Column("exact", bool, "Whether its layout should give what one rank does"),
-    Column("checked", bool, "Whether its output was [checked](checks.md)"),
+    Column("checked", bool, "Whether its output was [checked](#the-output-check)"),
     Column(
         "rel_error", float, "The output's relative error in that check", heading="error", show=units.error
     ),
@@ -227,14 +227,14 @@ _MACHINE = [
     Column(
         "neighbours",
         bool,
-        "Whether [another job of its sweep](local.md) ran meanwhile",
+        "Whether [another job of its sweep](running.md#sharing-one-machine) ran meanwhile",
         Role.ORIGIN,
         open=True,
     ),
     Column(
         "strangers",
         bool,
-        "Whether [another process](local.md#strangers) used its GPUs",
+        "Whether [another process](running.md#other-processes) used its GPUs",
         Role.ORIGIN,
         open=True,
     ),
@@ -292,19 +292,23 @@ _REPORTED = [
     _reported(
         "blocks_run",
         float,
-        "The share of block calls that ran, below 1 under a [cache](caching.md). `tflops` counts only those",
+        "The share of block calls that ran, below 1 under a [cache](lossy.md). `tflops` counts only those",
         heading="blocks run",
         show=units.percent,
     ),
-    _reported("fp8_emulated", bool, "Whether the device lacks [FP8](fp8.md), so that the time means nothing"),
+    _reported(
+        "fp8_emulated", bool, "Whether the device lacks [FP8](lossy.md#fp8), so that the time means nothing"
+    ),
     _reported("attention_backend", str, "The attention kernel that ran"),
     _reported(
-        "first_step_rel_error", float, "The relative error after one step, in the [output check](checks.md)"
+        "first_step_rel_error",
+        float,
+        "The relative error after one step, in the [output check](#the-output-check)",
     ),
     _reported(
         "first_step_rounding",
         float,
-        "How far [rounding alone](checks.md#a-models-own-rounding) moves that step",
+        "How far [rounding alone](#a-models-own-rounding) moves that step",
     ),
     _reported("plain_rel_error", float, "On one rank, the error of the tuned path against the plain one"),
     _reported(

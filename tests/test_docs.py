@@ -77,4 +77,4 @@ def test_the_table_of_columns_is_current():
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []

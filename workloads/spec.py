@@ -17,7 +17,7 @@ from workloads.config import INCIDENTAL, NULL, LauncherSpec, PointConfig, Sectio
 Config = dict[str, Any]  # one whose keys are not ours, such as a diffusers config
 
 # The relative error allowed to one forward pass, and to a result that many passes have fed back into.
-# docs/checks.md says how they were chosen.
+# docs/results.md says how they were chosen.
 ONE_PASS = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 MANY_PASSES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 

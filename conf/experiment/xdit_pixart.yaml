@@ -1,4 +1,4 @@
-# xDiT's PixArt benchmark script of July 2024: 56 points on 8 GPUs. docs/xdit.md maps its flags to these keys.
+# xDiT's PixArt benchmark script of July 2024: 56 points on 8 GPUs. docs/migrating.md maps its flags to these keys.
 common:
   model: pixart
   dtype: float16

@@ -1,1 +1,1 @@
-"""From a row to the program or command that runs it elsewhere. docs/export.md describes the result."""
+"""From a row to the program or command that runs it elsewhere. docs/deploying.md describes the result."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-# docs/checks.md says how these two were chosen.
+# docs/results.md says how these two were chosen.
 _ROUNDING_MARGIN = 2
 _WIDEST = 0.25
 

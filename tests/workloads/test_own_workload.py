@@ -24,7 +24,7 @@ def test_the_example_runs_as_documented(tmp_path):
     assert row["workload"] == "SplitMLP" and row["rows_per_s"] > 0
     assert row["sent_bytes"] == 2 * 48 * 48 * 4 * 2 // 3
 
-    page = (ROOT / "docs" / "own-workload.md").read_text()
+    page = (ROOT / "docs" / "extending.md").read_text()
     assert command in page
     for file in ("my_workloads/mlp.py", "conf/workload/mlp.yaml"):
         assert (EXAMPLE / file).read_text() in page
@@ -71,6 +71,6 @@ def test_a_spec_of_ones_own_declares_how_its_rows_are_read(tmp_path, monkeypatch
         sweep.finish(point.id, 1.0, columns={"rows_per_s": 1234.0})
     assert [len(group.rows) for group in work_groups(sweep.merge())] == [2, 2]  # kernels compete
     assert columns.table(sweep.merge())[0]["rows/s"] == "1,234"
-    assert (EXAMPLE / "my_workloads/spec.py").read_text() in (ROOT / "docs/own-workload.md").read_text()
+    assert (EXAMPLE / "my_workloads/spec.py").read_text() in (ROOT / "docs/extending.md").read_text()
     with pytest.raises(BadInput, match=r"_spec_=my_workloads\.spec\.Nope cannot be imported"):
         plan("workload=mlp", "+workload._spec_=my_workloads.spec.Nope", config_dir=EXAMPLE / "conf")

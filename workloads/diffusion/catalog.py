@@ -31,7 +31,7 @@ class SizeArguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Facts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The keys of `model.facts`. docs/adding-a-model.md explains them."""
+    """The keys of `model.facts`. docs/extending.md explains them."""
 
     # The transformer.
     size_arguments: SizeArguments = SizeArguments()

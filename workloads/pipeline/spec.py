@@ -1,4 +1,4 @@
-"""The pipeline workload's keys. docs/pipelines.md explains them."""
+"""The pipeline workload's keys. docs/workloads.md explains them."""
 
 import re
 from dataclasses import field, replace

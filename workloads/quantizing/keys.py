@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from workloads.spec import Task
 
-# Each saved tensor once more, with the rounded weights but no rounded activations. docs/fp8.md says why.
+# Each saved tensor once more, with the rounded weights but no rounded activations. docs/lossy.md says why.
 UNROUNDED = {"first_step": "unrounded_step", "output": "unrounded_output"}
 UNROUNDED_STEPS = 4  # enough to meet a second transformer, and by default a cache's first skip
 _FP8_PASS = 0.15

@@ -19,8 +19,7 @@ _PLANNED = (
 )
 GENERIC_TRANSFORMER = "Transformer2DModel"  # some models were published before they had classes of their own
 UNKNOWN = (
-    "workload=pipeline sweeps any diffusers pipeline, "
-    'and "Adding a model" (docs/adding-a-model.md) has the rest'
+    'workload=pipeline sweeps any diffusers pipeline, and "Adding a model" (docs/extending.md) has the rest'
 )
 QUANTIZED = "only float weights can be split, so use the model that it was made from"
 
