@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _call(Path(argv[1]), argv[2:])
 
     if argv and argv[0] == "_complete":  # from a shell, as Tab is pressed
-        from launcher.completion import candidates
+        from launcher.verbs.completion import candidates
 
         sys.stdout.writelines(f"{word}\n" for word in candidates(argv[1:]))
         return 0

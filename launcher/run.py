@@ -7,8 +7,7 @@ from launcher.backends.base import Launch, Refused, backend_of
 from launcher.config import secrets
 from launcher.monitor import locking
 from launcher.monitor.progress import SILENT, Listener, Monitor
-from launcher.planning.project import require_same_project
-from launcher.planning.stored import checked_plan
+from launcher.planning.stored import checked_plan, require_same_project
 from results.columns import Row
 from results.errors import SchedulerError
 from results.store import copies, retries

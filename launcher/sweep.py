@@ -20,7 +20,7 @@ from launcher.growing.append import grow
 from launcher.monitor.progress import Monitor
 from launcher.monitor.terminal import Terminal
 from launcher.outcome import print_notes, run_and_show
-from launcher.planning import timeouts, unused, user_code
+from launcher.planning import durations, unused, user_code
 from launcher.planning.plan import make_plan
 from launcher.planning.shortlist import Shortlist, shortlist
 from launcher.planning.stored import checked_plan
@@ -85,7 +85,7 @@ def sweep(
     on_folder(folder)
 
     _print_plan(console, chosen, len(launch.jobs))
-    _print_notes(console, [*notes, *timeouts.warnings(runnable)])
+    _print_notes(console, [*notes, *durations.timeout_warnings(runnable)])
     with _discarded_if_nothing_starts(folder):
         if not request.settings.dry_run:
             return run_and_show(console, folder, runnable, launch)
@@ -140,7 +140,7 @@ def _append(
     if new:
         left_out = frozenset(grown.ids[point] for point in asked.left_out)
         _print_plan(console, Shortlist(replace(grown.plan, points=new), left_out), len(launch.jobs))
-    _print_notes(console, [*notes, *grown.notes, *timeouts.warnings(points)])
+    _print_notes(console, [*notes, *grown.notes, *durations.timeout_warnings(points)])
     if dry_run:
         console.print("Dry run: nothing was added or started.")
         return 0

@@ -1,17 +1,18 @@
 """From a command line to the overrides of each point, and the settings of the sweep as a whole."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from launcher.config import experiment, spelling
 from launcher.config.compose import Composer, readable_errors
 from launcher.config.limits import DEEPEST, FileLimits, SizeLimits, looks_oversized
 from launcher.config.overrides import Axis, Grid, grid_size, parse, parse_axis, parse_spelt, quoting_hint
-from launcher.config.reference import take_reference
-from launcher.config.schema import LAUNCHERS, SWEEP_KEYS, Settings
+from launcher.config.schema import LAUNCHERS, SWEEP_KEYS, LayoutRequest, Settings
 from results.forecast import real_sweep
 from workloads.spec import BadInput, require_at_least
+
+REFERENCE_PREFIX = "reference."
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def read_request(composer: Composer, lines: Sequence[str], multirun: bool) -> Re
         grids = [_grid(composer, grid) for file in files for grid in file]
         grids = [(_for_real(grid) if _value(typed, "forecast") else grid) | typed for grid in grids]
     grids = [part for grid in grids for part in _with_sweep_params(composer, grid)]
-    reference = take_reference(grids, composer.options)
+    reference = _take_reference(grids, composer.options)
     request = Request(grids, _settings(composer, grids), notes, reference)
     request.require_room_for(sum(map(grid_size, grids)))
     return request
@@ -146,3 +147,32 @@ def _settings(composer: Composer, grids: list[Grid]) -> Settings:
             "forecast=DIR chooses what a real sweep runs; leave out either it or launcher=forecast"
         )
     return settings
+
+
+def _take_reference(grids: list[Grid], options: Callable[[str], list[str]]) -> Grid:
+    """Remove these overrides from the grids, and return them without their prefix."""
+    reference: Grid = {}
+    for name in dict.fromkeys(
+        name for grid in grids for name in grid if f"{name}.".startswith(REFERENCE_PREFIX)
+    ):
+        first, *others = (grid.pop(name, None) for grid in grids)
+        key, line = name.removeprefix(REFERENCE_PREFIX), first and str(first.override.input_line)
+        if (
+            not (first and line)
+            or first.size > 1
+            or any(line != (a and a.override.input_line) for a in others)
+        ):
+            raise BadInput(f"{name} belongs to the whole sweep, and takes one value")
+        if key == name or first.override.is_delete():
+            raise BadInput(f"{line}: give each of the reference's keys as +reference.KEY=VALUE")
+        if key.partition(".")[0] in LayoutRequest.FIELDS:
+            raise BadInput(f"{line}: a reference always runs on one rank, so it takes no layout")
+        if key in (*SWEEP_KEYS, "workload", "launcher", "experiment"):
+            raise BadInput(f"{line}: a reference cannot have its own {key}")
+        adds = first.override.is_force_add() or any(_adds(grid, key) for grid in grids)
+        reference[key] = parse_axis(f"{'++' * adds}{key}={line.partition('=')[2]}", options)
+    return reference
+
+
+def _adds(grid: Grid, key: str) -> bool:
+    return key in grid and str(grid[key].override.input_line).startswith("+")

@@ -9,7 +9,7 @@ from launcher.config import schema
 from launcher.config.compose import Composed
 from launcher.config.limits import SizeLimits, require_within
 from launcher.config.schema import LayoutRequest
-from launcher.planning import layouts, reach
+from launcher.planning import layouts
 from parallel.layout import Layout
 from results.store.identity import point_key
 from results.store.traits import Objective, Traits
@@ -76,7 +76,7 @@ def drafts_of(composed: Composed, sizes: SizeLimits) -> Iterator[Draft]:
         skipped = draft.work.skipped or skipped or launcher.why_not(draft.config, draft.spec)
         if draft.work.program and not skipped:
             interpolations = composed.template.interpolations_in("workload", "env")
-            skipped = reach.why_not(layout, draft.work.program, interpolations, preset)
+            skipped = layouts.why_not_for_program(layout, draft.work.program, interpolations, preset)
         yield replace(draft, skipped=skipped, degree=degree, alone=one_rank.config)
 
 

@@ -1,10 +1,15 @@
 """From `parallel`, `degree` and `n_gpus` to layouts."""
 
+import re
+from collections.abc import Iterable
+
 from launcher.config.schema import MAX_RANKS, LayoutRequest
 from parallel import rules
 from parallel.layout import AXES, OPTIONS, Axis, Layout
 from parallel.rules import Limits
-from workloads.spec import BadInput
+from workloads.spec import BadInput, Program
+
+_PARALLEL_KEY = re.compile(r"\$\{[\s.]*parallel\b[.\[]?(\w*)")
 
 
 def asked_for(config: LayoutRequest, limits: Limits) -> list[tuple[Layout, str | None]]:
@@ -73,3 +78,25 @@ def _listed(layouts: list[Layout], asked: Layout) -> str:
         return " ".join(f"{key}={n}" for key, n in keys.items()) or "one rank"
 
     return ", ".join(map(name, layouts)) or "none"
+
+
+def why_not_for_program(
+    layout: Layout, program: Program, interpolations: Iterable[str], preset: str
+) -> str | None:
+    """Name the axes of `layout` that the program is not told of, and how to tell it."""
+    named = {key for text in interpolations for key in _PARALLEL_KEY.findall(text)}
+    if "" in named:  # the whole section, or a key that is itself worked out
+        return None
+    told = {axis for axis in AXES if axis in named or (axis == preset and "preset" in named)}
+    told.update(program.axes_with_args)
+    implied = program.implied_axes
+    if implied is None:
+        # One that reads only WORLD_SIZE has one layout, by whichever name the user gives it.
+        implied = (Axis.DATA,) if told or preset == "all" else AXES
+    if not (lost := [axis for axis in layout.degrees if axis not in told and axis not in implied]):
+        return None
+    return (
+        f"nothing tells the program of {' or '.join(lost)}; put ${{parallel.{lost[0]}}} in workload.args, "
+        f"set workload.axis_args.{lost[0]}, or, if it follows from WORLD_SIZE, "
+        f"workload.implied_axes=[{lost[0]}]"
+    )

@@ -3,8 +3,8 @@
 from collections.abc import Container, Sequence
 
 from launcher.config.compose import Composer
-from launcher.config.grids import Request
-from launcher.config.reference import PREFIX, replaced
+from launcher.config.grids import REFERENCE_PREFIX, Request
+from launcher.config.overrides import Grid, parse
 from launcher.planning.drafts import Draft, recast
 from results.keys import flatten, is_layout
 from results.store.identity import task_key
@@ -61,10 +61,10 @@ class References:
     def _without_loss(self, draft: Draft, lines: Sequence[str]) -> Draft | None:
         """None if its baseline is that already."""
         given = self._request.reference
-        plain = replaced(lines, _declared_lossy(draft), given)
+        plain = _replaced(lines, _declared_lossy(draft), given)
         if plain == list(lines):
             return None
-        asked = " ".join(f"+{PREFIX}{key}" for key in given) or "the reference"
+        asked = " ".join(f"+{REFERENCE_PREFIX}{key}" for key in given) or "the reference"
         try:
             reference = recast(draft, self._composer.point(plain), self._request.settings)
         except BadInput as error:
@@ -80,3 +80,14 @@ def _declared_lossy(draft: Draft) -> list[str]:
     """The keys of that kind, less those of layouts, which one rank does not have."""
     keys = draft.traits.keys.items()
     return [name for name, key in keys if key.kind == Kind.LOSSY and not is_layout(name)]
+
+
+def _replaced(lines: Sequence[str], dropped: Sequence[str], reference: Grid) -> list[str]:
+    """A point's overrides with the reference's in their place, and without any of the `dropped` keys."""
+    gone = tuple(f"{key}." for key in dropped)
+    kept = [
+        line
+        for line in lines
+        if (key := parse(line).key_or_group) not in reference and not f"{key}.".startswith(gone)
+    ]
+    return [*kept, *(str(axis.override.input_line) for axis in reference.values())]

@@ -1,16 +1,20 @@
 """Checks the configs of a stored plan against the schema, before the launcher acts on them."""
 
+import re
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from launcher.config.schema import LAUNCHERS
+from results.keys import flatten
 from results.store.folder import SweepFolder, reading
 from results.store.records import Plan, Point
 from workloads.config import PointConfig, Section
-from workloads.registry import spec_for
+from workloads.registry import config_of, spec_for, spec_of
 from workloads.spec import BadInput, YamlSpec
 
 _ALWAYS_SET = ("device", "threads", "env", "timeout")
@@ -64,3 +68,44 @@ def _struct(section: type[Section], **inner: Any) -> Any:
         kind = inner.get(name) or (_struct(field.section) if field.section else field.type)
         fields.append((name, kind if kind is Any else kind | None, None))
     return msgspec.defstruct(section.__name__, fields)
+
+
+def require_same_project(folder: SweepFolder, points: Iterable[Point]) -> None:
+    """Raise `BadInput` if a directory around the user or the folder has its own version of a point's file.
+
+    A plan names its files in the directory where it was made. Running from there says that those are meant.
+    """
+    project, here = Path(folder.plan.directory), Path.cwd()
+    if not folder.plan.directory or project.resolve() == here:
+        return
+    around = dict.fromkeys([*folder.path.resolve().parents, here, *here.parents])
+    others = [directory for directory in around if not project.resolve().is_relative_to(directory)]
+    for file in dict.fromkeys(file for point in points for file in _possible_files(point, project)):
+        for other in others if file.is_relative_to(project) else ():
+            name = file.relative_to(project)
+            if _is_another_file(other / name, file):
+                raise BadInput(
+                    f"the sweep uses {name} in {project}, and {other} has a {name} of its own; start a new "
+                    f"sweep to use that one, or run this command from {project} to go on with the first"
+                )
+
+
+def _possible_files(point: Point, project: Path) -> Iterator[Path]:
+    """Every word of a point's config as a path, and the files that its modules would have."""
+    config = config_of(point)
+    directory = project / str(config.workload.get("directory") or ".")
+    for value in flatten(point.config).values():
+        for text in value if isinstance(value, list) else [value]:
+            words = [text, *re.split(r"[\s=]+", text)] if isinstance(text, str) else []
+            yield from (directory / word for word in words)
+    modules = [(project, code.path.rpartition(".")[0]) for code in spec_of(config).user_code(config)]
+    for root, module in [*modules, (directory, str(config.workload.get("module") or ""))]:
+        if path := module.replace(".", "/"):
+            yield from (root / name for name in (f"{path}.py", f"{path}/__init__.py", f"{path}/__main__.py"))
+
+
+def _is_another_file(theirs: Path, ours: Path) -> bool:
+    try:
+        return theirs.is_file() and ours.is_file() and not theirs.samefile(ours)
+    except OSError:  # a prompt may be too long for a file's name
+        return False

@@ -1,6 +1,23 @@
 """Print the script for tab completion. In ~/.bashrc: eval "$(shardsweep completion bash)"."""
 
 import argparse
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from launcher import verbs
+from launcher.config import experiment, schema
+from launcher.config.compose import Composer
+from results.errors import ShardsweepError
+from results.keys import flatten
+from workloads.config import Section
+from workloads.registry import spec_for
+
+_OPTIONS = ("--cfg", "--config-dir", "--help", "--multirun", "--resolve", "--version")
 
 # bash splits words at `=` and `:`, so the line is split again here, and only a word's last part is replaced.
 _BASH = r"""
@@ -41,3 +58,76 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     print(_SCRIPTS[args.shell].strip())
     return 0
+
+
+def candidates(words: Sequence[str]) -> list[str]:
+    """Whole words that the last of `words` could become. With none, the shell offers file names."""
+    *before, word = [word.lstrip("'\"").rstrip("'\"") for word in words] or [""]
+    try:
+        found = _after_verb(before, word) if before and before[0] in verbs.NAMES else _in_sweep(before, word)
+    except ShardsweepError:
+        return []
+    return sorted(one for one in set(found) if one.startswith(word))
+
+
+def _after_verb(before: list[str], word: str) -> list[str]:
+    if not (word.startswith("-") or before[-1].startswith("-")):
+        return []
+    usage = verbs.parser_of(before[0]).format_usage()
+    choices = {option: listed.split(",") for option, listed in re.findall(r"(--[\w-]+)\s+\{(.*?)\}", usage)}
+    option, equals, _ = word.partition("=")
+    if equals:
+        return [f"{option}={choice}" for choice in choices.get(option, ())]
+    return re.findall(r"--[\w-]+", usage) if word.startswith("-") else choices.get(before[-1], [])
+
+
+def _in_sweep(before: list[str], word: str) -> list[str]:
+    folder_options = ("--config-dir", "-cd")
+    if before and before[-1] in folder_options:
+        return []
+    if word.startswith("-"):
+        return list(_OPTIONS)
+    given = [folder for option, folder in pairwise(before) if option in folder_options]
+    composer = Composer(given + [one.partition("=")[2] for one in before if one.startswith("--config-dir=")])
+    keys = _keys(composer, before)
+    key, equals, typed = word.partition("=")
+    if not equals:
+        sign = word[: len(word) - len(word.lstrip("+"))]
+        # One level at a time, as for paths.
+        names = [sign + name for name in (*keys, *composer.groups, "experiment")]
+        steps = [name[: end + 1] if (end := name.find(".", len(word))) >= 0 else f"{name}=" for name in names]
+        return steps + ([] if before else verbs.NAMES)
+    key, (*chosen, _) = key.lstrip("+"), typed.split(",")
+    values = (
+        sorted(experiment.available(composer.directories)) if key == "experiment" else composer.options(key)
+    )
+    start = word[: len(word) - len(typed.rpartition(",")[2])]
+    return [start + value for value in values or keys.get(key, ()) if value not in chosen]
+
+
+def _keys(composer: Composer, before: list[str]) -> dict[str, Sequence[str]]:
+    """Each key of the config that the words so far choose, with its choices if it has a fixed few."""
+    choices = [word.partition(",")[0] for word in before if word.partition("=")[0] in composer.groups]
+    config = composer.compose([])
+    with suppress(ShardsweepError):  # a choice is mistyped, which running the command will say
+        config = composer.compose(choices)
+    values: Any = OmegaConf.to_container(config)
+    sections: dict[str, type[Section]] = {
+        "": schema.Schema,
+        "workload.": spec_for(values["workload"].get("name")),
+        "launcher.": schema.LAUNCHERS[values["launcher"]["name"]],
+    }
+    keys: dict[str, Sequence[str]] = dict.fromkeys(flatten(values).keys() - schema.PointNames.FIELDS, ())
+    for prefix, section in sections.items():
+        keys |= _choices(section, prefix)
+    return {key: known for key, known in keys.items() if not key.rpartition(".")[2].startswith("_")}
+
+
+def _choices(section: type[Section], prefix: str) -> dict[str, Sequence[str]]:
+    found: dict[str, Sequence[str]] = {}
+    for name, field in section.FIELDS.items():
+        if field.section:
+            found |= _choices(field.section, f"{prefix}{name}.")
+        elif known := ("true", "false") if field.type in (bool, bool | None) else field.choices:
+            found[prefix + name] = known
+    return found

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.completion import candidates
+from launcher.verbs.completion import candidates
 from tests.support import ROOT
 
 

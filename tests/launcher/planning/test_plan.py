@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from launcher.config.compose import CONF, Composer
-from launcher.planning import jobs, timeouts
+from launcher.planning import durations, jobs
 from parallel.layout import Layout
 from tests.support import ROOT, plan
 
@@ -118,8 +118,8 @@ def test_in_16_bits_the_final_latent_is_judged_on_random_weights_only():
 
 def test_the_xdit_benchmark_leaves_its_largest_baseline_time_to_finish():
     largest = "experiment=xdit_pixart", "workload.height=8192"
-    assert timeouts.warnings(plan(*largest).points) == []
-    assert timeouts.warnings(plan(*largest, "timeout=1800").points)
+    assert durations.timeout_warnings(plan(*largest).points) == []
+    assert durations.timeout_warnings(plan(*largest, "timeout=1800").points)
 
 
 def test_interpolations_see_the_layout_that_will_run_and_the_baseline_does_the_same_work():

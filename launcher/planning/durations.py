@@ -11,7 +11,7 @@ _FLOPS = 450e12  # what full-size models reach on an H100; see docs/performance.
 _START_S = 300  # to load and compile
 
 
-def warnings(points: Iterable[Point]) -> list[str]:
+def timeout_warnings(points: Iterable[Point]) -> list[str]:
     needs = {point.id: need for point in points if (need := _seconds(point)) > config_of(point).timeout}
     if not needs:
         return []
