@@ -65,6 +65,7 @@ class Point:
     traits: Traits = field(default_factory=Traits)
     reference: str | None = None  # the one point that all of its work is measured against, itself included
     lossy: list[str] = field(default_factory=list)  # the lossy methods that set it apart from that, by key
+    tags: dict[str, str] = field(default_factory=dict)  # the values of `+tags.NAME`, by NAME
 
     def key(self, name: str) -> Key:
         """What is declared of one of its config's keys."""
