@@ -23,8 +23,7 @@ from results.store.code import combined
 from results.store.folder import SweepFolder, atomically
 from results.store.records import Cell, Point, RankRecord, Status
 from results.store.secrets import Secrets
-from results.tables.stats import slowest
-from results.tables.tolerances import widened
+from results.tables.stats import slowest, widened
 from workloads import memory
 from workloads.base import Rank, Shelf, Workload, Wrong
 from workloads.registry import config_of, spec_of

@@ -116,7 +116,7 @@ def _for_real(grid: Grid) -> Grid:
     """An experiment that makes a forecast also describes the real sweep, less the forecast's own keys."""
     if _measures(_value(grid, "launcher")):
         return grid
-    return {key: axis for key, axis in grid.items() if not real_sweep.is_own(key)}
+    return {key: axis for key, axis in grid.items() if not real_sweep.is_forecast_only(key)}
 
 
 def _is_prose(axis: Axis) -> bool:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from launcher.config.schema import LAUNCHERS
 from results import units
-from results.analysis.matching import Matching
 from results.columns import Row
 from results.forecast import real_sweep
-from results.forecast.notes import lessons
+from results.forecast.notes import corrections
 from results.keys import as_text, flatten, is_layout
 from results.ranking import warnings
+from results.ranking.matching import Matching
 from results.ranking.ranker import KINDS, TOO_LARGE, Ranker, kind, latency
 from results.store.folder import FolderError, SweepFolder
 from results.store.identity import task_of
@@ -119,7 +119,7 @@ def _provenance(
     notes = [
         f"the forecast was made on {', '.join(devices)}" + (f", for {', '.join(links)}" if links else "")
     ]
-    notes += lessons(rows) + warnings.of_table(rows, 3)
+    notes += corrections(rows) + warnings.of_table(rows, 3)
     apart = matching.notable(pairs)
     return notes + [
         f"{key} is {ours} here, but {theirs} in the forecast" for key, (ours, theirs) in apart.items()

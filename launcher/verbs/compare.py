@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from results import units
-from results.analysis.matching import Matching
 from results.columns import Row
 from results.display import forecast_comparison, terminal
 from results.forecast.accuracy import Accuracy
 from results.ranking import gates, warnings
 from results.ranking.compare import Comparison, Pair
+from results.ranking.matching import Matching
 from results.store.folder import SweepFolder
 from results.store.records import Status
 from results.tables.merge import Merge

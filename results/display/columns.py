@@ -50,7 +50,7 @@ def rates(merge: Merge) -> dict[Cell, Column]:
     return {workload: figure for workload, one in traits.items() if (figure := rate_figure(one))}
 
 
-def own_figures(merge: Merge) -> dict[Cell, list[str]]:
+def workload_figures(merge: Merge) -> dict[Cell, list[str]]:
     """The first few numeric columns of each workload that asks for them to be shown."""
     taken = {*filter(is_reserved, COLUMNS), *NUMBERS, "profiled_s", COMMUNICATION.name, *Objective.INTERVAL}
     ranked_by = {(workload, figure.name) for workload, figure in rates(merge).items()}
@@ -75,7 +75,7 @@ def _own_cell(cell: Cell) -> str:
 
 def table(merge: Merge) -> list[dict[str, str]]:
     """A row a point, by heading. Every row has every heading, so that columns keep their order."""
-    own, rows = own_figures(merge), [merge.rows[point] for point in merge.points]
+    own, rows = workload_figures(merge), [merge.rows[point] for point in merge.points]
     speeds = rates(merge)
     blank = dict.fromkeys([*(one.heading for one in speeds.values()), *chain(*own.values())], "")
 

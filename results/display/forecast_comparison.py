@@ -7,13 +7,13 @@ from itertools import groupby
 from rich.console import Console
 
 from results import units
-from results.analysis.work import row_name
 from results.columns import LATENCY, MEMORY, Column, Row
 from results.display import terminal
 from results.display.forecast_columns import fits, spread
 from results.forecast.accuracy import Accuracy, FirstChoice, Trial, score
-from results.forecast.notes import lessons
+from results.forecast.notes import corrections
 from results.ranking.compare import Comparison, Pair
+from results.ranking.tasks import row_name
 from results.store.records import Status
 from results.tables.rows import number
 
@@ -57,7 +57,9 @@ def print_forecasts(console: Console, comparison: Comparison) -> None:
     console.print(f"A: {a.path}\nB: {b.path}\n", soft_wrap=True)
     terminal.print_table(console, [_beside(pair, a.plan.swept) for pair in comparison.pairs], _BESIDE)
     sides = {"A": comparison.a, "B": comparison.b}
-    learned = [f"{side}: {line}" for side, merge in sides.items() for line in lessons(merge.rows.values())]
+    learned = [
+        f"{side}: {line}" for side, merge in sides.items() for line in corrections(merge.rows.values())
+    ]
     terminal.print_lines(console, learned)
 
 
@@ -82,7 +84,7 @@ def _against(trial: Trial, swept: Sequence[str]) -> dict[str, str]:
 
 
 def _notes(accuracy: Accuracy) -> Iterator[str]:
-    yield from lessons(accuracy.forecast.rows.values())
+    yield from corrections(accuracy.forecast.rows.values())
     for why, meaning in _UNTIMED.items():
         if any(trial.untimed == why for trial in accuracy.trials):
             yield f"{why}: no latency error, as {meaning}"

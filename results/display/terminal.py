@@ -11,14 +11,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from results.analysis.work import WorkGroup, by_name, code_cautions, varying, work_groups
 from results.columns import Row
-from results.display import columns, summary
+from results.display import columns, overview
 from results.display.screen import Screen
 from results.display.views import View, view_of
 from results.forecast.real_sweep import INVITATION
 from results.ranking import verdict, warnings
 from results.ranking.ranker import KINDS
+from results.ranking.tasks import TaskGroup, by_name, task_groups, varying, version_warnings
 from results.store.records import Status, one_line
 from results.tables.merge import Merge
 from results.units import counted
@@ -75,7 +75,7 @@ def print_lines(console: Console, lines: Sequence[str]) -> None:
 
 def print_results(console: Console, merge: Merge, full: bool = False) -> None:
     """The table and the verdict; of a large sweep, a summary, unless `full`."""
-    full = full or len(merge.points) <= summary.MOST_POINTS
+    full = full or len(merge.points) <= overview.MOST_POINTS
     for point, state in merge.states.items() if full else ():
         for record in state.records:
             if record.report:
@@ -89,8 +89,8 @@ def print_results(console: Console, merge: Merge, full: bool = False) -> None:
     else:
         every = f"shardsweep status --all {shlex.quote(str(merge.folder.path))}"
         console.print(f"A summary of {len(rows):,} points. For every row: {every}\n", soft_wrap=True)
-        print_table(console, summary.counts(rows), ["points", *Status])
-        notes = summary.reasons(rows)
+        print_table(console, overview.counts(rows), ["points", *Status])
+        notes = overview.reasons(rows)
     print_lines(console, notes + warnings.of_table(rows, _NAMED) + view.legend(rows))
     print_verdict(console, merge, full)
     console.print(f"\nResults: {merge.folder.results_csv}", soft_wrap=True)
@@ -102,9 +102,9 @@ def print_results(console: Console, merge: Merge, full: bool = False) -> None:
 
 def print_verdict(console: Console, merge: Merge, full: bool = False) -> None:
     """Of a large sweep, that of its first works only, unless `full`."""
-    view, work = view_of(merge), work_groups(merge)
-    print_lines(console, code_cautions(work, _NAMED))
-    shown = work if full or len(merge.points) <= summary.MOST_POINTS else work[: summary.MOST_WORKS]
+    view, work = view_of(merge), task_groups(merge)
+    print_lines(console, version_warnings(work, _NAMED))
+    shown = work if full or len(merge.points) <= overview.MOST_POINTS else work[: overview.MOST_WORKS]
     _print_contests(console, shown, view)
     if more := len(work) - len(shown):
         print_lines(console, [f"… and {counted(more, 'more work')}, whose verdicts `status --all` prints"])
@@ -112,7 +112,7 @@ def print_verdict(console: Console, merge: Merge, full: bool = False) -> None:
         print_lines(console, [INVITATION, f"  {command}"])
 
 
-def _print_contests(console: Console, work: Sequence[WorkGroup], view: View) -> None:
+def _print_contests(console: Console, work: Sequence[TaskGroup], view: View) -> None:
     for name, family in by_name(work).items():
         judged = [(group, found) for group in family if (found := verdict.contests(group))]
         if len(judged) > 1 and all(len(group.rows) == 1 and found[0].ranks == 1 for group, found in judged):
@@ -131,7 +131,7 @@ def _print_contests(console: Console, work: Sequence[WorkGroup], view: View) -> 
 
 def _print_tables(console: Console, merge: Merge, rows: list[Row], view: View) -> None:
     """Print the results. One a workload: they have few columns in common."""
-    swept, own, cells = merge.folder.plan.swept, columns.own_figures(merge), view.table(merge)
+    swept, own, cells = merge.folder.plan.swept, columns.workload_figures(merge), view.table(merge)
     speeds = [figure.heading for figure in columns.rates(merge).values()]
     workloads = list(dict.fromkeys(row["workload"] for row in rows))
     for index, workload in enumerate(workloads):

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from results.analysis.work import assignments, work_groups
 from results.columns import Row
 from results.forecast import real_sweep
 from results.ranking.ranker import KINDS, interval, kind, latency
+from results.ranking.tasks import assignments, task_groups
 from results.store.records import Status
 from results.store.state import UNFINISHED, State
 from results.tables.merge import Merge
@@ -203,7 +203,7 @@ def _titles(merge: Merge) -> dict[str, list[str]]:
                 None, [group.name, *(assignments({k: v}) for k, v in group.keys.items()), group.version_title]
             )
         )
-        for group in work_groups(merge)
+        for group in task_groups(merge)
         for row in group.rows
     }
 

@@ -19,10 +19,10 @@ def preface(rows: Sequence[Row]) -> list[str]:
     named = {name: dict.fromkeys(str(cell) for cell in cells if cell) for name, cells in basis.items()}
     facts = " ".join(f"{name}: {', '.join(values)}." for name, values in named.items() if values)
     warning = "Forecast: these layouts were not measured, and no output was checked."
-    return list(filter(None, [warning, facts, *lessons(rows)]))
+    return list(filter(None, [warning, facts, *corrections(rows)]))
 
 
-def lessons(rows: Iterable[Row]) -> list[str]:
+def corrections(rows: Iterable[Row]) -> list[str]:
     """Say what a forecast has learned from a real sweep, and how many of its layouts have not."""
     counts = Counter(row.get("forecast_learned") for row in rows if row.get("forecast_link"))
     lines = [f"Learned {lesson}." for lesson in counts if lesson]

@@ -4,8 +4,8 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 
-from results.analysis.matching import Matching
 from results.keys import quoted
+from results.ranking.matching import Matching
 from results.ranking.ranker import KINDS, kind
 from results.store.records import Point, Status
 from results.store.state import UNFINISHED
@@ -19,7 +19,7 @@ INVITATION = f"To run the best {BEST} for real:"
 _OWN_KEY = re.compile(r"[+~]*(launcher|out|append|dry_run)([.=]|$)")
 
 
-def is_own(override: str) -> bool:
+def is_forecast_only(override: str) -> bool:
     """Whether an override, or its key, belongs to the forecast and not to the sweep that it predicts."""
     return bool(_OWN_KEY.match(override))
 
@@ -40,7 +40,7 @@ def command(forecast: Merge) -> str:
     asked = [forecast.rows[point.id] for point in forecast.points.values() if not point.added]
     if unfinished(forecast) or not any(kind(row) in KINDS for row in asked):
         return ""
-    kept = [word for word in forecast.folder.plan.command if not is_own(word)]
+    kept = [word for word in forecast.folder.plan.command if not is_forecast_only(word)]
     placed = [row for row in asked if number(row, "forecast_nodes") >= 1]
     if crossing := [row for row in placed if number(row, "forecast_nodes") > 1]:
         per_node = max(int(number(row, "n_gpus") / number(row, "forecast_nodes")) for row in placed)

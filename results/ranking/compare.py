@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from results.analysis.matching import Matching
 from results.columns import Row
+from results.ranking.matching import Matching
 from results.ranking.ranker import Ranker
 from results.store import code
 from results.store.records import Status

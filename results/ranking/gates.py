@@ -14,7 +14,7 @@ from results.store.records import Status
 from results.store.state import NO_RESULT
 from results.tables import check
 from results.tables.rows import number
-from results.tables.tolerances import widened
+from results.tables.stats import widened
 
 _COLUMN = re.compile(r"(?P<column>.+):(?P<percent>[+-](\d+\.?\d*|\.\d+))%")
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from results.analysis.work import Basis, WorkGroup, assignments, by_basis, row_name, task_groups, varying
 from results.columns import Row
 from results.keys import flatten
 from results.ranking import ranker
+from results.ranking.tasks import Basis, TaskGroup, assignments, by_basis, group_by_task, row_name, varying
 from results.store import conditions
 from results.store.identity import source_of, task_values
 from results.store.records import Cell, Point, Status, has_random_weights
@@ -95,7 +95,7 @@ class Work:
         return Counter(option.kind for option in self.options if not option.eligible)
 
 
-def options_of(merge: Merge, group: WorkGroup) -> list[Option]:
+def options_of(merge: Merge, group: TaskGroup) -> list[Option]:
     rows = [row for row in group.rows if row["status"] != Status.SKIPPED and group.traits.ranked]
     places = [
         key for key in group.keys if merge.points[str(group.rows[0]["point"])].key(key).kind == Kind.PLACE
@@ -140,9 +140,9 @@ def _join(versions: list[Work], new: Work) -> None:
         versions.append(new)
 
 
-def _versions(merge: Merge, swept_by_user: set[str]) -> Iterator[WorkGroup]:
+def _versions(merge: Merge, swept_by_user: set[str]) -> Iterator[TaskGroup]:
     """Yield each task's rows as the sweeps that ran them had them, so that merging changes no pick."""
-    for group in task_groups(merge, swept_by_user):
+    for group in group_by_task(merge, swept_by_user):
         by_sweep = defaultdict(list)
         for row in group.rows:
             by_sweep[str(row.get("merged_from")).rpartition(":")[0]].append(row)

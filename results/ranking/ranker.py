@@ -1,9 +1,9 @@
 """Orders rows, measured or forecast, and tells a win from a tie."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from results.columns import Row
 from results.store.records import Status
@@ -97,3 +97,15 @@ class Ranker:
         rows = list(rows)
         surest = min(rows, key=lambda row: self.score(row).high)
         return [row for row in rows if not self.beats(surest, row)]
+
+
+T = TypeVar("T")
+
+
+def pareto_front(things: Iterable[T], costs: Callable[[T], tuple[float, float]]) -> list[T]:
+    """Those that no other beats in both costs, in order of the first. Of equals, the earliest stays."""
+    kept: list[T] = []
+    for thing in sorted((one for one in things if not any(map(math.isnan, costs(one)))), key=costs):
+        if not kept or costs(thing)[1] < costs(kept[-1])[1]:
+            kept.append(thing)
+    return kept

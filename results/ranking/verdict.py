@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from results import units
-from results.analysis.work import WorkGroup, row_name
 from results.columns import Row
 from results.ranking import warnings
-from results.ranking.front import front
-from results.ranking.ranker import KINDS, Ranker, interval, is_lossy, kind, latency
+from results.ranking.ranker import KINDS, Ranker, interval, is_lossy, kind, latency, pareto_front
+from results.ranking.tasks import TaskGroup, row_name
 from results.store.records import Cell, Status
 from results.store.traits import Objective, Rate, Traits
 from results.tables.rows import is_forecast, number, ranks
@@ -66,7 +65,7 @@ class Contest:
         return rows and f"{'left out' if self.choices else 'no verdict'}: {rows}"
 
 
-def contests(group: WorkGroup) -> list[Contest]:
+def contests(group: TaskGroup) -> list[Contest]:
     if not group.traits.ranked:
         return []
     several = len({row.get("device") for row in group.rows} - {None}) > 1
@@ -129,7 +128,7 @@ def _closer(rivals: list[Row], exact: Row | None, ranker: Ranker) -> list[Row]:
         loss = -number(row, "worst_psnr_db") if pictured else number(row, "reference_error")
         return ranker.score(row).value, loss
 
-    return [row for row in front(sound, costs) if row is not rivals[0]]
+    return [row for row in pareto_front(sound, costs) if row is not rivals[0]]
 
 
 def _shortfall(row: Row, rival: Row, name: str, ranker: Ranker) -> str:

@@ -6,10 +6,10 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from results import units
-from results.analysis.work import WorkGroup, row_name
 from results.columns import COLUMNS
 from results.display.forecast_columns import BUBBLE, COMMUNICATION, COMPUTE
 from results.ranking.ranker import TOO_LARGE, interval, kind, latency
+from results.ranking.tasks import TaskGroup, row_name
 from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import INK, Chart, finish
 from results.store.records import Status
@@ -23,7 +23,7 @@ _FADED = 0.4
 _DWARFS = 2  # a one-rank bar this many times the next would leave the others' parts too thin to read
 
 
-def forecast_charts(merge: Merge, group: WorkGroup) -> list[Chart]:
+def forecast_charts(merge: Merge, group: TaskGroup) -> list[Chart]:
     """Chart a work that has two or more rows that are ok."""
     forecast = sorted((row for row in group.rows if row["status"] == Status.OK), key=latency)
     caption = "A forecast, not a measurement. Communication is what transfers add after overlap."

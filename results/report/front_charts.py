@@ -11,9 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from results import units
-from results.ranking.front import front
 from results.ranking.options import Option
-from results.ranking.ranker import TOO_LARGE
+from results.ranking.ranker import TOO_LARGE, pareto_front
 from results.report.drawing import GREY, INK, PALETTE, WIDE, Chart, finish, show_as
 from results.store.records import one_line
 
@@ -41,8 +40,8 @@ def _cost(options: list[Option]) -> Front:
     def spot(option: Option) -> tuple[float, float]:
         return option.latency_s, option.gpu_seconds
 
-    exact = front((option for option in options if not option.lossy), spot)
-    lossy = [option for option in front(options, spot) if option.lossy]
+    exact = pareto_front((option for option in options if not option.lossy), spot)
+    lossy = [option for option in pareto_front(options, spot) if option.lossy]
     axes = _axes(options, spot, "Latency against cost", "GPU-seconds a sample")
     _scale(axes.yaxis, axes.set_yscale, [option.gpu_seconds for option in options], units.rate)
     for line, colour in ((exact, _EXACT), (lossy, _LOSSY)):
@@ -66,7 +65,7 @@ def _quality(options: list[Option]) -> Front | None:
         return option.latency_s, min(option.worst_psnr_db, top) if option.lossy else top
 
     shown = [*(one for one in options if not one.lossy), *lossy]
-    best = front(shown, lambda option: (option.latency_s, -spot(option)[1]))
+    best = pareto_front(shown, lambda option: (option.latency_s, -spot(option)[1]))
     axes = _axes(shown, spot, "Latency against quality", "PSNR of the worst picture")
     bottom = min(finite) - gap
     ticks = [tick for tick in MaxNLocator(6).tick_values(bottom, top) if bottom < tick < top - gap / 2]

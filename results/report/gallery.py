@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from results.analysis.work import WorkGroup
 from results.columns import Row
+from results.ranking.tasks import TaskGroup
 from results.store.records import Point
-from results.tables import pictures, quality
+from results.tables import pictures
 from results.tables.merge import Merge
 
 GAIN = 8  # one for all differences, so that a brighter one is a larger one
@@ -33,7 +33,7 @@ class Thumbnail:
         return 1000 + len(self.picture) + len(self.difference or "") + self.new_bytes
 
 
-def thumbnails(merge: Merge, group: WorkGroup) -> Iterator[Thumbnail]:
+def thumbnails(merge: Merge, group: TaskGroup) -> Iterator[Thumbnail]:
     """A reference has none of its own if it is beside others."""
     points = [merge.points[str(row["point"])] for row in group.rows]
     beside = {point.id: _their_picture(merge, point) for point in points}
@@ -59,11 +59,11 @@ def _their_picture(merge: Merge, point: Point) -> tuple[str, str] | None:
     if not (worst and other and other is not point):
         return None
     images = (str(merge.rows[one.id].get("image")) for one in (point, other))
-    return other.id, quality.counterpart(str(worst), *images)
+    return other.id, pictures.counterpart(str(worst), *images)
 
 
 def _subject(point: Point, name: str) -> str:
-    sample, frame = quality.position(name)
+    sample, frame = pictures.position(name)
     workload = point.config.get("workload", {})
     prompts, batch = workload.get("prompt_list"), workload.get("batch_size")
     prompt, sample = divmod(sample, batch) if isinstance(batch, int) and batch > 0 else (0, sample)

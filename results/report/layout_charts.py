@@ -11,10 +11,10 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from results import units
-from results.analysis.work import WorkGroup, row_name
 from results.columns import COMMUNICATION, LATENCY, MEMORY, SENT, Column, Row
 from results.display import columns
 from results.ranking.ranker import BOUND, KINDS, is_lossy, kind, latency
+from results.ranking.tasks import TaskGroup, row_name
 from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import GREY, HALF, INK, MARKERS, PALETTE, Chart, doubling_x, finish, show_as
 from results.store.records import Status
@@ -34,7 +34,7 @@ _COLOURS = dict(zip(_STRATEGIES, PALETTE, strict=False)) | {"hybrid": INK}
 _MOST_NAMED = 12
 
 
-def layout_charts(merge: Merge, group: WorkGroup) -> list[Chart]:
+def layout_charts(merge: Merge, group: TaskGroup) -> list[Chart]:
     measured = [row for row in group.rows if kind(row) in _KIND_COLOURS]
     if len(measured) < 2 or not group.traits.ranked:
         return []
@@ -157,7 +157,7 @@ def _frontier(rows: list[Row]) -> list[Row]:
     return front
 
 
-def _bars(merge: Merge, measured: list[Row], group: WorkGroup) -> Chart:
+def _bars(merge: Merge, measured: list[Row], group: TaskGroup) -> Chart:
     rows = sorted(sorted(measured, key=latency)[:MOST_BARS], key=ranks)
     others = columns.rate_figure(group.traits), MEMORY, SENT, COMMUNICATION
     panels = [LATENCY, *(p for p in others if p and any(row.get(p.name) for row in rows))]

@@ -14,13 +14,13 @@ from pathlib import Path
 import jinja2
 
 from results import units
-from results.analysis.work import WorkGroup, assignments, by_name, code_cautions, row_name, work_groups
 from results.columns import Row
 from results.display.views import view_of
 from results.forecast.real_sweep import INVITATION
 from results.ranking import verdict, warnings
 from results.ranking.compare import environment
 from results.ranking.options import options_of
+from results.ranking.tasks import TaskGroup, assignments, by_name, row_name, task_groups, version_warnings
 from results.report import drawing, gallery, table
 from results.report.check_charts import check_charts
 from results.report.drawing import Chart
@@ -65,7 +65,7 @@ class Log:
 def write_report(merge: Merge) -> list[Path]:
     """Writes the page, the Markdown and the charts into the sweep folder, and returns their paths."""
     merge = redacted(merge)
-    work, root, view = work_groups(merge), merge.folder.path, view_of(merge)
+    work, root, view = task_groups(merge), merge.folder.path, view_of(merge)
     page, limits = "forecast" if merge.folder.plan.forecast else "report", Limits()
     with drawing.styled():
         sections = _sections(merge, work, limits)
@@ -87,7 +87,7 @@ def write_report(merge: Merge) -> list[Path]:
         "command": "\n".join(shlex.join(["shardsweep", *one]) for one in merge.folder.plan.commands),
         "statuses": Counter(row["status"] for row in rows),
         "verdicts": limits.first(verdicts, _MOST_LISTED, "verdicts"),
-        "cautions": code_cautions(work, _MOST_NAMED)
+        "cautions": version_warnings(work, _MOST_NAMED)
         + warnings.of_table(rows, _MOST_NAMED)
         + view.legend(rows),
         "sections": sections,
@@ -121,7 +121,7 @@ def write_report(merge: Merge) -> list[Path]:
     return list(files)
 
 
-def _sections(merge: Merge, work: list[WorkGroup], limits: Limits) -> list[Section]:
+def _sections(merge: Merge, work: list[TaskGroup], limits: Limits) -> list[Section]:
     forecast = merge.folder.plan.forecast
     overviews = [] if forecast else _overviews(merge, work)
     rivals = [index for index, group in enumerate(work) if _has_rivals(group)]
@@ -142,7 +142,7 @@ def _sections(merge: Merge, work: list[WorkGroup], limits: Limits) -> list[Secti
     return [section for section in sections if section.charts or section.thumbnails or section.fronts]
 
 
-def _fronts(merge: Merge, work: list[WorkGroup], rivals: list[int], limits: Limits) -> dict[int, list[Front]]:
+def _fronts(merge: Merge, work: list[TaskGroup], rivals: list[int], limits: Limits) -> dict[int, list[Front]]:
     """Of the works that have rows to choose between, by their places in `work`."""
     made = (fronts(options_of(merge, work[index])) for index in rivals[:_MOST_CHARTED])
     kept = limits.within(made, _FRONT_BYTES, _front_bytes, len(rivals), "works' fronts")
@@ -153,7 +153,7 @@ def _front_bytes(found: list[Front]) -> int:
     return sum(len(front.chart.png) + 300 * len(front.options) for front in found)
 
 
-def _overviews(merge: Merge, work: list[WorkGroup]) -> list[tuple[str, Callable[[], list[Chart]]]]:
+def _overviews(merge: Merge, work: list[TaskGroup]) -> list[tuple[str, Callable[[], list[Chart]]]]:
     """The titles of the sections that are of no one work, and what draws each."""
     found: list[tuple[str, Callable[[], list[Chart]]]] = [
         (f"{name}: across the sweep", partial(sweep_charts, family)) for name, family in by_name(work).items()
@@ -164,7 +164,7 @@ def _overviews(merge: Merge, work: list[WorkGroup]) -> list[tuple[str, Callable[
     return found
 
 
-def _thumbnails(merge: Merge, work: list[WorkGroup], limits: Limits) -> list[list[gallery.Thumbnail]]:
+def _thumbnails(merge: Merge, work: list[TaskGroup], limits: Limits) -> list[list[gallery.Thumbnail]]:
     """The pictures of each work."""
     made = (
         (index, picture) for index, group in enumerate(work) for picture in gallery.thumbnails(merge, group)
@@ -193,7 +193,7 @@ def _log_bytes(logs: list[Log]) -> int:
     return sum(len(escape(log.tail).encode()) for log in logs)
 
 
-def _has_rivals(group: WorkGroup) -> bool:
+def _has_rivals(group: TaskGroup) -> bool:
     return sum(row["status"] in (Status.OK, Status.WRONG) for row in group.rows) > 1
 
 

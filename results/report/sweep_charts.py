@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from results import units
-from results.analysis.work import WorkGroup, assignments, pick
 from results.columns import LATENCY, MEMORY, Column, Row
 from results.display import columns
 from results.ranking.ranker import KINDS, Ranker, kind
+from results.ranking.tasks import TaskGroup, assignments, cells_of
 from results.report.drawing import HALF, MARKERS, PALETTE, WIDE, Chart, clipped, doubling_x, finish, show_as
 from results.tables.rows import number
 
@@ -22,10 +22,10 @@ _MOST_BARS = 60
 Best = list[tuple[Row, Row]]  # the swept keys of a row, and the row
 
 
-def sweep_charts(family: Sequence[WorkGroup]) -> list[Chart]:
+def sweep_charts(family: Sequence[TaskGroup]) -> list[Chart]:
     """Chart the works of one workload and model against what was swept."""
     best = [
-        ({**group.keys, **group.version} | pick(row, group.settings), row)
+        ({**group.keys, **group.version} | cells_of(row, group.settings), row)
         for group in family
         for row in _fastest(group)
     ]
@@ -55,11 +55,11 @@ def sweep_charts(family: Sequence[WorkGroup]) -> list[Chart]:
     return [finish(figure, "sweep", caption)]
 
 
-def _fastest(group: WorkGroup) -> list[Row]:
+def _fastest(group: TaskGroup) -> list[Row]:
     found: dict[object, Row] = {}
     sound = (row for row in group.rows if kind(row) in KINDS)
     for row in Ranker(group.traits.objective).ranked(sound):
-        found.setdefault((row["n_gpus"], kind(row), *pick(row, group.settings).values()), row)
+        found.setdefault((row["n_gpus"], kind(row), *cells_of(row, group.settings).values()), row)
     return sorted(
         found.values(), key=lambda row: (number(row, "n_gpus"), KINDS.index(kind(row)), row["point"])
     )

@@ -13,8 +13,8 @@ from results.store.folder import FolderError, SweepFolder
 from results.store.memo import Memo
 from results.store.records import Cell, Point, RankRecord
 from results.store.state import State
-from results.tables import quality
-from results.tables.tolerances import widened
+from results.tables import pictures
+from results.tables.stats import widened
 from results.units import counted
 
 _DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
@@ -56,7 +56,7 @@ def distance(out: np.ndarray, reference: np.ndarray) -> Distance:
     return Distance(error, int(np.count_nonzero(out != reference)) if whole else 0)
 
 
-def own_fault(point: Point, records: list[RankRecord]) -> str | None:
+def output_fault(point: Point, records: list[RankRecord]) -> str | None:
     """What is wrong with the output that takes no reference to see."""
     allowed = max((t for t in point.tolerances.values() if t is not None), default=math.inf)
     for record in records:
@@ -100,13 +100,15 @@ class Checker:
         image, theirs = (self.states[name].records[0].columns.get("image") for name in (point, other))
         if not (isinstance(image, str) and isinstance(theirs, str)):
             return {}
-        files = [f"{self.folder.path}/{path}" for one in (image, theirs) for path in (one, quality.home(one))]
-        compute = partial(quality.measure, self.folder, image, theirs)
+        files = [
+            f"{self.folder.path}/{path}" for one in (image, theirs) for path in (one, pictures.home(one))
+        ]
+        compute = partial(pictures.measure, self.folder, image, theirs)
         cells = self._memo.get(f"{self._pair(point, other)} pictures", files, compute)
         # The point's directory may have been renamed since.
         worst = str(cells.get("worst_picture", ""))
         return cells and cells | {
-            "worst_picture": quality.home(image) + worst.removeprefix(quality.home(worst))
+            "worst_picture": pictures.home(image) + worst.removeprefix(pictures.home(worst))
         }
 
     def _pair(self, *points: str) -> str:

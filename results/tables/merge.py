@@ -17,7 +17,7 @@ from results.store.references import controls
 from results.store.state import State, read_state
 from results.tables import check, reference
 from results.tables.rows import NEEDS_MORE_RANKS, build_row, stored_cells
-from results.tables.work_columns import work_cells
+from results.tables.task_columns import task_cells
 
 # pandas takes half a second to import, which a sweep spends better once its ranks are starting.
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Merge:
             for point in self._dependants[baseline]
             if point.exact
             and self.states[point.id].status == Status.OK
-            and not check.own_fault(point, self.states[point.id].records)
+            and not check.output_fault(point, self.states[point.id].records)
         ]
         return [point.id for point in sorted(ran, key=lambda point: point.n_gpus)[:2]]
 
@@ -141,7 +141,9 @@ class Merge:
             return None
         state = self.states[control.id]
         return (
-            control.id if state.status == Status.OK and not check.own_fault(control, state.records) else None
+            control.id
+            if state.status == Status.OK and not check.output_fault(control, state.records)
+            else None
         )
 
     def _edited(self, point: Point, other: str) -> list[str]:
@@ -154,7 +156,7 @@ class Merge:
         labels = [name for point in self.points.values() for name in point.labels]
         scopes = (Scope.ALL, Scope.FORECAST) if self.folder.plan.forecast else (Scope.ALL,)
         table = frame(rows, ["point", *labels, *(column.name for column in of_scope(*scopes))])
-        return joined(table, *work_cells(self.folder.plan.points))
+        return joined(table, *task_cells(self.folder.plan.points))
 
     def ranks(self) -> "pd.DataFrame":
         import pandas as pd
@@ -183,7 +185,7 @@ class Merge:
         return {name: frame(rows, []) for name, rows in tables.items() if name.isidentifier()}
 
     def write(self) -> None:
-        from results.tables.spreadsheet import write_csv
+        from results.tables.frames import write_csv
 
         for name, table in self.workload_tables().items():
             write_csv(table, self.folder.path / f"{name}.csv")

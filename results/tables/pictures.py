@@ -1,12 +1,96 @@
-"""Reads a decoded picture, and compares two."""
+"""All of a point's pictures against its reference's, one pair in memory at a time."""
 
 import math
+import re
+import statistics
+from functools import reduce
 
 import numpy as np
 from PIL import Image, ImageChops
 
 from results.store.folder import SweepFolder
 from results.store.records import Cell
+
+_PATTERNS = ("image*.png", "frames*/*.png")  # of the pictures in a point's directory
+_WINDOW = 7
+
+
+def home(image: str) -> str:
+    """The directory of the point whose picture this is. Both are within the sweep folder."""
+    return "/".join(image.split("/")[:2])
+
+
+def counterpart(picture: str, image: str, theirs: str) -> str:
+    """The same picture of another point. `image` and `theirs` are the two points' `image` cells."""
+    return theirs if picture == image else home(theirs) + picture.removeprefix(home(picture))
+
+
+def position(picture: str) -> tuple[int, int | None]:
+    """The number of a picture's sample, counted on through the prompts, and of its frame in a video."""
+    found = re.search(r"(?:-(\d+))?(?:/(\d+))?\.png$", picture.removeprefix(home(picture)))
+    sample, frame = found.groups() if found else (None, None)
+    return int(sample or 0), None if frame is None else int(frame)
+
+
+def measure(folder: SweepFolder, image: str, theirs: str) -> dict[str, Cell]:
+    """The quality columns of one row's pictures against another's. Empty unless every pair can be read."""
+    names, psnrs, ssims = _all_pictures(folder, image), [], []
+    if [counterpart(name, image, theirs) for name in names] != _all_pictures(folder, theirs):
+        return {}
+    for name in names:
+        ours = read(folder, name)
+        other = ours if image == theirs else read(folder, counterpart(name, image, theirs))
+        if not (ours and other and ours.size == other.size):
+            return {}
+        psnrs.append(psnr := psnr_db(ours, other))
+        if min(ours.size) >= _WINDOW:
+            ssims.append(ssim(ours, other) if psnr < math.inf else 1.0)
+    # One identical picture would make the mean infinite.
+    differing = [psnr for psnr in psnrs if psnr < math.inf]
+    return {
+        "reference_psnr_db": statistics.fmean(differing) if differing else math.inf,
+        "worst_psnr_db": min(psnrs),
+        "reference_ssim": statistics.fmean(ssims) if ssims else None,
+        "worst_ssim": min(ssims, default=None),
+        "worst_picture": names[psnrs.index(min(psnrs))],
+        "pictures": len(names),
+    }
+
+
+def _all_pictures(folder: SweepFolder, image: str) -> list[str]:
+    """`image` first. A user's workload may have given it any name."""
+    directory = folder.path / home(image)
+    try:
+        found = [path for pattern in _PATTERNS for path in sorted(directory.glob(pattern))]
+    except OSError:  # the cell is no path at all
+        found = []
+    return list(dict.fromkeys([image, *(f"{home(image)}/{path.relative_to(directory)}" for path in found)]))
+
+
+def ssim(ours: Image.Image, theirs: Image.Image) -> float:
+    """The structural similarity of two pictures, averaged over 7 × 7 windows and over the channels.
+
+    As scikit-image defines it. That library would bring SciPy, which diffusers then imports in every rank.
+    """
+    return statistics.fmean(map(_channel_ssim, ours.split(), theirs.split()))
+
+
+def _channel_ssim(ours: Image.Image, theirs: Image.Image) -> float:
+    x, y, n = np.asarray(ours, np.int32), np.asarray(theirs, np.int32), _WINDOW**2
+    sum_x, sum_y, squares, products = map(_window_sums, (x, y, x * x + y * y, x * y))
+    # The differences are taken in integers, where they are exact, so float32 does for the rest.
+    means, mean_squares = 2 * sum_x * sum_y, sum_x * sum_x + sum_y * sum_y
+    covariance, variances = 2 * n * products - means, n * squares - mean_squares
+    c1, c2 = (0.01 * 255) ** 2 * n * n, (0.03 * 255) ** 2 * n * (n - 1)
+    brightness = (np.float32(means) + c1) / (np.float32(mean_squares) + c1)
+    structure = (np.float32(covariance) + c2) / (np.float32(variances) + c2)
+    return float((brightness * structure).mean(dtype=np.float64))
+
+
+def _window_sums(values: np.ndarray) -> np.ndarray:
+    rows, columns = (size - _WINDOW + 1 for size in values.shape)
+    tall = reduce(np.add, (values[shift : shift + rows] for shift in range(_WINDOW)))
+    return reduce(np.add, (tall[:, shift : shift + columns] for shift in range(_WINDOW)))
 
 
 def read(folder: SweepFolder, image: Cell) -> Image.Image | None:

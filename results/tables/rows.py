@@ -157,7 +157,7 @@ def _proof(
     row: Row = {"checked": False}
     if (output := folder.output(point.id)).exists():
         row["output"] = "/".join(output.parts[len(folder.path.parts) :])
-    if fault := check.own_fault(point, records):
+    if fault := check.output_fault(point, records):
         return row | {"status": Status.WRONG, "reason": fault}
     saved = records[0].tolerances  # by a program, which need not save anything
     if not (point.tolerances or saved):

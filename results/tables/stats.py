@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 CONFIDENCE = 0.9
 NOISE = 0.1  # an interval wider than this share of its median is noisy
@@ -35,3 +35,16 @@ def straggler(latencies_by_rank: Sequence[Sequence[float]]) -> int | None:
         if repeat[last] <= (1 + LAG) * statistics.median(repeat[:last] + repeat[last + 1 :]):
             return None
     return last
+
+
+# docs/results.md says how these two were chosen.
+_ROUNDING_MARGIN = 2
+_WIDEST = 0.25
+
+
+def widened(tolerances: Mapping[str, float | None], rounding: Mapping[str, float]) -> dict[str, float | None]:
+    """Return the tolerances, each raised to clear the rounding that was measured for its tensor."""
+    return {
+        name: tolerance and max(tolerance, min(_ROUNDING_MARGIN * rounding.get(name, 0), _WIDEST))
+        for name, tolerance in tolerances.items()
+    }

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from results.analysis.work import work_groups
 from results.display import columns
+from results.ranking.tasks import task_groups
 from tests.results.made_up import MadeUp
 from tests.support import ROOT, plan, run_sweep
 from workloads.base import Workload
@@ -69,7 +69,7 @@ def test_a_spec_of_ones_own_declares_how_its_rows_are_read(tmp_path, monkeypatch
     sweep = MadeUp(tmp_path / "sweep")
     for point in sweep.points:
         sweep.finish(point.id, 1.0, columns={"rows_per_s": 1234.0})
-    assert [len(group.rows) for group in work_groups(sweep.merge())] == [2, 2]  # kernels compete
+    assert [len(group.rows) for group in task_groups(sweep.merge())] == [2, 2]  # kernels compete
     assert columns.table(sweep.merge())[0]["rows/s"] == "1,234"
     assert (EXAMPLE / "my_workloads/spec.py").read_text() in (ROOT / "docs/extending.md").read_text()
     with pytest.raises(BadInput, match=r"_spec_=my_workloads\.spec\.Nope cannot be imported"):

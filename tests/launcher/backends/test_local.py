@@ -18,8 +18,8 @@ from launcher.monitor.progress import Monitor
 from launcher.monitor.terminal import ProgressLine
 from launcher.planning import packing
 from launcher.planning.jobs import group
-from results.analysis.work import work_groups
 from results.ranking import verdict
+from results.ranking.tasks import task_groups
 from results.store.records import RankRecord
 from results.store.state import State
 from tests.launcher.harness import background, faults, pids, statuses, wait_until
@@ -128,7 +128,7 @@ def test_a_disturbed_row_does_not_win_in_silence(tmp_path):
     made = MadeUp(tmp_path / "sweep", "degree=2")
     made.finish("single", 1.0, strangers=False)
     made.finish("ulysses2", 0.6, strangers=True)
-    [work] = work_groups(made.merge())
+    [work] = task_groups(made.merge())
     remarks = [contest.choices[0].remarks for contest in verdict.contests(work)]
     assert remarks == [[], ["a stranger's process was on its GPU"]]
 

@@ -9,8 +9,8 @@ import shardsweep
 from launcher.cli import main
 from launcher.monitor.progress import Monitor
 from launcher.monitor.terminal import Terminal
-from results.analysis.work import work_groups
 from results.display import terminal
+from results.ranking.tasks import task_groups
 from results.report import forecast_charts
 from results.report.drawing import styled
 from tests.results.made_up import CARD, MadeUp
@@ -197,7 +197,7 @@ def test_the_parts_of_a_bar_add_up_to_the_latency(tmp_path, monkeypatch):
     monkeypatch.setattr(forecast_charts, "finish", lambda figure, name, caption: figure)
     merge = predicted(tmp_path / "f").merge()
     with styled():
-        [figure] = forecast_charts.forecast_charts(merge, *work_groups(merge))
+        [figure] = forecast_charts.forecast_charts(merge, *task_groups(merge))
     latency, memory = figure.axes
     names = [name.get_text() for name in latency.get_yticklabels()]
     assert names == ["00-single", "(stale) 04-patch2-w1", "02-ring2", "01-ulysses2"]
@@ -212,5 +212,5 @@ def test_one_rank_does_not_dwarf_the_other_bars(tmp_path, monkeypatch):
     made = MadeUp(tmp_path / "f", "launcher=forecast", "degree=8")
     made.predict("single", 7.0)
     made.predict("ulysses8", 1.0)
-    [(figure, caption)] = forecast_charts.forecast_charts(made.merge(), *work_groups(made.merge()))
+    [(figure, caption)] = forecast_charts.forecast_charts(made.merge(), *task_groups(made.merge()))
     assert figure.axes[0].get_xlim()[1] < 2 and "One rank, at 7.00 s," in caption

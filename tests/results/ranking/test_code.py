@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from launcher.cli import main
-from results.analysis.work import work_groups
 from results.ranking import verdict
+from results.ranking.tasks import task_groups
 from results.store.records import RankRecord, Status
 from tests.results.made_up import MadeUp
 from tests.support import ONCE, run_grids
@@ -25,7 +25,7 @@ def made_up(path, **codes):
 
 
 def winners(sweep):
-    contests = [one for group in work_groups(sweep.merge()) for one in verdict.contests(group)]
+    contests = [one for group in task_groups(sweep.merge()) for one in verdict.contests(group)]
     return [choice.row["point"] for contest in contests if contest.ranks == 2 for choice in contest.choices]
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import shardsweep
 from launcher.cli import main
-from results.ranking.front import front
+from results.ranking.ranker import pareto_front
 from tests.results.made_up import MadeUp
 from tests.support import ROOT
 
@@ -187,7 +187,7 @@ def test_a_limit_that_is_no_figure_gets_one_line(folder, pick, option):
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5))))
 def test_a_front_is_what_nothing_beats(spots):
     beaten = {a for a in spots for b in spots if b != a and b[0] <= a[0] and b[1] <= a[1]}
-    assert front(spots, lambda spot: spot) == sorted(set(spots) - beaten)
+    assert pareto_front(spots, lambda spot: spot) == sorted(set(spots) - beaten)
 
 
 SCRIPT = "workload=script", "+workload.patterns.fid='fid (.+)'"

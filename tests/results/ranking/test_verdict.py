@@ -3,9 +3,9 @@ import io
 import pytest
 from rich.console import Console
 
-from results.analysis.work import work_groups
 from results.display import terminal
 from results.ranking import verdict
+from results.ranking.tasks import task_groups
 from results.tables import stats
 from tests.results.made_up import MadeUp
 
@@ -17,7 +17,7 @@ def printed(sweep):
 
 
 def contest(sweep, ranks):
-    [group] = work_groups(sweep.merge())
+    [group] = task_groups(sweep.merge())
     [found] = [found for found in verdict.contests(group) if found.ranks == ranks]
     return found
 
@@ -119,7 +119,7 @@ def test_attention_backends_compete_and_show_their_main_figure(tmp_path):
 def test_kinds_of_device_do_not_compete(sweep):
     sweep.finish("ulysses2", 0.7)
     sweep.finish("ring2", 0.1, device="Better card")
-    [group] = work_groups(sweep.merge())
+    [group] = task_groups(sweep.merge())
     titles = [found.title for found in verdict.contests(group) if found.choices]
     assert titles == ["1 rank on Card", "2 ranks on Better card", "2 ranks on Card"]
 
@@ -231,7 +231,7 @@ def test_no_sync_is_a_bound_and_never_wins(tmp_path):
     sweep = MadeUp(tmp_path, "parallel=patch", "degree=2", "parallel.sync_mode=no_sync,corrected_async_gn")
     for slug, seconds in {"single": 1, "01-patch2-nosync-w1": 0.1, "02-patch2-w1": 0.6}.items():
         sweep.finish(slug, seconds)
-    [group] = work_groups(sweep.merge())
+    [group] = task_groups(sweep.merge())
     contest = verdict.contests(group)[-1]
     assert [choice.row["point"] for choice in contest.choices] == ["02-patch2-w1"]
     assert contest.absent == "left out: 1 no_sync bound"
@@ -240,5 +240,5 @@ def test_no_sync_is_a_bound_and_never_wins(tmp_path):
 def test_a_title_shows_only_what_is_the_same_in_its_rows(tmp_path):
     script = ("workload=script", f"workload.path={__file__}", "degree=2", "+workload.vars.size=1,2")
     sweep = MadeUp(tmp_path, *script, "workload.args=['${n_gpus}','${workload.vars.size}']")
-    titles = [group.title for group in work_groups(sweep.merge())]
+    titles = [group.title for group in task_groups(sweep.merge())]
     assert titles == ["script, workload.vars.size=1", "script, workload.vars.size=2"]

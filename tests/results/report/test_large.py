@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from launcher.cli import main
-from results.display import summary
+from results.display import overview
 from results.report import page
 from results.tables import pictures
 from tests.results.made_up import MadeUp
@@ -22,8 +22,8 @@ def sweep(tmp_path):
 
 
 def test_status_is_a_summary_unless_all_is_asked_for(sweep, monkeypatch, capsys):
-    monkeypatch.setattr(summary, "MOST_POINTS", 5)
-    monkeypatch.setattr(summary, "MOST_WORKS", 1)
+    monkeypatch.setattr(overview, "MOST_POINTS", 5)
+    monkeypatch.setattr(overview, "MOST_WORKS", 1)
     assert main(["status", str(sweep.path)]) == 1
     out = capsys.readouterr().out
     assert "2 failed (04-ring2, 05-ring2): rank 1: boom" in out and "1 more work" in out

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from launcher.cli import main
-from results.analysis.work import work_groups
+from results.ranking.tasks import task_groups
 from results.report import check_charts, drawing, layout_charts, sweep_charts
 from results.report.drawing import styled
 from tests.results.made_up import MadeUp
@@ -125,7 +125,7 @@ def test_charts_are_saved_and_only_our_own_old_ones_removed(sweep, page):
 
 def test_charts_show_the_rows_figures_and_only_sound_ones_scale(sweep, figures):
     merge = sweep.merge()
-    layout_charts.layout_charts(merge, work_groups(merge)[0])
+    layout_charts.layout_charts(merge, task_groups(merge)[0])
     assert lines(figures["scaling"].axes[0]) == {
         "ideal": [[1, 1], [2, 2]],
         "ulysses": [[1, 1], [2, 1.6]],
@@ -144,7 +144,7 @@ def test_work_too_large_for_one_rank_scales_from_the_fewest_that_fit(tmp_path, f
     sweep.finish("ulysses2", 3)
     sweep.finish("ulysses4", 2)
     merge = sweep.merge()
-    layout_charts.layout_charts(merge, *work_groups(merge))
+    layout_charts.layout_charts(merge, *task_groups(merge))
     [axes] = figures["scaling"].axes
     assert axes.get_ylabel() == "speedup over 2 ranks"
     assert lines(axes) == {"ideal": [[2, 1], [4, 2]], "ulysses": [[2, 1], [4, 1.5]]}
@@ -154,7 +154,7 @@ def test_a_swept_number_goes_along_the_x_axis(tmp_path, figures):
     sweep = MadeUp(tmp_path / "sweep", "workload.guidance=2,3", "workload.height=128,64")
     for point in sweep.points:
         sweep.finish(point.id, point.labels["workload.height"] * point.labels["workload.guidance"])
-    sweep_charts.sweep_charts(work_groups(sweep.merge()))
+    sweep_charts.sweep_charts(task_groups(sweep.merge()))
     assert lines(figures["sweep"].axes[0]) == {
         "guidance=2.0": [[64, 128], [128, 256]],
         "guidance=3.0": [[64, 192], [128, 384]],

@@ -10,10 +10,10 @@ from launcher.config.compose import Composer
 from launcher.config.grids import read_request
 from launcher.growing.append import grow
 from launcher.planning.plan import make_plan
-from results.analysis.work import work_groups
 from results.ranking import verdict
+from results.ranking.tasks import task_groups
 from results.store.folder import FolderError
-from results.tables.quality import ssim
+from results.tables.pictures import ssim
 from tests.results.made_up import MadeUp
 
 GREY = np.full((8, 8, 3), 100)
@@ -46,7 +46,7 @@ def test_a_lossy_row_is_priced_by_the_reference_and_proved_by_its_baseline(tmp_p
     expected |= {"reference": "02-single", "reference_speedup": 3.2, "reference_error": 0.5, "exact": True}
     expected |= {"worst_psnr_db": decibels(5), "lossy_methods": "workload.steps", "gpu_seconds": 2.5}
     assert {name: row[name] for name in expected} == pytest.approx(expected)
-    [work] = work_groups(merge)
+    [work] = task_groups(merge)
     one_rank = verdict.contests(work)[0].choices
     assert [(c.kind, c.row["point"]) for c in one_rank] == [
         ("exact", "02-single"),
@@ -69,7 +69,7 @@ def test_methods_that_agree_compete(tmp_path):
     sweep = MadeUp(tmp_path, "compile=true,false")
     sweep.finish("00-single", 1.0)
     sweep.finish("01-single", 2.0)
-    [work] = work_groups(merge := sweep.merge())
+    [work] = task_groups(merge := sweep.merge())
     assert verdict.contests(work)[0].choices[0].row["point"] == "00-single"
     assert [merge.rows["00-single"][name] for name in ("speedup", "reference_speedup")] == [1, 2]
 
@@ -175,4 +175,4 @@ def test_a_workloads_own_image_column_may_name_any_file_or_none(tmp_path):
 def test_a_skipped_lossy_point_does_not_change_the_works_title(tmp_path):
     sweep = MadeUp(tmp_path, *PRICED, "parallel=tensor", "degree=1,3")
     assert sweep.points[1].skipped
-    assert work_groups(sweep.merge())[0].title == "diffusion, pixart_mini"
+    assert task_groups(sweep.merge())[0].title == "diffusion, pixart_mini"

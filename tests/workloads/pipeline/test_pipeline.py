@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from launcher.cli import main
-from results.analysis.work import work_groups
+from results.ranking.tasks import task_groups
 from results.report.gallery import thumbnails
 from results.store.folder import SweepFolder
 from results.tables.merge import Merge
@@ -103,7 +103,7 @@ def test_a_picture_is_given_by_its_path(sweep):
 
 def test_the_gallery_sets_each_picture_beside_the_baselines(sweep):
     merge, row = Merge(SweepFolder(sweep.path)), sweep.row(WHOLE, parallel="ring")
-    shown = {one.row["point"]: one for group in work_groups(merge) for one in thumbnails(merge, group)}
+    shown = {one.row["point"]: one for group in task_groups(merge) for one in thumbnails(merge, group)}
     assert shown[row["point"]].baseline == row["baseline"] and shown[row["point"]].difference
 
 

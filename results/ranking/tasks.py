@@ -15,7 +15,7 @@ from results.tables.merge import Merge
 
 
 @dataclass(frozen=True)
-class WorkGroup:
+class TaskGroup:
     """The rows of one work."""
 
     workload: str
@@ -41,13 +41,13 @@ class WorkGroup:
         return ", ".join(f"{name} at {value}" for name, value in self.version.items())
 
 
-def work_groups(merge: Merge) -> list[WorkGroup]:
+def task_groups(merge: Merge) -> list[TaskGroup]:
     """The sweep's rows grouped by their work and by the version of it that they ran, in the plan's order."""
-    groups = task_groups(merge, merge.folder.plan.swept_by_user)
+    groups = group_by_task(merge, merge.folder.plan.swept_by_user)
     return [version for group in groups for version in by_basis(group, merge)]
 
 
-def task_groups(merge: Merge, swept_by_user: Container[str]) -> list[WorkGroup]:
+def group_by_task(merge: Merge, swept_by_user: Container[str]) -> list[TaskGroup]:
     """Return the sweep's rows grouped by their task and the resources that they ran on."""
     groups: dict[str, list[Row]] = defaultdict(list)
     sources: dict[str, Point] = {}
@@ -74,8 +74,8 @@ def task_groups(merge: Merge, swept_by_user: Container[str]) -> list[WorkGroup]:
         settings = [key for key in swept if first.key(key).competes or key in lossy]
         name = f"{workload}, {model}" if model else str(workload)
         for work in works:
-            found[work] = WorkGroup(
-                str(workload), name, pick(labels[work], keys), settings, groups[work], first.traits
+            found[work] = TaskGroup(
+                str(workload), name, cells_of(labels[work], keys), settings, groups[work], first.traits
             )
     return [found[work] for work in groups]
 
@@ -108,7 +108,7 @@ class Basis:
         return {name: values[name] for other in others for name in self.differing(other)}
 
 
-def by_basis(group: WorkGroup, merge: Merge) -> list[WorkGroup]:
+def by_basis(group: TaskGroup, merge: Merge) -> list[TaskGroup]:
     """Split a work whose code, inputs or conditions changed between its rows, to judge each part apart."""
     parts: list[tuple[Basis, list[Row]]] = []
     for row in group.rows:
@@ -122,7 +122,7 @@ def by_basis(group: WorkGroup, merge: Merge) -> list[WorkGroup]:
     ]
 
 
-def code_cautions(work: Sequence[WorkGroup], limit: int) -> list[str]:
+def version_warnings(work: Sequence[TaskGroup], limit: int) -> list[str]:
     """A line, if any work was split by its code, its inputs or its conditions."""
     if not (edited := sorted({name for group in work for name in group.version})):
         return []
@@ -131,7 +131,7 @@ def code_cautions(work: Sequence[WorkGroup], limit: int) -> list[str]:
     ]
 
 
-def by_name(work: Sequence[WorkGroup]) -> dict[str, list[WorkGroup]]:
+def by_name(work: Sequence[TaskGroup]) -> dict[str, list[TaskGroup]]:
     found = defaultdict(list)
     for group in work:
         found[group.name].append(group)
@@ -142,12 +142,12 @@ def varying(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
     return [key for key in keys if len({row.get(key) for row in rows}) > 1]
 
 
-def pick(row: Row, keys: Sequence[str]) -> Row:
+def cells_of(row: Row, keys: Sequence[str]) -> Row:
     return {key: row.get(key) for key in keys}
 
 
 def row_name(row: Row, settings: Sequence[str]) -> str:
-    return f"{row['point']} {assignments(pick(row, settings))}".strip()
+    return f"{row['point']} {assignments(cells_of(row, settings))}".strip()
 
 
 def assignments(keys: Row) -> str:

@@ -11,7 +11,7 @@ from results.store.traits import Kind, Traits, declared
 _LABELLED = ("workload.name", "model.name", "model")  # the columns `workload` and `model` say these
 
 
-def work_cells(points: Sequence[Point]) -> tuple[list[Row], list[int]]:
+def task_cells(points: Sequence[Point]) -> tuple[list[Row], list[int]]:
     """Each distinct set of cells once, and for each point the index of its own."""
     traits = {point.labels.get("workload"): point.traits for point in points}
 

@@ -1,1 +1,0 @@
-"""What is read off rows: which compete, which wins, and how two sweeps differ."""
