@@ -20,7 +20,8 @@ from benchmarks.sweeping import seconds
 from launcher.growing.learn import learn
 from results.forecast.accuracy import Accuracy, Trial, score
 from results.ranking.ranker import latency
-from results.store.folder import SweepFolder, write_json
+from results.store.files import write_json
+from results.store.folder import SweepFolder
 from results.tables.merge import Merge
 from workloads.forecast.links import stored_sites
 

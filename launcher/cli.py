@@ -32,9 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] == "_run":  # the launcher's own child, which should not wait for Hydra and pandas
-        from launcher.node import runner
+        from launcher import job
 
-        return runner.main(*argv[1:])
+        return job.main(*argv[1:])
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is: it may take only ASCII

@@ -11,7 +11,8 @@ from launcher.planning.stored import checked_plan, require_same_project
 from results.columns import Row
 from results.errors import SchedulerError
 from results.store import copies, retries
-from results.store.folder import FolderError, SweepFolder
+from results.store.files import FolderError
+from results.store.folder import SweepFolder
 from results.store.records import Point
 from results.tables.merge import Merge
 from workloads.registry import config_of, spec_of
@@ -108,10 +109,10 @@ def _set_aside(folder: SweepFolder, points: Sequence[Point], keep: Collection[st
 @contextmanager
 def _reserve(folder: SweepFolder) -> Iterator[None]:
     """Hold back some disk space for as long as a job may write to the folder."""
-    folder.keep_reserve()
+    folder.reserve.hold(len(folder.plan.points))
     try:
         yield
     finally:
         with suppress(OSError, FolderError):  # the block's own error says more
             if not backend_of(folder.plan.points).queued(folder):
-                folder.reserve.unlink(missing_ok=True)
+                folder.reserve.release()

@@ -27,7 +27,8 @@ from launcher.planning.stored import checked_plan
 from launcher.run import claim, prepare
 from results.display import terminal
 from results.forecast.real_sweep import BEST
-from results.store.folder import DISK_FULL, SweepFolder
+from results.store.files import DISK_FULL
+from results.store.folder import SweepFolder
 from results.store.records import Plan, Point
 from results.store.secrets import Secrets
 from results.store.state import NO_RESULT, read_state

@@ -20,7 +20,8 @@ from torch import Tensor
 
 from parallel.mesh import Mesh
 from results.store.code import combined
-from results.store.folder import SweepFolder, atomically
+from results.store.files import atomically
+from results.store.folder import SweepFolder
 from results.store.records import Cell, Point, RankRecord, Status
 from results.store.secrets import Secrets
 from results.tables.stats import slowest, widened

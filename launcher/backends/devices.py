@@ -100,8 +100,8 @@ def _needs(jobs: list[Job], on_gpus: bool, devices: int) -> tuple[int, int]:
 
 
 def _split(jobs: list[Job], on_gpus: bool, devices: int) -> list[Job]:
-    lanes = [devices // packing.width(job.points[0], on_gpus, devices) for job in jobs]
-    return [part for job, count in zip(jobs, lanes, strict=True) for part in packing.split(job, count)]
+    workers = [devices // packing.width(job.points[0], on_gpus, devices) for job in jobs]
+    return [part for job, count in zip(jobs, workers, strict=True) for part in packing.split(job, count)]
 
 
 @contextmanager

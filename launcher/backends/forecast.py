@@ -7,7 +7,8 @@ from launcher.backends import local, measured_links
 from launcher.backends.base import Launch
 from launcher.monitor.progress import Monitor
 from launcher.planning.jobs import Job
-from results.store.folder import SweepFolder, write_json
+from results.store.files import write_json
+from results.store.folder import SweepFolder
 from results.store.records import Point
 from workloads.config import PointConfig
 from workloads.forecast import published

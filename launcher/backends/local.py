@@ -18,7 +18,7 @@ from launcher.config.schema import LocalSchema
 from launcher.monitor.locking import Busy
 from launcher.monitor.logs import failure_note
 from launcher.monitor.progress import Monitor
-from launcher.node import runner
+from launcher.node import runner, workers
 from launcher.planning.jobs import Job, group
 from results.store.folder import SweepFolder
 from results.store.masked_log import MaskedLog
@@ -98,7 +98,7 @@ def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:
     folder = monitor.folder
     while tasks := [ids for job in jobs if (ids := [point.id for point in monitor.unfinished([job])])]:
         record, command, env = start(tasks)
-        log = folder.job_dir(record.name) / "runner.log"
+        log = folder.job_log(record)
         monitor.watch(*tasks)
         try:
             with closing(MaskedLog(log, folder.secrets)) as output:
@@ -108,7 +108,7 @@ def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:
                 if monitor.status(point) == Status.RUNNING:
                     monitor.end(point, Ending(Status.CANCELLED, "interrupted"))
             raise
-        if code == runner.DISK_FULL:
+        if code == workers.DISK_FULL:
             raise OSError(f"the disk that holds {folder.path} is full; make room, then resume the sweep")
         if folder.jobs()[-1].name != record.name:  # only where the file system has no locks
             raise Busy(f"another launcher has taken over {folder.path}")

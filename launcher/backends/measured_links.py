@@ -19,7 +19,8 @@ from launcher.monitor.progress import Monitor
 from launcher.planning import jobs
 from launcher.planning.plan import make_plan
 from results.columns import Row
-from results.store.folder import FolderError, SweepFolder
+from results.store.files import FolderError
+from results.store.folder import SweepFolder
 from results.store.records import RankRecord
 from results.store.state import read_state
 from results.tables.rows import number
@@ -71,7 +72,7 @@ def measure(forecast: SweepFolder, config: PointConfig[Any]) -> Measured:
     plan = make_plan(composer, read_request(composer, lines, multirun=True))
     same = {key: config[key] for key in ("device", "threads", "env")}
     points = [replace(point, config=point.config | same) for point in plan.points]
-    shutil.rmtree(path := forecast.own_probe, ignore_errors=True)  # what an interrupted launcher left
+    shutil.rmtree(path := forecast.probe_dir, ignore_errors=True)  # what an interrupted launcher left
     folder = SweepFolder.create(path, replace(plan, points=points))
     folder.cancel_request = forecast.cancel_request
     with Monitor(folder) as monitor:

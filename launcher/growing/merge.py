@@ -10,7 +10,8 @@ from pathlib import Path
 
 from launcher.growing.joining import Configs, renamed, require_same_reading
 from results.store import retries
-from results.store.folder import SweepFolder, write_json
+from results.store.files import write_json
+from results.store.folder import SweepFolder
 from results.store.masked_log import copy_masked
 from results.store.memo import Memo
 from results.store.records import Ending, Plan, Point, Status

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from results.store import copies
-from results.store.folder import FolderError, SweepFolder
+from results.store.files import FolderError
+from results.store.folder import SweepFolder
 from results.store.records import Ending, JobKind, Status
 from results.store.state import read_state
 

@@ -64,7 +64,7 @@ class Monitor:
         self.folder.require()  # its loss explains any other error
         self.merge = Merge(self.folder)
         self.listener.wrote(self.merge)
-        self.folder.write_with_reserve(self.merge.write)
+        self.folder.reserve.write(self.merge.write)
 
     def watch(self, *tasks: Iterable[str]) -> None:
         """Follow tasks that start in this order, and each run their points in turn.

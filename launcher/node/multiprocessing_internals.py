@@ -24,7 +24,7 @@ def fork_server() -> int:
 
     multiprocessing would start a new Python, which would have to import everything again.
     """
-    address = f"{util.get_temp_dir()}/lane-{os.getpid()}"
+    address = f"{util.get_temp_dir()}/worker-{os.getpid()}"
     alive, keep_alive = os.pipe()
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from launcher.node import agent, diagnosis
 from launcher.node.rendezvous import Nodes
+from results.store.files import has_room
 from results.store.folder import SweepFolder
 from results.store.records import Ending, JobRecord, Point, Status
 from results.store.state import read_state
@@ -16,6 +17,12 @@ _RERUNS = 2  # of a point whose ranks were frozen
 
 class DiskFull(Exception):
     """Every further point would fail for the same reason."""
+
+
+def run_local_tasks(folder: SweepFolder, tasks: list[list[Point]]) -> int:
+    """Run the tasks one after another on this machine, and return the runner's exit status."""
+    clean = [run_points(folder, task, Nodes(), neighbours=Presence())[0] for task in tasks]
+    return 0 if all(clean) else 1
 
 
 def run_points(
@@ -55,7 +62,7 @@ def run_points(
             continue
         stopped, points, whole_limit = points[0], points[1:], False
         ending = _ending(why, reports, stopped)
-        full = not folder.has_room()
+        full = not has_room(folder.path)
         folder.write_ending(stopped.id, ending)
         if full:
             raise DiskFull

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.distributed import DistError, TCPStore
 
-from results.store.folder import read_json, write_json
+from results.store.files import read_json, write_json
 
 LOOPBACK = "127.0.0.1"
 

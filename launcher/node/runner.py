@@ -12,17 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.config import secrets
-from launcher.node import lanes, preload, succession
+from launcher.node import preload, workers
 from launcher.node.multiprocessing_internals import make_socket_directory
-from results.store.folder import FolderGone, Replaced, SweepFolder
+from results.store.folder import FolderGone, SweepFolder
 from results.store.records import JobKind, JobRecord, Point
 from workloads.config import PointConfig
 from workloads.registry import config_of, spec_of
 from workloads.runtime import processes
-from workloads.runtime.interference import Presence
 from workloads.spec import allow_imports_from
-
-DISK_FULL = lanes.DISK_FULL  # its exit status
 
 
 def command(
@@ -38,16 +35,8 @@ def command(
     return [python or sys.executable, "-P", str(Path(__file__).parents[1] / "__main__.py"), *arguments]
 
 
-def main(path: str, name: str) -> int:
-    """Run a job's points. Returns 0 only if every point of the job ran, and none failed."""
-    try:
-        return _run(SweepFolder(path), name)
-    except (FolderGone, Replaced) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-
-
-def _run(folder: SweepFolder, name: str) -> int:
+def prepare(folder: SweepFolder, name: str) -> tuple[JobRecord, list[list[Point]]]:
+    """Make this process the runner of a job, and return the job with the tasks that it must run."""
     job = _own_record(folder, name)
     by_id = {point.id: point for point in folder.plan.points}
     tasks = [[by_id[point] for point in task] for task in job.tasks]
@@ -55,34 +44,15 @@ def _run(folder: SweepFolder, name: str) -> int:
         tasks = [tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]]
     secrets.take_from_environment(folder, itertools.chain(*tasks))
     _start_over_with(folder.secrets.reveal(PointConfig.of(tasks[0][0].config).env))
-    succession.take_over(folder, job)
+    folder.take_over(job)
     if job.kind != JobKind.BATCH:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
     processes.adopt_orphans()
     with suppress(OSError):  # the folder may have moved to another machine
         os.chdir(folder.plan.directory)
     allow_imports_from(folder.plan.directory)
-    _start_forkserver([point for task in tasks for point in task], lanes.MODULES if job.side_by_side else [])
-    if job.side_by_side:
-        return lanes.run(folder, job, tasks)
-
-    from torch.distributed.elastic.multiprocessing import SignalException
-
-    from launcher.node.relaunch import DiskFull, run_points
-    from launcher.node.rendezvous import Nodes
-
-    try:
-        if job.kind == JobKind.LOCAL:
-            outcomes = [run_points(folder, task, Nodes(), neighbours=Presence())[0] for task in tasks]
-            return 0 if all(outcomes) else 1
-
-        from launcher.slurm import node
-
-        return node.run(folder, job, tasks[0])
-    except DiskFull:
-        return DISK_FULL
-    except SignalException as stop:  # not the point's fault: whoever sent it says what became of the job
-        return 128 + stop.sigval
+    _start_forkserver(list(itertools.chain(*tasks)), workers.MODULES if job.side_by_side else [])
+    return job, tasks
 
 
 def _own_record(folder: SweepFolder, name: str) -> JobRecord:

@@ -13,7 +13,8 @@ from results.keys import as_text, flatten, is_layout
 from results.ranking import warnings
 from results.ranking.matching import Matching
 from results.ranking.ranker import KINDS, TOO_LARGE, Ranker, kind, latency
-from results.store.folder import FolderError, SweepFolder
+from results.store.files import FolderError
+from results.store.folder import SweepFolder
 from results.store.identity import task_of
 from results.store.records import Plan, Point
 from results.store.traits import Match

@@ -11,7 +11,8 @@ import msgspec
 
 from launcher.config.schema import LAUNCHERS
 from results.keys import flatten
-from results.store.folder import SweepFolder, reading
+from results.store.files import reading
+from results.store.folder import SweepFolder
 from results.store.records import Plan, Point
 from workloads.config import PointConfig, Section
 from workloads.registry import config_of, spec_for, spec_of

@@ -1,1 +1,1 @@
-"""All of Slurm. `keys` is its config, `backend` runs on the login node, and `node` on a compute node."""
+"""This package talks to Slurm: `backend` does so on the login node, and `node` on a compute node."""

@@ -5,9 +5,9 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.config.slurm_keys import AS_GIVEN, MEMORY, SlurmSchema, minutes, sbatch_size
 from launcher.planning.jobs import Job
 from launcher.slurm import requeue
-from launcher.slurm.keys import AS_GIVEN, MEMORY, SlurmSchema, minutes, sbatch_size
 from parallel.layout import ranks_per_node
 from workloads.registry import config_of
 
@@ -44,7 +44,7 @@ class Array:
 
     jobs: list[Job]
     at_once: int  # how many of them may run together
-    lane: int | None = None  # arrays of one lane run one after another
+    chain: int | None = None  # arrays of one chain run one after another
 
     @property
     def site(self) -> SlurmSchema:
@@ -121,7 +121,7 @@ def arrange(jobs: list[Job], max_size: int, max_jobs: int | None) -> list[Array]
 
     # Slurm throttles each array by itself, so the cap is shared out, or arrays queue behind one another.
     if len(chunks) > max_jobs:
-        return [Array(chunk, 1, lane=number % max_jobs) for number, chunk in enumerate(chunks)]
+        return [Array(chunk, 1, chain=number % max_jobs) for number, chunk in enumerate(chunks)]
     arrays = [Array(chunk, 1) for chunk in chunks]
     for _ in range(max_jobs - len(arrays)):
         max(arrays, key=lambda array: len(array.jobs) / array.at_once).at_once += 1

@@ -108,8 +108,8 @@ def _prepare(folder: SweepFolder, jobs: list[Job], size: int) -> Iterator[tuple[
     name = f"shardsweep-{uuid.uuid4().hex[:8]}"
     for array in arrange(jobs, size, site_of(jobs[0]).max_jobs):
         tasks = [[point.id for point in job.points] for job in array.jobs]
-        lane = "" if array.lane is None else f"-{array.lane}"
-        record = folder.new_job(JobKind.BATCH, tasks, nodes=array.shape.nodes, slurm_name=name + lane)
+        chain = "" if array.chain is None else f"-{array.chain}"
+        record = folder.new_job(JobKind.BATCH, tasks, nodes=array.shape.nodes, slurm_name=name + chain)
         yield array, record, Script(folder, record, array)
 
 

@@ -8,10 +8,10 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
+from launcher.config.slurm_keys import SlurmSchema
 from launcher.node.relaunch import claim, run_points
 from launcher.node.rendezvous import Nodes, PeerLost
 from launcher.slurm import client, requeue
-from launcher.slurm.keys import SlurmSchema
 from launcher.slurm.submitit_internals import TaskPlace, task_place
 from results.store.folder import SweepFolder
 from results.store.records import Ending, JobKind, JobRecord, Point, Status
@@ -54,7 +54,7 @@ def run(folder: SweepFolder, job: JobRecord, points: list[Point]) -> int:
             folder, left, Ending(Status.CANCELLED, f"{too_often.reason}, and is at its time limit")
         )
     try:
-        requeue.request(slurm.job_id)
+        requeue.request()
     except client.SlurmError as error:
         reason = f"Slurm job {slurm.job_id} is at its time limit, and cannot be requeued: {error}"
         return _give_up(folder, left, Ending(Status.CANCELLED, reason))

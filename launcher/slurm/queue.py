@@ -105,7 +105,7 @@ def settle(folder: SweepFolder, tasks: list[Task]) -> list[Task]:
 def _close(folder: SweepFolder, task: Task) -> None:
     status = _ENDED[task.state]
     ended = f"Slurm job {task.id} " + ("left the queue" if task.state == _GONE else f"ended as {task.state}")
-    log = script.log(folder, task.job, task.index)
+    log = folder.job_log(task.job, task.index)
     why = (
         failure_note(folder, log) if status == Status.FAILED or (task.state == _GONE and log.exists()) else ""
     )

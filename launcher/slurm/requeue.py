@@ -11,8 +11,8 @@ import shlex
 import time
 from pathlib import Path
 
+from launcher.config.slurm_keys import SlurmSchema
 from launcher.slurm import client
-from launcher.slurm.keys import SlurmSchema
 
 _STOP_S = 20  # before the time limit: enough to end the ranks and requeue
 _RETRY_S = 60
@@ -67,12 +67,12 @@ def around(srun: str, directory: Path, site: SlurmSchema, in_array: bool) -> lis
     ]
 
 
-def request(job_id: str) -> None:
-    """Has the job requeued. The runner should then exit, with a status other than 0."""
-    if file := os.environ.get(_REQUEST):
-        Path(file).touch()
-    else:  # queued by a release whose scripts ended with srun
-        client.ask("scontrol", "requeue", job_id)
+def request() -> None:
+    """Ask the batch script to requeue the job. The runner must then exit with a status other than 0."""
+    file = os.environ.get(_REQUEST)
+    if not file:
+        raise client.SlurmError(f"{_REQUEST}, which the batch script sets, did not reach the runner")
+    Path(file).touch()
 
 
 class Clock:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config import secrets
+from launcher.config.slurm_keys import SlurmSchema
 from launcher.node import runner
 from launcher.slurm import client, requeue, submitit_internals
 from launcher.slurm.arrays import Array, sbatch_options, step_gpus
-from launcher.slurm.keys import SlurmSchema
 from results.store.folder import SweepFolder
 from results.store.records import JobRecord, one_line
 from results.store.secrets import PLACEHOLDER
@@ -26,10 +26,6 @@ _CHECK = (
     """printf 'error: the set-up line "%s" ended with code %s\\n' "$2" "$1" >&2; exit 1; }"""
 )
 _QUOTED = re.compile(r"""('[^'\n]*')|"(?:\\.|[^"\\])*"|\\.""")  # only single quotes are captured
-
-
-def log(folder: SweepFolder, job: JobRecord, task: int) -> Path:
-    return folder.job_dir(job.name) / f"task{task}.log"
 
 
 def commands(folder: SweepFolder, job: JobRecord, site: SlurmSchema, srun_args: list[str]) -> list[str]:
@@ -72,7 +68,7 @@ class Script:
         self.options["output"] = f"{directory}/task{'%a' if len(array.jobs) > 1 else 0}.log"
         if len(array.jobs) > 1:
             self.options["array"] = f"0-{len(array.jobs) - 1}%{array.at_once}"
-        if array.lane is not None:
+        if array.chain is not None:
             self.options["dependency"] = ",".join(filter(None, [self.options.get("dependency"), "singleton"]))
 
         # srun has not inherited the count since Slurm 22.05. A job with whole nodes keeps all their CPUs.

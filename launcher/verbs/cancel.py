@@ -38,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
             left = [point for point in points if not read_state(folder, point).final]
             for point in left:
                 folder.write_ending(point.id, Ending(Status.CANCELLED, "by shardsweep cancel"))
-            folder.reserve.unlink(missing_ok=True)
+            folder.reserve.release()
             merge = Merge(folder)
             merge.write()
     except SchedulerError as error:

@@ -5,7 +5,8 @@ import argparse
 from results import units
 from results.display import terminal
 from results.report.page import write_report
-from results.store.folder import FolderError, SweepFolder
+from results.store.files import FolderError
+from results.store.folder import SweepFolder
 from results.tables.merge import Merge
 
 

@@ -11,7 +11,7 @@ from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.errors import SchedulerError
 from results.store import copies
-from results.store.folder import Glance
+from results.store.folder import CachedFolder
 from results.store.records import Status
 from results.tables.merge import Merge
 
@@ -30,7 +30,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _status(args: argparse.Namespace) -> int:
-    folder, console = Glance(args.folder), terminal.make_console()
+    folder, console = CachedFolder(args.folder), terminal.make_console()
     backend = backend_of(checked_plan(folder).points)
     tasks, notes, driven = backend.queued(folder), copies.notes(folder), False
     unlocked = False

@@ -9,7 +9,7 @@ from functools import partial
 
 from results.errors import ShardsweepError
 from results.ranking.compare import Comparison, Pair
-from results.store.folder import FolderError
+from results.store.files import FolderError
 from results.store.records import Status
 from results.store.state import NO_RESULT
 from results.tables import check

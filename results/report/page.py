@@ -30,7 +30,7 @@ from results.report.layout_charts import layout_charts
 from results.report.limits import Limits
 from results.report.redaction import redacted, shown_config
 from results.report.sweep_charts import sweep_charts
-from results.store.folder import atomically
+from results.store.files import atomically
 from results.store.records import Point, Status, plain_text
 from results.store.secrets import Secrets
 from results.tables.merge import Merge

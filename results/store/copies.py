@@ -4,7 +4,8 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from results.store.folder import FolderError, SweepFolder, read_json
+from results.store.files import FolderError, read_json
+from results.store.folder import SweepFolder
 from results.store.records import JobRecord
 from results.store.state import NO_RESULT, read_state
 

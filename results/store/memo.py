@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from results.store.folder import atomically
+from results.store.files import atomically
 
 T = TypeVar("T")
 

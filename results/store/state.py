@@ -6,7 +6,8 @@ from functools import cached_property
 
 from results.store import validation
 from results.store.code import Code, combined
-from results.store.folder import FolderError, SweepFolder
+from results.store.files import FolderError
+from results.store.folder import SweepFolder
 from results.store.records import Point, RankRecord, Status
 
 UNFINISHED = (Status.PENDING, Status.RUNNING)

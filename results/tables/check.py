@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, deserialize
 
-from results.store.folder import FolderError, SweepFolder
+from results.store.files import FolderError
+from results.store.folder import SweepFolder
 from results.store.memo import Memo
 from results.store.records import Cell, Point, RankRecord
 from results.store.state import State

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from results.columns import COLUMNS, DTYPES, Row
-from results.store.folder import atomically
+from results.store.files import atomically
 from results.store.records import Cell
 
 _BY_KINDS = {frozenset({kind}): dtype for kind, dtype in DTYPES.items()} | {

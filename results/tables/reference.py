@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from results.columns import Row
 from results.store import conditions
-from results.store.folder import FolderError
+from results.store.files import FolderError
 from results.store.records import Point, Status, has_random_weights
 from results.tables.check import Check, Checker
 from results.tables.rows import RANDOM_WEIGHTS, comparable, number, why_untimed

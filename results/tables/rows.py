@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from results.columns import COLUMNS, Row, Scope, is_reserved, of_scope
 from results.store import code, conditions
-from results.store.folder import FolderError
+from results.store.files import FolderError
 from results.store.records import Point, RankRecord, Status, has_random_weights
 from results.store.state import State
 from results.tables import check

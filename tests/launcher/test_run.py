@@ -28,7 +28,7 @@ def test_it_runs_only_the_given_points_and_prints_nothing(tmp_path, capfd):
     assert (row["point"], row["status"]) == (second.id, "ok") and row["latency_s"] > 0
     assert listener.points == [second.id] and not folder.started(first.id)
     assert capfd.readouterr() == ("", "")
-    assert not folder.reserve.exists() and not folder.locked
+    assert not folder.reserve.file.exists() and not folder.locked
 
 
 def test_it_leaves_a_folder_to_the_launcher_that_has_it(tmp_path):

@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 
 from results import units
-from results.store.folder import SweepFolder, read_json, reading, write_json
+from results.store.files import read_json, reading, write_json
+from results.store.folder import SweepFolder
 from results.store.records import Cell
 from workloads.forecast.links import Cluster, Correction, apart
 from workloads.forecast.pricing import computing_doubt, latency_columns, latency_s

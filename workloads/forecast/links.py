@@ -11,7 +11,8 @@ import numpy as np
 from msgspec import Meta
 
 from parallel.layout import ranks_per_node
-from results.store.folder import SweepFolder, read_json, reading
+from results.store.files import read_json, reading
+from results.store.folder import SweepFolder
 from results.store.records import Seconds
 from results.store.secrets import Secrets
 from workloads.config import PointConfig

@@ -11,7 +11,8 @@ from msgspec import Meta
 from msgspec.structs import astuple
 
 from parallel.layout import Axis, Layout
-from results.store.folder import SweepFolder, read_json, reading, write_json
+from results.store.files import read_json, reading, write_json
+from results.store.folder import SweepFolder
 from results.store.records import Count, Seconds
 from workloads.forecast.cases import SURE, Span, Timings
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from results.store.folder import atomically
+from results.store.files import atomically
 from results.store.records import Cell
 from workloads.base import Rank
 from workloads.runtime.timer import time_once

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from results.store.folder import RUNNER_VARIABLE
+from results.store.fence import RUNNER_VARIABLE
 from workloads.runtime.machine import INHERITED
 from workloads.script.spec import PATH_BEFORE_SETUP
 

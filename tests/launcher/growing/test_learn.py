@@ -9,7 +9,8 @@ import pytest
 import shardsweep
 from launcher.cli import main
 from parallel.layout import Layout
-from results.store.folder import SweepFolder, write_json
+from results.store.files import write_json
+from results.store.folder import SweepFolder
 from tests.results.made_up import MadeUp
 from tests.support import launcher
 from tests.workloads.forecast.test_simulation import start, trace, wait

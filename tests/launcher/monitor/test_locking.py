@@ -92,7 +92,7 @@ def test_no_write_brings_a_deleted_folder_back(tmp_path):
             write()
     with pytest.raises(OSError):
         merge.write()
-    folder.keep_reserve()
+    folder.reserve.hold(len(folder.plan.points))
     assert not folder.path.exists()
 
 

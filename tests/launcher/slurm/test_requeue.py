@@ -6,8 +6,8 @@ import time
 import pytest
 
 from launcher.cli import main
+from launcher.config.slurm_keys import SlurmSchema
 from launcher.slurm import client, requeue
-from launcher.slurm.keys import SlurmSchema
 from results.store.folder import SweepFolder
 from tests.launcher.harness import faults, statuses, wait_until
 
@@ -93,12 +93,10 @@ def test_the_script_waits_while_slurm_is_still_signalling(tmp_path):
     assert done.stdout == b"requeue 7\n"
 
 
-def test_a_job_whose_script_cannot_requeue_it_asks_slurm_itself(cluster, reach):
-    """Such scripts may still be in the queue when shardsweep is upgraded."""
-    job = reach(cluster).run("sbatch", "--parsable", "--requeue", "--wrap=sleep 300")
-    wait_until(lambda: cluster.states(job) == ["RUNNING"], 120)
-    requeue.request(job)
-    assert settled(cluster, job) == ["PENDING/1"]
+def test_a_runner_that_cannot_ask_its_script_for_a_requeue_says_so(monkeypatch):
+    monkeypatch.delenv("SHARDSWEEP_REQUEUE_FILE", raising=False)
+    with pytest.raises(client.SlurmError, match="did not reach the runner"):
+        requeue.request()
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.cli import main
+from launcher.config.slurm_keys import minutes
 from launcher.monitor.logs import failure_note
 from launcher.planning import jobs
 from launcher.slurm import arrays, client
-from launcher.slurm.keys import minutes
 from results.store.folder import SweepFolder
 from tests.launcher.harness import FAULTY, QUICK, statuses
 from tests.support import plan
@@ -160,8 +160,8 @@ def test_no_more_jobs_than_the_cap_can_run(many_jobs, size, cap):
     arranged = arrays.arrange(many_jobs, size, cap)
     assert [job for array in arranged for job in array.jobs] == many_jobs
     assert all(array.at_once <= len(array.jobs) <= size for array in arranged)
-    lanes = Counter(array.lane for array in arranged if array.lane is not None)
-    assert len(lanes) + sum(array.at_once for array in arranged if array.lane is None) == min(cap, 15)
+    chains = Counter(array.chain for array in arranged if array.chain is not None)
+    assert len(chains) + sum(array.at_once for array in arranged if array.chain is None) == min(cap, 15)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 import results
 from launcher.cli import main
-from results.store.folder import FolderError, write_json
+from results.store.files import FolderError, write_json
 from results.store.records import JobKind
 from tests.results.made_up import MadeUp
 from tests.support import ROOT

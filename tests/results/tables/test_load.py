@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import results
-from results.store.folder import FolderError
+from results.store.files import FolderError
 from results.tables.rows import RANDOM_WEIGHTS
 from tests.results.made_up import MadeUp
 

@@ -12,7 +12,7 @@ from launcher.growing.append import grow
 from launcher.planning.plan import make_plan
 from results.ranking import verdict
 from results.ranking.tasks import task_groups
-from results.store.folder import FolderError
+from results.store.files import FolderError
 from results.tables.pictures import ssim
 from tests.results.made_up import MadeUp
 

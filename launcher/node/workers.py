@@ -1,7 +1,7 @@
-"""Runs a local runner's tasks side by side, each in a lane: a process with devices of its own.
+"""Runs a local runner's tasks side by side, each in a worker: a process with devices of its own.
 
-A lane is forked with everything imported, and then does for one task what a runner does. So its ranks, and
-whatever they start, are its own descendants, and a fault in one lane ends nothing in another.
+A worker is forked with everything imported, and then does for one task what a runner does. So its ranks, and
+whatever they start, are its own descendants, and a fault in one worker ends nothing in another.
 """
 
 import multiprocessing
@@ -19,44 +19,44 @@ from workloads.runtime import processes
 from workloads.runtime.interference import Presence
 
 MODULES = ["launcher.node.relaunch", __name__]  # for the fork server to import
-DISK_FULL = os.EX_IOERR  # the exit status of a lane, and of a runner
+DISK_FULL = os.EX_IOERR  # the exit status of a worker, and of a runner
 
-_POINT_FAILED = 3  # a lane's exit status; 1 is an exception's
+_POINT_FAILED = 3  # a worker's exit status; 1 is an exception's
 
 
 def run(folder: SweepFolder, job: JobRecord, tasks: list[list[Point]]) -> int:
     """Start the tasks in order, each once there are devices for it, and return the runner's exit status.
 
-    After a lane has died no more start, and the launcher deals with what is left.
+    After a worker has died no more start, and the launcher deals with what is left.
     """
     total, context = len(job.gpus or job.cores), multiprocessing.get_context("forkserver")
     waiting, neighbours = deque(tasks), Presence()
-    lanes: dict[BaseProcess, list[int]] = {}
+    workers: dict[BaseProcess, list[int]] = {}
     clean, fault = True, 0
-    while lanes or (waiting and not fault):
+    while workers or (waiting and not fault):
         while waiting and not fault:
-            free = sorted(set(range(total)).difference(*lanes.values()))
+            free = sorted(set(range(total)).difference(*workers.values()))
             count = packing.width(waiting[0][0], bool(job.gpus), total)
             if not (devices := packing.place(free, count, job.distances)):
                 break
             args = str(folder.path), job, waiting.popleft(), devices, neighbours
-            lane: BaseProcess = context.Process(target=_lane, args=args)
-            lane.start()
-            lanes[lane] = devices
-        neighbours.note(len(lanes) > 1)
-        wait([lane.sentinel for lane in lanes])
-        neighbours.note(len(lanes) > 1)
-        for lane in [lane for lane in lanes if lane.exitcode is not None]:
-            del lanes[lane]
-            clean = clean and not lane.exitcode
-            if lane.exitcode and lane.exitcode != _POINT_FAILED:
-                fault = fault or (lane.exitcode if lane.exitcode > 0 else 128 - lane.exitcode)
+            worker: BaseProcess = context.Process(target=_worker, args=args)
+            worker.start()
+            workers[worker] = devices
+        neighbours.note(len(workers) > 1)
+        wait([worker.sentinel for worker in workers])
+        neighbours.note(len(workers) > 1)
+        for worker in [worker for worker in workers if worker.exitcode is not None]:
+            del workers[worker]
+            clean = clean and not worker.exitcode
+            if worker.exitcode and worker.exitcode != _POINT_FAILED:
+                fault = fault or (worker.exitcode if worker.exitcode > 0 else 128 - worker.exitcode)
     if fault:
-        processes.kill_descendants()  # what the dead lane's ranks started
+        processes.kill_descendants()  # what the dead worker's ranks started
     return fault or int(not clean)
 
 
-def _lane(path: str, job: JobRecord, points: list[Point], devices: list[int], neighbours: Presence) -> None:
+def _worker(path: str, job: JobRecord, points: list[Point], devices: list[int], neighbours: Presence) -> None:
     from launcher.node.relaunch import DiskFull, run_points
     from launcher.node.rendezvous import Nodes
     from workloads.runtime import machine

@@ -3,8 +3,8 @@
 import pytest
 
 from launcher.node.relaunch import claim
-from launcher.node.succession import take_over
-from results.store.folder import RUNNER_VARIABLE, Replaced, SweepFolder
+from results.store.fence import RUNNER_VARIABLE, Replaced
+from results.store.folder import SweepFolder
 from results.store.records import Ending, JobKind, RankRecord, Status
 from tests.launcher.harness import alive, background, faults, pids, statuses, wait_until
 from tests.results.made_up import MadeUp
@@ -28,7 +28,7 @@ def start(folder, monkeypatch):
             for name, value in {"SLURM_JOB_ID": slurm_id, "SLURM_RESTART_COUNT": restarts}.items():
                 runner.setenv(name, str(value))
             runner.setenv(RUNNER_VARIABLE, "")
-            take_over(SweepFolder(folder.path), folder.jobs()[0])
+            SweepFolder(folder.path).take_over(folder.jobs()[0])
             return SweepFolder(folder.path)
 
     return start_runner
