@@ -11,8 +11,7 @@ from results.store.records import Point, RankRecord
 from results.store.secrets import PLACEHOLDER
 from workloads.config import PointConfig
 from workloads.diffusion.call import arguments
-from workloads.diffusion.geometry import geometry_of
-from workloads.diffusion.grid import token_grid
+from workloads.diffusion.geometry import geometry_of, token_grid
 from workloads.diffusion.keys import DiffusionKeys
 from workloads.registry import config_of
 from workloads.spec import BadInput, Config

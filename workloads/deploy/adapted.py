@@ -23,8 +23,7 @@ from parallel.torch_internals import version
 from workloads.base import Unavailable
 from workloads.caching.cache import Cache
 from workloads.deploy import alterations, limits, lora, refusals
-from workloads.deploy.passes import Passes
-from workloads.deploy.reuse import Memo
+from workloads.deploy.passes import Memo, Passes
 from workloads.diffusion.adapter import Adapter, Arguments, Tensors
 from workloads.diffusion.engine import blocks, step
 from workloads.kernels.choice import kernel_on

@@ -1,19 +1,23 @@
 """What lasts for one call of a pipeline. For step caches, its steps and guidance branches are told apart."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from torch import Tensor
 
 from parallel.mesh import Mesh
+from parallel.torch_internals import tree_leaves, version
 from workloads.caching import keys
 from workloads.caching.cache import Cache, new_cache
 from workloads.config import CacheSchema
 from workloads.deploy.checksums import Checksums
 from workloads.spec import BadInput
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -78,3 +82,25 @@ def read_keys(cache: object) -> CacheSchema:
     if unused := [key for key, value in given.items() if value is not None and settled[key] is None]:
         raise BadInput(f"cache={settled.name} takes no {unused[0]}")
     return settled
+
+
+class Memo(Generic[T]):
+    """The results for the last two sets of arguments, one for each CFG branch.
+
+    Comparing values would wait for the device. So a tensor counts as the same while it is the same object
+    and has not been written to.
+    """
+
+    def __init__(self) -> None:
+        self._kept: deque[tuple[object, list[Any], T]] = deque(maxlen=2)
+
+    def get(self, key: Hashable, arguments: Mapping[str, Any], make: Callable[[], T]) -> T:
+        leaves = tree_leaves(arguments)  # kept with the result, so that no other tensor takes their ids
+        marks = key, [*arguments], [(id(x), version(x)) if isinstance(x, Tensor) else x for x in leaves]
+        if any(isinstance(x, Tensor) and version(x) is None for x in leaves):
+            return make()
+        for known, _, result in self._kept:
+            if known == marks:
+                return result
+        self._kept.append((marks, leaves, result := make()))
+        return result

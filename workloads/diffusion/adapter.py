@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from parallel import fsdp, tensor
 from parallel.uncompiled import Uncompiled
 from workloads.diffusion import catalog, tiles
-from workloads.diffusion.grid import patch_side, token_grid, vae_scale
+from workloads.diffusion.geometry import patch_side, token_grid, vae_scale
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 from workloads.spec import BadInput
 

@@ -1,7 +1,7 @@
 """The arguments with which diffusers' pipeline computes what a diffusion point does. No torch."""
 
 from workloads.diffusion import catalog
-from workloads.diffusion.grid import vae_scale
+from workloads.diffusion.geometry import vae_scale
 from workloads.diffusion.keys import DiffusionConfig, without_cfg
 from workloads.spec import BadInput, Config
 

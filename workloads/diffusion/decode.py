@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from PIL import Image
 from torch import Tensor
 
 from results.store.records import Cell
@@ -13,7 +14,6 @@ from workloads.base import Rank
 from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.loading import weights
-from workloads.diffusion.pictures import save
 from workloads.diffusion.spread import spread
 
 _TILE = 1024  # pixels: a larger picture is decoded in overlapping tiles of this size
@@ -53,14 +53,11 @@ class Decoder:
             seconds += _now(rank.device) - start
             tiles += shared.tiles if shared else 0
             for pixels in samples if rank.index == 0 else ():
-                pictures.append(save(pixels.float().movedim(0, -1) / 2 + 0.5, rank, next(self._samples)))
+                pictures.append(
+                    save_picture(pixels.float().movedim(0, -1) / 2 + 0.5, rank, next(self._samples))
+                )
         columns: dict[str, Cell] = {"decode_s": seconds, "image": pictures[0] if pictures else None}
         return columns | {"vae_tiles": tiles} if shared else columns
-
-
-def decode(model: Adapter, latent: Tensor, rank: Rank) -> dict[str, Cell]:
-    """Decode and save one latent."""
-    return Decoder(model, rank)(latent)
 
 
 def _tile(config: DiffusionConfig, vae: Any) -> int:
@@ -73,3 +70,20 @@ def _now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
+
+
+def save_picture(pixels: Tensor, rank: Rank, number: int) -> str:
+    """Save sample `number`, and return the path within the sweep of its picture, or of its middle frame.
+
+    `pixels` run from 0 to 1, and are [row, column, channel] or [frame, row, column, channel].
+    """
+    folder, suffix = rank.directory, f"-{number}" if number else ""
+    levels = (pixels.nan_to_num(0.5).clamp(0, 1) * 255).round().byte().cpu()
+    if levels.ndim == 3:
+        frames = {folder / f"image{suffix}.png": levels}
+    else:
+        frames = {folder / f"frames{suffix}" / f"{n:04}.png": frame for n, frame in enumerate(levels)}
+    for path, frame in frames.items():
+        path.parent.mkdir(exist_ok=True)
+        Image.fromarray(frame.squeeze(-1).numpy()).save_picture(path)
+    return list(frames)[len(frames) // 2].relative_to(folder.parents[1]).as_posix()

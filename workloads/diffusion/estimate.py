@@ -1,8 +1,7 @@
 """Rough sizes of a diffusion point from its config alone, for warnings and memory requests. No torch."""
 
 from workloads.diffusion import experts
-from workloads.diffusion.geometry import geometry_of
-from workloads.diffusion.grid import token_grid
+from workloads.diffusion.geometry import geometry_of, token_grid
 from workloads.diffusion.keys import DiffusionConfig
 
 _GIB = 2**30

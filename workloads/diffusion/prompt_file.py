@@ -1,14 +1,29 @@
 """`workload.prompts`: a file of prompts, which planning reads into the config. No torch."""
 
+import csv
+import io
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-from workloads.diffusion import prompt_formats
+from results.store.records import one_line, plain_text
 from workloads.diffusion.keys import DiffusionKeys
 from workloads.spec import BadInput
 
 SHIPPED = {"scenes": Path(__file__).parent / "scenes" / "prompts.txt"}  # what `pixart_mini` can draw
 _MOST_BYTES = 2**24
+
+# The fields that hold prompts, in the order in which one is chosen.
+_USUAL_FIELDS = ("prompt", "prompts", "caption", "captions", "text")
+_DELIMITERS = "\t;,"
+_TABLES, _JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
+
+Fields = dict[str, list[Any]]  # the values of each column, or of each key of a file's JSON objects
 
 
 def adopt(workload: DiffusionKeys) -> None:
@@ -44,5 +59,146 @@ def _read(name: str, field: str | None) -> list[str]:
 
 @lru_cache(16)
 def _prompts(path: Path, field: str | None, *stamp: int) -> list[str]:
-    """Cached, as every point of a sweep reads it. They share the list."""
-    return prompt_formats.read(path, field)
+    """Return a file's prompts, less any blank ones. Raises `ValueError` with the cause if it has none."""
+    fields = _parquet(path) if path.suffix.lower() == ".parquet" else _text_fields(path, field)
+    values = fields[_choose(fields, field)] if any(fields.values()) else []
+    prompts = [value.strip() for value in values if isinstance(value, str) and value.strip()]
+    if not prompts:
+        raise ValueError("it has no prompts; write one a line")
+    for number, prompt in enumerate(prompts, 1):  # JSON can spell out what a line of text must not hold
+        if plain_text(prompt) != prompt:
+            raise ValueError(f"prompt {number} has a control character")
+    return prompts
+
+
+def _text_fields(path: Path, field: str | None) -> Fields:
+    """A file's suffix gives its format. Under another suffix, a first line that names the prompts does."""
+    # Joined files have a byte order mark at the start of each part, and pasted text has no-break spaces.
+    text = path.read_text("utf-8").replace("\ufeff", "").replace("\xa0", " ")
+    text = re.sub(r"(?m)^```\w*$", "", text)  # the fence of a block that was copied from Markdown
+    lines, suffix = text.split("\n"), path.suffix.lower()
+    for number, line in enumerate(lines, 1):
+        if plain_text(line) != line:
+            raise ValueError(f"line {number} has a control character; save the file as plain UTF-8 text")
+    if not text.strip():
+        return {}
+    if suffix in _JSON:
+        return _json(text)
+    if suffix in _TABLES:
+        return _table(lines, field)
+    # Some models take prompts that are themselves JSON, and a prompt may well begin with "text,".
+    names = [field] if field else ["prompt", "prompts"]
+    if text.lstrip().startswith(("{", "[")):
+        with suppress(ValueError):
+            fields = _json(text)
+            if "" in fields or any(_named(fields, name) for name in names):
+                return fields
+    elif _is_header(next(filter(str.strip, lines)), names):
+        return _table(lines, field)
+    return {"": lines}
+
+
+def _choose(fields: Fields, field: str | None) -> str:
+    """Return the field that holds the prompts. A file of bare lines or strings has one with no name."""
+    if list(fields) == [""]:
+        if field:
+            raise ValueError(
+                f"it has no field {field}, as it is a plain list; leave out workload.prompt_field"
+            )
+        return ""
+    for name in [field] if field else _USUAL_FIELDS:
+        if len(found := _named(fields, name)) == 1:
+            return found[0]
+        if found:
+            break
+    cause = f"it has no one field {field}" if field else "it does not say which field holds the prompts"
+    raise ValueError(
+        f"{cause}; set workload.prompt_field to one of: {one_line(', '.join(filter(None, fields)), 300)} "
+        "(or name the file .txt, if each line is a prompt)"
+    )
+
+
+def _named(fields: Fields, name: str) -> list[str]:
+    """Return the field with exactly this name, or else those that end in it, in any case."""
+    if name in fields:
+        return [name]
+    return [field for field in fields if f".{field}".lower().endswith(f".{name}".lower())]
+
+
+def _is_header(line: str, names: list[str]) -> bool:
+    return any(name.lower() in _cells(line) for name in names)
+
+
+def _cells(line: str) -> set[str]:
+    return {cell.strip(' "').lower() for cell in re.split(f"[{_DELIMITERS}]", line)} - {""}
+
+
+def _header_number(lines: list[str], names: list[str]) -> int:
+    """Return which line is a table's header. A spreadsheet may have titles, of one cell each, above it."""
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    for number in filled:
+        if _is_header(lines[number], names):
+            return number
+        if len(_cells(lines[number])) > 1:
+            break
+    return filled[0]
+
+
+def _table(lines: list[str], field: str | None) -> Fields:
+    import pandas as pd  # slow, so only for a table
+
+    start = _header_number(lines, [field] if field else list(_USUAL_FIELDS))
+    delimiter = max(_DELIMITERS, key=lines[start].count)  # with one column, commas belong to the prompts
+
+    def parse(quoting: Any) -> Any:
+        # Of pandas' engines, only this one refuses a stray quote. With a header, long rows would be cut.
+        text = io.StringIO("\n" * start + "\n".join(lines[start:]))
+        return pd.read_csv(
+            text, sep=delimiter, header=None, dtype=str, na_filter=False, quoting=quoting, engine="python"
+        )
+
+    try:
+        table = parse(csv.QUOTE_MINIMAL)
+    except (pd.errors.ParserError, csv.Error) as error:
+        if delimiter != "\t":
+            raise ValueError(f"it is not a well-formed table ({error})") from None
+        table = parse(csv.QUOTE_NONE)  # most tab-separated files leave their quotes as they are
+    return {str(column.iloc[0]).strip(): list(column.iloc[1:]) for _, column in table.items()}
+
+
+def _parquet(path: Path) -> Fields:
+    import pandas as pd
+
+    try:
+        return {str(name): list(column.explode()) for name, column in pd.read_parquet(path).items()}
+    except ImportError:
+        raise ValueError("reading Parquet needs pyarrow; install it, or save the table as CSV") from None
+
+
+def _json(text: str) -> Fields:
+    """The file holds one JSON value, or one after another as in JSON Lines."""
+    decoder, blank, values, position = json.JSONDecoder(), re.compile(r"\s*"), [], 0
+    while (blanks := blank.match(text, position)) and blanks.end() < len(text):
+        try:
+            value, position = decoder.raw_decode(text, blanks.end())
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it is not JSON ({error})") from None
+        values.append(value)
+    fields = defaultdict(list)
+    for name, string in _strings(values, ""):
+        fields[name].append(string)
+    return dict(fields)
+
+
+def _strings(value: Any, name: str) -> Iterator[tuple[str, str]]:
+    """Yield each string in a JSON value, with the dotted keys that lead to it."""
+    if isinstance(value, dict) and value and all(isinstance(item, dict) for item in value.values()):
+        value = list(value.values())  # records by their ids
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item, name)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _strings(item, f"{name}.{key}" if name else key)

@@ -9,8 +9,7 @@ from results.store.records import has_random_weights
 from workloads.caching import keys as cache_keys
 from workloads.config import NULL, TIMING, ModelSpec
 from workloads.diffusion import catalog, estimate, experts, prompt_file, schedulers, settings, tiles
-from workloads.diffusion.geometry import Geometry, geometry_of
-from workloads.diffusion.grid import token_grid, vae_scale
+from workloads.diffusion.geometry import Geometry, geometry_of, token_grid, vae_scale
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys, without_cfg
 from workloads.diffusion.loading import checkpoint, origin, packages
 from workloads.spec import (

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from workloads.diffusion.adapter import Adapter
-from workloads.diffusion.grid import latent_frames
+from workloads.diffusion.geometry import latent_frames
 
 
 class Video(Adapter):

@@ -1,19 +1,25 @@
 """The pipeline workload's keys. docs/workloads.md explains them."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from parallel.layout import Axis
+from parallel.rules import Limits
 from workloads.config import NULL, ModelSpec, PointConfig
-from workloads.diffusion import tiles
+from workloads.deploy.limits import AXES, why_not_split_guidance
+from workloads.diffusion import catalog, diffusers_internals, tiles
 from workloads.diffusion.loading import packages
-from workloads.pipeline import arguments, checkpoint, limits
+from workloads.diffusion.loading.configs import GENERIC_TRANSFORMER
+from workloads.pipeline import arguments, checkpoint
 from workloads.pipeline.checkpoint import Checkpoint
 from workloads.spec import (
     MANY_PASSES,
     ONE_PASS,
     BadInput,
+    Config,
     Task,
     UserCode,
     WorkloadSpec,
@@ -55,7 +61,7 @@ class PipelineSpec(WorkloadSpec):
         if workload.factory:
             fill(config, **cls.DEFAULTS)
             config.model = NULL
-            work = Task(limits.of(None, workload.call), weights=workload.factory)
+            work = Task(_limits(None, workload.call), weights=workload.factory)
         else:
             work = _adopt(config, checkpoint.read(model.checkpoint, model.revision))
         decodes = workload.call.get("output_type") != "latent"
@@ -125,8 +131,45 @@ def _adopt(config: PointConfig[PipelineSpec], saved: Checkpoint) -> Task:
     )
     spreads = config.parallel.vae and config.workload.call.get("output_type") != "latent"
     return Task(
-        limits.of(saved, config.workload.call),
+        _limits(saved, config.workload.call),
         model=saved.pipeline,
         weights=source.name,
         skipped=tiles.why_not_spread(saved.classes.get("vae", "a pipeline with no VAE")) if spreads else None,
     )
+
+
+def _limits(saved: Checkpoint | None, call: Config) -> Limits:
+    """A factory's pipeline has no `saved` configs."""
+    guidance = call.get("guidance_scale")
+    unguided = isinstance(guidance, int | float) and guidance <= 1
+    return Limits(
+        axes=AXES,
+        ruled_out=tuple(_ruled_out(saved)) if saved else (),
+        heads=saved.transformer.get("num_attention_heads") if saved else None,
+        without_cfg=f"workload.call.guidance_scale={guidance} turns guidance off" if unguided else None,
+        shards_weights=True,
+    )
+
+
+def _ruled_out(saved: Checkpoint) -> Iterator[tuple[Axis, str]]:
+    if not (name := saved.classes.get("transformer")):
+        yield from ((axis, f"{saved.pipeline} has no transformer to split") for axis in AXES)
+        return
+    if name == GENERIC_TRANSFORMER:  # only loading it tells its class
+        return
+    if catalog.model_of_transformer(name):
+        if reason := why_not_split_guidance(name):
+            yield Axis.CFG, reason
+        return
+    import diffusers  # slow, but only the class knows its plans
+
+    net = getattr(diffusers, name, None)
+    yield (
+        Axis.CFG,
+        f"cfg halves a batch of both guidance branches, which needs an adapter, and {name} has none",
+    )
+    if not diffusers_internals.context_plan(net):
+        for axis in (Axis.ULYSSES, Axis.RING):
+            yield axis, f"{axis} needs an adapter or a _cp_plan, and {name} has neither"
+    if not diffusers_internals.tensor_plan(net):
+        yield Axis.TENSOR, f"tensor needs an adapter or a _tp_plan, and {name} has neither"

@@ -17,7 +17,8 @@ from workloads.caching import keys as cache_keys
 from workloads.config import PointConfig
 from workloads.deploy.parallelize import apply
 from workloads.deploy.peers import Disagreement
-from workloads.diffusion import pictures, spread, tiles
+from workloads.diffusion import spread, tiles
+from workloads.diffusion.decode import save_picture
 from workloads.diffusion.keys import DiffusionKeys
 from workloads.diffusion.rounding import by_saved_tensor, rounding_of_call
 from workloads.pipeline import arguments, loading
@@ -179,7 +180,7 @@ class Pipeline(Workload[PipelineSpec]):
         if kind == "latent" or samples.ndim not in (4, 5):
             return {}
         samples = samples.movedim(-3, -1) if kind == "pt" else samples
-        saved = [pictures.save(pixels, self.rank, number) for number, pixels in enumerate(samples)]
+        saved = [save_picture(pixels, self.rank, number) for number, pixels in enumerate(samples)]
         return {"image": saved[0]}
 
 

@@ -155,7 +155,7 @@ def test_a_picture_larger_than_a_tile_is_decoded_in_tiles(model, monkeypatch, tm
 
     def picture():
         sides.clear()
-        columns = decode.decode(workload.model, workload.result["output"], workload.rank)
+        columns = decode.Decoder(workload.model, workload.rank)(workload.result["output"])
         return np.asarray(Image.open(tmp_path / columns["image"]))
 
     whole = picture()

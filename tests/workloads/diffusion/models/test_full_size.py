@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from parallel.pipefusion import stages_by_size
 from tests.workloads.diffusion.models.local import config_of, rank_of
 from workloads.diffusion.engine import blocks
-from workloads.diffusion.grid import token_grid
+from workloads.diffusion.geometry import token_grid
 from workloads.diffusion.loading import weights
 from workloads.diffusion.workload import Diffusion
 from workloads.spec import locate

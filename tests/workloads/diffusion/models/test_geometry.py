@@ -7,8 +7,7 @@ from torch import nn
 from tests.support import ROOT
 from tests.workloads.diffusion.models.local import config_of
 from workloads.config import ModelSpec
-from workloads.diffusion.geometry import geometry_of
-from workloads.diffusion.grid import latent_frames, token_grid
+from workloads.diffusion.geometry import geometry_of, latent_frames, token_grid
 from workloads.diffusion.loading.weights import build
 from workloads.spec import locate
 

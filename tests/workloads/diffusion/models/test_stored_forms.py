@@ -18,7 +18,7 @@ from tests.workloads.diffusion.models.originals import as_float8
 from tests.workloads.diffusion.models.pipelines import edit_json, image_vae, scrambled
 from tests.workloads.diffusion.models.reference import generate
 from workloads import memory
-from workloads.diffusion.decode import decode
+from workloads.diffusion.decode import Decoder
 from workloads.diffusion.engine import blocks
 from workloads.diffusion.loading import files, weights
 from workloads.diffusion.models.sd3 import SD3
@@ -144,7 +144,7 @@ def test_another_vae_gives_the_pipelines_picture(name, make, saved, tmp_path):
 
     config = prepared(saved, name, f"model.checkpoint={tmp_path}", "workload.decode=true")
     workload = Diffusion(config, rank_of(config, directory=tmp_path / "points/0"))
-    picture = Image.open(tmp_path / decode(workload.model, latent, workload.rank)["image"])
+    picture = Image.open(tmp_path / Decoder(workload.model, workload.rank)(latent)["image"])
     assert pixels[0].std() > 0.05
     assert np.abs(np.asarray(picture) - pixels[0] * 255).max() < 1
 

@@ -13,8 +13,9 @@ from tests.workloads.diffusion.models.loras import everywhere, save
 from tests.workloads.diffusion.models.pipelines import edit_json, scrambled
 from tests.workloads.diffusion.models.reference import generate
 from workloads.diffusion.engine import blocks
-from workloads.diffusion.loading import files, single_file, weights
+from workloads.diffusion.loading import files, weights
 from workloads.diffusion.loading.lazy import Lazy
+from workloads.diffusion.loading.stored import renamed
 from workloads.diffusion.models.sd3 import SD3
 from workloads.diffusion.spec import DiffusionSpec
 from workloads.spec import BadInput
@@ -112,7 +113,7 @@ def test_fluxs_original_names_convert_at_full_width_with_nothing_read():
     with torch.device("meta"):
         net, tensors = weights.build(config["model"]["transformer"]), originals.flux()
     stored = {key: Lazy(x.shape, x.dtype, pytest.fail, frozenset([key])) for key, x in tensors.items()}
-    converted = single_file.renamed(stored, net)
+    converted = renamed(stored, net)
     assert {key: x.shape for key, x in converted.items()} == {k: x.shape for k, x in net.state_dict().items()}
     assert converted["single_transformer_blocks.0.proj_mlp.weight"].sources == {
         "single_blocks.0.linear1.weight"
