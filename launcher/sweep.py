@@ -208,7 +208,7 @@ def _roles(plan: Plan) -> dict[str, str]:
 
 def _plan_row(point: Point, swept: Sequence[str], role: str) -> dict[str, str]:
     note = ("skipped" if point.skipped else role) + " (added)" * point.added
-    lossy = "approximate" if not point.skipped and (point.lossy or not point.exact) else ""
+    lossy = "lossy" if not point.skipped and (point.lossy or not point.exact) else ""
     return {
         "point": point.id,
         "ranks": str(point.n_gpus),

@@ -140,18 +140,18 @@ _MEASURED = [
     HIGH,
     Column("repeats", int, "The number of timed runs"),
     Column("noisy", bool, "Whether the interval is wider than 10% of the latency"),
-    Column("straggler", int, "The rank that trailed the others by over 10% in every repeat"),
+    Column("straggler_rank", int, "The rank that trailed the others by over 10% in every repeat"),
     SPEEDUP,
     Column("efficiency", float, "The speedup over `n_gpus`", heading="efficiency", show=units.percent),
     MEMORY,
     SENT,
     Column("weight_bytes", Count, "The most weights that a rank held"),
-    Column("exact", bool, "Whether its layout should give what one rank does"),
+    Column("exact", bool, "Whether it uses no lossy method, so that it should give what its reference does"),
     Column("checked", bool, "Whether its output was [checked](#the-output-check)"),
     Column(
         "rel_error", float, "The output's relative error in that check", heading="error", show=units.error
     ),
-    Column("psnr_db", float, "The mean over all its pictures, against its baseline's"),
+    Column("baseline_psnr_db", float, "The mean over all its pictures, against its baseline's"),
     Column("quality_note", str, "Why its figures of quality mean nothing, as on random weights"),
     Column("output", str, "The path of its saved tensors, within the sweep folder", Role.ORIGIN),
     Column("device", str, "The name of its GPU or CPU", Role.ORIGIN),
@@ -252,7 +252,7 @@ _AGAINST_REFERENCE = [
     Column(
         "lossy_methods",
         str,
-        "The keys in which it gives up quality, and `stale` for a stale layout. Empty for an exact row",
+        "The keys in which it gives up quality, and `parallel` for a lossy layout. Empty for an exact row",
         Role.SETTING,
     ),
     Column(
@@ -281,7 +281,7 @@ _AGAINST_REFERENCE = [
     Column("worst_picture", str, "The path of the picture with the lowest PSNR", Role.ORIGIN),
     Column("pictures", int, "How many pictures were compared"),
     Column(
-        "gpu_seconds",
+        "gpu_seconds_per_sample",
         float,
         "`n_gpus` × latency ÷ samples. A CPU rank counts as a GPU. Empty for a `shared` row",
     ),

@@ -22,7 +22,7 @@ from results.columns import (
 from results.store.records import Cell, Point, Status
 from results.store.traits import Objective, Traits
 from results.tables.merge import Merge
-from results.tables.rows import number, why_untimed
+from results.tables.rows import has_lossy_layout, number, why_untimed
 
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.I)  # records hold these as text
 
@@ -106,7 +106,7 @@ def _cells(row: Row, point: Point, swept: Sequence[str], own: dict[str, str]) ->
         "speedup": why_untimed(row) or units.ratio(row.get("speedup")),
         **own,
         **{one.heading: one.show(row.get(one.name)) for one in (MEMORY, SENT, COMMUNICATION)},
-        "error": error + ("" if row.get("exact") else " (stale)") if row.get("checked") else "",
+        "error": error + (" (lossy)" if has_lossy_layout(row) else "") if row.get("checked") else "",
     }
 
 

@@ -31,7 +31,7 @@ def table(merge: Merge) -> list[dict[str, str]]:
             },
             "fits": fits(row.get("forecast_fits")),
             "note": ", ".join(
-                ["stale"] * (row.get("exact") is False) + ["given"] * bool(row.get("forecast_given"))
+                ["lossy"] * (row.get("exact") is False) + ["given"] * bool(row.get("forecast_given"))
             ),
         }
         for row in rows

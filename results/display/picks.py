@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _NAMED = 3  # ties in one line
-_ADDED = ("work", "folder", "forecast", "gpu_seconds", "cost_per_sample", "ties", "remarks")
+_ADDED = ("work", "folder", "forecast", "gpu_seconds_per_sample", "cost_per_sample", "ties", "remarks")
 
 
 def lines(pick: Pick, question: Question) -> list[str]:

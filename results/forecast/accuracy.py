@@ -96,7 +96,7 @@ class FirstChoice:
 
     work: str
     ranks: int
-    kind: str  # all; also exact and approximate, where both ran
+    kind: str  # all; also exact and lossy, where both ran
     rivals: int
     chosen: Trial
     best: Trial
@@ -177,8 +177,8 @@ class Accuracy:
 
 def _choices(work: str, ranks: int, trials: list[Trial]) -> Iterator[FirstChoice]:
     exact = [trial for trial in trials if trial.measured["exact"]]
-    approximate = [trial for trial in trials if not trial.measured["exact"]]
-    apart = {"exact": exact, "approximate": approximate} if exact and approximate else {}
+    lossy = [trial for trial in trials if not trial.measured["exact"]]
+    apart = {"exact": exact, "lossy": lossy} if exact and lossy else {}
     for name, field in ({"all": trials} | apart).items():
         fitting = [trial for trial in field if kind(trial.forecast) in KINDS]
         best = min(field, key=_took)

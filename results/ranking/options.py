@@ -61,7 +61,7 @@ class Option:
 
     @property
     def gpu_seconds(self) -> float:
-        return number(self.row, "gpu_seconds")
+        return number(self.row, "gpu_seconds_per_sample")
 
     @property
     def card_bytes(self) -> float:

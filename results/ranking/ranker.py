@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 from results.columns import Row
 from results.store.records import Status
 from results.store.traits import Objective
-from results.tables.rows import is_forecast, number, ranks, why_untimed
+from results.tables.rows import has_lossy_layout, is_forecast, number, ranks, why_untimed
 
 # A row competes only with others of its kind. Any other kind of row cannot win.
-KINDS = ("exact", "approximate", "unchecked")
+KINDS = ("exact", "lossy", "unchecked")
 MIXED_CODE = "of mixed code"
 BOUND = "no_sync bound"  # it exchanges nothing, to show what a layout would gain if sending were free
 TOO_LARGE = "too large"  # it is forecast not to fit its GPU
@@ -34,15 +34,15 @@ def kind(row: Row) -> str:
         return BOUND
     if not (row.get("checked") or is_forecast(row)):
         return "unchecked"
-    return "approximate" if is_lossy(row) else "exact"
+    return "lossy" if is_lossy(row) else "exact"
 
 
 def is_lossy(row: Row) -> bool:
-    return not row["exact"] or bool(row.get("lossy_methods"))
+    return bool(row.get("lossy_methods"))
 
 
 def is_bound(row: Row) -> bool:
-    return row.get("parallel.sync_mode") == "no_sync" and not row["exact"]
+    return row.get("parallel.sync_mode") == "no_sync" and has_lossy_layout(row)
 
 
 def latency(row: Row) -> float:
@@ -72,7 +72,9 @@ class Ranker:
     def score(self, row: Row) -> Score:
         """Return the row's score, which is infinite if it lacks the objective."""
         if self.objective is None:
-            scale = number(row, "gpu_seconds") / latency(row) if self.by_cost and latency(row) else 1
+            scale = (
+                number(row, "gpu_seconds_per_sample") / latency(row) if self.by_cost and latency(row) else 1
+            )
             return Score(*(scale * seconds for seconds in (latency(row), *interval(row))))
         value, low, high = (number(row, name) for name in (self.objective.column, *Objective.INTERVAL))
         if math.isnan(value):

@@ -106,15 +106,15 @@ def _choice(rivals: list[Row], exact: Row | None, baseline: Row | None, traits: 
         baseline = None
     alone = ranker.score(baseline).value if baseline else math.inf
     remarks = [
-        "approximate, with an unknown error" if is_lossy(best) and not quality(best) else "",
+        "lossy, with an unknown error" if is_lossy(best) and not quality(best) else "",
         _shortfall(best, exact, "exact", ranker) if exact and exact is not best else "",
         _shortfall(best, baseline, "one rank", ranker) if baseline and alone < math.inf else "",
         *warnings.of_winner(best, others, ranker, baseline),
-        "random weights" if name == "approximate" and best.get("quality_note") and quality(best) else "",
+        "random weights" if name == "lossy" and best.get("quality_note") and quality(best) else "",
     ]
     ties = [row for row in others if not ranker.beats(best, row)]
     gain = ranker.score(best).value / alone if traits.objective and 0 < abs(alone) < math.inf else None
-    closer = _closer(rivals, exact, ranker) if name == "approximate" else []
+    closer = _closer(rivals, exact, ranker) if name == "lossy" else []
     return Choice(name, best, ties, list(filter(None, remarks)), traits.rate, traits.objective, gain, closer)
 
 

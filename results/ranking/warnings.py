@@ -8,13 +8,20 @@ from results import units
 from results.columns import Row
 from results.ranking.ranker import KINDS, Ranker, kind
 from results.store.records import Cell, Status
-from results.tables.rows import NEEDS_MORE_RANKS, RANDOM_WEIGHTS, is_forecast, ranks, why_untimed
+from results.tables.rows import (
+    NEEDS_MORE_RANKS,
+    RANDOM_WEIGHTS,
+    has_lossy_layout,
+    is_forecast,
+    ranks,
+    why_untimed,
+)
 from results.tables.stats import LAG, NOISE
 
 
 @dataclass(frozen=True)
 class RowWarning:
-    """A warning about some rows. Each text may name a cell of the row, as `{straggler}`."""
+    """A warning about some rows. Each text may name a cell of the row, as `{straggler_rank}`."""
 
     applies: Callable[[Row], object]
     summary: str  # for a whole table. The names of the rows follow it
@@ -55,14 +62,14 @@ WARNINGS = [
         "NCCL went over sockets for a rival",
     ),
     RowWarning(
-        lambda row: row.get("straggler") is not None,
+        lambda row: row.get("straggler_rank") is not None,
         f"straggling (over {LAG:.0%} behind the others in every repeat)",
-        "rank {straggler} straggles",
-        name="rank {straggler} of {point}",
+        "rank {straggler_rank} straggles",
+        name="rank {straggler_rank} of {point}",
     ),
     RowWarning(
         lambda row: row.get("quality_note") and not is_forecast(row),
-        f"{RANDOM_WEIGHTS} (PSNR, and the error of approximate layouts)",
+        f"{RANDOM_WEIGHTS} (PSNR, and the error of lossy layouts)",
         name="",
     ),
 ]
@@ -109,7 +116,7 @@ def _without_baseline(rows: Sequence[Row], limit: int | None) -> list[str]:
     for row in rows:
         if row["status"] in NEEDS_MORE_RANKS and (others := ran.get(row["point"])):
             checks = any(other.get("checked") for other in others)
-            smallest = next((other["point"] for other in others if other["exact"]), None)
+            smallest = next((other["point"] for other in others if not has_lossy_layout(other)), None)
             notes.append(
                 f"the baseline {row['point']} is {row['status']}, so its rows have no speedup, and "
                 + (f"are checked against {smallest}" if checks else "none is checked: that takes two layouts")

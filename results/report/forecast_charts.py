@@ -37,7 +37,7 @@ def forecast_charts(merge: Merge, group: TaskGroup) -> list[Chart]:
     headrooms = [float(row.get("forecast_headroom_bytes") or asked) for row in rows]
     bars = Bars(rows, panels=2)
     keys = _latency(bars, bars.panels[0]) + _memory(bars, bars.panels[1], headrooms)
-    bars.name_rows([("" if row["exact"] else "(stale) ") + row_name(row, group.settings) for row in rows])
+    bars.name_rows([("" if row["exact"] else "(lossy) ") + row_name(row, group.settings) for row in rows])
     bars.figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
 
     if any(kind(row) == TOO_LARGE for row in rows):

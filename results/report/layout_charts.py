@@ -19,11 +19,11 @@ from results.report.bars import MOST_BARS, THICKNESS, Bars
 from results.report.drawing import GREY, HALF, INK, MARKERS, PALETTE, Chart, doubling_x, finish, show_as
 from results.store.records import Status
 from results.tables.merge import Merge
-from results.tables.rows import RANDOM_WEIGHTS, number, ranks
+from results.tables.rows import RANDOM_WEIGHTS, has_lossy_layout, number, ranks
 
 _KIND_COLOURS = {
     "exact": "#4a97c9",
-    "approximate": "#eeb84a",
+    "lossy": "#eeb84a",
     "unchecked": "#b99ad0",
     "shared": "#c5cbd2",
     BOUND: "#8c949c",
@@ -67,7 +67,7 @@ def _scaling(rows: list[Row]) -> Chart | None:
     lines: dict[tuple[str, str], dict[int, Row]] = defaultdict(dict)
     for row in sorted(rows, key=latency):
         if ranks(row) > 1:
-            marks = ["approximate" if is_lossy(row) else "", "" if row.get("checked") else "unchecked"]
+            marks = ["lossy" if is_lossy(row) else "", "" if row.get("checked") else "unchecked"]
             lines[_strategy(row), ", ".join(filter(None, marks))].setdefault(ranks(row), row)
 
     figure = Figure(HALF)
@@ -98,7 +98,7 @@ def _scaling(rows: list[Row]) -> Chart | None:
 
 
 def _error(rows: list[Row]) -> Chart | None:
-    stale = [row for row in rows if row["status"] == Status.OK and not row["exact"]]
+    stale = [row for row in rows if row["status"] == Status.OK and has_lossy_layout(row)]
     stale = [row for row in stale if 0 < number(row, "rel_error") < math.inf]
     # The times of shared rows are drawn only where there are no others to be mistaken for.
     stale = [row for row in stale if not row.get("shared")] or stale

@@ -15,7 +15,7 @@ from results.display.views import view_of
 from results.ranking.ranker import is_lossy
 from results.store.records import Status
 from results.tables.merge import Merge
-from results.tables.rows import RANDOM_WEIGHTS, number
+from results.tables.rows import RANDOM_WEIGHTS, has_lossy_layout, number
 
 DAGGER = "†"
 
@@ -66,12 +66,18 @@ def _widened(row: Row, narrow: dict[str, str]) -> dict[str, str]:
         if heading == "speedup":
             cells["efficiency"] = units.percent(row.get("efficiency"))
     if row.get("quality_note"):
-        doubtful = ["PSNR", "worst", "SSIM", *["ref. error"] * is_lossy(row), *["error"] * (not row["exact"])]
+        doubtful = [
+            "PSNR",
+            "worst",
+            "SSIM",
+            *["ref. error"] * is_lossy(row),
+            *["error"] * (has_lossy_layout(row)),
+        ]
         cells |= {heading: f"{cells[heading]}{DAGGER}" for heading in doubtful if cells.get(heading)}
     notes = {
         "unchecked": row["status"] == Status.OK and row.get("checked") is False,
         "noisy": row.get("noisy") and not row.get("shared"),
-        f"rank {row.get('straggler')} straggles": row.get("straggler") is not None,
+        f"rank {row.get('straggler_rank')} straggles": row.get("straggler_rank") is not None,
     }
     return cells | {"notes": ", ".join(note for note, holds in notes.items() if holds)}
 

@@ -8,19 +8,17 @@ from results.store import conditions
 from results.store.files import FolderError
 from results.store.records import Point, Status, has_random_weights
 from results.tables.check import Check, Checker
-from results.tables.rows import RANDOM_WEIGHTS, comparable, number, why_untimed
-
-STALE = "stale"
+from results.tables.rows import LOSSY_LAYOUT, RANDOM_WEIGHTS, comparable, number, why_untimed
 
 
 def own_cells(point: Point, row: Row) -> Row:
     """What follows from the row alone."""
-    methods = [*point.lossy, *[STALE] * (not point.exact)]
+    methods = [*point.lossy, *[LOSSY_LAYOUT] * (not point.exact)]
     cells: Row = {"reference": point.reference, "lossy_methods": " ".join(methods) or None}
     if point.lossy and has_random_weights(point.weights) and row["status"] == Status.OK:
         cells["quality_note"] = RANDOM_WEIGHTS
     if row.get("latency_s") is not None and not why_untimed(row) and point.traits.ranked:
-        cells["gpu_seconds"] = point.n_gpus * number(row, "latency_s") / samples(point, row)
+        cells["gpu_seconds_per_sample"] = point.n_gpus * number(row, "latency_s") / samples(point, row)
     return cells
 
 

@@ -13,9 +13,10 @@ from results.tables import check
 from results.tables.stats import NOISE, median_interval, slowest, straggler
 
 RANDOM_WEIGHTS = "random weights: quality figures are not meaningful"
+LOSSY_LAYOUT = "parallel"  # stands for a lossy layout among the keys in `lossy_methods`
 NEEDS_MORE_RANKS = (Status.OOM, Status.TIMEOUT)  # the statuses of a baseline whose work needs more ranks
 _FORECASTS = {column.forecasts: column.name for column in of_scope(Scope.FORECAST) if column.forecasts}
-_NOT_MEASURED: Row = dict.fromkeys([*_FORECASTS, "gpu_seconds"])
+_NOT_MEASURED: Row = dict.fromkeys([*_FORECASTS, "gpu_seconds_per_sample"])
 
 
 def build_row(
@@ -35,7 +36,7 @@ def build_row(
     row: Row = {"point": point.id, **point.labels, "status": state.status, "reason": state.reason or None}
     row |= {"weights": point.weights, "baseline": point.baseline}
     if not point.skipped:
-        row["exact"] = point.exact
+        row["exact"] = point.exact and not point.lossy
     if placed := [record for record in state.records if record.device]:
         row["device"] = ", ".join(sorted({record.device for record in placed}))
         row["shared"] = any(record.shared for record in placed)
@@ -57,7 +58,7 @@ def build_row(
     )
     # A pipeline's stages end one after another by design.
     if not row.get("shared") and point.labels.get("pipefusion") in (None, 1):
-        row["straggler"] = straggler([record.latencies_s for record in state.records])
+        row["straggler_rank"] = straggler([record.latencies_s for record in state.records])
     for name, value in state.records[0].columns.items():
         if is_reserved(name):
             row[f"program_{name}"] = value
@@ -78,6 +79,11 @@ def number(row: Row, column: str) -> float:
 
 def is_forecast(row: Row) -> bool:
     return "forecast_speedup" in row
+
+
+def has_lossy_layout(row: Row) -> bool:
+    """Return whether the row's layout itself gives up quality, as patch parallelism and PipeFusion do."""
+    return LOSSY_LAYOUT in str(row.get("lossy_methods")).split()
 
 
 def stored_cells(row: Row) -> Row:
@@ -194,7 +200,7 @@ def _quality(checker: check.Checker, point: Point, row: Row, baseline: Row | Non
         and baseline["status"] == Status.OK
         and (found := checker.pictures(point.id, str(baseline["point"])))
     ):
-        quality["psnr_db"] = found["reference_psnr_db"]
+        quality["baseline_psnr_db"] = found["reference_psnr_db"]
     if has_random_weights(point.weights) and (row.get("image") or not point.exact):
         quality["quality_note"] = RANDOM_WEIGHTS
     return quality

@@ -26,7 +26,9 @@ def test_two_machines_keep_their_own_figures_and_every_verb_reads_them(run, cont
     table = load("all")
     assert list(table["point"]) == ["00-single", "01-ulysses2", "02-single", "03-ulysses2"]
     assert list(table["latency_s"]) == [1, 0.5, 3, 1.5] and list(table["speedup"]) == [1, 2, 1, 2]
-    assert table["image"][3] == "points/03-ulysses2/image.png" and table["psnr_db"][3] == float("inf")
+    assert table["image"][3] == "points/03-ulysses2/image.png" and table["baseline_psnr_db"][3] == float(
+        "inf"
+    )
     assert table["merged_from"][3].endswith("/b:01-ulysses2")
     for argv in (["status"], ["resume"], ["cancel"], ["report"], ["compare", "a"]):
         assert run(*argv, "all")[0] == 0

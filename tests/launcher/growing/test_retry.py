@@ -26,7 +26,7 @@ def test_a_kill_at_any_step_leaves_one_measurement_or_the_other(run, stops):
     seen = set()
     for copy in stops("resume", "a", "--retry", "00-single", "01-ulysses2"):
         table = load(copy / "a")
-        assert table["checked"].all() and list(table["psnr_db"]) == [float("inf")] * 2
+        assert table["checked"].all() and list(table["baseline_psnr_db"]) == [float("inf")] * 2
         assert pd.read_csv(copy / "a/results.csv")["latency_s"].notna().all()
         seen.add(tuple(table["latency_s"]))
         run("resume", copy / "a", "--retry-failed")

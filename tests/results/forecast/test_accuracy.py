@@ -46,7 +46,7 @@ def test_the_figures(tmp_path):
     assert accuracy.largest_memory_error == pytest.approx(0.07)
     assert [trial.same_bytes for trial in accuracy.trials] == [True, True, False, True, True]
     slowdowns = {choice.kind: choice.slowdown for choice in accuracy.first_choices()}
-    assert slowdowns == pytest.approx({"all": 0.5, "exact": 0.2})  # one approximate layout is no contest
+    assert slowdowns == pytest.approx({"all": 0.5, "exact": 0.2})  # one lossy layout is no contest
 
 
 def test_a_miss_is_shown_in_either_order_and_is_no_regression(tmp_path, compare):

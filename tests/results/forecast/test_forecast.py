@@ -49,7 +49,7 @@ def test_the_table_says_that_it_is_a_forecast_and_of_what(tmp_path, status):
         "point status forecast latency compute bubble comm speedup peak memory sent fits note",
     ]
     assert "02-ring2 ok 1.10 s 1.10 s 1.82× 79.0 GB 1.0 MB no" in lines
-    assert "04-patch2-w1 ok 1.00 s 900.0 ms 300.0 ms 100.0 ms 2.00× 1.0 GB 1.0 MB yes stale" in lines
+    assert "04-patch2-w1 ok 1.00 s 900.0 ms 300.0 ms 100.0 ms 2.00× 1.0 GB 1.0 MB yes lossy" in lines
     assert "too large: 2 of 5 points would not fit the GPU, less its headroom" in lines
     assert "oom: 1 did not fit the device that made the forecast, but may fit the GPU" in lines
 
@@ -59,8 +59,8 @@ def test_the_first_choice_fits_and_is_of_its_kind(tmp_path, status):
     start = lines.index("Forecast verdict for diffusion, pixart_mini")
     assert lines[start + 2 : start + 6] == [
         "2 ranks exact 01-ulysses2: would take 1.25 s, speedup 1.60×, 1.0 GB",
-        "approximate 04-patch2-w1: would take 1.00 s, speedup 2.00×, 1.0 GB",
-        "approximate, with an unknown error",
+        "lossy 04-patch2-w1: would take 1.00 s, speedup 2.00×, 1.0 GB",
+        "lossy, with an unknown error",
         "left out: 2 too large, 1 oom",
     ]
 
@@ -82,8 +82,8 @@ def test_ranges_that_overlap_are_a_tie(tmp_path, status):
     assert lines[start + 2 : start + 6] == [
         "2 ranks exact 01-ulysses2: would take 1.00 s (900.0 ms–1.20 s), speedup 2.00×, 1.0 GB",
         "a tie with 02-ring2",
-        "approximate 04-patch2-w1: would take 1.50 s (1.10–2.10 s), speedup 1.33×, 1.0 GB",
-        "approximate, with an unknown error; a tie with exact; a tie with one rank",
+        "lossy 04-patch2-w1: would take 1.50 s (1.10–2.10 s), speedup 1.33×, 1.0 GB",
+        "lossy, with an unknown error; a tie with exact; a tie with one rank",
     ]
     assert main(["report", str(made.path)]) == 0
     text = Page(made.path / "report.html").text
@@ -158,7 +158,7 @@ def test_a_forecast_has_a_latency_when_it_is_ranked_and_none_in_its_table(tmp_pa
     row, table = forecast.merge().rows["00-single"], shardsweep.load(forecast.path)
     assert row["latency_s"] == table["forecast_latency_s"][0] > 0
     assert (
-        table[["latency_s", "latency_low_s", "speedup", "peak_memory_bytes", "gpu_seconds"]]
+        table[["latency_s", "latency_low_s", "speedup", "peak_memory_bytes", "gpu_seconds_per_sample"]]
         .isna()
         .all(axis=None)
     )
@@ -200,7 +200,7 @@ def test_the_parts_of_a_bar_add_up_to_the_latency(tmp_path, monkeypatch):
         [figure] = forecast_charts.forecast_charts(merge, *task_groups(merge))
     latency, memory = figure.axes
     names = [name.get_text() for name in latency.get_yticklabels()]
-    assert names == ["00-single", "(stale) 04-patch2-w1", "02-ring2", "01-ulysses2"]
+    assert names == ["00-single", "(lossy) 04-patch2-w1", "02-ring2", "01-ulysses2"]
     spans = [end for part in latency.containers for end in part[1].get_bbox().intervalx]
     assert spans == pytest.approx([0, 0.6, 0.6, 0.9, 0.9, 1.0])
     assert [bar.get_width() for bar in memory.containers[0]] == [1e9, 1e9, 79e9, 1e9]

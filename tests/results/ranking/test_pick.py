@@ -72,7 +72,7 @@ def test_json_has_the_row_and_its_price(folder, pick):
     status, out, _ = pick(folder, "--max-latency=3s", "--price=3.6", "--json")
     [row] = json.loads(out, parse_constant=pytest.fail)
     assert (status, row["point"], row["folder"], row["reason"]) == (0, "02-ulysses4", str(folder), None)
-    assert [row["gpu_seconds"], row["cost_per_sample"]] == pytest.approx([10, 0.01])
+    assert [row["gpu_seconds_per_sample"], row["cost_per_sample"]] == pytest.approx([10, 0.01])
     assert row["worst_psnr_db"] == math.inf and row["forecast"] is False
 
 
@@ -152,7 +152,7 @@ def test_a_forecast_is_labelled_and_gives_way_to_the_measurement(tmp_path, pick)
     real.finish("single", 6.0)
     real.finish("ulysses2", 3.5)
     best = shardsweep.pick(forecast.path, real.path, max_latency=3).iloc[0]
-    assert (best["point"], best["forecast"], best["gpu_seconds"]) == ("02-ulysses4", True, 6)
+    assert (best["point"], best["forecast"], best["gpu_seconds_per_sample"]) == ("02-ulysses4", True, 6)
     assert "best measured  01-ulysses2" in pick(forecast.path, real.path)[1]
 
 

@@ -33,13 +33,13 @@ def sweep(tmp_path):
     return made
 
 
-def test_exact_and_approximate_layouts_each_have_a_winner(sweep):
+def test_exact_and_lossy_layouts_each_have_a_winner(sweep):
     sweep.finish("ulysses2", 0.7)
     ring = sweep.finish("ring2", 0.6)
     sweep.finish("patch2-w1", 0.55, error=0.01)
     pipefusion = sweep.finish("pipefusion2-m2-w1", 0.5, error=0.03)
 
-    assert winners(contest(sweep, 2)) == {"exact": ring, "approximate": pipefusion}
+    assert winners(contest(sweep, 2)) == {"exact": ring, "lossy": pipefusion}
     text = printed(sweep)
     assert f"{ring}: 600.0 ms, speedup 1.67×, 1.0 GB\n" in text
     assert f"{pipefusion}: 500.0 ms, speedup 2.00×, 1.0 GB, error 3.0e-02\n" in text
@@ -70,9 +70,9 @@ def test_shared_wrong_and_failed_rows_never_win(sweep):
 def test_a_winner_says_when_it_is_not_worth_having(sweep, seconds, remarks):
     sweep.finish("ring2", seconds)
     sweep.finish("patch2-w1", 0.5, error=0.01)
-    exact, approximate = contest(sweep, 2).choices
+    exact, lossy = contest(sweep, 2).choices
     assert exact.remarks == [f"{remark} one rank" for remark in remarks]
-    assert ("a tie with exact" in approximate.remarks) == (seconds == 0.5)
+    assert ("a tie with exact" in lossy.remarks) == (seconds == 0.5)
 
 
 def test_without_a_baseline_rows_compete_but_are_not_called_exact(tmp_path):
@@ -81,7 +81,7 @@ def test_without_a_baseline_rows_compete_but_are_not_called_exact(tmp_path):
     ring, patch = sweep.finish("ring2", 0.6), sweep.finish("patch2-w1", 0.5)
     assert [(choice.kind, choice.row["point"], choice.remarks) for choice in contest(sweep, 2).choices] == [
         ("unchecked", ring, []),
-        ("unchecked", patch, ["approximate, with an unknown error"]),
+        ("unchecked", patch, ["lossy, with an unknown error"]),
     ]
 
 
@@ -131,7 +131,7 @@ def test_noise_and_stragglers_are_flagged(sweep):
 
     table = sweep.merge().results().set_index("point")
     assert list(table.index[table["noisy"].fillna(False)]) == [noisy]
-    assert table["straggler"].dropna().to_dict() == {lagging: 1}
+    assert table["straggler_rank"].dropna().to_dict() == {lagging: 1}
     assert "rank 1 straggles" in contest(sweep, 2).choices[0].remarks
     assert f"of the latency): {noisy}\n" in printed(sweep)
     assert f"rank 1 of {lagging}\n" in printed(sweep)

@@ -50,6 +50,6 @@ def test_a_picture_is_read_again_only_once_it_has_changed(sweep, monkeypatch):
     sweep.merge().write()
     with monkeypatch.context() as patch:
         patch.delattr(pictures, "read")
-        assert sweep.merge().rows["01-ulysses2"]["psnr_db"] == np.inf
+        assert sweep.merge().rows["01-ulysses2"]["baseline_psnr_db"] == np.inf
     Image.new("RGB", (8, 8), "white").save(sweep.folder.point_dir("01-ulysses2") / "image.png")
-    assert sweep.merge().rows["01-ulysses2"]["psnr_db"] == 0
+    assert sweep.merge().rows["01-ulysses2"]["baseline_psnr_db"] == 0

@@ -129,7 +129,7 @@ def test_charts_show_the_rows_figures_and_only_sound_ones_scale(sweep, figures):
     assert lines(figures["scaling"].axes[0]) == {
         "ideal": [[1, 1], [2, 2]],
         "ulysses": [[1, 1], [2, 1.6]],
-        "patch\n(approximate)": [[1, 1], [2, 2]],
+        "patch\n(lossy)": [[1, 1], [2, 2]],
     }
     assert figures["error"].axes[0].lines[0].get_xydata()[0] == pytest.approx([0.5, 0.02], rel=1e-4)
     latency, memory, sent = figures["layouts"].axes

@@ -41,7 +41,11 @@ def test_psnr_covers_every_picture(tmp_path):
         point = sweep.finish(slug, 1.0, picture=GREY + offsets[0])
         Image.fromarray(GREY + offsets[1]).save(sweep.folder.point_dir(point) / "image-1.png")
     row = shardsweep.load(tmp_path).iloc[1]
-    assert row["psnr_db"] == row["reference_psnr_db"] == pytest.approx(20 * np.log10([255, 25.5]).mean())
+    assert (
+        row["baseline_psnr_db"]
+        == row["reference_psnr_db"]
+        == pytest.approx(20 * np.log10([255, 25.5]).mean())
+    )
 
 
 def test_checks_outlive_the_files_that_they_were_made_from(tmp_path):

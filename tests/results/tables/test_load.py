@@ -65,7 +65,7 @@ def test_psnr_is_against_the_baselines_picture(tmp_path):
 
     table = results.load(sweep.path)
     expected = 10 * math.log10(255**2 / np.mean((other - GREY) ** 2))
-    assert list(table["psnr_db"]) == pytest.approx(
+    assert list(table["baseline_psnr_db"]) == pytest.approx(
         [math.inf, math.inf, expected, *[math.nan] * 3], nan_ok=True
     )
     assert set(table["status"]) == {"ok"}

@@ -42,15 +42,25 @@ def test_a_lossy_row_is_priced_by_the_reference_and_proved_by_its_baseline(tmp_p
         merge.refresh(sweep.finish(slug, seconds, where, error=error, picture=GREY + offset))
     assert merge.rows == sweep.merge().rows
     row = merge.rows["01-ulysses2"]
-    expected = {"status": "ok", "baseline": "00-single", "speedup": 1.6, "rel_error": 0, "psnr_db": math.inf}
-    expected |= {"reference": "02-single", "reference_speedup": 3.2, "reference_error": 0.5, "exact": True}
-    expected |= {"worst_psnr_db": decibels(5), "lossy_methods": "workload.steps", "gpu_seconds": 2.5}
+    expected = {
+        "status": "ok",
+        "baseline": "00-single",
+        "speedup": 1.6,
+        "rel_error": 0,
+        "baseline_psnr_db": math.inf,
+    }
+    expected |= {"reference": "02-single", "reference_speedup": 3.2, "reference_error": 0.5, "exact": False}
+    expected |= {
+        "worst_psnr_db": decibels(5),
+        "lossy_methods": "workload.steps",
+        "gpu_seconds_per_sample": 2.5,
+    }
     assert {name: row[name] for name in expected} == pytest.approx(expected)
     [work] = task_groups(merge)
     one_rank = verdict.contests(work)[0].choices
     assert [(c.kind, c.row["point"]) for c in one_rank] == [
         ("exact", "02-single"),
-        ("approximate", "00-single"),
+        ("lossy", "00-single"),
     ]
 
 

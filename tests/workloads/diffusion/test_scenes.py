@@ -53,7 +53,9 @@ def test_it_draws_what_the_prompt_says(sweep):
 
 def test_staleness_has_a_real_cost(sweep):
     rows = sweep.rows(patch=2).set_index("parallel.sync_mode")
-    assert 15 < rows.loc["no_sync", "psnr_db"] < rows.loc["corrected_async_gn", "psnr_db"] < 60
+    assert (
+        15 < rows.loc["no_sync", "baseline_psnr_db"] < rows.loc["corrected_async_gn", "baseline_psnr_db"] < 60
+    )
     assert set(sweep.table["weights"]) == {"scenes"}
     assert sweep.table["quality_note"].isna().all()
 
@@ -69,7 +71,7 @@ def test_each_prompt_of_a_file_gets_the_picture_that_it_would_get_alone(sweep):
     )
     assert np.array_equal(theirs[1], alone)
     psnrs = [-10 * np.log10(np.mean((a - b) ** 2)) for a, b in zip(ours, theirs, strict=True)]
-    found = row[["psnr_db", "reference_psnr_db", "worst_psnr_db", "pictures"]]
+    found = row[["baseline_psnr_db", "reference_psnr_db", "worst_psnr_db", "pictures"]]
     assert list(found) == pytest.approx([np.mean(psnrs), np.mean(psnrs), min(psnrs), 2]) and min(psnrs) > 15
 
 

@@ -46,7 +46,7 @@ def test_a_checkpoint_gives_what_diffusers_does(sweep, loaded, parallel):
     assert row["status"] == "ok" and row["checked"], row["reason"]
     theirs = called(loaded, **cases.IMAGE)
     assert rel_error(sweep.tensors(row)["output"], theirs) < 1e-5
-    assert (row["sent_bytes"] > 0) == (parallel != "single") and row["psnr_db"] > 60
+    assert (row["sent_bytes"] > 0) == (parallel != "single") and row["baseline_psnr_db"] > 60
     for name, sample in zip(["image.png", "image-1.png"], theirs, strict=True):
         ours = Image.open(sweep.path / "points" / row["point"] / name)
         assert np.abs(np.asarray(ours) - sample.numpy() * 255).max() < 0.51
@@ -89,7 +89,7 @@ def test_a_factory_makes_a_video(sweep):
     pipe.vae.enable_tiling(32, 32, 24, 24)
     assert row["status"] == "ok" and row["vae_tiles"] == 4, row["reason"]
     assert rel_error(sweep.tensors(row)["output"], called(pipe, **cases.VIDEO)) < 1e-5
-    assert row["image"].endswith("frames/0002.png") and row["psnr_db"] > 60
+    assert row["image"].endswith("frames/0002.png") and row["baseline_psnr_db"] > 60
 
 
 def test_a_picture_is_given_by_its_path(sweep):

@@ -70,7 +70,7 @@ def decoded_by_diffusers(sweep, row):
 @pytest.mark.parametrize("parallel", ["ring", "pipefusion"])
 def test_the_diffusion_workload_saves_every_sample(sweep, parallel):
     row = sweep.row(model="pixart_mini", parallel=parallel)
-    assert row["vae_tiles"] == 4 * 6 and row["decode_s"] > 0 and row["psnr_db"] > 60
+    assert row["vae_tiles"] == 4 * 6 and row["decode_s"] > 0 and row["baseline_psnr_db"] > 60
     assert sweep.row(point=row["baseline"])["parallel.vae"]
     for suffix, theirs in zip(["", "-1", "-2", "-3"], decoded_by_diffusers(sweep, row), strict=True):
         ours = Image.open(sweep.path / "points" / row["point"] / f"image{suffix}.png")

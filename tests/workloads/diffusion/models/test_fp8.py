@@ -65,7 +65,8 @@ def test_a_layout_is_within_rounding_of_one_rank_and_equal_to_it_but_for_roundin
     row = row_of(case)
     assert (row["status"], row["checked"]) == ("ok", True), row["reason"]
     assert row["unrounded_step_rel_error"] < 2e-5 and row["first_step_rel_error"] < 5e-2
-    assert not row["exact"] or row["unrounded_output_rel_error"] < 2e-5
+    assert not row["exact"]
+    assert "parallel" in row["lossy_methods"] or row["unrounded_output_rel_error"] < 2e-5
     assert "quantize" in row["lossy_methods"] and row["reference_error"] > 1e-3
 
 
@@ -76,7 +77,9 @@ def test_a_broken_exchange_that_rounding_would_hide_is_wrong(row_of):
 
 def test_an_emulated_row_has_no_speedup_and_is_never_picked(row_of, sweep):
     row = row_of(cases.FP8[0])
-    assert row["fp8_emulated"] and row[["speedup", "reference_speedup", "gpu_seconds"]].isna().all()
+    assert (
+        row["fp8_emulated"] and row[["speedup", "reference_speedup", "gpu_seconds_per_sample"]].isna().all()
+    )
     assert not shardsweep.pick(sweep.path)["point"].isin(sweep.rows(quantize="fp8")["point"]).any()
 
 
