@@ -94,6 +94,14 @@ class Section(dict[str, Any]):
             keys |= one.section.declared_keys(f"{prefix}{name}.") if one.section else {}
         return keys
 
+    @classmethod
+    def declared_defaults(cls) -> dict[str, Any]:
+        """Return the default of each key, nested as a config is."""
+        return {
+            name: declared.section.declared_defaults() if declared.section else getattr(cls(), name)
+            for name, declared in cls.FIELDS.items()
+        }
+
     def __or__(self, changes: Mapping[str, Any]) -> Self:  # type: ignore[override]
         return self.of({**self, **changes})
 

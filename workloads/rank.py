@@ -19,6 +19,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from parallel.mesh import Mesh
+from results.store import origin
 from results.store.code import combined
 from results.store.files import atomically
 from results.store.folder import SweepFolder
@@ -58,6 +59,7 @@ def main(
         link.tell(begun=number)
         point = replace(point, config=folder.secrets.reveal(point.config))
         record = RankRecord(index, socket.gethostname(), time.time())
+        record.commit, record.slurm_job_id = origin.inherited_commit(), origin.current_slurm_job()
         try:
             folder.write_record(point.id, record)
             logs.redirect(folder.log(point.id, index), folder.secrets)

@@ -111,7 +111,11 @@ class WorkloadSpec(Section):
         """What the plan stores of this workload under that backend."""
         keys = PointConfig.declared_keys() | {"launcher": launcher.KEY} | cls.declared_keys("workload.")
         reading = cls.RANKED, cls.RATE, cls.COLUMNS_SHOWN, cls.CHECKS_TABLE
-        return Traits(keys | cls.KEYS, *reading, launcher.MEASURED, launcher.PROGRAM)
+        defaults = PointConfig.declared_defaults() | {"launcher": launcher.declared_defaults()}
+        del defaults["parallel"]["preset"]  # a planned point has none
+        # The defaults of a user's spec may hold secrets, so they are not stored.
+        defaults["workload"] = cls.declared_defaults() if cls.__module__.startswith("workloads.") else {}
+        return Traits(keys | cls.KEYS, *reading, launcher.MEASURED, launcher.PROGRAM, defaults=defaults)
 
     @classmethod
     def describe(cls, config: PointConfig[Any]) -> Task:

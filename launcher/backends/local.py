@@ -16,11 +16,11 @@ from launcher.backends.devices import has_gpu_driver
 from launcher.config.command import CommandKeys
 from launcher.config.schema import LocalSchema
 from launcher.monitor.locking import Busy
-from launcher.monitor.logs import failure_note
 from launcher.monitor.progress import Monitor
 from launcher.node import runner, workers
 from launcher.planning.jobs import Job, group
 from results.store.folder import SweepFolder
+from results.store.logs import failure_note
 from results.store.masked_log import MaskedLog
 from results.store.records import Ending, JobKind, JobRecord, Point, Status
 from workloads.registry import config_of

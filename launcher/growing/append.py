@@ -7,6 +7,7 @@ from pathlib import Path
 from launcher.config.grids import Request
 from launcher.growing.joining import Configs, renamed, require_same_reading
 from results.keys import flatten, is_layout
+from results.store.alignment import aligned
 from results.store.identity import point_key, task_key
 from results.store.records import Plan, Point, one_line
 from results.store.secrets import PLACEHOLDER, PREFIX
@@ -37,6 +38,8 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
     ours, theirs = asked.points[0].launcher, stored.points[0].launcher
     if ours != theirs:
         raise BadInput(f"the sweep has launcher={theirs}, and cannot take points of launcher={ours}")
+    stored_points, asked_points = aligned(stored.points, asked.points)
+    stored, asked = replace(stored, points=stored_points), replace(asked, points=asked_points)
     old = {id(point) for point in stored.points}
     require_same_reading(
         stored.points + asked.points, lambda p: "the sweep" if id(p) in old else "this command"

@@ -66,7 +66,7 @@ def require_same_reading(points: Iterable[Point], where: Callable[[Point], str])
     for point in points:
         other = first.setdefault(str(point.labels["workload"]), point)
         for name, value in vars(point.traits).items():
-            if name != "keys" and value != getattr(other.traits, name):
+            if name not in ("keys", "defaults") and value != getattr(other.traits, name):
                 raise BadInput(
                     f"workload {point.labels['workload']} has {name}={getattr(other.traits, name)} in "
                     f"{where(other)}, but {value} in {where(point)}; they cannot share a folder"

@@ -14,6 +14,7 @@ from results.store.files import write_json
 from results.store.folder import SweepFolder
 from results.store.masked_log import copy_masked
 from results.store.memo import Memo
+from results.store.origin import Origins
 from results.store.records import Ending, Plan, Point, Status
 from results.store.state import NO_RESULT, State
 from results.tables.merge import Merge
@@ -109,6 +110,7 @@ def _plan(sources: Sequence[Merge], keep_both: bool) -> tuple[Plan, dict[str, _E
         """The entry that stands for another point of the same source."""
         return stands_for[entries[sources.index(entry.source)][point]] if point else None
 
+    origins = {source: Origins(source.files) for source in sources}
     points = []
     for entry, name in ids.items():
         baseline, reference = beside(entry, entry.point.baseline), beside(entry, entry.point.reference)
@@ -120,6 +122,9 @@ def _plan(sources: Sequence[Merge], keep_both: bool) -> tuple[Plan, dict[str, _E
                 entry.point,
                 id=name,
                 labels=entry.point.labels | {"merged_from": f"{entry.source.folder.path}:{entry.point.id}"},
+                origin=origins[entry.source].to_keep(entry.point, entry.state)
+                if entry.state.status not in NO_RESULT
+                else {},
                 baseline=ids[baseline] if baseline else None,
                 reference=ids[reference] if reference else None,
             )

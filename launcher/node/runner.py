@@ -14,6 +14,7 @@ from pathlib import Path
 from launcher.config import secrets
 from launcher.node import preload, workers
 from launcher.node.multiprocessing_internals import make_socket_directory
+from results.store import origin
 from results.store.folder import FolderGone, SweepFolder
 from results.store.records import JobKind, JobRecord, Point
 from workloads.config import PointConfig
@@ -45,6 +46,8 @@ def prepare(folder: SweepFolder, name: str) -> tuple[JobRecord, list[list[Point]
     secrets.take_from_environment(folder, itertools.chain(*tasks))
     _start_over_with(folder.secrets.reveal(PointConfig.of(tasks[0][0].config).env))
     folder.take_over(job)
+    # The user may have checked out another commit while the job was queued.
+    os.environ[origin.COMMIT_VARIABLE] = origin.git_commit(folder.plan.directory) or job.commit
     if job.kind != JobKind.BATCH:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
     processes.adopt_orphans()

@@ -15,6 +15,7 @@ from launcher.slurm.arrays import gpu_option, site_of
 from launcher.slurm.submitit_internals import hostnames
 from parallel.layout import ranks_per_node
 from results.store.folder import SweepFolder
+from results.store.origin import git_commit
 from results.store.records import JobKind, JobRecord
 from results.units import counted
 from workloads.spec import BadInput
@@ -135,7 +136,9 @@ class Allocation:
         self, folder: SweepFolder, job: Job, tasks: list[list[str]]
     ) -> tuple[JobRecord, list[str], Mapping[str, str]]:
         step = self.place(job)
-        record = folder.new_job(JobKind.STEP, tasks, nodes=step.nodes)
+        record = folder.new_job(
+            JobKind.STEP, tasks, nodes=step.nodes, commit=git_commit(folder.plan.directory)
+        )
         # The shell that we run in may be a step that holds the whole allocation.
         args = [f"--jobid={self.id}", "--overlap", *step.srun_args]
         *setup, srun = script.commands(folder, record, site_of(job), args)

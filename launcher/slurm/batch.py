@@ -16,6 +16,7 @@ from launcher.slurm.arrays import Array, arrange, site_of
 from launcher.slurm.script import Script
 from results.errors import SchedulerError
 from results.store.folder import SweepFolder
+from results.store.origin import git_commit
 from results.store.records import Ending, JobKind, JobRecord, Status, one_line
 from results.units import counted
 from workloads.spec import BadInput
@@ -106,10 +107,13 @@ def _hand_over(monitor: Monitor, unsent: JobRecord, script: Script) -> JobRecord
 def _prepare(folder: SweepFolder, jobs: list[Job], size: int) -> Iterator[tuple[Array, JobRecord, Script]]:
     # Job ids are reused, and differ between clusters. It takes this name too to make a job ours.
     name = f"shardsweep-{uuid.uuid4().hex[:8]}"
+    commit = git_commit(folder.plan.directory)
     for array in arrange(jobs, size, site_of(jobs[0]).max_jobs):
         tasks = [[point.id for point in job.points] for job in array.jobs]
         chain = "" if array.chain is None else f"-{array.chain}"
-        record = folder.new_job(JobKind.BATCH, tasks, nodes=array.shape.nodes, slurm_name=name + chain)
+        record = folder.new_job(
+            JobKind.BATCH, tasks, nodes=array.shape.nodes, slurm_name=name + chain, commit=commit
+        )
         yield array, record, Script(folder, record, array)
 
 

@@ -4,11 +4,11 @@ import time
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
-from launcher.monitor.logs import failure_note
 from launcher.monitor.progress import Monitor
 from launcher.slurm import client, script, submitit_internals
 from results.store import copies
 from results.store.folder import FolderGone, SweepFolder
+from results.store.logs import failure_note
 from results.store.records import Ending, JobRecord, Point, Status
 from results.store.state import first_fault, read_state
 

@@ -9,6 +9,7 @@ from launcher.growing.merge import merge
 from launcher.outcome import advise
 from launcher.planning.stored import checked_plan
 from results.display import terminal
+from results.store.alignment import align_folders
 from results.store.folder import SweepFolder
 from results.tables.merge import Merge
 from results.units import counted
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     folders, console = [SweepFolder(path) for path in args.folders], terminal.make_console()
     queued = [folder for folder in folders if backend_of(checked_plan(folder).points).queued(folder)]
+    align_folders(folders)
     out = Path(args.out).expanduser().resolve()
     merged = Merge(merge(out, [Merge(folder) for folder in folders], args.keep_both))
     summary = f"Merged {counted(len(folders), 'sweep')}: {counted(len(merged.points), 'point')}\n"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 
 from results.keys import as_text
+from results.store.alignment import aligned
 from results.store.identity import match_key, may_differ, must_match
 from results.store.records import Point
 
@@ -15,7 +16,7 @@ Side = dict[str, Flat]  # by point
 class Matching:
     def __init__(self, a: Iterable[Point], b: Iterable[Point], ignore: Sequence[str] = ()) -> None:
         """Points may differ in the keys in `ignore`, and in any key under them, and still match."""
-        a, b = list(a), list(b)
+        a, b = aligned(a, b)
         self._keys = {name: key for point in a + b for name, key in point.traits.keys.items()}
         self._ignored = ignore
         self._a, self._b = ({point.id: as_text(point.config) for point in side} for side in (a, b))

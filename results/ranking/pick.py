@@ -13,6 +13,7 @@ from results.ranking.limits import Breach, Limits, Quantity, quantity
 from results.ranking.options import Option, Work, works
 from results.ranking.ranker import Ranker, interval
 from results.store import code
+from results.store.alignment import align_folders
 from results.store.folder import CachedFolder
 from results.store.state import NO_RESULT
 from results.tables.merge import Merge
@@ -61,6 +62,7 @@ class Pick:
 
 def pick(folders: Sequence[str | os.PathLike[str]], question: Question) -> list[Pick]:
     distinct = {folder.path.resolve(): folder for folder in map(CachedFolder, folders)}
+    align_folders(list(distinct.values()))
     if not (found := works([Merge(folder) for folder in distinct.values()])):
         raise ShardsweepError("there is nothing to pick from: name a sweep with a timed workload")
     return [_pick(work, question) for work in found]

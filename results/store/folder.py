@@ -141,6 +141,10 @@ class SweepFolder:
         """Return the path of a point's directory, relative to the sweep folder."""
         return f"points/{point}"
 
+    def shows_earlier_result(self, point: str) -> bool:
+        """Return whether the point is read from earlier/, as it is while a retry has not replaced it."""
+        return not self.home(point).startswith("points/")
+
     def point_dir(self, point: str) -> Path:
         return self.path / self.home(point)
 

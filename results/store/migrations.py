@@ -1,7 +1,8 @@
-"""Upgrades a stored plan as it is loaded, so that no other module knows what an earlier release wrote.
+"""This module upgrades a stored plan as it is loaded, so that no other module knows the old formats.
 
-The tables here describe those releases, and so never follow a change of a default. A new config key needs a
-line in `_ADDED`, with the value that does what was done before it came, and its kind in `_ADDED_KINDS`.
+The tables here describe earlier releases, so they never follow a change of a default. A new config key needs
+no line here if its declared default does what was done before the key existed; see `alignment`. Otherwise,
+add the value that does to `_ADDED`.
 """
 
 from collections.abc import Mapping, Sequence

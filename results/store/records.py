@@ -66,6 +66,7 @@ class Point:
     reference: str | None = None  # the one point that all of its work is measured against, itself included
     lossy: list[str] = field(default_factory=list)  # the lossy methods that set it apart from that, by key
     tags: dict[str, str] = field(default_factory=dict)  # the values of `+tags.NAME`, by NAME
+    origin: dict[str, str] = field(default_factory=dict)  # after `merge`: its source's sweep and Slurm job
 
     def key(self, name: str) -> Key:
         """What is declared of one of its config's keys."""
@@ -150,6 +151,8 @@ class RankRecord:
     conditions: dict[str, str] = field(default_factory=dict)  # what else bears on its time, such as threads
     # How far rounding alone moves each saved tensor.
     rounding: dict[str, Distance] = field(default_factory=dict)
+    commit: str = ""  # of the sweep's working directory when the job started
+    slurm_job_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -179,6 +182,11 @@ class JobRecord:
     distances: list[list[int]] = field(default_factory=list)  # between those GPUs
     side_by_side: bool = False
     folder: str = ""  # where the sweep folder was, and so where the job writes
+    commit: str = ""  # of the working directory when a Slurm job was submitted, for nodes that lack git
+
+    def task_id(self, task: int) -> str:
+        """Return the id under which squeue shows one of this job's tasks."""
+        return f"{self.slurm_id}_{task}" if len(self.tasks) > 1 else self.slurm_id
 
     @property
     def unanswered(self) -> bool:

@@ -12,6 +12,7 @@ from results.store.records import Point, RankRecord, Status
 
 UNFINISHED = (Status.PENDING, Status.RUNNING)
 NO_RESULT = (*UNFINISHED, Status.CANCELLED)
+WENT_WRONG = (Status.FAILED, Status.TIMEOUT, Status.OOM, Status.WRONG)
 
 # What a healthy rank says when a peer has died under it.
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|ncclRemoteError|remote process exited", re.I)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import ClassVar
+from typing import Any, ClassVar
 
 
 class Kind(StrEnum):
@@ -77,6 +77,9 @@ class Traits:
 
     # From the config.
     objective: Objective | None = None
+
+    # The declared default of each key, nested as a config is. `alignment` gives them to older plans.
+    defaults: dict[str, Any] = field(default_factory=dict)
 
 
 def declared(keys: Mapping[str, Key], name: str) -> Key:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from results.store.fence import RUNNER_VARIABLE
+from results.store.origin import COMMIT_VARIABLE
 from workloads.runtime.machine import INHERITED
 from workloads.script.spec import PATH_BEFORE_SETUP
 
@@ -74,7 +75,7 @@ def python(launcher: Mapping[str, Any]) -> str:
 
 
 def _inherited() -> dict[str, str]:
-    ours = ("PYTORCH_NVML_BASED_CUDA_CHECK", PATH_BEFORE_SETUP, RUNNER_VARIABLE)
+    ours = ("PYTORCH_NVML_BASED_CUDA_CHECK", PATH_BEFORE_SETUP, RUNNER_VARIABLE, COMMIT_VARIABLE)
     env = {
         name: value for name, value in INHERITED.items() if name not in ours and not _OF_RUNNER.match(name)
     }

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from launcher.cli import main
 from launcher.config.slurm_keys import minutes
-from launcher.monitor.logs import failure_note
 from launcher.planning import jobs
 from launcher.slurm import arrays, client
 from results.store.folder import SweepFolder
+from results.store.logs import failure_note
 from tests.launcher.harness import FAULTY, QUICK, statuses
 from tests.support import plan
 from workloads.runtime import machine
