@@ -29,6 +29,19 @@ _RUNS = Key(Kind.TIMING, affects_forecast=False, checked_apart=True)  # each may
 
 
 @dataclasses.dataclass(frozen=True)
+class Search:
+    """A Search marks a key that `tune` varies by itself, and lists the values to try.
+
+    List them from the gentlest to the most aggressive: `tune` skips whatever lies beyond a value that lost
+    too much quality. With no values, it tries each of the key's choices or each file of its config group.
+    A key within a group is searched only under the methods that leave it non-null.
+    """
+
+    values: tuple[int | float, ...] = ()
+    needs_gpu: bool = False  # whether the method can only be faster on a GPU
+
+
+@dataclasses.dataclass(frozen=True)
 class Field:
     """A declared key of a `Section`, which reads and writes the dict's item."""
 
@@ -37,6 +50,7 @@ class Field:
     default: Any  # or a dataclass field with a factory
     key: Key | None
     choices: tuple[str, ...] = ()  # the values that it takes, if they are a fixed few
+    search: Search | None = None
 
     def __get__(self, section: "Section | None", _: object) -> Any:
         if section is not None and self.name in section:
@@ -71,7 +85,8 @@ class Section(dict[str, Any]):
                 kind, *marks = get_args(hint) if get_origin(hint) is Annotated else [hint]
                 key = next((mark for mark in marks if isinstance(mark, Key)), inherited)
                 choices = next((mark for mark in marks if isinstance(mark, tuple)), ())
-                cls.FIELDS[name] = Field(name, kind, vars(cls).get(name), key, choices)
+                search = next((mark for mark in marks if isinstance(mark, Search)), None)
+                cls.FIELDS[name] = Field(name, kind, vars(cls).get(name), key, choices, search)
                 setattr(cls, name, cls.FIELDS[name])
 
     @classmethod
@@ -134,9 +149,9 @@ class CacheSchema(Section):
     """The keys of `cache`. One flat schema, as for `parallel`: each method takes some of them."""
 
     name: str = "none"
-    interval: int = NULL
+    interval: Annotated[int, Search((2, 3, 4, 6))] = NULL
     order: int = NULL
-    threshold: float = NULL
+    threshold: Annotated[float, Search((0.03, 0.06, 0.1, 0.15, 0.25, 0.4))] = NULL
     warmup_steps: int = NULL
 
     @classmethod
@@ -236,8 +251,8 @@ class PointConfig(Section, Generic[W]):
     # Null if it has none. Most of its keys are defaults for the workload, which would mislead as columns.
     model: Annotated[ModelSpec, Key(Kind.WORK, column=False)] = field(default_factory=ModelSpec)
     parallel: Annotated[ParallelSchema, METHOD] = field(default_factory=ParallelSchema)
-    cache: Annotated[CacheSchema, LOSSY] = field(default_factory=CacheSchema.off)
-    quantize: Annotated[str, LOSSY, ("none", "fp8")] = "none"
+    cache: Annotated[CacheSchema, LOSSY, Search()] = field(default_factory=CacheSchema.off)
+    quantize: Annotated[str, LOSSY, ("none", "fp8"), Search(needs_gpu=True)] = "none"
     launcher: LauncherSpec  # the backend declares its kind
     n_gpus: Annotated[int, METHOD] = NULL
 

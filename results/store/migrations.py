@@ -43,6 +43,7 @@ _ADDED: dict[tuple[str, str | None], dict[str, Any]] = {
         "guidance_2": None,
         "prompts": None,
         "prompt_field": None,
+        "prompt_range": None,
         "prompt_list": None,
         "negative_prompt": "",
         "vae_tile": None,
@@ -80,7 +81,10 @@ _ADDED_KINDS: dict[str | None, dict[str, Key]] = {
         },
     },
     "diffusion": {
-        **{f"workload.{name}": _INCIDENTAL for name in ("prompts", "prompt_field", "vae_tile")},
+        **{
+            f"workload.{name}": _INCIDENTAL
+            for name in ("prompts", "prompt_field", "prompt_range", "vae_tile")
+        },
         "workload.prompt_list": Key(Kind.WORK, Match.ALWAYS, column=False),
     },
     "script": {

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from results.store.traits import Key, Kind, Match
-from workloads.config import INCIDENTAL, NULL, PointConfig
+from workloads.config import INCIDENTAL, NULL, PointConfig, Search
 from workloads.spec import WorkloadSpec
 
 _ATTENTION = ("auto", "cudnn", "flash", "efficient", "head72")
@@ -22,12 +22,14 @@ class DiffusionKeys(WorkloadSpec):
     # A file of prompts, and its prompts. They define the work, wherever the file lay.
     prompts: Annotated[str | None, INCIDENTAL] = None
     prompt_field: Annotated[str | None, INCIDENTAL] = None  # the column or JSON key that holds them
+    prompt_range: Annotated[list[int] | None, INCIDENTAL] = None
+    """`[start,stop]` takes only that slice of the file's prompts, counted from 0. Null takes them all."""
     prompt_list: Annotated[list[str] | None, Key(Kind.WORK, Match.ALWAYS, column=False)] = None
     negative_prompt: str | None = ""
     text_tokens: int = NULL
     class_label: int = NULL
     frames: int = NULL
-    batch_size: int = 1
+    batch_size: Annotated[int, Search((1, 2, 4, 8, 16))] = 1
     attention: Annotated[str, _BACKEND, _ATTENTION] = "auto"  # the backend of self-attention
     decode: Annotated[bool, INCIDENTAL] = NULL  # null: with trained weights, `prompts` or `parallel.vae`
     vae_tile: Annotated[int | None, INCIDENTAL] = None  # the side of a decoded tile, in pixels

@@ -31,14 +31,25 @@ def adopt(workload: DiffusionKeys) -> None:
     if workload.prompts is None:
         if workload.prompt_list is not None:
             raise BadInput("workload.prompt_list is filled in from a file; give workload.prompts=FILE")
-        workload.prompt_field = None
+        workload.prompt_field = workload.prompt_range = None
         return
     prompts = _read(workload.prompts, workload.prompt_field)
+    if workload.prompt_range is not None:
+        prompts = _in_range(prompts, workload.prompt_range)
     if workload.prompt not in (DiffusionKeys().prompt, prompts[0]):
         raise BadInput("give workload.prompt or workload.prompts, not both")
     if workload.decode is False:
         raise BadInput("workload.prompts compares pictures, so it cannot go with workload.decode=false")
     workload.prompt, workload.prompt_list, workload.decode = prompts[0], prompts, True
+
+
+def _in_range(prompts: list[str], bounds: list[int]) -> list[str]:
+    """Return the prompts from the first bound up to, but not including, the second."""
+    if len(bounds) != 2 or not 0 <= bounds[0] < bounds[1] <= len(prompts):
+        raise BadInput(
+            f"workload.prompt_range={bounds} must be [start,stop], with 0 <= start < stop <= {len(prompts)}"
+        )
+    return prompts[bounds[0] : bounds[1]]
 
 
 def _read(name: str, field: str | None) -> list[str]:
