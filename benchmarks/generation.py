@@ -1,4 +1,4 @@
-"""GPT-2 generation, beside transformers' `generate` with the same prompt, length and sampling.
+"""Time our GPT-2 generation against transformers' `generate`, with the same prompt, length and sampling.
 
 python -m benchmarks.generation dtype=bfloat16
 """
@@ -15,7 +15,8 @@ from benchmarks.harness import DEVICE
 
 
 def transformers_call(ours: Any, **options: Any) -> Callable[[], object]:
-    keys, model = ours.keys, GPT2LMHeadModel.from_pretrained(ours.folder, dtype=ours.rank.dtype).to(DEVICE)
+    keys = ours.keys
+    model = GPT2LMHeadModel.from_pretrained(ours.folder, dtype=ours.rank.dtype).to(DEVICE)
     prompt = torch.tensor([ours.prompt] * keys.batch_size, device=DEVICE)
     if keys.temperature:
         options |= {"do_sample": True} | {key: keys[key] for key in ("temperature", "top_k", "top_p")}

@@ -1,4 +1,4 @@
-"""A step of `audio_train`, beside the same model in a plain eager loop.
+"""Time a step of `audio_train` against the same model in a plain eager loop.
 
 python -m benchmarks.training workload.batch_size=128
 """

@@ -1,1 +1,1 @@
-"""Training throughput of an audio DiT."""
+"""The audio_train workload measures the training throughput of an audio diffusion transformer."""

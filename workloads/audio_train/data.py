@@ -1,4 +1,4 @@
-"""Synthetic batches for rectified flow."""
+"""This module makes synthetic training batches for rectified flow."""
 
 import math
 from typing import NamedTuple
@@ -21,20 +21,22 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    """The samples in `own` of a global batch that is the same for every layout, and every kind of device.
+    """This iterator yields a rank's samples (`local`) of a global batch that is equal in every layout.
 
-    That takes CPU generators, which are too slow to run at each step. So the data are drawn once, and a
-    step's noise is a window, at a random place, of a longer row.
+    Only CPU generators give the same numbers on every kind of device, and they are too slow to run at each
+    step. So the data are drawn once, and each step takes its noise from a random window of a longer row.
     """
 
-    def __init__(self, keys: AudioTrainSpec, seed: int, own: range, device: torch.device) -> None:
-        self.size, self.own, self.device = keys.batch_size, own, device
+    def __init__(self, keys: AudioTrainSpec, seed: int, local: range, device: torch.device) -> None:
+        self.size = keys.batch_size
+        self.local = local
+        self.device = device
         self.generator = torch.Generator().manual_seed(seed)
-        seeds = torch.randint(2**32, (self.size,), generator=self.generator)[own.start : own.stop]
-        generators = [torch.Generator().manual_seed(int(one)) for one in seeds]
+        seeds = torch.randint(2**32, (self.size,), generator=self.generator)[local.start : local.stop]
+        generators = [torch.Generator().manual_seed(int(sample_seed)) for sample_seed in seeds]
 
         def draw(*shape: int) -> Tensor:
-            samples = torch.empty(len(own), *shape, device=device)
+            samples = torch.empty(len(local), *shape, device=device)
             for sample, generator in zip(samples, generators, strict=True):
                 sample.copy_(torch.randn(shape, generator=generator))
             return samples
@@ -44,7 +46,7 @@ class Batches:
         self.text, self.pooled = draw(TEXT_TOKENS, TEXT_WIDTH), draw(POOLED_WIDTH)
 
     def __next__(self) -> Batch:
-        t = torch.randn(self.size, generator=self.generator).sigmoid()[self.own.start : self.own.stop]
+        t = torch.randn(self.size, generator=self.generator).sigmoid()[self.local.start : self.local.stop]
         start = int(torch.randint(_NOISE_WINDOWS, (), generator=self.generator))
         noise = self.noise.narrow(1, start, self.data[0].numel()).view_as(self.data)
         return Batch(self.data, noise, t.to(self.device), self.text, self.pooled)

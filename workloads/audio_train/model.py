@@ -1,4 +1,4 @@
-"""A diffusion transformer over spectrogram patches, conditioned on a timestep and on text."""
+"""This module implements a diffusion transformer over spectrogram patches, conditioned on time and text."""
 
 import math
 
@@ -14,17 +14,20 @@ _TIME_FEATURES = 256
 
 
 class AudioDiT(nn.Module):
-    """Predicts the velocity of the patches in `own`. `attend` is self-attention over all the patches.
+    """This model predicts the velocity of the patches in `local`. `attend` attends over all ranks' patches.
 
-    adaLN does not start at its usual zeros: most first gradients would be zero too, and prove nothing.
+    adaLN is not initialized to zero as usual, since most first gradients would then be zero and prove
+    nothing.
     """
 
-    def __init__(self, keys: AudioTrainSpec, attend: Attend, own: range, device: torch.device) -> None:
+    def __init__(self, keys: AudioTrainSpec, attend: Attend, local: range, device: torch.device) -> None:
         super().__init__()
-        width, self.patch_size, self.own = keys.width, keys.patch_size, own
+        width = keys.width
+        self.patch_size = keys.patch_size
+        self.local = local
         rows, columns = token_grid(keys)
         self.tokens = rows * columns
-        ids = torch.arange(own.start, own.stop, device=device)
+        ids = torch.arange(local.start, local.stop, device=device)
         by_axis = [_waves(ids // columns, width // 2), _waves(ids % columns, width - width // 2)]
         self.positions = torch.cat(by_axis, dim=-1)
 
@@ -36,10 +39,10 @@ class AudioDiT(nn.Module):
         self.head = nn.Linear(width, self.patch_size**2)
 
     def patches(self, spectrogram: Tensor) -> Tensor:
-        """From [batch, 1, y, x] to [batch, own token, cell]."""
+        """Cut [batch, 1, y, x] into patches, and return this rank's as [batch, token, cell]."""
         side = self.patch_size
         grid = spectrogram[:, 0].unfold(1, side, side).unfold(2, side, side)
-        return grid.reshape(len(grid), self.tokens, -1)[:, self.own.start : self.own.stop]
+        return grid.reshape(len(grid), self.tokens, -1)[:, self.local.start : self.local.stop]
 
     def forward(self, spectrogram: Tensor, t: Tensor, text: Tensor, pooled: Tensor) -> Tensor:
         x = self.embed(self.patches(spectrogram)) + self.positions
@@ -50,7 +53,7 @@ class AudioDiT(nn.Module):
         return velocity.to(torch.float32, copy=True)  # FSDP warns of an output that is a view
 
     def flops(self) -> int:
-        """Of one sample's forward pass: matrix products and attention, less the few once-a-sample layers."""
+        """Return the FLOPs of a sample's forward pass, without the few layers that run once a sample."""
         width, tokens = self.embed.out_features, self.tokens
         per_token = 14 * width**2 + 2 * width * (tokens + TEXT_TOKENS)
         block = tokens * per_token + TEXT_TOKENS * TEXT_WIDTH * 2 * width
@@ -58,10 +61,7 @@ class AudioDiT(nn.Module):
 
 
 class Block(nn.Module):
-    """A transformer block.
-
-    In two halves, which can each be compiled: the exchanges of `attend` lie between them.
-    """
+    """This transformer block has two halves, which are compiled separately since `attend` communicates."""
 
     def __init__(self, width: int, heads: int, attend: Attend) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 
 
 def _waves(x: Tensor, features: int) -> Tensor:
-    """Sines and cosines of `x`, at wavelengths from 2π to 10,000 times that."""
+    """Return sines and cosines of `x`, at wavelengths from 2π to 10,000 times that."""
     index = torch.arange(features, device=x.device)
     frequencies = torch.exp(-math.log(10_000) * (index - index % 2) / features)
     return torch.sin(x[:, None] * frequencies + index % 2 * (math.pi / 2))

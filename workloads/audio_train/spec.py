@@ -1,4 +1,4 @@
-"""The audio training workload's keys."""
+"""This module declares and validates the config keys of the audio training workload."""
 
 from typing import Annotated, ClassVar
 
@@ -27,7 +27,7 @@ SIZES = {
 class AudioTrainSpec(WorkloadSpec):
     name: str = "audio_train"
     target: str = "workloads.audio_train.workload.AudioTrain"
-    size: Annotated[str, tuple(SIZES)] = "full"  # it fills in the next five
+    size: Annotated[str, tuple(SIZES)] = "full"  # sets the defaults of the next five keys
     width: int = NULL
     depth: int = NULL
     heads: int = NULL

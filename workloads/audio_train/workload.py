@@ -1,4 +1,4 @@
-"""The audio training workload: a run is one optimizer step."""
+"""This module runs the audio training workload. A run is one optimizer step."""
 
 import statistics
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from workloads.base import Rank, Workload
 from workloads.config import PointConfig
 from workloads.runtime.tuning import compiled
 
-_SAVED_VALUES = 1 << 14  # of each gradient; past this, evenly spaced ones are saved
+_SAVED_VALUES = 1 << 14  # about this many values of each gradient are saved, evenly spaced
 
 
 class AudioTrain(Workload[AudioTrainSpec]):
@@ -81,7 +81,7 @@ class AudioTrain(Workload[AudioTrainSpec]):
         return torch.cat([_thinned(gradient).cpu() for gradient in gradients])
 
     def _loss(self, batch: Batch) -> Tensor:
-        """This rank's share of the mean over the global batch."""
+        """Return this rank's share of the mean loss over the global batch."""
         device, dtype, keys = self.rank.device, self.rank.dtype, self.keys
         noisy = torch.lerp(batch.noise, batch.data, batch.t.view(-1, 1, 1, 1))
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -91,7 +91,7 @@ class AudioTrain(Workload[AudioTrainSpec]):
 
     @contextmanager
     def _settings(self) -> Iterator[None]:
-        """Set the matmul precision and DDP's compiling, and put them back.
+        """Set the matmul precision and how DDP is compiled, and restore both afterwards.
 
         Both are process-wide, and the next point must not inherit them.
         """
@@ -99,7 +99,7 @@ class AudioTrain(Workload[AudioTrainSpec]):
         if self.keys.tf32 and self.rank.device.type == "cuda":
             torch.set_float32_matmul_precision("high")
         try:
-            # DDP can overlap between half blocks as they are, so the compiler need not cut them up for it.
+            # Half blocks are small enough for DDP to overlap its transfers without more graph breaks.
             with torch_internals.without_ddp_graph_breaks():
                 yield
         finally:
@@ -128,5 +128,5 @@ class AudioTrain(Workload[AudioTrainSpec]):
 
 
 def _thinned(x: Tensor) -> Tensor:
-    """An odd stride does not keep to a few columns of a matrix."""
+    """Return evenly spaced values of `x`. The stride is odd, so that they come from many columns."""
     return x.flatten()[:: x.numel() // _SAVED_VALUES | 1]

@@ -1,1 +1,1 @@
-"""Text generation with GPT-2."""
+"""The generate workload times text generation with GPT-2."""

@@ -1,4 +1,4 @@
-"""A GPT-2 checkpoint in a folder or on the hub: its config, its tokenizer and its files. No torch."""
+"""This module finds and reads a GPT-2 checkpoint's config, tokenizer and files, without importing torch."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from workloads.spec import BadInput, Config
 
 ACTIVATIONS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
 
-# transformers' own, for what a config.json leaves out.
+# These are the defaults that transformers uses for keys that a config.json leaves out.
 _DEFAULTS = {
     "vocab_size": 50257,
     "n_positions": 1024,
@@ -35,7 +35,7 @@ _SMALL_FILES = ("config.json", "tokenizer.json", "vocab.json", "merges.txt")
 
 
 def resolve(name: str, revision: str | None) -> tuple[str, str | None]:
-    """An absolute path; or a hub id, and the commit that every rank will load."""
+    """Return a checkpoint's absolute path, or its hub id and the commit that every rank will load."""
     source = hub.locate_model(_KEY, name, revision, "config.json")
     hub.download_matching(source, *_SMALL_FILES)
     return source.name, source.revision
@@ -43,18 +43,21 @@ def resolve(name: str, revision: str | None) -> tuple[str, str | None]:
 
 @cache
 def fetch(name: str, revision: str | None) -> None:
-    """Download the weights, and see that they are whole and plain."""
+    """Download the weights. Raise `BadInput` if they are missing, truncated or quantized."""
     files = weight_files(hub.download_matching(hub.Source(_KEY, name, revision), "model*.safetensors"))
     if not files:
         raise BadInput(f"{_KEY}={name} has no model.safetensors")
-    keys = [key for path in files for key in _tensor_names(name, path)]
+    keys: list[str] = []
+    for path in files:
+        keys += _tensor_names(name, path)
     layers = tuple(key.removesuffix("weight") for key in keys if key.endswith(".weight"))
     for key in keys:
         if key.startswith(layers) and not key.endswith((".weight", ".bias")):  # such as a weight's scale
             raise BadInput(f"{_KEY}={name} has {key}, which GPT-2 does not read; use plain weights")
     blocks = read_config(folder(name, revision))["n_layer"]
     matches = {key: _KNOWN.match(key.removeprefix("transformer.")) for key in keys}
-    if unread := [key for key, match in matches.items() if not match or int(match["block"] or 0) >= blocks]:
+    unread = [key for key, match in matches.items() if not match or int(match["block"] or 0) >= blocks]
+    if unread:
         listed = one_line(", ".join(unread), 200)
         print(f"note: {_KEY}={name}: GPT-2 has no use for these stored tensors: {listed}", file=sys.stderr)
 
@@ -68,7 +71,7 @@ def _tensor_names(name: str, path: Path) -> list[str]:
 
 
 def folder(name: str, revision: str | None) -> Path:
-    """Where a resolved checkpoint lies. Needs no network."""
+    """Return the local folder of a resolved checkpoint, without using the network."""
     return hub.Source(_KEY, name, revision).local
 
 
@@ -92,7 +95,7 @@ def read_config(where: Path) -> Config:
 def tokenizer(where: Path) -> Any:
     """Load the checkpoint's tokenizer with the `tokenizers` library.
 
-    transformers would import torch, which a plan does without.
+    Loading it with transformers would import torch, which planning must not do.
     """
     from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
@@ -110,6 +113,6 @@ def tokenizer(where: Path) -> Any:
 
 
 def prompt_ids(where: Path, prompt: str) -> list[int]:
-    """As in transformers, an empty prompt starts from the beginning-of-text token."""
+    """Return the prompt's token ids. An empty prompt gives the beginning-of-text token."""
     text = prompt.encode(errors="replace").decode()
     return tokenizer(where).encode(text).ids or [read_config(where)["bos_token_id"]]

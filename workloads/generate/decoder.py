@@ -1,4 +1,4 @@
-"""One rank's generation loop. Its state lives in fixed tensors, and no step waits for the device."""
+"""This module holds a rank's generation loop. Its state is in fixed tensors, so no step waits for the GPU."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,18 +13,22 @@ from workloads.runtime.tuning import Graphed, compiled
 
 @dataclass(frozen=True)
 class Sampler:
-    """Temperature, then top-k, then top-p, in transformers' order."""
+    """A sampler draws the next token. Like transformers, it applies temperature, then top-k, then top-p."""
 
     temperature: float
     top_k: int
     top_p: float
 
     def __call__(self, logits: Tensor, uniform: Tensor) -> Tensor:
-        """[batch, 1] token ids. `uniform` is [batch, 1] in [0, 1), so ranks that share it agree."""
+        """Return token ids of shape [batch, 1].
+
+        `uniform` holds random numbers in [0, 1) of the same shape. Ranks that share them draw the same
+        tokens.
+        """
         if self.temperature == 0:
             return logits.argmax(-1, keepdim=True)
         best, ids = logits.topk(min(self.top_k or logits.shape[-1], logits.shape[-1]))
-        # Less the largest, so that the smallest temperature cannot overflow.
+        # Subtract the largest logit, so that a tiny temperature cannot overflow.
         chances = ((best - best[:, :1]).double() / self.temperature).softmax(-1)
         if self.top_p < 1:
             chances = chances * (chances.cumsum(-1) - chances < self.top_p)
@@ -33,11 +37,15 @@ class Sampler:
 
 
 class Decoder:
-    """Continues `prompt` by one token for each of `uniforms`, which is [batch, new token]."""
+    """A decoder continues a prompt. `uniforms` has a random number for each [sample, new token]."""
 
     def __init__(self, model: GPT2, prompt: list[int], uniforms: Tensor, sampler: Sampler) -> None:
-        self.model, self.uniforms, self.sampler, self.start = model, uniforms, sampler, len(prompt)
-        (batch, new), device = uniforms.shape, uniforms.device
+        self.model = model
+        self.uniforms = uniforms
+        self.sampler = sampler
+        self.start = len(prompt)
+        batch, new = uniforms.shape
+        device = uniforms.device
         self.tokens = torch.tensor(prompt + [0] * new, device=device).repeat(batch, 1)
         self.new_tokens = self.tokens[:, self.start :]
         self.caches = model.new_caches(batch, self.start + new - 1)  # the last token is never read
@@ -50,7 +58,7 @@ class Decoder:
         self.graphs: list[Graphed[Tensor]] = []
 
     def compile(self) -> None:
-        """The decode step only: the prompt is read once, and would double the time to compile."""
+        """Compile the decode step. The prefill runs only once, and would double the compile time."""
         self._blocks = [compiled(block.forward) for block in self.model.h]
 
     def graph(self, traffic: Traffic) -> None:
@@ -58,10 +66,10 @@ class Decoder:
         self._prefill, self._decode = self.graphs
 
     def step(self, index: int) -> Tensor:
-        """Writes new token `index`, and returns the logits that it was drawn from, until the next step."""
+        """Write new token `index` and return its logits, which are valid until the next step."""
         if index == 0:
             return self._prefill()
-        # Set from outside, so that a step may run twice, as it does when it is captured.
+        # The position is set outside the step, because capturing a CUDA graph runs the step twice.
         self._position.fill_(self.start + index - 1)
         return self._decode()
 

@@ -1,4 +1,4 @@
-"""GPT-2 over a static KV cache: every decode step has the same shapes, so a CUDA graph can replay it."""
+"""This module implements GPT-2 with a static KV cache, so that a CUDA graph can replay the decode step."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,13 +26,13 @@ Cache = tuple[Tensor, Tensor]  # one layer's keys and values, each [batch, head,
 
 
 class GPT2(nn.Module):
-    """GPT-2 with a static cache. Its modules have the names that checkpoints use."""
+    """This is GPT-2 with a static KV cache. Its modules have the names that checkpoints use."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
         width = config["n_embd"]
         self.head_size = width // config["n_head"]
-        self.wte = nn.Linear(width, config["vocab_size"], bias=False)  # read by row, it is the embedding
+        self.wte = nn.Linear(width, config["vocab_size"], bias=False)  # its rows are also the embeddings
         self.wpe = nn.Linear(width, config["n_positions"], bias=False)
         self.h = nn.ModuleList(Block(config) for _ in range(config["n_layer"]))
         self.ln_f = nn.LayerNorm(width, config["layer_norm_epsilon"])
@@ -42,7 +42,7 @@ class GPT2(nn.Module):
     def forward(
         self, ids: Tensor, positions: Tensor, caches: list[Cache], blocks: Sequence[Callable[..., Tensor]]
     ) -> Tensor:
-        """The logits after the last of `ids`. `blocks` is `self.h`, compiled or not."""
+        """Return the logits of the token after `ids`. `blocks` is `self.h` or its compiled form."""
         x = F.embedding(ids, self.wte.weight) + F.embedding(positions, self.wpe.weight)
         future = torch.arange(caches[0][0].shape[2], device=x.device) > positions[:, None]
         for block, cache in zip(blocks, caches, strict=True):
@@ -50,9 +50,9 @@ class GPT2(nn.Module):
         return self.lm_head(self.ln_f(x[:, -1]))
 
     def new_caches(self, batch: int, length: int) -> list[Cache]:
-        """Allocate the keys and values of each block.
+        """Allocate each block's keys and values, for the heads that this rank holds.
 
-        For the heads that this rank holds. Zeros, because masking cannot hide a NaN.
+        They start as zeros, because masking cannot hide a NaN in uninitialized memory.
         """
         qkv = self.h[0].get_parameter("attn.c_attn.weight")
         shape = batch, len(qkv) // (3 * self.head_size), length, self.head_size
@@ -81,17 +81,14 @@ class Block(nn.Module):
 
 
 def flops(config: Config, prompt: int, new: int) -> int:
-    """Of one text: the matrix products, and attention to the tokens so far."""
+    """Return the FLOPs of generating one text, counting matrix products and attention."""
     width, read = config["n_embd"], prompt + new - 1
     block = read * (4 * width**2 + 2 * width * config["n_inner"]) + width * read * (read + 1)
     return 2 * (config["n_layer"] * block + new * width * config["vocab_size"])
 
 
 def load(where: Path, group: Group, device: torch.device, dtype: torch.dtype) -> GPT2:
-    """Load GPT-2.
-
-    With this rank's tensor slice of each block. Every rank holds the embeddings and the head whole.
-    """
+    """Load GPT-2 with this rank's tensor-parallel slice of each block. The embeddings are not split."""
     config = checkpoint.read_config(where)
     with torch.device("meta"):
         model = GPT2(config)
@@ -111,8 +108,8 @@ def load(where: Path, group: Group, device: torch.device, dtype: torch.dtype) ->
             if value.shape != empty.shape:
                 raise ValueError(f"the checkpoint's {name} does not have the shape that its config gives")
             value = value.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-            owner, _, own_name = name.rpartition(".")
-            setattr(model.get_submodule(owner), own_name, nn.Parameter(value, requires_grad=False))
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, nn.Parameter(value, requires_grad=False))
 
     for index, block in enumerate(model.h):
         fill(block, f"h.{index}")
@@ -122,12 +119,12 @@ def load(where: Path, group: Group, device: torch.device, dtype: torch.dtype) ->
 
 
 def _rearranged(name: str, value: Tensor, config: Config) -> Tensor:
-    """From a checkpoint's layout to ours."""
+    """Convert a tensor from the checkpoint's layout to the one that `Block` expects."""
     if ".c_" in name and name.endswith("weight"):
         value = value.T
     if ".c_attn." not in name:
         return value
-    # Head by head, so that a column split takes whole heads; and with attention's scale in the queries.
+    # Group q, k and v by head, so that a column split takes whole heads. Fold attention's scale into q.
     q, k, v = value.float().unflatten(0, (3, config["n_head"], -1))
     scale = 1 / math.sqrt(q.shape[1]) if config["scale_attn_weights"] else 1.0
     if config["scale_attn_by_inverse_layer_idx"]:

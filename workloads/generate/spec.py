@@ -1,4 +1,4 @@
-"""The text generation workload's keys."""
+"""This module declares and validates the config keys of the text generation workload."""
 
 from typing import Annotated, ClassVar
 
@@ -51,7 +51,7 @@ class GenerateSpec(WorkloadSpec):
         prompt = len(checkpoint.prompt_ids(checkpoint.folder(*source), workload.prompt))
         too_long = (
             f"the prompt's {prompt} tokens and workload.max_tokens={workload.max_tokens} "
-            f"pass the model's context of {net['n_positions']}"
+            f"exceed the model's context of {net['n_positions']}"
         )
         return Task(
             Limits(
@@ -60,7 +60,7 @@ class GenerateSpec(WorkloadSpec):
                 mlp_width=net["n_inner"],
                 batch=workload.batch_size,
             ),
-            # Rounding can tip one draw, and from there the token ids have nothing in common.
+            # Only logits are compared: rounding can change a sampled token, and then all later ones.
             {"logits": ONE_PASS[config.dtype]},
             model="gpt2",
             weights=workload.checkpoint,

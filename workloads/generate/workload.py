@@ -1,4 +1,4 @@
-"""The text generation workload: a run reads the prompt and writes `max_tokens` tokens."""
+"""This module runs the text generation workload. A run reads the prompt and writes `max_tokens` tokens."""
 
 import statistics
 import time
@@ -40,7 +40,7 @@ class Generate(Workload[GenerateSpec]):
         uniforms = torch.rand(keys.max_tokens, keys.batch_size, generator=generator).T
         self.prompt = checkpoint.prompt_ids(self.folder, keys.prompt)
         sampler = Sampler(keys.temperature, keys.top_k, keys.top_p)
-        self.decoder = Decoder(self.net, self.prompt, self._own(uniforms), sampler)
+        self.decoder = Decoder(self.net, self.prompt, self._local_samples(uniforms), sampler)
         self.compiled = self.wants("compile", on_gpu)
         if self.compiled:
             self.decoder.compile()
@@ -50,11 +50,11 @@ class Generate(Workload[GenerateSpec]):
         self.memory: dict[str, Cell] = {"allocated_bytes": None, "reserved_bytes": None}
         self.ids = torch.empty(0)
 
-    def _own(self, batch: Tensor) -> Tensor:
+    def _local_samples(self, batch: Tensor) -> Tensor:
         return own_samples(self.rank.mesh.data, batch).to(self.rank.device).contiguous()
 
-    def _whole(self, own: Tensor) -> Tensor:
-        return all_samples(self.rank.mesh.data, own, self.keys.batch_size).cpu()
+    def _gathered(self, local: Tensor) -> Tensor:
+        return all_samples(self.rank.mesh.data, local, self.keys.batch_size).cpu()
 
     @torch.no_grad()
     def run(self) -> None:
@@ -65,10 +65,12 @@ class Generate(Workload[GenerateSpec]):
 
     @torch.no_grad()
     def outputs(self) -> dict[str, Tensor]:
-        if (device := self.rank.device).type == "cuda":  # first, before the check allocates anything
+        device = self.rank.device
+        if device.type == "cuda":  # read the memory before the check allocates any
             held = self.rank.gather((torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)))
-            self.memory = dict(zip(self.memory, map(max, zip(*held, strict=True)), strict=True))
-        self.ids = self._whole(self.decoder.new_tokens)
+            allocated, reserved = zip(*held, strict=True)
+            self.memory = {"allocated_bytes": max(allocated), "reserved_bytes": max(reserved)}
+        self.ids = self._gathered(self.decoder.new_tokens)
         return {"output": self.ids, **self._check(self.decoder)}
 
     @torch.no_grad()
@@ -79,20 +81,22 @@ class Generate(Workload[GenerateSpec]):
         return {"logits": self._check(plain)["logits"]}
 
     def _check(self, decoder: Decoder) -> dict[str, Tensor]:
-        """The timed steps again, but fed tokens that are the same in every layout, whatever it sampled."""
+        """Return the logits of a few steps that are fed fixed tokens, so that layouts can be compared."""
         steps = min(self.keys.max_tokens, _CHECKED_STEPS[-1] + 1)
         generator = torch.Generator().manual_seed(self.config.seed)
         fed = torch.randint(self.net.wte.out_features, (self.keys.batch_size, steps), generator=generator)
-        own, kept = self._own(fed), []
+        local_fed = self._local_samples(fed)
+        kept = []
         for index in range(steps):
             logits = decoder.step(index)
-            decoder.new_tokens[:, index] = own[:, index]
+            decoder.new_tokens[:, index] = local_fed[:, index]
             if index in _CHECKED_STEPS:
                 kept.append(logits.clone())
-        return {"logits": self._whole(torch.stack(kept, dim=1)), "fed": fed}
+        return {"logits": self._gathered(torch.stack(kept, dim=1)), "fed": fed}
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
-        first_token = slowest(self.rank.gather([read() for read in self.first_token_s[-len(latencies) :]]))
+        timed_runs = self.first_token_s[-len(latencies) :]
+        first_token = slowest(self.rank.gather([read() for read in timed_runs]))
         rates = [self.ids.numel() / latency for latency in latencies]
         flops = len(self.ids) * model.flops(
             checkpoint.read_config(self.folder), len(self.prompt), self.ids.shape[1]
@@ -120,7 +124,7 @@ class Generate(Workload[GenerateSpec]):
 
 
 def _timed(work: Callable[[], object], device: torch.device) -> Callable[[], float]:
-    """Runs `work`. Its seconds are read later, so that the host never waits for a GPU in mid-run."""
+    """Run `work`, and return a function that reads its duration later, so the run never waits for the GPU."""
     if device.type == "cuda":
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()

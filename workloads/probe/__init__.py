@@ -1,1 +1,1 @@
-"""What each node can do, before GPU hours are spent on it."""
+"""The probe workload tests each node's software, devices and links before GPU hours are spent on them."""

@@ -1,4 +1,4 @@
-"""What one device can compute. These checks run in a process of their own: see `isolated`."""
+"""This module checks what a device can compute. `isolated` runs these checks in a child process."""
 
 import math
 import time
@@ -23,8 +23,9 @@ _DTYPES = ("float32", "float16", "bfloat16")
 
 
 def checks(name: str, every_gpu: bool, matmul_size: int | None, iterations: int) -> list[Check]:
-    """The checks of one device. Listing them touches no device."""
-    device, found = torch.device(name), list[Check]()
+    """Return the checks for a device, without touching the device."""
+    device = torch.device(name)
+    found: list[Check] = []
 
     def add(section: str, check: str, function: Callable[..., Finding | str | None], *args: object) -> None:
         def run() -> Finding | str | None:
@@ -37,9 +38,10 @@ def checks(name: str, every_gpu: bool, matmul_size: int | None, iterations: int)
     if device.type == "cpu":
         found += [("hardware", "gpu", _no_gpu), ("hardware", "memory", _host_memory)]
     else:
-        for index in range(torch.cuda.device_count()) if every_gpu else []:
-            found.append(("hardware", f"gpu {index}", partial(_gpu, index)))
-        add("hardware", f"architecture of gpu {device.index}", _covered)
+        if every_gpu:
+            for index in range(torch.cuda.device_count()):
+                found.append(("hardware", f"gpu {index}", partial(_gpu, index)))
+        add("hardware", f"architecture of gpu {device.index}", _architecture_support)
     for dtype in _DTYPES[1:]:
         add("operations", f"matmul {dtype}", _matmul, dtype)
     add("operations", "layer_norm bfloat16", _layer_norm, "bfloat16")
@@ -67,19 +69,19 @@ def _gpu(index: int) -> str:
     return f"{gpu.name}, capability {gpu.major}.{gpu.minor}, {units.size(free)} free of {units.size(total)}"
 
 
-def _covered(device: torch.device) -> str:
+def _architecture_support(device: torch.device) -> str:
     gpu = torch.cuda.get_device_properties(device)
     name = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     return software.coverage(software.architectures(), name)
 
 
 def _inputs(device: torch.device, dtype: str, count: int, *shape: int) -> list[Tensor]:
-    """A check's inputs. Drawn on the CPU, so that the kernel under test is the only one that can fail."""
+    """Return random inputs. They are drawn on the CPU, so that only the kernel under test can fail."""
     return [torch.randn(shape).to(getattr(torch, dtype)).to(device) for _ in range(count)]
 
 
 def _verify(out: Tensor, function: Callable[..., Tensor], inputs: list[Tensor]) -> None:
-    """Check a kernel's result. To run is not enough: the result must agree with float64 on the CPU."""
+    """Raise `ArithmeticError` unless a kernel's result agrees with float64 on the CPU."""
     reference = function(*(x.cpu().double() for x in inputs))
     error = float((out.cpu() - reference).norm() / reference.norm())
     if not error <= ONE_PASS[str(out.dtype).removeprefix("torch.")]:
@@ -92,7 +94,8 @@ def _matmul(device: torch.device, dtype: str) -> None:
 
 
 def _layer_norm(device: torch.device, dtype: str) -> None:
-    (x,), norm = _inputs(device, dtype, 1, 64, 256), partial(F.layer_norm, normalized_shape=[256])
+    [x] = _inputs(device, dtype, 1, 64, 256)
+    norm = partial(F.layer_norm, normalized_shape=[256])
     _verify(norm(x), norm, [x])
 
 
@@ -122,5 +125,6 @@ def _matmul_rate(device: torch.device, dtype: str, size: int, iterations: int) -
 
     seconds_each(1)
     # A dtype that is emulated can be a hundred times slower, so stop at about a second.
-    each = seconds_each(min(iterations, math.ceil(1 / seconds_each(1))))
-    return {"detail": f"size {size}", "tflops": 2 * size**3 / each / 1e12, "latency_s": each}
+    count = min(iterations, math.ceil(1 / seconds_each(1)))
+    seconds = seconds_each(count)
+    return {"detail": f"size {size}", "tflops": 2 * size**3 / seconds / 1e12, "latency_s": seconds}

@@ -1,22 +1,22 @@
-"""What the probe computes between transfers, in a layout's place."""
+"""This module provides the computation that the probe runs between transfers, in place of a real model."""
 
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
-_CPU_PASSES = 16  # among all ranks: a few milliseconds, as half a block of a mini model takes
+_CPU_PASSES = 16  # over all ranks; they take a few milliseconds, like half a block of a mini model
 
 
 def filler(device: torch.device, ranks: int) -> Callable[[], None]:
-    """One rank's share of the work between two transfers."""
+    """Return a function that runs this rank's share of the computation between two transfers."""
     compute = _product(device) if device.type == "cuda" else _small_layers(max(_CPU_PASSES // ranks, 1))
     compute()
     return compute
 
 
 def calibration_work(device: torch.device) -> Callable[[], None]:
-    """The same work in every probe and forecast, so that its times tell how fast a core is running."""
+    """Return a function that does a fixed amount of computation, to measure how fast a core is running."""
     return filler(device, _CPU_PASSES)
 
 
@@ -30,8 +30,12 @@ def _product(device: torch.device) -> Callable[[], None]:
 
 
 def _small_layers(passes: int) -> Callable[[], None]:
-    """On a CPU a transfer costs more after longer work, and cores slow one another's small operators most."""
-    tokens, weight = torch.randn(1, 64, 128), torch.randn(128, 128) / 128**0.5
+    """Return a function that runs small transformer layers, as a mini model does on a CPU.
+
+    A large matrix product would mislead there: cores slow each other down most on small operators.
+    """
+    tokens = torch.randn(1, 64, 128)
+    weight = torch.randn(128, 128) / 128**0.5
 
     @torch.inference_mode()  # as within a denoising loop, where operators are dispatched faster
     def compute() -> None:

@@ -1,4 +1,4 @@
-"""A check's result as a row of probe.csv, and the rows as a report. No torch."""
+"""This module turns the result of a check into a row of probe.csv, and formats the rows as text."""
 
 import itertools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ FIELDS += tuple(f"{name}{end}_s" for name in ("together", "alone") for end in ("
 
 
 class Missing(Exception):
-    """The thing is not there, which is no fault."""
+    """A check raises this when the thing that it tests is absent. That does not count as a failure."""
 
 
 def finding(section: str, check: str, **cells: Cell) -> Finding:
@@ -23,9 +23,9 @@ def finding(section: str, check: str, **cells: Cell) -> Finding:
 
 
 def attempt(section: str, check: str, run: Callable[[], Finding | str | None], **cells: Cell) -> Finding:
-    """Run one check.
+    """Run a check and return its row. An exception gives a row with the status `fail` or `missing`.
 
-    `run` returns the row's detail, or several of its cells. Whatever it raises is a finding too.
+    `run` returns either the row's `detail` or a dict of several cells.
     """
     try:
         result = run()
@@ -33,31 +33,35 @@ def attempt(section: str, check: str, run: Callable[[], Finding | str | None], *
         result = {"status": "missing", "detail": str(error)}
     except Exception as error:
         result = {"status": "fail", "detail": one_line(f"{type(error).__name__}: {error}")}
-    return finding(section, check, **cells | (result if isinstance(result, dict) else {"detail": result}))
+    if not isinstance(result, dict):
+        result = {"detail": result}
+    return finding(section, check, **cells | result)
 
 
 def report(findings: list[Finding]) -> str:
-    width, lines = max((len(_name(one)) for one in findings), default=0), []
-    for section, members in itertools.groupby(findings, lambda one: one["section"]):
+    """Return the findings as aligned lines of text, grouped by section."""
+    width = max((len(_name(row)) for row in findings), default=0)
+    lines = []
+    for section, members in itertools.groupby(findings, lambda row: row["section"]):
         lines.append(f"  {section}")
-        lines += [f"    {_name(one):{width}}  {_outcome(one)}" for one in members]
+        lines += [f"    {_name(row):{width}}  {_outcome(row)}" for row in members]
     return "\n".join(lines)
 
 
-def _name(one: Finding) -> str:
-    among = f" among {one['group_ranks']}" if one.get("group_ranks") else ""
-    return f"{one['check']} {units.size(one['message_bytes'])}".rstrip() + among
+def _name(row: Finding) -> str:
+    among = f" among {row['group_ranks']}" if row.get("group_ranks") else ""
+    return f"{row['check']} {units.size(row['message_bytes'])}".rstrip() + among
 
 
-def _outcome(one: Finding) -> str:
-    if one["status"] == "fail":
-        return f"FAIL: {one['detail']}"
-    if one["tflops"]:
-        return f"{one['tflops']:.3g} TFLOP/s ({one['detail']})"
-    if one["bytes_per_s"]:
-        return f"{units.seconds(one['latency_s']):>9}  {units.size(one['bytes_per_s']):>9}/s"
-    if one.get("alone_s"):
+def _outcome(row: Finding) -> str:
+    if row["status"] == "fail":
+        return f"FAIL: {row['detail']}"
+    if row["tflops"]:
+        return f"{row['tflops']:.3g} TFLOP/s ({row['detail']})"
+    if row["bytes_per_s"]:
+        return f"{units.seconds(row['latency_s']):>9}  {units.size(row['bytes_per_s']):>9}/s"
+    if row.get("alone_s"):
         return (
-            f"{units.seconds(one['together_s'])} on all ranks at once, {units.seconds(one['alone_s'])} alone"
+            f"{units.seconds(row['together_s'])} on all ranks at once, {units.seconds(row['alone_s'])} alone"
         )
-    return str(one["detail"] or one["status"])
+    return str(row["detail"] or row["status"])

@@ -1,4 +1,4 @@
-"""Checks in a child process. A bad kernel can crash, hang, or leave every later CUDA call failing."""
+"""This module runs checks in a child process, since a bad kernel can crash, hang or break CUDA."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import torch
 from workloads.probe.findings import Finding, attempt, finding
 from workloads.spec import locate
 
-Check = tuple[str, str, Callable[[], Finding | str | None]]  # its section, its name and itself
+Check = tuple[str, str, Callable[[], Finding | str | None]]  # the section, the name and the function
 Child = subprocess.Popen[bytes]
 
 _START_S = 300  # to import torch, perhaps from a network file system
@@ -26,16 +26,21 @@ _CHILD = (
 
 
 def run_isolated(lister: Callable[..., list[Check]], *args: Any, limit_s: float) -> list[Finding]:
-    """A finding for each of `lister(*args)`. If a check crashes or hangs, the rest go on in a new process."""
-    checks, findings = lister(*args), list[Finding]()
+    """Run each check that `lister(*args)` returns, and return a finding for each.
+
+    If a check crashes or hangs, the remaining checks run in a new process.
+    """
+    checks = lister(*args)
+    findings: list[Finding] = []
 
     def fail(count: int, detail: str) -> None:
         failed = checks[len(findings) :][:count]
         findings.extend(finding(section, name, status="fail", detail=detail) for section, name, _ in failed)
 
-    while (start := len(findings)) < len(checks):
-        order = json.dumps([f"{lister.__module__}.{lister.__name__}", args, start])
-        with _child(order) as child:
+    while len(findings) < len(checks):
+        start = len(findings)
+        request = json.dumps([f"{lister.__module__}.{lister.__name__}", args, start])
+        with _child(request) as child:
             if not _next_line(child, _START_S):
                 fail(len(checks), "the process for the checks did not start; see the rank's log")
                 break
@@ -52,8 +57,8 @@ def run_isolated(lister: Callable[..., list[Check]], *args: Any, limit_s: float)
 
 
 @contextmanager
-def _child(order: str) -> Iterator[Child]:
-    command = [sys.executable, "-c", _CHILD, order, *sys.path]
+def _child(request: str) -> Iterator[Child]:
+    command = [sys.executable, "-c", _CHILD, request, *sys.path]
     child = subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0)  # select cannot see into a buffer
     assert child.stdout is not None
     with child.stdout:
@@ -65,27 +70,29 @@ def _child(order: str) -> Iterator[Child]:
 
 
 def _next_line(child: Child, seconds: float) -> bytes | None:
-    """Read a line from the child. Empty once the child has ended, and None if it says nothing in time."""
+    """Return the child's next line. It is empty if the child has ended, and None after a timeout."""
     assert child.stdout is not None
-    return child.stdout.readline() if select.select([child.stdout], [], [], seconds)[0] else None
+    readable, _, _ = select.select([child.stdout], [], [], seconds)
+    return child.stdout.readline() if readable else None
 
 
 def _exit_code(child: Child) -> int | None:
-    """A process that is stuck in a driver may outlast even SIGKILL."""
+    """Return the child's exit code, or None if it does not exit. A stuck driver can outlast SIGKILL."""
     with suppress(subprocess.TimeoutExpired):
         child.wait(_EXIT_S)
     return child.returncode
 
 
-def serve(order: str) -> None:
-    lister, args, start = json.loads(order)
+def serve(request: str) -> None:
+    """Run the requested checks in this child process, and print each finding as a line of JSON."""
+    lister, args, start = json.loads(request)
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a library prints goes to the log
     checks = locate(lister)(*args)[start:]
     print("ready", file=results, flush=True)
     for check in checks:
         found = attempt(*check)
-        # First, so that a kernel that never ends counts against the check that launched it.
+        # Synchronize before reporting, so that a kernel that hangs fails the check that launched it.
         broken = torch.cuda.is_initialized() and attempt("", "", _synchronize)["status"] == "fail"
         print(json.dumps(found), file=results, flush=True)
         if broken:

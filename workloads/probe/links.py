@@ -1,7 +1,8 @@
-"""Latency and bandwidth between the ranks, through the collectives that the layouts use.
+"""This module measures latency and bandwidth between ranks, with the collectives that the layouts use.
 
-Each is timed back to back, and then amid computing, as a layout meets it: threads have gone to sleep, caches
-have gone cold, and a transfer in the background takes cores or multiprocessors from the work beside it.
+Each collective is timed back to back, and then between bursts of computation, as in a real model. There it
+is slower: threads have gone to sleep, caches are cold, and a background transfer takes cores from the
+computation.
 """
 
 import math
@@ -25,13 +26,13 @@ from workloads.runtime.timer import time_once
 
 T = TypeVar("T")
 
-# Starts a transfer, in the background if asked to, and returns a function that waits for what arrives.
+# An exchange starts a transfer, in the background if asked to, and returns a function that waits for it.
 Exchange = Callable[[Group, Tensor, bool], Callable[[], list[Tensor]]]
 
-_BATCH_S = 0.03  # how long a batch of calls amid computing should take
+_BATCH_S = 0.03  # the target duration of a batch of timed calls
 _LARGE_BYTES = [1 << 26, 1 << 28]  # NVLink reaches its full rate only at these sizes
 _LARGE_ITERATIONS = 3
-_BATCHES = 8  # the fewest whose median's interval leaves out the slowest and the fastest
+_BATCHES = 8  # with fewer, the median's confidence interval would include the slowest and fastest batch
 
 
 def _all_reduce(group: Group, x: Tensor, overlap: bool) -> Callable[[], list[Tensor]]:
@@ -56,7 +57,8 @@ def _shift(group: Group, x: Tensor, overlap: bool) -> Callable[[], list[Tensor]]
 def _there_and_back(group: Group, x: Tensor, overlap: bool) -> Callable[[], list[Tensor]]:
     """Send to a peer and receive from it.
 
-    Ranks half the world apart pair up: on several nodes, that crosses the network. An odd one waits.
+    Rank i pairs with rank i + size / 2, so that on several nodes the message crosses the network. If the
+    number of ranks is odd, the last rank does nothing.
     """
     half = group.size // 2
     if group.rank >= 2 * half:
@@ -86,55 +88,64 @@ _OVERLAPPED = (_all_gather, _shift, _there_and_back)  # no strategy runs the oth
 
 
 def survey(rank: Rank, sizes: list[int], iterations: int, for_forecast: bool = False) -> list[Finding]:
-    """Every rank must call it. A message is the whole tensor, rounded up to an equal share for each rank.
+    """Time each collective at each message size, and return the findings. Every rank must call this.
 
-    `for_forecast` adds smaller groups, side by side as in a hybrid layout, how ranks slow one another, and
-    on GPUs large messages.
+    A size is that of the whole tensor, rounded up so that each rank has an equal share. `for_forecast` also
+    times subgroups that run side by side as in a hybrid layout, how much ranks slow each other down, and
+    large messages on GPUs.
     """
     calls = dict.fromkeys(sizes, iterations)
     if for_forecast and rank.device.type == "cuda":
         calls |= {size: min(iterations, _LARGE_ITERATIONS) for size in _LARGE_BYTES if size not in calls}
-    world, unit = rank.world_size, 4 * rank.world_size
-    parts = [2**power for power in range(1, world.bit_length()) if 2**power < world and not world % 2**power]
-    smaller = [dist.new_subgroups(size)[0] for size in parts] if for_forecast else []
-    compute, message = filler(rank.device, world), cache(partial(_message, rank))
+    world = rank.world_size
+    unit = 4 * world  # the bytes of one float32 for each rank
+    powers_of_two = [2**power for power in range(1, world.bit_length())]
+    subgroup_sizes = [size for size in powers_of_two if size < world and world % size == 0]
+    subgroups = [dist.new_subgroups(size)[0] for size in subgroup_sizes] if for_forecast else []
+    compute = filler(rank.device, world)
+    message = cache(partial(_message, rank))
     trials: list[_Trial] = []
 
     def begin(row: Finding, group: Group, exchange: Exchange, size: int, iterations: int) -> Finding:
         seconds, sent = _back_to_back(rank, group, exchange, message(size), iterations)
         added = partial(_added, rank, group, exchange, message(size), compute, iterations)
         ways = 2 if exchange is _there_and_back else 1
-        own = [_Trial(row, "blocking", added(None), ways)]
-        trials.extend(own + ([_Trial(row, "overlapped", added(seconds))] if exchange in _OVERLAPPED else []))
+        new_trials = [_Trial(row, "blocking", added(None), ways)]
+        if exchange in _OVERLAPPED:
+            new_trials.append(_Trial(row, "overlapped", added(seconds)))
+        trials.extend(new_trials)
         return {"latency_s": seconds / ways, "bytes_per_s": sent / seconds * ways}
 
     rows = []
-    for group in (rank.mesh.data, *(Group(rank.mesh.traffic, one) for one in smaller)):
+    for group in (rank.mesh.data, *(Group(rank.mesh.traffic, subgroup) for subgroup in subgroups)):
         for name, exchange in _EXCHANGES.items():
             if exchange is _there_and_back and group.size < world:
                 continue  # it is between pairs already
             for asked, count in calls.items():
-                rows.append(row := Finding())
-                run = partial(begin, row, group, exchange, size := asked + -asked % unit, count)
+                size = asked + -asked % unit
+                row = Finding()
+                rows.append(row)
+                run = partial(begin, row, group, exchange, size, count)
                 row |= attempt("links", name, run, message_bytes=size, group_ranks=group.size)
     if for_forecast:
-        rows.append(row := finding("crowding", "computing"))
+        row = finding("crowding", "computing")
+        rows.append(row)
         trials += [_Trial(row, name, batch) for name, batch in _crowding(rank).items()]
 
-    # In turns, so that a slow spell of the machine spoils one batch of each, and not all batches of one.
+    # The trials take turns, so that a slow period on the machine spoils only one batch of each.
     for _ in range(_BATCHES):
         for trial in trials:
             trial.seconds.append(max(trial.batch(), 0.0) / trial.ways)
     for trial in trials:
         trial.fill_in()
-    for one in smaller:
-        dist.destroy_process_group(one)
+    for subgroup in subgroups:
+        dist.destroy_process_group(subgroup)
     return rows
 
 
 @dataclass
 class _Trial:
-    """A figure of a row, timed in batches."""
+    """A trial times one figure of a row in several batches, and stores their median and its interval."""
 
     row: Finding
     name: str
@@ -148,6 +159,7 @@ class _Trial:
 
 
 def _message(rank: Rank, size: int) -> Tensor:
+    """Allocate a message of `size` bytes. If any rank cannot, raise `RuntimeError` on every rank."""
     problem = None
     try:
         x = torch.zeros(size // 4, device=rank.device)
@@ -155,27 +167,28 @@ def _message(rank: Rank, size: int) -> Tensor:
     except RuntimeError as error:
         problem = f"rank {rank.index}: {error}"
     # A rank that gave up alone would leave the others waiting for it.
-    if problem := next(filter(None, rank.gather(problem)), None):
-        raise RuntimeError(problem)
+    problems = [text for text in rank.gather(problem) if text]
+    if problems:
+        raise RuntimeError(problems[0])
     return x
 
 
 def _back_to_back(
     rank: Rank, group: Group, exchange: Exchange, x: Tensor, iterations: int
 ) -> tuple[float, float]:
-    """The seconds of one exchange, and the most bytes that a rank sends in it."""
+    """Return the seconds that an exchange takes, and the most bytes that any rank sends in it."""
 
     def alone() -> None:
         exchange(group, x, False)()
 
-    _seconds(rank, alone, 2)  # the first connects
+    _seconds(rank, alone, 2)  # a warm-up, since the first call opens the connections
     before = group.traffic.sent_bytes
     seconds = _seconds(rank, alone, iterations)
     return seconds, max(rank.gather(group.traffic.sent_bytes - before)) / iterations
 
 
 class _Silent(Group):
-    """Prepares each transfer and starts none. A forecast's traces have timed that much already."""
+    """This group prepares each transfer but never starts it. A forecast's trace already times that part."""
 
     def _start(self, kind: str, to: dict[int, int], result: T, issue: Callable[[], Any]) -> Transfer[T]:
         return Transfer(self.traffic, None, result)
@@ -190,7 +203,10 @@ def _added(
     iterations: int,
     behind_s: float | None,
 ) -> Callable[[], float]:
-    """Times what the exchange adds to a loop that computes. With `behind_s`, twice that runs beside it."""
+    """Return a function that measures how many seconds the exchange adds to a loop of computation.
+
+    If `behind_s` is given, the exchange runs in the background of twice that many seconds of computation.
+    """
 
     def loop(group: Group, products: int) -> None:
         compute()  # or each transfer would find the threads of the last still awake
@@ -201,30 +217,32 @@ def _added(
             part.sum()
 
     products = math.ceil(2 * behind_s / _seconds(rank, compute, 2)) if behind_s else 0
-    busy, idle = (partial(loop, one, products) for one in (group, _Silent(Traffic(), group.process_group)))
+    busy = partial(loop, group, products)
+    idle = partial(loop, _Silent(Traffic(), group.process_group), products)
     count = min(iterations, math.ceil(_BATCH_S / _seconds(rank, busy, 3)))
     return lambda: _seconds(rank, busy, count) - _seconds(rank, idle, count)
 
 
 def _crowding(rank: Rank) -> dict[str, Callable[[], float]]:
-    """Times the yardstick on the slowest rank while all compute, and on the first rank alone."""
+    """Return functions that time the calibration work with all ranks computing, and with only rank 0."""
     compute = calibration_work(rank.device)
     once = _seconds(rank, compute, 8)
     count = math.ceil(3 * _BATCH_S / once)
-    # The others sleep: in a collective, gloo's threads would compete with the first.
-    own, calls = (compute, count) if rank.index == 0 else (partial(time.sleep, once * count), 1)
+    # The other ranks sleep. If they waited in a collective, gloo's threads would compete with rank 0.
+    solo_call = compute if rank.index == 0 else partial(time.sleep, once * count)
+    solo_count = count if rank.index == 0 else 1
     return {
         "together": partial(_seconds, rank, compute, count),
-        "alone": lambda: rank.gather(_own_seconds(rank, own, calls))[0],
+        "alone": lambda: rank.gather(_local_seconds(rank, solo_call, solo_count))[0],
     }
 
 
 def _seconds(rank: Rank, call: Callable[[], None], count: int) -> float:
-    """The seconds of one call, on the slowest rank."""
-    return max(rank.gather(_own_seconds(rank, call, count)))
+    """Return the mean seconds that a call takes on the slowest rank."""
+    return max(rank.gather(_local_seconds(rank, call, count)))
 
 
-def _own_seconds(rank: Rank, call: Callable[[], None], count: int) -> float:
+def _local_seconds(rank: Rank, call: Callable[[], None], count: int) -> float:
     def calls() -> None:
         for _ in range(count):
             call()

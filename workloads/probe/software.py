@@ -1,4 +1,4 @@
-"""What is installed on a node. No package is imported: a broken one could take the process down."""
+"""This module lists a node's software. It imports none of the packages, since a broken one could crash."""
 
 import platform
 import shutil
@@ -32,19 +32,21 @@ def survey(packages: list[str]) -> list[Finding]:
 
 
 def coverage(built: list[str], card: str) -> str:
-    """How a build serves `card`, such as sm_90 or gfx942. Raises if it cannot."""
+    """Say which of the `built` architectures runs on a card such as sm_90. Raise `RuntimeError` if none."""
     if card in built or f"{card}a" in built:
         return f"{card} is compiled in"
     if card.startswith("sm_"):
         number = int(card[3:])
-        # Code for an `a` target runs on that very chip only.
+        # Code for an `a` target runs only on that exact chip.
         targets = [name.rstrip("f").partition("_")[::2] for name in built if not name.endswith("a")]
         older = [
             (kind, int(digits)) for kind, digits in targets if digits.isdigit() and int(digits) <= number
         ]
-        if binaries := [n for kind, n in older if kind == "sm" and n // 10 == number // 10]:
+        binaries = [n for kind, n in older if kind == "sm" and n // 10 == number // 10]
+        sources = [n for kind, n in older if kind == "compute"]
+        if binaries:
             return f"{card} runs the code for sm_{max(binaries)}"
-        if sources := [n for kind, n in older if kind == "compute"]:
+        if sources:
             return f"{card} needs the driver to compile compute_{max(sources)} at first use, which is slow"
     raise RuntimeError(f"this torch has no code for {card}; it has: {' '.join(built)}")
 
@@ -63,7 +65,8 @@ def _version(package: str) -> str:
 
 
 def _ffmpeg() -> str:
-    if not (path := shutil.which("ffmpeg")):
+    path = shutil.which("ffmpeg")
+    if not path:
         raise Missing("not on the PATH")
     done = subprocess.run([path, "-version"], capture_output=True, text=True, errors="replace", timeout=30)
     if done.returncode:

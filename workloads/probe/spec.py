@@ -1,4 +1,4 @@
-"""The probe's keys."""
+"""This module declares and validates the config keys of the probe workload."""
 
 from dataclasses import field
 from typing import ClassVar
@@ -22,8 +22,8 @@ class ProbeSpec(WorkloadSpec):
     message_bytes: list[int] = field(default_factory=lambda: [1 << 10, 1 << 16, 1 << 20, 1 << 24])
     links_only: bool = False  # skip the checks of software and devices
     for_forecast: bool = False  # also time smaller groups side by side, and how ranks slow one another
-    iterations: int = 10  # timed, of each product and each message
-    check_timeout: float = 30  # seconds for each; if all of a device's hang, they still fit in `timeout`
+    iterations: int = 10  # how many times each matrix product and each message is timed
+    check_timeout: float = 30  # seconds for each check; even if all of them hang, they fit in `timeout`
 
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
     SPLITS_WORK: ClassVar[bool] = False

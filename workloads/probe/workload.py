@@ -1,6 +1,7 @@
-"""The probe: a run is every check, once for each node, each device, or the whole job."""
+"""This module runs the probe: software checks on each node, checks of each device, and then the links."""
 
 import socket
+from itertools import chain
 
 from results.store.records import Cell
 from workloads.base import Rank, Workload
@@ -21,30 +22,34 @@ class Probe(Workload[ProbeSpec]):
 
     def run(self) -> None:
         rank, keys = self.rank, self.config.workload
-        self.findings = [] if keys.links_only else self._own_checks()
+        self.findings = [] if keys.links_only else self._local_checks()
         if rank.world_size > 1:
-            print(self.report(), flush=True)  # a link that hangs costs the point, but not its log
-            between = links.survey(rank, keys.message_bytes, keys.iterations, keys.for_forecast)
-            self.findings += between if rank.index == 0 else []
+            print(self.report(), flush=True)  # if a link hangs, the log still has these findings
+            link_findings = links.survey(rank, keys.message_bytes, keys.iterations, keys.for_forecast)
+            if rank.index == 0:
+                self.findings += link_findings
 
-    def _own_checks(self) -> list[findings.Finding]:
-        rank, keys, here = self.rank, self.config.workload, (self.host, str(self.rank.device))
+    def _local_checks(self) -> list[findings.Finding]:
+        """Check this rank's node and device, unless a lower rank shares them and so checks them."""
+        rank, keys = self.rank, self.config.workload
+        here = self.host, str(rank.device)
         earlier = rank.gather(here)[: rank.index]
         leads_node = all(host != self.host for host, _ in earlier)
         found = software.survey(keys.packages) if leads_node else []
         if here not in earlier:
-            if rank.device.type == "cpu" and (problem := machine.unseen_gpus(self.config)):
+            problem = machine.unseen_gpus(self.config) if rank.device.type == "cpu" else None
+            if problem:
                 found.append(findings.finding("hardware", "reserved gpus", status="fail", detail=problem))
             options = str(rank.device), leads_node, keys.matmul_size, keys.iterations
             found += run_isolated(device.checks, *options, limit_s=keys.check_timeout)
         return found
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
-        everyone = [one for found in self.rank.gather(self.findings) for one in found]
-        rates = [one["tflops"] for one in everyone if one["check"] == "matmul bfloat16"]
+        rows = list(chain.from_iterable(self.rank.gather(self.findings)))
+        rates = [row["tflops"] for row in rows if row["check"] == "matmul bfloat16"]
         return {
-            "checks_passed": sum(one["status"] == "pass" for one in everyone),
-            "checks_failed": sum(one["status"] == "fail" for one in everyone),
+            "checks_passed": sum(row["status"] == "pass" for row in rows),
+            "checks_failed": sum(row["status"] == "fail" for row in rows),
             "tflops": min((float(rate) for rate in rates if rate), default=None),
         }
 
