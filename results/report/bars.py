@@ -1,4 +1,4 @@
-"""Panels of horizontal bars side by side: a line a row, grouped by the number of ranks."""
+"""This module draws panels of horizontal bars, with a bar for each row, grouped by number of ranks."""
 
 import math
 from collections.abc import Sequence
@@ -15,22 +15,23 @@ from results.tables.rows import ranks
 
 MOST_BARS = 120
 THICKNESS = 0.75
-_BACKING = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # so that no line strikes a figure through
+_BACKING = {"facecolor": "white", "linewidth": 0, "pad": 0.5}  # hides grid lines behind a label
 
 
 class Bars:
     def __init__(self, rows: Sequence[Row], panels: int) -> None:
-        """`rows` are in the order of their number of ranks."""
+        """Make an empty figure for `rows`, which must be sorted by their number of ranks."""
         self.rows = rows
-        # A blank line sets each number of ranks apart.
+        # A gap separates rows with different numbers of ranks.
         self.places = [0.0]
         for before, row in pairwise(rows):
             self.places.append(self.places[-1] + (1 if ranks(before) == ranks(row) else 1.6))
-        self.figure = Figure((WIDE, 1.15 + 0.2 * self.places[-1] + (0.5 if len(rows) < 10 else 0)))
+        margins = 1.65 if len(rows) < 10 else 1.15
+        self.figure = Figure((WIDE, margins + 0.2 * self.places[-1]))
         self.panels: Sequence[Axes] = self.figure.subplots(1, panels, squeeze=False)[0]
 
     def label(self, axes: Axes, panel: Column, ends: Sequence[float], reach: float = 0) -> None:
-        """Titles a panel, and writes each figure at its bar's end. The axis goes at least to `reach`."""
+        """Title a panel, and write each value at the end of its bar. The axis extends at least to `reach`."""
         longest = max((end for end in ends if end > 0), default=1)
         right = max((1.1 + 0.07 * len(self.panels)) * longest, reach)
         for row, end, place in zip(self.rows, ends, self.places, strict=True):
@@ -46,12 +47,13 @@ class Bars:
         show_as(axes.xaxis, panel.show)
 
     def name_rows(self, names: Sequence[str]) -> None:
-        """Write the rows' names, once every panel is labelled."""
+        """Write the names of the rows. Call this after every panel has been labelled."""
         self.panels[0].set_yticks(self.places, list(map(clipped, names)))
-        counts = {
-            ranks(row): place for row, place in reversed(list(zip(self.rows, self.places, strict=True)))
-        }
+        first_places: dict[int, float] = {}
+        for row, place in zip(self.rows, self.places, strict=True):
+            first_places.setdefault(ranks(row), place)
         side = self.panels[-1].secondary_yaxis("right")
-        side.set_ticks(list(counts.values()), [units.counted(n, "rank") for n in counts], weight="bold")
+        labels = [units.counted(count, "rank") for count in first_places]
+        side.set_ticks(list(first_places.values()), labels, weight="bold")
         side.tick_params(length=0)
         side.spines["right"].set_visible(False)

@@ -1,7 +1,7 @@
-"""Charts of a table of hardware checks: each device's arithmetic, and the links between ranks."""
+"""This module charts a probe's results: the speed of each device, and of the links between ranks."""
 
 from collections import defaultdict
-from itertools import cycle
+from itertools import chain, cycle
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
@@ -20,12 +20,15 @@ def check_charts(state: State, table: str) -> list[Chart]:
             if row.get("tflops") or row.get("bytes_per_s"):
                 checks[str(row["section"])][str(row["check"])].append(row | {"rank": record.rank})
     charts = [_matmul(checks["speed"])] if checks["speed"] else []
-    shared = any(record.shared for record in state.records)
-    return charts + ([_links(checks["links"], shared)] if checks["links"] else [])
+    if checks["links"]:
+        shared = any(record.shared for record in state.records)
+        charts.append(_links(checks["links"], shared))
+    return charts
 
 
 def _matmul(checks: dict[str, list[Row]]) -> Chart:
-    figure, width = Figure(HALF), 0.8 / len(checks)
+    figure = Figure(HALF)
+    width = 0.8 / len(checks)
     axes = figure.subplots()
     for index, ((name, rows), colour) in enumerate(zip(checks.items(), cycle(PALETTE), strict=False)):
         places = [number(row, "rank") - 0.4 + (index + 0.5) * width for row in rows]
@@ -48,7 +51,7 @@ def _links(checks: dict[str, list[Row]], shared: bool) -> Chart:
         for (name, rows), colour in zip(checks.items(), cycle(PALETTE), strict=False):
             line = sorted((number(row, "message_bytes"), number(row, column)) for row in rows)
             axes.plot(*zip(*line, strict=True), "o-", color=colour, label=name)
-        doubling_x(axes, (number(row, "message_bytes") for rows in checks.values() for row in rows))
+        doubling_x(axes, (number(row, "message_bytes") for row in chain(*checks.values())))
         axes.set(title=title, xlabel="message size", yscale="log")
         show_as(axes.xaxis, units.size)
         show_as(axes.yaxis, show)
@@ -57,5 +60,5 @@ def _links(checks: dict[str, list[Row]], shared: bool) -> Chart:
             axes.yaxis.get_major_formatter() if high < 10 * low else NullFormatter()
         )
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
-    caption = "The ranks shared devices, so this says nothing about a real link."
-    return finish(figure, "links", caption if shared else "Measured on the slowest rank.")
+    caption = "The ranks shared devices, so this chart says nothing about a real link."
+    return finish(figure, "links", caption if shared else "Each time is that of the slowest rank.")

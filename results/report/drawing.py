@@ -1,4 +1,4 @@
-"""What the charts have in common. Figures are made without pyplot, so no display is ever looked for."""
+"""This module holds the style and helpers of all charts. It avoids pyplot, so it never needs a display."""
 
 import io
 import warnings
@@ -44,6 +44,7 @@ _STYLE: Any = {
     "figure.constrained_layout.use": True,
 }
 HALF, WIDE = (5.8, 3.7), 11.8  # inches
+LEFT_OUT = "Points that shared a device or gave a wrong output are left out."
 _SOFTWARE = "shardsweep"
 _DPI = 150
 
@@ -58,27 +59,28 @@ class Chart:
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Apply the report's style to the charts that are drawn within."""
+    """Apply the report's style to the charts that are drawn inside this context."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the page has the text in full
         yield
 
 
 def finish(figure: Figure, name: str, caption: str) -> Chart:
+    """Render a figure as a PNG chart."""
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=_DPI, metadata={"Software": _SOFTWARE})
     return Chart(name, caption, png.getvalue(), figure.get_figwidth() == WIDE)
 
 
 def is_ours(file: Path) -> bool:
-    """Whether a file is a chart that a report drew."""
+    """Return whether a file is a chart that a report wrote."""
     with suppress(OSError, Image.DecompressionBombError), Image.open(file, formats=["PNG"]) as picture:
         return bool(picture.info.get("Software") == _SOFTWARE)
     return False
 
 
 def show_as(axis: Axis, show: Callable[[float], str]) -> None:
-    """Ticks in the table's units, less their trailing zeros."""
+    """Label an axis's ticks with `show`, without trailing zeros."""
 
     def tick(value: float, _: int) -> str:
         figure, space, unit = show(float(value)).partition(" ")
@@ -89,7 +91,7 @@ def show_as(axis: Axis, show: Callable[[float], str]) -> None:
 
 
 def doubling_x(axes: Axes, values: Iterable[float]) -> None:
-    """A logarithmic axis with a tick at each value."""
+    """Make the x axis logarithmic, with a tick at each value."""
     ticks = sorted(set(values))
     axes.set_xscale("log", base=2)
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])

@@ -1,4 +1,4 @@
-"""One work as it is forecast: where each layout's time would go, and whether it fits."""
+"""This module charts a forecast: where each layout would spend its time, and whether it would fit."""
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -17,20 +17,20 @@ from results.tables.merge import Merge
 from results.tables.rows import number, ranks
 
 LATENCY, MEMORY = COLUMNS["forecast_latency_s"], COLUMNS["forecast_peak_memory_bytes"]
-_PARTS = {"compute, less the bubble": "#4a97c9", "pipeline bubble": "#b99ad0", "communication": "#eeb84a"}
+_PARTS = {"computation": "#4a97c9", "pipeline bubble": "#b99ad0", "communication": "#eeb84a"}
 _FITS, _TOO_LARGE, _HEADROOM = "#6dbf9e", "#e0745a", "#dde1e6"
 _FADED = 0.4
-_DWARFS = 2  # a one-rank bar this many times the next would leave the others' parts too thin to read
+_OFF_SCALE = 2  # a one-rank bar this many times longer than the next would make the others too short to read
 
 
 def forecast_charts(merge: Merge, group: TaskGroup) -> list[Chart]:
-    """Chart a work that has two or more rows that are ok."""
+    """Return the forecast chart of a task, which must have at least two rows that are ok."""
     forecast = sorted((row for row in group.rows if row["status"] == Status.OK), key=latency)
-    caption = "A forecast, not a measurement. Communication is what transfers add after overlap."
+    caption = "These times are forecast. Communication is the time that transfers add after overlap."
     *others, slowest = forecast
-    if ranks(slowest) == 1 and latency(slowest) > _DWARFS * latency(others[-1]):
+    if ranks(slowest) == 1 and latency(slowest) > _OFF_SCALE * latency(others[-1]):
         forecast = others
-        caption += f" One rank, at {units.seconds(latency(slowest))}, is off the scale."
+        caption += f" One rank would take {units.seconds(latency(slowest))}, which is off the scale."
     rows = sorted(forecast[:MOST_BARS], key=ranks)
     # An earlier release kept the headroom in the config alone.
     asked = (merge.points[str(rows[0]["point"])].config["launcher"]["headroom_gib"] or 0) * 2**30
@@ -43,7 +43,7 @@ def forecast_charts(merge: Merge, group: TaskGroup) -> list[Chart]:
     if any(kind(row) == TOO_LARGE for row in rows):
         caption += " Faded layouts would not fit."
     if oom := sum(row["status"] == Status.OOM for row in group.rows):
-        caption += f" Not drawn: {units.counted(oom, 'point')} that ran out of memory."
+        caption += f" The chart leaves out {units.counted(oom, 'point')} that ran out of memory."
     if len(rows) < len(forecast):
         caption += f" These are the {len(rows)} fastest of {len(forecast)} rows."
     return [finish(bars.figure, "forecast", caption)]
@@ -78,7 +78,8 @@ def _memory(bars: Bars, axes: Axes, headrooms: list[float]) -> list[Artist]:
     axes.barh(bars.places, headrooms, THICKNESS, left=peaks, color=_HEADROOM)
     keys.append(Patch(color=_HEADROOM, label="headroom"))
     capacities = [number(row, "forecast_card_bytes") for row in bars.rows if row.get("forecast_card_bytes")]
-    if capacity := min(capacities, default=0):
+    capacity = min(capacities, default=0)
+    if capacity:
         keys.append(axes.axvline(capacity, color=INK, linestyle=":", label=f"GPU, {units.size(capacity)}"))
     bars.label(axes, MEMORY, list(np.add(peaks, headrooms)), reach=1.04 * capacity)
     return keys

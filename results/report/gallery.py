@@ -1,4 +1,4 @@
-"""Each row's worst picture beside its reference's, and where the two differ."""
+"""This module makes thumbnails of each row's worst picture, the reference's, and their difference."""
 
 import base64
 import io
@@ -13,7 +13,7 @@ from results.store.records import Point
 from results.tables import pictures
 from results.tables.merge import Merge
 
-GAIN = 8  # one for all differences, so that a brighter one is a larger one
+GAIN = 8  # every difference is amplified by this factor, so that their brightness can be compared
 _SIDE = 384  # pixels
 
 
@@ -21,44 +21,50 @@ _SIDE = 384  # pixels
 class Thumbnail:
     row: Row
     picture: str
-    baseline: str | None = None  # the id of the point that it is set beside
+    baseline: str | None = None  # the id of the point that it is compared with
     difference: str | None = None
-    beside: str = ""  # that point's picture, which the page stores once however many rows show it
-    subject: str = ""  # which of the row's pictures it is
-    new_bytes: int = 0  # of `beside`, if no earlier thumbnail has it
+    reference_picture: str = ""  # the page stores this once, however many rows show it
+    subject: str = ""  # the prompt, sample and frame that it shows
+    new_bytes: int = 0  # of `reference_picture`, if no earlier thumbnail has it
 
     @property
     def size(self) -> int:
-        """About the bytes that it adds to the page."""
+        """Return roughly how many bytes the thumbnail adds to the page."""
         return 1000 + len(self.picture) + len(self.difference or "") + self.new_bytes
 
 
 def thumbnails(merge: Merge, group: TaskGroup) -> Iterator[Thumbnail]:
-    """A reference has none of its own if it is beside others."""
+    """Yield a thumbnail for each row, except for a reference that is already shown next to other rows."""
     points = [merge.points[str(row["point"])] for row in group.rows]
-    beside = {point.id: _their_picture(merge, point) for point in points}
-    shown_anyway = {found[0] for found in beside.values() if found}
+    references = {point.id: _reference_picture(merge, point) for point in points}
+    shown_anyway = {found[0] for found in references.values() if found}
     inlined: dict[str, str] = {}
     for point, row in zip(points, group.rows, strict=True):
         name = row.get("worst_picture") or row.get("image")
-        if point.id in shown_anyway or not (ours := pictures.read(merge.folder, name)):
+        ours = None if point.id in shown_anyway else pictures.read(merge.folder, name)
+        if not ours:
             continue
-        other, their_name = beside[point.id] or ("", "")
-        if not (theirs := pictures.read(merge.folder, their_name)) or theirs.size != ours.size:
+        other, their_name = references[point.id] or ("", "")
+        theirs = pictures.read(merge.folder, their_name)
+        if not theirs or theirs.size != ours.size:
             yield Thumbnail(row, _inline(ours))
             continue
-        new = "" if their_name in inlined else inlined.setdefault(their_name, _inline(theirs))
+        new_bytes = 0
+        if their_name not in inlined:
+            inlined[their_name] = _inline(theirs)
+            new_bytes = len(inlined[their_name])
         difference = _inline(pictures.difference(ours, theirs).point(lambda level: min(255, GAIN * level)))
         subject = _subject(point, str(name)) if row.get("pictures") != 1 else ""
-        yield Thumbnail(row, _inline(ours), other, difference, inlined[their_name], subject, len(new))
+        yield Thumbnail(row, _inline(ours), other, difference, inlined[their_name], subject, new_bytes)
 
 
-def _their_picture(merge: Merge, point: Point) -> tuple[str, str] | None:
-    """The point's reference, and its picture that the point's worst was set against."""
-    worst, other = merge.rows[point.id].get("worst_picture"), merge.reference_of(point)
+def _reference_picture(merge: Merge, point: Point) -> tuple[str, str] | None:
+    """Return the id of a point's reference, and its counterpart of the point's worst picture."""
+    worst = merge.rows[point.id].get("worst_picture")
+    other = merge.reference_of(point)
     if not (worst and other and other is not point):
         return None
-    images = (str(merge.rows[one.id].get("image")) for one in (point, other))
+    images = (str(merge.rows[side.id].get("image")) for side in (point, other))
     return other.id, pictures.counterpart(str(worst), *images)
 
 
@@ -80,11 +86,9 @@ def data_uri(content: bytes, kind: str) -> str:
 
 
 def _inline(picture: Image.Image) -> str:
-    """A thumbnail as a data URI.
-
-    Small enough that a page of sixty can be mailed. Figures and differences come from the full PNG.
-    """
-    small, content = picture.copy(), io.BytesIO()
+    """Return a picture as a data URI, reduced so that a page with sixty of them can be mailed."""
+    small = picture.copy()
+    content = io.BytesIO()
     small.thumbnail((_SIDE, _SIDE))
     small.save(content, "JPEG", quality=90, subsampling=0)
     return data_uri(content.getvalue(), "jpeg")

@@ -1,9 +1,10 @@
-"""Charts of one work under its layouts."""
+"""This module charts the layouts of a task: their scaling, their error, and their time and memory."""
 
 import math
 from collections import defaultdict
 from itertools import cycle
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -16,10 +17,21 @@ from results.display import columns
 from results.ranking.ranker import BOUND, KINDS, is_lossy, kind, latency
 from results.ranking.tasks import TaskGroup, row_name
 from results.report.bars import MOST_BARS, THICKNESS, Bars
-from results.report.drawing import GREY, HALF, INK, MARKERS, PALETTE, Chart, doubling_x, finish, show_as
+from results.report.drawing import (
+    GREY,
+    HALF,
+    INK,
+    LEFT_OUT,
+    MARKERS,
+    PALETTE,
+    Chart,
+    doubling_x,
+    finish,
+    show_as,
+)
 from results.store.records import Status
 from results.tables.merge import Merge
-from results.tables.rows import RANDOM_WEIGHTS, has_lossy_layout, number, ranks
+from results.tables.rows import number, ranks
 
 _KIND_COLOURS = {
     "exact": "#4a97c9",
@@ -38,11 +50,11 @@ def layout_charts(merge: Merge, group: TaskGroup) -> list[Chart]:
     measured = [row for row in group.rows if kind(row) in _KIND_COLOURS]
     if len(measured) < 2 or not group.traits.ranked:
         return []
-    sound = [row for row in measured if kind(row) in KINDS and row["latency_low_s"]]
-    # Fewer steps or bits are no scaling.
+    valid = [row for row in measured if kind(row) in KINDS and row["latency_low_s"]]
+    # A speedup from fewer steps or fewer bits does not belong in a chart of scaling.
     charts = (
-        _scaling([row for row in sound if not merge.points[str(row["point"])].lossy]),
-        _error(measured),
+        _scaling([row for row in valid if not merge.points[str(row["point"])].lossy]),
+        _error(merge, measured),
         _bars(merge, measured, group),
     )
     return [chart for chart in charts if chart]
@@ -53,10 +65,7 @@ def _strategy(row: Row) -> str:
 
 
 def _scaling(rows: list[Row]) -> Chart | None:
-    """Chart speedup against ranks.
-
-    Where one rank cannot do the work, the fewest ranks that can take its place.
-    """
+    """Chart speedup against ranks. If the task does not fit one rank, start from the fewest that ran."""
     if not rows:
         return None
     start = min(rows, key=lambda row: (ranks(row), is_lossy(row), latency(row)))
@@ -73,15 +82,17 @@ def _scaling(rows: list[Row]) -> Chart | None:
     figure = Figure(HALF)
     axes = figure.subplots()
     axes.plot(counts, [count / counts[0] for count in counts], color=GREY, linestyle=":", label="ideal")
-    for (strategy, doubts), best in lines.items():
-        line = sorted([*best.values(), *([start] if counts[0] == 1 else [])], key=ranks)
-        middle, top, bottom = (
-            [latency(start) / number(row, column) for row in line]
-            for column in ("latency_s", "latency_low_s", "latency_high_s")
-        )
-        x, colour = [ranks(row) for row in line], _COLOURS[strategy]
-        label = f"{strategy}\n({doubts})" if doubts else strategy
-        axes.plot(x, middle, "o--" if doubts else "o-", color=colour, label=label)
+    for (strategy, notes), best in lines.items():
+        line = sorted(best.values(), key=ranks)
+        if counts[0] == 1:
+            line.insert(0, start)
+        middle = [latency(start) / latency(row) for row in line]
+        top = [latency(start) / number(row, "latency_low_s") for row in line]
+        bottom = [latency(start) / number(row, "latency_high_s") for row in line]
+        x = [ranks(row) for row in line]
+        colour = _COLOURS[strategy]
+        label = f"{strategy}\n({notes})" if notes else strategy
+        axes.plot(x, middle, "o--" if notes else "o-", color=colour, label=label)
         axes.vlines(x, bottom, top, color=colour, linewidth=1)
     doubling_x(axes, counts)
     axes.set_yscale("log", base=2)
@@ -91,42 +102,45 @@ def _scaling(rows: list[Row]) -> Chart | None:
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.set(title="Scaling", xlabel="ranks", ylabel=f"speedup over {units.counted(counts[0], 'rank')}")
     figure.legend(loc="outside right center")
-    caption = (
-        f"The fastest layout of each strategy on {start.get('device')}. Shared and wrong rows are left out."
-    )
+    caption = f"Each line shows a strategy's fastest layouts on {start.get('device')}. {LEFT_OUT}"
     return finish(figure, "scaling", caption)
 
 
-def _error(rows: list[Row]) -> Chart | None:
-    stale = [row for row in rows if row["status"] == Status.OK and has_lossy_layout(row)]
-    stale = [row for row in stale if 0 < number(row, "rel_error") < math.inf]
-    # The times of shared rows are drawn only where there are no others to be mistaken for.
-    stale = [row for row in stale if not row.get("shared")] or stale
-    if not stale:
+def _error(merge: Merge, rows: list[Row]) -> Chart | None:
+    """Chart error against latency for the layouts that reuse activations from an earlier step."""
+    lossy = [row for row in rows if row["status"] == Status.OK and not merge.points[str(row["point"])].exact]
+    lossy = [row for row in lossy if 0 < number(row, "rel_error") < math.inf]
+    # Times on shared devices must not be compared with real ones, so they are drawn only on their own.
+    lossy = [row for row in lossy if not row.get("shared")] or lossy
+    if not lossy:
         return None
-    shared = bool(stale[0].get("shared"))
-    counts = sorted({ranks(row) for row in stale})
+    shared = bool(lossy[0].get("shared"))
+    counts = sorted({ranks(row) for row in lossy})
     markers = dict(zip(counts, cycle(MARKERS), strict=False))
 
     figure = Figure(HALF)
     axes = figure.subplots()
-    for row in stale:
+    for row in lossy:
         colour = _COLOURS["patch" if number(row, "patch") > 1 else "pipefusion"]
         axes.plot(latency(row), number(row, "rel_error"), markers[ranks(row)], color=colour, alpha=0.8)
-    used = [axis for axis in ("patch", "pipefusion") if any(number(row, axis) > 1 for row in stale)]
-    keys = [Patch(color=_COLOURS[axis], label=axis) for axis in used] + [
-        Line2D([], [], linestyle="", marker=markers[n], color=GREY, label=units.counted(n, "rank"))
-        for n in counts
-    ]
+    keys: list[Artist] = []
+    for axis in ("patch", "pipefusion"):
+        if any(number(row, axis) > 1 for row in lossy):
+            keys.append(Patch(color=_COLOURS[axis], label=axis))
+    for count, marker in markers.items():
+        keys.append(
+            Line2D([], [], linestyle="", marker=marker, color=GREY, label=units.counted(count, "rank"))
+        )
     exact = [latency(row) for row in rows if kind(row) == "exact" and ranks(row) <= counts[-1]]
     if exact and not shared:
         keys.append(axes.axvline(min(exact), color=INK, linestyle=":", label="fastest exact"))
-    few = len(stale) <= _MOST_NAMED
-    for row in stale if few else _frontier(stale):
-        spot, name = (latency(row), number(row, "rel_error")), str(row["point"]).partition("-")[0]
-        axes.annotate(name, spot, xytext=(4, 4), textcoords="offset points", fontsize=8)
+    few = len(lossy) <= _MOST_NAMED
+    for row in lossy if few else _labelled(lossy):
+        position = latency(row), number(row, "rel_error")
+        point_number = str(row["point"]).partition("-")[0]
+        axes.annotate(point_number, position, xytext=(4, 4), textcoords="offset points", fontsize=8)
 
-    errors = [number(row, "rel_error") for row in stale]
+    errors = [number(row, "rel_error") for row in lossy]
     if max(errors) > 10 * min(errors):
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(errors) < 300 * min(errors) else (1,)))
@@ -137,19 +151,21 @@ def _error(rows: list[Row]) -> Chart | None:
     axes.margins(x=0.1)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     show_as(axes.xaxis, units.seconds)
-    title = "Error against latency" + (", on random weights" if stale[0].get("quality_note") else "")
+    title = "Error against latency" + (", on random weights" if lossy[0].get("quality_note") else "")
     axes.set(
         title=title, xlabel="latency" + (" on shared devices" if shared else ""), ylabel="relative error"
     )
     figure.legend(handles=keys, loc="outside right center")
-    caption = "Approximate layouts, by point number."
-    caption += "" if few else " Those named are beaten by no other in both speed and error."
-    caption += f" {RANDOM_WEIGHTS.capitalize()}." if stale[0].get("quality_note") else ""
+    caption = "Each marker is a lossy layout, and a label is the number of its point."
+    if not few:
+        caption += " Only points on the Pareto front of latency and error are labelled."
+    if lossy[0].get("quality_note"):
+        caption += " The weights are random, so these errors say nothing about a trained model."
     return finish(figure, "error", caption)
 
 
-def _frontier(rows: list[Row]) -> list[Row]:
-    """Rows that no other beats in both speed and error, less those whose labels would collide."""
+def _labelled(rows: list[Row]) -> list[Row]:
+    """Return the Pareto front of latency and error, without rows whose labels would overlap."""
     front: list[Row] = []
     for row in sorted(rows, key=latency):
         if not front or number(row, "rel_error") < 0.8 * number(front[-1], "rel_error"):
@@ -160,7 +176,10 @@ def _frontier(rows: list[Row]) -> list[Row]:
 def _bars(merge: Merge, measured: list[Row], group: TaskGroup) -> Chart:
     rows = sorted(sorted(measured, key=latency)[:MOST_BARS], key=ranks)
     others = columns.rate_figure(group.traits), MEMORY, SENT, COMMUNICATION
-    panels = [LATENCY, *(p for p in others if p and any(row.get(p.name) for row in rows))]
+    panels = [LATENCY]
+    for column in others:
+        if column and any(row.get(column.name) for row in rows):
+            panels.append(column)
     bars = Bars(rows, len(panels))
     for axes, panel in zip(bars.panels, panels, strict=True):
         _panel(bars, axes, merge, panel)
@@ -169,10 +188,12 @@ def _bars(merge: Merge, measured: list[Row], group: TaskGroup) -> Chart:
     keys = [Patch(color=colour, label=name) for name, colour in _KIND_COLOURS.items() if name in kinds]
     bars.figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
     caption = (
-        "Bars show the largest figure over ranks. Whiskers are latency intervals; ticks, each rank's memory."
+        "Each bar shows the largest value over the ranks. The line on a latency bar is its confidence "
+        "interval, and the ticks on a memory bar mark each rank's peak."
     )
-    cut = f" These are the {len(rows)} fastest of {len(measured)} rows." if len(rows) < len(measured) else ""
-    return finish(bars.figure, "layouts", caption + cut)
+    if len(rows) < len(measured):
+        caption += f" These are the {len(rows)} fastest of {len(measured)} rows."
+    return finish(bars.figure, "layouts", caption)
 
 
 def _panel(bars: Bars, axes: Axes, merge: Merge, panel: Column) -> None:
@@ -184,11 +205,9 @@ def _panel(bars: Bars, axes: Axes, merge: Merge, panel: Column) -> None:
         ends = [number(row, "latency_high_s") for row in rows]
         axes.hlines(places, [number(row, "latency_low_s") for row in rows], ends, color=INK, linewidth=1.2)
     if panel == MEMORY:
-        ticks = [
-            (record.peak_memory_bytes, place)
-            for row, place in zip(rows, places, strict=True)
-            for record in merge.states[str(row["point"])].records
-            if record.peak_memory_bytes
-        ]
+        ticks = []
+        for row, place in zip(rows, places, strict=True):
+            records = merge.states[str(row["point"])].records
+            ticks += [(record.peak_memory_bytes, place) for record in records if record.peak_memory_bytes]
         axes.plot(*zip(*ticks, strict=True), "|", color=INK, markersize=6)
     bars.label(axes, panel, ends)

@@ -1,4 +1,4 @@
-"""Keeps the report of a large sweep under 20 MB, and notes what it leaves out."""
+"""This module keeps the report of a large sweep under 20 MB, and records what is left out."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
@@ -10,20 +10,22 @@ class Limits:
     def __init__(self) -> None:
         self.notes: list[str] = []
 
-    def first(self, things: Sequence[T], most: int, what: str) -> Sequence[T]:
-        self.note(min(most, len(things)), len(things), what)
-        return things[:most]
+    def first(self, items: Sequence[T], most: int, what: str) -> Sequence[T]:
+        """Return the first `most` items, and record it if there were more."""
+        self.note(min(most, len(items)), len(items), what)
+        return items[:most]
 
     def within(
-        self, things: Iterable[T], room: int, size: Callable[[T], int], total: int, what: str
+        self, items: Iterable[T], room: int, size: Callable[[T], int], total: int, what: str
     ) -> list[T]:
-        """The first that fit in `room` bytes. Later ones are never asked for, so they need not be made."""
+        """Return the first items that fit in `room` bytes. Later items of a generator are never made."""
         kept: list[T] = []
-        for thing in things:
-            if (room := room - size(thing)) < 0:
+        for item in items:
+            room -= size(item)
+            if room < 0:
                 self.note(len(kept), total, what)
                 break
-            kept.append(thing)
+            kept.append(item)
         return kept
 
     def note(self, shown: int, total: int, what: str) -> None:

@@ -1,15 +1,17 @@
-"""Gathers what the report says, and writes its files."""
+"""This module gathers the contents of a sweep's report, and writes its files."""
 
 import json
 import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from html import escape
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -36,12 +38,12 @@ from results.store.secrets import Secrets
 from results.tables.merge import Merge
 from results.tables.stats import CONFIDENCE
 
-_MOST_CHARTED = 24  # works; each takes about a second to draw
-_MOST_NAMED = 6  # points in one caution
+_MOST_CHARTED = 24  # tasks; each takes about a second to draw
+_MOST_NAMED = 6  # points in a warning
 _MOST_LOGS = 8  # of one point
-_MOST_ROWS = 200  # of a workload's own table
+_MOST_ROWS = 200  # of a table that a workload recorded
 _MOST_POINTS = 2000  # in the table
-_MOST_LISTED = 200  # verdicts; failed points; skipped points; texts that ranks printed
+_MOST_LISTED = 200  # of each: verdicts, failed points, skipped points, and texts that ranks printed
 _FRONT_BYTES, _CHART_BYTES, _PICTURE_BYTES, _ALL_LOG_BYTES = 2_000_000, 3_500_000, 7_000_000, 1_000_000
 _LOG_BYTES = 6000
 
@@ -63,35 +65,69 @@ class Log:
 
 
 def write_report(merge: Merge) -> list[Path]:
-    """Writes the page, the Markdown and the charts into the sweep folder, and returns their paths."""
+    """Write the HTML page, the Markdown and the charts into the sweep folder, and return their paths."""
     merge = redacted(merge)
-    work, root, view = task_groups(merge), merge.folder.path, view_of(merge)
-    page, limits = "forecast" if merge.folder.plan.forecast else "report", Limits()
+    tasks = task_groups(merge)
+    limits = Limits()
     with drawing.styled():
-        sections = _sections(merge, work, limits)
-    charts = {
-        f"{number}-{chart.name}.png": chart
-        for number, section in enumerate(sections, 1)
-        for chart in (*section.charts, *(front.chart for front in section.fronts))
-    }
+        sections = _sections(merge, tasks, limits)
+    charts = {}
+    for number, section in enumerate(sections, 1):
+        front_charts = [front.chart for front in section.fronts]
+        for chart in section.charts + front_charts:
+            charts[f"{number}-{chart.name}.png"] = chart
+    page = "forecast.html.jinja" if merge.folder.plan.forecast else "report.html.jinja"
+    templates = {"report.html": page, "report.md": "report.md.jinja"}
+    return write_files(merge.folder.path, templates, _facts(merge, tasks, sections, limits), charts)
+
+
+def write_files(
+    root: Path, templates: dict[str, str], facts: dict[str, Any], charts: dict[str, Chart]
+) -> list[Path]:
+    """Render templates and save charts under `root`, both by file name. Remove an earlier report's charts."""
+    files = {}
+    for name, template in templates.items():
+        files[root / name] = _templates().get_template(template).render(facts).encode(errors="replace")
+    files |= {root / "charts" / name: chart.png for name, chart in charts.items()}
+    if charts:
+        (root / "charts").mkdir(exist_ok=True)
+    for path, content in files.items():
+        with atomically(path) as scratch:
+            scratch.write_bytes(content)
+    for path in root.glob("charts/*.png"):
+        if path not in files and drawing.is_ours(path):
+            path.unlink()
+    return list(files)
+
+
+def _facts(merge: Merge, tasks: list[TaskGroup], sections: list[Section], limits: Limits) -> dict[str, Any]:
+    """Return the variables that the templates use."""
+    view = view_of(merge)
     rows = [merge.rows[point] for point in merge.points]
-    verdicts = [(group, contests) for group in work if (contests := verdict.contests(group))]
-    printed = [(p, r) for p, state in merge.states.items() for r in state.records if r.report]
-    besides = [one.beside for section in sections for one in section.thumbnails if one.beside]
-    facts = {
-        "name": root.name,
+    first = merge.folder.plan.points[0]
+    verdicts = [(group, verdict.contests(group)) for group in tasks]
+    verdicts = [(group, contests) for group, contests in verdicts if contests]
+    printed = []
+    for point, state in merge.states.items():
+        printed += [(point, record) for record in state.records if record.report]
+    reference_pictures: dict[str, int] = {}
+    for thumbnail in chain.from_iterable(section.thumbnails for section in sections):
+        if thumbnail.reference_picture:
+            reference_pictures.setdefault(thumbnail.reference_picture, len(reference_pictures))
+    return {
+        "name": merge.folder.path.name,
         "view": view,
         "preface": view.preface(rows),
         "next_command": view.next_command(merge),
         "plan": merge.folder.plan,
-        "command": "\n".join(shlex.join(["shardsweep", *one]) for one in merge.folder.plan.commands),
+        "command": "\n".join(shlex.join(["shardsweep", *words]) for words in merge.folder.plan.commands),
         "statuses": Counter(row["status"] for row in rows),
         "verdicts": limits.first(verdicts, _MOST_LISTED, "verdicts"),
-        "cautions": version_warnings(work, _MOST_NAMED)
+        "warnings": version_warnings(tasks, _MOST_NAMED)
         + warnings.of_table(rows, _MOST_NAMED)
         + view.legend(rows),
         "sections": sections,
-        "besides": {uri: n for n, uri in enumerate(dict.fromkeys(besides))},
+        "reference_pictures": reference_pictures,
         "table": table.points_table(merge, len(limits.first(rows, _MOST_POINTS, "rows of the table"))),
         "printed": limits.first(printed, _MOST_LISTED, "findings"),
         "tables": merge.workload_tables(),
@@ -100,63 +136,55 @@ def write_report(merge: Merge) -> list[Path]:
             [row for row in rows if row["status"] == Status.SKIPPED], _MOST_LISTED, "skipped points"
         ),
         "environment": environment(merge),
-        "first": (first := merge.folder.plan.points[0]),
+        "first": first,
         "config": json.dumps(shown_config(merge.folder.plan, first), indent=2, ensure_ascii=False),
         "overrides": {point.id: _overrides(point) for point in merge.points.values()},
         "left_out": limits.summary,
     }
-    files = {
-        root / name: _templates().get_template(template).render(facts).encode(errors="replace")
-        for name, template in (("report.html", f"{page}.html.jinja"), ("report.md", "report.md.jinja"))
-    }
-    files |= {root / "charts" / name: chart.png for name, chart in charts.items()}
-    if charts:
-        (root / "charts").mkdir(exist_ok=True)
-    for path, content in files.items():
-        with atomically(path) as scratch:
-            scratch.write_bytes(content)
-    for path in root.glob("charts/*.png"):
-        if path not in files and drawing.is_ours(path):  # from an earlier report
-            path.unlink()
-    return list(files)
 
 
-def _sections(merge: Merge, work: list[TaskGroup], limits: Limits) -> list[Section]:
+def _sections(merge: Merge, tasks: list[TaskGroup], limits: Limits) -> list[Section]:
     forecast = merge.folder.plan.forecast
-    overviews = [] if forecast else _overviews(merge, work)
-    rivals = [index for index, group in enumerate(work) if _has_rivals(group)]
+    overviews = [] if forecast else _overviews(merge, tasks)
+    contested = [index for index, group in enumerate(tasks) if _has_rivals(group)]
     draw = forecast_charts if forecast else layout_charts
-    wanted = [one for _, one in overviews] + [partial(draw, merge, work[i]) for i in rivals[:_MOST_CHARTED]]
-    total, what = len(overviews) + len(rivals), "sets of charts"
-    drawn = limits.within((one() for one in wanted), _CHART_BYTES, _chart_bytes, total, what)
+    wanted = [make for _, make in overviews]
+    wanted += [partial(draw, merge, tasks[index]) for index in contested[:_MOST_CHARTED]]
+    total = len(overviews) + len(contested)
+    what = "sets of charts"
+    drawn = limits.within((make() for make in wanted), _CHART_BYTES, _chart_bytes, total, what)
     if len(drawn) == len(wanted):
         limits.note(len(drawn), total, what)
-    charts = dict(zip(rivals, drawn[len(overviews) :], strict=False))
+    charts = dict(zip(contested, drawn[len(overviews) :], strict=False))
 
-    pictures = _thumbnails(merge, work, limits)
-    sections = [Section(title, one) for (title, _), one in zip(overviews, drawn, strict=False)]
-    found = _fronts(merge, work, rivals, limits)
-    for index, group in enumerate(work):
-        own = charts.get(index, []), pictures[index], group.settings, found.get(index, [])
-        sections.append(Section(group.title, *own))
+    pictures = _thumbnails(merge, tasks, limits)
+    sections = [Section(title, made) for (title, _), made in zip(overviews, drawn, strict=False)]
+    found = _fronts(merge, tasks, contested, limits)
+    for index, group in enumerate(tasks):
+        sections.append(
+            Section(group.title, charts.get(index, []), pictures[index], group.settings, found.get(index, []))
+        )
     return [section for section in sections if section.charts or section.thumbnails or section.fronts]
 
 
-def _fronts(merge: Merge, work: list[TaskGroup], rivals: list[int], limits: Limits) -> dict[int, list[Front]]:
-    """Of the works that have rows to choose between, by their places in `work`."""
-    made = (fronts(options_of(merge, work[index])) for index in rivals[:_MOST_CHARTED])
-    kept = limits.within(made, _FRONT_BYTES, _front_bytes, len(rivals), "works' fronts")
-    return dict(zip(rivals, kept, strict=False))
+def _fronts(
+    merge: Merge, tasks: list[TaskGroup], contested: list[int], limits: Limits
+) -> dict[int, list[Front]]:
+    """Return the Pareto fronts of the tasks that have several rows, by their index in `tasks`."""
+    made = (fronts(options_of(merge, tasks[index])) for index in contested[:_MOST_CHARTED])
+    kept = limits.within(made, _FRONT_BYTES, _front_bytes, len(contested), "tasks' Pareto fronts")
+    return dict(zip(contested, kept, strict=False))
 
 
 def _front_bytes(found: list[Front]) -> int:
     return sum(len(front.chart.png) + 300 * len(front.options) for front in found)
 
 
-def _overviews(merge: Merge, work: list[TaskGroup]) -> list[tuple[str, Callable[[], list[Chart]]]]:
-    """The titles of the sections that are of no one work, and what draws each."""
+def _overviews(merge: Merge, tasks: list[TaskGroup]) -> list[tuple[str, Callable[[], list[Chart]]]]:
+    """Return the title of each section that is not about a single task, and a function that draws it."""
     found: list[tuple[str, Callable[[], list[Chart]]]] = [
-        (f"{name}: across the sweep", partial(sweep_charts, family)) for name, family in by_name(work).items()
+        (f"{name}: across the sweep", partial(sweep_charts, family))
+        for name, family in by_name(tasks).items()
     ]
     for point, state in merge.states.items():
         if checks := merge.points[point].traits.checks_table:
@@ -164,14 +192,17 @@ def _overviews(merge: Merge, work: list[TaskGroup]) -> list[tuple[str, Callable[
     return found
 
 
-def _thumbnails(merge: Merge, work: list[TaskGroup], limits: Limits) -> list[list[gallery.Thumbnail]]:
-    """The pictures of each work."""
-    made = (
-        (index, picture) for index, group in enumerate(work) for picture in gallery.thumbnails(merge, group)
-    )
+def _thumbnails(merge: Merge, tasks: list[TaskGroup], limits: Limits) -> list[list[gallery.Thumbnail]]:
+    """Return the thumbnails of each task, as far as they fit in the page."""
+
+    def made() -> Iterator[tuple[int, gallery.Thumbnail]]:
+        for index, group in enumerate(tasks):
+            for picture in gallery.thumbnails(merge, group):
+                yield index, picture
+
     total = sum(bool(row.get("image")) for row in merge.rows.values())
-    kept = limits.within(made, _PICTURE_BYTES, lambda pair: pair[1].size, total, "pictures")
-    pictures: list[list[gallery.Thumbnail]] = [[] for _ in work]
+    kept = limits.within(made(), _PICTURE_BYTES, lambda pair: pair[1].size, total, "pictures")
+    pictures: list[list[gallery.Thumbnail]] = [[] for _ in tasks]
     for index, picture in kept:
         pictures[index].append(picture)
     return pictures
@@ -198,17 +229,17 @@ def _has_rivals(group: TaskGroup) -> bool:
 
 
 def _overrides(point: Point) -> str:
-    """What to type to run the point's layout again."""
+    """Return the overrides that run the point's layout again."""
     layout = point.config["parallel"]
     options = ("num_patches", "warmup_steps", "vae", "shard_weights")  # for these, 1 is not the same as unset
-    return assignments(
-        {f"parallel.{key}": value or None for key, value in layout.items() if value != 1 or key in options}
-    )
+    needed = {key: value for key, value in layout.items() if value != 1 or key in options}
+    return assignments({f"parallel.{key}": value or None for key, value in needed.items()})
 
 
 def _logs(merge: Merge, row: Row) -> list[Log]:
-    """The end of each log that has anything in it; first, that of the rank which the reason names."""
-    point, named = merge.points[str(row["point"])], re.search(r"\brank (\d+)", str(row["reason"]))
+    """Return the end of each log that is not empty. The rank that the row's reason names comes first."""
+    point = merge.points[str(row["point"])]
+    named = re.search(r"\brank (\d+)", str(row["reason"]))
     blamed = int(named[1]) if named else None
     logs = []
     for rank in sorted(range(point.n_gpus), key=lambda rank: rank != blamed):
@@ -221,11 +252,12 @@ def _logs(merge: Merge, row: Row) -> list[Log]:
 def _tail(path: Path, secrets: Secrets) -> str:
     try:
         with path.open("rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - 2 * _LOG_BYTES))
+            size = log.seek(0, os.SEEK_END)
+            log.seek(max(0, size - 2 * _LOG_BYTES))
             text = log.read().decode(errors="replace")
     except OSError:
         return ""
-    text = secrets.mask_message(plain_text(text).rstrip())  # before it is cut, or half a secret could stay
+    text = secrets.mask_message(plain_text(text).rstrip())  # mask first: a cut could split a secret
     return text if len(text) <= _LOG_BYTES else f"…{text[-_LOG_BYTES:]}"
 
 

@@ -1,6 +1,7 @@
-"""A sweep as its report may show it. People pass a report on, and no rule finds every secret.
+"""This module hides the parts of a sweep's config that its report must not show.
 
-So the report shows a text of the config only if its key is known to be harmless, or tells the rows apart.
+People pass reports on, and no rule can find every secret. So a report shows a text value of the config only
+if its key is known to be harmless, or if the value tells rows apart.
 """
 
 import json
@@ -32,13 +33,11 @@ _OUR_WORKLOADS = ("diffusion", "attention", "audio_train", "generate", "probe")
 
 
 def redacted(merge: Merge) -> Merge:
-    """Return the sweep with nothing in its labels, commands, reasons and logs that a report must not show."""
-    plan, folder = merge.folder.plan, SweepFolder(merge.folder.path)
-    points = plan.points
-    for key in plan.swept:
-        if key == _SETUP or not _is_harmless(plan, key):
-            points = _relabelled(points, key)
-    command, *later = ([_shown_word(plan, word) for word in words] for words in plan.commands)
+    """Return a copy of the sweep whose labels, commands, reasons and logs are safe to show in a report."""
+    plan = merge.folder.plan
+    folder = SweepFolder(merge.folder.path)
+    points = shown_points(plan)
+    command, *later = (_shown_command(plan, words) for words in plan.commands)
     folder.plan = replace(plan, points=points, command=command, later_commands=later)
     folder.secrets = merge.folder.secrets
     shown = copy(merge) if points == plan.points else Merge(folder)  # merging a large sweep takes long
@@ -48,6 +47,15 @@ def redacted(merge: Merge) -> Merge:
         name: row | {"reason": folder.secrets.mask(row["reason"])} for name, row in shown.rows.items()
     }
     return shown
+
+
+def shown_points(plan: Plan) -> list[Point]:
+    """Return the plan's points, with labels that are safe to show."""
+    points = plan.points
+    for key in plan.swept:
+        if key == _SETUP or not _is_harmless(plan, key):
+            points = _relabelled(points, key)
+    return points
 
 
 def shown_config(plan: Plan, point: Point) -> dict[str, Any]:
@@ -60,9 +68,13 @@ def shown_config(plan: Plan, point: Point) -> dict[str, Any]:
 
 
 def _relabelled(points: list[Point], key: str) -> list[Point]:
-    """Number the set-ups of a sweep. Of any other list, keep the options and the words that vary."""
-    lists = {point.id: words for point in points if isinstance(words := setting(point.config, key), list)}
-    distinct = list(dict.fromkeys(tuple(map(str, words)) for words in lists.values()))
+    """Relabel a swept list. Set-ups get numbers, and other lists keep only options and varying words."""
+    lists: dict[str, tuple[str, ...]] = {}
+    for point in points:
+        value = setting(point.config, key)
+        if isinstance(value, list):
+            lists[point.id] = tuple(map(str, value))
+    distinct = list(dict.fromkeys(lists.values()))
     constant = set.intersection(*map(set, distinct)) if distinct else set()
 
     def label(words: tuple[str, ...]) -> str:
@@ -72,7 +84,7 @@ def _relabelled(points: list[Point], key: str) -> list[Point]:
             [HIDDEN if word in constant and not _OPTION.fullmatch(word) else word for word in words]
         )
 
-    labels = {point: {key: label(tuple(map(str, words)))} for point, words in lists.items()}
+    labels = {point: {key: label(words)} for point, words in lists.items()}
     return [replace(point, labels=point.labels | labels.get(point.id, {})) for point in points]
 
 
@@ -82,6 +94,10 @@ def _is_harmless(plan: Plan, key: str) -> bool:
     return key.startswith("workload.") and all(
         p.labels.get("workload") in _OUR_WORKLOADS for p in plan.points
     )
+
+
+def _shown_command(plan: Plan, words: list[str]) -> list[str]:
+    return [_shown_word(plan, word) for word in words]
 
 
 def _shown_word(plan: Plan, word: str) -> str:
@@ -100,5 +116,5 @@ def _private_texts(plan: Plan) -> set[str]:
             texts |= {line, one_line(line, 120)}  # a batch script quotes a failed line so
         variables = point.config.get("env", {}).items()
         texts |= {str(value) for name, value in variables if f"env.{name}" not in plan.swept}
-    # A placeholder says which secret stood there, and gives nothing away.
+    # A placeholder says which secret was replaced, and gives nothing away.
     return {text for text in texts if is_distinctive(text) and not PLACEHOLDER.fullmatch(text)}

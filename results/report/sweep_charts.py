@@ -1,8 +1,8 @@
-"""Charts across works: a workload's own figure against what was swept."""
+"""This module charts several tasks together: a workload's main figure against the keys that were swept."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import cycle
+from itertools import cycle, product
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,7 +12,18 @@ from results.columns import LATENCY, MEMORY, Column, Row
 from results.display import columns
 from results.ranking.ranker import KINDS, Ranker, kind
 from results.ranking.tasks import TaskGroup, assignments, cells_of
-from results.report.drawing import HALF, MARKERS, PALETTE, WIDE, Chart, clipped, doubling_x, finish, show_as
+from results.report.drawing import (
+    HALF,
+    LEFT_OUT,
+    MARKERS,
+    PALETTE,
+    WIDE,
+    Chart,
+    clipped,
+    doubling_x,
+    finish,
+    show_as,
+)
 from results.tables.rows import number
 
 # Of several swept numbers, the first of these goes along the x axis.
@@ -23,12 +34,12 @@ Best = list[tuple[Row, Row]]  # the swept keys of a row, and the row
 
 
 def sweep_charts(family: Sequence[TaskGroup]) -> list[Chart]:
-    """Chart the works of one workload and model against what was swept."""
-    best = [
-        ({**group.keys, **group.version} | cells_of(row, group.settings), row)
-        for group in family
-        for row in _fastest(group)
-    ]
+    """Chart the tasks of one workload and model against the keys that were swept."""
+    best: Best = []
+    for group in family:
+        for row in _fastest(group):
+            keys = {**group.keys, **group.version, **cells_of(row, group.settings)}
+            best.append((keys, row))
     if len(family) < 2 or len(best) < 2 or not family[0].traits.ranked:
         return []
     main = columns.rate_figure(family[0].traits) or LATENCY
@@ -37,7 +48,7 @@ def sweep_charts(family: Sequence[TaskGroup]) -> list[Chart]:
         return []
     key = _x_key(best)
     lines = _lines(best, key) if key else {}
-    caption = "The best layout for each work and number of ranks. Shared and wrong rows are left out."
+    caption = f"The chart shows the best layout for each task and number of ranks. {LEFT_OUT}"
     if key and len(lines) <= 2 * len(PALETTE) and len(lines) < len(best):
         figure = Figure((WIDE, HALF[1]))
         grid = figure.subplots(1, len(panels), squeeze=False)[0]
@@ -46,7 +57,8 @@ def sweep_charts(family: Sequence[TaskGroup]) -> list[Chart]:
         if any(lines):
             figure.legend(*grid[0].get_legend_handles_labels(), loc="outside right center")
     else:
-        caption += f" These are the first {_MOST_BARS} of {len(best)}." if len(best) > _MOST_BARS else ""
+        if len(best) > _MOST_BARS:
+            caption += f" These are the first {_MOST_BARS} of {len(best)} rows."
         best = best[:_MOST_BARS]
         figure = Figure((WIDE, 1 + 0.26 * len(best)))
         grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
@@ -57,21 +69,28 @@ def sweep_charts(family: Sequence[TaskGroup]) -> list[Chart]:
 
 def _fastest(group: TaskGroup) -> list[Row]:
     found: dict[object, Row] = {}
-    sound = (row for row in group.rows if kind(row) in KINDS)
-    for row in Ranker(group.traits.objective).ranked(sound):
-        found.setdefault((row["n_gpus"], kind(row), *cells_of(row, group.settings).values()), row)
+    valid = (row for row in group.rows if kind(row) in KINDS)
+    for row in Ranker(group.traits.objective).ranked(valid):
+        settings = cells_of(row, group.settings).values()
+        found.setdefault((row["n_gpus"], kind(row), *settings), row)
     return sorted(
         found.values(), key=lambda row: (number(row, "n_gpus"), KINDS.index(kind(row)), row["point"])
     )
 
 
 def _x_key(best: Best) -> str | None:
-    keys = [key for key in best[0][0] if all(type(own.get(key)) in (int, float) for own, _ in best)]
-    return next((key for size in _SIZES for key in keys if size in key), keys[0] if keys else None)
+    """Return the swept key for the x axis, which must be a number in every row."""
+    numeric = list(best[0][0])
+    for keys, _ in best:
+        numeric = [key for key in numeric if type(keys.get(key)) in (int, float)]
+    for size, key in product(_SIZES, numeric):
+        if size in key:
+            return key
+    return numeric[0] if numeric else None
 
 
 def _name(best: Best, keys: Row, row: Row) -> str:
-    """A label that says only what sets this row apart."""
+    """Return a label with only the keys that distinguish this row from the others."""
     ranks = units.counted(int(number(row, "n_gpus")), "rank")
     parts = [
         assignments({key.removeprefix("workload."): value for key, value in keys.items()}),
@@ -90,15 +109,17 @@ def _lines(best: Best, key: str) -> dict[str, list[tuple[float, Row]]]:
 
 
 def _draw_lines(axes: Axes, lines: dict[str, list[tuple[float, Row]]], key: str, panel: Column) -> None:
+    x_values: set[float] = set()
     for (name, line), colour, marker in zip(lines.items(), cycle(PALETTE), cycle(MARKERS), strict=False):
-        x, y = [value for value, _ in line], [number(row, panel.name) for _, row in line]
+        x = [value for value, _ in line]
+        y = [number(row, panel.name) for _, row in line]
+        x_values.update(x)
         style = "-" if kind(line[0][1]) == "exact" else "--"
         axes.plot(x, y, marker + style, color=colour, label=clipped(name))
-    along = {value for line in lines.values() for value, _ in line}
-    if min(along) > 0 and max(along) >= 4 * min(along) and len(along) <= 12:
-        doubling_x(axes, along)
-    elif len(along) <= 12:
-        axes.set_xticks(sorted(along), [f"{value:g}" for value in sorted(along)])
+    if min(x_values) > 0 and max(x_values) >= 4 * min(x_values) and len(x_values) <= 12:
+        doubling_x(axes, x_values)
+    elif len(x_values) <= 12:
+        axes.set_xticks(sorted(x_values), [f"{value:g}" for value in sorted(x_values)])
     axes.set(title=panel.title, xlabel=key, ylim=(0, 1.05 * axes.get_ylim()[1]))
     show_as(axes.yaxis, panel.show)
 

@@ -1,9 +1,10 @@
-"""The table of all points, for the page and as Markdown."""
+"""This module builds the report's table of all points, for the HTML page and for Markdown."""
 
 import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -23,7 +24,7 @@ DAGGER = "†"
 @dataclass(frozen=True)
 class Entry:
     text: str
-    order: float | None = None  # what it sorts by, if not by its text
+    order: float | None = None  # the number to sort by; None sorts by the text
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Table:
 
     @property
     def footnote(self) -> str:
-        marked = any(entry.text.endswith(DAGGER) for row in self.rows for entry in row.values())
+        entries = chain.from_iterable(row.values() for row in self.rows)
+        marked = any(entry.text.endswith(DAGGER) for entry in entries)
         return f"{DAGGER} {RANDOM_WEIGHTS}" if marked else ""
 
     def numeric(self, heading: str) -> bool:
@@ -41,39 +43,37 @@ class Table:
 
     @cached_property
     def _numeric(self) -> set[str]:
-        return {heading for row in self.rows for heading, entry in row.items() if entry.order is not None}
+        cells = chain.from_iterable(row.items() for row in self.rows)
+        return {heading for heading, entry in cells if entry.order is not None}
 
 
 def points_table(merge: Merge, most: int | None = None) -> Table:
-    rows, view = [merge.rows[point] for point in merge.points][:most], view_of(merge)
+    rows = [merge.rows[point] for point in merge.points][:most]
+    view = view_of(merge)
     shown = [_widened(row, cells) for row, cells in zip(rows, view.table(merge)[:most], strict=True)]
     headings = columns.filled(shown)
-    numbers = {**view.numbers, **{one.heading: one.name for one in columns.rates(merge).values()}}
-    return Table(
-        headings,
-        [
-            {name: _entry(cells.get(name, ""), row, numbers.get(name, name)) for name in headings}
-            for row, cells in zip(rows, shown, strict=True)
-        ],
-    )
+    rates = {rate.heading: rate.name for rate in columns.rates(merge).values()}
+    numbers = {**view.numbers, **rates}
+    entries = []
+    for row, cells in zip(rows, shown, strict=True):
+        entries.append({name: _entry(cells.get(name, ""), row, numbers.get(name, name)) for name in headings})
+    return Table(headings, entries)
 
 
 def _widened(row: Row, narrow: dict[str, str]) -> dict[str, str]:
-    """The terminal's cells, and those that it has no room for."""
+    """Return the cells that the terminal shows for a row, plus those that it has no room for."""
     cells = {"point": "", "ranks": str(row["n_gpus"])}
     for heading, text in narrow.items():
         cells[heading] = text
         if heading == "speedup":
             cells["efficiency"] = units.percent(row.get("efficiency"))
     if row.get("quality_note"):
-        doubtful = [
-            "PSNR",
-            "worst",
-            "SSIM",
-            *["ref. error"] * is_lossy(row),
-            *["error"] * (has_lossy_layout(row)),
-        ]
-        cells |= {heading: f"{cells[heading]}{DAGGER}" for heading in doubtful if cells.get(heading)}
+        meaningless = ["PSNR", "worst", "SSIM"]
+        if is_lossy(row):
+            meaningless.append("ref. error")
+        if not row["exact"]:
+            meaningless.append("error")
+        cells |= {heading: f"{cells[heading]}{DAGGER}" for heading in meaningless if cells.get(heading)}
     notes = {
         "unchecked": row["status"] == Status.OK and row.get("checked") is False,
         "noisy": row.get("noisy") and not row.get("shared"),
@@ -84,11 +84,13 @@ def _widened(row: Row, narrow: dict[str, str]) -> dict[str, str]:
 
 def _entry(text: str, row: Row, column: str) -> Entry:
     value = number(row, column)
-    return Entry(text, None if math.isnan(value) or not text or isinstance(row[column], bool) else value)
+    if math.isnan(value) or not text or isinstance(row[column], bool):
+        return Entry(text)
+    return Entry(text, value)
 
 
 def shown(cell: Any) -> str:
-    """A cell of a workload's own table."""
+    """Format a cell of a table that a workload recorded."""
     if pd.isna(cell):
         return ""
     return f"{cell:.4g}" if isinstance(cell, float) else str(cell)
@@ -98,11 +100,12 @@ def markdown(table: Table) -> str:
     lines = [
         [escape(heading) for heading in table.headings],
         ["--:" if table.numeric(heading) else "---" for heading in table.headings],
-        *([escape(entry.text) for entry in row.values()] for row in table.rows),
     ]
+    for row in table.rows:
+        lines.append([escape(entry.text) for entry in row.values()])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def escape(text: str) -> str:
-    """Text that Markdown leaves as it is. An underscore within a word means nothing to it."""
+    """Escape text so that Markdown shows it literally. An underscore inside a word needs no escape."""
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.splitlines()))

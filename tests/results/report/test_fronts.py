@@ -14,7 +14,7 @@ def page_of(sweep):
     return write_report(sweep.merge())[0].read_text()
 
 
-def test_the_page_opens_with_both_fronts_and_shows_the_worst_picture(tmp_path):
+def test_the_page_has_its_verdict_then_both_fronts_and_shows_the_worst_picture(tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("a fox\na <b>hen</b>\n")
     swept = "workload.steps=8,4,2", "degree=1,2", "+reference.workload.steps=8", f"workload.prompts={prompts}"
     sweep = MadeUp(tmp_path / "sweep", *swept)
@@ -25,7 +25,9 @@ def test_the_page_opens_with_both_fronts_and_shows_the_worst_picture(tmp_path):
         Image.fromarray(np.uint8(GREY + 1 + offset)).save(sweep.folder.point_dir(point.id) / "image-1.png")
     page = page_of(sweep)
 
-    fronts = re.search(r'<main>\s*<section id="fronts">(.*?)</section>', page, re.S)[1]
+    assert re.findall(r'<section id="(\w+)"', page)[:3] == ["verdict", "fronts", "charts"]
+    assert re.findall("^## (.*?) ", (sweep.path / "report.md").read_text(), re.M)[0] == "Verdict"
+    fronts = re.search(r'<section id="fronts">(.*?)</section>', page, re.S)[1]
     named = [re.findall(r'href="#point-(\d+)', table) for table in fronts.split("<details>")[1:]]
     assert named == [["04", "01", "00"], ["04", "02", "01"]]
     assert {"1-cost.png", "1-quality.png"} <= {path.name for path in sweep.path.glob("charts/*")}
