@@ -27,17 +27,28 @@ SIZES = {
 class AudioTrainSpec(WorkloadSpec):
     name: str = "audio_train"
     target: str = "workloads.audio_train.workload.AudioTrain"
-    size: Annotated[str, tuple(SIZES)] = "full"  # sets the defaults of the next five keys
+    size: Annotated[str, tuple(SIZES)] = "full"
+    """The preset that fills in `width`, `depth`, `heads`, `patch_size` and `batch_size`."""
     width: int = NULL
+    """The transformer's hidden size. Null means 768, or 64 for `size=mini`."""
     depth: int = NULL
+    """The number of blocks. Null means 12, or 2 for `size=mini`."""
     heads: int = NULL
+    """The number of attention heads. Null means 12, or 8 for `size=mini`."""
     patch_size: int = NULL
-    batch_size: int = NULL  # over all ranks
+    """The side of the square patch that becomes a token. Null means 16, or 32 for `size=mini`."""
+    batch_size: int = NULL
+    """The samples in a step, over all ranks. Null means 128, or 8 for `size=mini`."""
     y_res: int = 256
+    """The height of a spectrogram, which must be a multiple of `patch_size`."""
     x_res: int = 384
+    """The width of a spectrogram, which must be a multiple of `patch_size`."""
     learning_rate: float = 2e-4
-    tf32: bool | None = None  # null: on, except under dtype=float32
+    """The learning rate of AdamW."""
+    tf32: bool | None = None
+    """Whether float32 matrix products may use TF32. Null means yes, unless `dtype=float32`."""
     total_steps: int = 90_000
+    """The length of the training run that the column `total_hours` estimates."""
 
     DEFAULTS: ClassVar[Config] = {"warmup_runs": 10, "repeats": 40}  # a run is one step
     SIZES: ClassVar = {"batch_size": "max_batch", "y_res": "max_side", "x_res": "max_side"}

@@ -22,13 +22,21 @@ class GenerateSpec(WorkloadSpec):
     name: str = "generate"
     target: str = "workloads.generate.workload.Generate"
     checkpoint: str = "openai-community/gpt2"
-    revision: Annotated[str | None, INCIDENTAL] = None  # the hub commit that `checkpoint` resolved to
+    """The hub id or the folder of a GPT-2 in safetensors. The launcher downloads it."""
+    revision: Annotated[str | None, INCIDENTAL] = None
+    """The hub revision to load. Null means the latest. The plan stores the commit that it resolved to."""
     prompt: str = "The quickest way to find out is"
+    """The text to continue."""
     max_tokens: int = 100
-    temperature: float = 0.8  # 0 is greedy
-    top_k: int = 50  # 0 keeps every token
+    """How many tokens to generate. A point is skipped if they and the prompt exceed the model's context."""
+    temperature: float = 0.8
+    """The sampling temperature, which is applied first. 0 always takes the likeliest token."""
+    top_k: int = 50
+    """How many of the likeliest tokens to sample from. 0 keeps every token."""
     top_p: float = 0.9
+    """The probability mass to sample from, after `top_k`. 1 keeps every token."""
     batch_size: int = 1
+    """How many texts to generate from the prompt. Data parallelism needs at least one for each replica."""
 
     SIZES: ClassVar = {"batch_size": "max_batch"}
     RATE = Rate("tokens_per_s", "tokens/s", "Tokens per second")

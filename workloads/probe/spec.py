@@ -18,12 +18,19 @@ class ProbeSpec(WorkloadSpec):
     name: str = "probe"
     target: str = "workloads.probe.workload.Probe"
     packages: list[str] = field(default_factory=lambda: list(_PACKAGES))
-    matmul_size: int | None = None  # null: 8192 on a GPU, 512 on a CPU
+    """The Python packages whose installed versions are listed."""
+    matmul_size: int | None = None
+    """The side of the square matrices whose product is timed. Null means 8192 on a GPU and 512 on a CPU."""
     message_bytes: list[int] = field(default_factory=lambda: [1 << 10, 1 << 16, 1 << 20, 1 << 24])
-    links_only: bool = False  # skip the checks of software and devices
-    for_forecast: bool = False  # also time smaller groups side by side, and how ranks slow one another
-    iterations: int = 10  # how many times each matrix product and each message is timed
-    check_timeout: float = 30  # seconds for each check; even if all of them hang, they fit in `timeout`
+    """The message sizes at which each collective is timed."""
+    links_only: bool = False
+    """Whether to skip the checks of software and devices, and time only the links."""
+    for_forecast: bool = False
+    """Whether to also time what a forecast needs: smaller groups, and how much ranks slow each other."""
+    iterations: int = 10
+    """How many times each matrix product and each message is timed."""
+    check_timeout: float = 30  # even if all of a device's checks hang, they fit in `timeout`
+    """The seconds after which a check of a device counts as failed."""
 
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
     SPLITS_WORK: ClassVar[bool] = False
