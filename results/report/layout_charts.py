@@ -31,7 +31,7 @@ from results.report.drawing import (
 )
 from results.store.records import Status
 from results.tables.merge import Merge
-from results.tables.rows import number, ranks
+from results.tables.rows import has_lossy_layout, number, ranks
 
 _KIND_COLOURS = {
     "exact": "#4a97c9",
@@ -54,7 +54,7 @@ def layout_charts(merge: Merge, group: TaskGroup) -> list[Chart]:
     # A speedup from fewer steps or fewer bits does not belong in a chart of scaling.
     charts = (
         _scaling([row for row in valid if not merge.points[str(row["point"])].lossy]),
-        _error(merge, measured),
+        _error(measured),
         _bars(merge, measured, group),
     )
     return [chart for chart in charts if chart]
@@ -106,9 +106,9 @@ def _scaling(rows: list[Row]) -> Chart | None:
     return finish(figure, "scaling", caption)
 
 
-def _error(merge: Merge, rows: list[Row]) -> Chart | None:
+def _error(rows: list[Row]) -> Chart | None:
     """Chart error against latency for the layouts that reuse activations from an earlier step."""
-    lossy = [row for row in rows if row["status"] == Status.OK and not merge.points[str(row["point"])].exact]
+    lossy = [row for row in rows if row["status"] == Status.OK and has_lossy_layout(row)]
     lossy = [row for row in lossy if 0 < number(row, "rel_error") < math.inf]
     # Times on shared devices must not be compared with real ones, so they are drawn only on their own.
     lossy = [row for row in lossy if not row.get("shared")] or lossy

@@ -71,7 +71,7 @@ def _widened(row: Row, narrow: dict[str, str]) -> dict[str, str]:
         meaningless = ["PSNR", "worst", "SSIM"]
         if is_lossy(row):
             meaningless.append("ref. error")
-        if not row["exact"]:
+        if has_lossy_layout(row):
             meaningless.append("error")
         cells |= {heading: f"{cells[heading]}{DAGGER}" for heading in meaningless if cells.get(heading)}
     notes = {
