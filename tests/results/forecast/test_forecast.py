@@ -213,4 +213,4 @@ def test_one_rank_does_not_dwarf_the_other_bars(tmp_path, monkeypatch):
     made.predict("single", 7.0)
     made.predict("ulysses8", 1.0)
     [(figure, caption)] = forecast_charts.forecast_charts(made.merge(), *task_groups(made.merge()))
-    assert figure.axes[0].get_xlim()[1] < 2 and "One rank, at 7.00 s," in caption
+    assert figure.axes[0].get_xlim()[1] < 2 and "One rank would take 7.00 s," in caption
