@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-long test-gpu test-newest lint setup
+.PHONY: demo docs test test-quick test-long test-gpu test-newest lint setup
 
 demo: setup
 	$(BIN)/shardsweep -m parallel=ulysses degree=1,2,4,8
@@ -35,6 +35,10 @@ test-newest:
 	$(NEWEST)/bin/python -m pip install --quiet uv
 	$(NEWEST)/bin/uv pip install --quiet --python $(NEWEST)/bin/python --upgrade --editable '.[dev]'
 	$(NEWEST)/bin/python -m pytest $(WORKERS) $(PYTEST_ARGS)
+
+# Rewrites the manual's tables of keys and columns from their declarations.
+docs: setup
+	$(BIN)/python -m docs.tables
 
 lint: setup
 	$(BIN)/ruff check .

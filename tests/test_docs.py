@@ -9,9 +9,9 @@ import sys
 import pytest
 
 import shardsweep
+from docs import tables
 from launcher import verbs
 from launcher.cli import main
-from results import columns
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -71,8 +71,21 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
 
 
-def test_the_table_of_columns_is_current():
-    assert columns.as_markdown() in (ROOT / "docs/results.md").read_text()
+@pytest.mark.parametrize("name", ["results.md"])
+def test_a_reference_page_has_a_generated_table(name):
+    assert tables.TABLE.search((ROOT / "docs" / name).read_text())
+
+
+def test_the_generated_tables_are_current():
+    texts = {page.name: page.read_text() for page in PAGES}
+    outdated = [name for name, text in texts.items() if tables.with_current_tables(text) != text]
+    assert outdated == [], "A key or a column has changed. Run `make docs`."
+
+
+def test_a_table_that_was_edited_by_hand_is_restored():
+    page = tables.with_current_tables((ROOT / "docs/results.md").read_text())
+    edited = page.replace("| `latency_s` | float64 |", "| `latency_s` | string |")
+    assert edited != page and tables.with_current_tables(edited) == page
 
 
 def test_the_readme_lists_every_page():
