@@ -1,4 +1,4 @@
-"""What our step caches and cache-dit's lose, at half and at a third of the block calls.
+"""This benchmark compares the PSNR of our step caches and cache-dit's, at half and a third of the blocks.
 
 The trained mini model draws its twenty prompts in 30 steps, through diffusers' pipeline. Each side's settings
 are ranked on the first few prompts, and the best that stays within the share on all of them is reported.
@@ -34,7 +34,7 @@ class Score:
 
 
 def schedules(full_steps: int) -> Iterator[tuple[int, int]]:
-    """For each interval, the longest warm-up with which the blocks run at just so many steps."""
+    """Yield each interval with the longest warm-up for which the blocks run in exactly `full_steps` steps."""
     for interval in range(2, 6):
         fitting = [w for w in range(1, STEPS) if w + (STEPS - w) // interval == full_steps]
         yield from ((warmup, interval) for warmup in fitting[-1:])
@@ -49,14 +49,14 @@ def our_settings(share: float) -> Iterator[Settings]:
 
 
 def masks(full_steps: int) -> Iterator[tuple[int, list[int]]]:
-    """cache-dit takes any list of steps: here a warm-up, and the rest spread evenly up to some last one."""
+    """Yield masks of steps for cache-dit: a warm-up, and the other full steps spread evenly."""
     for warmup, last in product((1, 2, 3), (STEPS - 1, STEPS - 3)):
         spread = torch.linspace(warmup - 1, last, full_steps - warmup + 1).round().tolist()
         yield warmup, [int(step < warmup or step in spread) for step in range(STEPS)]
 
 
 def their_settings(share: float) -> Iterator[Settings]:
-    """Its first block runs at every step, so the same share buys it fewer whole ones."""
+    """Yield cache-dit's settings. Its first block always runs, so the same share allows fewer full steps."""
     full_steps = round(STEPS * (share * BLOCKS - 1) / (BLOCKS - 1))
     for (warmup, mask), order in product(masks(full_steps), (0, 1, 2)):
         fixed = {"steps_computation_mask": mask, "steps_computation_policy": "static"}
@@ -86,7 +86,8 @@ def theirs(settings: Settings, pipe: Any) -> Callable[[], float]:
     )
 
     def share() -> float:
-        count, calls[:] = len(calls), []
+        count = len(calls)
+        calls.clear()
         return count / (STEPS * BLOCKS)
 
     return share
@@ -101,7 +102,8 @@ class Scenes:
 
     def score(self, install: Install, prompts: int | None = None) -> Score:
         pipe = self._pipeline()
-        last_share, shares, psnrs = install(pipe), [], []
+        last_share = install(pipe)
+        shares, psnrs = [], []
         for prompt in self.prompts[:prompts]:
             error = (self._draw(pipe, prompt) - self._reference(prompt)).square().mean()
             psnrs.append(float(10 * torch.log10(255**2 / error)))
@@ -137,7 +139,8 @@ class Scenes:
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--tuning-prompts", type=int, default=3)
-    few, scenes = parser.parse_args().tuning_prompts, Scenes()
+    few = parser.parse_args().tuning_prompts
+    scenes = Scenes()
     sides = {"shardsweep": (ours, our_settings), "cache-dit": (theirs, their_settings)}
     for share, (name, (install, candidates)) in product(SHARES, sides.items()):
         tried = []
@@ -146,7 +149,8 @@ def main() -> None:
             print("    tried", *tried[-1], flush=True)
         within = [(score, settings) for score, settings in tried if score.share <= share + 0.01]
         for _, settings in sorted(within, key=lambda pair: -pair[0].psnr_db):
-            if (score := scenes.score(partial(install, settings))).share <= share + 0.01:
+            score = scenes.score(partial(install, settings))
+            if score.share <= share + 0.01:
                 print(f"{name} at {share:.0%}: {score}, with {settings}", flush=True)
                 break
 

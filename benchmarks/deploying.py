@@ -1,4 +1,4 @@
-"""`parallelize(pipe, compile=True)` on one device, beside the diffusion workload that it should match.
+"""This benchmark times `parallelize(pipe, compile=True)` against the diffusion workload, on one device.
 
 Both have the same random weights, text and noise. The pipeline's time is its whole call, from prompt
 embeddings to the final latent.

@@ -1,4 +1,4 @@
-"""What a transfer in the background takes from the computing beside it, measured on one GPU.
+"""This benchmark measures how much a background transfer slows the computation beside it, on one GPU.
 
 A copy on a second stream stands in for NCCL's kernel. It has NCCL's number of blocks, moves the bytes twice
 (into the receiver's buffer, and out of it), and is paced to last as long as NVLink would take.
@@ -62,7 +62,7 @@ def attention(tokens: int, backend: SDPBackend) -> Run:
 
 
 def block(tokens: int) -> Run:
-    """The products and the attention of one of Flux's single-stream blocks, on a rank's tokens."""
+    """Return a run of the products and attention of a single-stream Flux block, on one rank's tokens."""
     x, up, down = noise(tokens, WIDTH), noise(7 * WIDTH, WIDTH) / 55, noise(WIDTH, 5 * WIDTH) / 124
     q, (k, v) = noise(1, HEADS, tokens, WIDTH // HEADS), noise(2, 1, HEADS, TOKENS, WIDTH // HEADS)
 
@@ -87,7 +87,7 @@ def beside(copy: Run, compute: Run, late: bool) -> None:
 
 
 def seconds(*runs: Run) -> list[float]:
-    """Of each, from a CUDA graph. They take turns, so that a GPU that heats up slows them all alike."""
+    """Time each run from a CUDA graph. The runs take turns, so a GPU that heats up slows them all alike."""
     graphs = [torch.cuda.CUDAGraph() for _ in runs]
     for graph, run in zip(graphs, runs, strict=True):
         run()
@@ -113,12 +113,12 @@ def main() -> None:
     print(f"{'':26}{'compute':>8}{'copy':>8}{'both':>8}{'loss':>6}{'copy late':>11}{'loss':>6}")
     for ranks in (2, 4, 8):
         tokens = TOKENS // ranks
-        own = 4 * tokens * WIDTH  # a rank's keys and values
+        kv_bytes = 4 * tokens * WIDTH  # a rank's keys and values
         cases = {
-            "ring, cuDNN": (attention(tokens, SDPBackend.CUDNN_ATTENTION), own, SEND_BLOCKS),
-            "ring, flash": (attention(tokens, SDPBackend.FLASH_ATTENTION), own, SEND_BLOCKS),
-            "ring, 2048 px": (attention(4 * tokens, SDPBackend.CUDNN_ATTENTION), 4 * own, SEND_BLOCKS),
-            "patch": (block(tokens), own * (ranks - 1), GATHER_BLOCKS),
+            "ring, cuDNN": (attention(tokens, SDPBackend.CUDNN_ATTENTION), kv_bytes, SEND_BLOCKS),
+            "ring, flash": (attention(tokens, SDPBackend.FLASH_ATTENTION), kv_bytes, SEND_BLOCKS),
+            "ring, 2048 px": (attention(4 * tokens, SDPBackend.CUDNN_ATTENTION), 4 * kv_bytes, SEND_BLOCKS),
+            "patch": (block(tokens), kv_bytes * (ranks - 1), GATHER_BLOCKS),
             "fsdp": (block(tokens), 24 * WIDTH**2 * (ranks - 1) // ranks, GATHER_BLOCKS),
         }
         for name, (compute, size, blocks) in cases.items():

@@ -1,4 +1,4 @@
-"""One rank's share of each 8-way split, beside the whole work on one device.
+"""This benchmark times one rank's share of each 8-way split against the whole generation, on one device.
 
 torch's fake process group stands in for the peers, so transfers take no time and bring noise.
 This bounds each strategy's scaling by its kernels alone.
@@ -28,7 +28,7 @@ def _noise(shape: torch.Size, dtype: torch.dtype) -> Tensor:
 
 
 class _Receiving(Group):
-    """An unwritten buffer may hold NaNs, on which no attention backend can be checked or fairly timed."""
+    """This group receives noise. An unwritten buffer may hold NaNs, which would spoil checks and timings."""
 
     def _start(self, kind: str, to: dict[int, int], result: T, issue: Callable[[], Any]) -> Transfer[T]:
         if kind not in ("all_reduce", "send"):
@@ -36,7 +36,7 @@ class _Receiving(Group):
         return super()._start(kind, to, result, issue)
 
 
-class _Alone(Mesh):
+class _FakeMesh(Mesh):
     def _connect(self, axis: Axis) -> Group:
         return _Receiving(self.traffic, super()._connect(axis).process_group)
 
@@ -47,7 +47,7 @@ def main() -> None:
     splits = harness.configs("parallel=ulysses,ring,tensor,patch,pipefusion", "degree=8", *given)
     # Rank 1's stage is neither the first nor the last, and is among the longest.
     torch_internals.join_fake_world(rank=1, size=splits[0]["n_gpus"])
-    ranks = {str(config.layout): harness.build(config, mesh=_Alone) for config in [whole, *splits]}
+    ranks = {str(config.layout): harness.build(config, mesh=_FakeMesh) for config in [whole, *splits]}
     seconds = harness.race({layout: rank.run for layout, rank in ranks.items()}, whole)
     notes = {layout: f"{rank.kernel.name} attention" for layout, rank in ranks.items()}
     harness.show(f"{whole.model.name}, {whole.workload.height} px", seconds, notes)

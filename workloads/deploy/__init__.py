@@ -1,1 +1,1 @@
-"""`shardsweep.parallelize`: a user's own diffusers pipeline, on the runtime that a sweep times."""
+"""This package implements `shardsweep.parallelize`, which splits a user's diffusers pipeline over ranks."""

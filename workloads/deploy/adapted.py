@@ -1,4 +1,4 @@
-"""A transformer's forward pass through its adapter: what a sweep times, one step at a time."""
+"""This module runs a deployed transformer through its adapter, with the same step that a sweep times."""
 
 import warnings
 from collections.abc import Hashable
@@ -38,13 +38,13 @@ _EACH_STEP = ("return_dict", "skip_layers")
 
 @dataclass(eq=False)
 class _Size:
-    """What all calls share that have the same shape of latent, and length and mask of joint text."""
+    """A _Size holds what calls share if their latent's shape and their text's length and mask are equal."""
 
     model: Adapter
     batch: int
     attention: Attention
     halves: Group  # the ranks that share out the batch
-    mask: Tensor | None  # of this rank's part of it
+    mask: Tensor | None  # the text mask of this rank's part of the batch
     block_ranges: step.BlockRanges  # for a step cache
 
     @cached_property
@@ -52,14 +52,14 @@ class _Size:
         tokens = self.attention.tokens
         return self.model.positions(tokens.pieces[None].image_ids, tokens.text)
 
-    def own(self, x: Tensor) -> Tensor:
-        """This rank's part of a batch."""
+    def local_batch(self, x: Tensor) -> Tensor:
+        """Return this rank's part of a batch."""
         x = x.to(self.model.device).expand(self.batch, *x.shape[1:])
         return cfg.own_branches(self.halves, x.unflatten(0, (self.halves.size, -1)))
 
 
 class Adapted:
-    """Shards, fuses and quantizes `net`'s blocks. It is then called as `forward` is."""
+    """An Adapted shards, fuses and quantizes a transformer's blocks, and then replaces its `forward`."""
 
     def __init__(
         self,
@@ -75,18 +75,21 @@ class Adapted:
         blocks.prepare(net, adapter, mesh, quantize)
         blocks.connect(net, mesh)
         self._state: object = None
-        self._trusted = alterations.users_classes(net)  # it has been checked, so the adapter knows them all
+        # `parallelize` has checked the transformer, so the adapter knows all of these classes.
+        self._trusted = alterations.users_classes(net)
 
     def refresh(self) -> None:
-        net = self.net
-        for reason in alterations.under_adapter(
-            net, self.adapter, self._trusted, ("forward", *refusals.TOO_LATE)
-        ):
-            raise BadInput(reason)
-        self._weights, self._modules = list(net.parameters()), self.adapter.blocks_of(net)
+        """Read the transformer's weights and blocks again.
+
+        Raise `BadInput` for a change that would be lost.
+        """
+        net, replaced_by_us = self.net, ("forward", *refusals.TOO_LATE)
+        refusals.raise_first(alterations.under_adapter(net, self.adapter, self._trusted, replaced_by_us))
+        self._weights = list(net.parameters())
+        self._modules = self.adapter.blocks_of(net)
 
     def _start_afresh(self) -> None:
-        """Drop all that was made from the weights."""
+        """Drop all that was derived from the weights: compiled blocks, graphs and projected prompts."""
         net = self.net
         self.device, self.dtype = self._weights[0].device, net.dtype
         self._kernel = self._choose_kernel()
@@ -104,78 +107,95 @@ class Adapted:
         try:
             return kernel_on(self.device, self.dtype, self.mesh.traffic, "auto", self.compile, size)
         except Unavailable:
-            raise BadInput(f"no attention backend here takes heads of size {size} in {self.dtype}") from None
+            raise BadInput(
+                f"no attention backend on this device takes heads of size {size} in {self.dtype}; "
+                "try another dtype"
+            ) from None
 
     def __call__(self, given: Arguments) -> Any:
+        """Make one prediction from the arguments of `forward`, and return it as `forward` would."""
         adapter = self.adapter
         options = dict(given.get(adapter.lora_scale_argument) or {})
         scale = options.pop("scale", 1.0)
         each_step = (*_EACH_STEP, *adapter.step_arguments)
         read = (*each_step, *adapter.prompt_arguments, *adapter.other_arguments, adapter.lora_scale_argument)
-        refusals.require_unused(self.net, options | {k: x for k, x in given.items() if k not in read})
+        unread = {name: value for name, value in given.items() if name not in read}
+        refusals.require_unused(self.net, options | unread)
         latent, timestep = adapter.read_step(given)
         if timestep.ndim > 1 and not adapter.timestep_by_token:
             raise BadInput(f"{type(self.net).__name__}'s adapter takes no timestep for each token")
 
         with lora.scaled(self.net, scale):
-            # `pipe.to` gives the weights new addresses, and a CUDA graph would go on reading the old ones.
-            state = lora.state(self.net), self._modules, [(x.data_ptr(), version(x)) for x in self._weights]
-            if state != self._state:
-                self._start_afresh()
-                self._state = state
+            self._follow_weights()
             constant = {name: x for name, x in given.items() if name not in each_step}
             prepare = partial(self._prepare, latent.shape, given)
-            # A user's code may write through `.data`, which leaves no trace. So nothing is reused across it.
-            if (call := self._passes.call) and not call.has_callback:
+            call = self._passes.call
+            # A callback may write through `.data`, which leaves no trace, so nothing is reused with one.
+            if call and not call.has_callback:
                 size, prepared = self._prepared.get((call, latent.shape), constant, prepare)
             else:
                 size, prepared = prepare()
-            inputs = size.own(latent).to(self.dtype), size.own(torch.atleast_1d(timestep))
+            inputs = size.local_batch(latent).to(self.dtype), size.local_batch(torch.atleast_1d(timestep))
             skipped = tuple(given.get("skip_layers") or ())
             cache = None if skipped else self._passes.cache_for(self.net, len(self._blocks), latent, timestep)
-            # A graph would go on rounding within `fp8.weights_only`.
+            # Within `fp8.weights_only`, a captured graph would still round the layers' inputs.
             if self._graphed and not cache and all(layer.rounds_input for layer in self._quantized):
-                out = self._replay(size, skipped, kinds_of([inputs, prepared]))(*inputs, constant=prepared)
+                replay = self._replay(size, skipped, kinds_of([inputs, prepared]))
+                out = replay(*inputs, constant=prepared)
             else:
                 out = self._predict(size, skipped, *inputs, prepared, cache)
         sample = adapter.returned(out)
         return Transformer2DModelOutput(sample=sample) if given.get("return_dict", True) else (sample,)
 
+    def _follow_weights(self) -> None:
+        """Start afresh if a weight, a block or a LoRA has changed since the last prediction."""
+        # `pipe.to` gives the weights new addresses, and a CUDA graph would go on reading the old ones.
+        weights = [(weight.data_ptr(), version(weight)) for weight in self._weights]
+        state = lora.state(self.net), self._modules, weights
+        if state != self._state:
+            self._start_afresh()
+            self._state = state
+
     def _new_size(self, shape: torch.Size, text: int, rows: TextMask | None) -> _Size:
-        mesh, model = self.mesh, self.adapter.for_latent(self.net, shape, self.device, self.dtype)
+        mesh = self.mesh
+        model = self.adapter.for_latent(self.net, shape, self.device, self.dtype)
         allowed = Limits(axes=limits.AXES, rows=model.rows * model.columns, shards_weights=True)
         if reason := why_not(mesh.layout, allowed):
             raise BadInput(reason)
-        model.blocks, halves = self._blocks, mesh.cfg
+        model.blocks = self._blocks
+        halves = mesh.cfg
         if shape[0] % halves.size:
             warnings.warn(
                 f"cfg=2 cannot halve a batch of {shape[0]}, so both halves run it all", stacklevel=1
             )
             halves = Group(mesh.traffic)
         tokens = Tokens(mesh, model.rows, model.columns, text, self.device)
-        mask = (
-            None if rows is None else torch.tensor(rows).expand(shape[0], -1).chunk(halves.size)[halves.rank]
-        )
+        mask = None
+        if rows is not None:
+            mask = torch.tensor(rows).expand(shape[0], -1).chunk(halves.size)[halves.rank]
         attention = Attention(tokens, self._kernel, 1, 1, as_text_mask(mask))
-        return _Size(
-            model, shape[0], attention, halves, mask, step.BlockRanges(model, mesh.traffic, self._graphed)
-        )
+        block_ranges = step.BlockRanges(model, mesh.traffic, self._graphed)
+        return _Size(model, shape[0], attention, halves, mask, block_ranges)
 
     def _new_replay(self, size: _Size, skipped: tuple[int, ...], _kinds: Hashable) -> Replay[Tensor]:
         return Replay(partial(self._predict, size, skipped), self.mesh.traffic)
 
     def _prepare(self, shape: torch.Size, given: Arguments) -> tuple[_Size, tuple[Tensors, Any]]:
-        """The work that no step changes: the prompt's projections, and the positions."""
+        """Compute what stays the same in every step: the prompt's projections and the positions."""
         reader = self.adapter.for_latent(self.net, shape, self.device, self.dtype)
         prompt = reader.read_prompt(given)
         size = self._size(shape, reader.joint_text_tokens(prompt), as_text_mask(reader.text_mask(prompt)))
         model, tokens = size.model, size.attention.tokens
-        prompt = {k: size.own(x.to(self.dtype) if x.is_floating_point() else x) for k, x in prompt.items()}
+        prompt = {
+            k: size.local_batch(x.to(self.dtype) if x.is_floating_point() else x) for k, x in prompt.items()
+        }
         context = model.condition({name: x.contiguous() for name, x in prompt.items()})
         positions = model.read_positions(tokens.pieces[None].image_ids, tokens.text, given)
         if positions is None:
             positions = size.positions
-        return size, (context, positions if size.mask is None else model.by_sample(positions, size.mask))
+        if size.mask is not None:
+            positions = model.by_sample(positions, size.mask)
+        return size, (context, positions)
 
     def _predict(
         self,
@@ -186,7 +206,8 @@ class Adapted:
         prepared: Any,
         cache: Cache | None = None,
     ) -> Tensor:
-        model, tokens, (context, positions) = size.model, size.attention.tokens, prepared
+        model, tokens = size.model, size.attention.tokens
+        context, positions = prepared
         if self._attached is not size:
             step.attach(model, size.attention)
             self._attached = size
@@ -209,4 +230,5 @@ class Adapted:
 
 
 def can_capture(device: torch.device) -> bool:
+    """Return whether CUDA graphs can be captured on this device."""
     return device.type == "cuda"

@@ -1,4 +1,4 @@
-"""Finds what a user has changed in a transformer, and an adapter or a split would drop."""
+"""This module finds a user's changes to a transformer that an adapter or a split would silently drop."""
 
 import functools
 import inspect
@@ -12,19 +12,21 @@ from parallel import torch_internals
 from workloads.diffusion import diffusers_internals
 from workloads.diffusion.adapter import Adapter
 
-# The packages whose layers an adapter knows: those that diffusers builds, LoRAs, and its own.
+# An adapter knows the layers of these packages: those that diffusers builds, LoRAs, and ours.
 _OURS = ("workloads.", "parallel.")
 _KNOWN = ("diffusers.", "torch.nn.modules.", "peft.", *_OURS)
-_DECORATORS = ("torch.", "typing_extensions")  # that those packages put around their own methods
+_DECORATORS = ("torch.", "typing_extensions")  # these wrap methods of the known packages
 
 
 def under_adapter(
     net: Any, adapter: type[Adapter], trusted: Container[type], taken_over: Container[str] = ()
 ) -> Iterator[str]:
-    """An adapter brings its own forward pass and attention processors, and joins weights.
+    """Yield the changes that an adapter would drop.
 
-    `trusted` holds the user's own classes that the adapter was written for or has brought. `taken_over` names
-    the transformer's methods that `parallelize` has replaced. Hooks on the transformer itself still run.
+    It replaces `forward` and the processors, and fuses weights.
+
+    `trusted` holds the user's classes that the adapter was written for or has brought. `taken_over` names the
+    transformer's methods that `parallelize` has replaced. Hooks on the transformer itself still run.
     """
     name, modules = type(net).__name__, list(net.named_modules())
     yield from of_weights(net, net.parameters())
@@ -34,11 +36,9 @@ def under_adapter(
     yield from of_layers(net, modules[1:], trusted)
     processors = [(path, vars(module).get("processor")) for path, module in modules]
     for path, processor in processors:
-        if (
-            processor is not None
-            and type(processor) not in trusted
-            and not _is_replaceable(processor, adapter)
-        ):
+        if processor is None or type(processor) in trusted:
+            continue
+        if not _is_replaceable(processor, adapter):
             kind = type(processor).__name__
             yield f"{name}'s {path} has the attention processor {kind}, which would be dropped"
     yield from of_attention(net, processors)
@@ -47,7 +47,7 @@ def under_adapter(
 def of_layers(
     net: Any, layers: Iterable[tuple[str, nn.Module]], trusted: Container[type] = ()
 ) -> Iterator[str]:
-    """Check layers of `net`, given with their paths, that will be rebuilt or not called as they were."""
+    """Yield the changes to these layers, given with their paths, that rebuilding them would drop."""
     name = type(net).__name__
     for path, layer in layers:
         kind = type(layer)
@@ -63,7 +63,7 @@ def of_layers(
 
 
 def of_weights(net: Any, weights: Iterable[nn.Parameter]) -> Iterator[str]:
-    """torchao's `quantize_` leaves no mark on the model, but gives its weights a class of their own."""
+    """Yield a reason if the weights are quantized. torchao's `quantize_` shows only in the weights' class."""
     kinds = {type(weight) for weight in weights} - {nn.Parameter}
     if kinds or getattr(net, "is_quantized", False):
         how = "".join(sorted(f" ({kind.__name__})" for kind in kinds))
@@ -71,9 +71,10 @@ def of_weights(net: Any, weights: Iterable[nn.Parameter]) -> Iterator[str]:
 
 
 def of_attention(net: Any, processors: Iterable[tuple[str, Any]]) -> Iterator[str]:
-    """Attention among ranks runs on kernels that we choose."""
+    """Yield a reason if the user chose an attention backend, because split attention runs on our kernels."""
     for path, processor in processors:
-        if (backend := diffusers_internals.attention_backend(processor)) not in (None, "native"):
+        backend = diffusers_internals.attention_backend(processor)
+        if backend not in (None, "native"):
             yield (
                 f"{type(net).__name__}'s {path} has the attention backend {backend}, which would be dropped; "
                 "call the transformer's reset_attention_backend() first"
@@ -83,13 +84,13 @@ def of_attention(net: Any, processors: Iterable[tuple[str, Any]]) -> Iterator[st
 
 
 def users_classes(net: nn.Module) -> set[type]:
-    """Return the classes of the transformer's modules and attention processors that are the user's own."""
+    """Return the classes of the transformer's modules and attention processors that the user wrote."""
     parts = [*net.modules(), *(vars(module).get("processor") for module in net.modules())]
     return {type(part) for part in parts if part is not None and not type(part).__module__.startswith(_KNOWN)}
 
 
 def _is_replaceable(processor: Any, adapter: type[Adapter]) -> bool:
-    """Whether the adapter's own attention processors compute what this one does."""
+    """Return whether the adapter's attention processors compute the same as this processor."""
     kind = type(processor)
     if kind.__module__.startswith(_OURS):
         return True
@@ -103,7 +104,7 @@ def _replaced_methods(
     """Name the methods that were replaced on this module, and `forward` if it was replaced on its class."""
     kind: Any = type(module)
     for name in vars(module).keys() & _method_names(kind):
-        # Removing one of diffusers' hooks leaves the class's own method on the instance.
+        # Removing one of diffusers' hooks leaves the class's method on the instance.
         if name not in taken_over and getattr(module, name) != getattr(kind, name).__get__(module):
             yield name
     if kind not in trusted and not _is_original(kind.forward):
@@ -116,7 +117,10 @@ def _method_names(kind: type) -> set[str]:
 
 
 def _is_original(function: Any) -> bool:
-    """`functools.wraps` copies a function's `__module__`, but its globals still tell where it was written."""
+    """Return whether a known package defined this function, and every function that it wraps.
+
+    `functools.wraps` copies a function's `__module__`, but its globals still tell where it was written.
+    """
     if not getattr(function, "__globals__", {}).get("__name__", "").startswith((*_KNOWN, *_DECORATORS)):
         return False
     return not hasattr(function, "__wrapped__") or _is_original(function.__wrapped__)

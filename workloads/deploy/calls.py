@@ -1,4 +1,4 @@
-"""What surrounds each call of a parallel pipeline, and of its transformer."""
+"""This module wraps each call of a split pipeline and of its transformer, to keep the ranks in step."""
 
 import functools
 import inspect
@@ -20,7 +20,7 @@ from workloads.spec import BadInput
 
 
 class Runner(Protocol):
-    """A split transformer's forward pass."""
+    """A Runner makes the forward pass of a split transformer."""
 
     def refresh(self) -> None:
         """Follow what the user has changed in the transformer since the last call, or refuse it."""
@@ -29,7 +29,7 @@ class Runner(Protocol):
 
 
 class Forward:
-    """Takes the place of one transformer's `forward`, and hands its arguments, by name, to `run`."""
+    """A Forward replaces a transformer's `forward`. It checks the arguments, and passes them to `run`."""
 
     def __init__(self, net: Any, run: Runner, peers: Peers, passes: Passes) -> None:
         functools.update_wrapper(self, net.forward, updated=())
@@ -59,7 +59,9 @@ class Forward:
 
 
 def _require_no_gradient(net: Any, given: Arguments) -> None:
-    for name, value in given.items() if torch.is_grad_enabled() else ():
+    if not torch.is_grad_enabled():
+        return
+    for name, value in given.items():
         if any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(value)):
             raise BadInput(
                 f"a parallel {type(net).__name__} computes no gradients, and {name} requires one; "
@@ -70,7 +72,7 @@ def _require_no_gradient(net: Any, given: Arguments) -> None:
 def keep_in_step(pipe: Any, nets: Mapping[str, Any], peers: Peers, passes: Passes) -> None:
     """Have the ranks check their arguments, and share their noise, at each call of this pipeline.
 
-    Python looks `__call__` up on the class, so the pipeline gets a subclass of its own, of the same name.
+    Python looks `__call__` up on the class, so the pipeline gets a new subclass with the same name.
     """
     base = type(pipe)
     signature, place = inspect.signature(pipe.__call__), f"calling {base.__name__}"
@@ -82,15 +84,16 @@ def keep_in_step(pipe: Any, nets: Mapping[str, Any], peers: Peers, passes: Passe
         with peers.together(), passes.generation(pipe) as this_call:
             for name, net in nets.items():
                 if getattr(pipe, name) is not net:
-                    raise BadInput(f"the pipeline's {name} was replaced after parallelize")
+                    raise BadInput(f"the pipeline's {name} was replaced after parallelize; build it again")
             given = _by_name(signature, args, kwargs)
             has_callback = any("callback" in name and callable(x) for name, x in given.items())
             this_call.has_callback = any(peers.exchange(place, has_callback))
             if peers.size == 1:
                 return base.__call__(pipe, *args, **kwargs)
             peers.agree(place, _facts(pipe, nets, given))
-            device = next(next(iter(nets.values())).parameters()).device
-            _require_own_gpu(peers, device)
+            first_net = next(iter(nets.values()))
+            device = next(first_net.parameters()).device
+            _require_separate_gpus(peers, device)
             with _same_noise(peers, device):
                 result = base.__call__(pipe, *args, **kwargs)
             this_call.checksums.compare(peers, "at the end of the call")
@@ -105,16 +108,20 @@ def _by_name(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Argume
 
 
 def _facts(pipe: Any, nets: Mapping[str, Any], given: Arguments) -> dict[str, str]:
-    """All that decides the result. One rank alone may have a callback, to show progress."""
+    """Describe everything that decides a call's result.
+
+    Callbacks are left out, as one rank may show progress.
+    """
     facts = {name: describe(x) for name, x in given.items() if x is not None and "callback" not in name}
-    if (scheduler := getattr(pipe, "scheduler", None)) is not None:
+    scheduler = getattr(pipe, "scheduler", None)
+    if scheduler is not None:
         facts["scheduler"] = type(scheduler).__name__
         settings = getattr(scheduler, "config", {})
         facts |= {f"the scheduler's {key}": describe(x) for key, x in settings.items() if key[0] != "_"}
     return facts | {f"the {name}'s LoRAs": repr(lora.state(net)) for name, net in nets.items()}
 
 
-def _require_own_gpu(peers: Peers, device: torch.device) -> None:
+def _require_separate_gpus(peers: Peers, device: torch.device) -> None:
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
     gpu = f"{host} {torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
     gpus = peers.exchange("comparing devices", gpu)
@@ -127,14 +134,14 @@ def _require_own_gpu(peers: Peers, device: torch.device) -> None:
 
 @contextmanager
 def _same_noise(peers: Peers, device: torch.device) -> Iterator[None]:
-    """Draw from rank 0's default generators. A rank whose own were elsewhere gets them back afterwards."""
+    """Give every rank the state of rank 0's default generators, and restore any that differed afterwards."""
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
-    own = [generator.get_state() for generator in generators]
-    first = peers.exchange("sharing noise", [state.numpy() for state in own])[0]
+    states = [generator.get_state() for generator in generators]
+    first = peers.exchange("sharing noise", [state.numpy() for state in states])[0]
     borrowed: list[tuple[torch.Generator, Tensor]] = []
-    for generator, state, wanted in zip(generators, own, map(torch.tensor, first), strict=True):
+    for generator, state, wanted in zip(generators, states, map(torch.tensor, first), strict=True):
         if not torch.equal(state, wanted):
             generator.set_state(wanted)
             borrowed.append((generator, state))

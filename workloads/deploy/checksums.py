@@ -1,7 +1,7 @@
-"""Finds ranks whose transformers were given different values during a call, as after one rank's callback.
+"""This module detects ranks whose transformers got different inputs, as after a callback on one rank.
 
-Comparing at each step would wait for the device. So each input is folded into a few sums there, and the ranks
-compare those when the call ends.
+Comparing at each step would wait for the device. So each input is folded into a few sums on the device, and
+the ranks compare those when the call ends.
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _ROUNDED = 0.1  # how far apart 16-bit encoders may come out on different GPUs
 
 
 class Checksums:
-    """The sums of one call of a pipeline, by the input's name."""
+    """Checksums holds the sums of each input over one call of a pipeline."""
 
     def __init__(self) -> None:
         self._first: dict[str, Tensor] = {}
@@ -41,16 +41,21 @@ class Checksums:
 
         Ranks whose first pass had equal inputs must stay equal. Otherwise their encoders round differently.
         """
-        own = [{name: x.cpu().numpy() for name, x in sums.items()} for sums in (self._first, self._total)]
-        (first, total), *others = peers.exchange(place, own)
+        local = [_on_host(self._first), _on_host(self._total)]
+        (first, total), *others = peers.exchange(place, local)
         began_equal = all(_gap(first[name], other[name]) == 0 for other, _ in others for name in first)
+        tolerance = _EXACT if began_equal else _ROUNDED
         for rank, (_, other) in enumerate(others, 1):
             for name in total:
-                if _gap(total[name], other[name]) > (_EXACT if began_equal else _ROUNDED):
+                if _gap(total[name], other[name]) > tolerance:
                     raise Disagreement(
                         f"the ranks differed in {name} during the call (rank 0 and rank {rank}), so the "
                         "result mixes two pictures; a callback must make its changes on every rank"
                     )
+
+
+def _on_host(sums: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    return {name: x.cpu().numpy() for name, x in sums.items()}
 
 
 def _folded(x: Tensor) -> Tensor:
@@ -59,6 +64,6 @@ def _folded(x: Tensor) -> Tensor:
 
 
 def _gap(ours: Any, theirs: Any) -> float:
-    """The relative distance. A value that is not finite counts as zero."""
+    """Return the relative distance between two sets of sums. A value that is not finite counts as zero."""
     ours, theirs = (np.nan_to_num(x, posinf=0, neginf=0).astype(float) for x in (ours, theirs))
     return float(np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) or 1))

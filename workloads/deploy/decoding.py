@@ -1,4 +1,4 @@
-"""`vae=True`: spread decoding, among ranks that may be out of step."""
+"""This module implements `parallelize(vae=True)`, which spreads the VAE's decoding over the ranks."""
 
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -12,29 +12,32 @@ T = TypeVar("T")
 
 
 def why_not(pipe: Any) -> Iterator[str]:
-    if (vae := getattr(pipe, "vae", None)) is None:
+    """Yield the reason why this pipeline's decoding cannot be spread, if there is one."""
+    vae = getattr(pipe, "vae", None)
+    if vae is None:
         yield f"vae=True spreads a pipeline's VAE, and {type(pipe).__name__} has none"
     elif isinstance(vae.decode, spread.SpreadDecode):
-        yield f"this {type(vae).__name__} has been spread already; give each pipeline a VAE of its own"
+        yield f"this {type(vae).__name__} has been spread already; give each pipeline a separate VAE"
     elif reason := spread.refusal(vae):
         yield reason
 
 
 def apply(pipe: Any, mesh: Mesh, peers: Peers, passes: Passes) -> None:
-    """The tiles are the VAE's own, or those that the user has set."""
+    """Spread the pipeline's decoding. The tiles keep the size that the VAE or the user has set."""
     pipe.vae.enable_tiling()
     pipe.vae.decode = _Decode(pipe.vae, mesh, peers, passes)
 
 
 class _Decode(spread.SpreadDecode):
-    """Refuses, before any tile is sent, a call that some rank does not make alike."""
+    """A _Decode checks that all ranks make the same call before any tile is sent."""
 
     def __init__(self, vae: Any, mesh: Mesh, peers: Peers, passes: Passes) -> None:
         super().__init__(vae, mesh)
         self._peers, self._passes = peers, passes
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        peers, contents = self._peers, not self._peers.in_call
+        peers = self._peers
+        contents = not peers.in_call  # inside a call, checksums compare the values without waiting
         with peers.together():
             if peers.size > 1:
                 tiling = {k: repr(x) for k, x in vars(self._vae).items() if k.startswith(("tile_", "use_"))}

@@ -1,4 +1,4 @@
-"""Sends the attention of diffusers' own processors over the ranks, for one transformer only."""
+"""This module reroutes the attention of one transformer's diffusers processors over the ranks."""
 
 import copy
 import functools
@@ -24,14 +24,14 @@ _kernel = functools.cache(choose_kernel)
 
 
 def rerouted(processor: Any, shards: Shards) -> Any:
-    """A copy of the processor, whose code finds our function under the name `dispatch_attention_fn`.
+    """Return a copy of the processor that calls `_dispatch` in place of `dispatch_attention_fn`.
 
-    diffusers' list of backends is closed and belongs to the process, so it is no place for this.
+    We cannot register a backend with diffusers: its list is closed, and is shared by the whole process.
     """
-    own = copy.copy(processor)
-    own.__class__ = _rerouted_class(processor.__class__)
-    diffusers_internals.set_parallel_config(own, shards)
-    return own
+    duplicate = copy.copy(processor)
+    duplicate.__class__ = _rerouted_class(processor.__class__)
+    diffusers_internals.set_parallel_config(duplicate, shards)
+    return duplicate
 
 
 @functools.cache
@@ -63,8 +63,9 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Attention of this rank's queries to all ranks' keys. Tensors are [batch, token, head, size]."""
-    mesh, (heads, size) = shards.mesh, query.shape[2:]
+    """Attend from this rank's queries to all ranks' keys. Tensors are [batch, token, head, size]."""
+    mesh = shards.mesh
+    heads, size = query.shape[2:]
     if is_causal or dropout_p:
         raise BadInput(f"{shards.owner} has causal attention or dropout, which cannot be split by its plan")
     if heads % mesh.ulysses.size:
@@ -86,7 +87,7 @@ def _attend(
 
 
 def _key_bias(shards: Shards, mask: Tensor, key: Tensor) -> Tensor:
-    """What the mask adds to each key's scores, as [batch, token, head, 1]."""
+    """Return what the mask adds to each key's scores, as [batch, token, head, 1]."""
     mask = mask[:, None, None] if mask.ndim == 2 and len(mask) == len(key) else mask
     if mask.ndim != 4 or mask.shape[2:] != (1, key.shape[1]):
         raise BadInput(
@@ -99,5 +100,5 @@ def _key_bias(shards: Shards, mask: Tensor, key: Tensor) -> Tensor:
 def _with_bias(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> list[Tensor]:
     """Make the bias one more feature of each key, so that it travels with it and no kernel needs a mask."""
     q, k = torch.cat([q, torch.full_like(q[..., :1], 1 / scale)], dim=-1), torch.cat([k, bias], dim=-1)
-    size = -(-q.shape[-1] // 8) * 8  # as the kernels want
+    size = -(-q.shape[-1] // 8) * 8  # the kernels need a multiple of 8
     return [F.pad(x, (0, size - x.shape[-1])) for x in (q, k, v)]

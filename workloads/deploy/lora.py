@@ -1,4 +1,4 @@
-"""LoRAs that are attached to a transformer, as peft's layers. They stay so, and can be scaled or switched."""
+"""This module handles LoRAs that stay attached to a transformer, so that users can scale or switch them."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -22,25 +22,22 @@ def how_to_fuse(pipe: Any) -> str:
 
 
 def state(net: Any) -> Hashable:
-    """Changes when a LoRA is scaled, switched, fused or unloaded."""
+    """Return a value that changes whenever a LoRA is scaled, switched, fused or unloaded."""
     if not is_attached(net):
         return None
-    layers = (layer for layer in net.modules() if hasattr(layer, "base_layer"))
-    states = [
-        (
-            # Scaling and unscaling leaves rounding errors.
-            *((name, round(layer.scaling.get(name, 0), 9)) for name in layer.active_adapters),
-            *layer.merged_adapters,
-            layer.disable_adapters,
-        )
-        for layer in layers
-    ]
-    return tuple((one, len(list(run))) for one, run in groupby(states))
+    states = [_layer_state(layer) for layer in net.modules() if hasattr(layer, "base_layer")]
+    return tuple((value, len(list(run))) for value, run in groupby(states))
+
+
+def _layer_state(layer: Any) -> Hashable:
+    # Scaling and unscaling leaves rounding errors.
+    scales = [(name, round(layer.scaling.get(name, 0), 9)) for name in layer.active_adapters]
+    return *scales, *layer.merged_adapters, layer.disable_adapters
 
 
 @contextmanager
 def scaled(net: Any, scale: float) -> Iterator[None]:
-    """What diffusers makes of a call's `scale`."""
+    """Scale the attached LoRAs for the length of the block, as diffusers does with a call's `scale`."""
     if not is_attached(net):
         yield
         return

@@ -1,4 +1,4 @@
-"""Split a pipeline that the user has built. Every rank checks it, all agree, and only then is it changed."""
+"""This module splits a user's pipeline. The pipeline is changed only after every rank has checked it."""
 
 import functools
 import os
@@ -29,7 +29,7 @@ Pipeline = TypeVar("Pipeline")
 
 @dataclass(frozen=True)
 class _Asked:
-    """All but the layout."""
+    """_Asked holds the arguments of `parallelize` other than the layout."""
 
     vae: bool
     cache: CacheSchema
@@ -53,7 +53,7 @@ def parallelize(
     adapter: type[Adapter] | None = None,
     **others: object,
 ) -> Pipeline:
-    """Split `pipe` over all of torchrun's ranks, and return it. A transformer alone will do too.
+    """Split a diffusers pipeline, or a transformer alone, over all of torchrun's ranks, and return it.
 
     `adapter` is a subclass of `Adapter`, to use in place of a built-in one or of the transformer's plans.
     """
@@ -78,7 +78,7 @@ def apply(
     compile: bool = False,
     adapter: type[Adapter] | None = None,
 ) -> Pipeline:
-    """As `parallelize`, over a mesh that the caller has."""
+    """Split `pipe` as `parallelize` does, but over a mesh that the caller already has."""
     peers, nets = Peers(mesh.layout.world_size), _transformers(pipe)
     with peers.together():
         asked = _Asked(vae, read_keys(cache), "none" if quantize is None else quantize, compile, adapter)
@@ -86,7 +86,8 @@ def apply(
     passes = Passes(asked.cache, mesh)
     for net in nets.values():
         run: calls.Runner
-        if chosen := adapter or built_in_adapter(net):
+        chosen = adapter or built_in_adapter(net)
+        if chosen:
             run = Adapted(net, chosen, mesh, compile, passes, asked.quantize)
         else:
             run = planned.Planned(net, mesh, peers, compile)
@@ -103,10 +104,11 @@ def apply(
 def built_in_adapter(net: Any) -> type[Adapter] | None:
     """Return the adapter of the built-in model that has such a transformer.
 
-    A subclass of the transformer has none, as an adapter would pass over its `forward`.
+    A subclass of the transformer gets None, because an adapter would bypass the subclass's `forward`.
     """
     name = type(net).__name__
-    if (model := catalog.model_of_transformer(name)) is None or type(net) is not getattr(diffusers, name):
+    model = catalog.model_of_transformer(name)
+    if model is None or type(net) is not getattr(diffusers, name):
         return None
     adapter: type[Adapter] = locate(model.adapter)
     return adapter if adapter.fits(net) else None
@@ -114,7 +116,7 @@ def built_in_adapter(net: Any) -> type[Adapter] | None:
 
 @functools.cache
 def _groups(layout: Layout, world: object) -> ProcessGroups:
-    """Pipelines of one layout share their groups, each of which holds threads and NCCL's buffers."""
+    """Return the process groups of a layout. They are cached, as each holds threads and NCCL's buffers."""
     return ProcessGroups()
 
 
@@ -125,7 +127,7 @@ def _transformers(pipe: Any) -> dict[str, Any]:
 
 
 def _join(device_type: str) -> int:
-    """Start torch.distributed from torchrun's environment, if nobody has. Returns the number of ranks."""
+    """Start torch.distributed from torchrun's environment if needed, and return the number of ranks."""
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return 1
@@ -137,6 +139,7 @@ def _join(device_type: str) -> int:
 
 
 def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
+    """Return the layout for these degrees. Raise `BadInput` if it cannot be deployed on `ranks` ranks."""
     options = {field.name for field in fields(Layout)} - {"shard_weights"}
     sharded = degrees["fsdp"] is True
     degrees = {name: x for name, x in degrees.items() if not (name == "fsdp" and isinstance(x, bool))}
@@ -150,11 +153,11 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
         if name in (*limits.AXES, *limits.OTHER_AXES) and (type(degree) is not int or degree < 1):
             raise BadInput(f"{name}={degree!r} must be a whole number, 1 or more")
     layout = Layout(**degrees, shard_weights=sharded)
-    for reason in refusals.of_layout(layout):
-        raise BadInput(reason)
+    refusals.raise_first(refusals.of_layout(layout))
     if unused := [name for name in degrees if name not in (*limits.AXES, *limits.OTHER_AXES)]:
         raise BadInput(f"{unused[0]} belongs to PipeFusion or patch parallel, which cannot be deployed")
-    if (needed := layout.world_size) != ranks:
+    needed = layout.world_size
+    if needed != ranks:
         raise BadInput(
             f"the degrees ({layout}) multiply to {needed}, but the world has {ranks}; "
             f"change them, or start with torchrun --nproc-per-node {needed}"
@@ -165,9 +168,9 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
 
 
 def _check(pipe: Any, layout: Layout, peers: Peers, asked: _Asked) -> None:
+    """Raise `BadInput` if the pipeline cannot be split as asked, or if the ranks ask for different things."""
     require_one_of("quantize", asked.quantize, PointConfig.FIELDS["quantize"].choices)
-    for reason in _reasons(pipe, layout, asked):
-        raise BadInput(reason)
+    refusals.raise_first(_reasons(pipe, layout, asked))
     if peers.size > 1:
         facts = {"the pipeline": type(pipe).__name__} | {name: repr(x) for name, x in vars(asked).items()}
         for name, net in _transformers(pipe).items():
@@ -179,14 +182,15 @@ def _check(pipe: Any, layout: Layout, peers: Peers, asked: _Asked) -> None:
 
 
 def _reasons(pipe: Any, layout: Layout, asked: _Asked) -> Iterator[str]:
-    """Why it cannot be done. Only the first is asked for, so each may rely on those before it."""
+    """Yield reasons to refuse. Only the first is read, so each check may assume that earlier ones passed."""
     yield from refusals.of_layout(layout)
-    if not (nets := _transformers(pipe)):
+    nets, cache = _transformers(pipe), asked.cache
+    if not nets:
         yield f"parallelize takes a diffusers pipeline with a transformer, and {type(pipe).__name__} has none"
     yield from refusals.of_pipeline(pipe)
-    if (cache := asked.cache).on and isinstance(pipe, nn.Module):
+    if cache.on and isinstance(pipe, nn.Module):
         yield f"cache={cache.name} needs a pipeline, whose call says where a generation begins and ends"
-    # These rebuild the blocks' weights, which a LoRA's layers read.
+    # These options rebuild the blocks' weights, which a LoRA's layers read.
     rebuilt = {"fsdp=True": layout.shard_weights, f"quantize={asked.quantize}": asked.quantize != "none"}
     if asked.vae:
         yield from decoding.why_not(pipe)
@@ -203,11 +207,14 @@ def _reasons(pipe: Any, layout: Layout, asked: _Asked) -> Iterator[str]:
         if adapter is None:
             yield from planned.why_not(net, layout, asked.compile)
             continue
-        # An adapter for a transformer of the user's own class was written for all of its parts.
+        # An adapter for a user's transformer class was written for all of its parts.
         kinds = alterations.users_classes(net)
-        yield from alterations.under_adapter(net, adapter, trusted=kinds if type(net) in kinds else ())
-        if layout.cfg > 1 and (reason := limits.why_not_split_guidance(type(net).__name__)):
-            yield reason
-        for block in adapter.blocks_of(net) if layout.tensor > 1 else ():
-            plan = through_loras(block, adapter.tensor_plan_of(block))
-            yield from refusals.of_tensor_plan(block, plan, layout.tensor)
+        trusted = kinds if type(net) in kinds else ()
+        yield from alterations.under_adapter(net, adapter, trusted)
+        unsplit_guidance = limits.why_not_split_guidance(type(net).__name__)
+        if layout.cfg > 1 and unsplit_guidance:
+            yield unsplit_guidance
+        if layout.tensor > 1:
+            for block in adapter.blocks_of(net):
+                plan = through_loras(block, adapter.tensor_plan_of(block))
+                yield from refusals.of_tensor_plan(block, plan, layout.tensor)

@@ -1,4 +1,4 @@
-"""What lasts for one call of a pipeline. For step caches, its steps and guidance branches are told apart."""
+"""This module keeps the state that lasts for one call of a pipeline: step caches and projected prompts."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Call:
-    """One call of a pipeline."""
+    """A Call holds what is known about the pipeline call that is in progress."""
 
     has_callback: bool = False  # on any rank
     checksums: Checksums = field(default_factory=Checksums)
@@ -30,7 +30,7 @@ class Call:
 
 
 class Passes:
-    """A cache for each pass that a pipeline's transformers make in a step, for the length of one call."""
+    """Passes keeps a step cache for each forward pass that a step makes, such as each guidance branch."""
 
     def __init__(self, settings: CacheSchema, mesh: Mesh) -> None:
         self._keys, self._mesh = settings, mesh
@@ -41,7 +41,10 @@ class Passes:
 
     @contextmanager
     def generation(self, pipe: Any) -> Iterator[Call]:
-        """Afterwards `pipe.blocks_run` is the share of block calls that ran."""
+        """Wrap one call of the pipeline.
+
+        With a cache, set `pipe.blocks_run` to the share of blocks that ran.
+        """
         caches: dict[Hashable, Cache] = {}
         self._caches = caches if self._keys.on else None
         self.call = Call()
@@ -54,18 +57,23 @@ class Passes:
             pipe.blocks_run = sum(cache.blocks_run for cache in caches.values()) / due
 
     def cache_for(self, net: Any, blocks: int, latent: Tensor, timestep: Tensor) -> Cache | None:
-        """None outside a call. A pass on the same latent and timestep as the last is the next branch."""
+        """Return the step cache for this forward pass, or None if caching is off or no call is in progress.
+
+        A pass with the same latent and timestep as the last one is taken for the next guidance branch.
+        """
         if self._caches is None:
             return None
-        same = self._inputs and latent.equal(self._inputs[0]) and timestep.equal(self._inputs[1])
-        self._branch, self._inputs = self._branch + 1 if same else 0, [latent.clone(), timestep.clone()]
-        if (key := (net, self._branch, latent.shape)) not in self._caches:
+        same_step = self._inputs and latent.equal(self._inputs[0]) and timestep.equal(self._inputs[1])
+        self._branch = self._branch + 1 if same_step else 0
+        self._inputs = [latent.clone(), timestep.clone()]
+        key = net, self._branch, latent.shape
+        if key not in self._caches:
             self._caches[key] = new_cache(self._keys, blocks, self._mesh)
         return self._caches[key]
 
 
 def read_keys(cache: object) -> CacheSchema:
-    """`parallelize`'s argument: a method's name, or the keys of `cache` as a dict."""
+    """Check the `cache` argument of `parallelize`, a method's name or a dict of keys, and return its keys."""
     given = {"name": cache or "none"} if cache is None or isinstance(cache, str) else cache
     if not isinstance(given, Mapping) or "name" not in given:
         raise BadInput(
@@ -85,7 +93,7 @@ def read_keys(cache: object) -> CacheSchema:
 
 
 class Memo(Generic[T]):
-    """The results for the last two sets of arguments, one for each CFG branch.
+    """A Memo keeps the results for the last two sets of arguments, which are the two guidance branches.
 
     Comparing values would wait for the device. So a tensor counts as the same while it is the same object
     and has not been written to.
@@ -95,12 +103,15 @@ class Memo(Generic[T]):
         self._kept: deque[tuple[object, list[Any], T]] = deque(maxlen=2)
 
     def get(self, key: Hashable, arguments: Mapping[str, Any], make: Callable[[], T]) -> T:
+        """Return the kept result for this key and these arguments, or call `make` and keep its result."""
         leaves = tree_leaves(arguments)  # kept with the result, so that no other tensor takes their ids
-        marks = key, [*arguments], [(id(x), version(x)) if isinstance(x, Tensor) else x for x in leaves]
         if any(isinstance(x, Tensor) and version(x) is None for x in leaves):
-            return make()
+            return make()  # an inference tensor does not count its writes
+        identities = [(id(x), version(x)) if isinstance(x, Tensor) else x for x in leaves]
+        signature = key, list(arguments), identities
         for known, _, result in self._kept:
-            if known == marks:
+            if known == signature:
                 return result
-        self._kept.append((marks, leaves, result := make()))
+        result = make()
+        self._kept.append((signature, leaves, result))
         return result

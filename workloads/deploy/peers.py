@@ -1,7 +1,7 @@
-"""How ranks find out that they are about to do different things, while they still can.
+"""This module lets ranks find out that they are about to do different things, before a collective hangs.
 
-They talk through the process group's store. That needs no device, so it never waits for a GPU, and a rank
-that fails can leave word without waiting for the others.
+They talk through the process group's store. That never waits for a GPU, and a rank that fails can post its
+error without waiting for the others.
 """
 
 import hashlib
@@ -23,16 +23,16 @@ from workloads.spec import BadInput
 T = TypeVar("T")
 
 _FAILED = "failed"
-_rounds = itertools.count()  # of the process, so that ranks in different pipelines still meet
+_rounds = itertools.count()  # counted per process, so that ranks in different pipelines still meet
 _posted: list[str] = []
 
 
 class Disagreement(BadInput):
-    """Raised by every rank at the same meeting."""
+    """Every rank raises a Disagreement in the same exchange if the ranks differ or one has failed."""
 
 
 class Peers:
-    """All the ranks, or with a `size` of one, this process alone."""
+    """Peers exchanges small messages among all ranks. With a `size` of one, it does nothing."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -40,10 +40,14 @@ class Peers:
         self.in_call = False
 
     def exchange(self, place: str, value: T) -> list[T]:
-        """Every rank's `value`. All must have come to the same `place`, which reads as "rank 1 is ..."."""
+        """Return every rank's `value`. Raise `Disagreement` if a rank has failed or is at another `place`.
+
+        `place` completes the sentence "rank 1 is ...".
+        """
         if self.size == 1:
             return [value]
-        store, turn = _store(), self._post(place, value)
+        store = _store()
+        turn = self._post(place, value)
         messages = [pickle.loads(x) for x in store.multi_get([f"{turn}/{r}" for r in range(self.size)])]
         while len(_posted) > 1:  # all have come this far, so nobody still reads the older ones
             store.delete_key(_posted.pop(0))
@@ -58,7 +62,7 @@ class Peers:
         return [what for _, what in messages]
 
     def agree(self, place: str, facts: Mapping[str, str]) -> None:
-        """Refuse, by name, any of the `facts` that is not the same on all ranks."""
+        """Raise `Disagreement`, with the fact's name, if one of the `facts` is not the same on all ranks."""
         first, *others = self.exchange(place, facts)
         for rank, other in enumerate(others, 1):
             for name in {**first, **other}:
@@ -70,8 +74,9 @@ class Peers:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If this rank fails in here, the others raise at their next meeting, and do not wait for it."""
-        outermost, self.in_call = not self.in_call, True
+        """Post any error that this rank raises in the block, so that the others do not wait for it."""
+        outermost = not self.in_call
+        self.in_call = True
         try:
             yield
         except Exception as error:
@@ -95,7 +100,10 @@ def _store() -> Any:
 
 
 def describe(value: object, contents: bool = True) -> str:
-    """Text that is equal for equal arguments. Without `contents`, only the shapes of tensors count."""
+    """Return a text that is equal for equal values.
+
+    Without `contents`, only a tensor's shape and dtype count.
+    """
     if isinstance(value, Tensor):
         shape = f"a tensor of {list(value.shape)} in {value.dtype}"
         if not contents:
@@ -108,7 +116,8 @@ def describe(value: object, contents: bool = True) -> str:
     if isinstance(value, torch.Generator):
         return f"seed {value.initial_seed()} (state {_digest(value.get_state().numpy())})"
     if isinstance(value, Mapping):
-        return f"{{{', '.join(sorted(f'{key}: {describe(x, contents)}' for key, x in value.items()))}}}"
+        items = sorted(f"{key}: {describe(x, contents)}" for key, x in value.items())
+        return "{" + ", ".join(items) + "}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(describe(x, contents) for x in value)}]"
     plain = value is None or isinstance(value, str | int | float | np.generic)

@@ -1,4 +1,4 @@
-"""A transformer that has no adapter, split as its own `_cp_plan` and `_tp_plan` say."""
+"""This module splits a transformer that has no adapter, by following its `_cp_plan` and `_tp_plan`."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -38,6 +38,7 @@ _UNCUT = ("controlnet", "ip_adapter", "kv_cache_mode")
 
 
 def why_not(net: Any, layout: Layout, compile: bool) -> Iterator[str]:
+    """Yield the reasons why this transformer cannot be split by its plans."""
     name = type(net).__name__
     if layout.cfg > 1:
         yield f"cfg=2 needs an adapter, and this {name} has none"
@@ -58,7 +59,8 @@ def why_not(net: Any, layout: Layout, compile: bool) -> Iterator[str]:
             yield f"tensor needs an adapter or a _tp_plan, and this {name} has neither"
         if any(getattr(module, "fused_projections", False) for module in net.modules()):
             yield f"{name}'s _tp_plan does not cover fused projections; call unfuse_qkv_projections() first"
-        if (heads := getattr(net, "config", {}).get("num_key_value_heads") or 0) % layout.tensor:
+        heads = getattr(net, "config", {}).get("num_key_value_heads") or 0
+        if heads % layout.tensor:
             yield f"tensor must divide {name}'s key-value heads: {layout.tensor} does not divide {heads}"
         yield from alterations.of_weights(net, net.parameters())
         plan = _tensor_plan(net)
@@ -67,20 +69,19 @@ def why_not(net: Any, layout: Layout, compile: bool) -> Iterator[str]:
 
 
 def _flaw(net: Any) -> str | None:
-    """What is known to be wrong with a `_cp_plan`."""
+    """Return what is known to be wrong with this transformer's `_cp_plan`, or None."""
     if not _attentions(net):
         return "the model has no attention processors, through which the ranks would exchange keys"
     if getattr(net, "config", {}).get("is_amplify_history"):  # Helios
         return "with is_amplify_history, a shard cannot tell where the history ends"
-    if hasattr(net, "cross_attn_rope") and "cross_attn_rope" not in diffusers_internals.context_plan(
-        net
-    ):  # LTX-2
+    plan = diffusers_internals.context_plan(net)
+    if hasattr(net, "cross_attn_rope") and "cross_attn_rope" not in plan:  # LTX-2
         return "it cuts the video's tokens, but not their positions in cross_attn_rope"
     return None
 
 
 class Planned:
-    """Splits `net`. Calling it with `forward`'s arguments runs the model's own `forward`."""
+    """A Planned splits a transformer by its plans. Calling it runs the model's original `forward`."""
 
     def __init__(self, net: Any, mesh: Mesh, peers: Peers, compile: bool) -> None:
         self.net, self.compile, self._forward = net, compile, net.forward
@@ -94,12 +95,13 @@ class Planned:
         if self.shards.count > 1:
             for _, attention in _attentions(net):
                 attention.processor = dispatch.rerouted(attention.processor, self.shards)
-        for module in net.modules() if compile else ():
-            if type(module).__name__ in diffusers_internals.repeated_blocks(net):
-                module.forward = torch.compile(module.forward)
+        if compile:
+            for module in net.modules():
+                if type(module).__name__ in diffusers_internals.repeated_blocks(net):
+                    module.forward = torch.compile(module.forward)
 
     def refresh(self) -> None:
-        """The model's own `forward` runs, so it follows whatever was changed since the split."""
+        """Do nothing: the model's original `forward` runs, so it follows any change since the split."""
 
     def __call__(self, given: Arguments) -> Any:
         if self.shards.count > 1:
@@ -109,7 +111,11 @@ class Planned:
             return self._forward(**given)
 
     def _cut_arguments(self, given: Arguments) -> Arguments:
-        nested = {k: x for options in given.values() if isinstance(options, dict) for k, x in options.items()}
+        """Return the arguments of `forward`, with this rank's shard of each one that the plan cuts."""
+        nested: Arguments = {}
+        for options in given.values():
+            if isinstance(options, dict):
+                nested |= options
         uncut = {name: x for name, x in (given | nested).items() if any(part in name for part in _UNCUT)}
         refusals.require_unused(self.net, uncut)
         given = given | self._longer_text(given)
@@ -120,7 +126,7 @@ class Planned:
         return given | self._cut(given, entry)
 
     def _longer_text(self, given: Arguments) -> Arguments:
-        """Masked padding for a text with fewer tokens than there are ranks, as an empty prompt may have."""
+        """Pad and mask a text that has fewer tokens than ranks, and return the changed arguments."""
         text = given.get("encoder_hidden_states")
         if not self._masks or not isinstance(text, Tensor) or text.shape[1] >= self.shards.count:
             return {}
@@ -131,7 +137,10 @@ class Planned:
         return {"encoder_hidden_states": F.pad(text, (0, 0, 0, missing)), name: F.pad(mask, (0, missing))}
 
     def _place_hooks(self) -> None:
-        """Once, and again if a LoRA is unloaded: its wrappers take their hooks with them."""
+        """Hook the modules that the plan names.
+
+        Unloading a LoRA removes the hooks, so they are placed again.
+        """
         if self._with_lora != lora.is_attached(self.net):
             self._with_lora = lora.is_attached(self.net)
             for hook in self._hooks:
@@ -143,24 +152,25 @@ class Planned:
         if not isinstance(entry, Mapping):
             yield module.register_forward_hook(partial(self._gather_outputs, entry))
             return
-        if outputs := {place: how for place, how in entry.items() if isinstance(place, int)}:
+        outputs = {place: how for place, how in entry.items() if isinstance(place, int)}
+        if outputs:
             yield module.register_forward_hook(partial(self._cut_outputs, outputs))
         if module is not self.net and len(outputs) < len(entry):
             names = list(inspect.signature(module.forward).parameters)
             yield module.register_forward_pre_hook(partial(self._cut_inputs, entry, names), with_kwargs=True)
 
     def _cut(self, values: Mapping[Any, Any], entry: Mapping[Any, Any]) -> dict[Any, Any]:
-        """This rank's shards of those `values` that the plan's `entry` names."""
+        """Return this rank's shards of those `values` that the plan's `entry` names."""
 
-        def own(x: Any, how: Any, name: object) -> Any:
+        def shard(x: Any, how: Any, name: object) -> Any:
             if isinstance(how, list | tuple) and x is not None:
-                return [own(*pair, name) for pair in zip(x, how, strict=True)]
+                return [shard(*pair, name) for pair in zip(x, how, strict=True)]
             # A plan passes over a tensor with other dimensions, such as one timestep for all tokens.
             cuts = isinstance(x, Tensor) and how.expected_dims in (None, x.ndim)
-            label = name if isinstance(name, str) else "positions"  # which is what plans cut of outputs
-            return self.shards.own(x, how.split_dim, label) if cuts else x
+            label = name if isinstance(name, str) else "positions"  # plans cut no other outputs
+            return self.shards.shard(x, how.split_dim, label) if cuts else x
 
-        return {name: own(values[name], how, name) for name, how in entry.items() if name in values}
+        return {name: shard(values[name], how, name) for name, how in entry.items() if name in values}
 
     @torch.compiler.disable
     def _cut_inputs(self, entry: Any, names: list[str], _: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -186,7 +196,7 @@ class Planned:
 
 
 def _has_timestep_for_each_token(given: Arguments) -> bool:
-    """As in LTX's image-to-video, which its plan overlooks."""
+    """Return whether each token has a timestep, as in LTX's image-to-video. LTX's plan does not cut those."""
     timestep, tokens = given.get("timestep"), given.get("hidden_states")
     return isinstance(timestep, Tensor) and tokens is not None and timestep.shape == tokens.shape[:-1]
 
@@ -196,7 +206,7 @@ def _attentions(net: nn.Module) -> list[tuple[str, Any]]:
 
 
 def _entries(net: nn.Module, plan: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """Each module that the plan names, with its path and its entry. A star stands for one step of a path."""
+    """Yield each module that the plan names, with its path and entry. A star matches one part of a path."""
     for path, module in net.named_modules():
         for pattern, entry in plan.items():
             if path.count(".") == pattern.count(".") and fnmatchcase(path, pattern):
@@ -204,6 +214,7 @@ def _entries(net: nn.Module, plan: Mapping[str, Any]) -> Iterator[tuple[str, Any
 
 
 def _tensor_plan(net: Any) -> Plan:
+    """Translate the transformer's `_tp_plan` into the `Plan` that `parallel.tensor` takes."""
     plan: dict[str, Column | Row] = {}
     for path, module, style in _entries(net, diffusers_internals.tensor_plan(net)):
         layer = getattr(module, "base_layer", module)

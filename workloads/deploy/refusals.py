@@ -1,7 +1,7 @@
-"""What `parallelize` cannot honour. Each is named before the pipeline is changed."""
+"""This module finds what `parallelize` cannot do. Each `of_*` function yields reasons to refuse."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from torch import nn
@@ -16,7 +16,7 @@ from workloads.diffusion import diffusers_internals
 from workloads.diffusion.adapter import Adapter
 from workloads.spec import BadInput
 
-# They would not find the layers that they look for, or would undo the exchange between ranks.
+# After a split, these methods would not find their layers, or would undo the exchange between ranks.
 TOO_LATE = (
     "add_adapter",
     "compile",
@@ -38,6 +38,12 @@ TOO_LATE = (
 )
 
 
+def raise_first(reasons: Iterable[str]) -> None:
+    """Raise `BadInput` with the first of these reasons, if there is one."""
+    for reason in reasons:
+        raise BadInput(reason)
+
+
 def of_layout(layout: Layout) -> Iterator[str]:
     for axis, degree in layout.degrees.items():
         if axis in OTHER_AXES:
@@ -52,7 +58,7 @@ def of_pipeline(pipe: Any) -> Iterator[str]:
 
 
 def of_adapter(adapter: Any, net: Any) -> Iterator[str]:
-    """Check the adapter that the user has passed."""
+    """Yield the reasons why the adapter that the user passed cannot run this transformer."""
     if not (isinstance(adapter, type) and issubclass(adapter, Adapter)):
         yield f"adapter={adapter!r} must be a subclass of shardsweep.Adapter"
     name = adapter.__name__
@@ -62,7 +68,7 @@ def of_adapter(adapter: Any, net: Any) -> Iterator[str]:
         yield f"{name}.__init__ needs a sweep's config, so it would not run; use a cached_property instead"
     if not all(hasattr(net, blocks) for blocks in adapter.block_lists) or not _fits(adapter, net):
         yield f"the adapter {name} does not fit this {type(net).__name__}"
-    # The nearest class that defines either method must not be passed over.
+    # A subclass that overrides only `positions` would lose to an inherited `read_positions`.
     nearest = next(kind for kind in adapter.__mro__ if vars(kind).keys() & {"positions", "read_positions"})
     if "read_positions" not in vars(nearest) and adapter.read_positions is not Adapter.read_positions:
         yield f"{name}.positions would be dropped for the pipeline's own; override read_positions too"
@@ -70,9 +76,8 @@ def of_adapter(adapter: Any, net: Any) -> Iterator[str]:
 
 def _fits(adapter: type[Adapter], net: Any) -> bool:
     taken = inspect.signature(net.forward).parameters
-    return all(
-        name in taken for name in (*adapter.step_arguments, *adapter.prompt_arguments)
-    ) and adapter.fits(net)
+    needed = (*adapter.step_arguments, *adapter.prompt_arguments)
+    return all(name in taken for name in needed) and adapter.fits(net)
 
 
 def of_transformer(net: Any, adapter: type[Adapter] | None, layout: Layout) -> Iterator[str]:
@@ -85,7 +90,7 @@ def of_transformer(net: Any, adapter: type[Adapter] | None, layout: Layout) -> I
         if diffusers_internals.has_accelerate_hook(module):
             yield f"{name} has accelerate's hooks, for CPU offload or a device map; keep it on one device"
         for hook in diffusers_internals.hooks(module):
-            yield f"{name} has diffusers' hook {hook}, which knows nothing of the split"
+            yield f"{name} has diffusers' hook {hook}, which does not work on a split model; remove it"
         if "IPAdapter" in type(getattr(module, "processor", None)).__name__:
             yield f"{name} has an IP-Adapter, whose image would be dropped"
     heads = adapter.heads_of(net)[0] if adapter else getattr(net, "config", {}).get("num_attention_heads")
@@ -96,27 +101,39 @@ def of_transformer(net: Any, adapter: type[Adapter] | None, layout: Layout) -> I
 def of_tensor_plan(module: nn.Module, plan: Plan, ranks: int) -> Iterator[str]:
     layers: dict[str, Any] = dict(module.named_modules())
     for path, how in plan.items():
-        if path in layers and not isinstance(how, Norm):
-            features = layers[path].weight.shape[isinstance(how, Row)]
-            for width in (features * part // sum(how.parts) for part in how.parts):
-                if width % ranks:
-                    yield f"tensor must divide the width of {path}: {ranks} does not divide {width}"
+        if path not in layers or isinstance(how, Norm):
+            continue
+        features = layers[path].weight.shape[1 if isinstance(how, Row) else 0]
+        for part in how.parts:
+            width = features * part // sum(how.parts)
+            if width % ranks:
+                yield f"tensor must divide the width of {path}: {ranks} does not divide {width}"
 
 
 def require_unused(net: Any, arguments: Mapping[str, Any]) -> None:
-    """Refuse any of a call's `arguments` that holds something."""
+    """Raise `BadInput` if one of these arguments, which a split transformer cannot take, has a value."""
     for name, value in arguments.items():
-        if not (value is None or value is False or (isinstance(value, dict | list | tuple) and not value)):
-            kind = "ControlNet " if "controlnet" in name else "IP-Adapter " if name.startswith("ip_") else ""
-            raise BadInput(f"a parallel {type(net).__name__} cannot take the {kind}input {name}")
+        is_empty = isinstance(value, dict | list | tuple) and not value
+        if value is None or value is False or is_empty:
+            continue
+        kind = "input"
+        if "controlnet" in name:
+            kind = "ControlNet input"
+        elif name.startswith("ip_"):
+            kind = "IP-Adapter input"
+        raise BadInput(f"a parallel {type(net).__name__} cannot take the {kind} {name}")
 
 
 def seal(owner: Any) -> None:
-    """Refuse what would change this pipeline or transformer under the split."""
+    """Make the methods in `TOO_LATE` raise on this pipeline or transformer, because they would break the
+    split.
+    """
     for name in TOO_LATE:
         if hasattr(type(owner), name):
 
             def refuse(*_args: Any, _name: str = name, **_kwargs: Any) -> NoReturn:
-                raise BadInput(f"{_name} cannot follow parallelize, which has rebuilt the transformer")
+                raise BadInput(
+                    f"{_name} cannot be called after parallelize, which has rebuilt the transformer"
+                )
 
             setattr(owner, name, refuse)

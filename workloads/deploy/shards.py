@@ -1,4 +1,4 @@
-"""Sequences that a model's plan cuts over the Ulysses and ring ranks. They may be uneven."""
+"""This module cuts sequences over the Ulysses and ring ranks, and gathers them. Shards may be uneven."""
 
 from collections.abc import Hashable, Sequence
 
@@ -14,7 +14,7 @@ _LENGTHS_KEPT = 100_000
 
 
 class Shards:
-    """Cuts and gathers for one transformer, which is named `owner` in messages."""
+    """Shards cuts and gathers the sequences of one transformer, which messages call `owner`."""
 
     def __init__(self, owner: str, mesh: Mesh, peers: Peers) -> None:
         self.owner, self.mesh, self._peers = owner, mesh, peers
@@ -29,30 +29,37 @@ class Shards:
         if len(self._known) > _LENGTHS_KEPT:
             self._known.clear()
 
-    def own(self, x: Tensor, dim: int, name: str) -> Tensor:
-        if (length := x.shape[dim]) < self.count:
-            raise BadInput(f"a rank needs a token: {self.count} ranks for {length} in {self.owner}'s {name}")
+    def shard(self, x: Tensor, dim: int, name: str) -> Tensor:
+        """Return this rank's part of `x` along `dim`."""
+        length = x.shape[dim]
+        if length < self.count:
+            raise BadInput(
+                f"each rank needs a token, but there are {self.count} ranks for {length} in "
+                f"{self.owner}'s {name}; use fewer ranks or a larger input"
+            )
         self._trail = hash((self._trail, length))
         shard = cut(range(length), self.count)[self._holder]
         return x.narrow(dim, shard.start, len(shard)).contiguous()
 
-    def lengths(self, *own: int) -> list[tuple[int, ...]]:
-        """For each of this rank's lengths, every shard's.
+    def lengths(self, *local: int) -> list[tuple[int, ...]]:
+        """For each of this rank's sequence lengths, return the lengths of that sequence on all ranks.
 
-        A model may join and slice its shards, so the ranks must be asked. They are asked once for each
-        place in a pass and set of whole shapes, which all ranks know alike.
+        A model may join and slice its shards, so the lengths must be exchanged. They are then cached by
+        `_trail`, a hash of the pass's shapes and progress that is equal on all ranks.
         """
-        self._trail = hash((self._trail, len(own)))
+        self._trail = hash((self._trail, len(local)))
         if self._trail not in self._known:
-            by_holder = dict(self._peers.exchange(f"inside {self.owner}", (self._holder, own)))
+            by_holder = dict(self._peers.exchange(f"inside {self.owner}", (self._holder, local)))
             self._known[self._trail] = list(zip(*(by_holder[n] for n in range(self.count)), strict=True))
         return self._known[self._trail]
 
     def by_ring_rank(self, sizes: Sequence[int]) -> list[Sequence[int]]:
+        """Group the shards' sizes by the ring rank that holds them."""
         width = self.mesh.ulysses.size
         return [sizes[start : start + width] for start in range(0, self.count, width)]
 
     def gather(self, x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+        """Join all ranks' shards of `x`, whose lengths along `dim` are `sizes`."""
         mesh, rows = self.mesh, self.by_ring_rank(sizes)
         for group, parts in [(mesh.ulysses, rows[mesh.ring.rank]), (mesh.ring, [sum(row) for row in rows])]:
             x = torch.cat(group.all_gather(x, parts, dim).wait(), dim)

@@ -1,1 +1,1 @@
-"""Denoising with a diffusion transformer: one loop, and one adapter a model."""
+"""This package holds the diffusion workload, which times a diffusion transformer's denoising loop."""

@@ -1,4 +1,4 @@
-"""What a sweep and `parallelize` ask of a model: embed → blocks → head, over any subset of the tokens."""
+"""This module defines `Adapter`, the interface through which a sweep and `parallelize` run a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -21,28 +21,29 @@ NewAttention = Callable[..., Uncompiled]  # `parallel.attention.Attention.layer`
 
 
 class Adapter(ABC):
-    """Presents diffusers' own modules, for one point. Hidden states are [batch, token, width].
+    """An Adapter runs a diffusers transformer as `embed`, `block` and `head`, on any subset of its tokens.
 
-    A model whose text joins the image's attention carries it as `text`; for the others that is None.
+    Hidden states are [batch, token, width]. If a model's text joins the image's attention, the blocks carry
+    it as `text`. For other models, `text` is None. docs/extending.md explains each method.
     """
 
     block_lists: ClassVar[tuple[str, ...]] = ("transformer_blocks",)
-    # By path within a block: how tensor parallel splits a layer, and which layers become one.
+    # How tensor parallel splits each layer, and which layers are fused. The keys are paths within a block.
     tensor_plan: ClassVar[tensor.Plan]
     fused: ClassVar[dict[str, tuple[str, ...]]] = {}
-    # These two are for speed, and not inherited, as a subclass may make them untrue.
+    # The next two allow optimisations. They are not inherited, because a subclass may make them untrue.
     # The linear layers of a block whose whole input is the SiLU of what `modulate` calls "time".
     modulations: ClassVar[tuple[str, ...]] = ()
     # Whether `torch.vmap` may run `modulate` for all steps at once.
     modulates_at_once: ClassVar[bool] = False
     shifted_latent: ClassVar[bool] = True  # whether the pipeline adds the VAE's `shift_factor`
 
-    # For `parallelize`: how diffusers' pipelines call the transformer's `forward`.
+    # The rest tell `parallelize` how diffusers' pipelines call the transformer's `forward`.
     step_arguments: ClassVar[tuple[str, str]] = ("hidden_states", "timestep")
-    # From the prompt's arguments to the names that `condition` reads.
+    # Maps the arguments that carry the prompt to the names that `condition` reads.
     prompt_arguments: ClassVar[dict[str, str]] = {"encoder_hidden_states": "words"}
-    other_arguments: ClassVar[tuple[str, ...]] = ()  # that `read_prompt` or `read_positions` reads
-    lora_scale_argument: ClassVar[str] = ""  # the one whose "scale" is the LoRAs'
+    other_arguments: ClassVar[tuple[str, ...]] = ()  # those that `read_prompt` or `read_positions` reads
+    lora_scale_argument: ClassVar[str] = ""  # the argument whose "scale" key scales the LoRAs
     takes_tokens: ClassVar[bool] = False  # whether the pipeline has cut the latent into tokens already
     timestep_by_token: ClassVar[bool] = False  # whether `modulate` takes one for each token too
     # The names of diffusers' attention processors that compute what those of `attach` do.
@@ -52,7 +53,7 @@ class Adapter(ABC):
         "FusedAttnProcessor2_0",
     )
 
-    given_shape: torch.Size | None = None  # of the latent, where a pipeline's call decides it
+    given_shape: torch.Size | None = None  # the latent's shape, if a pipeline's call decides it
 
     def __init__(self, net: Any, config: DiffusionConfig, device: torch.device, dtype: torch.dtype) -> None:
         self._configure(DiffusionKeys.typed(config))  # a subclass may pass a plain dict
@@ -60,7 +61,7 @@ class Adapter(ABC):
 
     @classmethod
     def without_net(cls, config: DiffusionConfig) -> Self:
-        """Return an adapter that can only `schedule` and `step`, with which planning tries a scheduler."""
+        """Return an adapter that can only `schedule` and `step`. The planner tries a scheduler with it."""
         adapter = cls.__new__(cls)
         adapter._configure(config)
         return adapter
@@ -73,7 +74,8 @@ class Adapter(ABC):
         adapter.given_shape = shape
         fixed = catalog.facts_of_transformer(type(net).__name__).fixed_sizes
         patch = fixed.get("patch_size") or net.config.patch_size
-        adapter.side = side = int(patch[-1] if isinstance(patch, Sequence) else patch)
+        side = int(patch[-1] if isinstance(patch, Sequence) else patch)
+        adapter.side = side
         if cls.takes_tokens:
             adapter.rows, adapter.columns = shape[1], 1
             return adapter
@@ -85,14 +87,14 @@ class Adapter(ABC):
 
     @cached_property
     def config(self) -> DiffusionConfig:
-        """The point's config. A sweep sets it, so this runs only under `parallelize`."""
+        """Return the point's config. A sweep sets the attribute, so this runs only under `parallelize`."""
         raise BadInput(
             f"{type(self).__name__} reads self.config, which only a sweep has; read self.net.config"
         )
 
     @property
     def float32_vae(self) -> bool:
-        """Whether the VAE runs in float32, whatever the transformer's dtype."""
+        """Return whether the VAE runs in float32, whatever the transformer's dtype."""
         return catalog.facts_of(self.config.model).float32_vae
 
     def _configure(self, config: DiffusionConfig) -> None:
@@ -104,57 +106,60 @@ class Adapter(ABC):
         self.net, self.device, self.dtype = net, device, dtype
         heads, self.head_size = self.heads_of(net)
         self.width = heads * self.head_size
-        self.blocks = self.blocks_of(net)  # what `block` calls
-        self.modules = list(self.blocks)  # the same, never compiled
+        self.blocks = self.blocks_of(net)  # `block` calls these, and they may be compiled
+        self.modules = list(self.blocks)  # the same blocks, never compiled
 
     @classmethod
     def heads_of(cls, net: Any) -> tuple[int, int]:
-        """The number of heads, and their size."""
+        """Return the number of attention heads, and their size."""
         return net.config.num_attention_heads, net.config.attention_head_dim
 
     @classmethod
     def tensor_plan_of(cls, block: Any) -> tensor.Plan:
-        """For a model whose blocks differ, or whose projections pack parts of widths that its config sets."""
+        """Return one block's tensor plan. Override it if blocks differ, or if the plan depends on sizes."""
         return cls.tensor_plan
 
     @property
     def channels(self) -> int:
-        """How many of the predicted channels `head` keeps. Any beyond the latent's are a variance."""
+        """Return how many predicted channels `head` keeps. Those beyond the latent's hold a variance."""
         if self.given_shape is not None:  # the pipeline itself drops a variance
             return int(self.net.config.get("out_channels") or self.net.config.in_channels)
         return int(self.net.config.in_channels)
 
     @classmethod
     def blocks_of(cls, net: Any) -> list[Any]:
-        """The blocks that this rank holds."""
+        """Return the blocks that this rank holds."""
         return [block for name in cls.block_lists for block in getattr(net, name) if block is not None]
 
     def each_block(self, indices: Sequence[int] | None = None) -> Iterator[tuple[int, Any]]:
-        """The blocks with their indices. Under FSDP a block has its weights only until the next is taken."""
+        """Yield each block with its index.
+
+        Under FSDP, a block has its weights only until the next is taken.
+        """
         indices = range(len(self.modules)) if indices is None else indices
         return zip(indices, fsdp.in_turn([self.modules[index] for index in indices]), strict=True)
 
     @classmethod  # noqa: B027
     def rearrange(cls, net: Any) -> None:
-        """Change the empty model's modules as the adapter needs.
+        """Change the model's modules as the adapter needs.
 
-        Called on the empty model, before the blocks of other stages are dropped.
+        It is called on the empty model, before the blocks of other PipeFusion stages are dropped.
         """
 
     def cast(self, x: Tensor) -> Tensor:
         return x.to(self.device, self.dtype if x.is_floating_point() else x.dtype)
 
-    # Untimed.
+    # These methods run outside the timed runs.
 
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
-        """The prompt through a pipeline's text encoders. Each tensor is [unconditional, conditional]."""
+        """Encode the prompt with a pipeline's text encoders. Each tensor is [unconditional, conditional]."""
         raise NotImplementedError(f"{cls.__name__} takes no text, so its config must not set text_tokens")
 
     @classmethod
     @abstractmethod
     def stand_in(cls, config: DiffusionConfig) -> Tensors:
-        """Seeded tensors in place of what `encode` would give, for weights that have no text encoder."""
+        """Return seeded tensors in place of those of `encode`, for a model that has no text encoder."""
 
     @abstractmethod
     def attach(self, block: nn.Module, new_attention: NewAttention) -> None:
@@ -162,39 +167,40 @@ class Adapter(ABC):
 
     @abstractmethod
     def positions(self, image_ids: Tensor, text: range) -> Any:
-        """What `embed` and `block` need to know of where these tokens lie in the whole grid."""
+        """Return what `embed` and `block` need to know about where these tokens lie in the whole grid."""
 
     def joint_text_tokens(self, prompt: Tensors) -> int:
+        """Return how many text tokens join the image's attention."""
         return 0
 
     def text_mask(self, prompt: Tensors) -> Tensor | None:
-        """[branch, token]: which tokens of the joint text are attended to, if not all."""
+        """Return a [branch, token] mask of the joint text's tokens that are attended to, or None for all."""
         return None
 
     def by_sample(self, positions: Any, mask: Tensor) -> Any:
-        """For a model whose `positions` depend on each sample's `text_mask`, which is on the CPU."""
+        """Adjust `positions` for a model in which they depend on each sample's `text_mask` (on the CPU)."""
         return positions
 
     def constants(self) -> Tensors:
-        """Inputs that follow from the config, with a batch of one. They reach `condition` with the prompt."""
+        """Return inputs that follow from the config, with a batch of one. `condition` gets them too."""
         return {}
 
     def noise(self, generator: torch.Generator, batch_size: int) -> Tensor:
-        """The first latent, on the CPU, drawn as diffusers' pipeline draws it."""
+        """Draw the first latent on the CPU, in the same way as diffusers' pipeline."""
         channels = self.net.config.in_channels // self.config.model.packing**2
         shape = batch_size, channels, self.rows * self.side, self.columns * self.side
         return torch.randn(shape, generator=generator, dtype=self.dtype)
 
     def schedule(self) -> dict[str, Any]:
-        """The arguments of the scheduler's `set_timesteps`."""
+        """Return the arguments of the scheduler's `set_timesteps`."""
         return {"num_inference_steps": self.config.workload.steps}
 
     @abstractmethod
     def flops(self, prompt: Tensors) -> int:
-        """Floating-point operations in the blocks' matrix products, for one prediction of one sample."""
+        """Count the floating-point operations of the blocks' matrix products, for one sample and pass."""
 
     def decode(self, vae: Any, latent: Tensor, tile: int) -> Tensor:
-        """Pixels from -1 to 1, in tiles of `tile` pixels each way if there are more."""
+        """Decode a latent to pixels from -1 to 1. A picture over `tile` pixels is decoded in tiles."""
         cells = tile // vae_scale(self.config.model)
         if latent.ndim == 5:
             tiles.enable_tiling(vae, tile)
@@ -205,22 +211,24 @@ class Adapter(ABC):
         return vae.decode(self.unscale(vae, latent)).sample
 
     def unscale(self, vae: Any, latent: Tensor) -> Tensor:
-        """From the transformer's statistics of the latent to the VAE's."""
+        """Undo the scaling that was applied to the VAE's latent for the transformer."""
         shift = vae.config.get("shift_factor") if self.shifted_latent else None
         return latent / vae.config.scaling_factor + (shift or 0)
 
     def own_forward(self, net: Any, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
-        """For `verify`: one sample's prediction by the untouched `net`, called as its pipeline calls it."""
+        """Predict one sample with the untouched `net`, called as its pipeline calls it.
+
+        `verify` uses this.
+        """
         return net(hidden_states=latent, timestep=timestep, encoder_hidden_states=prompt["words"]).sample
 
     # Under `parallelize`, these read a pipeline's call in place of `encode`, `constants` and `noise`.
 
     @classmethod
     def fits(cls, net: Any) -> bool:
-        """Whether the adapter covers this variant of the model."""
-        return not any(
-            map(net.config.get, catalog.facts_of_transformer(type(net).__name__).unsupported_arguments)
-        )
+        """Return whether the adapter supports this variant of the model."""
+        unsupported = catalog.facts_of_transformer(type(net).__name__).unsupported_arguments
+        return not any(net.config.get(argument) for argument in unsupported)
 
     @classmethod
     def read_step(cls, given: Arguments) -> tuple[Tensor, Tensor]:
@@ -247,33 +255,32 @@ class Adapter(ABC):
         """Put the prediction in the form in which `forward` returns it."""
         return prediction
 
-    # Timed.
+    # These methods run inside the timed runs.
 
     def to_tokens(self, latent: Tensor) -> Tensor:
-        """Cut a latent into tokens.
-
-        [batch, token, channel × row × column]: the order of a patch convolution's weight.
-        """
+        """Cut a latent into tokens of [batch, token, channel × row × column], as a patch convolution does."""
         patches = latent.unflatten(2, (self.rows, -1)).unflatten(4, (self.columns, -1))
         return patches.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
 
     def to_latent(self, tokens: Tensor) -> Tensor:
+        """Put tokens back together into a latent. This is the inverse of `to_tokens`."""
         patches = tokens.reshape(len(tokens), self.rows, self.columns, -1, self.side, self.side)
         return patches.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
 
     @abstractmethod
     def condition(self, prompt: Tensors) -> Tensors:
-        """Project the prompt for the blocks. Once a generation. Joint text goes under "text"."""
+        """Project the prompt for the blocks, once for each generation. Put joint text under "text"."""
 
     @abstractmethod
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
-        """Embed the timestep. Once a step; `timestep` is [batch]. The result is added to the context.
+        """Embed the timestep, once for each step. The result is added to the context, and may replace "text".
 
-        It may bring a new "text". A pipeline that has a timestep for each token gives [batch, token].
+        `timestep` is [batch], or [batch, token] if the pipeline has a timestep for each token.
         """
 
     @abstractmethod
-    def embed(self, tokens: Tensor, positions: Any) -> Tensor: ...
+    def embed(self, tokens: Tensor, positions: Any) -> Tensor:
+        """Return the first block's hidden states for these tokens of the latent."""
 
     @abstractmethod
     def block(
@@ -283,13 +290,14 @@ class Adapter(ABC):
 
     @abstractmethod
     def head(self, hidden: Tensor, context: Tensors) -> Tensor:
-        """The prediction, laid out as `to_tokens` lays out the latent."""
+        """Return the prediction, in the same layout as `to_tokens` gives the latent."""
 
     def guide(self, unconditional: Tensor, conditional: Tensor, scale: float) -> Tensor:
-        """Join the two branches' predictions. It sees whole tokens, but not all of them."""
+        """Combine the predictions of the two guidance branches. It may be given only some of the tokens."""
         return unconditional + scale * (conditional - unconditional)
 
     def step(
         self, scheduler: Any, prediction: Tensor, timestep: Tensor, latent: Tensor, **extra: Any
     ) -> Tensor:
+        """Take one step of the scheduler, and return the next latent."""
         return scheduler.step(prediction, timestep, latent, **extra, return_dict=False)[0]

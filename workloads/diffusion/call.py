@@ -1,4 +1,4 @@
-"""The arguments with which diffusers' pipeline computes what a diffusion point does. No torch."""
+"""This module translates a diffusion point into a call of diffusers' pipeline. It imports no torch."""
 
 from workloads.diffusion import catalog
 from workloads.diffusion.geometry import vae_scale
@@ -7,7 +7,7 @@ from workloads.spec import BadInput, Config
 
 
 def arguments(config: DiffusionConfig, tokenizer: Config) -> Config:
-    """All but the generator. `tokenizer` is the config of the pipeline's first one, if that is known."""
+    """Return the pipeline's arguments, except the generator. `tokenizer` is its first tokenizer's config."""
     workload, pipeline = config.workload, config.model.pipelines[0]
     facts = catalog.facts_of(config.model)
     call: Config = {"num_inference_steps": workload.steps, facts.guidance_argument: workload.guidance}
@@ -27,7 +27,8 @@ def arguments(config: DiffusionConfig, tokenizer: Config) -> Config:
         text["negative_prompt"] = workload.negative_prompt or ""
     video = workload.frames is not None
     size = {"height": workload.height, "width": workload.width}
-    size |= {"num_frames": workload.frames} if video else {}
+    if video:
+        size["num_frames"] = workload.frames
     call["max_sequence_length"] = workload.text_tokens
     if facts.first_tokenizer_tokens:  # `text_tokens` counts these too
         first = tokenizer.get("model_max_length", facts.first_tokenizer_tokens)

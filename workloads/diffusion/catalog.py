@@ -1,8 +1,8 @@
-"""The built-in models, read from their files in conf/model, and the `facts` that those state. No torch.
+"""This module reads the built-in models from conf/model, and looks up their `facts`. It imports no torch.
 
-Facts describe a model and choose nothing, so a point of a built-in model stores none. They are looked up
-here, by the class of the pipeline or of the transformer. That also serves the folders of earlier releases,
-and pipelines that name no model.
+Facts describe a model and are not settings, so a point of a built-in model does not store them. They are
+looked up by the class of the pipeline or of the transformer, which also works for pipelines that name no
+model.
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ MINI = "_mini"  # ends the name of a model's small variant
 
 
 class SizeArguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The names of the transformer's arguments that give its sizes."""
+    """SizeArguments names the transformer's arguments that give its sizes."""
 
     heads: str = "num_attention_heads"
     layers: str = "num_layers"
@@ -31,7 +31,7 @@ class SizeArguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Facts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The keys of `model.facts`. docs/extending.md explains them."""
+    """Facts holds the keys of `model.facts`, which docs/extending.md explains."""
 
     # The transformer.
     size_arguments: SizeArguments = SizeArguments()
@@ -78,7 +78,7 @@ def full_size_models() -> list[ModelSpec]:
 
 
 def is_built_in(adapter: str) -> bool:
-    """Whether a built-in model has the adapter with this class path."""
+    """Return whether a built-in model has the adapter with this class path."""
     return any(model.adapter == adapter for model in shipped_models().values())
 
 
@@ -108,7 +108,7 @@ def facts_of_pipeline(class_name: str | None, options: Mapping[str, Any]) -> Fac
 @cache
 def _facts_of_pipeline(class_name: str | None, options: frozenset[str]) -> Facts | None:
     def distance(model: ModelSpec) -> tuple[int, int]:
-        """A model that loads only this pipeline is the nearest. Then its settings decide."""
+        """Rank first the models that load the fewest pipelines, and then those with the closest settings."""
         return len(model.pipelines), len(options.symmetric_difference(model.pipeline or {}))
 
     models = models_of_pipeline(class_name)
@@ -118,12 +118,14 @@ def _facts_of_pipeline(class_name: str | None, options: frozenset[str]) -> Facts
 @cache
 def facts_of_transformer(class_name: str | None) -> Facts:
     """Return the facts of a transformer's class, without those that hold only for a built-in pipeline."""
-    if (model := model_of_transformer(class_name)) is None:
+    model = model_of_transformer(class_name)
+    if model is None:
         return Facts()
     return msgspec.structs.replace(stated_facts(model), lora_parts=(), published=None, engines={})
 
 
 def stated_facts(model: ModelSpec) -> Facts:
+    """Return the facts that a model's config states. Raise `BadInput` if they are malformed."""
     try:
         return msgspec.convert(model.facts or {}, Facts)
     except msgspec.ValidationError as error:
@@ -131,7 +133,7 @@ def stated_facts(model: ModelSpec) -> Facts:
 
 
 def forget_built_in_facts(model: ModelSpec) -> None:
-    """Leave in a point's config only the facts that could not be looked up again."""
+    """Remove the facts from a point's config if they can be looked up again."""
     relatives = models_of_pipeline(next(iter(model.pipelines), None))
     if any(model.facts == relative.facts for relative in relatives):
         model.facts = None

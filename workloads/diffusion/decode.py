@@ -1,4 +1,4 @@
-"""From the final latent to pictures on disk, apart from the timed runs."""
+"""This module decodes final latents and saves them as PNG files, outside the timed runs."""
 
 import time
 from itertools import count
@@ -20,9 +20,9 @@ _TILE = 1024  # pixels: a larger picture is decoded in overlapping tiles of this
 
 
 class Decoder:
-    """Saves latents as pictures in the point's folder, numbering the samples as they come.
+    """A Decoder saves latents as pictures in the point's folder, and numbers the samples as they come.
 
-    Rank 0 alone has one, or under `parallel.vae` every rank.
+    Only rank 0 has one, except under `parallel.vae`, where every rank does.
     """
 
     def __init__(self, model: Adapter, rank: Rank) -> None:
@@ -37,8 +37,9 @@ class Decoder:
     def __call__(self, latent: Tensor) -> dict[str, Cell]:
         """Decode and save every sample, and return their columns."""
         model, rank, vae, shared = self._model, self._rank, self._vae, self._shared
-        ranks, tile = rank.world_size if shared else 1, _tile(model.config, vae)
-        batches = latent.to(rank.device, self._dtype).split(ranks)  # pictures of one tile are shared out too
+        ranks = rank.world_size if shared else 1
+        tile = _tile(model.config, vae)
+        batches = latent.to(rank.device, self._dtype).split(ranks)  # so one-tile pictures are spread too
         if self._cold:
             model.decode(vae, batches[0], tile)
             self._cold = False
@@ -61,9 +62,9 @@ class Decoder:
 
 
 def _tile(config: DiffusionConfig, vae: Any) -> int:
-    """Spread decoding keeps the VAE's own size of tile, as it does in a pipeline."""
-    own = getattr(vae, "tile_sample_min_height", None) or config.model.vae.get("sample_size")
-    return int(config.workload.vae_tile or (config.parallel.vae and own) or _TILE)
+    """Return the side of a tile in pixels. Spread decoding keeps the VAE's default, as a pipeline does."""
+    default = getattr(vae, "tile_sample_min_height", None) or config.model.vae.get("sample_size")
+    return int(config.workload.vae_tile or (config.parallel.vae and default) or _TILE)
 
 
 def _now(device: torch.device) -> float:
@@ -77,7 +78,8 @@ def save_picture(pixels: Tensor, rank: Rank, number: int) -> str:
 
     `pixels` run from 0 to 1, and are [row, column, channel] or [frame, row, column, channel].
     """
-    folder, suffix = rank.directory, f"-{number}" if number else ""
+    folder = rank.directory
+    suffix = f"-{number}" if number else ""
     levels = (pixels.nan_to_num(0.5).clamp(0, 1) * 255).round().byte().cpu()
     if levels.ndim == 3:
         frames = {folder / f"image{suffix}.png": levels}
@@ -86,4 +88,5 @@ def save_picture(pixels: Tensor, rank: Rank, number: int) -> str:
     for path, frame in frames.items():
         path.parent.mkdir(exist_ok=True)
         Image.fromarray(frame.squeeze(-1).numpy()).save_picture(path)
-    return list(frames)[len(frames) // 2].relative_to(folder.parents[1]).as_posix()
+    middle = list(frames)[len(frames) // 2]
+    return middle.relative_to(folder.parents[1]).as_posix()

@@ -1,4 +1,4 @@
-"""Every private name of diffusers that we use, so that a new release is checked in one place.
+"""This module holds every private name of diffusers that we use, so a new release is checked in one place.
 
 The planner imports this module, so it imports diffusers only when it must.
 """
@@ -71,7 +71,7 @@ def attention_backend(processor: Any) -> str | None:
 
 
 def dispatches_attention(processor: Any) -> bool:
-    """Whether an attention processor calls `dispatch_attention_fn` with its parallel config."""
+    """Return whether an attention processor calls `dispatch_attention_fn` with its parallel config."""
     code = getattr(type(processor).__call__, "__code__", None)
     return {"dispatch_attention_fn", "_parallel_config"} <= set(getattr(code, "co_names", ()))
 

@@ -1,4 +1,4 @@
-"""Rough sizes of a diffusion point from its config alone, for warnings and memory requests. No torch."""
+"""This module estimates a diffusion point's arithmetic and host memory from its config, without torch."""
 
 from workloads.diffusion import experts
 from workloads.diffusion.geometry import geometry_of, token_grid
@@ -11,7 +11,7 @@ _SMALL_CARD_BYTES = 14 * _GIB  # what a 16 GB card has free
 
 
 def flops(config: DiffusionConfig, branches: int) -> float:
-    """The arithmetic of one generation: each block's self-attention, its projections and its MLP."""
+    """Estimate the floating-point operations of one generation: attention, projections and MLP."""
     sizes, workload = geometry_of(config.model), config.workload
     rows, columns = token_grid(config)
     tokens = rows * columns + (workload.text_tokens if sizes.joint_text else 0)
@@ -20,7 +20,7 @@ def flops(config: DiffusionConfig, branches: int) -> float:
 
 
 def host_memory(config: DiffusionConfig) -> int:
-    """What one rank needs at most. With a GPU, weights pass through the host one tensor at a time."""
+    """Estimate the most host memory that one rank needs. With a GPU, weights pass through one at a time."""
     compiler = 0 if config.compile is False else _COMPILER_BYTES
     model, layout = config.model, config.layout
     sizes, item_bytes = geometry_of(model), 4 if config.dtype == "float32" else 2
@@ -32,6 +32,6 @@ def host_memory(config: DiffusionConfig) -> int:
         return _RANK_BYTES["gpu"] + max(compiler, encoder_share if encoder_bytes > _SMALL_CARD_BYTES else 0)
     shares = layout.tensor * layout.pipefusion * layout.weight_shards
     blocks = sizes.blocks * len(experts.transformers(model)) / shares + 2 * layout.shard_weights
-    # As if every block had two streams, each with its modulation.
+    # This is an upper bound: it assumes that every block has two streams, each with its modulation.
     parameters = blocks * 2 * sizes.width * (10 * sizes.width + 2 * sizes.mlp_width)
     return _RANK_BYTES["cpu"] + compiler + max(int(parameters * item_bytes), encoder_share)

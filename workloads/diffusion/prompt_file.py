@@ -1,4 +1,7 @@
-"""`workload.prompts`: a file of prompts, which planning reads into the config. No torch."""
+"""This module reads the file that `workload.prompts` names, as lines, a table or JSON.
+
+It imports no torch.
+"""
 
 import csv
 import io
@@ -58,7 +61,8 @@ def _read(name: str, field: str | None) -> list[str]:
         path = path if path.is_file() else SHIPPED.get(name, path)
         if not path.is_file():
             raise ValueError("there is no such file")
-        if (stat := path.stat()).st_size > _MOST_BYTES:
+        stat = path.stat()
+        if stat.st_size > _MOST_BYTES:
             raise ValueError(f"it is over the limit of {_MOST_BYTES:,} bytes")
         return _prompts(path.absolute(), field, stat.st_mtime_ns, stat.st_size)
     except UnicodeDecodeError as error:
@@ -70,7 +74,10 @@ def _read(name: str, field: str | None) -> list[str]:
 
 @lru_cache(16)
 def _prompts(path: Path, field: str | None, *stamp: int) -> list[str]:
-    """Return a file's prompts, less any blank ones. Raises `ValueError` with the cause if it has none."""
+    """Return a file's prompts, without blank ones. Raise `ValueError` with the cause if it has none.
+
+    Every point of a sweep reads the file, so the result is cached until its `stamp` changes.
+    """
     fields = _parquet(path) if path.suffix.lower() == ".parquet" else _text_fields(path, field)
     values = fields[_choose(fields, field)] if any(fields.values()) else []
     prompts = [value.strip() for value in values if isinstance(value, str) and value.strip()]
@@ -83,7 +90,7 @@ def _prompts(path: Path, field: str | None, *stamp: int) -> list[str]:
 
 
 def _text_fields(path: Path, field: str | None) -> Fields:
-    """A file's suffix gives its format. Under another suffix, a first line that names the prompts does."""
+    """Read a text file's fields. Its suffix gives the format, or else its first line may show it."""
     # Joined files have a byte order mark at the start of each part, and pasted text has no-break spaces.
     text = path.read_text("utf-8").replace("\ufeff", "").replace("\xa0", " ")
     text = re.sub(r"(?m)^```\w*$", "", text)  # the fence of a block that was copied from Markdown
@@ -118,7 +125,8 @@ def _choose(fields: Fields, field: str | None) -> str:
             )
         return ""
     for name in [field] if field else _USUAL_FIELDS:
-        if len(found := _named(fields, name)) == 1:
+        found = _named(fields, name)
+        if len(found) == 1:
             return found[0]
         if found:
             break
@@ -187,8 +195,10 @@ def _parquet(path: Path) -> Fields:
 
 
 def _json(text: str) -> Fields:
-    """The file holds one JSON value, or one after another as in JSON Lines."""
-    decoder, blank, values, position = json.JSONDecoder(), re.compile(r"\s*"), [], 0
+    """Return the strings of each field, in a text of one JSON value or of several as in JSON Lines."""
+    decoder, blank = json.JSONDecoder(), re.compile(r"\s*")
+    values = []
+    position = 0
     while (blanks := blank.match(text, position)) and blanks.end() < len(text):
         try:
             value, position = decoder.raw_decode(text, blanks.end())

@@ -1,4 +1,4 @@
-"""Measures how far rounding alone moves a model's prediction, so that its tolerance can allow for that.
+"""This module measures how far rounding alone moves a model's prediction, to widen its tolerance by that.
 
 The prediction is repeated with each input value moved up or down by one rounding step. Every later sum then
 rounds another way, as it does under another layout or kernel. No float32 copy of the model is needed.
@@ -23,16 +23,16 @@ Nudge = Callable[[Any], Any]  # returns its argument, with each floating-point t
 def measure_rounding(predict: Callable[[Nudge], Tensor], dtype: torch.dtype) -> float:
     """Return the largest relative distance that nudged inputs put between two predictions.
 
-    `predict` passes its inputs through the function that it is given. That is the same on every rank.
+    `predict` passes its inputs through the function that it is given. Every rank gets the same nudges.
     """
     first = predict(lambda inputs: inputs).double()
     others = (predict(_nudge(seed, dtype)).double() for seed in range(_TRIALS))
     distances = torch.stack([(other - first).norm() / first.norm() for other in others])
-    return float(distances.nan_to_num(0, posinf=0).max())  # the row's own check reports what is not finite
+    return float(distances.nan_to_num(0, posinf=0).max())  # another check reports values that are not finite
 
 
 def by_saved_tensor(measure: Callable[[], float], nets: list[nn.Module], quantize: str) -> dict[str, float]:
-    """Return the figure for `first_step`, and under FP8 for its twin with unrounded activations too."""
+    """Return `measure()` for `first_step`. Under FP8, also measure the copy whose inputs are not rounded."""
     found = {"first_step": measure()}
     if quantize != "none":
         with fp8.weights_only(*nets):
@@ -41,11 +41,13 @@ def by_saved_tensor(measure: Callable[[], float], nets: list[nn.Module], quantiz
 
 
 def rounding_of_call(forward: Callable[..., Tensor], args: Any, kwargs: Any, dtype: torch.dtype) -> float:
-    """As `measure_rounding`, for a call of a diffusers model, whose latent comes first or by name."""
+    """Apply `measure_rounding` to a call of a diffusers model, whose latent comes first or by name."""
     named = {name: kwargs[name] for name in _INPUTS if name in kwargs}
-    return measure_rounding(
-        lambda nudge: forward(*nudge(args[:1]), *args[1:], **kwargs | nudge(named)), dtype
-    )
+
+    def predict(nudge: Nudge) -> Tensor:
+        return forward(*nudge(args[:1]), *args[1:], **kwargs | nudge(named))
+
+    return measure_rounding(predict, dtype)
 
 
 def _nudge(seed: int, dtype: torch.dtype) -> Nudge:

@@ -1,4 +1,4 @@
-"""Finds out what a scheduler does to a latent by running a few of its steps."""
+"""This module finds out what a scheduler does to a latent, by running a few of its steps."""
 
 import inspect
 import json
@@ -17,7 +17,7 @@ _STEPS = 3
 
 @cache
 def try_scheduler(config_json: str, steps: int) -> str | None:
-    """Why this scheduler cannot step the patches of a latent apart, or None if it can."""
+    """Return why this scheduler cannot step the patches of a latent separately, or None if it can."""
     config = json.loads(config_json)
     name = config["_class_name"]
     latent = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -29,9 +29,9 @@ def try_scheduler(config_json: str, steps: int) -> str | None:
     except Exception as error:  # it may still run on the whole latent, as the model's pipeline calls it
         return f"{name} could not be tried on patches ({type(error).__name__})"
     apart = torch.cat(patches, dim=1).view_as(whole)
-    return (
-        None if whole.allclose(apart, 1e-4, 1e-5, equal_nan=True) else f"{name} steps the latent as a whole"
-    )
+    if not whole.allclose(apart, 1e-4, 1e-5, equal_nan=True):
+        return f"{name} steps the latent as a whole"
+    return None
 
 
 def why_not_drive(config: DiffusionConfig) -> str | None:

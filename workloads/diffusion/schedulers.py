@@ -1,4 +1,7 @@
-"""A scheduler's config, checked before any job. That takes torch, so what is shipped is taken on trust."""
+"""This module checks a scheduler's config before any job.
+
+That needs torch, so shipped configs are trusted.
+"""
 
 import inspect
 import json
@@ -21,14 +24,14 @@ ELEMENTWISE = (
 
 
 def needs_whole_latent(scheduler: Config, steps: int = 4) -> str | None:
-    """Why stepping parts of the latent apart would change the result, if it would."""
+    """Return why stepping parts of the latent separately would change the result, or None if it would not."""
     name = scheduler["_class_name"]
     if scheduler.get("thresholding"):  # whether that shows depends on the values, so a trial could miss it
         return f"{name} thresholds the whole latent"
     noisy = scheduler.get("stochastic_sampling") or "sde" in str(scheduler.get("algorithm_type"))
     if name in ELEMENTWISE and not noisy:
         return None
-    from workloads.diffusion.scheduler_trial import try_scheduler  # torch
+    from workloads.diffusion.scheduler_trial import try_scheduler  # imports torch
 
     return try_scheduler(json.dumps(scheduler), steps)
 
@@ -50,14 +53,14 @@ def require_fit(config: DiffusionConfig, given: Config) -> None:
     `given` is as for `check`. A user's adapter is not tried, since planning imports no code of theirs.
     """
     model, shipped = config.model, shipped_settings(config.model.adapter, "scheduler")
-    # A checkpoint's config spells out every default, so there only the class and the switches tell.
-    telling = [(key, value) for key, value in model.scheduler.items() if _changes_schedule(key, value)]
-    if shipped and any(setting not in shipped for setting in (*telling, *given.items())):
-        from workloads.diffusion.scheduler_trial import why_not_drive  # torch
+    # A checkpoint's config spells out every default, so only its class and `use_*` switches are compared.
+    relevant = [(key, value) for key, value in model.scheduler.items() if _changes_schedule(key, value)]
+    if shipped and any(setting not in shipped for setting in (*relevant, *given.items())):
+        from workloads.diffusion.scheduler_trial import why_not_drive  # imports torch
 
         if why := why_not_drive(config):
             name, usual = model.scheduler["_class_name"], dict(shipped)["_class_name"]
-            hint = f"its own is {usual}" if name != usual else "check the keys of model.scheduler"
+            hint = f"its usual scheduler is {usual}" if name != usual else "check the keys of model.scheduler"
             setting = "model.scheduler" if given else f"model.checkpoint={model.checkpoint}"
             raise BadInput(f"{setting}: {name} cannot drive {model.name} ({why}); {hint}")
 

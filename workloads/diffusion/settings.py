@@ -1,6 +1,6 @@
-"""Refuses a key of a model's diffusers configs that diffusers would drop.
+"""This module refuses a key in a model's diffusers configs that diffusers would silently ignore.
 
-What the built-in models set is taken on trust, so planning imports diffusers only for a new key.
+Keys that the built-in models set are trusted, so the planner imports diffusers only to check a new key.
 """
 
 import difflib
@@ -16,10 +16,13 @@ from workloads.spec import BadInput
 def require_known(model: ModelSpec) -> None:
     """Check `model.transformer`, `.vae` and `.pipeline`, before a checkpoint's configs take their place."""
     if not shipped_settings(model.adapter, "transformer"):
-        return  # a user's adapter may read keys of its own
+        return  # a user's adapter may read further keys
     for part in ("transformer", "vae", "pipeline"):
-        given, trusted = model.get(part) or {}, dict(shipped_settings(model.adapter, part))
-        for key in (key for key in given if key not in trusted and not key.startswith("_")):
+        given = model.get(part) or {}
+        trusted = dict(shipped_settings(model.adapter, part))
+        for key in given:
+            if key in trusted or key.startswith("_"):
+                continue
             classes = model.pipelines if part == "pipeline" else [str(given.get("_class_name"))]
             arguments = [argument for name in classes for argument in _arguments(part, name)]
             if key not in arguments:

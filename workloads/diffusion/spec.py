@@ -1,4 +1,4 @@
-"""Checks a diffusion point's config, and works out what follows from it before any model is built."""
+"""This module checks a diffusion point's config and fills in its defaults, before any model is built."""
 
 from pathlib import Path
 from typing import Any, ClassVar
@@ -29,6 +29,8 @@ _FULL_SIZE_WIDTH = 1024
 
 
 class DiffusionSpec(DiffusionKeys):
+    """DiffusionSpec tells the planner what it needs to know about the diffusion workload."""
+
     TRACEABLE = CACHEABLE = True
     UNROUNDED = ("first_step", "output")
     COLUMNS_SHOWN = 0
@@ -46,18 +48,20 @@ class DiffusionSpec(DiffusionKeys):
     @classmethod
     def describe(cls, config: DiffusionConfig) -> Task:
         model, workload = config.model, config.workload
-        given, own_vae = model.scheduler, model.vae.get("_class_name")
+        # A checkpoint's configs are about to replace these two.
+        given_scheduler = model.scheduler
+        usual_vae = model.vae.get("_class_name")
         catalog.forget_built_in_facts(model)
         settings.require_known(model)
         origin.adopt(model)
-        schedulers.check(model, given)
+        schedulers.check(model, given_scheduler)
         geometry = geometry_of(model)
         _require_sizes(model, geometry)
         require_choices(model, "model.")
-        undecodable = origin.why_not_decode(model, own_vae)
-        # A lossy row is priced by its pictures, and any row may be the reference of one that is appended.
+        undecodable = origin.why_not_decode(model, usual_vae)
+        # A lossy row's quality is measured on its pictures, and any row may become a later row's reference.
         _settle_workload(config, decode=(model.trained or bool(model.checkpoint)) and not undecodable)
-        schedulers.require_fit(config, given)
+        schedulers.require_fit(config, given_scheduler)
         if workload.decode:
             if undecodable:
                 raise BadInput(undecodable)
@@ -82,8 +86,7 @@ class DiffusionSpec(DiffusionKeys):
         )
         dtype = config.dtype
         weights = origin.label(model)
-        # A trained model can turn 16-bit rounding into another picture, and an adaptive cache into
-        # another decision.
+        # 16-bit rounding can change a trained model's picture, or an adaptive cache's decision.
         steady = has_random_weights(weights) and not cache_keys.is_adaptive(config.cache)
         judged = dtype == "float32" or steady
         sizes = workload.height, workload.width, workload.frames, workload.batch_size
@@ -141,9 +144,8 @@ class DiffusionSpec(DiffusionKeys):
 
 def _require_sizes(model: ModelSpec, geometry: Geometry) -> None:
     geometry.check()
-    if (ratio := experts.boundary(model)) is not None and (
-        type(ratio) not in (int, float) or not 0 <= ratio <= 1
-    ):
+    ratio = experts.boundary(model)
+    if ratio is not None and (type(ratio) not in (int, float) or not 0 <= ratio <= 1):
         raise BadInput(f"model.pipeline.boundary_ratio={ratio} must be a number from 0 to 1")
     if model.frames is not None and geometry.frame_group is None:
         raise BadInput(f"model.frames={model.frames}: {model.name} makes no video")
@@ -154,11 +156,11 @@ def _require_sizes(model: ModelSpec, geometry: Geometry) -> None:
 def _settle_workload(config: DiffusionConfig, decode: bool) -> None:
     """Fill in the model's defaults and drop the keys that it does not take, so that equal points merge."""
     workload, model = config.workload, config.model
-    published = {"checkpoint_scheduler": checkpoint.own_scheduler(model)} if model.checkpoint else {}
+    published = {"checkpoint_scheduler": checkpoint.published_scheduler(model)} if model.checkpoint else {}
     for variant in model.variants:
-        if _holds(model | published, variant["when"]):
+        if _contains(model | published, variant["when"]):
             model = model | variant["then"]
-    config.model.cfg = model.cfg  # no mere default: the run reads it
+    config.model.cfg = model.cfg  # the ranks read it, so a variant's value must be stored
     if workload.height is None:
         height = model.height or model.transformer["sample_size"] * vae_scale(model)
         fill(workload, height=height, width=model.width)
@@ -182,13 +184,15 @@ def _settle_workload(config: DiffusionConfig, decode: bool) -> None:
     counts = ("height", "width", "steps", "batch_size", "text_tokens", "frames")
     require_at_least(config, 1, *(f"workload.{key}" for key in counts))
     require_at_least(config, 0, "workload.guidance", "workload.guidance_2")
-    if (label := workload.class_label) is not None:
+    label = workload.class_label
+    if label is not None:
         classes = model.transformer["num_embeds_ada_norm"]
         if not 0 <= label < classes:
             raise BadInput(f"workload.class_label={label} is out of range: it must be 0 to {classes - 1}")
 
 
-def _holds(whole: Any, part: Any) -> bool:
+def _contains(whole: Any, part: Any) -> bool:
+    """Return whether `whole` has every key of `part` with the same value, at any depth."""
     if isinstance(whole, dict) and isinstance(part, dict):
-        return all(_holds(whole.get(key), value) for key, value in part.items())
+        return all(_contains(whole.get(key), value) for key, value in part.items())
     return bool(whole == part)

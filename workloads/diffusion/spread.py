@@ -1,7 +1,8 @@
-"""Spreads a VAE's decoding over ranks, a tile at a time.
+"""This module spreads a VAE's decoding over the ranks, one tile at a time.
 
-diffusers' own `decode` cuts the tiles and blends them. It runs twice: first with a decoder that only notes
-what it is asked, and then with one that hands back what the ranks made of that.
+diffusers' `decode` still cuts the tiles and blends them, but it runs twice. The first time, a fake decoder
+records the tiles that it is given. The ranks decode those, and the second time a fake decoder returns their
+pixels.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,13 +24,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _Call:
-    """The arguments of one call of the decoder."""
+    """A _Call holds the arguments of one call of the decoder."""
 
     latent: Tensor
     options: dict[str, Any]
 
     def continues(self, last: "_Call") -> bool:
-        """A causal video decoder takes a tile frame by frame, and keeps the earlier frames in one cache."""
+        """Return whether this call decodes a later frame of the same tile, which shares its frame cache."""
         cache = self.options.get("feat_cache")
         return cache is not None and cache is last.options.get("feat_cache")
 
@@ -38,7 +39,7 @@ _Tile = list[_Call]
 
 
 def refusal(vae: Any) -> str | None:
-    """Why this VAE cannot be spread, if it cannot."""
+    """Return why this VAE cannot be spread, or None if it can."""
     return why_not_spread(*(kind.__name__ for kind in type(vae).__mro__))
 
 
@@ -47,17 +48,18 @@ def spread(vae: Any, mesh: Mesh) -> "SpreadDecode":
 
     Every rank must then call it with the same latent, and each gets the whole result.
     """
-    vae.decode = decode = SpreadDecode(vae, mesh)
+    decode = SpreadDecode(vae, mesh)
+    vae.decode = decode
     return decode
 
 
 class SpreadDecode:
-    """Stands in for one VAE's `decode`."""
+    """A SpreadDecode replaces one VAE's `decode`."""
 
     def __init__(self, vae: Any, mesh: Mesh) -> None:
         if reason := refusal(vae):
             raise ValueError(reason)
-        vae.enable_slicing()  # each sample then has tiles of its own
+        vae.enable_slicing()  # each sample is then tiled separately
         update_wrapper(self, vae.decode, updated=())
         self._vae, self._decode = vae, vae.decode
         self._group = Group(mesh.traffic, mesh.everyone() if mesh.layout.degrees else None)
@@ -73,16 +75,18 @@ class SpreadDecode:
         owners = assign([sum(call.latent.numel() for call in tile) for tile in tiles], self._group.size)
         # The rank that made each call's pixels, in the order of the calls.
         sources = iter([owner for tile, owner in zip(tiles, owners, strict=True) for _ in tile])
-        device, own = tiles[0][0].latent.device, []
+        device = tiles[0][0].latent.device
+        local = []
         for tile, owner in zip(tiles, owners, strict=True):
             if owner == self._group.rank:
-                own += [self._vae.decoder(call.latent, **call.options) for call in tile]
+                local += [self._vae.decoder(call.latent, **call.options) for call in tile]
             tile.clear()  # frees its cache of frames
-        made = [iter(pixels) for pixels in self._exchange(own, device)]
+        made = [iter(pixels) for pixels in self._exchange(local, device)]
         with _replaced(self._vae.decoder, lambda *_, **__: next(made[next(sources)])):
             return self._decode(*args, **options)
 
     def _cut(self, args: tuple[Any, ...], options: dict[str, Any]) -> list[_Tile]:
+        """Return the calls of the decoder that `decode` would make, grouped by tile."""
         tiles: list[_Tile] = []
         channels = self._vae.config.get("out_channels", 3)
 
@@ -97,17 +101,22 @@ class SpreadDecode:
             self._decode(*args, **options)
         return tiles
 
-    def _exchange(self, own: list[Tensor], device: torch.device) -> list[list[Tensor]]:
-        """Every rank's tensors. They differ in shape and number, and only rank 0 is sure to have any."""
-        described = self._gather([(part.shape, part.dtype) for part in own])
+    def _exchange(self, local: list[Tensor], device: torch.device) -> list[list[Tensor]]:
+        """Return every rank's tensors.
+
+        They differ in shape and number, and only rank 0 is sure to have any.
+        """
+        described = self._gather([(part.shape, part.dtype) for part in local])
         sizes = [[shape.numel() for shape, _ in parts] for parts in described]
-        nothing = torch.empty(0, dtype=described[0][0][1], device=device)
-        flat = torch.cat([nothing, *(part.flatten() for part in own)])
+        _, dtype = described[0][0]
+        nothing = torch.empty(0, dtype=dtype, device=device)
+        flat = torch.cat([nothing, *(part.flatten() for part in local)])
         gathered = self._group.all_gather(flat, list(map(sum, sizes))).wait()
-        return [
-            [part.view(shape) for part, (shape, _) in zip(whole.split(lengths), parts, strict=True)]
-            for whole, lengths, parts in zip(gathered, sizes, described, strict=True)
-        ]
+        by_rank = []
+        for whole, lengths, parts in zip(gathered, sizes, described, strict=True):
+            pieces = zip(whole.split(lengths), parts, strict=True)
+            by_rank.append([piece.view(shape) for piece, (shape, _) in pieces])
+        return by_rank
 
     def _gather(self, thing: T) -> list[T]:
         things: list[Any] = [None] * self._group.size
@@ -116,7 +125,7 @@ class SpreadDecode:
 
 
 def assign(sizes: list[int], ranks: int) -> list[int]:
-    """A rank for each tile: the largest first, each to the rank that has least so far."""
+    """Return a rank for each tile. The largest tiles go first, each to the rank that has the least so far."""
     loads, owners = [0] * ranks, [0] * len(sizes)
     for tile in sorted(range(len(sizes)), key=lambda tile: -sizes[tile]):
         owners[tile] = loads.index(min(loads))
@@ -126,8 +135,12 @@ def assign(sizes: list[int], ranks: int) -> list[int]:
 
 @contextmanager
 def _replaced(decoder: Any, forward: Callable[..., Tensor]) -> Iterator[None]:
-    """The module itself stays in the VAE, so that offloading still moves its weights."""
-    original, decoder.forward = decoder.forward, forward
+    """Replace the decoder's `forward` for the block.
+
+    The module stays, so offloading still moves its weights.
+    """
+    original = decoder.forward
+    decoder.forward = forward
     try:
         yield
     finally:

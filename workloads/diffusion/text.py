@@ -1,4 +1,4 @@
-"""From a prompt to the tensors that condition a model, outside the timed region."""
+"""This module turns prompts into the tensors that condition a model, outside the timed runs."""
 
 import os
 import tempfile
@@ -22,7 +22,7 @@ _KEPT_PROMPTS = 16  # a few MB each, so that a sweep that returns to one need no
 
 
 class _Spool:
-    """Encoded prompts in a file that has no name, so that memory does not grow with their number."""
+    """A _Spool keeps encoded prompts in a temporary file, so that memory does not grow with their number."""
 
     def __init__(self, directory: Path) -> None:
         self._file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115 (it goes with this object)
@@ -30,7 +30,9 @@ class _Spool:
 
     def add(self, tensors: Tensors) -> None:
         content = save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
-        self._spans.append((self._file.seek(0, os.SEEK_END), self._file.write(content)))
+        start = self._file.seek(0, os.SEEK_END)
+        self._file.write(content)
+        self._spans.append((start, len(content)))
 
     def __getitem__(self, index: int) -> Tensors:
         start, size = self._spans[index]
@@ -42,9 +44,11 @@ _Encoded = tuple[Tensors, _Spool | None]  # the first prompt, and on rank 0 the 
 
 
 def encode_prompt(adapter: type[Adapter], config: DiffusionConfig, rank: Rank, weights: str) -> Tensors:
-    """The prompt's tensors, on the CPU. Rank 0 alone loads the text encoders, and frees them at once.
+    """Return the prompt's tensors, on the CPU.
 
-    An earlier point's transformer goes first, so that whether a point fits does not depend on its order.
+    Only rank 0 loads the text encoders, and it frees them at once.
+
+    An earlier point's transformer is freed first, so that whether a point fits does not depend on its order.
     `weights` identifies the encoders' weights. Encoded prompts are kept for as long as it stays the same.
     """
     if config.model.checkpoint is None or config.workload.prompt is None:
@@ -55,10 +59,10 @@ def encode_prompt(adapter: type[Adapter], config: DiffusionConfig, rank: Rank, w
 def other_prompts(
     adapter: type[Adapter], config: DiffusionConfig, rank: Rank, weights: str
 ) -> Iterator[Tensors]:
-    """Likewise for each later prompt of `workload.prompts`. Every rank must take all of them."""
-    for index, own in enumerate(_others(config)):
+    """Yield the tensors of each later prompt of `workload.prompts`. Every rank must take all of them."""
+    for index, other in enumerate(_others(config)):
         if config.model.checkpoint is None:
-            yield adapter.stand_in(own)
+            yield adapter.stand_in(other)
         else:
             spool = _encoded(adapter, config, rank, weights)[1]
             yield rank.broadcast(spool and spool[index])
@@ -101,21 +105,21 @@ def _encode_all(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> 
 
 def _encode_on(device: torch.device, adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> _Encoded:
     encoders, spool = text_encoders.load(config.model, device, rank.dtype), None
-    for own in _others(config):
+    for other in _others(config):
         spool = spool or _Spool(rank.directory.parents[1])  # /tmp may be memory
-        spool.add(adapter.encode(encoders, own))
+        spool.add(adapter.encode(encoders, other))
     return adapter.encode(encoders, config), spool
 
 
 def negative_prompt(config: DiffusionConfig) -> str:
-    """The text of the unconditional branch."""
+    """Return the text of the unconditional branch."""
     return config.workload.negative_prompt or ""
 
 
 def stand_in_text(config: DiffusionConfig, width: int, pooled_width: int | None = None) -> Tensors:
-    """Seeded embeddings in place of a text encoder's.
+    """Return seeded embeddings in place of a text encoder's, for a model that takes no mask.
 
-    For a model that takes no mask: `words`, and if asked one `pooled` vector for each prompt.
+    The result has `words`, and with `pooled_width` also one `pooled` vector for each prompt.
     """
     prompt, length = config.workload.prompt, config.workload.text_tokens
     text = {"words": stand_in_words(prompt, length, width, negative_prompt(config))[0]}
@@ -126,14 +130,17 @@ def stand_in_text(config: DiffusionConfig, width: int, pooled_width: int | None 
 
 
 def stand_in_texts(config: DiffusionConfig, width: int) -> list[Tensor]:
-    """Likewise for a model whose texts keep their own lengths: the unconditional one, and the prompt's."""
+    """Return seeded embeddings of the negative prompt and of the prompt, each without padding."""
     workload = config.workload
     words, mask = stand_in_words(workload.prompt, workload.text_tokens, width, negative_prompt(config))
-    return [own[kept.bool()] for own, kept in zip(words, mask, strict=True)]
+    return [text[kept.bool()] for text, kept in zip(words, mask, strict=True)]
 
 
 def padded(texts: Sequence[Tensor], multiple: int = 1) -> Tensors:
-    """Texts of [token, width] as `words` of one length, and their `mask`."""
+    """Pad texts of [token, width] to one length, a multiple of `multiple`.
+
+    Return their `words` and `mask`.
+    """
     length = -(-max(map(len, texts)) // multiple) * multiple
     return {
         "words": torch.stack([F.pad(words, (0, 0, 0, length - len(words))) for words in texts]),
@@ -142,7 +149,7 @@ def padded(texts: Sequence[Tensor], multiple: int = 1) -> Tensors:
 
 
 def stand_in_words(prompt: str, length: int, width: int, negative: str = "") -> tuple[Tensor, Tensor]:
-    """Embeddings [2, length, width] of `negative` and of `prompt`, and their mask: a seeded vector a word.
+    """Return seeded embeddings [2, length, width] of `negative` and of `prompt`, and their mask.
 
     A word's vector depends on its place too, so that a model trained on these can tell word order.
     """

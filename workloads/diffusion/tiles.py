@@ -1,4 +1,4 @@
-"""The tiles that a VAE decodes in, and the VAEs whose tiles can be spread over ranks. No torch."""
+"""This module sets the size of a VAE's tiles, and lists the VAEs whose tiles can be spread over ranks."""
 
 from functools import cache
 from typing import Any
@@ -21,26 +21,27 @@ def spreadable() -> dict[str, str]:
 
 
 def why_not_spread(*classes: str) -> str | None:
-    """Why a VAE cannot be spread, given the names of its class and of any that it inherits from."""
+    """Return why a VAE cannot be spread, or None. `classes` names its class and its base classes."""
     if set(classes) & set(spreadable()):
         return None
     return f"decoding cannot be spread for {classes[0]}, only for {', '.join(spreadable())}"
 
 
-def doubts(tiles: object, ranks: int) -> list[str]:
-    """A warning for a row whose ranks had a single tile to share."""
-    warning = "parallel.vae spread nothing, as the picture is one tile: set a smaller workload.vae_tile"
-    return [warning] if tiles == 1 < ranks else []
+def warnings(tiles: object, ranks: int) -> list[str]:
+    """Return a warning if several ranks had only one tile to share."""
+    if tiles == 1 and ranks > 1:
+        return ["parallel.vae spread nothing, as the picture is one tile: set a smaller workload.vae_tile"]
+    return []
 
 
 def require_tile(pixels: int | None, scale: int) -> None:
-    """Tiles overlap by a quarter, which must be whole latent cells of `scale` pixels."""
+    """Raise `BadInput` unless a quarter of a tile, its overlap, is whole latent cells of `scale` pixels."""
     if pixels is not None and (pixels < 1 or pixels % (4 * scale)):
         raise BadInput(f"workload.vae_tile={pixels} must be a positive multiple of {4 * scale} for this VAE")
 
 
 def enable_tiling(vae: Any, pixels: int | None = None) -> None:
-    """Turn on diffusers' own tiling, in square tiles of `pixels`, or else at the size that the VAE has."""
+    """Turn on diffusers' tiling, with square tiles of `pixels`, or else with the VAE's default size."""
     vae.enable_tiling()
     if pixels is None:
         return
@@ -50,7 +51,8 @@ def enable_tiling(vae: Any, pixels: int | None = None) -> None:
         stride = pixels * 3 // 4
         vae.enable_tiling(**sides, tile_sample_stride_height=stride, tile_sample_stride_width=stride)
     elif hasattr(vae, "tile_latent_min_size") and "block_out_channels" in vae.config:
-        require_tile(pixels, scale := 2 ** (len(vae.config.block_out_channels) - 1))
+        scale = 2 ** (len(vae.config.block_out_channels) - 1)
+        require_tile(pixels, scale)
         vae.tile_sample_min_size, vae.tile_latent_min_size = pixels, pixels // scale
     else:
         raise BadInput(f"workload.vae_tile cannot size the tiles of {type(vae).__name__}; do so in a factory")

@@ -1,4 +1,4 @@
-"""One rank of the diffusion workload beside diffusers itself, in this process."""
+"""This module compares the diffusion workload on one rank with diffusers itself, in this process."""
 
 import functools
 import json
@@ -23,29 +23,32 @@ from workloads.spec import BadInput, locate
 
 
 class Finding(NamedTuple):
+    """A Finding is the relative error between one of our outputs and diffusers' result."""
+
     tensor: str  # which of the workload's outputs was compared
     against: str
     error: float
 
 
-class _Alone(Rank):
+class _SingleRank(Rank):
     def broadcast(self, thing: Any, source: int = 0) -> Any:
         return thing
 
 
 @torch.no_grad()
 def verify(config: DiffusionConfig) -> Finding:
-    """Ours runs first and is freed, so the device never holds both."""
+    """Run our code and then diffusers', and return the error. The device never holds both models at once."""
     on_gpu = config.device != "cpu" and torch.cuda.is_available()
     device, dtype = torch.device("cuda" if on_gpu else "cpu"), getattr(torch, config.dtype)
     no_group: Any = None
-    rank = _Alone(0, 1, device, dtype, Mesh(Layout(), device.type), no_group, Shelf(), Path())
+    rank = _SingleRank(0, 1, device, dtype, Mesh(Layout(), device.type), no_group, Shelf(), Path())
     workload: Diffusion = locate(config.workload.target)(config, rank)
     denoiser, model = workload.denoiser, workload.model
     if config.model.checkpoint is None:
         denoiser.schedule(steps=1, exact_steps=1)
     workload.run()
-    ours, prompt, sampler = workload.result, denoiser.prompt, denoiser.sampler
+    ours = workload.result
+    prompt, sampler = denoiser.prompt, denoiser.sampler
     sampler.start()
     latent = model.to_latent(sampler.model_input(0, 0)).to(dtype)
     model.net.to("meta")  # the adapter still has to cut diffusers' result into tokens
@@ -63,13 +66,13 @@ def verify(config: DiffusionConfig) -> Finding:
 
 
 def _predictions(model: Adapter, latent: Tensor, timestep: Tensor, prompt: Tensors) -> Tensor:
-    """Of each branch and sample alone, so that diffusers sees no padding that the batch brought."""
+    """Return diffusers' predictions. Each branch and sample runs alone, so it sees none of our padding."""
     net = weights.load_whole(model.config.model, model.device, model.dtype).to(model.device)
     rows = []
     for row in range(len(next(iter(prompt.values())))):
-        own = {name: x[row : row + 1] for name, x in prompt.items()}
+        single = {name: x[row : row + 1] for name, x in prompt.items()}
         try:
-            prediction = model.own_forward(net, latent[row % len(latent), None], timestep, own)
+            prediction = model.own_forward(net, latent[row % len(latent), None], timestep, single)
         except (TypeError, KeyError, AttributeError, ValueError, RuntimeError) as error:
             raise BadInput(
                 f"{type(model).__name__}.own_forward cannot call {type(net).__name__} "
@@ -80,7 +83,10 @@ def _predictions(model: Adapter, latent: Tensor, timestep: Tensor, prompt: Tenso
 
 
 def _final_latent(model: Adapter) -> Tensor:
-    """What the scheduler last returned: a pipeline may unpack or unscale the latent that it hands out."""
+    """Run diffusers' pipeline, and return the last latent that its scheduler gave.
+
+    The pipeline's result will not do, because a pipeline may unpack or unscale it.
+    """
     config, folder = model.config, checkpoint.folder(model.config.model)
     tokenizer = folder / "tokenizer/tokenizer_config.json"
     arguments = call.arguments(config, json.loads(tokenizer.read_bytes()) if tokenizer.is_file() else {})
@@ -107,7 +113,7 @@ def _pipeline(adapter: Adapter, folder: Path) -> Any:
     if model.transformer_from or model.lora:  # only our loader reads these without PEFT or the hub
         given["transformer"] = weights.load_whole(model, device, dtype)
         encoders = text_encoders.load(model, device, dtype).components
-        given |= {part: one for part, one in encoders.items() if part.startswith("text_encoder")}
+        given |= {part: encoder for part, encoder in encoders.items() if part.startswith("text_encoder")}
     if model.lora_2:
         given[experts.SECOND] = weights.load_whole(model, device, dtype, experts.SECOND)
     variant = parts.whole_weights(folder / "vae").variant

@@ -1,4 +1,4 @@
-"""What the models of video share: their frames lie one below the other in the grid of tokens."""
+"""This module holds what the adapters of video models share."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from workloads.diffusion.geometry import latent_frames
 
 
 class Video(Adapter):
+    """Video is the base of video models' adapters. It stacks the frames as further rows of the token grid."""
+
     def latent_shape(self, batch_size: int) -> tuple[int, ...]:
         if self.given_shape is not None:
             return batch_size, self.channels, *self.given_shape[2:]
@@ -17,7 +19,7 @@ class Video(Adapter):
         return batch_size, channels, frames, self.rows // frames * self.side, self.columns * self.side
 
     def noise(self, generator: torch.Generator, batch_size: int) -> Tensor:
-        # It is in float32, whatever the model's dtype.
+        # The pipelines draw it in float32, whatever the model's dtype.
         return torch.randn(self.latent_shape(batch_size), generator=generator, dtype=torch.float32)
 
     def to_tokens(self, latent: Tensor) -> Tensor:

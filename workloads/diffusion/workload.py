@@ -1,4 +1,4 @@
-"""The diffusion workload: a run is one generation, from noise to the final latent."""
+"""This module is the diffusion workload. One run is one generation, from noise to the final latent."""
 
 import copy
 import statistics
@@ -31,6 +31,8 @@ from workloads.spec import locate
 
 
 class Diffusion(Workload[DiffusionKeys]):
+    """Diffusion loads a model on one rank, times its denoising loop, and then decodes the pictures."""
+
     TYPED = True
 
     @torch.no_grad()
@@ -41,7 +43,8 @@ class Diffusion(Workload[DiffusionKeys]):
         mesh = rank.mesh
         part = [(group.rank, group.size) for group in (mesh.tensor, mesh.pipefusion, mesh.fsdp)]
         # A file may have been replaced since an earlier point loaded it.
-        self._weights_key = repr((config.model, rank.dtype, rank.broadcast(self._digests(decode=False))))
+        digests = rank.broadcast(self._digests(decode=False))
+        self._weights_key = repr((config.model, rank.dtype, digests))
         key = repr((self._weights_key, config.quantize, part))
         rank.shelf.drop_unless("weights", key)  # before a text encoder needs the room
         prompt = encode_prompt(adapter, config, rank, self._weights_key)
@@ -60,10 +63,11 @@ class Diffusion(Workload[DiffusionKeys]):
         self.models = [adapter(net, config, rank.device, rank.dtype) for net in nets]
         self.model = self.models[0]
         self.kernel = attention_kernel(config.workload.attention, self.compiled, self.model.head_size, rank)
-        self.prompt, self._plain_models = prompt, list(map(copy.copy, self.models))  # never compiled
+        self.prompt = prompt
+        self._plain_models = [copy.copy(model) for model in self.models]  # never compiled
         graphs = on_gpu and self.wants("cuda_graph", self.compiled)
         self.denoiser = self._denoiser(self.models, prompt, self.kernel)
-        # An adaptive cache has the host decide within each step.
+        # With an adaptive cache the host decides within each step, so one graph cannot hold the whole loop.
         at_once = self.denoiser.sampler.capturable and not cache_keys.is_adaptive(config.cache)
         self._graph_blocks = graphs and not at_once and self.denoiser.graph_blocks()
         self.generate: Callable[[], Tensors] = self.denoiser
@@ -83,19 +87,19 @@ class Diffusion(Workload[DiffusionKeys]):
         return {name: contents.digest(path) for name, path in files.items()}
 
     def fingerprints(self) -> dict[str, str]:
-        """The rank loop took these before the point, so a file that was replaced since then shows twice."""
+        """Digest the weights' files again, so that a file that was replaced during the point is noticed."""
         return self._digests(self.config.workload.decode)
 
     def _denoiser(
         self, models: list[Adapter], prompt: Tensors, kernel: Kernel, ahead: bool = True
     ) -> Denoiser:
-        """The blocks serve it from now on, until another is attached."""
+        """Build a denoiser. The blocks' attention goes through it until another denoiser is attached."""
         second = models[1] if len(models) > 1 else None
         return Denoiser(models[0], prompt, self.rank.mesh, kernel, second, ahead=ahead and self.compiled)
 
     @torch.no_grad()
     def run(self) -> None:
-        self.result = {}  # or the last run's would count in this one's peak
+        self.result = {}  # free the last result, which would count in this run's peak memory
         self.result = self.generate()
         if isinstance(self.generate, Graphed):
             self.graph_peak_bytes = self.generate.peak_bytes
@@ -124,8 +128,9 @@ class Diffusion(Workload[DiffusionKeys]):
 
     @torch.no_grad()
     def _unrounded(self) -> Tensors:
-        """A short generation with the quantized weights, but with their inputs as they are."""
-        models, workload = list(map(copy.copy, self._plain_models)), self.config.workload
+        """Run a short generation with the quantized weights, but without rounding their inputs."""
+        models = [copy.copy(model) for model in self._plain_models]
+        workload = self.config.workload
         steps = min(workload.steps, quantize_keys.UNROUNDED_STEPS)
         for model in models:
             model.config = self.config | {"workload": workload | {"steps": steps}}
@@ -136,13 +141,13 @@ class Diffusion(Workload[DiffusionKeys]):
 
     @torch.no_grad()
     def rounding(self) -> dict[str, float]:
-        """The planned tolerances were measured on random weights. A trained model may be more sensitive."""
+        """Measure how far rounding moves a trained model, which may be more sensitive than random weights."""
         config = self.config
         if config.dtype == "float32" or has_random_weights(origin.label(config.model)):
             return {}
         alone, quantized = self.rank.world_size == 1, config.quantize != "none"
-        # On one rank the tuned path is judged by this figure, so it must have no part in it.
-        # Quantized layers would have to be compiled again.
+        # On one rank this figure sets the tuned path's tolerance, so it is measured on the plain path.
+        # Quantized models use the plain path too, as their layers would have to be compiled again.
         models = self._plain_models if alone or quantized else self.models
         predict = partial(self._first_step, models, self._plain_kernel() if alone else self.kernel)
         measure = partial(measure_rounding, predict, self.rank.dtype)
@@ -167,6 +172,7 @@ class Diffusion(Workload[DiffusionKeys]):
         return choose_kernel(self.rank.device, self.rank.dtype, self.model.head_size)
 
     def _gathered(self, result: Tensors) -> Tensors:
+        """Return the whole batch's result on every rank, on the CPU."""
         mesh, batch_size = self.rank.mesh, self.config.workload.batch_size
         whole = {}
         if self.denoiser.last:
@@ -190,6 +196,7 @@ class Diffusion(Workload[DiffusionKeys]):
         }
 
     def tuning(self) -> dict[str, Cell]:
+        """Return the columns that say which optimisations ran."""
         return {
             **fp8.columns(self.config.quantize, self.rank.device),
             "attention_backend": self.kernel.name,
@@ -229,7 +236,7 @@ class Diffusion(Workload[DiffusionKeys]):
 
     def warnings(self) -> list[str]:
         idle = cache_keys.doubts(self.config.cache, self.denoiser.blocks_run)
-        few_tiles = tiles.doubts(self.decoded.get("vae_tiles"), self.rank.world_size)
+        few_tiles = tiles.warnings(self.decoded.get("vae_tiles"), self.rank.world_size)
         return few_tiles + idle + lora_files.one_sided(self.config.model)
 
     def report(self) -> str:

@@ -1,1 +1,1 @@
-"""A whole diffusers pipeline, timed end to end through `parallelize`."""
+"""This package holds the pipeline workload, which times a whole diffusers pipeline under `parallelize`."""

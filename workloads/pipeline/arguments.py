@@ -1,4 +1,4 @@
-"""The arguments of a pipeline's call, as `workload.call` gives them. No torch."""
+"""This module checks the arguments of a pipeline's call, which `workload.call` gives. It imports no torch."""
 
 import difflib
 import inspect
@@ -66,22 +66,26 @@ def is_picture(name: str, value: Any) -> bool:
 
 
 def accepted(pipeline: type) -> list[str]:
-    """The names that a class of pipeline takes.
+    """Return the names of the arguments that a class of pipeline takes.
 
-    Many swallow any other in `**kwargs`, so that counts only as what a base class takes.
+    Many pipelines ignore unknown names in `**kwargs`, so only those that a base class takes are counted.
     """
     names: list[str] = []
-    for kind in (kind for kind in pipeline.__mro__ if "__call__" in vars(kind)):
-        own = list(inspect.signature(vars(kind)["__call__"]).parameters.values())[1:]
-        names += [one.name for one in own if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
-        if not any(one.kind == Parameter.VAR_KEYWORD for one in own):
+    by_name = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
+    for kind in pipeline.__mro__:
+        if "__call__" not in vars(kind):
+            continue
+        parameters = list(inspect.signature(vars(kind)["__call__"]).parameters.values())[1:]
+        names += [parameter.name for parameter in parameters if parameter.kind in by_name]
+        if not any(parameter.kind == Parameter.VAR_KEYWORD for parameter in parameters):
             break
     return list(dict.fromkeys(names))
 
 
 def require_known(call: Config, pipeline: type) -> None:
+    """Raise `BadInput` if the call has an argument that this class of pipeline does not take."""
     names = accepted(pipeline)
     for name in sorted(call.keys() - names):
-        near = difflib.get_close_matches(name, names, 1) or [one for one in names if name in one][:1]
+        near = difflib.get_close_matches(name, names, 1) or [known for known in names if name in known][:1]
         hint = f"did you mean {near[0]}?" if near else f"it takes: {', '.join(names)}"
         raise BadInput(f"workload.call.{name} is no argument of {pipeline.__name__}; {hint}")

@@ -1,4 +1,4 @@
-"""A saved diffusers pipeline of any class. Planning reads its configs; `fetch` gets the rest. No torch."""
+"""This module reads the configs of a saved diffusers pipeline of any class, and downloads its weights."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -14,14 +14,16 @@ _CHECKED = ("transformer", "unet", "vae", "text_encoder", "tokenizer")  # parts 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A Checkpoint holds what the planner reads from a saved pipeline's configs."""
+
     source: hub.Source
     pipeline: str  # the name of its class
-    classes: dict[str, str]  # of its parts
-    transformer: Config  # empty if it has none
+    classes: dict[str, str]  # the class of each part
+    transformer: Config  # the transformer's config, or empty if there is no transformer
 
 
 def read(name: str, revision: str | None) -> Checkpoint:
-    """A folder, or a hub id, which is pinned to a commit. Needs no network once it is pinned and cached."""
+    """Read a folder, or a hub id, which is then pinned to a commit. A pinned, cached one needs no network."""
     source = hub.locate_model(_KEY, name, revision, _INDEX)
     try:
         index = configs.read(source, _INDEX)
@@ -29,33 +31,38 @@ def read(name: str, revision: str | None) -> Checkpoint:
         transformer = configs.read(source, "transformer/config.json") if "transformer" in classes else {}
     except parts.Incomplete as fault:
         raise _not_whole(source, fault) from None
-    if not isinstance(pipeline := index.get("_class_name"), str):
+    pipeline = index.get("_class_name")
+    if not isinstance(pipeline, str):
         raise BadInput(f"{source.setting} names no class of diffusers; load it in a workload.factory")
     return Checkpoint(source, pipeline, classes, transformer)
 
 
 @cache
 def fetch(name: str, revision: str | None) -> None:
-    """See that every part is on disk and whole. Of each model, one copy is downloaded."""
+    """Download every part that is missing, and check that it is whole.
+
+    Only one copy of a model is fetched.
+    """
     checkpoint = read(name, revision)
     for part in checkpoint.classes:
         folder = checkpoint.source / part
         try:
-            if part.startswith(_CHECKED) or parts.copies(files := folder.files(or_cached=True)):
+            if part.startswith(_CHECKED) or parts.copies(folder.files(or_cached=True)):
                 parts.fetch(folder)
             else:
-                for file in files:
+                for file in folder.files(or_cached=True):
                     (folder / file).fetch()
         except parts.Incomplete as fault:
             raise _not_whole(checkpoint.source, fault) from None
 
 
 def variant(checkpoint: Checkpoint) -> str | None:
-    """The variant to ask diffusers for, such as fp16, if a part is stored in no other form."""
-    stored = (
-        parts.copies(f.name for f in (checkpoint.source / p).local.glob("*")) for p in checkpoint.classes
-    )
-    return next((copies[0].variant for copies in stored if copies and copies[0].variant), None)
+    """Return the variant to ask diffusers for, such as fp16, if a part is stored in no other form."""
+    for part in checkpoint.classes:
+        copies = parts.copies(file.name for file in (checkpoint.source / part).local.glob("*"))
+        if copies and copies[0].variant:
+            return copies[0].variant
+    return None
 
 
 def _not_whole(source: hub.Source, fault: Exception) -> BadInput:

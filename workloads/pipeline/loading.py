@@ -1,4 +1,4 @@
-"""Makes a point's pipeline, from its checkpoint or by the user's factory."""
+"""This module builds a point's pipeline, from its checkpoint or with the user's factory."""
 
 import inspect
 from typing import Any
@@ -12,7 +12,8 @@ from workloads.spec import BadInput, locate
 
 
 def class_of(model: ModelSpec) -> Any:
-    if not isinstance(kind := getattr(diffusers, model.name, None), type):
+    kind = getattr(diffusers, model.name, None)
+    if not isinstance(kind, type):
         raise BadInput(
             f"model.checkpoint={model.checkpoint} is a {model.name}, which diffusers "
             f"{diffusers.__version__} does not have; load it in a workload.factory"
@@ -28,15 +29,16 @@ def from_checkpoint(model: ModelSpec, dtype: torch.dtype) -> Any:
 
 
 def from_factory(path: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, bool]:
-    """Return the pipeline, and whether the factory has placed its parts, as one that names `device` does."""
+    """Return the pipeline, and whether the factory has placed its parts, as kind that names `device` does."""
     setting = f"workload.factory={path}"
     try:
         factory = locate(path.replace(":", "."))
         named = inspect.signature(factory).parameters
     except Exception as error:  # whatever the user's module raises
         raise BadInput(f"{setting} cannot be imported: {type(error).__name__}: {error}") from error
+    offered = {"device": device, "dtype": dtype}
     try:
-        pipe = factory(**{name: v for name, v in (("device", device), ("dtype", dtype)) if name in named})
+        pipe = factory(**{name: value for name, value in offered.items() if name in named})
     except Exception as error:
         raise BadInput(f"{setting} raised {type(error).__name__}: {error}") from error
     if not isinstance(pipe, diffusers.DiffusionPipeline):
@@ -45,17 +47,14 @@ def from_factory(path: str, device: torch.device, dtype: torch.dtype) -> tuple[A
 
 
 def require_dtype(denoiser: torch.nn.Module, dtype: torch.dtype) -> None:
-    """The row's `dtype` sets its tolerances, so it must be the one that runs.
+    """Raise `BadInput` unless the denoiser is in the row's `dtype`, which sets the row's tolerances.
 
-    Casting here would also cast what the user kept in float32 on purpose.
+    Casting the denoiser here would also cast what the user kept in float32 on purpose.
     """
     kinds = {weight.dtype for weight in denoiser.parameters()}
-    if narrow := sorted(kinds & {torch.float16, torch.bfloat16}, key=str):
-        found = narrow[0]
-    else:
-        found = torch.float32
+    found = min(kinds & {torch.float16, torch.bfloat16}, key=str, default=torch.float32)
     if found != dtype:
-        ours, theirs = (str(one).removeprefix("torch.") for one in (dtype, found))
+        ours, theirs = (str(kind).removeprefix("torch.") for kind in (dtype, found))
         raise BadInput(
             f"dtype={ours}, but the pipeline's denoiser is in {theirs}; "
             f"set dtype={theirs}, or give the factory a dtype argument"

@@ -1,4 +1,4 @@
-"""The pipeline workload's keys. docs/workloads.md explains them."""
+"""This module declares the pipeline workload's keys, and checks a point's config without torch."""
 
 import re
 from collections.abc import Iterator
@@ -33,15 +33,20 @@ _SIZES = ("height", "width", "num_frames", "num_images_per_prompt", "num_videos_
 
 
 class PipelineSpec(WorkloadSpec):
+    """PipelineSpec tells the planner what it needs to know about the pipeline workload."""
+
     name: str = "pipeline"
     target: str = "workloads.pipeline.workload.Pipeline"
-    factory: str = NULL  # `module:function`, which returns a pipeline, in place of `model.checkpoint`
-    call: dict[str, Any] = field(default_factory=dict)  # the arguments of its call
-    vae_tile: int | None = None  # the side of a decoded tile, in pixels
+    factory: str = NULL
+    """A function that returns the pipeline, as `module:function`. If null, `model.checkpoint` is loaded."""
+    call: dict[str, Any] = field(default_factory=dict)
+    """The arguments of the pipeline's call, as in `+workload.call.height=512`."""
+    vae_tile: int | None = None
+    """The side of a decoded tile, in pixels. It turns on the VAE's tiling. If null, the VAE decides."""
 
     CACHEABLE = True
     UNROUNDED = ("first_step",)
-    BASELINE: ClassVar = {"compile": False}  # the pipeline as it came
+    BASELINE: ClassVar = {"compile": False}  # the baseline is the untouched pipeline
     SIZES: ClassVar = {
         **dict.fromkeys(("call.height", "call.width"), "max_side"),
         **dict.fromkeys(("call.num_images_per_prompt", "call.num_videos_per_prompt"), "max_batch"),
@@ -61,9 +66,9 @@ class PipelineSpec(WorkloadSpec):
         if workload.factory:
             fill(config, **cls.DEFAULTS)
             config.model = NULL
-            work = Task(_limits(None, workload.call), weights=workload.factory)
+            task = Task(_limits(None, workload.call), weights=workload.factory)
         else:
-            work = _adopt(config, checkpoint.read(model.checkpoint, model.revision))
+            task = _adopt(config, checkpoint.read(model.checkpoint, model.revision))
         decodes = workload.call.get("output_type") != "latent"
         workload.vae_tile = workload.vae_tile if decodes else None
         # A trained model can turn 16-bit rounding into another picture.
@@ -72,13 +77,13 @@ class PipelineSpec(WorkloadSpec):
         # Unless a tile is given, spreading is what turns tiling on, and the pixels change with it.
         lossy = ("parallel.vae",) if decodes and config.parallel.vae and not workload.vae_tile else ()
         shape = tuple(map(workload.call.get, _SIZES))
-        return replace(work, tolerances=tolerances, decodes=decodes, lossy=lossy, shape=shape)
+        return replace(task, tolerances=tolerances, decodes=decodes, lossy=lossy, shape=shape)
 
     @classmethod
     def user_code(cls, config: "PointConfig[PipelineSpec]") -> list[UserCode]:
         factory = config.workload.factory
-        own = [UserCode("workload.factory", factory.replace(":", "."))] if factory else []
-        return super().user_code(config) + own
+        users = [UserCode("workload.factory", factory.replace(":", "."))] if factory else []
+        return super().user_code(config) + users
 
     @classmethod
     def input_files(cls, config: "PointConfig[PipelineSpec]") -> dict[str, Path]:
@@ -103,7 +108,7 @@ class PipelineSpec(WorkloadSpec):
     def fetch(cls, config: "PointConfig[PipelineSpec]") -> None:
         if config.workload.factory:
             return
-        from workloads.pipeline import loading  # torch, which planning does without
+        from workloads.pipeline import loading  # imports torch, which planning must not
 
         model = config.model
         arguments.require_known(config.workload.call, loading.class_of(model))  # before the download
@@ -122,7 +127,7 @@ def _require_one_source(factory: str | None, model: ModelSpec) -> None:
 
 
 def _adopt(config: PointConfig[PipelineSpec], saved: Checkpoint) -> Task:
-    """Leave in `model` only where the checkpoint lies, and say what its configs rule out."""
+    """Keep only the checkpoint's location in `model`, and return the task with the layouts it allows."""
     net, source = saved.transformer, saved.source
     full_size = net.get("num_attention_heads", 0) * net.get("attention_head_dim", 0) >= _FULL_SIZE_WIDTH
     fill(config, **PipelineSpec.DEFAULTS | {"dtype": "bfloat16" if full_size else config.model.dtype})
@@ -130,16 +135,17 @@ def _adopt(config: PointConfig[PipelineSpec], saved: Checkpoint) -> Task:
         {"name": saved.pipeline, "checkpoint": source.name, "revision": source.revision}
     )
     spreads = config.parallel.vae and config.workload.call.get("output_type") != "latent"
+    vae = saved.classes.get("vae", "a pipeline with no VAE")
     return Task(
         _limits(saved, config.workload.call),
         model=saved.pipeline,
         weights=source.name,
-        skipped=tiles.why_not_spread(saved.classes.get("vae", "a pipeline with no VAE")) if spreads else None,
+        skipped=tiles.why_not_spread(vae) if spreads else None,
     )
 
 
 def _limits(saved: Checkpoint | None, call: Config) -> Limits:
-    """A factory's pipeline has no `saved` configs."""
+    """Return the layouts that `parallelize` takes, as far as the configs tell. A factory has no `saved`."""
     guidance = call.get("guidance_scale")
     unguided = isinstance(guidance, int | float) and guidance <= 1
     return Limits(
@@ -152,7 +158,9 @@ def _limits(saved: Checkpoint | None, call: Config) -> Limits:
 
 
 def _ruled_out(saved: Checkpoint) -> Iterator[tuple[Axis, str]]:
-    if not (name := saved.classes.get("transformer")):
+    """Yield each axis that this checkpoint cannot be split along, with the reason."""
+    name = saved.classes.get("transformer")
+    if not name:
         yield from ((axis, f"{saved.pipeline} has no transformer to split") for axis in AXES)
         return
     if name == GENERIC_TRANSFORMER:  # only loading it tells its class

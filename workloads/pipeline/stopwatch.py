@@ -1,4 +1,4 @@
-"""Times the parts of a pipeline while it runs, without making the host wait for the device."""
+"""This module times the parts of a running pipeline, without making the host wait for the device."""
 
 import time
 from collections import defaultdict
@@ -11,7 +11,7 @@ from torch import nn
 
 
 class Stopwatch:
-    """Adds up the time that each run spends in each part."""
+    """A Stopwatch adds up the time that each run spends in each part of the pipeline."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -35,7 +35,7 @@ class Stopwatch:
         self._runs.append(defaultdict(list))
 
     def seconds(self, part: str, last: int) -> list[float]:
-        """The time in a part, in each of the `last` runs that reached it. The device must be idle."""
+        """Return the time spent in a part in each of the `last` runs. The device must be idle."""
         runs = (run[part] for run in self._runs[-last:] if part in run)
         return [sum(map(self._between, marks[::2], marks[1::2])) for marks in runs]
 

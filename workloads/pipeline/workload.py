@@ -1,4 +1,7 @@
-"""The pipeline workload: a run is one call of a diffusers pipeline, from the prompt to the pixels."""
+"""This module is the pipeline workload.
+
+One run is one call of a diffusers pipeline, from prompt to pixels.
+"""
 
 import statistics
 from collections.abc import Iterator
@@ -33,6 +36,8 @@ _PARTS = ("text_encoder", "denoiser", "vae")
 
 
 class Pipeline(Workload[PipelineSpec]):
+    """Pipeline builds a diffusers pipeline, splits it as `parallelize` does, and times its call."""
+
     TYPED = True
 
     def __init__(self, config: PointConfig[PipelineSpec], rank: Rank) -> None:
@@ -42,7 +47,8 @@ class Pipeline(Workload[PipelineSpec]):
         else:
             self.pipe, placed = loading.from_checkpoint(config.model, rank.dtype), False
         self.pipe.set_progress_bar_config(disable=True)
-        if not (denoisers := self._modules("transformer", "unet")):
+        denoisers = self._modules("transformer", "unet")
+        if not denoisers:
             raise BadInput(f"{type(self.pipe).__name__} has neither a transformer nor a unet")
         loading.require_dtype(denoisers[0], rank.dtype)
         self.accepted = arguments.accepted(type(self.pipe))
@@ -53,13 +59,13 @@ class Pipeline(Workload[PipelineSpec]):
         shrinks = config.layout.splits_blocks or config.quantize != "none"
         if not (placed or shrinks):
             self.pipe.to(rank.device)
-        # Otherwise this is the baseline, which must owe nothing to the code that it checks.
+        # The baseline is left untouched, so that it is independent of the code that it checks.
         if rank.world_size > 1 or config.compile or config.cache.on or config.quantize != "none":
             self.parallelize()
         if shrinks and not placed:
             self.pipe.to(rank.device)
         self.spread = getattr(getattr(self.pipe, "vae", None), "decode", None)
-        self.weight_bytes = sum(one.nbytes for one in nn.ModuleList(self._modules("")).parameters())
+        self.weight_bytes = sum(weight.nbytes for weight in nn.ModuleList(self._modules("")).parameters())
 
         self.stopwatch = Stopwatch(rank.device)
         self._watch()
@@ -84,7 +90,7 @@ class Pipeline(Workload[PipelineSpec]):
             raise Unavailable(str(refusal)) from None
 
     def run(self) -> None:
-        self.result = self.first_step = None  # or the last run's would count in this one's peak
+        self.result = self.first_step = None  # they would count in this run's peak memory
         self.stopwatch.new_run()
         generator = torch.Generator().manual_seed(self.config.seed)
         torch.manual_seed(self.config.seed)  # for noise that is not drawn from the generator
@@ -114,13 +120,15 @@ class Pipeline(Workload[PipelineSpec]):
         return by_saved_tensor(measure, [net], self.config.quantize)
 
     def fingerprints(self) -> dict[str, str]:
-        """The rank loop took these before the point, so a file that was replaced since then shows twice."""
+        """Digest the input files again, so that a file that was replaced during the point is noticed."""
         files = PipelineSpec.input_files(self.config) if self.rank.index == 0 else {}
         return {name: contents.digest(path) for name, path in files.items()}
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
-        times = {part: self.stopwatch.seconds(part, len(latencies)) for part in _PARTS}
-        columns: dict[str, Cell] = {f"{p}_s": statistics.median(t) if t else None for p, t in times.items()}
+        columns: dict[str, Cell] = {}
+        for part in _PARTS:
+            seconds = self.stopwatch.seconds(part, len(latencies))
+            columns[f"{part}_s"] = statistics.median(seconds) if seconds else None
         columns["samples_per_s"] = len(self.result) / statistics.median(latencies)
         columns["blocks_run"] = self.blocks_run
         columns["compiled"] = bool(self.config.compile)
@@ -131,7 +139,7 @@ class Pipeline(Workload[PipelineSpec]):
 
     def warnings(self) -> list[str]:
         idle = cache_keys.doubts(self.config.cache, self.blocks_run)
-        return tiles.doubts(getattr(self.spread, "tiles", None), self.rank.world_size) + idle
+        return tiles.warnings(getattr(self.spread, "tiles", None), self.rank.world_size) + idle
 
     @property
     def blocks_run(self) -> float:
@@ -144,16 +152,20 @@ class Pipeline(Workload[PipelineSpec]):
     def _arguments(self) -> dict[str, Any]:
         call = self.config.workload.call
         arguments.require_known(call, type(self.pipe))
-        defaults = {"output_type": "np"} | (
-            {"prompt": DiffusionKeys().prompt} if self._modules("text_encoder") else {}
-        )
+        defaults = {"output_type": "np"}
+        if self._modules("text_encoder"):
+            defaults["prompt"] = DiffusionKeys().prompt
         given = {name: arguments.with_pictures(name, value, load_image) for name, value in call.items()}
         return {name: value for name, value in defaults.items() if name in self.accepted} | given
 
     def _tile(self) -> None:
-        """By diffusers' own means, so that a baseline has the tiles of its rows and is still independent."""
+        """Turn on diffusers' tiling if asked.
+
+        A baseline then has its rows' tiles, and uses none of our code.
+        """
         config, vae = self.config, getattr(self.pipe, "vae", None)
-        if config.parallel.vae and (reason := spread.refusal(vae)):
+        reason = spread.refusal(vae) if config.parallel.vae else None
+        if reason:
             raise Unavailable(reason)
         if config.parallel.vae or config.workload.vae_tile:
             tiles.enable_tiling(vae, config.workload.vae_tile)
@@ -175,7 +187,7 @@ class Pipeline(Workload[PipelineSpec]):
             self._first_call = net, *tree_map_only(Tensor, torch.clone, (args, kwargs))
 
     def _save_pictures(self) -> dict[str, Cell]:
-        """Save the samples, if they are pictures or videos: not a latent, nor sound."""
+        """Save the samples if they are pictures or videos, and return the `image` column."""
         samples, kind = torch.as_tensor(self.result).float(), self.arguments.get("output_type")
         if kind == "latent" or samples.ndim not in (4, 5):
             return {}
@@ -185,7 +197,7 @@ class Pipeline(Workload[PipelineSpec]):
 
 
 def _predict_again(net: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Run the denoiser past the stopwatch and any step cache."""
+    """Run the denoiser again, bypassing the stopwatch, the compiler and any step cache."""
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         return _first_tensor(net.forward(*args, **kwargs))
 
@@ -198,7 +210,7 @@ def _first_tensor(output: Any) -> Tensor:
 
 @contextmanager
 def _true_float32(dtype: torch.dtype) -> Iterator[None]:
-    """cuDNN rounds a convolution's inputs to 10 bits by default, which alone would fail the pixels' check."""
+    """Turn off cuDNN's TF32 under float32. Its rounding to 10 bits would fail the check of the pixels."""
     before = torch.backends.cudnn.allow_tf32
     torch.backends.cudnn.allow_tf32 = before and dtype != torch.float32
     try:

@@ -51,7 +51,9 @@ def test_the_classes_that_are_taken_on_trust_pass_the_trial():
     ],
 )
 def test_a_scheduler_that_cannot_drive_the_model_is_refused_in_the_plan(model, name):
-    with pytest.raises(BadInput, match=f"{name} cannot drive {model} .*its own is FlowMatchEuler"):
+    with pytest.raises(
+        BadInput, match=f"{name} cannot drive {model} .*its usual scheduler is FlowMatchEuler"
+    ):
         plan(f"model={model}", f"model.scheduler={{_class_name:{name}}}")
 
 

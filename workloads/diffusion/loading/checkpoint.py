@@ -1,4 +1,4 @@
-"""A diffusers pipeline in a folder or on the hub. Planning reads its configs; `fetch` gets the rest."""
+"""This module reads the configs of `model.checkpoint`, a diffusers pipeline, and downloads its weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,31 +14,34 @@ from workloads.spec import BadInput, Config
 _KEY = "model.checkpoint"
 _INDEX = "model_index.json"
 _SCHEDULER = "scheduler/scheduler_config.json"
-_ALONE = "to run a transformer alone, give it as model.transformer_from"
-_WHOLE = "workload=pipeline runs it as it is"
+_TRANSFORMER_ALONE = "to run a transformer alone, give it as model.transformer_from"
+_AS_PIPELINE = "workload=pipeline runs it as it is"
 
 
 def adopt(model: ModelSpec) -> None:
-    """Put the checkpoint's own configs in `model`, and pin it to an absolute path or a commit.
+    """Put the checkpoint's configs in `model`, and pin the checkpoint to an absolute path or a commit.
 
-    What `model` says of its scheduler goes over the checkpoint's.
+    The keys that `model.scheduler` already has override those of the checkpoint's scheduler.
     """
     name = model.checkpoint
     path = hub.on_disk(name)
-    if path.is_file() if path else name.endswith(hub.WEIGHT_SUFFIXES):
-        raise BadInput(f"{_KEY}={name} is a file; it must be a folder that holds {_INDEX}; {_ALONE}")
+    is_file = path.is_file() if path else name.endswith(hub.WEIGHT_SUFFIXES)
+    if is_file:
+        raise BadInput(
+            f"{_KEY}={name} is a file; it must be a folder that holds {_INDEX}; {_TRANSFORMER_ALONE}"
+        )
     if not path and "/" not in name:
         raise BadInput(f"{_KEY}={name} is neither a folder nor a hub id such as owner/name")
-    with _whole(name):
+    with _explain_missing_files(name):
         source = hub.locate_model(_KEY, name, model.revision, _INDEX)
-    with _whole(source.name):
+    with _explain_missing_files(source.name):
         index = configs.read(source, _INDEX)
         _require_pipeline(source, index, model)
         transformer = _transformer_config(source, model)
         scheduler, vae = configs.read(source, _SCHEDULER), configs.read(source, "vae/config.json")
         model.pipeline = {key: x for key, x in index.items() if x and type(x) in (bool, float)} or None
         if experts.boundary(model) is not None:
-            _require_twin(source, transformer)
+            _require_same_config(source, transformer)
     if "_class_name" not in scheduler:
         raise BadInput(f"{source.setting}: {_SCHEDULER} has no _class_name")
     model.update(
@@ -54,17 +57,17 @@ def adopt(model: ModelSpec) -> None:
 
 
 def folder(model: ModelSpec) -> Path:
-    """Where a fetched checkpoint lies. Needs no network."""
+    """Return the folder of a fetched checkpoint. This needs no network."""
     return _source(model).local
 
 
 def components(model: ModelSpec) -> dict[str, str | None]:
-    """The class of each part of the pipeline, or None for one that the checkpoint leaves out."""
-    with _whole(model.checkpoint):
+    """Return the class of each part of the pipeline, or None for a part that the checkpoint leaves out."""
+    with _explain_missing_files(model.checkpoint):
         return _classes(configs.read(_source(model), _INDEX))
 
 
-def own_scheduler(model: ModelSpec) -> Config:
+def published_scheduler(model: ModelSpec) -> Config:
     """Return the scheduler config that the checkpoint was published with, without any override."""
     return configs.read(_source(model), _SCHEDULER)
 
@@ -75,8 +78,8 @@ def text_parts(model: ModelSpec) -> dict[str, str]:
 
 
 def fetch(model: ModelSpec, models: tuple[str, ...]) -> None:
-    """See that `models` and the text encoders are on disk and whole. Of each, one copy is downloaded."""
-    with _whole(model.checkpoint):
+    """Download `models` and the text encoders if they are missing, and check that they are whole."""
+    with _explain_missing_files(model.checkpoint):
         for part in (*models, *text_parts(model)):
             parts.fetch(_source(model) / part)
 
@@ -86,7 +89,7 @@ def _source(model: ModelSpec) -> hub.Source:
 
 
 def _transformer_config(source: hub.Source, model: ModelSpec) -> Config:
-    """If another transformer takes its place, the checkpoint's may be quantized or left out."""
+    """Return the checkpoint's transformer config. Under `transformer_from`, it may be quantized or absent."""
     replaced = model.transformer_from is not None
     try:
         theirs = configs.read(source, "transformer/config.json")
@@ -99,21 +102,24 @@ def _transformer_config(source: hub.Source, model: ModelSpec) -> Config:
     return configs.transformer(source, theirs, model.transformer)
 
 
-def _require_twin(source: hub.Source, first: Config) -> None:
+def _require_same_config(source: hub.Source, first: Config) -> None:
     second = configs.read(source, f"{experts.SECOND}/config.json")
     for key in first.keys() & second.keys():
         if first[key] != second[key] and not key.startswith("_"):
-            raise BadInput(f"{source.setting} has two transformers that differ in {key}; {_WHOLE}")
+            raise BadInput(f"{source.setting} has two transformers that differ in {key}; {_AS_PIPELINE}")
 
 
 @contextmanager
-def _whole(name: str) -> Iterator[None]:
+def _explain_missing_files(name: str) -> Iterator[None]:
+    """Turn an error about a missing file into a `BadInput` that names the checkpoint and a fix."""
     try:
         yield
     except (parts.Incomplete, hub.NoSuchFile) as error:
         fault = f"no {error.file}" if isinstance(error, hub.NoSuchFile) else str(error)
-        hint = f"; {_ALONE}" if fault in (f"no {_INDEX}", f"no {_SCHEDULER}", "no vae/config.json") else ""
-        if "vae/" in fault and not hint:
+        hint = ""
+        if fault in (f"no {_INDEX}", f"no {_SCHEDULER}", "no vae/config.json"):
+            hint = f"; {_TRANSFORMER_ALONE}"
+        elif "vae/" in fault:
             hint = "; to do without the VAE, set workload.decode=false"
         raise BadInput(f"{_KEY}={name} is not a whole diffusers pipeline: {fault}{hint}") from None
 
@@ -127,7 +133,8 @@ def _classes(index: Config) -> dict[str, str | None]:
 
 
 def _require_pipeline(source: hub.Source, index: Config, model: ModelSpec) -> None:
-    if (pipeline := index.get("_class_name")) not in model.pipelines:
+    pipeline = index.get("_class_name")
+    if pipeline not in model.pipelines:
         raise BadInput(
             f"{source.setting} is a {pipeline}, but model={model.name} loads a "
             f"{' or a '.join(model.pipelines)}; {_model_for(pipeline)}"
@@ -140,15 +147,21 @@ def _require_pipeline(source: hub.Source, index: Config, model: ModelSpec) -> No
 
 
 def _require_text_parts(source: hub.Source, index: Config) -> None:
-    """Only a third text encoder may be left out."""
-    classes, suffixes = _classes(index), [""]
-    suffixes += ["_2"] if {"text_encoder_2", "tokenizer_2"} & classes.keys() else []
-    suffixes += ["_3"] if classes.get("text_encoder_3") else []
-    for part in (kind + suffix for suffix in suffixes for kind in ("text_encoder", "tokenizer")):
+    """Raise `BadInput` unless the checkpoint has its text encoders and tokenizers. A third may be absent."""
+    classes = _classes(index)
+    needed = ["text_encoder", "tokenizer"]
+    if "text_encoder_2" in classes or "tokenizer_2" in classes:
+        needed += ["text_encoder_2", "tokenizer_2"]
+    if classes.get("text_encoder_3"):
+        needed += ["text_encoder_3", "tokenizer_3"]
+    for part in needed:
         if not classes.get(part):
-            raise BadInput(f"{source.setting} cannot encode a prompt: {_INDEX} names no {part}; {_ALONE}")
-        if index[part][0] != "transformers":
-            raise BadInput(f"{source.setting} needs code of its own, {index[part][0]}, for {part}; {_ALONE}")
+            raise BadInput(
+                f"{source.setting} cannot encode a prompt: {_INDEX} names no {part}; {_TRANSFORMER_ALONE}"
+            )
+        library = index[part][0]
+        if library != "transformers":
+            raise BadInput(f"{source.setting} needs custom code, {library}, for {part}; {_TRANSFORMER_ALONE}")
 
 
 def _model_for(pipeline: Any) -> str:

@@ -1,4 +1,4 @@
-"""The config files of a diffusers pipeline, read and checked. No torch."""
+"""This module reads and checks the config files of a diffusers pipeline. It imports no torch."""
 
 import inspect
 import json
@@ -17,7 +17,7 @@ _PLANNED = (
     *("guidance_embeds", "joint_attention_dim", "block_out_channels", "temperal_downsample"),
     *("mlp_ratio", "patch_size_t", "spatial_compression_ratio", "temporal_compression_ratio"),
 )
-GENERIC_TRANSFORMER = "Transformer2DModel"  # some models were published before they had classes of their own
+GENERIC_TRANSFORMER = "Transformer2DModel"  # some models were published under this older class
 UNKNOWN = (
     'workload=pipeline sweeps any diffusers pipeline, and "Adding a model" (docs/extending.md) has the rest'
 )
@@ -25,7 +25,7 @@ QUANTIZED = "only float weights can be split, so use the model that it was made 
 
 
 def read(folder: hub.Source, file: str) -> Config:
-    """A JSON file of `folder`. Raises `Incomplete` if there is none."""
+    """Return the contents of a JSON file in `folder`. Raise `Incomplete` if there is no such file."""
     try:
         config = json.loads((folder / file).fetch().read_bytes())
     except (OSError, hub.NoSuchFile):
@@ -38,7 +38,7 @@ def read(folder: hub.Source, file: str) -> Config:
 
 
 def transformer(source: hub.Source, theirs: Config, ours: Config) -> Config:
-    """A stored transformer's config under today's class name, with the defaults that planning needs."""
+    """Check a stored transformer's config. Return it with today's class name and the defaults filled in."""
     kind, found = ours["_class_name"], theirs.get("_class_name")
     if found not in (kind, GENERIC_TRANSFORMER):
         if model := catalog.model_of_transformer(found):
@@ -54,7 +54,7 @@ def transformer(source: hub.Source, theirs: Config, ours: Config) -> Config:
 
 
 def vae(source: hub.Source, theirs: Config, ours: Config) -> Config:
-    """A stored VAE's config. Any class will do that says how much it shrinks a picture or a video."""
+    """Check a stored VAE's config, and return it. Any class will do if its config gives its downscaling."""
     if theirs.get("_class_name") == ours["_class_name"]:
         return _completed(theirs, ours)
     if "decoder_block_out_channels" in theirs or theirs.get("_class_name") == "AutoencoderTiny":
@@ -62,7 +62,8 @@ def vae(source: hub.Source, theirs: Config, ours: Config) -> Config:
     if "up_block_out_channels" in theirs:
         theirs = {"block_out_channels": theirs["up_block_out_channels"]} | theirs
     scales = ("temperal_downsample", "temporal_compression_ratio")
-    if next((key for key in scales if key in ours), "block_out_channels") not in theirs:
+    scale_key = next((key for key in scales if key in ours), "block_out_channels")
+    if scale_key not in theirs:
         raise BadInput(
             f"{source.setting} has {theirs.get('_class_name')} as its vae, not {ours['_class_name']}; give "
             "it as model.transformer_from, with a model.checkpoint that has the usual VAE"
@@ -71,8 +72,10 @@ def vae(source: hub.Source, theirs: Config, ours: Config) -> Config:
 
 
 def _completed(theirs: Config, ours: Config) -> Config:
+    """Add diffusers' defaults for the arguments that the planner reads and a stored config omits."""
     sizes = msgspec.structs.astuple(catalog.facts_of_transformer(ours["_class_name"]).size_arguments)
-    if omitted := [key for key in (*_PLANNED, *sizes) if key in ours and key not in theirs]:
+    omitted = [key for key in (*_PLANNED, *sizes) if key in ours and key not in theirs]
+    if omitted:
         import diffusers  # slow, but a config that diffusers wrote has all of these
 
         arguments = inspect.signature(getattr(diffusers, ours["_class_name"])).parameters

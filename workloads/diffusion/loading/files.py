@@ -1,4 +1,4 @@
-"""The tensors in one file of weights."""
+"""This module reads the tensors in one file of weights."""
 
 import json
 import pickle
@@ -26,7 +26,7 @@ _FLOATS = {
 
 
 def tensors(path: Path) -> dict[str, Lazy]:
-    """Safetensors are read by plain reads: on Lustre and NFS, a mapped file is many times slower."""
+    """Return a file's tensors, unread. Safetensors are not mapped, as that is slow on Lustre and NFS."""
     if path.suffix not in parts.SAFETENSORS:
         return {
             key: Lazy(x.shape, x.dtype, x.detach, frozenset([key])) for key, x in _unpickled(path).items()
@@ -56,16 +56,18 @@ def _read(path: Path, key: str) -> Tensor:
 
 
 def _read_range(path: Path, key: str, dtype: torch.dtype, start: int, stop: int) -> Tensor:
-    """By hand, because for a slice safetensors' plain reader reads the whole tensor."""
+    """Read a range of a flattened tensor. safetensors' unmapped reader would read the whole tensor."""
     with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes))
         file.seek(header[key]["data_offsets"][0] + start * dtype.itemsize, 1)
-        file.readinto(values := bytearray((stop - start) * dtype.itemsize))
+        values = bytearray((stop - start) * dtype.itemsize)
+        file.readinto(values)
     return torch.frombuffer(values, dtype=dtype)
 
 
 def _unpickled(path: Path) -> dict[str, Tensor]:
-    """Mapped, as torch can only read a pickle whole."""
+    """Return the tensors of a pickled state dict. It is mapped, because torch can only read it whole."""
     try:
         state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:

@@ -1,4 +1,4 @@
-"""Tensors that are read when asked for, and diffusers' converters run on them without reading any."""
+"""This module defines tensors that are read on demand, and runs diffusers' converters on them unread."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,20 +14,20 @@ from parallel.torch_internals import tree_leaves, tree_map_only
 
 @dataclass(frozen=True)
 class Lazy:
-    """A tensor that has not been read."""
+    """A Lazy describes a stored tensor, and reads it when asked."""
 
     shape: torch.Size
     dtype: torch.dtype
     read: Callable[[], Tensor]
     sources: frozenset[str]  # the stored tensors that it is made from
-    read_range: Callable[[int, int], Tensor] | None = None  # of its flat values, if that reads no others
+    read_range: Callable[[int, int], Tensor] | None = None  # reads a range of the flat tensor, and no more
 
     def __getitem__(self, index: Any) -> Tensor:
-        """As safetensors' own slices are read, so that transformers takes these in their place."""
+        """Read a slice, as from one of safetensors' slices, so that transformers accepts a Lazy too."""
         return self.read()[index]
 
     def values(self, start: int, stop: int) -> Tensor:
-        """A range of the flattened tensor."""
+        """Read a range of the flattened tensor."""
         return self.read_range(start, stop) if self.read_range else self.read().flatten()[start:stop]
 
 
@@ -46,7 +46,7 @@ def convert(converter: Callable[[dict[str, Tensor]], Any], stored: Mapping[str, 
 
 
 class Recorder(TorchFunctionMode):
-    """Notes how each tensor is made from the given ones. Holds on to all of them."""
+    """A Recorder notes how each tensor is computed from the given ones. It keeps all of them alive."""
 
     def __init__(self, given: dict[Tensor, Lazy]) -> None:
         super().__init__()

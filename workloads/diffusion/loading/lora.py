@@ -1,4 +1,4 @@
-"""A model's LoRAs, as changes that are added to each weight as it loads."""
+"""This module turns a model's LoRAs into changes that are added to each weight as it loads."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,14 +21,14 @@ from workloads.spec import BadInput
 
 @dataclass(frozen=True)
 class Change:
-    """`scale` × `up` @ `down`, to be added to a weight. A bias has `up` alone."""
+    """A Change adds `scale` × `up` @ `down` to a weight. A change to a bias has no `down`."""
 
     scale: float
     up: Tensor
     down: Tensor | None = None
 
     def added_to(self, weight: Tensor) -> Tensor:
-        """In float32, on the weight's device."""
+        """Return the changed weight in float32, on the weight's device."""
         change = self.up.to(weight.device).float()
         if self.down is not None:
             change = change.flatten(1) @ self.down.to(weight.device).float().flatten(1)
@@ -36,7 +36,7 @@ class Change:
 
 
 class Loras:
-    """The LoRAs of one transformer, read into host memory. They may change text encoders too."""
+    """Loras holds the LoRAs of one transformer in host memory. They may change text encoders too."""
 
     def __init__(self, model: ModelSpec, transformer: str = experts.FIRST) -> None:
         self._read = []
@@ -58,7 +58,7 @@ class Loras:
         self.parts = {part for _, _, by_part in self._read for part in by_part}
 
     def changes(self, part: str, net: Any) -> dict[str, list[Change]]:
-        """What is added to each parameter of one part of the pipeline, by name. `net` may be empty."""
+        """Return the changes to each parameter of one part of the pipeline, by name. `net` may be empty."""
         shapes = {name: parameter.shape for name, parameter in net.named_parameters()}
         found = defaultdict(list)
         for setting, scale, by_part in self._read:
@@ -75,7 +75,8 @@ class Loras:
     def fuse(self, part: str, net: Any) -> None:
         """Add the changes to a module that has its weights."""
         for name, changes in self.changes(part, net).items():
-            value = parameter = net.get_parameter(name).data
+            parameter = net.get_parameter(name).data
+            value = parameter
             for change in changes:
                 value = change.added_to(value)
             parameter.copy_(value)
@@ -87,7 +88,7 @@ def _blamed_on(setting: str) -> Iterator[None]:
         yield
     except (BadInput, Incomplete) as fault:
         raise BadInput(f"{setting} does not load: {fault}") from None
-    except Exception as error:  # a converter meets another model's LoRA in any way
+    except Exception as error:  # a converter may raise anything on another model's LoRA
         why = one_line(f"{type(error).__name__}: {error}", 200)
         raise BadInput(f"{setting} is no LoRA that diffusers reads for this model ({why})") from None
 

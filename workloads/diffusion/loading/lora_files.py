@@ -1,4 +1,4 @@
-"""`model.lora`, `model.lora_2` and their scales: which files, and how strongly each counts. No torch."""
+"""This module finds the files and the scales that `model.lora` and `model.lora_2` name, without torch."""
 
 import math
 from pathlib import Path
@@ -38,7 +38,8 @@ def scaled(model: ModelSpec, transformer: str = experts.FIRST) -> list[tuple[str
     """Return each LoRA of one transformer of an adopted model, with its scale."""
     names, scale = (getattr(model, key) for key in KEYS[transformer])
     names = _listed(names)
-    return list(zip(names, scale if isinstance(scale, list) else [scale] * len(names), strict=True))
+    scales = scale if isinstance(scale, list) else [scale] * len(names)
+    return list(zip(names, scales, strict=True))
 
 
 def sources(model: ModelSpec) -> list[hub.Source]:
@@ -47,7 +48,7 @@ def sources(model: ModelSpec) -> list[hub.Source]:
 
 
 def fetch(model: ModelSpec) -> None:
-    """See that each file is on disk and whole, with PEFT's config if it has one."""
+    """Download each LoRA that is missing, with PEFT's config if it has one, and check that it is whole."""
     for source in sources(model):
         try:
             parts.require_readable(source.fetch())
@@ -68,7 +69,8 @@ def one_sided(model: ModelSpec) -> list[str]:
 
 def _scales(key: str, given: Any, count: int) -> list[float]:
     """Return a scale for each of `count` LoRAs."""
-    scales = given if isinstance(given, list) else [1.0 if given is None else given] * max(count, 1)
+    common = 1.0 if given is None else given
+    scales = given if isinstance(given, list) else [common] * max(count, 1)
     if not all(type(scale) in (int, float) and math.isfinite(scale) for scale in scales):
         raise BadInput(f"{key}={given} must be a number, or a list of them")
     if count and len(scales) != count:
@@ -77,11 +79,13 @@ def _scales(key: str, given: Any, count: int) -> list[float]:
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _file(source: hub.Source) -> hub.Source:
-    """The one LoRA in a folder. Where diffusers would take any of several, the user must choose."""
+    """Return the LoRA file that `source` is or holds. If a folder holds several, the user must choose."""
     if source.local.suffix in hub.WEIGHT_SUFFIXES and not source.local.is_dir():
         return source
     names = [name for name in source.files(or_cached=True) if not name.startswith(("optimizer", "scheduler"))]

@@ -1,4 +1,4 @@
-"""A LoRA file in any format that `load_lora_weights` takes, read by diffusers' converters. Needs no PEFT."""
+"""This module reads a LoRA in any format that `load_lora_weights` takes, with diffusers' converters."""
 
 import json
 import re
@@ -28,7 +28,7 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Layer:
-    """A LoRA's change to one layer: `strength` × `up` @ `down`, and `strength` × `bias`."""
+    """A Layer is a LoRA's change to one layer: `strength` × `up` @ `down`, and `strength` × `bias`."""
 
     down: Tensor
     up: Tensor
@@ -45,7 +45,8 @@ def read(path: Path, pipeline: Any) -> tuple[dict[str, dict[str, Layer]], list[s
     if not any(re.search("lora|lokr_|hada_", key) for key in stored):  # before a whole model is read
         raise BadInput(_NO_LORA)
     state = {key: x.read() for key, x in stored.items()}
-    if path.stem == "adapter_model" and (beside := path.with_name(lora_files.PEFT_CONFIG)).is_file():
+    beside = path.with_name(lora_files.PEFT_CONFIG)
+    if path.stem == "adapter_model" and beside.is_file():
         factors = {key.removeprefix("base_model.model."): x for key, x in state.items()}
         return {"transformer": _layers("transformer", factors, {}, json.loads(beside.read_bytes()))}, []
 
@@ -54,13 +55,19 @@ def read(path: Path, pipeline: Any) -> tuple[dict[str, dict[str, Layer]], list[s
     config = json.loads(files.metadata(path).get("lora_adapter_metadata", "{}"))
     loadable = diffusers_internals.lora_parts(pipeline)
     parts = ["transformer", *(part for part in loadable if part.startswith("text_encoder"))]
-    given = {part: [_under(part, x) for x in (converted, alphas, config)] for part in parts}
-    given = {part: found for part, found in given.items() if found[0]}
-    if not given:  # as a transformer's own `save_lora_adapter` writes it
-        given = {"transformer": [converted, alphas, config]}
+    given = {}  # for each part: its factors, its alphas and its config
+    for part in parts:
+        factors = _under(part, converted)
+        if factors:
+            given[part] = factors, _under(part, alphas), _under(part, config)
+    if not given:  # a transformer's `save_lora_adapter` writes no prefix
+        given = {"transformer": (converted, alphas, config)}
 
     # The converters drop what they do not know, and at most log it.
-    used = {key for found in given.values() for x in found[0].values() for key in recorder.made[x].sources}
+    used: set[str] = set()
+    for factors, _, _ in given.values():
+        for tensor in factors.values():
+            used |= recorder.made[tensor].sources
     left_out = [key for key, x in state.items() if key not in used and "alpha" not in key and x.float().any()]
     _refuse_any(key for key in left_out if not _DIFFERENCE.fullmatch(key))
     return {part: _layers(part, *found) for part, found in given.items()}, left_out
@@ -69,11 +76,12 @@ def read(path: Path, pipeline: Any) -> tuple[dict[str, dict[str, Layer]], list[s
 def listed(keys: list[str]) -> str:
     """Name the first of some tensors, with its kind, and count the others."""
     key, others = min(keys), len(keys) - 1
-    return key + f" ({_kind(key)})" * bool(_kind(key)) + f" and {others} more" * bool(others)
+    first = f"{key} ({_kind(key)})" if _kind(key) else key
+    return f"{first} and {others} more" if others else first
 
 
 def _converted(state: dict[str, Tensor], pipeline: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The tensors under diffusers' names, and the alphas that are not yet folded into them."""
+    """Return the tensors under diffusers' names, and the alphas that are not yet folded into them."""
     if not hasattr(pipeline, "lora_state_dict"):  # it has no loader of LoRAs
         return state, {}
     converted = pipeline.lora_state_dict(state, return_alphas=True)
@@ -81,7 +89,7 @@ def _converted(state: dict[str, Tensor], pipeline: Any) -> tuple[dict[str, Tenso
 
 
 def _layers(part: str, factors: dict[str, Tensor], alphas: Config, config: Config) -> dict[str, Layer]:
-    """`config` is the saved `LoraConfig`, if there is one."""
+    """Return the change to each layer of one part. `config` is the saved `LoraConfig`, if there is one."""
     if part == "transformer":
         factors = utils.convert_unet_state_dict_to_peft(factors)
     else:
@@ -95,11 +103,11 @@ def _layers(part: str, factors: dict[str, Tensor], alphas: Config, config: Confi
             raise BadInput(f"it has no tensor {key}")
     ranks = {name: len(factors[f"{name}.lora_A.weight"]) for name in names}
 
-    def is_idle(key: str) -> bool:
-        """An alpha that diffusers would ignore does no harm if it is the rank."""
+    def is_harmless(key: str) -> bool:
+        """Return whether this is an alpha that equals its layer's rank, so ignoring it is harmless."""
         return key.endswith(".alpha") and float(factors[key]) == ranks.get(key.removesuffix(".alpha"))
 
-    _refuse_any(key for key in factors if not (_FACTOR.fullmatch(key) or is_idle(key)))
+    _refuse_any(key for key in factors if not (_FACTOR.fullmatch(key) or is_harmless(key)))
     by_key = {f"{name}.lora_B.weight": rank for name, rank in ranks.items()}
     if part == "transformer":  # or `proj_out` would match each block's too
         by_key = {f"^{key}": rank for key, rank in by_key.items()}
@@ -118,8 +126,8 @@ def _layers(part: str, factors: dict[str, Tensor], alphas: Config, config: Confi
 def _alpha(config: Config, layer: str) -> float:
     """As in PEFT, the first pattern that ends the layer's name gives its alpha, and the default is 8."""
     patterns = (config.get("alpha_pattern") or {}).items()
-    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-    return float(next(own, config.get("lora_alpha", 8)))
+    matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
+    return float(next(matching, config.get("lora_alpha", 8)))
 
 
 def _refuse_any(keys: Iterable[str]) -> None:

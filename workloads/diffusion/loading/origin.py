@@ -1,4 +1,4 @@
-"""Where a model's weights come from: a checkpoint, a transformer alone, LoRAs, or none of them. No torch."""
+"""This module works out where a model's weights come from: a checkpoint, a transformer alone, or LoRAs."""
 
 import json
 from functools import cache
@@ -10,13 +10,14 @@ from workloads.diffusion import experts
 from workloads.diffusion.loading import checkpoint, lora_files, shipped, transformer_from
 from workloads.spec import BadInput
 
-# Besides a model's own class of VAE, these decode its latent in one call that draws no noise.
+# Besides a model's usual class of VAE, these decode its latent in one call that draws no noise.
 _OTHER_DECODERS = ("AutoencoderTiny", "AsymmetricAutoencoderKL")
 
 
 def adopt(model: ModelSpec) -> None:
     """Pin every source of weights, and put their configs in `model`."""
-    alone, preset = model.transformer_from is not None, model.transformer
+    alone = model.transformer_from is not None
+    preset = model.transformer
     if model.checkpoint is not None:
         checkpoint.adopt(model)
     if alone and model.checkpoint is None and experts.boundary(model) is not None:
@@ -29,13 +30,13 @@ def adopt(model: ModelSpec) -> None:
     model.trained = model.trained and model.checkpoint is None and not alone and shipped.fit(model)
 
 
-def why_not_decode(model: ModelSpec, own_class: str | None) -> str | None:
+def why_not_decode(model: ModelSpec, usual_class: str | None) -> str | None:
     """Return why the model's VAE would not show what the transformer drew, if it would not."""
     vae = model.vae
     if model.checkpoint is None:
         if model.transformer_from:
             return "workload.decode=true needs a VAE: add model.checkpoint to model.transformer_from"
-    elif vae.get("quantization_config") or vae["_class_name"] not in (own_class, *_OTHER_DECODERS):
+    elif vae.get("quantization_config") or vae["_class_name"] not in (usual_class, *_OTHER_DECODERS):
         kind = f"quantized {vae['_class_name']}" if vae.get("quantization_config") else vae["_class_name"]
         return (
             f"model.checkpoint={model.checkpoint} has a {kind} as its vae, which is not run; "
@@ -59,14 +60,14 @@ def local_files(model: ModelSpec, decode: bool) -> dict[str, Path]:
 
 
 def label(model: ModelSpec) -> str:
-    """For a row's `weights` column, as in `owner/name + transformer /a.safetensors + lora /b.bin × 0.8`."""
+    """Return the `weights` column, as in `owner/name + transformer /a.safetensors + lora /b.bin × 0.8`."""
     names = [model.checkpoint] if model.checkpoint else []
     if model.transformer_from:
         names.append(f"transformer {model.transformer_from}")
     names = names or [shipped.NAME if model.trained else "random"]
     for transformer, (key, _) in lora_files.KEYS.items():
         for name, scale in lora_files.scaled(model, transformer):
-            names.append(f"{key} {name}" + f" × {scale:g}" * (scale != 1))
+            names.append(f"{key} {name}" if scale == 1 else f"{key} {name} × {scale:g}")
     return " + ".join(names)
 
 
@@ -78,14 +79,14 @@ def fetch(model: ModelSpec, decode: bool) -> None:
 
 @cache
 def _fetch(model_json: str, decode: bool) -> None:
-    """Once for all the points of a model."""
+    """Do the work of `fetch`. It is cached, so it runs once for all the points of a model."""
     model = ModelSpec.of(json.loads(model_json))
     lora_files.fetch(model)  # the smallest first
     if model.transformer_from:
         transformer_from.fetch(model)
     if model.checkpoint:
         checkpoint.fetch(model, _parts_of_checkpoint(model, decode))
-    from workloads.diffusion.loading import weights  # torch, which planning does without
+    from workloads.diffusion.loading import weights  # imports torch, which planning must not
 
     for part in _parts(model, decode):
         weights.check(model, part)

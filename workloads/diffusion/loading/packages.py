@@ -1,4 +1,4 @@
-"""Finds the packages that a checkpoint's parts need, but that are not installed with shardsweep."""
+"""This module finds the packages that a checkpoint needs, but that are not installed with shardsweep."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -24,7 +24,8 @@ def _lacks_torchvision(processor: str) -> bool:
         return False
     import transformers  # slow, but few checkpoints have a processor
 
-    if (kind := getattr(transformers, processor, None)) is None:
+    kind = getattr(transformers, processor, None)
+    if kind is None:
         return False
     try:
         return "video_processor" in kind.get_attributes()  # none of these falls back to Pillow

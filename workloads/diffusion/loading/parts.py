@@ -1,4 +1,4 @@
-"""The files that make up one part of a diffusers pipeline: a model's weights, or a tokenizer. No torch."""
+"""This module finds and checks the files of one part of a diffusers pipeline: weights, or a tokenizer."""
 
 import json
 import re
@@ -24,7 +24,7 @@ _VOCABULARIES = (("tokenizer.json",), ("spiece.model",), ("vocab.json", "merges.
 
 
 class Incomplete(Exception):
-    """Says which file is missing or damaged."""
+    """Incomplete is raised when a file is missing or damaged. Its message names the file."""
 
 
 class Mismatch(Incomplete):
@@ -33,7 +33,7 @@ class Mismatch(Incomplete):
 
 @dataclass(frozen=True)
 class Weights:
-    """One copy of a model's weights. A folder may hold several, in other formats or precisions."""
+    """Weights names one copy of a model's weights. A folder may hold several formats or precisions."""
 
     name: str  # of the one file, or of the index of the shards
     variant: str | None
@@ -50,9 +50,13 @@ class Weights:
 
 
 def copies(names: Iterable[str]) -> list[Weights]:
-    """The weights among a folder's files. First is what `from_pretrained` takes, and variants are last."""
-    matches = (next(filter(None, (form.fullmatch(name) for form in _NAMES)), None) for name in names)
-    found = [Weights(m[0], m["variant"], m["format"] == "safetensors") for m in matches if m]
+    """Return the copies of the weights among these files. The one that `from_pretrained` takes is first."""
+    found = []
+    for name in names:
+        for form in _NAMES:
+            if match := form.fullmatch(name):
+                found.append(Weights(name, match["variant"], match["format"] == "safetensors"))
+                break
 
     def order(copy: Weights) -> tuple[bool, bool, str, bool, str]:
         # Given both, diffusers takes the shards and transformers the one file.
@@ -63,7 +67,7 @@ def copies(names: Iterable[str]) -> list[Weights]:
 
 
 def whole_weights(folder: Path) -> Weights:
-    """The best copy that is all there."""
+    """Return the preferred copy whose files are all readable. Raise `Incomplete` if there is none."""
     faults = []
     for copy in copies(path.name for path in folder.glob("*")):
         try:
@@ -77,7 +81,7 @@ def whole_weights(folder: Path) -> Weights:
 
 
 def fetch(part: hub.Source) -> None:
-    """See that a part is on disk and whole. If it is not, download one copy."""
+    """Check that a part is on disk and whole. If it is not, download one copy."""
     try:
         require_whole(part.local)
     except Incomplete:
@@ -128,7 +132,7 @@ def _require_file(file: Path) -> None:
 
 
 def require_readable(file: Path) -> None:
-    """Reads the header only."""
+    """Raise `Incomplete` unless this is a readable file of weights. Only its header is read."""
     _require_file(file)
     try:
         if file.suffix in SAFETENSORS:

@@ -1,4 +1,4 @@
-"""A transformer's table of positions, of which a picture needs only the middle. The whole can be 0.9 GB."""
+"""This module loads only the middle of a table of positions, such as SD3's, which can be 0.9 GB whole."""
 
 from functools import partial
 from typing import Any
@@ -15,9 +15,9 @@ NAME = "pos_embed.pos_embed"
 
 
 def is_in(config: Config) -> bool:
-    return catalog.facts_of_transformer(config["_class_name"]).position_table and bool(
-        config.get("pos_embed_max_size")
-    )
+    """Return whether a transformer with this config has a table of positions."""
+    facts = catalog.facts_of_transformer(config["_class_name"])
+    return facts.position_table and bool(config.get("pos_embed_max_size"))
 
 
 def crop_on_demand(patch_embed: Any, stored: Lazy | None, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Finds the trained weights that ship with `pixart_mini`."""
+"""This module finds the trained weights that ship with `pixart_mini`."""
 
 import json
 from functools import cache
@@ -16,7 +16,7 @@ FILE = "diffusion_pytorch_model.safetensors"
 
 
 def fit(model: ModelSpec) -> bool:
-    """Whether `model` is the architecture that was trained."""
+    """Return whether `model` has the architecture that the shipped weights were trained for."""
     return all(model[part] == _trained_config(part) for part in PARTS)
 
 

@@ -1,4 +1,7 @@
-"""A model's weights on disk, read a tensor at a time."""
+"""This module reads a model's stored weights one tensor at a time, from a folder or from a single file.
+
+It converts original tensor names to diffusers', and folds the scales of float8 weights into them.
+"""
 
 import re
 from collections.abc import Iterable
@@ -30,7 +33,7 @@ _MARKER = "scaled_fp8"
 
 
 class Stored:
-    """The weights in a part's folder, or in a single file, whose names are converted to those of `net`."""
+    """Stored holds the unread weights of a folder or a single file, under the names that `net` uses."""
 
     def __init__(self, folder: Path, net: Any = None) -> None:
         self.folder, self.single = folder, folder.is_file()
@@ -45,7 +48,7 @@ class Stored:
         self.shapes = {name: list(x.shape) for name, x in self.tensors.items()}
 
     def _require_no_lora(self, names: Iterable[str]) -> None:
-        """Its alpha is not saved with it, nor whether it has been fused already."""
+        """Refuse weights that hold a LoRA. They do not record its alpha, nor whether it was fused already."""
         if any(".base_layer." in name for name in names):
             raise Incomplete(
                 f"{self._where} was saved with a LoRA attached; call fuse_lora() and unload_lora_weights() "
@@ -82,6 +85,7 @@ class Stored:
 
 
 def transformer_of(stored: dict[str, Lazy]) -> dict[str, Lazy]:
+    """Return the transformer's tensors from a single file, which may hold a whole pipeline."""
     return {key.removeprefix(_PREFIX): x for key, x in stored.items() if not key.startswith(_OTHER_PARTS)}
 
 
@@ -92,10 +96,11 @@ def renamed(stored: dict[str, Lazy], net: Any) -> dict[str, Lazy]:
     kind, names = type(net).__name__, net.state_dict().keys()
     if kind not in SINGLE_FILE_LOADABLE_CLASSES or names <= stored.keys():
         return stored
-    converter, known = SINGLE_FILE_LOADABLE_CLASSES[kind]["checkpoint_mapping_fn"], len(stored.keys() & names)
+    converter = SINGLE_FILE_LOADABLE_CLASSES[kind]["checkpoint_mapping_fn"]
+    known = len(stored.keys() & names)
     try:
         converted = lazy.convert(partial(converter, config=dict(net.config)), stored)
-    except Exception as error:  # a converter meets another architecture in any way
+    except Exception as error:  # a converter may raise anything on another architecture
         if 2 * known > min(len(names), len(stored)):  # it has diffusers' names, and lacks some tensors
             return stored
         why = f"no tensor {error.args[0]}" if isinstance(error, KeyError) else one_line(str(error), 80)
@@ -104,7 +109,7 @@ def renamed(stored: dict[str, Lazy], net: Any) -> dict[str, Lazy]:
 
 
 def with_scales(stored: dict[str, Lazy]) -> dict[str, Lazy]:
-    """The tensors with each scale folded into its weight. Other quantized formats are left as they are."""
+    """Return the tensors with each scale folded into its weight. Other quantized formats are not changed."""
     stored = dict(stored)
     for name in [name for name in stored if name.endswith(".weight")]:
         layer, weight = name.removesuffix("weight"), stored[name]
@@ -120,7 +125,7 @@ def with_scales(stored: dict[str, Lazy]) -> dict[str, Lazy]:
 
 
 def _blocks(key: str, weight: torch.Size, scale: torch.Size) -> list[int]:
-    """How many scales there are along each dimension: one in all, one a row, or one a block."""
+    """Return the number of scales along each dimension. A weight has one, one a row, or one a block."""
     counts = [1] * len(weight) if scale.numel() == 1 else [*scale, *[1] * (len(weight) - len(scale))]
     if len(counts) != len(weight) or any(not n or size % n for size, n in zip(weight, counts, strict=True)):
         raise Incomplete(f"{key} is {list(scale)}, which does not divide its weight of {list(weight)}")
@@ -128,7 +133,7 @@ def _blocks(key: str, weight: torch.Size, scale: torch.Size) -> list[int]:
 
 
 def _scaled(weight: Lazy, scale: Lazy, counts: list[int]) -> Tensor:
-    """Each dimension is split in two: which block, and where in it."""
+    """Read a weight and multiply each of its blocks by that block's scale."""
     blocks = [side for n, size in zip(counts, weight.shape, strict=True) for side in (n, size // n)]
     factors = scale.read().float().reshape([side for n in counts for side in (n, 1)])
     return (weight.read().float().reshape(blocks) * factors).reshape(weight.shape)

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizers and text encoders, as a pipeline with nothing else in it."""
+"""This module loads a checkpoint's tokenizers and text encoders, as a pipeline with no other parts."""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from workloads.diffusion.loading.stored import Stored
 
 
 def load(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
-    """Each weight goes straight to `device`, so the host never holds an encoder."""
+    """Return the pipeline. Each weight goes straight to `device`, so the host never holds an encoder."""
     folder, loras = checkpoint.folder(model), Loras(model)
     given: dict[str, Any] = {}
     for part, kind in checkpoint.components(model).items():
@@ -27,7 +27,7 @@ def load(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def empty(model: ModelSpec, part: str) -> Any:
-    """One text encoder, with shapes and no weights."""
+    """Return one text encoder with shapes but no weights."""
     kind = getattr(transformers, str(checkpoint.components(model)[part]))
     with torch.device("meta"):
         return kind(kind.config_class.from_pretrained(checkpoint.folder(model) / part))
@@ -44,6 +44,7 @@ def _encoder(kind: Any, folder: Path, device: torch.device, dtype: torch.dtype) 
         stored = Stored(folder)
         encoder, loading = kind.from_pretrained(None, config=config, state_dict=stored.tensors, **options)
         stored.require_read(loading["unexpected_keys"], encoder)
-    if missing := sorted(loading["missing_keys"]):  # transformers has made them up
+    missing = sorted(loading["missing_keys"])
+    if missing:  # transformers has filled them with random values
         raise parts.Incomplete(f"{folder} has no tensor {missing[0]} ({len(missing)} missing in all)")
     return encoder

@@ -1,4 +1,4 @@
-"""`model.transformer_from`: a transformer alone, as a folder or a single file. No torch."""
+"""This module handles `model.transformer_from`, a transformer alone in a folder or a single file."""
 
 from pathlib import Path
 
@@ -17,14 +17,14 @@ _INTERFACE = (
 
 
 def is_single_file(name: str) -> bool:
-    """A single file has no config, and takes the checkpoint's or the model's."""
+    """Return whether this names a single file, which has no config and so takes the model's."""
     return name.partition("?")[0].endswith(hub.WEIGHT_SUFFIXES)
 
 
 def adopt(model: ModelSpec, replaced: Config) -> None:
-    """Pin the source to an absolute path or a commit, and put a folder's own config in `model`.
+    """Pin the source to an absolute path or a commit, and put a folder's config in `model`.
 
-    `replaced` is the config of the checkpoint's own transformer, or empty if there is none.
+    `replaced` is the config of the checkpoint's transformer, or empty if there is none.
     """
     source = hub.locate(KEY, model.transformer_from)
     if source.local.suffix == ".gguf":
@@ -38,7 +38,7 @@ def adopt(model: ModelSpec, replaced: Config) -> None:
 
 
 def fetch(model: ModelSpec) -> None:
-    """See that the weights are on disk and whole."""
+    """Download the weights if they are missing, and check that they are whole."""
     source = hub.locate(KEY, model.transformer_from)
     try:
         if is_single_file(str(source)):
@@ -50,12 +50,12 @@ def fetch(model: ModelSpec) -> None:
 
 
 def path(model: ModelSpec) -> Path:
-    """The fetched folder or file. Needs no network."""
+    """Return the fetched folder or file. This needs no network."""
     return hub.locate(KEY, model.transformer_from).local
 
 
 def _find_config(source: hub.Source) -> tuple[hub.Source, Config]:
-    """In `transformer/`, as in a pipeline, or else in the folder itself."""
+    """Return the transformer's folder and config. It is in `transformer/`, or else in `source` itself."""
     if source.local.is_file():
         raise BadInput(f"{KEY}={source} is no weights file: its name must end in .safetensors, .ckpt or .bin")
     unreached = None

@@ -1,4 +1,4 @@
-"""Builds a transformer or a VAE with no weights, and gives its modules theirs one at a time."""
+"""This module builds a transformer or a VAE without weights, and then loads them one module at a time."""
 
 import math
 import re
@@ -34,19 +34,19 @@ Read = Callable[[str, torch.Size], Tensor]
 
 
 def build(config: Config) -> Any:
-    """The diffusers object that a config with a `_class_name` describes."""
+    """Build the diffusers object that a config with a `_class_name` describes."""
     return getattr(diffusers, config["_class_name"]).from_config(config)
 
 
 def load_whole(model: ModelSpec, device: torch.device, dtype: torch.dtype, part: str = experts.FIRST) -> Any:
-    """The transformer as diffusers builds it, with the weights that a sweep gives it."""
+    """Return the whole transformer as diffusers builds it, with the weights that a sweep gives it."""
     net = empty(model.transformer)
     materialiser(net, model, part, device, dtype)(net)
     return net
 
 
 def load_vae(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
-    """The VAE, less its encoder."""
+    """Return the VAE without its encoder."""
     vae = _decoder(empty(model.vae))
     materialiser(vae, model, "vae", device, dtype)(vae)
     return vae.to(device)
@@ -55,11 +55,12 @@ def load_vae(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
 def materialiser(
     net: Any, model: ModelSpec, part: str, device: torch.device, dtype: torch.dtype
 ) -> Callable[[nn.Module], None]:
-    """A function that gives any module of the empty `net` the weights that it lacks, LoRAs included."""
+    """Return a function that loads the missing weights of any module of `net`, with the LoRAs added."""
     names = {parameter: name for name, parameter in net.named_parameters()}
     in_float32 = diffusers_internals.float32_modules(net)
     changes = Loras(model, part).changes(part, net) if part in lora_files.KEYS else {}
-    stored = Stored(path, net) if (path := _path(model, part)) else None
+    path = _path(model, part)
+    stored = Stored(path, net) if path else None
     salt = part if part == experts.SECOND else ""
     read: Read = stored or (lambda name, shape: random_weight(salt + name, shape, device))
     if position_table.is_in(_config(model, part)):
@@ -71,22 +72,25 @@ def materialiser(
 
     def materialise(module: nn.Module) -> None:
         for layer in module.modules():
-            for own_name, placeholder in list(layer.named_parameters(recurse=False)):
+            for local_name, placeholder in list(layer.named_parameters(recurse=False)):
                 if name := names.pop(placeholder, None):
                     value = read(name, placeholder.shape)
                     for change in changes.pop(name, ()):
                         value = change.added_to(value.to(device))
                     kind = torch.float32 if in_float32.intersection(name.split(".")) else dtype
                     value = value.to(device, kind, copy=True)
-                    setattr(layer, own_name, nn.Parameter(value, requires_grad=False))
+                    setattr(layer, local_name, nn.Parameter(value, requires_grad=False))
 
     return materialise
 
 
 def check(model: ModelSpec, part: str) -> None:
-    """See that a part's stored weights, and any LoRA, fit the model that its config describes."""
-    path, alone = _path(model, part), part == "transformer" and model.transformer_from
-    key = "transformer_from" if alone else "checkpoint" if model.checkpoint else "name"
+    """Raise `BadInput` unless a part's stored weights and LoRAs fit the model that its config describes."""
+    path = _path(model, part)
+    if part == "transformer" and model.transformer_from:
+        key = "transformer_from"
+    else:
+        key = "checkpoint" if model.checkpoint else "name"
     setting = f"model.{key}={model[key]}"
     try:
         build(model.scheduler)
@@ -126,7 +130,7 @@ def _compare(stored: Stored, net: Any, part: str, setting: str) -> None:
 
 @cache
 def _note(text: str) -> None:
-    """Once, however many points share the weights."""
+    """Print a note once, however many points share the weights."""
     print(f"note: {text}", file=sys.stderr)
 
 
@@ -135,7 +139,7 @@ def _config(model: ModelSpec, part: str) -> Config:
 
 
 def _path(model: ModelSpec, part: str) -> Path | None:
-    """Where the weights of the transformer or the VAE lie. With no path, they are random."""
+    """Return the path of a part's weights, or None if they are random."""
     if part == "transformer" and model.transformer_from:
         return transformer_from.path(model)
     if model.checkpoint is not None:
@@ -144,7 +148,7 @@ def _path(model: ModelSpec, part: str) -> Path | None:
 
 
 def empty(config: Config) -> Any:
-    """The module with no weights. Its buffers are computed, unless they are a table of positions."""
+    """Build a module without weights. Its buffers are computed, unless they are a table of positions."""
     with torch.device("meta") if position_table.is_in(config) else init_empty_weights(include_buffers=False):
         return build(config).eval()
 
@@ -155,7 +159,7 @@ def _decoder(vae: Any) -> Any:
 
 
 def random_weight(name: str, shape: torch.Size, device: torch.device) -> Tensor:
-    """Scaled so that every branch matters: with small weights, broken attention barely moves the output."""
+    """Return a seeded weight that is large enough for broken attention to show in the output."""
     values = seeded.uniform(name, shape, device)
     if name.endswith("bias"):
         return values * 0.1

@@ -1,1 +1,1 @@
-"""One adapter a model. docs/models.md shows how to add one."""
+"""This package has an adapter for each built-in model. docs/extending.md shows how to add one."""

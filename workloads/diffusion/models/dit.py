@@ -1,4 +1,4 @@
-"""DiT: self-attention alone, conditioned on an ImageNet class."""
+"""This module adapts DiT, which has self-attention only and is conditioned on an ImageNet class."""
 
 from typing import Any, ClassVar
 

@@ -1,4 +1,7 @@
-"""FLUX.1 dev and schnell: two-stream blocks, then one-stream blocks. Guidance is an input, not a branch."""
+"""This module adapts FLUX.1 dev and schnell, which have two-stream blocks and then one-stream blocks.
+
+Guidance is an input of the model, so there is no unconditional branch.
+"""
 
 from typing import Any, ClassVar
 

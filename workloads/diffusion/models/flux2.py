@@ -1,4 +1,7 @@
-"""FLUX.2 dev and klein. All blocks share one modulation, and a one-stream block has one input projection."""
+"""This module adapts FLUX.2 dev and klein.
+
+All blocks share one modulation, and a one-stream block has one input projection for attention and MLP.
+"""
 
 from typing import Any, ClassVar
 
@@ -44,7 +47,7 @@ class Flux2(Packed):
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
         prompts, length = (negative_prompt(config), config.workload.prompt), config.workload.text_tokens
-        words = [pipeline.encode_prompt(one, max_sequence_length=length)[0] for one in prompts]
+        words = [pipeline.encode_prompt(prompt, max_sequence_length=length)[0] for prompt in prompts]
         return {"words": torch.cat(words)}
 
     @classmethod
@@ -59,8 +62,12 @@ class Flux2(Packed):
         return self.net.pos_embed(torch.cat(self._ids(image_ids, text)))
 
     def _ids(self, image_ids: Tensor, text: range) -> tuple[Tensor, Tensor]:
-        """The text's and the image's, along four axes: picture, row, column and word."""
-        words, zero = torch.arange(text.start, text.stop, device=self.device), 0 * image_ids
+        """Return the position ids of the text and of the image.
+
+        The axes are picture, row, column and word.
+        """
+        words = torch.arange(text.start, text.stop, device=self.device)
+        zero = 0 * image_ids
         image = zero, image_ids // self.columns, image_ids % self.columns, zero
         return torch.stack([*[0 * words] * 3, words], dim=1), torch.stack(image, dim=1)
 
@@ -76,10 +83,8 @@ class Flux2(Packed):
     def schedule(self) -> dict[str, Any]:
         steps = self.config.workload.steps
         sigmas = {} if self.config.model.scheduler.get("use_flow_sigmas") else self.even_sigmas()
-        return {
-            "num_inference_steps": steps,
-            "mu": compute_empirical_mu(self.rows * self.columns, steps),
-        } | sigmas
+        mu = compute_empirical_mu(self.rows * self.columns, steps)
+        return {"num_inference_steps": steps, "mu": mu} | sigmas
 
     def flops(self, prompt: Tensors) -> int:
         net, tokens = self.net.config, self.rows * self.columns + self.joint_text_tokens(prompt)
@@ -131,7 +136,7 @@ def _has_one_stream(block: nn.Module) -> bool:
 
 
 class _AttentionAndMlp(JointAttention):
-    """A one-stream block's processor, which runs the MLP too."""
+    """This is the attention processor of a one-stream block, which also runs the block's MLP."""
 
     def __call__(  # type: ignore[override]
         self, attn: Any, hidden_states: Tensor, attention_mask: None, image_rotary_emb: Rotation

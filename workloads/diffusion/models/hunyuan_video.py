@@ -1,4 +1,4 @@
-"""HunyuanVideo: Flux's blocks over all frames, with a text that is refined anew at each step."""
+"""This module adapts HunyuanVideo, which has Flux's blocks and refines its text again at each step."""
 
 from typing import Any, ClassVar
 
@@ -56,8 +56,9 @@ class HunyuanVideo(Video, Joint):
         return {"words": words[None], "pooled": pooled[1:]}
 
     def text_mask(self, prompt: Tensors) -> Tensor | None:
-        """A sweep's one prompt has no padding. A pipeline's batch of several may."""
-        if (mask := prompt.get("mask")) is None:
+        """Return the mask of a pipeline's padded batch. A sweep has one prompt, so it has no padding."""
+        mask = prompt.get("mask")
+        if mask is None:
             return None
         # diffusers' blocks only count the mask's ones.
         return torch.arange(mask.shape[1], device=mask.device) < mask.sum(1, keepdim=True)

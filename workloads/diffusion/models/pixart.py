@@ -1,4 +1,4 @@
-"""PixArt-alpha and PixArt-Sigma: self-attention over the image, cross-attention to T5's text."""
+"""This module adapts PixArt-alpha and PixArt-Sigma, whose blocks cross-attend to T5's text."""
 
 from typing import Any, ClassVar
 
@@ -64,6 +64,7 @@ class PixArt(Adapter):
         return int(self.net.config.num_layers * block)
 
     def _folds(self, words: int) -> bool:
+        """Return whether cross-attention's projections are folded into the keys and values of this text."""
         ours = type(self).__module__.startswith("workloads.")  # a user's subclass expects keys and values
         return ours and all(folding.pays(block.attn2, words, self.head_size) for block in self.modules)
 
@@ -73,7 +74,7 @@ class PixArt(Adapter):
             mask = words.new_ones(words.shape[:2])
         if mask.ndim != 2:
             raise BadInput(f"encoder_attention_mask must be [batch, token], not {list(mask.shape)}")
-        # Padding goes, as in a sweep, but down to a power of two: each length is compiled anew.
+        # Drop the padding, but only down to a power of two, because each length is compiled anew.
         kept = mask.cpu() != 0
         used = int(kept.any(dim=0).nonzero().max()) + 1 if kept.any(dim=1).all() else mask.shape[1]
         length = max(16, 1 << (used - 1).bit_length())
@@ -89,7 +90,8 @@ class PixArt(Adapter):
         if self.net.caption_projection is not None:
             words = self.net.caption_projection(words)
         mask = ((1 - prompt["mask"].to(self.dtype)) * -10000)[:, None, None]
-        context, folds = prompt | {"bias": mask}, self._folds(words.shape[1])
+        context = prompt | {"bias": mask}
+        folds = self._folds(words.shape[1])
         for index, block in self.each_block():
             kv = block.attn2.to_kv(words)
             if folds:
@@ -131,10 +133,7 @@ class PixArt(Adapter):
 
 
 def _without_padding(words: Tensor, mask: Tensor) -> Tensors:
-    """Drop the text's padding.
-
-    Masked tokens change nothing, so those past the longer prompt go. Kernels want a multiple of 8.
-    """
+    """Drop the masked tokens after the longer prompt, down to the multiple of 8 that kernels need."""
     used = int(mask.any(dim=0).nonzero().max()) + 1
     length = -(-used // 8) * 8
     return {"words": words[:, :length], "mask": mask[:, :length]}

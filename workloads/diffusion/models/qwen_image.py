@@ -1,4 +1,4 @@
-"""Qwen-Image: two-stream blocks, text of any length, and guidance that keeps each token's norm."""
+"""This module adapts Qwen-Image, whose text has any length, and whose guidance keeps each token's norm."""
 
 from typing import Any, ClassVar
 
@@ -36,7 +36,8 @@ class QwenImage(Packed):
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
         prompts, length = (text.negative_prompt(config), config.workload.prompt), config.workload.text_tokens
-        return text.padded([pipeline.encode_prompt(one, max_sequence_length=length)[0][0] for one in prompts])
+        words = [pipeline.encode_prompt(prompt, max_sequence_length=length)[0][0] for prompt in prompts]
+        return text.padded(words)
 
     @classmethod
     def stand_in(cls, config: DiffusionConfig) -> Tensors:
@@ -109,7 +110,7 @@ class QwenImage(Packed):
 
 
 class _Attention(layers.JointAttention):
-    """The block passes a mask, which the layout's attention has already."""
+    """This processor ignores the mask that the block passes, because the layout's attention has it."""
 
     def __call__(  # type: ignore[override]
         self,

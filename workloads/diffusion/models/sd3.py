@@ -1,4 +1,4 @@
-"""Stable Diffusion 3 and 3.5: two-stream blocks, the last of which returns no text."""
+"""This module adapts Stable Diffusion 3 and 3.5, whose last two-stream block returns no text."""
 
 from types import SimpleNamespace
 from typing import Any, ClassVar

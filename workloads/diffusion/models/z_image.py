@@ -1,7 +1,7 @@
-"""Z-Image: one stream of image and caption, after each has had a few blocks to itself.
+"""This module adapts Z-Image, which refines the image and the caption apart, and then joins them.
 
-The model pads both to a multiple of 32 with learnt tokens, which are attended to. Here the image's padding
-travels at the head of the text, so that the image stays a grid.
+The model pads both to a multiple of 32 with learnt tokens, which are attended to. Here the image's padding is
+put at the start of the text, so that the image stays a grid.
 """
 
 from typing import Any, ClassVar, NamedTuple
@@ -25,7 +25,7 @@ _PATCH = "2-1"  # its embedder and head for tokens of 2 × 2 cells in one frame
 
 class _Places(NamedTuple):
     rotation: Rotation
-    is_padding: Tensor  # [text token, 1]: whether it is the image's
+    is_padding: Tensor  # [text token, 1]: whether the token is padding of the image
 
 
 class ZImage(Joint):
@@ -52,11 +52,8 @@ class ZImage(Joint):
 
     @classmethod
     def encode(cls, pipeline: Any, config: DiffusionConfig) -> Tensors:
-        prompt, other, length = (
-            config.workload.prompt,
-            text.negative_prompt(config),
-            config.workload.text_tokens,
-        )
+        prompt, length = config.workload.prompt, config.workload.text_tokens
+        other = text.negative_prompt(config)
         words, no_words = pipeline.encode_prompt(prompt, negative_prompt=other, max_sequence_length=length)
         return text.padded([*no_words, *words], MULTIPLE)
 
@@ -80,13 +77,14 @@ class ZImage(Joint):
         block.attention.set_processor(_Attention(attend, self.head_size))
 
     def positions(self, image_ids: Tensor, text: range) -> tuple[Tensor, Tensor]:
-        """Each token's ids, as if the caption were empty: on the first axis, the image follows it."""
+        """Return each token's ids as if the caption were empty. `by_sample` moves the image past it."""
         words = (torch.arange(text.start, text.stop, device=self.device) + 1 - self._padding).clamp(min=0)
         image = torch.ones_like(image_ids), image_ids // self.columns, image_ids % self.columns
         return torch.stack([words, 0 * words, 0 * words], dim=1), torch.stack(image, dim=1)
 
     def by_sample(self, positions: tuple[Tensor, Tensor], mask: Tensor) -> _Places:
-        (words, image), lengths = positions, (mask.sum(1) - self._padding).tolist()
+        words, image = positions
+        lengths = (mask.sum(1) - self._padding).tolist()
         shared = len(set(lengths)) == 1
         ids = [torch.cat([words, image + image.new_tensor([length, 0, 0])]) for length in lengths]
         return _Places(self._rotation(ids[0] if shared else torch.stack(ids)), words[:, :1] == 0)
@@ -181,7 +179,7 @@ class ZImage(Joint):
 
 
 def _attended(mask: Tensor) -> Tensor:
-    """Each caption's words, and its padding up to the next multiple."""
+    """Return a mask of each caption's words and of its padding up to the next multiple."""
     words = mask.sum(1, keepdim=True)
     return torch.arange(mask.shape[1], device=mask.device) < words + -words % MULTIPLE
 

@@ -1,1 +1,1 @@
-"""The trained weights of `pixart_mini`, and what made them. docs/models.md describes the prompts."""
+"""This package holds the trained weights of `pixart_mini`, and the code that trained them."""

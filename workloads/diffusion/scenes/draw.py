@@ -1,4 +1,4 @@
-"""Scenes of one or two coloured shapes, drawn in batches on the device, each with a prompt that fits it."""
+"""This module draws training scenes of one or two coloured shapes, each with a prompt that describes it."""
 
 from itertools import product
 
@@ -38,7 +38,10 @@ class Scenes:
         self._things = torch.tensor(rows, device=device)  # [prompt, thing, (r, g, b, shape, x, y)]
 
     def sample(self, count: int, *sizes: int) -> tuple[Tensor, list[Tensor]]:
-        """Indices into `prompts`, and their scenes at each size: red, green, blue and cover, in [-1, 1]."""
+        """Draw random scenes. Return their indices into `prompts`, and their pictures at each size.
+
+        A picture's channels are red, green, blue and the shapes' cover, each from -1 to 1.
+        """
         device = self._things.device
         chosen = torch.randint(len(self.prompts), (count,), device=device)
         colour, shape, side = self._things[chosen].split([3, 1, 2], dim=-1)

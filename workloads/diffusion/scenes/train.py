@@ -1,4 +1,4 @@
-"""Trains `pixart_mini` and its decoder from scratch.
+"""This program trains `pixart_mini` and its decoder from scratch.
 
     shardsweep model=pixart_mini --cfg job --resolve > mini.yaml
     python -m workloads.diffusion.scenes.train mini.yaml

@@ -137,7 +137,7 @@ def drop_a_tensor(folder):
         ("wan", write("tokenizer/tokenizer.json", '{"version": "1'), "tokenizer/tokenizer.json is cut short"),
         ("wan", change("model_index.json", text_encoder=[None, None]), "names no text_encoder"),
         ("wan", change("model_index.json", tokenizer=None), "names no tokenizer"),
-        ("wan", change("model_index.json", text_encoder=["mine", "Encoder"]), "needs code of its own, mine"),
+        ("wan", change("model_index.json", text_encoder=["mine", "Encoder"]), "needs custom code, mine"),
         (
             "wan",
             change("vae/config.json", _class_name="Other", drop=["temperal_downsample"]),
