@@ -87,6 +87,6 @@ def save_picture(pixels: Tensor, rank: Rank, number: int) -> str:
         frames = {folder / f"frames{suffix}" / f"{n:04}.png": frame for n, frame in enumerate(levels)}
     for path, frame in frames.items():
         path.parent.mkdir(exist_ok=True)
-        Image.fromarray(frame.squeeze(-1).numpy()).save_picture(path)
+        Image.fromarray(frame.squeeze(-1).numpy()).save(path)
     middle = list(frames)[len(frames) // 2]
     return middle.relative_to(folder.parents[1]).as_posix()
