@@ -1,7 +1,7 @@
-"""A forecast, and then the real sweep that it is judged on. The forecast comes first and never sees it.
+"""Measure a forecast's accuracy: make the forecast, then run the real sweep, and compare the two.
 
-It then learns from the layout that it put first for each kind of traffic and number of ranks, and is judged
-again on the others. So is a copy whose links were taken for twice as fast, which leaves more to learn.
+The forecast then learns from its fastest layout for each kind of traffic and number of ranks, and is judged
+again on the other layouts. The same is done for a copy whose links are twice too fast.
 
 python -m benchmarks.forecasting experiment=forecast_latency
 python -m benchmarks.forecasting experiment=forecast_memory --link nvlink
@@ -41,38 +41,41 @@ def show_by_ranks(title: str, trials: list[Trial]) -> None:
 
 
 def with_faster_links(forecast: Merge, scratch: Path) -> Merge:
-    """A copy of the forecast in which each timed transfer takes half as long."""
+    """Return a copy of the forecast in which each timed transfer takes half as long."""
     copy = SweepFolder(shutil.copytree(forecast.folder.path, scratch / "halved"))
     sites = stored_sites(copy)
-    for curve in (curve for site in sites.values() for curve in site["link"].get("curves", [])):
-        curve |= {key: [seconds / 2 for seconds in curve[key]] for key in ("seconds", "drag_s")}
+    for site in sites.values():
+        for curve in site["link"].get("curves", []):
+            for key in ("seconds", "drag_s"):
+                curve[key] = [seconds / 2 for seconds in curve[key]]
     write_json(copy.links_file, {"sites": sites})
-    return Merge(learn(scratch / "hopeful", Merge(copy), []))  # from no point: it only prices again
+    return Merge(learn(scratch / "hopeful", Merge(copy), []))  # with no examples, this only simulates again
 
 
 def judge(out: Path) -> None:
     forecast, real = (Merge(SweepFolder(out / name)) for name in ("forecast", "real"))
-    trials = [one for one in Accuracy(forecast, real).trials if one.ranks > 1 and one.comparable]
+    trials = [trial for trial in Accuracy(forecast, real).trials if trial.ranks > 1 and trial.comparable]
     if not trials:
         return print("No latency can be judged: no layout is ok in both, with a device for each rank")
     print(f"\n{'':36}{'layouts':>7}{'median error':>14}{'inside':>8}{'median range':>14}")
     show_by_ranks("Forecast", trials)
 
     slowest_first = sorted(trials, key=lambda trial: -latency(trial.forecast))
-    firsts = {(one.ranks, one.forecast.get("forecast_traffic")): one for one in slowest_first}
-    if not (given := [trial for (_, traffic), trial in firsts.items() if traffic]):
+    fastest = {(trial.ranks, trial.forecast.get("forecast_traffic")): trial for trial in slowest_first}
+    given = [trial for (_, traffic), trial in fastest.items() if traffic]
+    if not given:
         return
     names = {trial.forecast["point"] for trial in given}
     with tempfile.TemporaryDirectory() as scratch:
         hopeful = with_faster_links(forecast, Path(scratch))
-        for title, one in (("As forecast", forecast), ("With links twice too fast", hopeful)):
+        for title, variant in (("As forecast", forecast), ("With links twice too fast", hopeful)):
             print(f"\n{title}, on the layouts held out")
-            learned = Merge(learn(Path(scratch, title), one, given))
-            before = Accuracy(one, real).trials
+            learned = Merge(learn(Path(scratch, title), variant, given))
+            before = Accuracy(variant, real).trials
             show("  before learning", (trial for trial in before if trial.forecast["point"] not in names))
             show(f"  after learning from {len(given)}", Accuracy(learned, real).trials)
-            for lesson in dict.fromkeys(row.get("forecast_learned") for row in learned.rows.values()):
-                print(f"  Learned {lesson}\n" if lesson else "", end="")
+            for correction in dict.fromkeys(row.get("forecast_learned") for row in learned.rows.values()):
+                print(f"  Learned {correction}\n" if correction else "", end="")
     print(f"\nTargets, on CPU ranks of a 16-core host: {_TARGETS}")
 
 

@@ -1,4 +1,4 @@
-"""Workloads in this process, and a fair race between them and their peers."""
+"""This module builds workloads in the benchmark's process, and times them fairly against their peers."""
 
 import argparse
 import statistics
@@ -40,7 +40,7 @@ def configs(*overrides: str) -> list[PointConfig[Any]]:
 
 
 def build(config: PointConfig[Any], shelf: Shelf | None = None, mesh: type[Mesh] = Mesh) -> Any:
-    """The workload as a rank builds it. With several ranks, a process group must stand in for the others."""
+    """Build a workload as a rank would. For several ranks, a process group must stand in for the peers."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     assert dist.group.WORLD is not None
@@ -58,7 +58,7 @@ def build(config: PointConfig[Any], shelf: Shelf | None = None, mesh: type[Mesh]
 
 
 def race(runs: Mapping[str, Callable[[], object]], config: PointConfig[Any]) -> dict[str, float]:
-    """Median seconds of each. They take turns, so that a GPU that heats up slows them all alike."""
+    """Return the median seconds of each run. They take turns, so that a GPU that heats up slows all alike."""
     for run in runs.values():
         for _ in range(config.warmup_runs):
             _seconds(run)
@@ -66,8 +66,11 @@ def race(runs: Mapping[str, Callable[[], object]], config: PointConfig[Any]) -> 
 
 
 def _take_turns(runs: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    rounds = [[_seconds(run) for run in runs.values()] for _ in range(repeats)]
-    return dict(zip(runs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(repeats):
+        for name, run in runs.items():
+            samples[name].append(_seconds(run))
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
 def _seconds(run: Callable[[], object]) -> float:
@@ -79,7 +82,7 @@ def _seconds(run: Callable[[], object]) -> float:
 
 
 def show(title: str, seconds: Mapping[str, float], notes: Mapping[str, str] | None = None) -> None:
-    """Each time as a multiple of the first."""
+    """Print each time, and its ratio to the first."""
     name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "the CPU"
     print(f"{title}, on {name}, torch {torch.__version__}")
     first = next(iter(seconds.values()))

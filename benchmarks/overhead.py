@@ -1,4 +1,4 @@
-"""GPU memory outside torch's allocator: the CUDA context, and NCCL communicators with no peer.
+"""Measure the GPU memory outside torch's allocator: the CUDA context, and NCCL communicators with no peer.
 
 It reads the whole GPU's use, so nothing else may be on it.
 
@@ -41,7 +41,8 @@ def main() -> None:
 
     work()
     show("+ cuBLAS, cuDNN and Triton")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         for _ in range(1000):
             work()
     graph.replay()

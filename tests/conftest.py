@@ -56,7 +56,7 @@ def pytest_collection_finish():
 
 @pytest.fixture
 def quick_traces(monkeypatch):
-    """For tests of a trace alone: no runs for the memory, no yardstick, and no tidying between roles."""
+    """Make traces quick, with no runs for the memory, no calibration and no garbage collection."""
     from workloads.runtime.timer import Timing
 
     monkeypatch.setattr("workloads.forecast.tracing.measure", lambda *_: Timing(0, [], 0, 0))

@@ -1,4 +1,4 @@
-"""PixArt through diffusers' own pipeline, in one process. It uses nothing of `parallel`."""
+"""This module runs PixArt through diffusers' pipeline in one process, without any code of `parallel`."""
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ def call(pipeline, config, **text):
 
 
 def simulate(config, device="cpu", dtype=torch.float32):
-    """The final latent of a point on random weights, with the staleness that its layout should have."""
+    """Return a point's final latent on random weights, with the stale activations that its layout has."""
     net = randomise(build(config["model"]["transformer"])).to(device, dtype)
     layout = config["parallel"]
     if layout["warmup_steps"]:
@@ -53,7 +53,7 @@ def simulate(config, device="cpu", dtype=torch.float32):
 
 
 class StaleAttention:
-    """Bands meet only in self-attention, so one pass over the whole image can play every rank and patch."""
+    """StaleAttention imitates every rank and patch in one pass, since bands meet only in self-attention."""
 
     def __init__(self, layout, rows):
         self.layout, self.step, self.old = layout, 0, None
@@ -68,10 +68,10 @@ class StaleAttention:
         band = self.band_of_row.repeat_interleave(q.shape[2] // len(self.band_of_row))
         warm = self.step < self.layout["warmup_steps"]
         fresh, out = torch.stack([k, v]), torch.empty_like(q)
-        for own in band.unique():
-            is_fresh = band <= own if self.layout["pipefusion"] > 1 else band == own
+        for current in band.unique():
+            is_fresh = band <= current if self.layout["pipefusion"] > 1 else band == current
             seen = fresh if warm else torch.where(is_fresh[:, None], fresh, self.old)
-            out[:, :, band == own] = F.scaled_dot_product_attention(q[:, :, band == own], *seen)
+            out[:, :, band == current] = F.scaled_dot_product_attention(q[:, :, band == current], *seen)
         if warm or self.layout["sync_mode"] != "no_sync":
             self.old = fresh
         self.step += 1

@@ -1,1 +1,4 @@
-"""What a rank runs. Each workload has a torch-free `spec` for the planner, and a class for the ranks."""
+"""This package holds the code that ranks run.
+
+Each workload has a `spec` module for the planner, which imports no torch, and a class for the ranks.
+"""

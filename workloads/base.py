@@ -1,4 +1,4 @@
-"""What the rank loop asks of a workload."""
+"""This module defines the `Workload` class, and what the rank loop gives to a workload."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -20,31 +20,31 @@ Keys = TypeVar("Keys", bound=Section)
 
 
 class Unavailable(Exception):
-    """This machine cannot run the point, which only a rank could find out. The row is `skipped`."""
+    """A rank raises Unavailable if this machine cannot run the point. The row is then `skipped`."""
 
 
 class Wrong(Exception):
-    """The output fails a check of the workload's own, which needs no baseline."""
+    """A workload raises Wrong if its output fails a check that needs no baseline. The row is then `wrong`."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What `run` returns if another process did the work, where this rank's clock and counters are blind."""
+    """`Workload.run` returns a Reading if another process did the work, which this rank cannot measure."""
 
     latency_s: float
     peak_memory_bytes: int | None = None
 
 
 class Shelf:
-    """A rank's cache between points. It holds at most one thing of each kind."""
+    """A Shelf is a rank's cache between points. It holds at most one object of each kind."""
 
     def __init__(self) -> None:
         self._things: dict[str, tuple[Hashable, Any]] = {}
 
     def get(self, kind: str, key: Hashable, make: Callable[[], T]) -> T:
-        """The cached thing of this kind, made anew if its key has changed.
+        """Return the cached object of this kind, and call `make` first if its key has changed.
 
-        `key` must hold everything that `make` depends on, and points must leave the thing as it is.
+        `key` must hold everything that `make` depends on, and points must not modify the object.
         """
         self.drop_unless(kind, key)
         if kind not in self._things:
@@ -52,6 +52,7 @@ class Shelf:
         return self._things[kind][1]
 
     def drop_unless(self, kind: str, key: Hashable) -> None:
+        """Free the cached object of this kind, unless it has this key."""
         if kind in self._things and self._things[kind][0] != key:
             del self._things[kind]
             release()
@@ -59,7 +60,7 @@ class Shelf:
 
 @dataclass(frozen=True)
 class Rank:
-    """Where a workload runs."""
+    """A Rank tells a workload where it runs: its index, its device and its groups of peers."""
 
     index: int
     world_size: int
@@ -68,25 +69,25 @@ class Rank:
     mesh: Mesh
     control: dist.ProcessGroup  # all ranks, over gloo: for what is neither timed nor counted
     shelf: Shelf
-    directory: Path  # the point's folder, for files of the workload's own
+    directory: Path  # the point's folder, where the workload may write files
 
     def broadcast(self, thing: Any, source: int = 0) -> Any:
-        """Rank `source`'s `thing`, on every rank. Any tensors in it must be on the CPU."""
+        """Return the object of rank `source` on every rank. Any tensors in it must be on the CPU."""
         box = [thing]
         dist.broadcast_object_list(box, source, self.control, device=torch.device("cpu"))
         return box[0]
 
     def gather(self, thing: T) -> list[T]:
-        """Every rank's `thing`, on every rank."""
+        """Return the objects of all ranks, in order, on every rank."""
         things: list[Any] = [None] * self.world_size
         dist.all_gather_object(things, thing, self.control)
         return things
 
 
 class Workload(ABC, Generic[Keys]):
-    """What a rank runs for one point.
+    """A Workload is what a rank runs for one point.
 
-    Built once a point on every rank, untimed. Then `run` is timed, several times.
+    Every rank builds it once for each point, and then calls `run` several times. Only `run` is timed.
     """
 
     TYPED: ClassVar[bool] = False  # whether it is given a `PointConfig`, or plain dicts
@@ -99,52 +100,56 @@ class Workload(ABC, Generic[Keys]):
 
     @abstractmethod
     def run(self) -> Reading | None:
-        """One repeat."""
+        """Do the work of one repeat."""
 
     def wants(self, key: str, default: bool) -> bool:
-        """A switch such as `compile`, which the plan may have left for the rank to decide."""
+        """Return the value of a switch such as `compile`, or `default` if the plan left it to the rank."""
         return default if self.config[key] is None else bool(self.config[key])
 
     def sent_bytes(self, counted: int | None) -> int | None:
-        """A class of the user's own may go round the counted groups, so 0 would prove nothing."""
+        """Return the bytes that this rank sent in one run, or None if that is unknown.
+
+        A user's class may communicate outside the counted groups, so its count of 0 means unknown.
+        """
         built_in = type(self).__module__.startswith("workloads.")
         return counted if counted or built_in or self.rank.world_size == 1 else None
 
     def outputs(self) -> dict[str, Tensor]:
-        """The last run's results, whole and the same on every rank. Untimed."""
+        """Return the last run's results. They must be whole, and the same on every rank."""
         return {}
 
     def plain_outputs(self) -> dict[str, Tensor]:
-        """Some of `outputs`, computed with no compiling, graph or special kernel. Empty if the run has none.
+        """Return some of `outputs`, computed without compiling, CUDA graphs or special kernels.
 
-        On one rank there is no baseline, so the tuned path is checked against these. Called before any run.
+        A one-rank point has no baseline, so its optimised run is checked against these. This is called before
+        any run. Return nothing if the run uses no such optimisation.
         """
         return {}
 
     def columns(self, latencies: list[float]) -> dict[str, Cell]:
-        """Columns of this workload's own, given each repeat's latency on its slowest rank. Untimed."""
+        """Return extra columns for the row. `latencies` holds each repeat's time on its slowest rank."""
         return {}
 
     def tables(self) -> dict[str, list[dict[str, Cell]]]:
-        """This rank's rows for tables of the workload's own. The merge writes each as NAME.csv. Untimed."""
+        """Return this rank's rows for extra tables, by name. The merge writes each table as NAME.csv."""
         return {}
 
     def saved_tolerances(self) -> dict[str, float]:
-        """The error allowed to each tensor of an output file that another program saved. Untimed."""
+        """Return the error that is allowed to each tensor of an output file that another program saved."""
         return {}
 
     def rounding(self) -> dict[str, float]:
-        """Return how far rounding alone moves some of `outputs`, where that is measured. Untimed."""
+        """Return how far rounding alone moves some of `outputs`, where that is measured."""
         return {}
 
     def warnings(self) -> list[str]:
-        """Warnings about its figures, for the row's `reason`. Untimed."""
+        """Return warnings about the measurements, which go into the row's `reason`."""
         return []
 
     def fingerprints(self) -> dict[str, str]:
-        """Digests, by name, of code that its runs used without importing it, such as a script. Untimed."""
+        """Return digests, by name, of code that the runs used without importing it, such as a script."""
         return {}
 
     def report(self) -> str:
-        """Text for the terminal, printed when the sweep ends. Untimed."""
+        """Return text to print in the terminal when the sweep ends."""
         return ""

@@ -1,4 +1,7 @@
-"""Files that a key names, on disk or on the Hugging Face hub. Each failure is one line. No torch."""
+"""This module finds and downloads the files that a key names, on disk or on the Hugging Face hub.
+
+It turns each failure into a one-line message, and imports no torch.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,7 +30,7 @@ class OutOfReach(BadInput):
 
 @dataclass(frozen=True)
 class Source:
-    """A file or folder. `name` is an absolute path, or a hub id if there is a `revision`."""
+    """A Source is a file or a folder. `name` is an absolute path, or a hub id if there is a `revision`."""
 
     key: str  # the config key that gave it, for messages
     name: str
@@ -38,8 +41,9 @@ class Source:
         return replace(self, path=str(PurePosixPath(self.path, part)))
 
     def __str__(self) -> str:
-        """As a plan stores it. `locate` reads this back with no network."""
-        return "/".join(filter(None, ["@".join(filter(None, [self.name, self.revision])), self.path]))
+        """Return the form that a plan stores, which `locate` can read back without a network."""
+        pinned = f"{self.name}@{self.revision}" if self.revision else self.name
+        return f"{pinned}/{self.path}" if self.path else pinned
 
     @property
     def setting(self) -> str:
@@ -47,7 +51,7 @@ class Source:
 
     @property
     def local(self) -> Path:
-        """Where it lies, or will once it is downloaded. Needs no network."""
+        """Return the path that this source has on disk, or will have once it is downloaded."""
         if self.revision is None:
             return Path(self.name, self.path)
         from huggingface_hub import constants
@@ -57,11 +61,11 @@ class Source:
         return Path(constants.HF_HUB_CACHE, repository, "snapshots", self.revision, self.path).expanduser()
 
     def fetch(self) -> Path:
-        """Download this file, unless it is on disk."""
+        """Download this file unless it is on disk, and return its path."""
         return download(self.name, self.revision, self.path, key=self.key) if self.revision else self.local
 
     def files(self, or_cached: bool = False) -> list[str]:
-        """The names of this folder's files. With `or_cached` and no network, of those in the cache."""
+        """Return the names of this folder's files. With `or_cached`, list the cache if the hub is offline."""
         if self.revision:
             try:
                 listed = map(PurePosixPath, list_files(self.name, self.revision, self.key))
@@ -73,7 +77,7 @@ class Source:
 
 
 def on_disk(name: str) -> Path | None:
-    """The absolute path of a file or folder that exists."""
+    """Return the absolute path of an existing file or folder, or None if there is none of this name."""
     with suppress(OSError, RuntimeError, ValueError):
         path = Path(name).expanduser()
         if name and path.is_dir():
@@ -84,8 +88,12 @@ def on_disk(name: str) -> Path | None:
 
 
 def locate_model(key: str, name: str, revision: str | None, config_file: str) -> Source:
-    """A folder, or a hub id pinned to the commit of which `config_file` is downloaded."""
-    if (path := on_disk(name)) and path.is_dir():
+    """Return the source of a model, which is a folder or a hub id.
+
+    A hub id is pinned to a commit by downloading its `config_file`.
+    """
+    path = on_disk(name)
+    if path and path.is_dir():
         return Source(key, str(path))
     if path or not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise BadInput(f"{key}={name} is neither a folder nor a hub id such as owner/name")
@@ -93,7 +101,10 @@ def locate_model(key: str, name: str, revision: str | None, config_file: str) ->
 
 
 def locate(key: str, text: str) -> Source:
-    """A file, a folder, `owner/name[@revision][/path]` or a link to the hub, pinned to a commit."""
+    """Return the source for a local path, for `owner/name[@revision][/path]` or for a link to the hub.
+
+    A source on the hub is pinned to a commit.
+    """
     if path := on_disk(text):
         return Source(key, str(path))
     if text.startswith((".", "/", "~")) or (text.count("/") < 2 and text.endswith(WEIGHT_SUFFIXES)):
@@ -110,7 +121,7 @@ def locate(key: str, text: str) -> Source:
 def download(
     name: str, revision: str | None, file: str, offline: bool = False, key: str = "model.checkpoint"
 ) -> Path:
-    """Where `file` lies in the cache. A cached file of a given commit takes no network."""
+    """Download a file of the hub, and return its path. A cached file of a given commit needs no network."""
     from huggingface_hub import hf_hub_download
 
     with _explained(key, name, revision, file):
@@ -119,7 +130,7 @@ def download(
 
 @cache
 def download_matching(source: Source, *patterns: str) -> Path:
-    """A model's folder, with those of its files that match."""
+    """Download the files of a model that match the patterns, and return the model's folder."""
     if source.revision:
         from huggingface_hub import snapshot_download
 
@@ -138,7 +149,7 @@ def list_files(name: str, revision: str, key: str = "model.checkpoint") -> list[
 
 @cache
 def _commit(key: str, name: str, revision: str | None, small_file: str | None = None) -> str:
-    """The commit that a revision names. Asked once, so that every point of a sweep gets the same."""
+    """Return the commit that a revision names. It is cached, so that all points of a sweep get the same."""
     if small_file:
         return download(name, revision, small_file, key=key).parent.name
     from huggingface_hub import HfApi
@@ -149,6 +160,7 @@ def _commit(key: str, name: str, revision: str | None, small_file: str | None = 
 
 @contextmanager
 def _explained(key: str, name: str, revision: str | None, wanted: str) -> Iterator[None]:
+    """Turn any error of the hub's library into a `BadInput` that names the key and the fix."""
     from huggingface_hub import constants, errors
 
     setting = f"{key}={name}"
@@ -158,13 +170,14 @@ def _explained(key: str, name: str, revision: str | None, wanted: str) -> Iterat
         raise NoSuchFile(f"{setting} has no {wanted}", wanted) from None
     except Exception as error:  # the hub's HTTP library, and so its errors, differ from version to version
         # The library reports some of the hub's refusals as a file that the cache lacks.
-        answers = [e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError)]
+        answers = [cause for cause in (error, error.__cause__) if isinstance(cause, errors.HfHubHTTPError)]
         if answers:
             raise BadInput(f"{setting} {_refusal(answers[0], key, name, revision)}") from None
         if isinstance(error, errors.HFValidationError):
             raise BadInput(f"{setting} is neither a folder nor a hub id such as owner/name") from None
         unreached = (errors.LocalEntryNotFoundError, errors.RevisionResolutionError, ConnectionError)
-        if isinstance(error, unreached) or any(k.__name__ == "TransportError" for k in type(error).__mro__):
+        is_transport_error = any(base.__name__ == "TransportError" for base in type(error).__mro__)
+        if isinstance(error, unreached) or is_transport_error:
             raise OutOfReach(
                 f"{setting} is no folder, the hub is out of reach, and the cache ({constants.HF_HUB_CACHE}) "
                 f"does not have {wanted}; run once where there is network"
@@ -174,25 +187,23 @@ def _explained(key: str, name: str, revision: str | None, wanted: str) -> Iterat
 
 
 def _refusal(error: Any, key: str, name: str, revision: str | None) -> str:
-    """What the hub answered, and what to do about it."""
+    """Return the end of a message that says why the hub refused a request, and what to do about it."""
     from huggingface_hub import constants, errors
 
     status = error.response.status_code
-    said = one_line(f"{status} {error.server_message or error.response.reason_phrase}", 250)
+    answer = one_line(f"{status} {error.server_message or error.response.reason_phrase}", 250)
     if isinstance(error, errors.GatedRepoError):
-        return f"is gated: accept its terms at {constants.ENDPOINT}/{name}, then run `hf auth login` ({said})"
+        page = f"{constants.ENDPOINT}/{name}"
+        return f"is gated: accept its terms at {page}, then run `hf auth login` ({answer})"
     if isinstance(error, errors.RepositoryNotFoundError):
         return "is no folder, and the hub has no such model (if it is private, run `hf auth login`)"
     if isinstance(error, errors.RevisionNotFoundError):
-        has_key = key.endswith(".checkpoint")
-        return (
-            f"has no {key.removesuffix('checkpoint')}revision={revision}"
-            if has_key
-            else f"has no @{revision}"
-        )
+        if key.endswith(".checkpoint"):
+            return f"has no {key.removesuffix('checkpoint')}revision={revision}"
+        return f"has no @{revision}"
     if status in (401, 403):
         tokens = f"{constants.ENDPOINT}/settings/tokens"
         return (
-            f"was refused by the hub ({said}); let your token read it at {tokens}, then run `hf auth login`"
+            f"was refused by the hub ({answer}); let your token read it at {tokens}, then run `hf auth login`"
         )
-    return f"could not be fetched: the hub answered {said}"
+    return f"could not be fetched: the hub answered {answer}"

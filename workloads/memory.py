@@ -1,4 +1,4 @@
-"""Peak memory of one point: torch's allocator on a GPU, the resident set on a CPU."""
+"""This module measures a point's peak memory: torch's allocator on a GPU, and the resident set on a CPU."""
 
 import ctypes
 import gc
@@ -11,13 +11,13 @@ import torch
 
 
 def release() -> None:
-    """Give back whatever nothing refers to, so that an earlier point does not count against this one."""
-    _set_imports_aside()
+    """Free all unreferenced memory, so that an earlier point does not count against the next one."""
+    _freeze_imports()
     collect()
 
 
 def collect() -> None:
-    """As `release`, but what is alive now can still be collected later, as a user's process needs."""
+    """Free all unreferenced memory. Unlike `release`, it freezes no objects, so it suits a user's process."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -26,8 +26,8 @@ def collect() -> None:
 
 
 @cache
-def _set_imports_aside() -> None:
-    """What is alive before the first point stays so. Not walking it saves 0.2 s of every collection."""
+def _freeze_imports() -> None:
+    """Hide the objects that exist before the first point from the collector, to save 0.2 s a collection."""
     gc.freeze()
 
 
@@ -40,20 +40,20 @@ def reset_peak(device: torch.device) -> None:
 
 
 def peak_bytes(device: torch.device) -> int | None:
-    """The peak since `reset_peak`; None on a system that cannot tell."""
+    """Return the peak memory since `reset_peak`, or None on a system that cannot tell."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     with suppress(OSError):
         kilobytes = dict(re.findall(r"(\w+):\s*(\d+) kB", Path("/proc/self/status").read_text()))
         if "VmHWM" in kilobytes:
-            Path("/proc/self/clear_refs").write_text("5")  # a peak that cannot be reset is not this point's
-            # Less the pages of libraries, which stay mapped once any point has used them.
+            Path("/proc/self/clear_refs").write_text("5")  # fails if `reset_peak` had no effect
+            # Leave out the pages of libraries, which stay mapped once any point has used them.
             return (int(kilobytes["VmHWM"]) - int(kilobytes.get("RssFile", 0))) * 1024
     return None
 
 
 def device_bytes(device: torch.device) -> int | None:
-    """All that is in use on a GPU: torch's cache, the CUDA context, NCCL's buffers and other processes."""
+    """Return the GPU memory in use, including torch's cache, the CUDA context, NCCL and other processes."""
     if device.type != "cuda":
         return None
     free, total = torch.cuda.mem_get_info(device)

@@ -1,4 +1,4 @@
-"""The rank loop: one process, running a job's points in turn."""
+"""This module is the main loop of a rank's process, which runs a job's points one after another."""
 
 import math
 import os
@@ -51,8 +51,11 @@ def main(
 
     After an error the ranks may be out of step, so the process ends and the agent starts new ones.
     """
-    folder, index, shelf = SweepFolder(path), int(os.environ["RANK"]), Shelf()
-    link, place = Link(agent, index), None
+    folder = SweepFolder(path)
+    index = int(os.environ["RANK"])
+    shelf = Shelf()
+    link = Link(agent, index)
+    place = None
     freezes.follow(watch)
     interference = interference or Interference()
     for number, point in enumerate(points, 1):
@@ -69,13 +72,14 @@ def main(
             record.environment = place.hardware.environment
             folder.write_record(point.id, record)
             run = locate(point.traits.program) if point.traits.program else run_point
-            _IMPORTS.declare(modules := _modules_of(point))
-            interference.take(record.bus_id)
+            modules = _modules_of(point)
+            _IMPORTS.declare(modules)
+            interference.watch_gpu(record.bus_id)
             inputs = _input_digests(point) if index == 0 else {}
             start = time.monotonic()
             done = run(folder, point, record, place, shelf)
             done.neighbours = interference.neighbours(start)
-            done.strangers = interference.strangers(record.bus_id, start)
+            done.strangers = interference.other_processes(record.bus_id, start)
             done.code = combined([done.code, _IMPORTS.code(modules), inputs])
             logs.flush()
             folder.write_record(point.id, done)
@@ -97,7 +101,9 @@ def main(
 def run_point(
     folder: SweepFolder, point: Point, record: RankRecord, place: machine.Place, shelf: Shelf
 ) -> RankRecord:
-    config, started = config_of(point), time.perf_counter()
+    """Build, time and check one point on this rank, and return the rank's finished record."""
+    config = config_of(point)
+    started = time.perf_counter()
     machine.forget_compiled()
     machine.start_clean(place.device, config.seed)
     rank = Rank(
@@ -110,8 +116,9 @@ def run_point(
         shelf=shelf,
         directory=folder.point_dir(point.id),
     )
-    kind = locate(config.workload.target)
-    workload: Workload[Any] = kind(config if getattr(kind, "TYPED", False) else point.config, rank)
+    workload_class = locate(config.workload.target)
+    is_typed = getattr(workload_class, "TYPED", False)
+    workload: Workload[Any] = workload_class(config if is_typed else point.config, rank)
     plain = _plain_outputs(workload) if point.n_gpus == 1 else {}
     memory.release()
     setup_s = time.perf_counter() - started
@@ -125,7 +132,7 @@ def run_point(
         with atomically(folder.output(point.id)) as scratch:
             scratch.write_bytes(save(outputs))
     judged = [name for name, tolerance in point.tolerances.items() if tolerance is not None]
-    first = rank.broadcast({name: outputs[name] for name in judged if name in outputs})
+    on_rank_0 = rank.broadcast({name: outputs[name] for name in judged if name in outputs})
     columns = workload.columns(slowest(rank.gather(timing.latencies_s)))
     columns |= {f"{name}_rounding": moved for name, moved in rounding.items()}
     columns |= _check_tuning(widened(point.tolerances, rounding), outputs, plain)
@@ -147,7 +154,7 @@ def run_point(
         sent_bytes=workload.sent_bytes(timing.sent_bytes),
         weight_bytes=workload.weight_bytes,
         finite=all(bool(tensor.isfinite().all()) for tensor in outputs.values()),
-        disagreement=max((_distance(outputs[name], first[name]) for name in first), default=0.0),
+        disagreement=max((_distance(outputs[name], on_rank_0[name]) for name in on_rank_0), default=0.0),
         columns=columns,
         tables=workload.tables(),
         report=workload.report(),
@@ -160,7 +167,7 @@ def run_point(
 
 
 def _modules_of(point: Point) -> list[str]:
-    """The modules that the point's spec and its entry points are in."""
+    """Return the modules that hold the point's spec and its entry points."""
     spec = spec_of(point.config)
     return [spec.__module__, *(code.path.rpartition(".")[0] for code in spec.user_code(config_of(point)))]
 
@@ -181,10 +188,14 @@ def _plain_outputs(workload: Workload) -> dict[str, Tensor]:
 def _check_tuning(
     tolerances: dict[str, float | None], outputs: dict[str, Tensor], plain: dict[str, Tensor]
 ) -> dict[str, Cell]:
-    """Raise `Wrong` if the tuned path strays from the plain one, and otherwise return its error's column."""
+    """Compare the optimised outputs with the plain ones, and return the error as a column.
+
+    Raise `Wrong` if an error is beyond its tolerance.
+    """
     errors = {name: _distance(outputs[name], plain[name]) for name in plain}
     for name, error in errors.items():
-        if (tolerance := tolerances.get(name)) is not None and error > tolerance:
+        tolerance = tolerances.get(name)
+        if tolerance is not None and error > tolerance:
             raise Wrong(
                 f"{name} on the tuned path differs from the plain path's by {error:.1e}; "
                 f"the tolerance is {tolerance:.2g}"
@@ -193,6 +204,7 @@ def _check_tuning(
 
 
 def _transports(rank: Rank, place: machine.Place, log: Path) -> list[str]:
+    """Return the names of the transports over which this rank reaches its peers."""
     if rank.world_size == 1:
         return []
     if not place.hardware.gpus:
@@ -205,24 +217,27 @@ def _transports(rank: Rank, place: machine.Place, log: Path) -> list[str]:
 
 
 def _portable(tensor: Tensor) -> Tensor:
-    """A copy of a tensor that can be saved. NumPy, which the merge reads with, has no bfloat16."""
+    """Return a CPU copy of a tensor. Floats become float32, as the merge's NumPy has no bfloat16."""
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
     return tensor.detach().to("cpu", dtype, copy=True).contiguous()
 
 
 def _distance(ours: Tensor, theirs: Tensor) -> float:
+    """Return the relative error of `ours` against `theirs`."""
     if ours.shape != theirs.shape:
         return sys.float_info.max
     distance = float((ours.double() - theirs).norm() / theirs.double().norm().clamp_min(1e-30))
-    return distance if math.isfinite(distance) else 0.0  # `finite` reports that
+    return distance if math.isfinite(distance) else 0.0  # the record's `finite` field reports NaN
 
 
 def _give_up(
     error: BaseException, record: RankRecord, link: Link, secrets: Secrets, save: Callable[[RankRecord], None]
 ) -> NoReturn:
+    """Record an error, report it to the agent, and end this process."""
     try:
         status, reason = failures.classify(error, record.rank)
-        reason = failures.shortened(secrets.mask_message(reason))  # or half a secret could stay
+        reason = secrets.mask_message(reason)  # first, since shortening could leave half of a secret
+        reason = failures.shortened(reason)
         record = replace(record, status=status, reason=reason, ended=time.time())
         with suppress(OSError):  # the error may be that the disk is full
             traceback.print_exception(error)

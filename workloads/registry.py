@@ -1,4 +1,4 @@
-"""Finds a workload's spec: a built-in one by its name, or a user's by `workload._spec_`."""
+"""This module finds a workload's spec: a built-in one by its name, or a user's by `workload._spec_`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,10 +26,12 @@ SPECS: dict[str, type[WorkloadSpec]] = {
 
 
 def spec_for(name: str | None) -> type[WorkloadSpec]:
+    """Return the built-in spec of this name, or the spec for workloads that YAML alone describes."""
     return SPECS.get(name or "", YamlSpec)
 
 
 def spec_of(config: Mapping[str, Any]) -> type[WorkloadSpec]:
+    """Return the spec class of a config's workload. Raise `BadInput` if `workload._spec_` names none."""
     workload = config["workload"]
     if (path := workload.get("_spec_")) is None:
         return spec_for(workload.get("name"))
@@ -43,5 +45,5 @@ def spec_of(config: Mapping[str, Any]) -> type[WorkloadSpec]:
 
 
 def config_of(point: Point) -> PointConfig[Any]:
-    """A point's stored config, typed."""
+    """Return a point's stored config as a typed object."""
     return spec_of(point.config).typed(point.config)

@@ -1,7 +1,7 @@
-"""Random tensors that depend on a name alone: the same on every rank, device and torch version.
+"""This module makes random tensors that depend only on a name, on any rank, device and torch version.
 
-torch's CUDA generator gives other numbers on another kind of GPU, and a CPU generator would take minutes
-over a large model. A counter-based hash has neither fault.
+torch's CUDA generator gives other numbers on another kind of GPU, and a CPU generator would take minutes for
+a large model. A counter-based hash has neither fault.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ _CHUNK = {"cpu": 1 << 16, "cuda": 1 << 24}
 
 
 def uniform(name: str, shape: Sequence[int], device: torch.device) -> Tensor:
-    """Float32, with mean 0 and variance 1."""
+    """Return a float32 tensor of uniform random numbers with mean 0 and variance 1."""
     digest = hashlib.sha256(name.encode(errors="replace")).digest()
     keys = [int.from_bytes(digest[start : start + 4]) for start in (0, 4, 8)]
     out = torch.empty(math.prod(shape), device=device)

@@ -1,4 +1,7 @@
-"""What the planner asks of a workload. No torch here, nor in any workload's `spec` module."""
+"""This module defines `WorkloadSpec`, through which the planner learns about a workload.
+
+Neither this module nor any workload's `spec` module may import torch.
+"""
 
 import importlib
 import sys
@@ -14,7 +17,7 @@ from results.keys import value_at
 from results.store.traits import Key, Kind, Match, Objective, Rate, Traits
 from workloads.config import INCIDENTAL, NULL, LauncherSpec, PointConfig, Section
 
-Config = dict[str, Any]  # one whose keys are not ours, such as a diffusers config
+Config = dict[str, Any]  # a config without a schema of ours, such as that of a diffusers model
 
 # The relative error allowed to one forward pass, and to a result that many passes have fed back into.
 # docs/results.md says how they were chosen.
@@ -23,26 +26,26 @@ MANY_PASSES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 
 
 class BadInput(ShardsweepError):
-    """Something that the user must change. The message names the cause, and the fix where there is one."""
+    """BadInput is raised for something that the user must change. Its message names the cause and the fix."""
 
 
 @dataclass(frozen=True)
 class Program:
-    """How a layout reaches a program that the ranks start, other than through interpolations."""
+    """A Program says how a user's program learns of its layout, other than through interpolations."""
 
     axes_with_args: tuple[Axis, ...]
-    implied_axes: tuple[Axis, ...] | None  # those that it works out for itself; None if not declared
+    implied_axes: tuple[Axis, ...] | None  # the axes that it derives from WORLD_SIZE; None if undeclared
 
 
 @dataclass(frozen=True)
 class Task:
-    """What a point computes, whatever layout runs it."""
+    """A Task describes what a point computes, whichever layout runs it."""
 
     limits: Limits
     # Saved tensors, and how far each may be from one rank's (None: reported, not judged).
     tolerances: dict[str, float | None] = field(default_factory=dict)
     steps: int = 1  # a layout is exact if it is so for this many steps
-    always_exact: tuple[str, ...] = ()  # the tensors that a stale layout must also get right
+    always_exact: tuple[str, ...] = ()  # the tensors that even a lossy layout must also get right
     model: str | None = None
     weights: str | None = None
     skipped: str | None = None  # why no layout can run it
@@ -55,7 +58,7 @@ class Task:
 
 @dataclass(frozen=True)
 class UserCode:
-    """A class or function of the user's, which ranks will import."""
+    """A UserCode names a class or function of the user's that ranks will import."""
 
     key: str
     path: str
@@ -63,30 +66,32 @@ class UserCode:
 
 
 class WorkloadSpec(Section):
-    """The keys of `workload`, and all that the launcher knows of it. A subclass adds its own keys."""
+    """A WorkloadSpec declares the keys under `workload`, and tells the launcher about the workload.
+
+    A subclass adds its keys as annotated fields.
+    """
 
     name: str = "???"
-    target: Annotated[str, Key(Kind.WORK, Match.NEVER, per_job=True)] = (
-        "???"  # the `Workload` class that ranks run
-    )
+    # The `Workload` class that ranks run.
+    target: Annotated[str, Key(Kind.WORK, Match.NEVER, per_job=True)] = "???"
 
     # Values for the top-level keys that were left at null.
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 1, "repeats": 5, "compile": False}
-    # The keys hand the layout on to another program, so a baseline resolves them again for one rank.
+    # Whether its keys pass the layout to another program. If so, a baseline resolves them again for one rank.
     KEYS_NAME_LAYOUT: ClassVar[bool] = False
     # The keys in which its ranks fill in `${point}` and `${point_dir}`.
     KEYS_NAMING_POINT: ClassVar[tuple[str, ...]] = ()
-    # Its ranks only start another program, and so leave the GPUs to that.
+    # Whether its ranks only start another program, and so must leave the GPUs free.
     STARTS_PROGRAM: ClassVar[bool] = False
-    # If not, each rank works for itself: a layout is only a number of ranks, and there is no baseline.
+    # Whether the ranks share one computation. If not, a layout is only a number of ranks, with no baseline.
     SPLITS_WORK: ClassVar[bool] = True
-    # Top-level keys that a baseline has at these values, whatever its rows have.
+    # Values of top-level keys that the baseline always has, whatever the other points have.
     BASELINE: ClassVar[Config] = {}
     # Whether a forecast can trace it. That takes the diffusion workload's denoising loop.
     TRACEABLE: ClassVar[bool] = False
     # Whether it has a denoising loop, whose steps `cache` can skip.
     CACHEABLE: ClassVar[bool] = False
-    # If `quantize` can change its transformer: the saved tensors that it then computes again, unrounded.
+    # If it supports `quantize`: the saved tensors that it also computes without quantizing, as a check.
     UNROUNDED: ClassVar[tuple[str, ...]] = ()
     # Kinds for keys that are not its fields, by their full names.
     KEYS: ClassVar[dict[str, Key]] = {}
@@ -102,13 +107,13 @@ class WorkloadSpec(Section):
 
     @classmethod
     def typed(cls, config: Mapping[str, Any]) -> PointConfig[Self]:
-        """A point's config, with its `workload` as this class."""
+        """Return a point's config as a typed object whose `workload` is of this class."""
         point: PointConfig[Self] = PointConfig.of(config)
         return point if isinstance(point.workload, cls) else point | {"workload": cls.of(point.workload)}
 
     @classmethod
     def traits(cls, launcher: type[LauncherSpec]) -> Traits:
-        """What the plan stores of this workload under that backend."""
+        """Return the facts that the plan stores about this workload under the given launcher."""
         keys = PointConfig.declared_keys() | {"launcher": launcher.KEY} | cls.declared_keys("workload.")
         reading = cls.RANKED, cls.RATE, cls.COLUMNS_SHOWN, cls.CHECKS_TABLE
         defaults = PointConfig.declared_defaults() | {"launcher": launcher.declared_defaults()}
@@ -119,9 +124,10 @@ class WorkloadSpec(Section):
 
     @classmethod
     def describe(cls, config: PointConfig[Any]) -> Task:
-        """Check a point's resolved config, and fill in its nulls so that equal points compare equal.
+        """Check a point's config, fill in its nulls so that equal points compare equal, and return its task.
 
-        This one serves a workload that is given by YAML alone, and names its layouts in `workload.axes`.
+        This default serves a workload that YAML alone describes, and which lists its layouts in
+        `workload.axes`.
         """
         workload = config.workload
         if not isinstance(workload.get("target"), str):
@@ -141,13 +147,13 @@ class WorkloadSpec(Section):
 
     @classmethod
     def modules(cls, config: PointConfig[Any]) -> list[str]:
-        """What to import once, before ranks are forked: the least likely to initialise CUDA first."""
+        """Return the modules to import before ranks are forked, the least likely to initialise CUDA first."""
         target = config.workload.target
         return [target.rpartition(".")[0]] if target == cls.target else []
 
     @classmethod
     def user_code(cls, config: PointConfig[Any]) -> list[UserCode]:
-        """What ranks import that is not shipped. Ranks fingerprint it, and a dry run tries it first."""
+        """Return the user's code that ranks import. Ranks fingerprint it, and a dry run tries it first."""
         target = config.workload.target
         shipped = target == cls.target and cls.__module__.startswith("workloads.")
         return [] if shipped else [UserCode("workload.target", target)]
@@ -167,9 +173,9 @@ class WorkloadSpec(Section):
 
     @classmethod
     def weights_key(cls, config: PointConfig[Any]) -> Any:
-        """A key for the weights that a point's ranks hold.
+        """Return a key that is equal for points whose ranks hold the same weights.
 
-        Equal for points whose ranks hold the same weights. They run in a row, so those load once.
+        Such points run one after another, so that the weights load once.
         """
         layout = config.layout
         return (
@@ -183,17 +189,17 @@ class WorkloadSpec(Section):
 
     @classmethod
     def flops(cls, config: PointConfig[Any]) -> float | None:
-        """Roughly the arithmetic of one run, over all ranks. None if unknown."""
+        """Estimate the floating-point operations of one run over all ranks. Return None if unknown."""
         return None
 
     @classmethod
     def runs_untimed(cls, config: PointConfig[Any]) -> int:
-        """How many more runs follow the timed ones."""
+        """Return the number of untimed runs that follow the timed ones."""
         return 0
 
     @classmethod
     def host_memory(cls, config: PointConfig[Any]) -> int | None:
-        """Roughly the most bytes of host memory that each rank needs. None if unknown."""
+        """Estimate the peak bytes of host memory that each rank needs. Return None if unknown."""
         return None
 
     @classmethod
@@ -202,19 +208,20 @@ class WorkloadSpec(Section):
 
 
 class YamlSpec(WorkloadSpec):
-    """A user's workload that has no spec of its own. Where its files lie does not tell two sweeps apart."""
+    """YamlSpec serves a user's workload that has no spec. Its file paths do not tell two sweeps apart."""
 
     KEYS: ClassVar = {f"workload.{name}": INCIDENTAL for name in ("path", "directory", "revision", "decode")}
 
 
 def fill(config: Config, **defaults: Any) -> None:
+    """Set each of the given keys that is null or missing in `config`."""
     for key, value in defaults.items():
         if config.get(key) is None:
             config[key] = value
 
 
 def require_at_least(config: Config, minimum: float, *keys: str) -> None:
-    """Each dotted key is null, or `minimum` or more."""
+    """Raise `BadInput` unless each dotted key is null, or is finite and at least `minimum`."""
     for key in keys:
         value = value_at(config, key)
         if value is not None and not minimum <= value < float("inf"):
@@ -222,27 +229,29 @@ def require_at_least(config: Config, minimum: float, *keys: str) -> None:
 
 
 def compile_on_gpu(config: PointConfig[Any], worthwhile: bool = True) -> None:
-    """Turn `compile` off where it cannot pay.
+    """Turn `compile` off by default on a CPU, and where compiling is not `worthwhile`.
 
-    Only a rank knows what `device=auto` finds, so `compile` stays null where that would decide.
+    Only a rank knows which device `device=auto` finds, so in that case `compile` stays null.
     """
     if not worthwhile or config.device == "cpu":
         fill(config, compile=False)
 
 
 def require_one_of(key: str, value: Any, choices: Any) -> None:
+    """Raise `BadInput` unless the value is null or one of the choices."""
     if value is not None and value not in choices:
         raise BadInput(f"{key}={value} is not one of: {', '.join(choices)}")
 
 
 def locate(path: str) -> Any:
-    """The object at `package.module.name`."""
+    """Import and return the object at `package.module.name`."""
     module, _, name = path.rpartition(".")
     try:
         return getattr(importlib.import_module(module), name)
     except ImportError as error:
-        if theirs := _hidden_by_ours((error.name or "").partition(".")[0]):
-            advice = f"{theirs} has the name of one of shardsweep's packages; rename it"
+        missing_package = (error.name or "").partition(".")[0]
+        if hidden := _hidden_by_ours(missing_package):
+            advice = f"{hidden} has the name of one of shardsweep's packages; rename it"
             raise ModuleNotFoundError(advice) from error
         raise
 
@@ -265,7 +274,7 @@ def allow_imports_from(directory: str | Path) -> None:
 
 
 def require_choices(section: Section, prefix: str = "") -> None:
-    """Each key that declares its choices is null, or one of them."""
+    """Raise `BadInput` unless each key that declares choices is null or one of them."""
     for name, declared in section.FIELDS.items():
         if declared.choices:
             require_one_of(prefix + name, section.get(name), declared.choices)

@@ -19,7 +19,7 @@ DTYPE = torch.float16
 
 
 def load(model: str) -> diffusers.PixArtAlphaPipeline:
-    """Without the text encoder, which is not timed."""
+    """Load the pipeline without its text encoder, which is not timed."""
     no_text = {"text_encoder": None, "tokenizer": None}
     if model != "random":
         return diffusers.PixArtAlphaPipeline.from_pretrained(model, torch_dtype=DTYPE, **no_text)

@@ -1,1 +1,4 @@
-"""A many-rank point, forecast by one process: trace each role, then play all ranks over a link model."""
+"""This package forecasts a multi-rank point in one process.
+
+It traces each distinct rank on one device, and then simulates all ranks over a model of the links.
+"""

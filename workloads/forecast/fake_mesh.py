@@ -1,4 +1,4 @@
-"""A rank's mesh without peers: a fake process group takes the collectives, and a recorder notes them."""
+"""This module lets one process run as any rank of a layout, with its transfers recorded and not sent."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class FakeMesh(Mesh):
-    """The mesh as the rank at `place` sees it."""
+    """A FakeMesh is the mesh of the rank at `place`. Its peers do not exist."""
 
     def __init__(self, layout: Layout, place: dict[Axis, int], device: torch.device) -> None:
         self.place, self.recorder = place, Recorder(device)
@@ -26,8 +26,8 @@ class FakeMesh(Mesh):
 
     def _connect(self, axis: Axis) -> Group:
         rank, size, degrees = 0, 1, self.layout.degrees
-        for one in spanned_by(axis, degrees):
-            rank, size = rank * degrees[one] + self.place[one], size * degrees[one]
+        for spanned in spanned_by(axis, degrees):
+            rank, size = rank * degrees[spanned] + self.place[spanned], size * degrees[spanned]
         group = fake_process_group(rank, size, self.device_type)
         return _FakeGroup(self.traffic, group, axis, self.recorder)
 
@@ -41,15 +41,15 @@ class _FakeGroup(Group):
         self.started: Counter[str] = Counter()
 
     def _start(self, kind: str, to: dict[int, int], result: T, issue: Callable[[], Any]) -> Transfer[T]:
-        ahead = sorted(((peer - self.rank) % self.size, size) for peer, size in to.items())
-        self.recorder.note(Start(self.axis, kind, tuple(ahead)))
+        bytes_by_offset = sorted(((peer - self.rank) % self.size, size) for peer, size in to.items())
+        self.recorder.note(Start(self.axis, kind, tuple(bytes_by_offset)))
         self.started[kind] += 1
 
         def pretend() -> "_Pending | None":
-            blocks = issue() is None
+            is_blocking = issue() is None
             self._fill(kind, result)
             self.recorder.skip()
-            if not blocks:
+            if not is_blocking:
                 return _Pending(self, kind, issue)
             self.recorder.note(Wait(self.axis, kind, 1), timed=False)
             return None
@@ -59,7 +59,8 @@ class _FakeGroup(Group):
     def _fill(self, kind: str, result: Any) -> None:
         """Fill a transfer's result with noise.
 
-        Nothing arrives, and what memory happens to hold is not computed on at the speed of real data.
+        No data arrives, and computing on uninitialised memory does not take as long as computing on real
+        data.
         """
         if self.axis == Axis.FSDP:  # as weights, noise would overflow the activations
             shares = result.view(self.size, -1)
@@ -72,6 +73,8 @@ class _FakeGroup(Group):
 
 
 class _Pending:
+    """A _Pending is the handle of a fake background transfer. It records when the rank waits for it."""
+
     def __init__(self, group: _FakeGroup, kind: str, issue: Callable[[], Any]) -> None:
         self.group, self.kind, self.number = group, kind, group.started[kind]
         self.issue = issue  # keeps the tensors alive until the wait, as NCCL does

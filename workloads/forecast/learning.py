@@ -1,4 +1,8 @@
-"""Corrects a cluster's figures, so that the layouts which ran on it are priced as they were measured."""
+"""This module fits corrections to a forecast from a real sweep, and stores them in the forecast's folder.
+
+A correction scales the assumed speeds of a cluster, so that the layouts that really ran on it are forecast as
+they were measured.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,28 +16,31 @@ from results import units
 from results.store.files import read_json, reading, write_json
 from results.store.folder import SweepFolder
 from results.store.records import Cell
-from workloads.forecast.links import Cluster, Correction, apart
-from workloads.forecast.pricing import computing_doubt, latency_columns, latency_s
+from workloads.forecast.links import Cluster, Correction, size_ratio
+from workloads.forecast.pricing import compute_uncertainty, latency_columns, latency_s
 from workloads.forecast.trace import Traced
 
-# How far each figure is expected to be off, as a logarithm. A few layouts cannot tell four factors apart, so
-# a miss goes to the figures that were assumed, before the computing, which was timed.
-_DOUBT = np.array(Correction(link=0.5, network=0.5, overlap=0.5, computing=0.05))
-_NOISE = 0.03  # of the steadiest latency, likewise
+# The expected error of each factor, as a logarithm. A few layouts cannot determine four factors, so an error
+# is put down to the links, which were assumed, sooner than to the compute time, which was measured.
+_PRIOR_SIGMA = np.array(Correction(link=0.5, network=0.5, overlap=0.5, computing=0.05))
+_NOISE = 0.03  # the relative noise of even the steadiest latency
 _EVIDENCE = 4  # a factor must lower chi-squared by more than this (two sigma)
-_NUDGE, _SETTLED, _MOST_ROUNDS = 0.05, 0.02, 10
+_DIFFERENCE_STEP = 0.05  # for the numerical derivatives
+_CONVERGED_STEP = 0.02
+_MAX_ROUNDS = 10
 
-Misses = Callable[[np.ndarray], np.ndarray]  # each example's, over its noise, by the factors' logarithms
+# Maps the logarithms of the factors to each example's error, in units of its noise.
+Residuals = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Example:
-    """A point that was both forecast and run."""
+    """An Example is a point that was both forecast and run."""
 
     traced: Traced
     cluster: Cluster
     measured_s: float
-    measured_doubt: float = 0.0  # how far its repeats' interval reaches either way: 0.1 is ±10%
+    measured_uncertainty: float = 0.0  # the half-width of its confidence interval: 0.1 is ±10%
 
     @property
     def ranks(self) -> int:
@@ -41,72 +48,84 @@ class Example:
 
     @property
     def noise(self) -> float:
-        """The miss that chance explains, as one deviation. The range of its computing stands for two."""
-        return math.hypot(_NOISE, self.measured_doubt, computing_doubt(self.traced, self.cluster) / 2)
+        """Return the standard deviation of the error that chance alone explains.
 
-    def miss(self, logs: np.ndarray) -> float:
-        """The logarithm of its forecast over its measurement, given those of the factors."""
+        The range of the compute time counts as two standard deviations.
+        """
+        return math.hypot(
+            _NOISE, self.measured_uncertainty, compute_uncertainty(self.traced, self.cluster) / 2
+        )
+
+    def residual(self, logs: np.ndarray) -> float:
+        """Return the logarithm of forecast over measured latency, given the logarithms of the factors."""
         corrected = replace(self.cluster, correction=Correction(*map(float, np.exp(logs))))
         return math.log(latency_s(self.traced, corrected) / self.measured_s)
 
 
 def left_over(examples: Sequence[Example], ranks: int, by: Correction) -> float:
-    """The largest factor by which the corrected forecast still misses an example of the nearest size."""
-    nearest = min(apart(example.ranks, ranks) for example in examples)
-    return math.exp(max(abs(one.miss(np.log(by))) for one in examples if apart(one.ranks, ranks) == nearest))
+    """Return the largest factor by which the corrected forecast is off, on examples of the nearest size."""
+    smallest = min(size_ratio(example.ranks, ranks) for example in examples)
+    closest = [example for example in examples if size_ratio(example.ranks, ranks) == smallest]
+    return math.exp(max(abs(example.residual(np.log(by))) for example in closest))
 
 
 def fit(examples: Sequence[Example], ranks: int) -> Correction:
-    """Return the correction for layouts of so many ranks. Examples of other sizes count for less.
+    """Return the correction for layouts of `ranks` ranks. Examples of other sizes count for less.
 
     A factor is corrected only if that also helps the examples that it was not fitted to. Otherwise one
     unsteady timing would spoil the other layouts.
     """
-    distances = np.array([apart(example.ranks, ranks) for example in examples])
+    distances = np.array([size_ratio(example.ranks, ranks) for example in examples])
     noise = np.array([example.noise for example in examples]) * (distances / distances.min()) ** 2
 
-    def misses(logs: np.ndarray) -> np.ndarray:
-        return np.array([example.miss(logs) for example in examples]) / noise
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        return np.array([example.residual(logs) for example in examples]) / noise
 
-    every = np.ones(len(_DOUBT), bool)
-    slopes, before = _slopes(misses, _solve(misses, every)), misses(np.zeros(len(_DOUBT)))
-    choices = [np.array(free) for free in product([False, True], repeat=len(_DOUBT))]
-    confirmed = min(choices, key=lambda free: _left_out_misses(slopes, before, free) + _EVIDENCE * free.sum())
-    return Correction(*map(float, np.exp(_solve(misses, confirmed))))
+    factors = len(_PRIOR_SIGMA)
+    slopes = _slopes(residuals, _solve(residuals, free=np.ones(factors, bool)))
+    uncorrected = residuals(np.zeros(factors))
+
+    def penalised_error(free: np.ndarray) -> float:
+        return _leave_one_out_error(slopes, uncorrected, free) + _EVIDENCE * int(free.sum())
+
+    subsets = [np.array(free) for free in product([False, True], repeat=factors)]
+    confirmed = min(subsets, key=penalised_error)
+    return Correction(*map(float, np.exp(_solve(residuals, confirmed))))
 
 
-def _solve(misses: Misses, free: np.ndarray) -> np.ndarray:
+def _solve(residuals: Residuals, free: np.ndarray) -> np.ndarray:
     """Return the logarithms of the factors that fit best, by Gauss-Newton steps in those that are `free`."""
-    logs = np.zeros(len(_DOUBT))
-    for _ in range(_MOST_ROUNDS if free.any() else 0):
-        step = _step(_slopes(misses, logs), misses(logs), logs, free)
-        logs += step / max(abs(step).max(), 1)  # a hidden transfer has no slope until it shows
-        if abs(step).max() < _SETTLED:
+    logs = np.zeros(len(_PRIOR_SIGMA))
+    for _ in range(_MAX_ROUNDS if free.any() else 0):
+        step = _step(_slopes(residuals, logs), residuals(logs), logs, free)
+        logs += step / max(abs(step).max(), 1)  # short steps, as a fully overlapped transfer has no slope
+        if abs(step).max() < _CONVERGED_STEP:
             break
     return logs
 
 
-def _slopes(misses: Misses, logs: np.ndarray) -> np.ndarray:
-    """Return how each example's miss changes with each factor's logarithm."""
-    here = misses(logs)
-    return np.transpose([(misses(logs + _NUDGE * unit) - here) / _NUDGE for unit in np.eye(len(logs))])
+def _slopes(residuals: Residuals, logs: np.ndarray) -> np.ndarray:
+    """Return how each example's residual changes with each factor's logarithm."""
+    here = residuals(logs)
+    changes = [residuals(logs + _DIFFERENCE_STEP * unit) - here for unit in np.eye(len(logs))]
+    return np.transpose(changes) / _DIFFERENCE_STEP
 
 
-def _step(slopes: np.ndarray, misses: np.ndarray, logs: np.ndarray, free: np.ndarray) -> np.ndarray:
-    """Return the least-squares change to `logs`, where each factor is also drawn towards 1 by its doubt."""
-    matrix = np.vstack([slopes, np.diag(1 / _DOUBT)])[:, free]
+def _step(slopes: np.ndarray, residuals: np.ndarray, logs: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """Return the least-squares change to `logs`, with a prior that draws each factor towards 1."""
+    matrix = np.vstack([slopes, np.diag(1 / _PRIOR_SIGMA)])[:, free]
     step = np.zeros(len(logs))
-    step[free] = np.linalg.lstsq(matrix, -np.concatenate([misses, logs / _DOUBT]))[0]
+    step[free] = np.linalg.lstsq(matrix, -np.concatenate([residuals, logs / _PRIOR_SIGMA]))[0]
     return step
 
 
-def _left_out_misses(slopes: np.ndarray, misses: np.ndarray, free: np.ndarray) -> float:
+def _leave_one_out_error(slopes: np.ndarray, residuals: np.ndarray, free: np.ndarray) -> float:
     """Return chi-squared where each example is predicted by a linear fit to all the others."""
     total = 0.0
-    for left_out in range(len(misses)):
-        others = np.arange(len(misses)) != left_out
-        logs = _step(slopes[others], misses[others], np.zeros(len(_DOUBT)), free)
-        total += float(misses[left_out] + slopes[left_out] @ logs) ** 2
+    for left_out in range(len(residuals)):
+        others = np.arange(len(residuals)) != left_out
+        logs = _step(slopes[others], residuals[others], np.zeros(len(_PRIOR_SIGMA)), free)
+        total += float(residuals[left_out] + slopes[left_out] @ logs) ** 2
     return total
 
 
@@ -115,13 +134,13 @@ _FILE = "lessons.json"
 
 @dataclass(frozen=True)
 class LearnedCorrection:
-    """The correction for the layouts of one size on one site's links."""
+    """A LearnedCorrection applies to the layouts with one number of ranks, on one set of links."""
 
     site: str
     ranks: int
     examples: int = 0  # how many real points it comes from
     correction: Correction = Correction()  # noqa: RUF009 (it is a tuple)
-    left_over: float = 1.0  # the largest factor by which those are still missed
+    left_over: float = 1.0  # the largest factor by which the corrected forecast of those points is off
 
     def columns(self, traced: Traced, cluster: Cluster) -> dict[str, Cell]:
         """Return a point's latency columns under this correction, and those that describe it."""
@@ -132,21 +151,25 @@ class LearnedCorrection:
     def _describe(self, ranks: int, cluster: Cluster) -> str:
         changed = {name: factor for name, factor in self.correction._asdict().items() if factor != 1}
         factors = ", ".join(f"{name} {units.ratio(factor)}" for name, factor in changed.items())
+        factors = factors or "nothing to correct, as no correction helped the layouts left out of its fit"
         return (
             f"from {units.counted(self.examples, 'real point')}, for {ranks} ranks on {cluster.name(ranks)}: "
-            f"{factors or 'nothing to correct that a left-out layout confirms'}; "
-            f"they are still missed by up to {self.left_over - 1:.0%}"
+            f"{factors}; these points are still missed by up to {self.left_over - 1:.0%}"
         )
 
 
-def store(folder: SweepFolder, lessons: list[LearnedCorrection]) -> None:
-    write_json(folder.path / _FILE, {"lessons": msgspec.to_builtins(lessons)})
+def store(folder: SweepFolder, corrections: list[LearnedCorrection]) -> None:
+    """Save the corrections in a forecast's folder, so that points that are appended later get them too."""
+    write_json(folder.path / _FILE, {"lessons": msgspec.to_builtins(corrections)})
 
 
 def nearest(folder: SweepFolder, site: str, ranks: int) -> LearnedCorrection | None:
-    """Return the folder's lesson for these links that is nearest in size, if it has learned."""
+    """Return the stored correction for these links that is nearest in size, or None if none is stored."""
     stored = read_json(folder.path / _FILE) or {"lessons": []}
     with reading(folder.path / _FILE):
-        lessons = msgspec.convert(stored.get("lessons"), list[LearnedCorrection])
-    own = [lesson for lesson in lessons if lesson.site == site] or [LearnedCorrection(site, ranks)]
-    return min(own, key=lambda lesson: apart(lesson.ranks, ranks)) if lessons else None
+        corrections = msgspec.convert(stored.get("lessons"), list[LearnedCorrection])
+    if not corrections:
+        return None
+    for_site = [correction for correction in corrections if correction.site == site]
+    neutral = LearnedCorrection(site, ranks)
+    return min(for_site, key=lambda correction: size_ratio(correction.ranks, ranks), default=neutral)

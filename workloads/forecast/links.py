@@ -1,4 +1,4 @@
-"""What a transfer costs, within a node and between nodes. No torch."""
+"""This module models how long a transfer takes, within a node and between nodes. It imports no torch."""
 
 import json
 import os
@@ -23,17 +23,17 @@ from workloads.forecast.spec import ForecastSchema
 
 class Cost(NamedTuple):
     seconds: float = 0.0  # from when every rank has started it, until it ends
-    drag_s: float = 0.0  # what it takes from the computing beside it
+    drag_s: float = 0.0  # how much it delays the computation that runs beside it
 
 
 def hops(kind: str, ranks: int) -> int:
-    """How many messages follow one another. All-gather and all-reduce go round a ring."""
+    """Return how many messages a collective sends in sequence. All-gather and all-reduce use a ring."""
     return {"all_gather": ranks - 1, "all_reduce": 2 * (ranks - 1)}.get(kind, 1)
 
 
 @dataclass(frozen=True)
 class Profile:
-    """A kind of hardware. docs/forecast.md gives the source of the figures."""
+    """A Profile describes a kind of link by its bandwidth and latency. docs/forecast.md has the sources."""
 
     name: str
     bytes_per_s: Annotated[float, Meta(gt=0)]  # out of one GPU
@@ -49,7 +49,7 @@ class Profile:
 
 @dataclass(frozen=True)
 class Curve:
-    """One collective among so many ranks, timed at rising numbers of bytes out of each."""
+    """A Curve holds the timings of one collective on `ranks` ranks, by the bytes that each rank sends."""
 
     kind: str
     ranks: int
@@ -61,39 +61,51 @@ class Curve:
     groups: Annotated[int, Meta(ge=1)] = 1  # how many such groups exchanged side by side
 
     def at(self, sent: float, case: Case = Case.LIKELY) -> Cost:
-        beyond = max(sent / self.sent[-1], 1)  # bandwidth rules past the largest message
-        seconds, drag_s = (float(np.interp(sent, self.sent, y)) * beyond for y in (self.seconds, self.drag_s))
-        seconds, drag_s = seconds * self.span[case], drag_s * self.drag_span[case]
-        # A probe cannot rule the worst out: it has not met the model's kernels, and some let nothing past.
-        return Cost(seconds, max(drag_s, seconds) if case == Case.WORST else drag_s)
+        """Return the interpolated cost of sending `sent` bytes."""
+        beyond = max(sent / self.sent[-1], 1)  # past the largest timed message, time grows with size
+        seconds = float(np.interp(sent, self.sent, self.seconds)) * beyond * self.span[case]
+        drag_s = float(np.interp(sent, self.sent, self.drag_s)) * beyond * self.drag_span[case]
+        if case == Case.WORST:
+            # The probe did not run the model's kernels, and some kernels leave no room for any overlap.
+            drag_s = max(drag_s, seconds)
+        return Cost(seconds, drag_s)
 
 
 @dataclass(frozen=True)
 class Measured:
-    """Timings, a probe's or published. A collective that they lack takes the nearest, with its own hops."""
+    """A Measured link is described by timings, which come from a probe or were published.
+
+    A collective that was not timed takes the most similar curve, adjusted for its number of hops.
+    """
 
     name: str
     curves: Annotated[list[Curve], Meta(min_length=1)]
-    # By the ranks on a node: how much longer the slowest computes when all do, than one alone.
+    # By the number of ranks on a node: how much slower the slowest one computes than a rank that is alone.
     crowding: dict[Annotated[int, Meta(ge=1)], Span] = field(default_factory=dict)
-    # Likewise, on CPUs: what the yardstick takes on the slowest.
+    # By the same number, on CPUs: the time of the calibration kernel on the slowest rank.
     yardstick_s: dict[Annotated[int, Meta(ge=1)], Timings] = field(default_factory=dict)
     one_port_a_node = False  # the probe's ranks all send at once, so any sharing is in its figures
 
     def cost(self, kind: str, ranks: int, sent: float, case: Case = Case.LIKELY, local: int = 0) -> Cost:
-        """If only `local` of the ranks are on this link, the rate is that of so many, and the hops of all."""
-        curve = min(self.curves, key=lambda c: (c.kind != kind, apart(c.ranks, local or ranks)))
+        """Return the cost of a collective on `ranks` ranks, of which `local` are on this link.
+
+        The bandwidth is that of `local` ranks, and the number of hops is that of all ranks.
+        """
+        on_link = local or ranks
+        curve = min(self.curves, key=lambda timed: (timed.kind != kind, size_ratio(timed.ranks, on_link)))
         more_hops = hops(kind, ranks) / hops(curve.kind, curve.ranks) - 1
         seconds, drag_s = curve.at(sent, case)
         return Cost(seconds + more_hops * min(curve.seconds) * curve.span[case], drag_s)
 
     def among(self, ranks: int) -> "Measured":
-        """With the timings first that were taken on a node about as full as this."""
-        return replace(self, curves=sorted(self.curves, key=lambda c: apart(c.ranks * c.groups, ranks)))
+        """Return this link with a preference for the timings that had about `ranks` ranks on their node."""
+        return replace(
+            self, curves=sorted(self.curves, key=lambda curve: size_ratio(curve.ranks * curve.groups, ranks))
+        )
 
 
-def apart(a: int, b: int) -> float:
-    """The larger over the smaller."""
+def size_ratio(a: int, b: int) -> float:
+    """Return the larger of two sizes divided by the smaller."""
     return max(a / b, b / a)
 
 
@@ -101,12 +113,12 @@ Link = Profile | Measured
 
 
 def _published(name: str, timings: published.Timings) -> Measured:
-    """Nothing ran beside these transfers, so their drag is a share of their time."""
+    """Return a link for published timings. No computation ran beside those, so the drag is assumed."""
     best, likely, worst = (PUBLISHED[case] * OVERLAP[case] for case in Case)
-    curves = [
-        Curve(*key, [*times], [*times.values()], [*times.values()], PUBLISHED, (best, likely, worst))
-        for key, times in timings.items()
-    ]
+    curves = []
+    for (kind, ranks), seconds_by_size in timings.items():
+        sizes, seconds = list(seconds_by_size), list(seconds_by_size.values())
+        curves.append(Curve(kind, ranks, sizes, seconds, seconds, PUBLISHED, (best, likely, worst)))
     return Measured(name, curves)
 
 
@@ -122,7 +134,7 @@ PROFILES = {link.name: link for link in _NAMED}
 
 
 def link_from(stored: Mapping[str, Any]) -> Link:
-    """The reverse of `dataclasses.asdict`."""
+    """Rebuild a link from the dict that `dataclasses.asdict` made of it."""
     if "curves" in stored:
         return msgspec.convert(stored, Measured, str_keys=True)
     return msgspec.convert(stored, Profile)
@@ -135,7 +147,7 @@ class _Site(TypedDict):
 
 
 def stored_sites(folder: SweepFolder) -> dict[str, Any]:
-    """The links that a forecast's folder keeps, by `site_key`. Raises `FolderError` if they are damaged."""
+    """Return the links in a forecast's folder, by `site_key`. Raise `FolderError` if they are damaged."""
     stored = read_json(folder.links_file) or {"sites": {}}
     with reading(folder.links_file):
         sites = msgspec.convert(stored.get("sites"), dict[str, _Site])
@@ -146,7 +158,7 @@ def stored_sites(folder: SweepFolder) -> dict[str, Any]:
 
 
 class Correction(NamedTuple):
-    """Factors on what a cluster was assumed to take, as a real sweep has shown them."""
+    """A Correction holds the factors by which a real sweep showed the assumed times to be off."""
 
     link: float = 1.0
     network: float = 1.0
@@ -156,7 +168,7 @@ class Correction(NamedTuple):
 
 @dataclass(frozen=True)
 class Cluster:
-    """Nodes of GPUs, and the links within and between them. Consecutive ranks fill each node."""
+    """A Cluster is a set of nodes, with links within and between them. Consecutive ranks fill each node."""
 
     link: Link
     network: Link
@@ -165,41 +177,53 @@ class Cluster:
 
     @classmethod
     def of(cls, config: PointConfig[Any], sites: Mapping[str, Any]) -> "Cluster":
-        """Where a point of several ranks would run. `sites` are its folder's `stored_sites`."""
+        """Return the cluster on which a multi-rank point would run. `sites` comes from `stored_sites`."""
         site = sites[site_key(config)]
-        link, per_node = link_from(site["link"]), ranks_per_node(config.n_gpus, site["gpus_per_node"])
-        link = link.among(per_node) if isinstance(link, Measured) else link
+        per_node = ranks_per_node(config.n_gpus, site["gpus_per_node"])
+        link = link_from(site["link"])
+        if isinstance(link, Measured):
+            link = link.among(per_node)
         return cls(link, link_from(site["network"]), per_node)
 
     @property
     def crowding(self) -> Span:
-        """How much longer a rank computes here than alone."""
-        return (isinstance(self.link, Measured) and self._on_a_node(self.link.crowding)) or SURE
+        """Return how much slower a rank computes on a full node than alone."""
+        if not isinstance(self.link, Measured):
+            return SURE
+        return self._on_a_node(self.link.crowding) or SURE
 
     @property
-    def yardstick_s(self) -> Timings | None:
-        """On the slowest rank of a node, if a probe of CPUs has timed it."""
+    def calibration_s(self) -> Timings | None:
+        """Return the calibration kernel's time on a node's slowest rank, if a probe on CPUs has timed it."""
         return self._on_a_node(self.link.yardstick_s) if isinstance(self.link, Measured) else None
 
     def _on_a_node(self, by_ranks: Mapping[int, Span]) -> Span | None:
         if not by_ranks or self.ranks_per_node == 1:
             return None
-        return by_ranks[min(by_ranks, key=lambda ranks: apart(ranks, self.ranks_per_node))]
+        return by_ranks[min(by_ranks, key=lambda ranks: size_ratio(ranks, self.ranks_per_node))]
 
     def name(self, ranks: int) -> str:
-        used = [self.link.name] * (self.ranks_per_node > 1) + [self.network.name] * (
-            ranks > self.ranks_per_node
-        )
+        """Return the names of the links that a layout of `ranks` ranks uses."""
+        used = []
+        if self.ranks_per_node > 1:
+            used.append(self.link.name)
+        if ranks > self.ranks_per_node:
+            used.append(self.network.name)
         return " + ".join(dict.fromkeys(used))
 
     def cost(
         self, kind: str, group: Sequence[int], rank: int, to: Mapping[int, int], case: Case = Case.LIKELY
     ) -> Cost:
-        """For `rank` to do its part of a transfer in `group`. The link and the network work side by side."""
+        """Return the cost of `rank`'s part in a transfer within `group`.
+
+        The node's link and the network carry their shares at the same time, so the slower one decides.
+        """
         nodes = [member // self.ranks_per_node for member in group]
-        local, sent = nodes.count(home := rank // self.ranks_per_node), sum(to.values())
+        home = rank // self.ranks_per_node
+        local = nodes.count(home)
+        sent = sum(to.values())
         if kind in ("all_gather", "all_reduce"):
-            # NCCL lays a ring through each port, so the members on a node share its crossing.
+            # NCCL runs a ring through each network port, so a node's ranks share the traffic that leaves it.
             inside = sent if local > 1 else 0
             crossing = sent / local if len(set(nodes)) > 1 else 0
         else:
@@ -211,16 +235,16 @@ class Cluster:
             crossing *= min(at_once, self.ranks_per_node)
         within = self.link.cost(kind, len(group), inside, case, local) if inside or not crossing else Cost()
         between = self.network.cost(kind, len(set(nodes)), crossing, case) if crossing else Cost()
-        by = self.correction
-        seconds, drag_s = max(
-            (cost.seconds * factor, cost.drag_s * factor)
-            for cost, factor in ((within, by.link), (between, by.network))
+        factors = self.correction
+        slower = max(
+            Cost(within.seconds * factors.link, within.drag_s * factors.link),
+            Cost(between.seconds * factors.network, between.drag_s * factors.network),
         )
-        return Cost(seconds, drag_s * by.overlap)
+        return Cost(slower.seconds, slower.drag_s * factors.overlap)
 
 
 def site_key(config: PointConfig[Any]) -> str:
-    """Under what a sweep folder keeps the links of a point."""
+    """Return the key under which a sweep folder stores the links of this point."""
     site = ForecastSchema.of(config.launcher)
     keys = site.link, site.network, site.gpus_per_node
     env = {name: value for name, value in config.env.items() if Secrets(os.environ).is_plain(name, value)}

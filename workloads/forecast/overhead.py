@@ -1,4 +1,7 @@
-"""What a rank holds on its GPU outside torch's allocator. docs/forecast.md gives each figure's source."""
+"""This module estimates the GPU memory that a rank uses outside torch's allocator.
+
+docs/forecast.md gives the source of each figure.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -12,7 +15,7 @@ from workloads.forecast.trace import Start, Traced
 
 _MIB = 2**20
 CONTEXT = 777 * _MIB
-_NCCL = 104 * _MIB  # its code, once
+_NCCL = 104 * _MIB  # the library's code, which is loaded once
 _COMMUNICATOR = 390 * _MIB  # before it has connected to anyone
 _CONNECTION = 12 * _MIB  # one channel to one peer, both ways
 _SWITCHED = 32 * _MIB  # for each member on the node, to reduce within NVSwitch
@@ -29,17 +32,21 @@ _NVLINK, _PCIE = _Channels(24, 32), _Channels(4, 2)
 
 
 def outside_allocator(traced: Traced, cluster: Cluster | None) -> int | None:
-    """The CUDA context, and NCCL's buffers for the groups that the layout opens. None on a CPU."""
+    """Return the bytes of the CUDA context and of NCCL's buffers for this layout, or None on a CPU."""
     if not traced.on_gpu:
         return None
     if cluster is None:
         return CONTEXT
-    shape, kinds = shape_of(traced.layout), defaultdict[Axis, set[str]](set)
-    for event in (event for role in traced.roles for event in role.events if isinstance(event, Start)):
-        kinds[event.axis].add(event.kind)
+    shape = shape_of(traced.layout)
+    kinds: dict[Axis, set[str]] = defaultdict(set)
+    for role in traced.roles:
+        for event in role.events:
+            if isinstance(event, Start):
+                kinds[event.axis].add(event.kind)
     if Axis.DATA in shape:
         kinds[Axis.DATA].add("all_gather")  # of the samples, once the timed runs are over
-    channels, total = _channels(cluster.link), CONTEXT + _NCCL
+    channels = _channels(cluster.link)
+    total = CONTEXT + _NCCL
     if traced.layout.vae and len(shape) > 1:  # the tiles are gathered in a group of all ranks
         total += _communicator(len(traced.traces), cluster.ranks_per_node, {"all_gather"}, channels)
     elif traced.layout.vae:
@@ -56,12 +63,13 @@ def outside_allocator(traced: Traced, cluster: Cluster | None) -> int | None:
 
 
 def _channels(link: Link) -> _Channels:
-    """A probe does not say what its link is, but only NVLink outruns PCIe."""
+    """Return NCCL's channel counts for a link. A link that is faster than PCIe is taken for NVLink."""
     sent = 64 * _MIB
     return _NVLINK if sent > _PCIE_BYTES_PER_S * link.cost("all_to_all", 2, sent).seconds else _PCIE
 
 
 def _communicator(members: int, local: int, kinds: Collection[str], channels: _Channels) -> int:
+    """Return the bytes of a communicator of `members` ranks, of which `local` are on this node."""
     connections = switched = 0
     # A shift is an all-to-all with empty parts, and NCCL connects for those too.
     if any(kind in kinds for kind in ("all_to_all", "shift", "send")):

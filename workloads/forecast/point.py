@@ -1,4 +1,4 @@
-"""A forecast point, from its traces to its record."""
+"""This module runs one point of a forecast: it traces the ranks, simulates them and fills the record."""
 
 import os
 import time
@@ -34,17 +34,21 @@ def forecast_point(
 ) -> RankRecord:
     config, device = config_of(point), place.device
     site = ForecastSchema.of(config.launcher)
-    own = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
-    capacity = int(site.card_gib * _GIB) if site.card_gib else own
-    # In place, for the record of a point that runs out of memory.
-    record.columns |= {"forecast_card_bytes": capacity, "forecast_fits": False if capacity <= own else None}
+    device_bytes = (
+        torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    )
+    capacity = int(site.card_gib * _GIB) if site.card_gib else device_bytes
+    # The record is changed in place, so that it has these columns if the point runs out of memory.
+    fits_after_oom = False if capacity <= device_bytes else None
+    record.columns |= {"forecast_card_bytes": capacity, "forecast_fits": fits_after_oom}
 
-    # Layouts of one work have many blocks of the same shape, and compiling is most of the time.
-    work = {key: value for key, value in config.items() if key not in ("launcher", "parallel", "n_gpus")}
-    shelf.get("compiled", repr(work), machine.forget_compiled)
+    # The layouts of one task share many compiled blocks, and compiling takes most of a forecast's time.
+    task = {key: value for key, value in config.items() if key not in ("launcher", "parallel", "n_gpus")}
+    shelf.get("compiled", repr(task), machine.forget_compiled)
     # Points that differ in their links or GPU memory, or in how they decode, are priced from the same traces.
     known: dict[str, list[Role]] = shelf.get("roles", None, dict)
-    if (key := repr([work, replace(config.layout, vae=False)])) not in known:
+    key = repr([task, replace(config.layout, vae=False)])
+    if key not in known:
         mesh, dtype = Mesh(Layout(), device.type), getattr(torch, config.dtype)
         alone = Rank(0, 1, device, dtype, mesh, place.control, shelf, folder.point_dir(point.id))
         known[key] = trace_ranks(config, alone)
@@ -56,9 +60,10 @@ def forecast_point(
     peak = max(role.peak_memory_bytes or 0 for role in roles) or None
     outside = overhead.outside_allocator(traced, cluster)
     headroom = (outside or 0) + _FRAGMENTATION if site.headroom_gib is None else int(site.headroom_gib * _GIB)
-    lesson = learning.nearest(folder, site_key(config), point.n_gpus)
+    learned = learning.nearest(folder, site_key(config), point.n_gpus)
+    latency = learned.columns(traced, cluster) if learned and cluster else latency_columns(traced, cluster)
     columns: dict[str, Cell] = {
-        **(lesson.columns(traced, cluster) if lesson and cluster else latency_columns(traced, cluster)),
+        **latency,
         "forecast_peak_memory_bytes": peak,
         "forecast_overhead_bytes": outside,
         "forecast_headroom_bytes": headroom,
@@ -72,20 +77,23 @@ def forecast_point(
     return replace(
         record,
         status=Status.OK,
-        reason=_doubt(config, cluster) if cluster and not traced.on_gpu else "",
+        reason=_crowding_warning(config, cluster) if cluster and not traced.on_gpu else "",
         columns=record.columns | columns | roles[0].columns,
         ended=time.time(),
     )
 
 
-def _doubt(config: PointConfig[Any], cluster: Cluster) -> str:
-    """For CPU ranks whose link was probed."""
+def _crowding_warning(config: PointConfig[Any], cluster: Cluster) -> str:
+    """Return a warning if CPU ranks on a probed link compete for cores, and otherwise an empty string."""
     if not (isinstance(cluster.link, Measured) and cluster.link.crowding):
         return ""
-    if (crowding := cluster.crowding[Case.LIKELY]) > _CROWDED:
+    crowding = cluster.crowding[Case.LIKELY]
+    if crowding > _CROWDED:
         return (
-            f"the probe's ranks computed {crowding:.1f}× as long as one alone: were the cores in other use?"
+            f"the probe's ranks took {crowding:.1f}× as long to compute as one rank alone, "
+            "so another process may have used the cores"
         )
-    if cluster.ranks_per_node * config.threads >= (cores := len(os.sched_getaffinity(0))):
-        return f"its ranks fill all {cores} cores, so gloo's threads wait for one, and its time is erratic"
+    cores = len(os.sched_getaffinity(0))
+    if cluster.ranks_per_node * config.threads >= cores:
+        return f"the ranks fill all {cores} cores and leave none to gloo's threads, so real times are erratic"
     return ""

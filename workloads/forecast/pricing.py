@@ -1,4 +1,4 @@
-"""A point's latency in each case, from its traces and its cluster."""
+"""This module computes a point's latency in each case from its traces and its cluster."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ from workloads.forecast.trace import Trace, Traced
 
 
 def latency_s(traced: Traced, cluster: Cluster | None, case: Case = Case.LIKELY) -> float:
-    """One rank has no cluster."""
+    """Return the simulated latency of one generation. `cluster` is None for a single rank."""
     price: Price = partial(cluster.cost, case=case) if cluster else _free
     # NCCL's kernel holds its multiprocessors from when a receive is posted, not from when bytes arrive.
     listening = 1 / (1 - OVERLAP[Case.LIKELY]) if traced.on_gpu and case == Case.WORST else 1.0
@@ -20,15 +20,16 @@ def latency_s(traced: Traced, cluster: Cluster | None, case: Case = Case.LIKELY)
     return simulate(traced.traces, shape_of(traced.layout), price, conditions).latency_s
 
 
-def latency_columns(traced: Traced, cluster: Cluster | None, doubt: float = 1.0) -> dict[str, Cell]:
-    """The range reaches at least a factor of `doubt` either way."""
+def latency_columns(traced: Traced, cluster: Cluster | None, least_range: float = 1.0) -> dict[str, Cell]:
+    """Return a row's latency columns. The range reaches at least a factor of `least_range` either way."""
     shape, paces = shape_of(traced.layout), _paces(traced, cluster, Case.LIKELY)
-    free, uneven = (simulate(traced.traces, shape, _free, Conditions(paces, one)) for one in (False, True))
+    free = simulate(traced.traces, shape, _free, Conditions(paces))
+    uneven = simulate(traced.traces, shape, _free, Conditions(paces, uneven=True))
     low, likely, high = (latency_s(traced, cluster, case) for case in Case)
     return {
         "forecast_latency_s": likely,
-        "forecast_latency_low_s": min(low, likely / doubt),
-        "forecast_latency_high_s": max(high, likely * doubt),
+        "forecast_latency_low_s": min(low, likely / least_range),
+        "forecast_latency_high_s": max(high, likely * least_range),
         "forecast_compute_s": free.latency_s,
         "forecast_comm_s": likely - free.latency_s,
         "forecast_wait_s": max(uneven.latency_s - free.latency_s, 0.0),
@@ -36,13 +37,14 @@ def latency_columns(traced: Traced, cluster: Cluster | None, doubt: float = 1.0)
     }
 
 
-def computing_doubt(traced: Traced, cluster: Cluster) -> float:
-    """How far its computing may be off either way: 0.1 is ±10%."""
+def compute_uncertainty(traced: Traced, cluster: Cluster) -> float:
+    """Return how far a point's compute time may be off either way: 0.1 is ±10%."""
     best, worst = (max(_paces(traced, cluster, case)) for case in (Case.BEST, Case.WORST))
     return (worst - best) / (worst + best)
 
 
 def _paces(traced: Traced, cluster: Cluster | None, case: Case) -> list[float]:
+    """Return the factor on each rank's traced compute time."""
     learned = cluster.correction.computing if cluster else 1.0
     sustained = LONG_RUN[case] if traced.on_gpu else 1.0
     return [
@@ -51,10 +53,11 @@ def _paces(traced: Traced, cluster: Cluster | None, case: Case) -> list[float]:
 
 
 def _slowdown(trace: Trace, cluster: Cluster | None, case: Case) -> float:
-    """How much longer a rank computes in the cluster than where it was traced."""
-    if trace.yardstick_s and cluster and cluster.yardstick_s:
-        return cluster.yardstick_s[case] / trace.yardstick_s[Case.LIKELY]
-    drift, crowding = trace.yardstick_s or SURE, cluster.crowding if cluster else SURE
+    """Return how much slower a rank computes in the cluster than where it was traced."""
+    if trace.yardstick_s and cluster and cluster.calibration_s:
+        return cluster.calibration_s[case] / trace.yardstick_s[Case.LIKELY]
+    drift = trace.yardstick_s or SURE
+    crowding = cluster.crowding if cluster else SURE
     return drift[case] / drift[Case.LIKELY] * crowding[case]
 
 

@@ -1,7 +1,7 @@
-"""NCCL's collectives within one node, as NVIDIA measured them with nccl-tests. No torch.
+"""This module reads NVIDIA's nccl-tests timings of collectives within one node. It imports no torch.
 
-nccl-measured.csv is from `nccl_perf.parquet` in ai-dynamo/aiconfigurator (commit 095f58a51, Apache-2.0),
-less its reduce-scatters.
+nccl-measured.csv is from `nccl_perf.parquet` in ai-dynamo/aiconfigurator (commit 095f58a51, Apache-2.0), less
+its reduce-scatters.
 """
 
 import csv
@@ -16,21 +16,20 @@ _DEVICES = re.compile(r"\b(A100(?=-SXM)|H100|H200|B200|L40S)\b(?!.*\b(PCIe|NVL)\
 
 
 def read() -> dict[str, Timings]:
-    """By the name of the GPU."""
+    """Return the published timings, by the name of the GPU."""
     systems: dict[str, Timings] = defaultdict(lambda: defaultdict(dict))
     for row in csv.DictReader(Path(__file__).with_name("nccl-measured.csv").read_text().splitlines()):
         kind, ranks = row["collective"], int(row["gpus"])
         # nccl-tests counts the whole buffer, a rank's own part included. An all-reduce goes round twice.
         sent = int(row["buffer_bytes"]) * (ranks - 1) // ranks * (2 if kind == "all_reduce" else 1)
         systems[row["system"].removesuffix("_sxm")][kind, ranks][sent] = float(row["microseconds"]) / 1e6
-    for (
-        timings
-    ) in systems.values():  # no sends were timed, but between two GPUs an all-to-all is one each way
+    for timings in systems.values():
+        # No sends were timed, but an all-to-all between two GPUs is one send each way.
         timings["send", 2] = timings["shift", 2] = timings["all_to_all", 2]
     return systems
 
 
 def name_for(device: str) -> str | None:
-    """The system that a GPU of this name, as CUDA gives it, belongs to."""
+    """Return the name of the published timings for a CUDA device name, or None if there are none."""
     found = _DEVICES.search(device)
     return found[1].lower() if found else None

@@ -1,4 +1,4 @@
-"""Records a rank's trace as it runs."""
+"""This module records a rank's trace while the rank runs."""
 
 import time
 import timeit
@@ -13,60 +13,69 @@ from workloads.forecast.trace import Boundary, Event
 from workloads.probe.filler import calibration_work
 
 T = TypeVar("T")
-_YARDSTICK_CALLS = 16  # a few milliseconds
+_CALIBRATION_CALLS = 16  # a few milliseconds
 
 
 class Recorder:
-    """Events, and the device's time at each. In a CUDA graph, every replay takes the times anew.
+    """A Recorder notes events and the device's time at each. In a CUDA graph, each replay times them again.
 
-    On a CPU it also times the yardstick at each step: a core's speed can change by half within a second.
+    On a CPU it also times the calibration kernel at each step, because a core's speed can change by half
+    within a second.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.on_gpu, self.rolling = device.type == "cuda", False
+        self.on_gpu = device.type == "cuda"
+        self._is_recording = False
         self.events: list[Event] = []
         self._readings: list[Any] = []
-        self._stretches: list[int | None] = []  # for each event, the reading at which its computing began
-        self._yardstick = None if self.on_gpu else calibration_work(device)
-        self._yardstick_s: dict[int, float] = {}  # by the place in `events`
+        self._starts: list[int | None] = []  # for each event, the reading at which the work before it began
+        self._calibration = None if self.on_gpu else calibration_work(device)
+        self._calibration_s: dict[int, float] = {}  # by the index in `events`
 
     def record(self, run: Callable[[], T]) -> T:
-        self.events, self._stretches, self._readings, self.rolling = [], [], [self._now()], True
-        self._yardstick_s = {}
+        """Call `run`, and replace the recorded events with those of this call."""
+        self.events = []
+        self._starts = []
+        self._calibration_s = {}
+        self._readings = [self._now()]
+        self._is_recording = True
         result = run()
         self.note(Boundary())
-        self.rolling = False
+        self._is_recording = False
         return result
 
     def note(self, event: Event, timed: bool = True) -> None:
-        """Record an event. Without `timed`, nothing was computed since the last event."""
-        if self.rolling:
-            self.events.append(event)
-            self._stretches.append(len(self._readings) - 1 if timed else None)
-            self._readings += [self._now()] if timed else []
-            if self._yardstick and isinstance(event, Boundary):
-                self._yardstick_s[len(self.events) - 1] = _warm_seconds(self._yardstick)
-                self.skip()
+        """Record an event. Pass `timed=False` if nothing was computed since the last one."""
+        if not self._is_recording:
+            return
+        self.events.append(event)
+        self._starts.append(len(self._readings) - 1 if timed else None)
+        if timed:
+            self._readings.append(self._now())
+        if self._calibration and isinstance(event, Boundary):
+            self._calibration_s[len(self.events) - 1] = _warm_seconds(self._calibration)
+            self.skip()
 
     def skip(self) -> None:
-        """What was done since the last event is no part of the rank's program."""
-        if self.rolling:
+        """Leave the time since the last event out of the trace."""
+        if self._is_recording:
             self._readings.append(self._now())
 
     def seconds(self, unrecorded_s: float | None) -> list[float]:
-        """The computing before each event. The device must have finished.
+        """Return the compute time before each event. The device must have finished.
 
-        In a graph a reading takes as long as a small kernel. Given how long the run takes without any, the
-        difference is taken evenly from between the readings.
+        In a CUDA graph, each reading of the clock takes as long as a small kernel. If `unrecorded_s` gives
+        the time of a run without readings, the excess is subtracted evenly from the intervals.
         """
         gaps = np.array([self._between(*pair) for pair in pairwise(self._readings)])
-        while unrecorded_s and (excess := gaps.sum() - unrecorded_s) > 1e-4 * unrecorded_s:
+        while unrecorded_s and gaps.sum() - unrecorded_s > 1e-4 * unrecorded_s:
+            excess = gaps.sum() - unrecorded_s
             gaps = np.maximum(gaps - excess / np.count_nonzero(gaps), 0)
-        return [0.0 if stretch is None else float(gaps[stretch]) for stretch in self._stretches]
+        return [0.0 if start is None else float(gaps[start]) for start in self._starts]
 
-    def yardstick_s(self) -> list[float]:
-        """What the yardstick took at about the time of each event. Empty on a GPU."""
-        places, seconds = list(self._yardstick_s), list(self._yardstick_s.values())
+    def calibration_s(self) -> list[float]:
+        """Return the calibration kernel's time at about the moment of each event. It is empty on a GPU."""
+        places, seconds = list(self._calibration_s), list(self._calibration_s.values())
         return np.interp(range(len(self.events)), places, seconds).tolist() if places else []
 
     def _now(self) -> Any:
@@ -81,5 +90,5 @@ class Recorder:
 
 
 def _warm_seconds(call: Callable[[], None]) -> float:
-    timeit.timeit(call, number=_YARDSTICK_CALLS // 2)  # the step has left the caches cold
-    return timeit.timeit(call, number=_YARDSTICK_CALLS) / _YARDSTICK_CALLS
+    timeit.timeit(call, number=_CALIBRATION_CALLS // 2)  # the step has left the caches cold
+    return timeit.timeit(call, number=_CALIBRATION_CALLS) / _CALIBRATION_CALLS

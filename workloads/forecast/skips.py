@@ -1,4 +1,4 @@
-"""How many steps a step cache runs and skips, and the few that stand for them in a trace."""
+"""This module counts the steps that a step cache runs and skips, and picks a few of each to trace."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -23,14 +23,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Steps:
-    """One transformer's steps by what they do. Their order costs nothing, as none overlaps the next."""
+    """Steps counts a transformer's steps by kind. Their order does not matter, since steps do not overlap."""
 
-    warming: int  # these run with no question asked
+    warming: int  # the warm-up steps, which always run
     run: int
     skipped: int
 
     def abridged(self, keys: CacheSchema) -> tuple[list[int], CacheSchema]:
-        """How many steps each traced one stands for, and the keys under which a cache takes just those."""
+        """Return how many real steps each traced step stands for, and cache keys that force those steps."""
         filling = keys.order or 0  # an extrapolating cache keeps more at each of its first steps
         warming = _abridge(self.warming, filling)
         run = warming + _abridge(self.run, max(filling - self.warming, 0))
@@ -40,8 +40,10 @@ class Steps:
 
 
 def as_planned(denoiser: "Denoiser") -> list[Steps]:
-    """For a cache that decides by the step's number alone."""
-    cache, nothing, skipped = _cache_of(denoiser), torch.empty(0), 0
+    """Count the steps of a cache that decides by the step's number alone."""
+    cache = _cache_of(denoiser)
+    nothing = torch.empty(0)
+    skipped = 0
     for phase in denoiser.phases:
         for cache.step in range(len(phase.steps)):
             skipped += cache.skips(nothing, nothing)
@@ -49,17 +51,20 @@ def as_planned(denoiser: "Denoiser") -> list[Steps]:
 
 
 def blocks_run(denoiser: "Denoiser", steps: list[Steps]) -> float:
-    """The share of block calls that run."""
-    return 1 - sum(one.skipped for one in steps) / denoiser.steps * _spared(denoiser)
+    """Return the share of block calls that are not skipped."""
+    return 1 - sum(counts.skipped for counts in steps) / denoiser.steps * _spared(denoiser)
 
 
 def on_one_rank(config: PointConfig[Any], alone: Rank) -> list[Steps] | None:
-    """For a cache that decides by the data: what it does in a whole generation, which any layout repeats."""
+    """Count the steps of a cache that decides by the data, or return None for any other cache.
+
+    The count comes from a whole generation on one rank. Every layout skips the same steps.
+    """
     if not is_adaptive(config.cache):
         return None
     whole = config | {"parallel": config.parallel | vars(Layout()), "n_gpus": 1}
-    work = {key: value for key, value in whole.items() if key != "launcher"}
-    return alone.shelf.get("skips", repr(work), partial(_generate, whole, alone, config.n_gpus > 1))
+    task = {key: value for key, value in whole.items() if key != "launcher"}
+    return alone.shelf.get("skips", repr(task), partial(_generate, whole, alone, config.n_gpus > 1))
 
 
 def _generate(config: PointConfig[Any], alone: Rank, split: bool) -> list[Steps]:
@@ -70,7 +75,7 @@ def _generate(config: PointConfig[Any], alone: Rank, split: bool) -> list[Steps]
     except RuntimeError as error:
         if not split or classify(error, alone.index)[0] != Status.OOM:
             raise
-        # Not an `oom`, which would say that the layout does not fit.
+        # The status `oom` would wrongly say that the layout itself does not fit.
         raise Unavailable(
             f"cache={config.cache.name} takes its skips from a one-rank run, which does not fit this device"
         ) from None
@@ -80,18 +85,18 @@ def _generate(config: PointConfig[Any], alone: Rank, split: bool) -> list[Steps]
 
 
 def _share_out(denoiser: "Denoiser", skipped: int) -> list[Steps]:
-    """Among a model's transformers. They are alike, so it does not matter which of them skips."""
+    """Divide the skipped steps among a model's transformers. They cost the same, so any division serves."""
     found = []
     for phase in denoiser.phases:
         warming = min(len(phase.steps), denoiser.model.config.cache.warmup_steps or 0)
-        own = min(skipped, len(phase.steps) - warming)
-        found.append(Steps(warming, len(phase.steps) - warming - own, own))
-        skipped -= own
+        skipped_here = min(skipped, len(phase.steps) - warming)
+        found.append(Steps(warming, len(phase.steps) - warming - skipped_here, skipped_here))
+        skipped -= skipped_here
     return found
 
 
 def _spared(denoiser: "Denoiser") -> float:
-    """The share of the blocks that a skipped step does not run."""
+    """Return the share of the blocks that a skipped step does not run."""
     return 1 - _cache_of(denoiser).PROBES / len(denoiser.model.blocks)
 
 
@@ -100,5 +105,5 @@ def _cache_of(denoiser: "Denoiser") -> Skipping:
 
 
 def _abridge(steps: int, unlike: int) -> list[int]:
-    """As `abridge`, but the first few stand for themselves only."""
+    """Return step counts as `abridge` does, but trace each of the first `unlike` steps separately."""
     return [1] * min(steps, unlike) + abridge(max(steps - unlike, 0))

@@ -1,4 +1,4 @@
-"""The keys of `launcher=forecast`. docs/forecast.md explains them. No torch."""
+"""This module declares the keys of `launcher=forecast`. It imports no torch."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ from workloads.spec import BadInput, WorkloadSpec, require_at_least
 class ForecastSchema(LauncherSpec):
     name: str = "forecast"
     link: str | None = None  # within a node: a profile, or a probe's folder. Null measures this machine
-    network: str | None = None  # between nodes. Null goes with `link`
+    network: str | None = None  # between nodes. Null chooses one that suits `link`
     gpus_per_node: int | None = None  # null: as in the probe, or 8
     card_gib: float | None = None  # the memory of each GPU. Null is this device's
-    headroom_gib: float | None = None  # of that, for what torch's allocator does not count. Null counts it
+    headroom_gib: float | None = None  # the memory kept free outside torch's allocator. Null estimates it
 
     BACKEND = "launcher.backends.forecast.Forecast"
     KEY = Key(Kind.PLACE, affects_forecast=False)  # these keys ask for no resources

@@ -1,4 +1,7 @@
-"""What a rank did in a generation: its transfers in order, and the computing between them."""
+"""This module defines a trace, which lists a rank's transfers and the compute time between them.
+
+A point's folder stores its traces, so that the point can be simulated again without a device.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,15 +21,21 @@ from workloads.forecast.cases import SURE, Span, Timings
 
 
 class Start(NamedTuple):
+    """A Start is the event that a rank begins a transfer."""
+
     axis: Axis
     kind: str
-    to: tuple[tuple[int, int], ...]  # how many places further along the axis a peer is, and its bytes
+    to: tuple[tuple[int, int], ...]  # for each peer: its offset along the axis, and the bytes that it is sent
+
+    @property
+    def sent_bytes(self) -> int:
+        return sum(size for _, size in self.to)
 
 
 class Wait(NamedTuple):
-    """A wait for an earlier transfer.
+    """A Wait is the event that a rank waits for an earlier transfer.
 
-    Counted from the latest, so that it still holds when a step is repeated.
+    `back` counts from the latest transfer of that kind, so that it stays right when a step is repeated.
     """
 
     axis: Axis
@@ -35,7 +44,7 @@ class Wait(NamedTuple):
 
 
 class Boundary(NamedTuple):
-    """A step begins, or the generation ends."""
+    """A Boundary is the event that a step begins, or that the generation ends."""
 
 
 Event = Start | Wait | Boundary
@@ -43,15 +52,18 @@ Event = Start | Wait | Boundary
 
 @dataclass(frozen=True)
 class Trace:
+    """A Trace holds what one rank did in a generation that was shortened to a few steps."""
+
     events: list[Event]
     compute_s: Sequence[float]  # before each event
-    stands_for: Sequence[int]  # for each step that ran, how many of the real generation's it is
+    stands_for: Sequence[int]  # for each traced step, how many steps of the real generation it stands for
     jitter_s: Sequence[float] = ()  # how each of `compute_s` varies from run to run: a standard deviation
-    pace: Span = SURE  # of all its computing, over the runs that were timed
-    yardstick_s: Timings | None = None  # beside them, on a CPU. `compute_s` is at its median's speed
+    pace: Span = SURE  # how the total compute time varied over the timed runs
+    # On a CPU, the calibration kernel's time during those runs. `compute_s` is scaled to its median.
+    yardstick_s: Timings | None = None
 
     def order(self) -> Iterator[int]:
-        """The real generation, as places in `events`: what comes before the steps, and then each step."""
+        """Yield the indices in `events` that make up the real generation, with each step repeated."""
         ends = [index + 1 for index, event in enumerate(self.events) if isinstance(event, Boundary)]
         for (start, stop), count in zip(pairwise([0, *ends]), [1, *self.stands_for], strict=True):
             for _ in range(count):
@@ -59,14 +71,15 @@ class Trace:
 
     @property
     def sent_bytes(self) -> int:
-        events = map(self.events.__getitem__, self.order())
-        return sum(size for event in events if isinstance(event, Start) for _, size in event.to)
+        events = (self.events[index] for index in self.order())
+        return sum(event.sent_bytes for event in events if isinstance(event, Start))
 
 
 def abridge(steps: int) -> list[int]:
-    """How many steps each traced step stands for.
+    """Return how many real steps each traced step stands for, in a series of similar steps.
 
-    Of a run of like steps, the first and the last may differ. The second stands for all between.
+    The first and the last step may differ from the rest, so both are traced. The second stands for all
+    between.
     """
     return [1, steps - 2, 1] if steps > 3 else [1] * steps
 
@@ -75,7 +88,7 @@ _Event = tuple[Axis, str, tuple[tuple[int, Count], ...] | Count] | None  # a sta
 
 
 class _Role(msgspec.Struct):
-    """The fields of a `Trace`, in its order."""
+    """A _Role is the stored form of a `Trace`. Its fields must stay in the same order."""
 
     events: list[_Event]
     compute_s: list[Seconds]
@@ -99,8 +112,10 @@ class _Stored(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Traced:
+    """A Traced holds the traces of all ranks of a point."""
+
     layout: Layout
-    traces: list[Trace]  # one for each rank. Those of one role are one object
+    traces: list[Trace]  # by rank. Ranks that do the same work (a role) share one object
     on_gpu: bool
 
     @property
@@ -109,38 +124,44 @@ class Traced:
 
     @property
     def traffic(self) -> str | None:
-        """How most of its bytes travel: `blocking`, `overlapped`, or through a `pipeline`.
+        """Return how most bytes are sent: `blocking`, `overlapped`, or through a `pipeline`.
 
-        The CFG and data splits send too little to try a link, so they count for none.
+        The CFG and data axes send too little to test a link, so they are not counted.
         """
         sent: Counter[str] = Counter()
         for trace in self.roles:
             for index in trace.order():
-                if isinstance(event := trace.events[index], Start) and event.axis not in (
-                    Axis.CFG,
-                    Axis.DATA,
-                ):
-                    at_once = trace.events[index + 1] == Wait(event.axis, event.kind, 1)
-                    how = "blocking" if at_once and not trace.compute_s[index + 1] else "overlapped"
-                    sent["pipeline" if event.axis == Axis.PIPEFUSION else how] += sum(n for _, n in event.to)
+                event = trace.events[index]
+                if not isinstance(event, Start) or event.axis in (Axis.CFG, Axis.DATA):
+                    continue
+                waits_next = trace.events[index + 1] == Wait(event.axis, event.kind, 1)
+                if event.axis == Axis.PIPEFUSION:
+                    sent["pipeline"] += event.sent_bytes
+                elif waits_next and not trace.compute_s[index + 1]:
+                    sent["blocking"] += event.sent_bytes
+                else:
+                    sent["overlapped"] += event.sent_bytes
         return sent.most_common(1)[0][0] if sent else None
 
     def write(self, folder: SweepFolder, point: str) -> None:
-        roles = [vars(role) | {"events": [event or None for event in role.events]} for role in self.roles]
+        roles = []
+        for role in self.roles:
+            events = [None if isinstance(event, Boundary) else event for event in role.events]
+            roles.append(vars(role) | {"events": events})
         numbers = {id(role): number for number, role in enumerate(self.roles)}
         ranks = [numbers[id(trace)] for trace in self.traces]
         write_json(folder.traces(point), {"roles": roles, "role_of_rank": ranks, "on_gpu": self.on_gpu}, None)
 
     @classmethod
     def read(cls, folder: SweepFolder, point: str, layout: Layout) -> "Traced | None":
-        """None for a point that an earlier release forecast. Raises `FolderError` if the file is damaged."""
+        """Return a point's stored traces, or None if it has none. Raise `FolderError` if they are damaged."""
         if (data := read_json(folder.traces(point))) is None:
             return None
         with reading(folder.traces(point)):
             stored = msgspec.convert(data, _Stored)
             if len(stored.role_of_rank) != layout.world_size or max(stored.role_of_rank) >= len(stored.roles):
                 raise ValueError(f"it lacks a role for each of {layout.world_size} ranks")
-        roles = [Trace(list(map(_event, one.events)), *astuple(one)[1:]) for one in stored.roles]
+        roles = [Trace(list(map(_event, role.events)), *astuple(role)[1:]) for role in stored.roles]
         return cls(layout, [roles[number] for number in stored.role_of_rank], stored.on_gpu)
 
 

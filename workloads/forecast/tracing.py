@@ -1,4 +1,4 @@
-"""Runs the real program of each distinct rank of a point, for a few steps, on this device."""
+"""This module traces a point: it runs the real code of each distinct rank for a few steps, on one device."""
 
 import itertools
 import statistics
@@ -38,7 +38,7 @@ Place = dict[Axis, int]  # a rank's index along each axis
 
 @dataclass(frozen=True)
 class Role:
-    """What one rank was seen to do. It stands for all whose stage and sizes are the same."""
+    """A Role is the trace of one rank. It stands for all ranks with the same stage and tensor sizes."""
 
     trace: Trace
     peak_memory_bytes: int | None
@@ -47,12 +47,13 @@ class Role:
 
 
 def trace_ranks(config: PointConfig[Any], alone: Rank) -> list[Role]:
-    """The role of every rank, in order. `alone` is this process, as a world of one."""
+    """Return the role of every rank, in order. `alone` describes this process as a world of one rank."""
     if config.workload.get("prompt_list"):  # only the first is timed
         config = config | {"workload": config.workload | {"prompt_list": None}}
     layout = config.layout
     shape = shape_of(layout)
-    places = [dict(zip(shape, at, strict=True)) for at in itertools.product(*map(range, shape.values()))]
+    coordinates = itertools.product(*map(range, shape.values()))
+    places = [dict(zip(shape, indices, strict=True)) for indices in coordinates]
     first = _play(config, alone, places[0])
     samples = shares(config.workload.batch_size, layout.data)
 
@@ -61,27 +62,31 @@ def trace_ranks(config: PointConfig[Any], alone: Rank) -> list[Role]:
         cpu = torch.device("cpu")
         return Tokens(FakeMesh(layout, places[0] | dict(along), cpu), *first.grid, cpu).sizes()
 
-    def part(place: Place) -> Hashable:
-        sizes = token_sizes(
-            *((axis, place[axis]) for axis in (Axis.ULYSSES, Axis.RING, Axis.PATCH) if axis in place)
-        )
+    def role_key(place: Place) -> Hashable:
+        """Return a key that is equal for ranks that do the same work."""
+        token_axes = [axis for axis in (Axis.ULYSSES, Axis.RING, Axis.PATCH) if axis in place]
+        sizes = token_sizes(*((axis, place[axis]) for axis in token_axes))
         return place.get(Axis.PIPEFUSION), samples[place.get(Axis.DATA, 0)], sizes
 
-    roles = {part(places[0]): first}
+    roles = {role_key(places[0]): first}
     for place in places:
-        if part(place) not in roles:
-            roles[part(place)] = _play(config, alone, place)
-    return [roles[part(place)] for place in places]
+        if role_key(place) not in roles:
+            roles[role_key(place)] = _play(config, alone, place)
+    return [roles[role_key(place)] for place in places]
 
 
 def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
+    """Build the workload as the rank at `place`, and trace it."""
     adaptive = skips.on_one_rank(config, alone)  # first, as it needs the device's memory
     machine.start_clean(alone.device, config.seed)
     mesh = FakeMesh(config.layout, place, alone.device)
-    rank, recorder = replace(alone, mesh=mesh), mesh.recorder
+    rank = replace(alone, mesh=mesh)
+    recorder = mesh.recorder
     workload: Diffusion = locate(config.workload.target)(config, rank)
 
-    denoiser, columns, plans = workload.denoiser, workload.tuning(), None
+    denoiser = workload.denoiser
+    columns = workload.tuning()
+    plans = None
     if config.cache.on:
         plans = adaptive or skips.as_planned(denoiser)
         columns["forecast_blocks_run"] = skips.blocks_run(denoiser, plans)
@@ -89,7 +94,7 @@ def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
     for phase in denoiser.phases:
         phase.program = _Announced(phase.program, recorder)
 
-    # As a real rank runs it, for its memory. A graph is also timed so: the recorder's readings slow it down.
+    # An unrecorded run gives the memory. It also gives a CUDA graph's time, which recording would inflate.
     graphed = workload.graphed
     plain = measure(workload.run, rank, 1, config.repeats if graphed else 1)
     peak = max(plain.peak_memory_bytes or 0, workload.graph_peak_bytes) or None
@@ -99,63 +104,72 @@ def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
         workload.generate = Graphed(recorded, mesh.traffic)
     else:
         workload.generate = recorded
-        for phase in denoiser.phases:  # a graph of the blocks alone would replay their transfers unseen
+        for phase in denoiser.phases:  # an existing graph of the blocks would replay without recording
             phase.block_ranges = type(phase.block_ranges)(phase.model, mesh.traffic)
     if graphed:
         workload.run()
-    repeats, beside = [], []
+    repeats, calibrations = [], []
     for _ in range(config.repeats):
         time_once(workload.run, rank)
         repeats.append(recorder.seconds(statistics.median(plain.latencies_s) if graphed else None))
-        beside.append(recorder.yardstick_s())
-    repeats, yardstick_s = (repeats, None) if recorder.on_gpu else at_one_speed(repeats, beside)
+        calibrations.append(recorder.calibration_s())
+    calibration_s = None
+    if not recorder.on_gpu:
+        repeats, calibration_s = _at_one_speed(repeats, calibrations)
 
     pace = span_of(plain.latencies_s if graphed else list(map(sum, repeats)))
-    trace = Trace(recorder.events, _typical(repeats), stands_for, _jitter(repeats), pace, yardstick_s)
+    trace = Trace(recorder.events, _typical(repeats), stands_for, _jitter(repeats), pace, calibration_s)
     tokens = denoiser.tokens
     return Role(trace, peak, columns, (tokens.rows, tokens.columns, tokens.text_shards[-1].stop))
 
 
 def _shorten(denoiser: "Denoiser", cached: list[skips.Steps] | None) -> list[int]:
-    """Leave each transformer a few of its steps. Returns how many each of those stands for."""
-    phases, exact_steps, shortened, stands_for = denoiser.phases, denoiser.exact_steps, [], list[int]()
+    """Cut each transformer's schedule to a few steps, and return how many real steps each one stands for."""
+    phases, exact_steps = denoiser.phases, denoiser.exact_steps
+    shortened = []
+    stands_for: list[int] = []
     for number, phase in enumerate(phases):
         if cached:
             exact, keys = cached[number].abridged(phase.model.config.cache)
-            phase.model.config, own = phase.model.config | {"cache": keys}, exact
+            phase.model.config = phase.model.config | {"cache": keys}
+            counts = exact
         else:
             exact = abridge(min(exact_steps, len(phase.steps)))
-            own = exact + abridge(max(len(phase.steps) - exact_steps, 0))
+            counts = exact + abridge(max(len(phase.steps) - exact_steps, 0))
         denoiser.phases = [phase]
-        denoiser.schedule(len(own), len(exact))
-        shortened.append(replace(denoiser.phases[0], steps=range(len(stands_for), len(stands_for + own))))
-        stands_for += own
-    denoiser.phases, denoiser.steps = shortened, len(stands_for)
+        denoiser.schedule(len(counts), len(exact))
+        first = len(stands_for)
+        shortened.append(replace(denoiser.phases[0], steps=range(first, first + len(counts))))
+        stands_for += counts
+    denoiser.phases = shortened
+    denoiser.steps = len(stands_for)
     return stands_for
 
 
-def at_one_speed(repeats: list[list[float]], beside: list[list[float]]) -> tuple[list[list[float]], Timings]:
-    """Each stretch as if the yardstick beside it had taken its median time, and the yardstick's timings."""
-    work = np.divide(repeats, beside)
-    yardstick_s = timings_of((np.sum(repeats, axis=1) / work.sum(axis=1)).tolist())
-    return (work * yardstick_s[Case.LIKELY]).tolist(), yardstick_s
+def _at_one_speed(
+    repeats: list[list[float]], calibrations: list[list[float]]
+) -> tuple[list[list[float]], Timings]:
+    """Scale each interval to the CPU's median speed, and also return the calibration kernel's timings."""
+    work = np.divide(repeats, calibrations)
+    calibration_s = timings_of((np.sum(repeats, axis=1) / work.sum(axis=1)).tolist())
+    return (work * calibration_s[Case.LIKELY]).tolist(), calibration_s
 
 
 def _typical(repeats: list[list[float]]) -> list[float]:
-    """Each stretch's median, so that one stall does not count, scaled to add up to the median repeat."""
+    """Return each interval's median, which ignores a stall, scaled to add up to the median repeat."""
     medians = np.median(repeats, axis=0)
     return list(map(float, medians * np.median(np.sum(repeats, axis=1)) / medians.sum()))
 
 
 def _jitter(repeats: list[list[float]]) -> list[float]:
-    """Each stretch's standard deviation, judged by its median deviation for the same reason."""
+    """Estimate each interval's standard deviation from its median deviation, which ignores a stall."""
     deviations = np.abs(np.subtract(repeats, np.median(repeats, axis=0)))
     return list(map(float, _MAD_TO_SIGMA * np.median(deviations, axis=0)))
 
 
 @dataclass(frozen=True)
 class _Announced:
-    """A stage's program that tells the recorder where each step begins."""
+    """An _Announced wraps a stage's program, and tells the recorder where each step begins."""
 
     program: Iterable[Action]
     recorder: Recorder

@@ -1,1 +1,1 @@
-"""What every workload runs on: the device, the timer, the tuned path and the link to the agent."""
+"""This package serves every workload: it sets up the device, times and compiles, and talks to the agent."""

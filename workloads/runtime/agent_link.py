@@ -1,4 +1,4 @@
-"""What a rank tells its agent. It goes through a socket, which a full disk or a slow one cannot hold up."""
+"""This module sends a rank's progress to its agent, through a socket so that a full disk cannot block it."""
 
 import faulthandler
 import json
@@ -29,7 +29,11 @@ _PACKAGES = sysconfig.get_path("purelib")
 
 
 class Link:
-    """The facts are fields of the agent's `Report`. Anything from the agent asks where the rank stands."""
+    """A Link is a rank's connection to its agent.
+
+    When the agent sends anything, a thread replies with where the rank is and whether it waits for a peer.
+    That thread also ends the rank if its parent process dies.
+    """
 
     def __init__(self, agent: socket.socket, rank: int) -> None:
         self.agent, self.rank = agent, rank
@@ -39,14 +43,15 @@ class Link:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def tell(self, **facts: Any) -> None:
+        """Send facts to the agent. Their names are fields of the agent's `Report`."""
         self.agent.send(json.dumps({"rank": self.rank, **facts}).encode())
 
     def _listen(self) -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
-        # The question is left unread: the ranks of a node share the socket.
+        # The agent's message is left unread, because all ranks of a node share the socket and must see it.
         if self.agent in wait([parent.sentinel, self.agent]):
-            with suppress(Exception):  # an answer cut short is still an answer
+            with suppress(Exception):  # a partial answer still helps the diagnosis
                 self._answer()
         parent.join()
         os._exit(1)

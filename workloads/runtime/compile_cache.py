@@ -1,4 +1,7 @@
-"""Keeps compiled kernels on the node. On NFS, ranks that compile together fail with "Stale file handle"."""
+"""This module keeps the caches of compiled kernels on the node's disk.
+
+On NFS, ranks that compile at the same time fail with "Stale file handle".
+"""
 
 import os
 import stat
@@ -44,6 +47,6 @@ def _on_network(directory: Path) -> bool:
     mounts = [
         mount for mount in psutil.disk_partitions(all=True) if directory.is_relative_to(mount.mountpoint)
     ]
-    # Of mounts at one place, the last hides the others.
+    # If several are mounted at one path, the last one hides the others.
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return nearest is not None and nearest.fstype.startswith(_NETWORK)

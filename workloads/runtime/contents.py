@@ -1,4 +1,7 @@
-"""Identifies a data file or a folder by its content, at a cost that does not grow with its size. No torch."""
+"""This module identifies a data file or folder by its content, at a cost that does not grow with file size.
+
+It imports no torch.
+"""
 
 import hashlib
 import json
@@ -27,10 +30,12 @@ def digest(path: Path) -> str:
     return state.hexdigest()[:12]
 
 
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path] if path.is_file() else []
-    return [file for child in sorted(path.glob("[!.]*")) for file in _files(child)]
+def _files(path: Path) -> Iterator[Path]:
+    if path.is_dir():
+        for child in sorted(path.glob("[!.]*")):
+            yield from _files(child)
+    elif path.is_file():
+        yield path
 
 
 def _blocks(file: BinaryIO, has_tensors: bool) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Classifies a rank's error: the row's status, and a reason that says what to do."""
+"""This module turns a rank's error into the row's status, and a reason that says what to do."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from results.store.records import Status, one_line
 from workloads.base import Unavailable, Wrong
 from workloads.spec import BadInput
 
-# Only torch's own allocator raises a typed error. NCCL, cuBLAS, cuDNN and the driver each have their words.
+# Only torch's allocator raises a typed error. NCCL, cuBLAS, cuDNN and the driver each word it differently.
 OUT_OF_MEMORY = re.compile(
     r"out of memory|OUT_OF_MEMORY|OutOfMemory|MemoryError|can't allocate memory|std::bad_alloc"
     r"|Failed to CUDA (host )?c?alloc|_ALLOC(ATION)?_FAILED"
@@ -18,22 +18,23 @@ _NO_COMPILER = re.compile(r"Failed to find C compiler|No working C\+\+ compiler"
 
 
 def classify(error: BaseException, rank: int) -> tuple[Status, str]:
-    """The status and the reason."""
+    """Return the row's status and reason for an error that a rank raised."""
     if isinstance(error, Unavailable):
         return Status.SKIPPED, str(error)
     if isinstance(error, Wrong):
         return Status.WRONG, f"rank {rank}: {error}"
-    said = [f"{type(one).__name__}: {one}" for one in _causes(error)]
-    if cause := next(filter(OUT_OF_MEMORY.search, said), None):
+    messages = [f"{type(cause).__name__}: {cause}" for cause in _causes(error)]
+    if cause := next(filter(OUT_OF_MEMORY.search, messages), None):
         return Status.OOM, f"rank {rank}: {cause}"
     if isinstance(error, BadInput):
         return Status.FAILED, f"rank {rank}: {error}"
-    if any(map(_NO_COMPILER.search, said)):
+    if any(map(_NO_COMPILER.search, messages)):
         advice = "this node has no C compiler, which compiling needs; load one, or run with compile=false"
         return Status.FAILED, f"rank {rank}: {advice}"
     if torch_internals.is_compiler_error(error):
-        return Status.FAILED, f"rank {rank}: compiling failed, and compile=false runs without it: {said[0]}"
-    return Status.FAILED, f"rank {rank}: {said[0]}"
+        advice = "compiling failed, and compile=false runs without it"
+        return Status.FAILED, f"rank {rank}: {advice}: {messages[0]}"
+    return Status.FAILED, f"rank {rank}: {messages[0]}"
 
 
 def shortened(reason: str) -> str:
@@ -43,7 +44,7 @@ def shortened(reason: str) -> str:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and those that it was raised from."""
+    """Yield the error, and then each error that it was raised from."""
     while error is not None:
         yield error
         error = error.__cause__

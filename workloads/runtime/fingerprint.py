@@ -1,7 +1,7 @@
-"""Fingerprints of the code that a rank runs: shardsweep's, and a user's with the modules that it imports.
+"""This module fingerprints the code that a rank runs: shardsweep's, and the user's with its imports.
 
-A warm rank keeps a module however its file is edited, so sources are noted as they are imported. A script
-is a new process at each run, so its sources are read from the disk. No torch.
+A running rank keeps a module even if its file is edited, so a module's source is noted when it is imported. A
+script is a new process at each run, so its sources are read from disk. The module imports no torch.
 """
 
 import ast
@@ -22,8 +22,8 @@ from types import ModuleType
 from results.store.code import combined
 
 _ROOT = Path(__file__).resolve().parents[2]
-_PACKAGES = ("parallel", "workloads")  # what ranks run of shardsweep
-_REST_OF_OURS = ("shardsweep", "launcher", "results")  # not the user's, though a checkout is no library
+_PACKAGES = ("parallel", "workloads")  # the parts of shardsweep that ranks run
+_REST_OF_OURS = ("shardsweep", "launcher", "results")  # in a checkout, these lie outside site-packages
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
@@ -34,7 +34,7 @@ class _Source:
 
 
 class Imports:
-    """Notes the source of each module that this process imports from now on, libraries aside."""
+    """Imports notes the source of each module that this process imports from now on, except libraries."""
 
     def __init__(self) -> None:
         files = sorted(file for package in _PACKAGES for file in (_ROOT / package).rglob("*.py"))
@@ -49,24 +49,27 @@ class Imports:
         self._declared |= {module.partition(".")[0] for module in modules}
 
     def code(self, modules: Iterable[str]) -> dict[str, str]:
-        """The fingerprints of shardsweep, and of these modules and their imports as they were loaded."""
+        """Return the fingerprints of shardsweep, and of these modules and their imports as loaded."""
         ours = combined({"shardsweep": version} for version in self._versions)
         return ours | _fingerprints(modules, self._sources.get)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        """Python's import hook. It finds what the later finders would."""
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
-        if (spec := next(filter(None, specs), None)) and spec.has_location and spec.origin:
-            self._note(name, Path(spec.origin))
-        return spec
+        """Find a module through the later import hooks, and note its source. Python calls this."""
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec:
+                if spec.has_location and spec.origin:
+                    self._note(name, Path(spec.origin))
+                return spec
+        return None
 
     def _note(self, module: str, file: Path) -> None:
         package = module.partition(".")[0]
         if package in _PACKAGES:
-            if (text := _read(file)) != self._ours.get(file.resolve()):  # edited since this process began
+            text = _read(file)
+            if text != self._ours.get(file.resolve()):  # edited since this process began
                 self._versions.add(digest(text))
             return
         is_users = package in self._declared or not (package in _REST_OF_OURS or _is_library(file))
@@ -75,19 +78,20 @@ class Imports:
 
 
 def of_script(path: str, directory: str, pythonpath: str) -> dict[str, str]:
-    """The fingerprints of a script, and of the user's modules that it would import if it started now."""
+    """Return the fingerprints of a script, and of the user's modules that it would import if it ran now."""
     script = Path(path)
-    main, find = _Source(script.name, _read(script)), _finder(script.resolve().parent, directory, pythonpath)
+    main = _Source(script.name, _read(script))
+    find = _finder(script.resolve().parent, directory, pythonpath)
     return _fingerprints(["__main__"], lambda module: main if module == "__main__" else find(module))
 
 
 def of_module(module: str, directory: str, pythonpath: str) -> dict[str, str]:
-    """As `of_script`, for `python -m`."""
+    """Return the fingerprints of a module for `python -m`, and of the user's modules that it imports."""
     return _fingerprints([f"{module}.__main__"], _finder(Path(directory), directory, pythonpath))
 
 
 def _finder(first: Path, directory: str, pythonpath: str) -> Callable[[str], _Source | None]:
-    """What finds a module of the user's for a new process, whose `sys.path` starts with `first`."""
+    """Return a function that finds a user's module as a process would whose `sys.path` starts at `first`."""
     given = [Path(directory, entry) for entry in pythonpath.split(os.pathsep) if entry]
     roots = [root for root in (first, *given, *map(Path, sys.path)) if not _is_library(root)]
 
@@ -100,21 +104,25 @@ def _finder(first: Path, directory: str, pythonpath: str) -> Callable[[str], _So
 
 
 def _fingerprints(modules: Iterable[str], find: Callable[[str], _Source | None]) -> dict[str, str]:
-    """The digests of those of `modules` that `find` has, of their packages, and of all that they import."""
-    found, seen, waiting = {}, {""}, list(modules)
+    """Return the digests of the modules that `find` knows, of their packages, and of all that they import."""
+    found = {}
+    seen = {""}
+    waiting = list(modules)
     while waiting:
-        if (module := waiting.pop()) not in seen:
-            seen.add(module)
-            waiting.append(module.rpartition(".")[0])
-            if source := find(module):
-                found[source.name] = digest(source.text)
-                waiting += _imported_by(source)
+        module = waiting.pop()
+        if module in seen:
+            continue
+        seen.add(module)
+        waiting.append(module.rpartition(".")[0])
+        if source := find(module):
+            found[source.name] = digest(source.text)
+            waiting += _imported_by(source)
     return dict(sorted(found.items()))
 
 
 @cache
 def _imported_by(source: _Source) -> list[str]:
-    """The names in its import statements, up to any fault in it, which is for its run to report."""
+    """Return the names in a source's import statements. A syntax error is left for its run to report."""
     package = source.name.rpartition("/")[0].replace("/", ".")
     names: list[str] = []
     with suppress(SyntaxError, ValueError, RecursionError):
@@ -144,7 +152,7 @@ def _is_library(path: Path) -> bool:
 def _read(file: Path) -> bytes:
     try:
         return file.read_bytes()
-    except OSError:  # whatever runs it says so
+    except OSError:  # the process that runs the file reports the error
         return b""
 
 

@@ -1,4 +1,4 @@
-"""This machine's NVIDIA GPUs, as NVML describes them. Asking it takes no CUDA context and no torch."""
+"""This module describes the machine's NVIDIA GPUs through NVML, which needs no CUDA context and no torch."""
 
 import ctypes
 import os
@@ -23,14 +23,14 @@ class Gpu:
     handle: Any = field(compare=False, repr=False)
 
     def pids(self) -> list[int]:
-        """The processes that compute on it, by the host's ids, which in a container are not ours."""
+        """Return the ids of the processes that compute on this GPU. In a container they are the host's."""
         with suppress(pynvml.NVMLError):
             return [process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self.handle)]
         return []
 
 
 def installed() -> list[Gpu]:
-    """Every GPU, in NVML's order. Empty where NVML is missing or fails."""
+    """Return every GPU in NVML's order, or an empty list if NVML is missing or fails."""
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         return [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
@@ -38,7 +38,8 @@ def installed() -> list[Gpu]:
 
 
 def _describe(index: int) -> Gpu:
-    handle, mig = pynvml.nvmlDeviceGetHandleByIndex(index), False
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    mig = False
     with suppress(pynvml.NVMLError):  # most cards have no MIG
         mig = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
     pci = pynvml.nvmlDeviceGetPciInfo(handle)
@@ -47,8 +48,9 @@ def _describe(index: int) -> Gpu:
 
 
 def visible(listed: str | None) -> list[Gpu] | None:
-    """The GPUs that this value of CUDA_VISIBLE_DEVICES leaves, or None if NVML cannot tell."""
-    if not (gpus := installed()) or "MIG-" in (listed or ""):
+    """Return the GPUs that this value of CUDA_VISIBLE_DEVICES selects, or None if NVML cannot tell."""
+    gpus = installed()
+    if not gpus or "MIG-" in (listed or ""):
         return None
     names = [gpu.uuid for gpu in gpus] if listed is None else [name.strip() for name in listed.split(",")]
     by_index = [gpu.uuid for gpu in gpus]
@@ -88,18 +90,21 @@ def _ask_cuda() -> Iterator[str]:
 
 
 def distances(gpus: Sequence[Gpu]) -> list[list[int]]:
-    """Between each two: 0 over NVLink, and otherwise more for each PCIe bridge or socket on the way."""
-    return [[0 if one is other else _distance(one, other) for other in gpus] for one in gpus]
+    """Return the distance between each two GPUs: 0 over NVLink, and more for each PCIe bridge or socket."""
+    rows = []
+    for gpu in gpus:
+        rows.append([0 if gpu is other else _distance(gpu, other) for other in gpus])
+    return rows
 
 
-def _distance(one: Gpu, other: Gpu) -> int:
+def _distance(gpu: Gpu, other: Gpu) -> int:
     with suppress(pynvml.NVMLError):
-        status = pynvml.nvmlDeviceGetP2PStatus(one.handle, other.handle, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        status = pynvml.nvmlDeviceGetP2PStatus(gpu.handle, other.handle, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
         if status == pynvml.NVML_P2P_STATUS_OK:
             return 0
     level = pynvml.NVML_TOPOLOGY_SYSTEM
     with suppress(pynvml.NVMLError):
-        level = pynvml.nvmlDeviceGetTopologyCommonAncestor(one.handle, other.handle)
+        level = pynvml.nvmlDeviceGetTopologyCommonAncestor(gpu.handle, other.handle)
     return 1 + int(level)
 
 

@@ -1,4 +1,4 @@
-"""Sends a rank's output to its point's log."""
+"""This module sends a rank's output to its point's log."""
 
 import ctypes
 import os
@@ -12,10 +12,11 @@ _current: MaskedLog | None = None
 
 
 def redirect(path: Path, secrets: Secrets) -> None:
-    """Append this process's output to a file. It goes by descriptor, so NCCL's messages are kept too."""
+    """Append this process's output to a file. The descriptors are redirected, so NCCL's output goes too."""
     global _current
     flush()
-    earlier, _current = _current, MaskedLog(path, secrets)
+    earlier = _current
+    _current = MaskedLog(path, secrets)
     os.dup2(_current.fileno(), 1)
     os.dup2(_current.fileno(), 2)
     if earlier:

@@ -1,4 +1,4 @@
-"""A rank's place in its job: its device, its peers, and the software that it runs on."""
+"""This module gives a rank its device, connects it to its peers, and describes its software."""
 
 import multiprocessing
 import os
@@ -27,7 +27,7 @@ from workloads.runtime import compile_cache, nccl
 from workloads.runtime.gpus import VISIBLE
 
 _PACKAGES = ("shardsweep", "diffusers", "transformers", "triton")
-# Not those that name a node's own devices, which rightly differ between the jobs of a sweep.
+# Variables that name a node's devices are left out, since they rightly differ between a sweep's jobs.
 _SPEED_VARIABLES = (
     "CUDA_DEVICE_MAX_CONNECTIONS",
     "CUDA_LAUNCH_BLOCKING",
@@ -46,12 +46,12 @@ _SPEED_VARIABLES = (
     "TORCH_COMPILE_DISABLE",
 )
 
-INHERITED = dict(os.environ)  # what a program gets: it lacks the settings that `join` adds for this rank
+INHERITED = dict(os.environ)  # for a user's program, which must not get the settings that `join` adds
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a rank was given. A program that the rank starts may use it in the rank's place."""
+    """Hardware describes the device that a rank was given. A program that the rank starts may use it."""
 
     gpus: int = 0  # on its node
     name: str = ""
@@ -61,6 +61,8 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Place:
+    """A Place holds the device and the process groups that a rank keeps for its whole job."""
+
     device: torch.device
     name: str
     shared: bool
@@ -77,7 +79,7 @@ def confine(gpus: str) -> None:
 def join(point: Point, starts_program: bool = False) -> Place:
     """Take a device and join the process group that the elastic agent describes in the environment.
 
-    A rank that only starts a program stays on the CPU, and leaves its GPU to that.
+    A rank that only starts a program stays on the CPU, so that the program has the whole GPU.
     """
     world_size = int(os.environ["WORLD_SIZE"])
     local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
@@ -86,7 +88,8 @@ def join(point: Point, starts_program: bool = False) -> Place:
 
     config: PointConfig[Any] = PointConfig.of(point.config)
     torch.set_num_threads(config.threads)
-    hardware = (_survey_in_a_fork if starts_program else _survey)(config.device, local_rank)
+    survey = _survey_in_a_fork if starts_program else _survey
+    hardware = survey(config.device, local_rank)
     gpus = hardware.gpus
     if config.device == "cuda" and not gpus:
         raise RuntimeError(f"device=cuda, but torch {torch.__version__} sees no GPU")
@@ -102,27 +105,27 @@ def join(point: Point, starts_program: bool = False) -> Place:
     if on_gpu:
         torch.cuda.set_device(device)
     # The agent enforces each point's timeout; a collective must not give up first and blame a healthy rank.
-    patience = timedelta(days=7)
-    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=patience)
-    control = dist.new_group(backend="gloo", timeout=patience)
+    timeout = timedelta(days=7)
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timeout)
+    control = dist.new_group(backend="gloo", timeout=timeout)
     assert isinstance(control, dist.ProcessGroup)
-    return Place(device, hardware.name, shared, control, ProcessGroups(patience), hardware)
+    return Place(device, hardware.name, shared, control, ProcessGroups(timeout), hardware)
 
 
 def _set_variables(config: PointConfig[Any], gpus: int, shared: bool, starts_program: bool) -> None:
-    """Set this rank's variables for gloo, NCCL and the compilers. Those of the point's `env` prevail."""
+    """Set this rank's variables for gloo, NCCL and the compilers. The point's `env` overrides them."""
     settings = compile_cache.defaults(INHERITED) | nccl.safe_defaults(os.environ)
     if gpus and os.environ["WORLD_SIZE"] != "1":
         settings |= nccl.log_settings()
-    ours = _own_address(os.environ["MASTER_ADDR"])
-    if ours.startswith("127."):
+    local_address = _address_towards(os.environ["MASTER_ADDR"])
+    if local_address.startswith("127."):
         # NCCL's RAS service would listen on a fixed port.
         loopback = "lo0" if platform.system() == "Darwin" else "lo"
         settings |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "NCCL_RAS_ENABLE": "0"}
     elif "GLOO_SOCKET_IFNAME" not in os.environ:
         # gloo would go by the host's name, which may resolve to loopback or not at all.
         for name, addresses in psutil.net_if_addrs().items():
-            if any(address.address == ours for address in addresses):
+            if any(address.address == local_address for address in addresses):
                 settings["GLOO_SOCKET_IFNAME"] = INHERITED["GLOO_SOCKET_IFNAME"] = name
     if gpus and shared:
         # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
@@ -148,7 +151,7 @@ def _survey_in_a_fork(wanted: str, local_rank: int) -> Hardware:
 
 
 def bus_id(device: torch.device) -> str:
-    """A GPU's PCI address, which unlike its index does not depend on CUDA_VISIBLE_DEVICES."""
+    """Return a GPU's PCI address, which unlike its index does not depend on CUDA_VISIBLE_DEVICES."""
     if device.type != "cuda":
         return ""
     gpu: Any = torch.cuda.get_device_properties(device)
@@ -156,7 +159,7 @@ def bus_id(device: torch.device) -> str:
 
 
 def conditions(config: PointConfig[Any], starts_program: bool) -> dict[str, str]:
-    """Return what bears on a point's time and is not in its config."""
+    """Return the settings that affect a point's time but are not in its config."""
     env = INHERITED | config.env
     threads = env.get("OMP_NUM_THREADS", "") if starts_program else str(torch.get_num_threads())
     variables = " ".join(f"{name}={env[name]}" for name in _SPEED_VARIABLES if name in env)
@@ -164,7 +167,7 @@ def conditions(config: PointConfig[Any], starts_program: bool) -> dict[str, str]
 
 
 def start_clean(device: torch.device, seed: int) -> None:
-    """Undo what an earlier point may have left behind, its compiled code aside."""
+    """Reset the state that an earlier point may have left behind, except for its compiled code."""
     torch.set_float32_matmul_precision("highest")
     torch.manual_seed(seed)
     memory.release()
@@ -178,7 +181,7 @@ def forget_compiled() -> None:
 
 
 def unseen_gpus(config: PointConfig[Any]) -> str | None:
-    """For a rank that found no GPU: what is amiss, if its Slurm job was meant to have some."""
+    """Return a warning for a rank that found no GPU, if its Slurm job was meant to have some."""
     request = config.launcher.get("gpu_request")
     if config.device == "cpu" or request is None:
         return None
@@ -190,8 +193,8 @@ def unseen_gpus(config: PointConfig[Any]) -> str | None:
     return f"the job reserved GPUs, but torch {torch.__version__} sees none"
 
 
-def _own_address(master: str) -> str:
-    """The address from which this machine reaches the first node. Connecting over UDP sends nothing."""
+def _address_towards(master: str) -> str:
+    """Return the address from which this machine reaches the first node. A UDP connect sends nothing."""
     family, kind, _, _, target = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(target)
@@ -211,6 +214,7 @@ def _cpu_name() -> str:
 
 @cache
 def environment(device: torch.device) -> dict[str, str]:
+    """Return the versions of Python, the system and the libraries that a rank runs on."""
     found = {"python": platform.python_version(), "system": platform.platform()}
     found["torch"] = str(torch.__version__)
     for package in _PACKAGES:

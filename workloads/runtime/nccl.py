@@ -1,4 +1,4 @@
-"""The settings that shardsweep gives NCCL, and what NCCL then chose."""
+"""This module chooses NCCL's settings, and reads from its log which transports it used."""
 
 import os
 import re
@@ -42,7 +42,10 @@ def log_settings() -> dict[str, str]:
 def transports(log: Path) -> set[str]:
     """Return the transports in this rank's log, by NCCL's names: P2P, SHM, NET/IB, NET/Socket and so on.
 
-    NCCL has no call that tells them.
+    NCCL has no API that reports them.
     """
+    names: set[bytes] = set()
     with log.open("rb") as lines:
-        return {name.decode(errors="replace") for line in lines for name in _CONNECTION.findall(line)}
+        for line in lines:
+            names.update(_CONNECTION.findall(line))
+    return {name.decode(errors="replace") for name in names}

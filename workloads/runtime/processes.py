@@ -1,4 +1,4 @@
-"""The processes under this one: a runner's ranks, a rank's script, and whatever those start."""
+"""This module finds, watches and ends this process's descendants, such as ranks and their scripts."""
 
 import ctypes
 import re
@@ -15,7 +15,7 @@ _KILL_WAIT_S = 30  # a process may take a while to give its GPU back
 
 
 def adopt_orphans() -> None:
-    """Orphans pass to this process, not to init, so that `end_descendants` finds them."""
+    """Make this process the parent of its orphaned descendants, so that `end_descendants` finds them."""
     with suppress(AttributeError):  # Linux only
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -38,12 +38,13 @@ def watched_by(watch: Callable[[threading.Event], None]) -> Iterator[None]:
 
 
 def end_descendants(sent: signal.Signals, wait_s: float, spare: Collection[psutil.Process] = ()) -> bool:
-    """Whether there were any, and all have gone."""
-    doomed = [process for process in descendants() if process not in spare]
-    for process in doomed:
+    """Signal all descendants but `spare`. Return True if there were any and all ended within `wait_s`."""
+    targets = [process for process in descendants() if process not in spare]
+    for process in targets:
         with suppress(psutil.Error):
             process.send_signal(sent)
-    return bool(doomed) and not psutil.wait_procs(doomed, wait_s)[1]
+    _, alive = psutil.wait_procs(targets, wait_s)
+    return bool(targets) and not alive
 
 
 def kill_descendants(spare: Collection[psutil.Process] = ()) -> None:
@@ -52,12 +53,12 @@ def kill_descendants(spare: Collection[psutil.Process] = ()) -> None:
 
 
 def signal_name(number: int) -> str:
-    """As `SIGKILL`, or `signal 40` for one that has no name."""
+    """Return a name such as `SIGKILL`, or `signal 40` for a signal that has no name."""
     return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
 def oom_kills(root: Path = Path("/")) -> int:
-    """How many processes of this cgroup the kernel has killed for memory; 0 where it does not say."""
+    """Return how many processes of this cgroup the kernel has killed for memory, or 0 if it is unknown."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)

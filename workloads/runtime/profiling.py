@@ -1,4 +1,4 @@
-"""One extra run under torch's profiler, and the share of it that communication held up."""
+"""This module profiles one extra run, and measures the share of it that was spent waiting for transfers."""
 
 import json
 import statistics
@@ -22,7 +22,7 @@ _SLACK_US = 5  # a kernel may be seen to start just before the one that it waite
 
 
 def profile(run: Callable[[], object], rank: Rank) -> dict[str, Cell]:
-    """Saves this rank's Chrome trace, and returns columns for the point's row."""
+    """Profile one run, save this rank's Chrome trace, and return columns for the point's row."""
 
     def marked() -> None:
         with torch.profiler.record_function(_START):
@@ -43,9 +43,9 @@ def profile(run: Callable[[], object], rank: Rank) -> dict[str, Cell]:
 
 
 def waiting_s(events: list[Event], on_gpu: bool) -> float | None:
-    """How long a trace's rank computed nothing because of a transfer. None if it shows no computing at all.
+    """Return how long a rank was idle because of transfers, or None if its trace shows no computation.
 
-    On a GPU only kernels are read: a CUDA graph's replay has nothing else, and the host runs ahead anyway.
+    On a GPU only kernels are read. A CUDA graph's replay shows nothing else, and the host runs ahead anyway.
     """
     events = [event for event in events if event.get("ph") == "X"]
     if on_gpu:
@@ -57,14 +57,16 @@ def waiting_s(events: list[Event], on_gpu: bool) -> float | None:
         events = [event for event in events if event["ts"] >= mark["ts"]]  # not the timer's barrier
         transfers = [event for event in events if event["name"].startswith(("gloo:", "c10d::"))]
         # gloo's own threads copy tensors too.
-        compute = [e for e in events if e["name"].startswith("aten::") and e["tid"] == mark["tid"]]
+        on_main_thread = [event for event in events if event["tid"] == mark["tid"]]
+        compute = [event for event in on_main_thread if event["name"].startswith("aten::")]
     return _held_up(_spans(transfers), _spans(compute)) / 1e6 if compute else None
 
 
 def _held_up(transfers: list[Span], compute: list[Span]) -> float:
-    """A pause in computing is put down to the transfers that end in it.
+    """Return the total length of the pauses in computation that transfers caused.
 
-    One that is merely under way, such as a receive posted early, is not what the rank is waiting for.
+    A pause is put down to the transfers that end in it. The rank is not waiting for a transfer that is merely
+    under way, such as a receive that was posted early.
     """
     busy = _union(compute)
     starts = [start for start, _ in busy]

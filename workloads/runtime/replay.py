@@ -1,4 +1,4 @@
-"""A function of tensors as a CUDA graph."""
+"""This module runs a function of tensors as a CUDA graph, with new inputs at each call."""
 
 import atexit
 from collections.abc import Callable, Hashable
@@ -17,7 +17,11 @@ T = TypeVar("T")
 
 
 class Replay(Generic[T]):
-    """A graph reads fixed addresses, so each call's inputs are copied to them. They keep their `kinds_of`."""
+    """A Replay captures a function as a CUDA graph at its first call, and replays the graph afterwards.
+
+    A graph reads fixed addresses, so each call's inputs are copied there. Their shapes and dtypes must not
+    change.
+    """
 
     def __init__(self, run: Callable[..., T], traffic: Traffic, pool: Any = None) -> None:
         self._run, self._traffic, self._pool = run, traffic, pool
@@ -26,17 +30,20 @@ class Replay(Generic[T]):
         _replays.add(self)
 
     def __call__(self, *inputs: Any, constant: Any) -> T:
-        """`constant`, the last argument, is changed by nobody, and so copied only when it is another."""
+        """Run the function on `inputs` and `constant`.
+
+        Nothing may modify `constant` in place, since it is copied only when a different object is passed.
+        """
         given = (*inputs, constant)
         if self.graph is None:
-            self._own = tree_map_only(
-                Tensor, partial(torch.clone, memory_format=torch.contiguous_format), given
-            )
-            self.graph = Graphed(partial(self._run, *self._own), self._traffic, self._pool)
+            clone = partial(torch.clone, memory_format=torch.contiguous_format)
+            self._buffers = tree_map_only(Tensor, clone, given)
+            self.graph = Graphed(partial(self._run, *self._buffers), self._traffic, self._pool)
         else:
-            new = len(inputs) + (constant is not self._constant)
-            for own, x in zip(_tensors(self._own[:new]), _tensors(given[:new]), strict=True):
-                own.copy_(x)
+            changed = inputs if constant is self._constant else given
+            buffers = self._buffers[: len(changed)]
+            for buffer, tensor in zip(_tensors(buffers), _tensors(changed), strict=True):
+                buffer.copy_(tensor)
         self._constant = constant
         # The next replay writes over the result, and a scheduler or a cache may keep it.
         return tree_map_only(Tensor, torch.clone, self.graph())
@@ -47,6 +54,7 @@ class Replay(Generic[T]):
 
 
 def kinds_of(nest: Any) -> Hashable:
+    """Return the shapes and dtypes of the tensors in a nested structure."""
     return tuple((x.shape, x.dtype) for x in _tensors(nest))
 
 
@@ -59,6 +67,6 @@ _replays: WeakSet[Replay[Any]] = WeakSet()
 
 @atexit.register
 def _drop_graphs() -> None:
-    """NCCL would wait for ever to close a communicator that a live graph uses."""
+    """Free all graphs at exit. NCCL would wait for ever to close a communicator that a graph still uses."""
     for replay in _replays:
         replay.graph = None

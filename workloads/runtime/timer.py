@@ -1,4 +1,4 @@
-"""The one timer."""
+"""This module times the runs of every workload."""
 
 import gc
 import time
@@ -24,6 +24,7 @@ class Timing:
 
 
 def measure(run: Callable[[], object], rank: Rank, warmup_runs: int, repeats: int) -> Timing:
+    """Call `run` for the warm-up and then for the timed repeats, and return what was measured."""
     warmup_s = sum(time_once(run, rank) for _ in range(warmup_runs))
     gc.collect()
     memory.reset_peak(rank.device)
@@ -31,7 +32,8 @@ def measure(run: Callable[[], object], rank: Rank, warmup_runs: int, repeats: in
     readings: list[Reading] = []
 
     def run_and_read() -> None:
-        if isinstance(result := run(), Reading):
+        result = run()
+        if isinstance(result, Reading):
             readings.append(result)
 
     frozen_before = freezes.seconds()
@@ -46,7 +48,7 @@ def measure(run: Callable[[], object], rank: Rank, warmup_runs: int, repeats: in
 
 
 def time_once(run: Callable[[], object], rank: Rank) -> float:
-    """From a start that all ranks share until this rank has nothing left in flight."""
+    """Time one run, from a barrier of all ranks until this rank's kernels and transfers have finished."""
     _finish(rank)
     if rank.world_size > 1:
         dist.barrier(rank.control)

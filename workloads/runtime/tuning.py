@@ -1,4 +1,4 @@
-"""The tuned path: compiled blocks, and a CUDA graph over a whole run."""
+"""This module speeds up a workload: it compiles blocks, and captures a whole run as a CUDA graph."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from workloads import memory
 
 T = TypeVar("T")
 
-# Inductor reads a row wider than 1,024 twice to normalise it. With this, it also tries once.
+# Inductor normalises a row wider than 1,024 in two passes. With this option it also tries a single pass.
 WIDE_NORMS = {"triton.multi_kernel": 1}
 
 # Each shape compiles once more, a forecast meets hundreds, and past its limits dynamo would give up.
@@ -33,13 +33,13 @@ def compiled(function: Callable[..., T], options: dict[str, Any] | None = None) 
 
 
 def compiled_as_guest(function: Callable[..., T], options: dict[str, Any] | None = None) -> Callable[..., T]:
-    """As `compiled`, but the process keeps its settings. Call the result within `compiler_settings`."""
+    """Compile a block without changing the process's settings. Call the result in `compiler_settings`."""
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 @contextmanager
 def compiler_settings() -> Iterator[None]:
-    """What `compiled` sets for good, for a while."""
+    """Apply, for the length of the block, the process-wide settings that `compiled` sets permanently."""
     before = os.environ.get(_NO_CHOICE_CACHE)
     os.environ[_NO_CHOICE_CACHE] = "1"
     try:
@@ -53,7 +53,7 @@ def compiler_settings() -> Iterator[None]:
 
 
 class Graphed(Generic[T]):
-    """Captures `run`, collectives included, and replays it with no Python and no launch overhead.
+    """A Graphed captures `run` and its collectives as a CUDA graph, and replays it without launch overhead.
 
     `run` must read only tensors that outlive this object, and never wait for the device. Graphs may share a
     `pool` of memory, if each one's result is read before another runs.
@@ -80,7 +80,7 @@ class Graphed(Generic[T]):
             self._run()
             traffic.drain()
         torch.cuda.synchronize()
-        # The graph gets a cuBLAS workspace in its own pool. torch.compile would free a shared one under it.
+        # Give the graph a cuBLAS workspace in its pool. torch.compile could free a shared one while in use.
         torch_internals.free_cublas_workspaces()
         memory.collect()
         torch.cuda.reset_peak_memory_stats()
@@ -91,5 +91,6 @@ class Graphed(Generic[T]):
             traffic.drain()
         self.peak_bytes = torch.cuda.max_memory_allocated()
         torch_internals.free_cublas_workspaces()
-        self._sent_bytes, traffic.sent_bytes = traffic.sent_bytes - before, before
+        self._sent_bytes = traffic.sent_bytes - before
+        traffic.sent_bytes = before
         return graph

@@ -1,1 +1,1 @@
-"""Any program, unchanged: a script, a module or a command."""
+"""This package runs a user's script, module or command unchanged, and reads the figures that it reports."""

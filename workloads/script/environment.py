@@ -1,4 +1,4 @@
-"""What a program is told of its place: the same world on Slurm as locally, whichever variables it reads."""
+"""This module builds a program's environment, so that it finds its rank both on Slurm and locally."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _FROM_AGENT = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TO
 _OF_RUNNER = re.compile(
     r"PMIX?_|SLURM_(PROCID|LOCALID|GTIDS|NTASKS|NPROCS|TASK_PID|STEP_NUM_TASKS|STEP_TASKS_PER_NODE)"
 )
-_OWN_ADDRESS = re.compile(r"tcp://|MASTER_PORT[\"']?\]? *=[^=]")
+_SETS_ADDRESS = re.compile(r"tcp://|MASTER_PORT[\"']?\]? *=[^=]")
 _OF_SLURM = re.compile(r"\b(?:SLURM_\w+|scontrol)\b")
 _READS_TORCHRUNS = re.compile(r"\b(LOCAL_RANK|RANK|WORLD_SIZE)\b")
 
@@ -32,17 +32,18 @@ def of_rank(asked: dict[str, str], code: str = "") -> dict[str, str]:
     `code` is the text of the program and of its arguments. MASTER_PORT is for the caller to set.
     """
     env = _inherited() | {name: value for name, value in os.environ.items() if name.startswith(_FROM_AGENT)}
-    slurm, named = _slurm_nodes() | _slurm_task(), set(_OF_SLURM.findall(code))
-    # Outside Slurm, these would send a program that has another way looking for the rest of Slurm.
+    slurm = _slurm_nodes() | _slurm_task()
+    named = set(_OF_SLURM.findall(code))
+    # Outside Slurm, only a program that needs these gets them. Any other might look for the rest of Slurm.
     needs_only_these = "SLURM_PROCID" in named and named <= slurm.keys() and not _READS_TORCHRUNS.search(code)
     if _is_on_slurm() or needs_only_these:
         env |= slurm
-    # With the agent's store every rank is a client, and nobody would serve an address of the program's own.
-    return env | {AGENT_STORE: str(not _OWN_ADDRESS.search(code))} | asked
+    # With the agent's store every rank is a client, so nobody would serve an address that the program sets.
+    return env | {AGENT_STORE: str(not _SETS_ADDRESS.search(code))} | asked
 
 
 def of_node(asked: dict[str, str], port: int) -> dict[str, str]:
-    """Return the environment of a program that starts its own ranks: its node's place, and no rank's."""
+    """Return the environment of a program that starts ranks itself. It describes the node, and no rank."""
     place = {
         "NNODES": os.environ["GROUP_WORLD_SIZE"],
         "NODE_RANK": os.environ["GROUP_RANK"],
@@ -56,32 +57,36 @@ def of_node(asked: dict[str, str], port: int) -> dict[str, str]:
 
 
 def for_command(env: dict[str, str]) -> dict[str, str]:
-    """Return `env` with unbuffered Python, and with this Python's own commands at the end of PATH."""
+    """Return `env` with unbuffered Python, and with this Python's bin folder at the end of PATH."""
     path = os.pathsep.join([env.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     return {"PYTHONUNBUFFERED": "1"} | env | {"PATH": path}
 
 
 def python(launcher: Mapping[str, Any]) -> str:
     """Return the Python that `launcher.setup` has activated, or else the one that runs this rank."""
-    setup, path = launcher.get("setup") or [], INHERITED.get("PATH", "")
+    setup = launcher.get("setup") or []
+    path = INHERITED.get("PATH", "")
     found = shutil.which("python3", path=path)
     if not (setup and found) or launcher.get("wrapper"):
         return sys.executable
     before = INHERITED.get(PATH_BEFORE_SETUP, path)
     added = Counter(path.split(os.pathsep)) - Counter(before.split(os.pathsep))
     # conda leaves PATH as it is if the environment was already active where the job was submitted.
-    is_activated = Path(found).parent in map(Path, added) or any(re.search(r"\bactivate\b", s) for s in setup)
+    activates = any(re.search(r"\bactivate\b", line) for line in setup)
+    is_activated = activates or Path(found).parent in map(Path, added)
     return found if is_activated else sys.executable
 
 
 def _inherited() -> dict[str, str]:
+    """Return the environment that this rank inherited, without what shardsweep and srun added to it."""
     ours = ("PYTORCH_NVML_BASED_CUDA_CHECK", PATH_BEFORE_SETUP, RUNNER_VARIABLE, COMMIT_VARIABLE)
     env = {
         name: value for name, value in INHERITED.items() if name not in ours and not _OF_RUNNER.match(name)
     }
     first, _, rest = env.pop("PYTHONPATH", "").partition(os.pathsep)
     is_checkout = first == str(Path(__file__).resolve().parents[2])
-    if path := rest if is_checkout else os.pathsep.join(filter(None, [first, rest])):
+    path = rest if is_checkout else os.pathsep.join(filter(None, [first, rest]))
+    if path:
         env["PYTHONPATH"] = path
     return env
 
@@ -91,7 +96,7 @@ def _is_on_slurm() -> bool:
 
 
 def _slurm_nodes() -> dict[str, str]:
-    """Slurm's variables for the nodes of this point, which may be only some of an allocation's."""
+    """Return Slurm's variables for the nodes of this point, which may be only part of an allocation."""
     nodes, local_size = os.environ["GROUP_WORLD_SIZE"], os.environ["LOCAL_WORLD_SIZE"]
     env = {
         "SLURM_NODEID": os.environ["GROUP_RANK"],
@@ -104,10 +109,10 @@ def _slurm_nodes() -> dict[str, str]:
 
 
 def _slurm_task() -> dict[str, str]:
-    """The variables that srun would have set, had it started each rank as a task."""
-    rank, local_rank, local_size = (
-        int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    )
+    """Return the variables that srun would have set if it had started each rank as a task."""
+    rank = int(os.environ["RANK"])
+    local_rank = int(os.environ["LOCAL_RANK"])
+    local_size = int(os.environ["LOCAL_WORLD_SIZE"])
     first = rank - local_rank
     env = {
         "SLURM_PROCID": str(rank),
@@ -117,6 +122,7 @@ def _slurm_task() -> dict[str, str]:
         "SLURM_STEP_TASKS_PER_NODE": _slurm_nodes()["SLURM_TASKS_PER_NODE"],
         **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), os.environ["WORLD_SIZE"]),
     }
-    if (cpus := INHERITED.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+    cpus = INHERITED.get("SLURM_CPUS_PER_TASK", "")
+    if cpus.isdecimal():
         env["SLURM_CPUS_PER_TASK"] = str(max(1, int(cpus) // local_size))
     return env

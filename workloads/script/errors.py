@@ -1,4 +1,4 @@
-"""Why a program's run gave no result."""
+"""This module finds the cause of a program's failure in its output."""
 
 import re
 
@@ -18,27 +18,30 @@ _COMPLAINT = re.compile(
 _HINTS = {
     "relative import with no known parent": "start it with workload.module=PACKAGE.NAME",
     "client socket has timed out": (
-        "if it names an address of its own, let it serve that: +env.TORCHELASTIC_USE_AGENT_STORE=False"
+        "if the program sets the rendezvous address itself, add +env.TORCHELASTIC_USE_AGENT_STORE=False"
     ),
-    "SLURM_PROCID": "a program that starts its own ranks gets NODE_RANK and NNODES, and no task's variables",
+    "SLURM_PROCID": "with workload.per_rank=false there is no SLURM_PROCID, so read NODE_RANK and NNODES",
 }
 
 
 class ScriptError(Exception):
-    pass
+    """A ScriptError says why a run of the user's program gave no result."""
 
 
 def failure(code: int, output: str) -> Exception:
-    """The error for an exit code. Libraries still print as a process ends, so it may not be the last line."""
+    """Return the error to raise for a program that ended with this exit code and this output."""
     if code < 0:
         return ScriptError(f"the script was killed by {signal_name(-code)}")
     cause = _cause([line for line in output.splitlines() if line.strip() and "HYDRA_FULL_ERROR" not in line])
     hints = [hint for symptom, hint in _HINTS.items() if symptom in cause]
     kind = MemoryError if OUT_OF_MEMORY.search(cause) else ScriptError
-    return kind("; ".join([f"the script exited with code {code}: {cause[:200] if hints else cause}", *hints]))
+    if hints:
+        cause = "; ".join([cause[:200], *hints])
+    return kind(f"the script exited with code {code}: {cause}")
 
 
 def _cause(lines: list[str]) -> str:
+    """Return the line that best explains a failure. It may not be the last, as libraries print at exit."""
     is_relayed = any(map(_RELAYED.search, lines[-50:]))
     lines = lines[-300 if is_relayed else -50 :]
     errors = [line for line in lines if _ERROR.search(line)]
@@ -48,5 +51,5 @@ def _cause(lines: list[str]) -> str:
     lines = lines[:report][-50:]
     for index in reversed(range(len(lines))):
         if _COMPLAINT.search(lines[index]) and not lines[index][0].isspace():
-            return " ".join(lines[index : index + 3])  # the next lines often give the cure
+            return " ".join(lines[index : index + 3])  # the next lines often give the fix
     return (lines or errors or ["it printed nothing"])[-1]

@@ -1,4 +1,4 @@
-"""From the values that a program reports to a row's cells: over its steps, its ranks and its repeats."""
+"""This module reduces the values that a program reports to one cell each, over steps, ranks and repeats."""
 
 import re
 import statistics
@@ -14,7 +14,7 @@ from workloads.script.errors import ScriptError
 from workloads.script.quantities import Reader, Value, is_not_finite
 from workloads.script.spec import Reduce, ScriptSpec
 
-Figures = dict[str, Value]  # one rank's, by column
+Figures = dict[str, Value]  # the values that one rank reported, by column
 
 _LEAST_PEAK_BYTES = 10**6  # no process is smaller
 # A best loss starts at infinity, and a scale or a setting is no loss.
@@ -24,22 +24,26 @@ _VERDICT = re.compile(r"(^|[\W_])passed$", re.I)
 
 
 class Series:
-    """The values that one rank reports for a column in one run. It holds only what is needed of them."""
+    """A Series collects the values that one rank reports for a column in one run, and reduces them to one."""
 
     def __init__(self, column: str, keys: ScriptSpec) -> None:
-        self.column, self.reader = column, Reader.of(column, keys.unit_of(column))
+        self.column = column
+        self.reader = Reader.of(column, keys.unit_of(column))
         self.keeps_last = keys.reduce == Reduce.LAST and column != PEAK
-        self.count, self.last = 0, Value(None)
+        self.count = 0
+        self.last = Value(None)
         self._is_verdict = bool(_VERDICT.search(column))
         self._skipped = 0 if column == PEAK else keys.skip_steps
-        self._first: list[Value] = []  # those that are skipped
-        self._numbers, self._text = array("d"), Value(None)
+        self._first: list[Value] = []  # the values that the median skips
+        self._numbers = array("d")
+        self._text = Value(None)  # the last value that was not a number
         self._all_have_units = True
 
     def add(self, value: Value) -> None:
         if self._is_verdict and _fails(self.column, self.last.cell):
             return  # no later check makes up for one that failed
-        self.count, self.last = self.count + 1, value
+        self.count += 1
+        self.last = value
         if self.keeps_last:
             return
         if self.count <= self._skipped:
@@ -58,6 +62,7 @@ class Series:
                 self.add(value)
 
     def value(self) -> Value:
+        """Return the last value, the median or the largest, as the column and `workload.reduce` ask."""
         if self.keeps_last or self.count == 1 or _fails(self.column, self.last.cell):
             return self.last
         if self._text.cell is not None:
@@ -72,14 +77,19 @@ class Series:
         )
 
 
+def reduced(series_by_column: dict[str, Series]) -> Figures:
+    """Reduce each of one rank's series to its value."""
+    return {column: series.value() for column, series in series_by_column.items()}
+
+
 class Runs:
-    """The cells of a point's runs so far, and why any were withheld."""
+    """Runs holds the cells of a point's runs so far, and the reasons why any were withheld."""
 
     def __init__(self, keys: ScriptSpec) -> None:
         self.keys, self.objective = keys, keys.ranked_by()
         self.cells: list[dict[str, Cell]] = []
         self._faults: list[dict[str, str]] = []  # why each run lacks a column
-        self.withheld: dict[str, str] = {}  # why the row does
+        self.withheld: dict[str, str] = {}  # why the row lacks a column
 
     def add(self, ranks: Sequence[Figures]) -> dict[str, Cell]:
         """Combine the figures of one run's ranks. Most programs print from one only, not always the first."""
@@ -88,20 +98,22 @@ class Runs:
         cells: dict[str, Cell] = {}
         faults: dict[str, str] = {}
         for column in dict.fromkeys([*self.keys.patterns, *reported]):
-            if not (values := [figures[column] for figures in ranks if column in figures]):
+            values = [figures[column] for figures in ranks if column in figures]
+            if not values:
                 pattern = self.keys.patterns[column]
                 raise ScriptError(f"workload.patterns.{column} matched no rank's output: {pattern}")
-            if fault := next(filter(None, (self._fault(column, value, wall_s) for value in values)), ""):
+            problems = (self._fault(column, value, wall_s) for value in values)
+            fault = next(filter(None, problems), "")
+            if fault:
                 if column == LATENCY or (self.objective and column == self.objective.column):
                     raise ScriptError(fault)
                 faults[column] = fault
             elif column in (LATENCY, PEAK):
                 cells[column] = max(float(value.cell or 0) for value in values)
             else:
-                failed = (
-                    value for value in values if is_not_finite(value.cell) or _fails(column, value.cell)
-                )
-                cells[column] = next(failed, values[0]).cell
+                by_rank = [value.cell for value in values]
+                failed = [cell for cell in by_rank if is_not_finite(cell) or _fails(column, cell)]
+                cells[column] = failed[0] if failed else by_rank[0]
         cells[WALL] = wall_s
         if self.objective:
             _score(self.objective, cells)
@@ -113,16 +125,18 @@ class Runs:
         return cells
 
     def _fault(self, column: str, value: Value, wall_s: float) -> str:
-        """Say why a value cannot be the figure that its column names."""
-        source = (
-            f"patterns.{column} matched" if column in self.keys.patterns else f"metrics gives {column} as"
-        )
-        found, cell = f"workload.{source} {value.cell!r}", value.cell
+        """Return why a value cannot be used in its column, or an empty string if it can."""
+        cell = value.cell
+        if column in self.keys.patterns:
+            found = f"workload.patterns.{column} matched {cell!r}"
+        else:
+            found = f"workload.metrics gives {column} as {cell!r}"
         if column not in (LATENCY, PEAK):
             is_unread = isinstance(cell, str) and not is_not_finite(cell)
             has_unit = Reader.of(column, self.keys.unit_of(column)).unit
             return f"{found}, which is not a number in a known unit" if is_unread and has_unit else ""
-        if not is_number(cell) or not 0 < (amount := float(cell or 0)) < 2**63:
+        amount = float(cell or 0) if is_number(cell) else 0
+        if not 0 < amount < 2**63:
             return f"{found}, which is not a number above 0 in a known unit"
         if not value.has_unit and column == LATENCY and amount > wall_s:
             return (
@@ -138,7 +152,8 @@ class Runs:
 
     def over_repeats(self, repeats: int) -> dict[str, Cell]:
         """Return one cell for each column of the last `repeats` runs."""
-        runs, columns = self.cells[-repeats:], {}
+        runs = self.cells[-repeats:]
+        columns = {}
         self.withheld = {column: fault for run in self._faults[-repeats:] for column, fault in run.items()}
         for column in dict.fromkeys(column for cells in runs for column in cells):
             cells = [run[column] for run in runs if column in run]
@@ -161,6 +176,7 @@ class Runs:
         return None
 
     def scores(self, repeats: int) -> list[float]:
+        """Return the objective's value in each of the last `repeats` runs."""
         assert self.objective
         return [_score(self.objective, cells) for cells in self.cells[-repeats:]]
 
@@ -170,16 +186,18 @@ def is_number(cell: object) -> bool:
 
 
 def _fails(column: str, cell: Cell) -> bool:
-    """Whether the program says by this cell that its run went wrong: it diverged, or failed its own check."""
+    """Return whether a cell shows that the run went wrong: its loss diverged, or one of its checks failed."""
     if _LOSS.search(column):
         return is_not_finite(cell)
     return bool(_VERDICT.search(column)) and str(cell).lower() == "false"
 
 
 def _score(objective: Objective, cells: dict[str, Cell]) -> float:
-    """One run's value of the objective."""
-    if (name := objective.column) not in cells:
+    """Return the objective's value in one run. Raise `ScriptError` if the run gave no number for it."""
+    name = objective.column
+    if name not in cells:
         raise ScriptError(f"workload.objective names {name}, but the run gave only {listed([*cells], 12)}")
-    if not is_number(value := cells[name]):
+    value = cells[name]
+    if not is_number(value):
         raise ScriptError(f"workload.objective names {name}, which is {value!r} and not a number")
     return float(value or 0)

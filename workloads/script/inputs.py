@@ -1,4 +1,4 @@
-"""Identifies the data files that a program is given. A file that the program writes is no input."""
+"""This module fingerprints the data files that a program is given, except those that the program writes."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +16,7 @@ _Stamp = list[tuple[str, int, int]]  # the name, size and time of change of each
 
 
 class Inputs:
-    """The inputs of a point's runs. Only a rank that `reads` takes their digests."""
+    """Inputs tracks the input files of a point's runs. Only a rank with `reads` set takes their digests."""
 
     def __init__(self, sweep: Path, reads: bool) -> None:
         self._sweep, self._reads = sweep.resolve(), reads
@@ -26,7 +26,8 @@ class Inputs:
         self._outputs: set[str] = set()
 
     def before_run(self, named: Mapping[str, Path]) -> None:
-        if self._digests:  # a file that has appeared since the first run is that run's
+        """Note the state of the files that the program is about to be given."""
+        if self._digests:  # a file that has appeared since the first run was written by the program
             named = {name: path for name, path in named.items() if name in self._paths}
         digests = {}
         for name, path in named.items():
@@ -34,7 +35,8 @@ class Inputs:
                 continue
             stamp = _stamp(path)
             if 0 < len(stamp) <= _MOST_FILES and stamp != self._stamps.get(name):
-                self._paths[name], self._stamps[name] = path, stamp
+                self._paths[name] = path
+                self._stamps[name] = stamp
                 digests[name] = contents.digest(path) if self._reads else ""
         self._digests.append(digests)
 
@@ -58,7 +60,8 @@ def _stamp(path: Path) -> _Stamp:
     stamp = []
     for file in islice(_files(path), _MOST_FILES + 1):
         with suppress(OSError):
-            stamp.append((str(file), (stat := file.stat()).st_size, stat.st_mtime_ns))
+            stat = file.stat()
+            stamp.append((str(file), stat.st_size, stat.st_mtime_ns))
     return sorted(stamp)
 
 

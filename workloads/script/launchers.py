@@ -1,4 +1,4 @@
-"""Recognises a command that starts ranks of its own, such as torchrun. No torch."""
+"""This module recognises a command that starts ranks itself, such as torchrun. It imports no torch."""
 
 import re
 from collections.abc import Sequence
@@ -21,17 +21,17 @@ class Launcher(NamedTuple):
 
 
 def in_command(words: Sequence[str]) -> Launcher | None:
-    """Return the launcher that a command line runs. Words after the script's name are the script's."""
+    """Return the launcher that a command line runs, or None. Words after the script's name are ignored."""
     ends = (index for index, word in enumerate(words) if word.endswith((".py", ".sh")))
     words = words[: next(ends, len(words))]
     for index, word in enumerate(words):
-        name, is_value = PurePath(word).name, index > 0 and words[index - 1].startswith("--")
+        name = PurePath(word).name
+        is_value = index > 0 and words[index - 1].startswith("--")
         is_accelerate = name == "accelerate" and "launch" in words[index + 1 : index + 2]
         if not is_value and (name in (*_COMMANDS, *_MODULES) or is_accelerate):
             options = " ".join(words[index + 1 :]).partition(" -m ")[0].partition(" --module ")[0]
-            counts = (
-                found for found in _COUNT.finditer(options) if name.startswith("mpi") or found[1] != "-n"
-            )
-            count = next(counts, None)
-            return Launcher(name, int(count[2]), count[1]) if count else Launcher(name, None)
+            for option, count in _COUNT.findall(options):
+                if option != "-n" or name.startswith("mpi"):
+                    return Launcher(name, int(count), option)
+            return Launcher(name, None)
     return None

@@ -1,4 +1,4 @@
-"""The figures that a program prints in one run, read from its log a block at a time."""
+"""This module finds the figures that a program prints in one run. It reads the log a block at a time."""
 
 import io
 import re
@@ -17,34 +17,35 @@ _BLOCK = 2**20  # characters
 _OVERLAP = 2**14  # the longest match that is sure to be found where two blocks meet
 _BEFORE, _AFTER = 200, 60  # how much of its line is read around a figure
 _TAIL_BYTES = 2**17
-# Our own label, and then that of `torchrun --tee`, of `mpirun --tag-output` or of the program.
+# The label that shardsweep adds, then that of `torchrun --tee`, of `mpirun --tag-output` or of the program.
 _LABELS = re.compile(r"(?P<ours>\[pid (?P<pid>\d+)\] )?(?:\[(?:default|rank ?|\d+,)(?P<rank>\d+)\])?", re.I)
-_OWN_LABEL = re.compile(r"^\[pid \d+\] ", re.MULTILINE)
+_PID_LABEL = re.compile(r"^\[pid \d+\] ", re.MULTILINE)
 
 
 class Writer(NamedTuple):
-    """Who printed a line, as far as its labels tell."""
+    """A Writer identifies the process that printed a line, as far as the line's labels tell."""
 
     pid: int | None = None
     rank: int | None = None
 
 
 class Log:
-    """The part of a rank's log that one run adds. Made before that run starts."""
+    """A Log reads the part of a rank's log that one run adds. Create it before that run starts."""
 
     def __init__(self, path: Path) -> None:
         logs.flush()
-        self.path, self._start = path, path.stat().st_size
+        self.path = path
+        self._start = path.stat().st_size
 
     def series(self, keys: ScriptSpec) -> dict[str, Series]:
         """Return what the patterns match, by column."""
         scan = _Scan(keys)
         for block in self._blocks() if keys.patterns else ():
-            scan.feed(block if keys.per_rank else _OWN_LABEL.sub("", block))
+            scan.feed(block if keys.per_rank else _PID_LABEL.sub("", block))
         return scan.finish()
 
     def series_by_writer(self, keys: ScriptSpec) -> dict[Writer, dict[str, Series]]:
-        """As `series`, for ranks that share the log. The labels of their lines tell them apart."""
+        """Return what the patterns match, by writer and column, for ranks that share one log."""
         scans: dict[Writer, _Scan] = defaultdict(lambda: _Scan(keys))
         for block in self._blocks() if keys.patterns else ():
             for writer, text in _by_writer(block).items():
@@ -52,10 +53,10 @@ class Log:
         return {writer: scan.finish() for writer, scan in scans.items()}
 
     def tail(self) -> str:
-        return _OWN_LABEL.sub("", "".join(self._blocks(_TAIL_BYTES)))
+        return _PID_LABEL.sub("", "".join(self._blocks(_TAIL_BYTES)))
 
     def _blocks(self, last_bytes: int | None = None) -> Iterator[str]:
-        """Whole lines of plain text. Each redrawing of a progress bar is a line."""
+        """Yield the run's output as blocks of whole lines. Each redrawing of a progress bar is a line."""
         logs.flush()
         with self.path.open("rb") as file:
             file.seek(max(self._start, self.path.stat().st_size - last_bytes if last_bytes else 0))
@@ -69,14 +70,15 @@ def _by_writer(block: str) -> dict[Writer, str]:
     for line in block.splitlines(keepends=True):
         if labels := _LABELS.match(line):
             lines[labels.group("pid", "rank")].append(line.removeprefix(labels["ours"] or ""))
-    return {
-        Writer(*(int(label) if label else None for label in labels)): "".join(texts)
-        for labels, texts in lines.items()
-    }
+    texts = {}
+    for (pid, rank), printed in lines.items():
+        writer = Writer(int(pid) if pid else None, int(rank) if rank else None)
+        texts[writer] = "".join(printed)
+    return texts
 
 
 class _Scan:
-    """Matches the patterns against one writer's text as it arrives."""
+    """A _Scan matches the patterns against one writer's text, as that text arrives."""
 
     def __init__(self, keys: ScriptSpec) -> None:
         self._patterns = {column: re.compile(text, re.MULTILINE) for column, text in keys.patterns.items()}
@@ -86,7 +88,8 @@ class _Scan:
 
     def feed(self, text: str) -> None:
         self._text += text
-        if (limit := len(self._text) - _OVERLAP) > _OVERLAP:
+        limit = len(self._text) - _OVERLAP
+        if limit > _OVERLAP:
             self._match(limit)
             dropped = limit - _BEFORE
             self._text = self._text[dropped:]
@@ -99,7 +102,8 @@ class _Scan:
     def _match(self, limit: int) -> None:
         """Read the matches that start before `limit`."""
         for column, pattern in self._patterns.items():
-            series, found = self._series[column], pattern.finditer(self._text, self._positions[column])
+            series = self._series[column]
+            found = pattern.finditer(self._text, self._positions[column])
             matches = [match for match in found if match.start() < limit and match[pattern.groups]]
             # The last two show whether there were several.
             for match in matches[-2:] if series.keeps_last else matches:
@@ -108,8 +112,12 @@ class _Scan:
 
 
 def _read(series: Series, match: re.Match[str]) -> Value:
-    """Read a pattern's group with the text around it, up to any separator that the pattern itself spells."""
-    text, pattern, (start, end) = match.string, match.re.pattern, match.span(match.re.groups)
+    """Read the value in a match's group, with the digits and the unit that stand around it.
+
+    A separator that the pattern itself spells out, such as the comma in a CSV line, ends the number.
+    """
+    text, pattern = match.string, match.re.pattern
+    start, end = match.span(match.re.groups)
     before = text[max(0, start - _BEFORE) : start].rpartition("\n")[2]
     after = text[end : end + _AFTER].partition("\n")[0]
     if re.search(r"\d[,.:_]$", before) and f"{before[-1]}(" in pattern:

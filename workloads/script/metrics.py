@@ -1,4 +1,4 @@
-"""The figures that a program writes to a JSON or JSON Lines file in one run."""
+"""This module reads the figures that a program writes to a JSON or JSON Lines file in one run."""
 
 import fcntl
 import io
@@ -15,11 +15,11 @@ from typing import Any
 from results.store.records import plain_text
 from workloads.script.columns import metric_column
 from workloads.script.errors import ScriptError
-from workloads.script.figures import Figures, Series, is_number
+from workloads.script.figures import Figures, Series, is_number, reduced
 from workloads.script.quantities import Value
 from workloads.script.spec import ScriptSpec
 
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 _RANK_KEYS = ("rank", "global_rank", "local_rank")
 _TAIL_BYTES = 4096
 # White space that JSON ignores and no program writes. A run that appends leaves it, and one that rewrites
@@ -29,7 +29,7 @@ _MARK = b" \t"
 
 @contextmanager
 def claimed(path: Path) -> Iterator["MetricsFile"]:
-    """Keep a file for one run. Another sweep's program may be about to write the same one."""
+    """Lock a metrics file for one run, since another sweep's program may be about to write the same file."""
     with ExitStack() as held:
         with suppress(OSError):  # its folder may not exist yet, and a file system may have no locks
             lock = path.with_name(f".{path.name}.lock")
@@ -44,7 +44,7 @@ def claimed(path: Path) -> Iterator["MetricsFile"]:
 
 
 class MetricsFile:
-    """A file that a run is about to write, or add to. Made before that run starts."""
+    """A MetricsFile is a file that a run will write or append to. Create it before that run starts."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -61,27 +61,35 @@ class MetricsFile:
         for record in self._records():
             rank = next((record[key] for key in _RANK_KEYS if type(record.get(key)) is int), 0)
             for key, value in _leaves(record):
-                if (column := _column(key)) in keys.patterns:
+                column = _column(key)
+                if column in keys.patterns:
                     continue
-                nulls[rank, column] += value is None
-                if value is not None:
-                    gaps[rank, column], nulls[rank, column] = max(gaps[rank, column], nulls[rank, column]), 0
-                    series = ranks[rank].get(column) or ranks[rank].setdefault(column, Series(column, keys))
-                    series.add(_value(series, value))
+                if value is None:
+                    nulls[rank, column] += 1
+                    continue
+                gaps[rank, column] = max(gaps[rank, column], nulls[rank, column])
+                nulls[rank, column] = 0
+                if column not in ranks[rank]:
+                    ranks[rank][column] = Series(column, keys)
+                series = ranks[rank][column]
+                series.add(_value(series, value))
         if not nulls:
             raise self._error("holds no figures")
-        # pandas writes NaN as null. So it does a step that did not log the column, as between evaluations.
+        # pandas writes null both for NaN and for a step that did not log the column. Final nulls are read
+        # as NaN only if there are more of them than ever stood between two values.
         for rank, columns in ranks.items():
             for column, series in columns.items():
                 if nulls[rank, column] > gaps[rank, column] and is_number(series.last.cell):
                     series.add(Value("nan"))
-        return [{name: series.value() for name, series in ranks[rank].items()} for rank in sorted(ranks)]
+        return [reduced(ranks[rank]) for rank in sorted(ranks)]
 
     def _records(self) -> Iterator[dict[str, Any]]:
-        text, decoder, at = self._new_text(), json.JSONDecoder(), 0
-        while (space := _SPACE.match(text, at)) and space.end() < len(text):
+        text = self._new_text()
+        decoder = json.JSONDecoder()
+        position = 0
+        while next_value := _NOT_SPACE.search(text, position):
             try:
-                value, at = decoder.raw_decode(text, space.end())
+                value, position = decoder.raw_decode(text, next_value.start())
             except (ValueError, RecursionError) as error:
                 raise self._error(f"is cut short, or is not JSON: {error}") from None
             for record in value if isinstance(value, list) else [value]:
@@ -90,6 +98,7 @@ class MetricsFile:
                 yield record
 
     def _new_text(self) -> str:
+        """Return the text that this run appended, or the whole file if the run rewrote it."""
         size, tail = self._before
         try:
             with self.path.open("rb") as file:
@@ -118,7 +127,7 @@ class MetricsFile:
 
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each plain value in order, under its dotted key. A list, of objects too, holds one for each step."""
+    """Yield each plain value in order, with its dotted key. A list's items count as successive steps."""
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from _leaves(inner, f"{key}.{name}" if key else name)
@@ -141,4 +150,4 @@ def _column(key: str) -> str:
 
 
 def _printable(text: str) -> str:
-    return plain_text(text).encode(errors="replace").decode()  # JSON can spell half a character
+    return plain_text(text).encode(errors="replace").decode()  # JSON may hold a lone surrogate

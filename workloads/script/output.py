@@ -1,4 +1,4 @@
-"""The tensors that a program saved for the output check."""
+"""This module validates the tensors that a program saved for the output check, and sets their tolerances."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from workloads.spec import MANY_PASSES
 def tolerances(file: Path, asked: float | None) -> dict[str, float]:
     """Return the error allowed to each tensor, or nothing if there is no file.
 
-    Integers and booleans must be equal. Any other tensor is allowed `asked`, or else goes by its dtype.
+    Integers and booleans must be equal. Any other tensor is allowed `asked`, or the default for its dtype.
     """
     if not file.exists():
         return {}

@@ -1,4 +1,4 @@
-"""Starts a program with a rendezvous of its own, and sees to it that nothing of it outlives the run."""
+"""This module starts a program with a fresh rendezvous, and ends all its processes after the run."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ from workloads.script import shared_log
 from workloads.script.errors import ScriptError
 from workloads.script.watcher import ProcessWatcher
 
-# Its input closes however the rank ends, SIGKILL included.
+# This process kills the program's group when its input closes, which happens however the rank ends.
 _GUARD = "import os; os.read(0, 1); os.killpg(0, 9)"
 
 
@@ -30,7 +30,7 @@ class Command:
     words: list[str]
     directory: str
     env: dict[str, str]
-    ranks: int  # how many it should run on this node
+    ranks: int  # how many ranks the program should run on this node
     world_size: int
     is_labelled: bool  # whether each line of its output should name the process that wrote it
     background_wait_s: float  # for the processes that it leaves running
@@ -45,7 +45,7 @@ class Exit:
 
 
 def run(command: Command) -> Exit:
-    """Run a program to its end. Its output goes where this rank's does."""
+    """Run a program to its end, with its output in this rank's log."""
     processes.adopt_orphans()
     earlier = processes.descendants()
     guard = [sys.executable, "-I", "-S", "-c", _GUARD]
@@ -62,7 +62,7 @@ def run(command: Command) -> Exit:
                 killed = [] if code else _await_background(command.background_wait_s, spare)
                 return Exit(code, wall_s, watcher, killed)
     finally:
-        processes.kill_descendants(earlier)  # such as a daemon in a session of its own
+        processes.kill_descendants(earlier)  # such as a daemon that left the process group
 
 
 def _start(command: Command, output: int | None, group: int) -> subprocess.Popen[bytes]:
@@ -83,9 +83,12 @@ def _start(command: Command, output: int | None, group: int) -> subprocess.Popen
 
 
 def _await_background(wait_s: float, spare: list[psutil.Process]) -> list[str]:
-    """Wait for what a program has left running, such as a checkpoint's writer. Name those that go on."""
+    """Wait for the processes that a program left running, and return the names of those that still run."""
     deadline = time.monotonic() + wait_s
-    while (left := _running(spare)) and (remaining_s := deadline - time.monotonic()) > 0:
+    while left := _running(spare):
+        remaining_s = deadline - time.monotonic()
+        if remaining_s <= 0:
+            break
         psutil.wait_procs(left, min(remaining_s, 1))
     names = []
     for process in left:
@@ -106,7 +109,7 @@ def _running(spare: list[psutil.Process]) -> list[psutil.Process]:
 
 @contextmanager
 def rendezvous(rank: Rank) -> Iterator[int]:
-    """The port of an empty store on rank 0. The job's own store still holds the keys of its groups."""
+    """Serve an empty store on rank 0, and yield its port. The job's store is in use by the ranks' groups."""
     store = _serve() if rank.index == 0 else None
     yield rank.broadcast(store.port if store else None)
     rank.gather(None)  # other ranks' scripts may need the store after rank 0's has ended
@@ -114,7 +117,7 @@ def rendezvous(rank: Rank) -> Iterator[int]:
 
 @contextmanager
 def free_port(rank: Rank) -> Iterator[int]:
-    """A port on rank 0's node, for a program that serves its own rendezvous."""
+    """Yield a free port on rank 0's node, for a program that serves the rendezvous itself."""
     port = None
     if rank.index == 0:
         with _listen()[0] as listener:
@@ -124,7 +127,7 @@ def free_port(rank: Rank) -> Iterator[int]:
 
 
 def _listen() -> tuple[socket.socket, str]:
-    """Listen on the job's own address, if this node has it. By itself, a store takes every interface."""
+    """Listen on the job's address, if this node has it. Left alone, a store listens on every interface."""
     address = os.environ["MASTER_ADDR"]
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:

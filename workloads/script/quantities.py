@@ -1,10 +1,9 @@
-"""Reads a figure from a program's text: the whole number, in its unit. Anything else stays text."""
+"""This module reads a number and its unit from a program's text. What it cannot read for sure stays text."""
 
 import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from typing import NamedTuple
 
 from results.store.records import Cell
@@ -13,7 +12,7 @@ from workloads.script.columns import Dimension, Unit, unit_named, unit_of_column
 _GROUPING = ",_'\u2019\u00a0\u2009\u202f"
 _SIGN = r"(?:(?<![\w)])[-+])?"
 _DIGITS = rf"(?:\d+(?:[{_GROUPING}.%s]\d+)*|(?<![\w.])\.\d+)(?:[eE][-+]?\d+)?"
-# These take in all that may belong to a number, so that `0,5` is refused and not read as 0.
+# These match all that may belong to a number, so that `0,5` is refused and not read as 0.
 _NUMBER, _NUMBER_OR_CLOCK = (re.compile(_SIGN + _DIGITS % colon) for colon in ("", ":"))
 _GROUPED = re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{_GROUPING}]\d{{3}})+(?:\.\d+)?")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d+)?)")
@@ -37,7 +36,7 @@ _BEFORE = [
     re.compile(rf"\((?P<unit>{_WORD})(?P<per>)\) *[|:] *[^\d\s]"),  # a heading for the rest of its line
     re.compile(rf"(?:\(|(?<!_per)_)(?P<unit>{_WORD})(?P<per>)(?:\)|:) +{_STATISTIC}"),
 ]
-# Short units are known anywhere in a figure's own label: `time (ms) per step`, `latency_ms_p50`, `timeMs`.
+# Short units are recognised anywhere in a figure's label: `time (ms) per step`, `latency_ms_p50`, `timeMs`.
 _LABEL_START = re.compile(rf"[|,;]|(?<![\w.])\d[\d.]*(?: ?{_WORD}\S*)?(?=\s)")
 _IN_LABEL = re.compile(
     r"(?:(?<![^\W_])(?:[mnµμ]s(?!-)|(?i:[kmgt]i?b))|(?<=[_(\[])MS|(?<=[_(\[])us|(?<=[a-z])(?:Ms|[KMGT]i?B))(?![a-z])"
@@ -58,7 +57,7 @@ class Value(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """A number in a line, with the word that follows it."""
+    """A _Part is a number in a line, with the word that follows it."""
 
     start: int
     end: int
@@ -70,13 +69,13 @@ class _Part(NamedTuple):
 
 
 def is_not_finite(cell: Cell) -> bool:
-    """Records hold NaN and infinity as text."""
+    """Return whether a cell is NaN or infinite. Records hold those values as text."""
     return isinstance(cell, str) and bool(_NOT_FINITE.fullmatch(cell))
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads the values of one column. `bare` is the unit of a number that states none."""
+    """A Reader converts values to the `unit` of one column. `bare` is the unit of a number without one."""
 
     unit: Unit | None
     bare: Unit | None = None
@@ -84,8 +83,11 @@ class Reader:
     @classmethod
     def of(cls, column: str, bare_unit: str | None = None) -> "Reader":
         unit = unit_of_column(column)
-        bare = unit_named(bare_unit, unit and unit.dimension) if bare_unit else None
-        return cls(unit or (bare and Unit(bare.dimension, 1)), bare)
+        dimension = unit.dimension if unit else None
+        bare = unit_named(bare_unit, dimension) if bare_unit else None
+        if bare and not unit:
+            unit = Unit(bare.dimension, 1)
+        return cls(unit, bare)
 
     def number(self, amount: float) -> Value:
         """Read a number that comes with no text."""
@@ -107,8 +109,8 @@ class Reader:
             return Value(text)
         first, last = _duration_around(line, parts, at) if self._is(Dimension.TIME) else (at, at)
         value, reach = self._read(line, parts[first : last + 1])
-        if self.unit and value and not parts[last].word and (following := parts[last + 1 : last + 2]):
-            value = self._with_unit_of(line, parts[last], following[0], value)
+        if self.unit and value and not parts[last].word and last + 1 < len(parts):
+            value = self._with_unit_of(line, parts[last], parts[last + 1], value)
         if end > reach and not (value and value.has_unit and _REMARK.match(line, reach)):
             return Value(text)
         return Value(line[parts[first].start : reach]) if value is None else value
@@ -133,33 +135,43 @@ class Reader:
             after = _AFTER.match(line, part.end)
             is_aside = after and after["gap"].endswith(("(", "[")) and not after["close"]  # `(min 0.4)`
             if after and not is_aside and not _NEXT_LABEL.match(line, part.end):
-                word = after["unit"], after["per"] or "", after.end(), not after["gap"]
-                part = _Part(part.start, part.end, part.digits, *word)
+                part = part._replace(
+                    word=after["unit"],
+                    per=after["per"] or "",
+                    word_end=after.end(),
+                    attached=not after["gap"],
+                )
             parts.append(part)
         return parts
 
     def _read(self, line: str, parts: list[_Part]) -> tuple[Value | None, int]:
-        """Return the value, or None if it cannot be told, and where its text ends."""
+        """Return the value of these parts, or None if it is ambiguous, and the index where its text ends."""
         part = parts[-1]
         if len(parts) > 1 or ":" in part.digits:
             seconds = [_seconds(each) for each in parts]
             reach = part.word_end if _time_unit(part) else part.end
-            return None if None in seconds else self._converted(sum(filter(None, seconds))), reach
-        if (amount := _amount(part.digits)) is None:
+            if None in seconds:
+                return None, reach
+            return self._converted(sum(filter(None, seconds))), reach
+        amount = _amount(part.digits)
+        if amount is None:
             return None, part.end
         if part.word in _MULTIPLES and (self._is(Dimension.RATE) or (part.attached and not self.unit)):
             return self._multiplied(line, part, amount)
         if not self.unit:
             return Value(amount), part.word_end if part.word == "%" else part.end
-        after, before = self._in_base(amount, part.word, part.per), self._labelled(amount, line[: part.start])
+        after = self._in_base(amount, part.word, part.per)
+        before = self._labelled(amount, line[: part.start])
         if after is not None:
-            return self._converted(after) if before in (None, after) else None, part.word_end
+            units_agree = before in (None, after)
+            return (self._converted(after) if units_agree else None), part.word_end
         if part.attached or unit_named(part.per, Dimension.TIME):  # another unit than the column's
             return None, part.word_end
-        return self.number(amount) if before is None else self._converted(before), part.end
+        value = self.number(amount) if before is None else self._converted(before)
+        return value, part.end
 
     def _multiplied(self, line: str, part: _Part, amount: float) -> tuple[Value | None, int]:
-        """Read `12.5k`, which a rate's own unit may follow."""
+        """Read a number with a multiplier, such as `12.5k`. The unit of a rate may follow it."""
         amount *= _MULTIPLES[part.word]
         if self.unit and (after := _AFTER.match(line, part.word_end)):
             rate = self._in_base(amount, after["unit"], after["per"] or "")
@@ -169,11 +181,16 @@ class Reader:
         return Value(amount if rate is None else rate), part.word_end
 
     def _labelled(self, amount: float, label: str) -> float | None:
-        found = filter(None, (pattern.search(label) for pattern in _BEFORE))
-        amounts = (self._in_base(amount, match["unit"], match["per"] or "") for match in found)
-        within = _IN_LABEL.findall(_LABEL_START.split(label)[-1])
-        bases = chain(amounts, (self._in_base(amount, word, "") for word in within))
-        return next((base for base in bases if base is not None), None)
+        """Convert `amount` by the unit that the label before it states. Return None if it states none."""
+        matches = filter(None, (pattern.search(label) for pattern in _BEFORE))
+        candidates = [(match["unit"], match["per"] or "") for match in matches]
+        last_label = _LABEL_START.split(label)[-1]
+        candidates += [(word, "") for word in _IN_LABEL.findall(last_label)]
+        for word, per in candidates:
+            base = self._in_base(amount, word, per)
+            if base is not None:
+                return base
+        return None
 
     def _in_base(self, amount: float, word: str, per: str) -> float | None:
         """Convert `amount` of `word/per` to seconds, bytes or a rate, whichever the column holds."""
@@ -192,7 +209,8 @@ class Reader:
 
     def _converted(self, base: float) -> Value:
         assert self.unit
-        if not math.isfinite(amount := base / self.unit.scale):
+        amount = base / self.unit.scale
+        if not math.isfinite(amount):
             return Value(str(amount))
         return Value(round(amount) if self.unit == Unit(Dimension.SIZE, 1) else amount, True)
 
@@ -203,7 +221,9 @@ def _amount(digits: str) -> float | None:
     if re.fullmatch(r"[-+]?[0-9]{1,18}", digits):
         return int(digits)
     with suppress(ValueError):
-        return amount if math.isfinite(amount := float(digits)) and "_" not in digits else None
+        amount = float(digits)
+        if math.isfinite(amount) and "_" not in digits:
+            return amount
     return None
 
 
@@ -212,7 +232,7 @@ def _time_unit(part: _Part) -> Unit | None:
 
 
 def _seconds(part: _Part) -> float | None:
-    """The seconds in one part of a duration: `30 s`, `1:30` or `0:01:30.5`."""
+    """Return the seconds in one part of a duration, such as `30 s`, `1:30` or `0:01:30.5`."""
     if clock := _CLOCK.fullmatch(part.digits):
         hours, minutes, seconds = (float(field or 0) for field in clock.groups())
         # In `1:30 h`, the first field is of hours.
@@ -233,9 +253,8 @@ def _duration_around(line: str, parts: list[_Part], at: int) -> tuple[int, int]:
             # `1 s, 20 ms` is two figures, and `1 min, 20 s` is one.
             is_list = larger.scale <= 1 and "," in line[left.word_end : right.start]
             return left.digits.isdigit() and smaller.scale < larger.scale and not right.per and not is_list
-        return larger.scale > 1 and not (
-            right.word and ":" not in right.digits
-        )  # `1 min 30`, `1 day, 2:03:04`
+        # The smaller part may have no unit, as in `1 min 30` and `1 day, 2:03:04`.
+        return larger.scale > 1 and (not right.word or ":" in right.digits)
 
     first = last = at
     while first and joined(parts[first - 1], parts[first]):

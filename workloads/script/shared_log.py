@@ -1,4 +1,4 @@
-"""Tells apart the ranks that a program starts itself, which all print to one log."""
+"""This module separates the output of the ranks that a program starts itself, which all print to one log."""
 
 import re
 import socket
@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 
 from workloads.script.columns import LATENCY
 from workloads.script.errors import ScriptError
-from workloads.script.figures import Figures, Series
+from workloads.script.figures import Figures, Series, reduced
 from workloads.script.log import Log, Writer
 from workloads.script.spec import ScriptSpec
-from workloads.script.watcher import ProcessWatcher, Seen
+from workloads.script.watcher import ProcessWatcher, SeenProcess
 
 CAN_LABEL = hasattr(socket, "SO_PASSCRED")  # Linux only
 
@@ -62,7 +62,8 @@ def _copy_lines(source: socket.socket, watcher: ProcessWatcher) -> None:
         text = unfinished.pop(pid, b"") + data
         end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
         _write(pid, _LINE.findall(text, 0, end))
-        if len(rest := text[end:]) > _LONGEST_LINE:
+        rest = text[end:]
+        if len(rest) > _LONGEST_LINE:
             _write(pid, [rest + b"\n"])
         elif rest:
             unfinished[pid] = rest
@@ -81,26 +82,31 @@ def by_rank(log: Log, keys: ScriptSpec, watcher: ProcessWatcher) -> list[Figures
     printed = {writer: columns for writer, columns in printed.items() if columns}
     watcher.count_timers([writer.pid for writer, columns in printed.items() if LATENCY in columns])
     if watcher.expected == 1 and len(printed) != 1:  # all that its processes print is one rank's
-        return [{column: series.value() for column, series in log.series(keys).items()}]
+        return [reduced(log.series(keys))]
 
     def order(writer: Writer) -> tuple[int, int]:
-        rank = watcher.seen.get(writer.pid or 0, Seen()).rank if writer.rank is None else writer.rank
+        rank = writer.rank
+        if rank is None:
+            rank = watcher.seen.get(writer.pid or 0, SeenProcess()).rank
         return rank or 0, writer.pid or 0
 
     figures = []
     for column in keys.patterns:
         ranks: dict[Writer, Series] = {}
-        for writer in (writer for writer in printed if column in printed[writer]):
-            series = printed[writer][column]
+        for writer, columns in printed.items():
+            if column not in columns:
+                continue
+            series = columns[column]
             is_mixed = watcher.expected > 1 and writer.rank is None and watcher.relays(writer.pid)
             if column == LATENCY and series.count > 1 and is_mixed:
                 raise ScriptError(
                     f"workload.patterns.{LATENCY} matched several lines, and the ranks' output passes "
-                    "through another process, such as tee, which hides whose they are; let the ranks print "
-                    "directly, label their lines with torchrun --tee=3, or use workload.metrics"
+                    "through another process, such as tee, which hides the rank of each line; let the ranks "
+                    "print directly, label their lines with torchrun --tee=3, or use workload.metrics"
                 )
             # A program may start its ranks several times, one set after another.
-            if earlier := next((other for other in ranks if watcher.follows(writer.pid, other.pid)), None):
+            earlier = next((other for other in ranks if watcher.follows(writer.pid, other.pid)), None)
+            if earlier:
                 ranks[earlier].extend(series)
                 series = ranks.pop(earlier)
             ranks[writer] = series

@@ -1,4 +1,4 @@
-"""The user's code that a program would run if it started now, and the other files that it is given."""
+"""This module finds the user's code that a program would run now, and the other files that it is given."""
 
 import os
 import re
@@ -20,19 +20,22 @@ _HYDRA_FOLDER = re.compile(r"""\bconfig_path *= *["']([\w./-]+)["']""")
 
 
 class Sources:
-    """What a program's command line names, and what the shell scripts among that name in turn."""
+    """Sources holds the files that a program's command line names, and those that its shell scripts name."""
 
     def __init__(self, keys: ScriptSpec, env: dict[str, str]) -> None:
         self.code: dict[str, str] = {}  # fingerprints, by name
         self.data: dict[str, Path] = {}  # files and folders that are not code, by the word that names them
-        self._directory, self._pythonpath = Path(keys.directory), env.get("PYTHONPATH", "")
+        self._directory = Path(keys.directory)
+        self._pythonpath = env.get("PYTHONPATH", "")
         self._seen: set[Path] = set()
         self._texts = [*map(str, [*keys.command, *keys.args])]
 
         # An argument may be a file's name, `--key=name`, or a line for a shell.
         arguments = self._texts[1:] if keys.command else self._texts
-        parts = (dict.fromkeys([word, word.partition("=")[2], *_WORD.findall(word)]) for word in arguments)
-        words = [word for found in parts for word in found if word]
+        words: list[str] = []
+        for argument in arguments:
+            candidates = [argument, argument.partition("=")[2], *_WORD.findall(argument)]
+            words += filter(None, dict.fromkeys(candidates))
         if keys.path:
             self._add_script(Path(keys.path))
         elif keys.module:
@@ -46,7 +49,7 @@ class Sources:
 
     @property
     def text(self) -> str:
-        """The program's arguments, sources and configs, without their comments."""
+        """Return the text of the program's arguments, sources and configs, without their comments."""
         return "\n".join(self._texts)
 
     def _path(self, word: str) -> Path:
@@ -57,6 +60,7 @@ class Sources:
         return is_folder and not self._directory.resolve().is_relative_to(path.resolve())
 
     def _follow(self, words: Sequence[str], beside: Path) -> None:
+        """Add the modules and files that these words name. `beside` is their script's folder."""
         for before, word in zip(["", *words], words, strict=False):
             if before in ("-m", "--module"):
                 self._add_module(word)
@@ -90,7 +94,7 @@ class Sources:
         self._add(fingerprint.of_module(module, str(self._directory), self._pythonpath), self._directory)
 
     def _add(self, code: dict[str, str], first_root: Path | None = None) -> None:
-        """Add fingerprints. Those of Python files come with the folder where their imports start."""
+        """Add fingerprints. For Python files, `first_root` is the folder where their imports start."""
         for name, digest in code.items():  # two files may have one name
             same = self.code.get(name, digest) == digest
             self.code[name] = digest if same else fingerprint.digest(f"{self.code[name]}{digest}".encode())
@@ -102,10 +106,11 @@ class Sources:
 
     def _add_configs(self, source: str, beside: Path) -> None:
         """Add the config files that Python code names, and those in a Hydra app's folder and its groups."""
-        names = _QUOTED_CONFIG.findall(source)
-        files = [(name, root / name) for name in names for root in (self._directory, beside)]
+        files = []
+        for name in _QUOTED_CONFIG.findall(source):
+            files += [(name, self._directory / name), (name, beside / name)]
         for folder in _HYDRA_FOLDER.findall(source):
-            found = (file for pattern in ("*.yaml", "*/*.yaml") for file in (beside / folder).glob(pattern))
+            found = [*(beside / folder).glob("*.yaml"), *(beside / folder).glob("*/*.yaml")]
             files += [(os.path.relpath(file, beside), file) for file in found]
         for name, file in files:
             if _is_users(file) and file.resolve() not in self._seen:
@@ -120,6 +125,6 @@ class Sources:
 
 
 def _is_users(file: Path) -> bool:
-    """Whether it is a readable file, and not one of the system's programs, which may differ between nodes."""
+    """Return whether a file is readable and is not a system program, which may differ between nodes."""
     installed = file.parent.name in ("bin", "sbin") and any(file.is_relative_to(root) for root in _SYSTEM)
     return not installed and os.access(file, os.R_OK) and file.is_file()

@@ -1,4 +1,4 @@
-"""The script workload's keys."""
+"""This module declares and checks the keys of `workload=script`."""
 
 import re
 import sys
@@ -46,28 +46,27 @@ class Reduce(StrEnum):
 class ScriptSpec(WorkloadSpec):
     name: str = "script"
     target: str = "workloads.script.workload.Script"
-    # One of these three.
+    # Exactly one of these three names the program.
     path: Annotated[str, INCIDENTAL] = NULL
     module: str = NULL
     command: Arguments = field(default_factory=list)
-    per_rank: bool = True  # if not, once a node
+    per_rank: bool = True  # whether to start the program on each rank, or once on each node
     args: Arguments = field(default_factory=list)
     # More arguments, for each axis that is in use.
     axis_args: dict[str, Arguments] = field(default_factory=lambda: {axis: [] for axis in AXES})
     implied_axes: Annotated[list[str] | None, _READING] = None  # those that follow from WORLD_SIZE
-    # Mappings. An empty one would refuse `workload.patterns={...}`, whose keys are all new to Hydra.
-    vars: Any = None  # values of the user's own, to sweep and to name in `args`
-    patterns: Any = None  # by column
-    units: Any = None  # of the numbers that state none, by column
+    # These three are mappings. With an empty default, Hydra would refuse `workload.patterns={...}`.
+    vars: Any = None  # the user's variables, to sweep and to name in `args`
+    patterns: Any = None  # for each column, a regular expression that finds its value in the output
+    units: Any = None  # for each column, the unit of numbers that state none
     metrics: Annotated[str | None, INCIDENTAL] = None  # a JSON or JSON Lines file that the program writes
     reduce: Annotated[str, tuple(Reduce)] = Reduce.LAST.value
-    skip_steps: int = 1  # the values that a median leaves out
+    skip_steps: int = 1  # how many first values a median leaves out
     objective: Annotated[str | None, _READING] = None  # COLUMN:max or COLUMN:min
     tolerance: Annotated[float | None, _READING] = None  # of a saved output. Null goes by each tensor's dtype
     directory: Annotated[str, INCIDENTAL] = "."  # the script's working directory
-    background_timeout: Annotated[float, _READING] = (
-        30  # the seconds given to processes that it leaves running
-    )
+    # The seconds to wait for processes that the program leaves running.
+    background_timeout: Annotated[float, _READING] = 30
 
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
     UNUSED = ("compile", "cuda_graph", "dtype", "seed", "workload.vars")
@@ -76,7 +75,7 @@ class ScriptSpec(WorkloadSpec):
     STARTS_PROGRAM = True
 
     def ranked_by(self) -> Objective | None:
-        """`objective`, unless it is the latency, which ranks rows anyway."""
+        """Return the parsed `objective`, or None if rows are ranked by latency as usual."""
         if self.objective in (None, "latency_s:min"):
             return None
         column, _, direction = str(self.objective).rpartition(":")
@@ -85,7 +84,7 @@ class ScriptSpec(WorkloadSpec):
         return Objective(column, maximise=direction == "max")
 
     def unit_of(self, column: str) -> str | None:
-        """The unit that `units` gives to a column's bare numbers."""
+        """Return the unit that `workload.units` gives to a column's bare numbers."""
         return flatten(self.units or {}).get(column)
 
     @classmethod
@@ -93,8 +92,10 @@ class ScriptSpec(WorkloadSpec):
         """Refuse one metrics file for points that may run at once, which would read each other's figures."""
         files: set[Path] = set()
         for config in configs:
-            if (path := config.workload.metrics) and placeholders.PREFIX not in path:
-                if (file := Path(config.workload.directory, path)) in files:
+            path = config.workload.metrics
+            if path and placeholders.PREFIX not in path:
+                file = Path(config.workload.directory, path)
+                if file in files:
                     _require_one_at_a_time(path, config.launcher)
                 files.add(file)
 
@@ -107,7 +108,7 @@ class ScriptSpec(WorkloadSpec):
             if not isinstance(workload[key], dict):
                 raise BadInput(f"workload.{key} must be a mapping; add to it with +workload.{key}.NAME=VALUE")
 
-        # Folded in, so that points with one command line are one point.
+        # `axis_args` is merged into `args`, so that points with the same command line compare equal.
         workload.args = [*_arguments("workload.args", workload.args)]
         for axis, args in workload.axis_args.items():
             require_one_of("a key of workload.axis_args", axis, AXES)
@@ -123,8 +124,9 @@ class ScriptSpec(WorkloadSpec):
         _check_figures(workload)
         _check_units(workload)
         fill(config, **cls.DEFAULTS)
-        config.model, config.profile = NULL, False  # the profiler cannot see into another process
-        # The script knows its own limits. Its steps are unknown, so a stale layout is never exact.
+        config.model = NULL
+        config.profile = False  # the profiler cannot see into another process
+        # The script checks its limits itself. Its steps are unknown, so a lossy layout never counts as exact.
         return Task(
             Limits(axes=AXES, unsupported_pairs=frozenset()),
             steps=sys.maxsize,
@@ -152,7 +154,8 @@ def _settle_program(workload: ScriptSpec) -> None:
     workload.command = [*_arguments("workload.command", workload.command)]
     for key, exists, kind in (("path", Path.is_file, "file"), ("directory", Path.is_dir, "folder")):
         if workload.get(key) is not None:
-            if not exists(path := Path(workload[key]).expanduser().absolute()):
+            path = Path(workload[key]).expanduser().absolute()
+            if not exists(path):
                 raise BadInput(f"workload.{key}={workload[key]} is not a {kind}")
             workload[key] = str(path)
 
@@ -168,7 +171,7 @@ def _check_launcher(workload: ScriptSpec, n_gpus: int) -> None:
     assert launcher
     if workload.per_rank:
         raise BadInput(
-            f"{launcher.name} starts ranks of its own, and would be started on every rank; "
+            f"{launcher.name} starts ranks itself, but would be started on every rank; "
             "add workload.per_rank=false, or give its script as workload.path"
         )
     if launcher.ranks and n_gpus % launcher.ranks:
@@ -196,14 +199,14 @@ def _check_units(workload: ScriptSpec) -> None:
 
 def _require_one_at_a_time(path: str, site: LauncherSpec) -> None:
     if site.get("side_by_side"):
-        cure = "launcher.side_by_side=false"
+        fix = "launcher.side_by_side=false"
     elif "max_jobs" in site and site["max_jobs"] != 1:
-        cure = "launcher.max_jobs=1"
+        fix = "launcher.max_jobs=1"
     else:
         return
     raise BadInput(
         f"workload.metrics={path} is one file for jobs that may run at once; have the program write "
-        f"${{point_dir}}/{Path(path).name} and name that, or run one job at a time with {cure}"
+        f"${{point_dir}}/{Path(path).name} and name that, or run one job at a time with {fix}"
     )
 
 
@@ -234,7 +237,7 @@ def _arguments(key: str, values: Any) -> list[str]:
 def _check_pattern(column: str, pattern: Any) -> None:
     key = f"workload.patterns.{column}"
     if not str(column).isidentifier() or is_taken(column):
-        raise BadInput(f"{key}: name the column with a plain word that the table does not already use")
+        raise BadInput(f"{key}: the column's name must be a plain word that the table does not already use")
     if not isinstance(pattern, str):
         raise BadInput(f"{key}={pattern} must be a regular expression, in quotes")
     try:

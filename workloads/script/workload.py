@@ -1,4 +1,4 @@
-"""The script workload: a run is a whole program, started on each rank or once a node."""
+"""This module is the script workload. Each run starts a whole program, on each rank or once on each node."""
 
 import os
 import re
@@ -26,7 +26,7 @@ from workloads.script.sources import Sources
 from workloads.script.spec import ScriptSpec
 from workloads.script.watcher import ProcessWatcher
 
-_MOST_WITHHELD = 3  # whose reasons a row gives
+_MOST_WITHHELD = 3  # a row gives the reason for at most this many withheld columns
 _OPENS_OUTPUT = re.compile(r"/dev/(stdout|stderr|fd/)")  # a socket cannot be opened by such a name
 
 
@@ -37,39 +37,40 @@ class Script(Workload[ScriptSpec]):
         super().__init__(config, rank)
         self.keys = config.workload
         folder = SweepFolder(rank.directory.parents[1])
-        self.log, self.output = (
-            folder.log(rank.directory.name, rank.index),
-            folder.output(rank.directory.name),
-        )
+        self.log = folder.log(rank.directory.name, rank.index)
+        self.output = folder.output(rank.directory.name)
         self.env = {name: self._filled(value) for name, value in config.env.items()}
         self.runs = Runs(self.keys)
-        self.code: list[dict[str, str]] = []  # as each run began
+        self.code: list[dict[str, str]] = []  # the fingerprints at the start of each run
         self.inputs = Inputs(folder.path, reads=rank.index == 0)
         self._deadline = time.monotonic() + config.timeout
         self._is_uncounted = False
         self._killed: dict[str, float] = {}  # how long each command was waited for
 
     def run(self) -> Reading:
-        keys, leads = self.keys, self.rank.index == 0
+        keys = self.keys
         sources = Sources(keys, self._environment(port=0, code=""))
         self.code.append(sources.code)
-        if leads:
-            self.output.unlink(missing_ok=True)  # an earlier run's would pass for this one's
-        path = leads and keys.metrics and Path(keys.directory, self._filled(keys.metrics))
-        with metrics.claimed(path) if path else nullcontext() as file:
+        metrics_path = None
+        if self.rank.index == 0:
+            self.output.unlink(missing_ok=True)  # or an earlier run's output could be taken for this run's
+            if keys.metrics:
+                metrics_path = Path(keys.directory, self._filled(keys.metrics))
+        with metrics.claimed(metrics_path) if metrics_path else nullcontext() as file:
             self.inputs.before_run(sources.data)
             printed = self._execute("\n".join([sources.text, *self.env.values()]))
             figures = [*(file.figures(keys) if file else []), *printed]
-        everyone = self.rank.gather((figures, self.inputs.changed(), self._killed))
-        for _, written, killed in everyone:
+        all_figures = []
+        for reported, written, killed in self.rank.gather((figures, self.inputs.changed(), self._killed)):
+            all_figures += reported
             self.inputs.exclude(written)
             self._killed = self._killed | killed
-        cells = self.runs.add([each for figures, _, _ in everyone for each in figures])
+        cells = self.runs.add(all_figures)
 
         def largest(column: str) -> float:
-            """This rank's own figure, so that a straggler shows, or else that of the run."""
-            ours = [each[column].cell for each in figures if column in each and column in cells]
-            return max(float(cell or 0) for cell in ours or [cells.get(column)])
+            """Return this rank's figure, so that a straggler shows, or the run's if this rank has none."""
+            local = [found[column].cell for found in figures if column in found and column in cells]
+            return max(float(cell or 0) for cell in local or [cells.get(column)])
 
         return Reading(largest(LATENCY if LATENCY in cells else WALL), int(largest(PEAK)) or None)
 
@@ -77,7 +78,8 @@ class Script(Workload[ScriptSpec]):
         """Run the program, and return the figures that it printed here once it has ended on every rank."""
         keys, log = self.keys, Log(self.log)
         uses_store = self._environment(0, code).get(environment.AGENT_STORE) == "True"
-        with (process.rendezvous if uses_store else process.free_port)(self.rank) as port:
+        reserve_port = process.rendezvous if uses_store else process.free_port
+        with reserve_port(self.rank) as port:
             if not keys.per_rank and os.environ["LOCAL_RANK"] != "0":
                 return []
             command = self._command(port, code)
@@ -93,15 +95,16 @@ class Script(Workload[ScriptSpec]):
         return [*figures, {WALL: Value(ended.wall_s)}]
 
     def _require_ranks(self, watcher: ProcessWatcher) -> None:
+        """Raise `ScriptError` if the program ran another number of ranks than its row has."""
         if ranks := watcher.miscount():
-            cure = "set workload.per_rank=false, and have it" if self.keys.per_rank else "have it"
+            fix = "set workload.per_rank=false, and have it" if self.keys.per_rank else "have it"
             raise ScriptError(
-                f"the program ran {ranks} in a row of {self.rank.world_size}; "
-                f"{cure} start NPROC_PER_NODE ranks on each of NNODES nodes"
+                f"the program ran {ranks}, but this row has {self.rank.world_size}; "
+                f"{fix} start NPROC_PER_NODE ranks on each of NNODES nodes"
             )
         if watcher.launcher and self.keys.per_rank and self.rank.world_size > 1:
             raise ScriptError(
-                f"the program ran {watcher.launcher} on every rank, each with a world of its own; "
+                f"the program ran {watcher.launcher} on every rank, which made several separate jobs; "
                 "set workload.per_rank=false"
             )
         self._is_uncounted |= watcher.expected > 1 and not watcher.saw_ranks
@@ -144,17 +147,19 @@ class Script(Workload[ScriptSpec]):
         return output.tolerances(self.output, self.keys.tolerance) if self.rank.index == 0 else {}
 
     def warnings(self) -> list[str]:
-        doubts = [f"{column} is withheld: {reason}" for column, reason in self.runs.withheld.items()]
-        if len(doubts) > _MOST_WITHHELD:
-            doubts[_MOST_WITHHELD:] = [f"also withheld: {listed([*self.runs.withheld][_MOST_WITHHELD:], 8)}"]
+        withheld = self.runs.withheld
+        explained, others = list(withheld)[:_MOST_WITHHELD], list(withheld)[_MOST_WITHHELD:]
+        warnings = [f"{column} is withheld: {withheld[column]}" for column in explained]
+        if others:
+            warnings.append(f"also withheld: {listed(others, 8)}")
         if self._is_uncounted:
-            doubts.append("the program was not seen to start ranks, so their number is unchecked")
+            warnings.append("the program was not seen to start ranks, so their number is unchecked")
         if self._killed:
-            doubts.append(
-                f"killed, still running {min(self._killed.values()):.0f} s after the program had ended: "
-                f"{listed([*self._killed], 3)}; workload.background_timeout sets the wait"
+            warnings.append(
+                f"processes were killed {min(self._killed.values()):.0f} s after the program had ended: "
+                f"{listed([*self._killed], 3)}; raise workload.background_timeout to wait longer"
             )
-        return doubts
+        return warnings
 
     def fingerprints(self) -> dict[str, str]:
         return self.inputs.digests() | combined(self.code)

@@ -88,8 +88,8 @@ def test_a_role_is_run_once_and_sends_what_each_of_its_ranks_would(layout, disti
     assert len({id(role) for role in roles}) == distinct
     shape = shape_of(Layout(**config["parallel"]))
     for role, place in zip(roles, itertools.product(*map(range, shape.values())), strict=True):
-        own = tracing._play(config, rank_of(config), dict(zip(shape, place, strict=True)))
-        assert role.trace.sent_bytes == own.trace.sent_bytes > 0
+        traced_alone = tracing._play(config, rank_of(config), dict(zip(shape, place, strict=True)))
+        assert role.trace.sent_bytes == traced_alone.trace.sent_bytes > 0
 
 
 def test_what_stands_in_for_a_peer_is_not_taken_for_computing(monkeypatch):
@@ -110,7 +110,7 @@ def test_a_core_that_changes_speed_changes_no_forecast(monkeypatch):
     probed = replace(PROFILES["h100"], yardstick_s={2: (2.7, 3.0, 3.3)})
 
     def forecast(*slowdowns):
-        """Each stretch and the yardstick take a second, times that repeat's slowdown."""
+        """Each interval and the calibration kernel take a second, times that repeat's slowdown."""
         slowdown, ticks, coming, time_once = [1], [], iter(slowdowns), tracing.time_once
         with monkeypatch.context() as patch:
             patch.setattr(tracing, "time_once", lambda *a: slowdown.append(next(coming)) or time_once(*a))
@@ -118,9 +118,9 @@ def test_a_core_that_changes_speed_changes_no_forecast(monkeypatch):
             patch.setattr(recorder, "_warm_seconds", lambda _: slowdown[-1])
             config, roles = roles_of("workload.steps=1", "workload.width=64", "parallel.cfg=2", "repeats=3")
         traced = Traced(config.layout, [role.trace for role in roles], False)
-        stretches = sum(map(bool, roles[0].trace.compute_s))
+        intervals = sum(map(bool, roles[0].trace.compute_s))
         clusters = Cluster(probed, probed, 2), None
-        return [latency_s(traced, one, case) / stretches for one in clusters for case in Case]
+        return [latency_s(traced, one, case) / intervals for one in clusters for case in Case]
 
     assert forecast(1, 1, 1) == pytest.approx([2.7, 3, 3.3, 1, 1, 1], rel=1e-3)
     # With no probe to say how fast the ranks will be, the range takes in each speed that was seen.
