@@ -10,7 +10,7 @@ import importlib
 import importlib.machinery
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -125,24 +125,33 @@ def pick(
     max_memory: float | str | None = None,
     min_psnr: float | None = None,
     max_gpus: int | None = None,
-    price: float | None = None,
+    min: Mapping[str, float | str] | None = None,
+    max: Mapping[str, float | str] | None = None,
+    price: float | str | Mapping[str, float] | None = None,
     by: str | None = None,
+    across: str | Sequence[str] = (),
+    target: str | None = None,
 ) -> "pd.DataFrame":
     """The best row of each work within the limits, as `shardsweep pick` chooses it.
 
     Limits are in seconds and bytes, or text such as "500ms" and "40GB". A work with no row within them is
     absent from the table; `attrs["misses"]` has its title, with the nearest rows and the limits they broke.
+    `min` and `max` give limits by column, and `target` is the command's `--for`.
     """
-    _require_unshadowed("results")
+    _require_unshadowed("launcher", *_RUNTIME_PACKAGES)
+    from launcher.export.targets import pick_for_target
     from results.display import picks
-    from results.ranking import pick as choosing
     from results.ranking.limits import Limits
+    from results.ranking.pick import Question
 
     paths = [path for one in folders for path in ([one] if isinstance(one, str | os.PathLike) else one)]
-    question = choosing.Question.read(Limits.read(max_latency, max_memory, min_psnr, max_gpus), by, price)
-    found = choosing.pick(paths, question)
+    minima = [f"{column}={value}" for column, value in (min or {}).items()]
+    maxima = [f"{column}={value}" for column, value in (max or {}).items()]
+    limits = Limits.read(max_latency, max_memory, min_psnr, max_gpus, minima, maxima)
+    question = Question.read(limits, by, price, [across] if isinstance(across, str) else across)
+    found = pick_for_target(paths, question, target)
     table = picks.table(found, question)
-    table.attrs["misses"] = {one.work.title: picks.misses(one) for one in found if not one.best}
+    table.attrs["misses"] = {one.task.title: picks.misses(one) for one in found if not one.best}
     return table
 
 

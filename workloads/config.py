@@ -212,6 +212,8 @@ class LauncherSpec(Section):
     """The keys of `launcher`, and what its backend asks of a plan. A subclass adds its own keys."""
 
     name: str = "???"
+    price: str | None = None
+    """The price of a GPU-hour, as `2.5` or `'h100=2.5,a100=1.2'`. `pick` then counts cost in money."""
 
     BACKEND: ClassVar[str]  # the `Backend` class
     WHOLE_SWEEP: ClassVar[tuple[str, ...]] = ("name",)  # the keys that take one value in a sweep

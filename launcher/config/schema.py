@@ -10,6 +10,7 @@ from launcher.config.command import CommandKeys
 from launcher.config.limits import FileLimits, SizeLimits
 from launcher.config.slurm_keys import SlurmSchema
 from parallel.layout import AXES
+from results.prices import read_prices
 from workloads import placeholders
 from workloads.caching import keys as cache_keys
 from workloads.config import LauncherSpec, ParallelSchema, PointConfig, Section
@@ -136,6 +137,7 @@ def validate(config: PointConfig[Any]) -> None:
     config.cache = cache_keys.settled(config.cache)
     require_one_of("launcher.name", config.launcher.name, LAUNCHERS)
     LAUNCHERS[config.launcher.name].validate(config)
+    read_prices(config.launcher.get("price"))
     config.env = {name: _env_text(name, value) for name, value in config.env.items() if value is not None}
 
 

@@ -1,1 +1,1 @@
-"""From a row to the program or command that runs it elsewhere. docs/deploying.md describes the result."""
+"""This package turns a row into the program or command that runs it elsewhere."""

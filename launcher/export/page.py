@@ -1,17 +1,17 @@
-"""What is printed: an engine's script, under comments that say what was measured and what was left out."""
+"""This module builds what `export` prints: an engine's script, under comments about the row."""
 
 import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.export import recipe as recipes
-from launcher.export.engine import Engine
+from launcher.export.engine import Engine, Script
 from launcher.export.engines import diffusers, python, sglang, vllm_omni, xdit
-from launcher.export.recipe import Recipe
+from launcher.export.generation import Generation, of_row
 from results import units
 from results.columns import Row
 from results.store.records import Point, Status, one_line
 from results.store.secrets import PLACEHOLDER
+from results.store.state import NO_RESULT
 from results.tables.merge import Merge
 from results.tables.rows import why_untimed
 from workloads.spec import BadInput
@@ -23,82 +23,98 @@ ENGINES: dict[str, Engine] = {
     "vllm-omni": vllm_omni,
     "diffusers": diffusers,
 }
-_UNFINISHED = (Status.PENDING, Status.RUNNING, Status.CANCELLED)
+_COMMENT_WIDTH = 98  # with the leading "# ", a line fits 100 columns
+_UNTIMED = {"": "", "shared": ", shared", "emulated": ", with FP8 emulated"}
 
 
 @dataclass(frozen=True)
 class Page:
+    """A Page is an exported program or command."""
+
     text: str
-    warnings: list[str]  # where it computes something else than the row did. The text has them too
+    warnings: list[str]  # the ways in which it differs from the row. The text holds them too
 
 
 def export(merge: Merge, point: Point, to: str) -> Page:
-    """Raises `BadInput`, with the reason, if the row or the engine does not allow it."""
+    """Return the page that runs a row on an engine. Raise `BadInput` if the row or the engine forbids it."""
     row, engine = merge.rows[point.id], ENGINES[to]
     try:
-        if row["status"] not in (Status.OK, *_UNFINISHED):
+        if row["status"] not in (Status.OK, *NO_RESULT):
             raise BadInput(f"its status is {row['status']}: {row['reason']}")
-        recipe = recipes.read(point, row, merge.states[point.id].records)
-    except BadInput as why:
-        raise BadInput(f"{point.id} cannot be exported: {why}") from None
+        generation = of_row(merge, point)
+    except BadInput as error:
+        raise BadInput(f"{point.id} cannot be exported: {error}") from None
     try:
-        script = engine.write(recipe)
-    except BadInput as why:
-        raise BadInput(f"{engine.NAME} cannot run {point.id}: {why}") from None
+        script = engine.write(generation)
+    except BadInput as error:
+        raise BadInput(f"{engine.NAME} cannot run {point.id}: {error}") from None
 
-    warnings = [*_other_weights(recipe), *_left_out(recipe, script.carried, script.body)]
-    notes = [_time(point, row, recipe, engine), *warnings, *script.notes]
-    if not script.launch and not {"height", "width"} <= recipe.call.keys():
-        notes.append("The row left the size to diffusers' default, which this engine's may not be.")
-    if recipe.nodes > 1:
+    warnings = [*_weights_warnings(generation), *_omission_warnings(generation, script)]
+    notes = [_time_note(point, row, generation, engine), *warnings, *script.notes]
+    if not script.launch and not {"height", "width"} <= generation.call.keys():
+        notes.append("The row used diffusers' default size, and this engine's default may differ.")
+    if generation.nodes > 1:
         notes.append(
-            f"Start it on each of {recipe.nodes} nodes, with NODE_RANK (from 0) and MASTER_ADDR set."
+            f"Start it on each of {generation.nodes} nodes, with NODE_RANK (from 0) and MASTER_ADDR set."
         )
+
     # Python takes an encoding from the first two lines, so no text of a user's goes there.
-    lines = [f"Row {point.id} ({recipe.layout}), for {engine.NAME}.", ""]
-    lines += ["Save this as generate.py, and run:", "", f"    {script.launch}", ""] * bool(script.launch)
+    comments = [f"This runs row {point.id} ({generation.layout})", f"with {engine.NAME}.", ""]
+    if script.launch:
+        comments += ["Save this as generate.py, and run:", "", f"    {script.launch}", ""]
     for note in notes:
-        lines += textwrap.wrap(one_line(note, 2000), 108, break_long_words=False, break_on_hyphens=False)
-    comments = [f"# {line}".rstrip() for line in lines]
-    return Page(
-        "\n".join([*["#!/usr/bin/env bash"] * (not script.launch), *comments, "", script.body, ""]), warnings
-    )
+        text = one_line(note, 2000)
+        comments += textwrap.wrap(text, _COMMENT_WIDTH, break_long_words=False, break_on_hyphens=False)
+    lines = [] if script.launch else ["#!/usr/bin/env bash"]
+    lines += [f"# {comment}".rstrip() for comment in comments]
+    return Page("\n".join([*lines, "", script.body, ""]), warnings)
 
 
-def _time(point: Point, row: Row, recipe: Recipe, engine: Engine) -> str:
+def _time_note(point: Point, row: Row, generation: Generation, engine: Engine) -> str:
+    """Return sentences that give the row's time, and say what that time covers."""
     if row["status"] != Status.OK:
         return f"This row is {row['status']}: shardsweep has neither timed it nor checked its output."
-    untimed = {"": "", "shared": ", shared", "emulated": ", with FP8 emulated"}[why_untimed(row)]
-    where = f"{units.counted(point.n_gpus, 'rank')} ({row.get('device')}{untimed})"
-    what = "the pipeline's whole call" if recipe.whole_call else "denoising, with no text encoder or VAE"
-    whose = "this program's" if engine is python else f"that of {engine.NAME}"
-    ours = f"That is shardsweep's own time for {what}, and not {whose}."
+    where = f"{units.counted(point.n_gpus, 'rank')} ({row.get('device')}{_UNTIMED[why_untimed(row)]})"
     if point.forecast:
         time = units.seconds(row.get("forecast_latency_s"))
-        fit = " It is forecast not to fit in memory." * (row.get("forecast_fits") is False)
-        return f"This row is a forecast, and no measurement: {time} on {where}.{fit} {ours}"
-    unchecked = " Its output was not checked against one rank." * (not row.get("checked"))
-    return f"It took {units.seconds(row['latency_s'])} on {where}. {ours}{unchecked}"
+        sentences = [f"This row is a forecast, and no measurement: {time} on {where}."]
+        if row.get("forecast_fits") is False:
+            sentences.append("It is forecast not to fit in memory.")
+    else:
+        sentences = [f"It took {units.seconds(row['latency_s'])} on {where}."]
+    what = "the pipeline's whole call" if generation.whole_call else "denoising, with no text encoder or VAE"
+    whose = "this program's" if engine is python else f"that of {engine.NAME}"
+    sentences.append(f"That is shardsweep's own time for {what}, and not {whose}.")
+    if not (point.forecast or row.get("checked")):
+        sentences.append("Its output was not checked against one rank.")
+    return " ".join(sentences)
 
 
-def _other_weights(recipe: Recipe) -> list[str]:
-    weights = recipe.weights
+def _weights_warnings(generation: Generation) -> list[str]:
+    """Return a warning if the script loads other weights than the row ran."""
+    weights = generation.weights
     if not weights.stands_for:
         return []
     text = f"The row ran model={weights.stands_for} with no checkpoint, and this loads {weights.checkpoint}"
     if weights.same_size:
         return [f"{text}, which has the same architecture."]
-    return [f"{text}. That is another size of model, of which the row's time says nothing."]
+    return [f"{text}. That is another size of model, so the row's time does not apply to it."]
 
 
-def _left_out(recipe: Recipe, carried: set[str], body: str) -> list[str]:
-    left = [f"{name}={_shown(value)}" for name, value in recipe.settings().items() if name not in carried]
-    lines = [f"Not carried: {'; '.join(left)}."] if left else []
-    if unset := ", ".join(name for name in recipe.config.env if name not in recipe.env):
-        lines.append(f"Left out of env, as a secret or as no name for a shell: {unset}.")
-    if hidden := dict.fromkeys(found[0] for found in PLACEHOLDER.finditer(body)):
-        lines.append(f"The sweep stored no secrets, so put back the text of {', '.join(hidden)}.")
-    return lines
+def _omission_warnings(generation: Generation, script: Script) -> list[str]:
+    """Return warnings about the settings, the variables and the secrets that the script leaves out."""
+    warnings = []
+    settings = generation.settings()
+    if omitted := [f"{name}={_shown(settings[name])}" for name in settings if name not in script.carried]:
+        warnings.append(f"Not carried: {'; '.join(omitted)}.")
+    if variables := [name for name in generation.config.env if name not in generation.env]:
+        warnings.append(
+            f"These variables are left out, as they hold a secret or a shell cannot name them: "
+            f"{', '.join(variables)}."
+        )
+    if placeholders := dict.fromkeys(match[0] for match in PLACEHOLDER.finditer(script.body)):
+        warnings.append(f"The sweep stored no secrets, so put back the text of {', '.join(placeholders)}.")
+    return warnings
 
 
 def _shown(value: Any) -> str:

@@ -1,14 +1,19 @@
-"""A Python program that loads a row's pipeline with diffusers, lets an engine split it, and calls it."""
+"""This module writes a Python program that loads a row's pipeline, lets an engine split it, and calls it."""
 
+import math
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
-from launcher.export import memory, shell
+from safetensors import SafetensorError, safe_open
+
+from launcher.export import shell
 from launcher.export.engine import Script
-from launcher.export.loading import load
-from launcher.export.recipe import Recipe
-from launcher.export.source import call, literal
+from launcher.export.generation import Generation
+from launcher.export.statements import call, literal, load
+from results import units
 from workloads.diffusion.keys import DiffusionKeys
+from workloads.diffusion.loading import parts
 from workloads.pipeline.arguments import is_picture
 
 _CPU = 'device = torch.device("cpu")'
@@ -31,9 +36,12 @@ if torch.distributed.is_initialized():
     torch.distributed.destroy_process_group()"""
 
 
-def program(recipe: Recipe, split: list[str], shrinks: bool, imports: Iterable[str] = ()) -> Script:
-    """`split` are the engine's own lines. If they shrink the transformer, `pipe` goes to its device after."""
-    config, code = recipe.config, load(recipe)
+def program(generation: Generation, split: list[str], shrinks: bool, imports: Iterable[str] = ()) -> Script:
+    """Return the whole program, around the lines in `split` with which an engine splits the pipeline.
+
+    If those lines shrink the transformer, the pipeline moves to its device after them, and otherwise before.
+    """
+    config, code = generation.config, load(generation)
     if shrinks:
         split = [*split, f"{code.move}  # only what this rank keeps of the transformer"]
     else:
@@ -46,32 +54,63 @@ def program(recipe: Recipe, split: list[str], shrinks: bool, imports: Iterable[s
         [_CPU, *([] if config.device == "cpu" else [_GPU]), f"dtype = torch.{config.dtype}"],
         code.lines,
         split,
-        _generate(recipe),
+        _generate(generation),
         [
             'if int(os.environ.get("RANK", 0)) == 0:',
-            _SAVE_TENSOR if "output_type" in recipe.call else _SAVE_PICTURES,
+            _SAVE_TENSOR if "output_type" in generation.call else _SAVE_PICTURES,
         ],
         [_END],
     ]
     body = "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
-    launch = shell.started(recipe, "torchrun", *shell.ranks(recipe), "generate.py")
-    return Script(body, {*recipe.call, *code.carried}, [*memory.added(recipe), *code.notes], launch)
+    launch = shell.with_env(generation, "torchrun", *shell.torchrun_options(generation), "generate.py")
+    return Script(body, {*generation.call, *code.carried}, [*_memory_notes(generation), *code.notes], launch)
+
+
+def _memory_notes(generation: Generation) -> list[str]:
+    """Return a note on what the program keeps on each GPU that a row of denoising alone did not."""
+    if generation.whole_call:
+        return []
+    note = (
+        "Beyond the memory that the row measured, each GPU holds any text encoders and the VAE, "
+        "and needs room to decode."
+    )
+    weights = generation.weights
+    folders = [] if weights.stands_for else sorted(weights.source.local.glob("text_encoder*/"))
+    counts = [_count_parameters(folder) for folder in folders]
+    if counts and all(counts):
+        bytes_each = 4 if generation.config.dtype == "float32" else 2
+        note += f" The encoders' weights take {units.size(sum(counts) * bytes_each)}."
+    return [note]
+
+
+def _count_parameters(folder: Path) -> int:
+    """Count a model's parameters from the headers of its files. Return 0 if a file is missing."""
+    count = 0
+    try:
+        for file in parts.whole_weights(folder).files(folder):
+            with safe_open(file, "numpy") as stored:
+                count += sum(math.prod(stored.get_slice(name).get_shape()) for name in stored.offset_keys())
+    except (parts.Incomplete, SafetensorError):
+        return 0
+    return count
 
 
 def _argument(name: str, value: object) -> str:
+    """Return the source of an argument of the pipeline's call. The path of a picture is loaded."""
     if isinstance(value, list):
         return f"[{', '.join(_argument(name, item) for item in value)}]"
     return f"diffusers.utils.load_image({literal(value)})" if is_picture(name, value) else literal(value)
 
 
-def _generate(recipe: Recipe) -> list[str]:
-    arguments = {name: _argument(name, value) for name, value in recipe.call.items()}
+def _generate(generation: Generation) -> list[str]:
+    """Return the lines that call the pipeline, and keep its output as `samples`."""
+    arguments = {name: _argument(name, value) for name, value in generation.call.items()}
     arguments.setdefault("output_type", '"pil"')
-    arguments["generator"] = f"torch.Generator().manual_seed({recipe.config.seed})"
+    arguments["generator"] = f"torch.Generator().manual_seed({generation.config.seed})"
     lines, text = [], []
-    if recipe.whole_call:
-        lines.append(f"torch.manual_seed({recipe.config.seed})  # for noise that the generator does not draw")
-    if recipe.weights.factory and "prompt" not in arguments:
+    if generation.whole_call:
+        lines.append(f"torch.manual_seed({generation.config.seed})  # for noise that bypasses the generator")
+    if generation.weights.factory and "prompt" not in arguments:
         prompt = literal({"prompt": DiffusionKeys().prompt})
         lines.append(f'text = {prompt} if getattr(pipe, "text_encoder", None) else {{}}')
         text = ["**text"]

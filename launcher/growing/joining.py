@@ -30,6 +30,7 @@ class Configs:
         launcher = LAUNCHERS[point.launcher]
         scheduling = {
             "timeout",
+            "launcher.price",
             *(f"launcher.{key}" for key in (*launcher.WHOLE_SWEEP, *launcher.SCHEDULING)),
         }
         ignored = (scheduling | self._ignored) - {"launcher.name", *self.swept}

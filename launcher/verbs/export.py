@@ -1,4 +1,4 @@
-"""Print the program or command that runs a row elsewhere. Exit 2, with the reason, if that engine cannot."""
+"""Print the program or command that runs a row elsewhere. Exit with 2 if that engine cannot run it."""
 
 import argparse
 import sys
@@ -22,6 +22,7 @@ def main(args: argparse.Namespace) -> int:
     page = export(Merge(folder), point, args.to)
     sys.stdout.buffer.write(page.text.encode(errors="surrogateescape"))  # UTF-8, whatever the locale
     sys.stdout.flush()
-    for warning in () if sys.stdout.isatty() else page.warnings:
-        print(f"warning: {warning}", file=Screen(sys.stderr))
+    if not sys.stdout.isatty():  # a user who sends the page to a file would miss its comments
+        for warning in page.warnings:
+            print(f"warning: {warning}", file=Screen(sys.stderr))
     return 0

@@ -1,1 +1,1 @@
-"""One module an engine. Each is an `Engine`, and has a line in `page.ENGINES`."""
+"""Each module of this package is an `Engine`, and is listed in `page.ENGINES`."""

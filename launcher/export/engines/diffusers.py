@@ -1,35 +1,41 @@
-"""diffusers' own parallelism, which follows a transformer's `_cp_plan` or `_tp_plan`."""
+"""This engine uses diffusers' parallelism, which follows a transformer's `_cp_plan` or `_tp_plan`."""
 
 import inspect
 from typing import Any, get_args
 
 from launcher.export.engine import Script, require_axes
+from launcher.export.generation import Generation
 from launcher.export.program import program
-from launcher.export.recipe import Recipe
-from launcher.export.source import call
+from launcher.export.statements import call
 from parallel.layout import Axis
 from workloads.diffusion import catalog, diffusers_internals
 from workloads.spec import BadInput
 
 NAME = "diffusers 0.44"
+_AXES = (Axis.ULYSSES, Axis.RING, Axis.TENSOR)
 
 
-def write(recipe: Recipe) -> Script:
-    layout, net = recipe.layout, _transformer_class(recipe)
+def write(generation: Generation) -> Script:
+    layout = generation.layout
+    if not set(layout.degrees) <= set(_AXES):  # refused before the slow import of diffusers
+        require_axes(layout, _AXES, generation.weights.pipeline)
+    net = _transformer_class(generation)
     axes = [Axis.ULYSSES, Axis.RING] if net is None or diffusers_internals.context_plan(net) else []
-    axes += [Axis.TENSOR] if net is None or diffusers_internals.tensor_plan(net) else []
-    require_axes(layout, axes, recipe.weights.pipeline)
-    if layout.ring > 1 and recipe.config.dtype == "float32":
+    if net is None or diffusers_internals.tensor_plan(net):
+        axes.append(Axis.TENSOR)
+    require_axes(layout, axes, generation.weights.pipeline)
+    if layout.ring > 1 and generation.config.dtype == "float32":
         raise BadInput("its ring needs an attention backend that takes only 16 bits, and dtype=float32")
 
-    # Its default backend returns no log-sum-exp, by which a ring merges.
+    # A ring merges by the log-sum-exp, which the default backend does not return.
     steps = ['set_attention_backend("_native_cudnn")'] if layout.ring > 1 else []
-    steps += ["enable_parallelism(config=config)"] if layout.degrees else []
-    if recipe.compile:
+    if layout.degrees:
+        steps.append("enable_parallelism(config=config)")
+    if generation.compile:
         steps.append("compile_repeated_blocks()" if diffusers_internals.repeated_blocks(net) else "compile()")
-    lines = [f"pipe.{part}.{step}" for part in recipe.weights.transformers for step in steps]
-    start = ["torch.distributed.init_process_group()", *_config(recipe)] if layout.degrees else []
-    script = program(recipe, start + lines, shrinks=layout.tensor > 1)
+    lines = [f"pipe.{part}.{step}" for part in generation.weights.transformers for step in steps]
+    start = ["torch.distributed.init_process_group()", *_config(generation)] if layout.degrees else []
+    script = program(generation, start + lines, shrinks=layout.tensor > 1)
     script.carried.add("compile")
     if layout.degrees:
         script.notes.append("diffusers splits a model only on accelerators, and not on CPU ranks.")
@@ -37,7 +43,7 @@ def write(recipe: Recipe) -> Script:
         script.notes.append("The factory's transformer must have a plan for this layout.")
     if layout.tensor > 1:
         script.notes.append("Each GPU also holds the whole of any layer that diffusers' plan leaves unsplit.")
-    if layout.shard_weights or recipe.config.quantize != "none":
+    if layout.shard_weights or generation.config.quantize != "none":
         script.notes.append("Without the row's FSDP or FP8, each GPU holds more of the transformer.")
     model = catalog.model_of_transformer(net.__name__) if net else None
     flaws = catalog.stated_facts(model).engines.get("diffusers", {}) if model else {}
@@ -46,38 +52,39 @@ def write(recipe: Recipe) -> Script:
     return script
 
 
-def _transformer_class(recipe: Recipe) -> Any:
-    """None if only running the factory would tell."""
-    if recipe.weights.factory:
+def _transformer_class(generation: Generation) -> Any:
+    """Return the class of the pipeline's transformer, or None if only running the factory would tell."""
+    if generation.weights.factory:
         return None
-    import diffusers  # torch
+    import diffusers  # late, as it imports torch
 
-    part = inspect.signature(getattr(diffusers, recipe.weights.pipeline)).parameters.get("transformer")
+    part = inspect.signature(getattr(diffusers, generation.weights.pipeline)).parameters.get("transformer")
     if part is None:
-        raise BadInput(f"{recipe.weights.pipeline} has no transformer")
+        raise BadInput(f"{generation.weights.pipeline} has no transformer")
     return next(kind for kind in (*get_args(part.annotation), part.annotation) if inspect.isclass(kind))
 
 
-def _config(recipe: Recipe) -> list[str]:
+def _config(generation: Generation) -> list[str]:
     """Return the lines that make `config`."""
-    layout = recipe.layout
+    layout = generation.layout
     tensor = f"diffusers.TensorParallelConfig(tp_degree={layout.tensor})"
     if layout.ulysses * layout.ring == 1:
         return [f"config = {tensor}"]
     if layout.tensor == 1:
-        return [_context(recipe, "config")]
+        return [_context(generation, "config")]
     both = {"context_parallel_config": "context", "tensor_parallel_config": tensor}
-    return [_context(recipe, "context"), call("config = diffusers.ParallelConfig", **both)]
+    return [_context(generation, "context"), call("config = diffusers.ParallelConfig", **both)]
 
 
-def _context(recipe: Recipe, name: str) -> str:
-    layout = recipe.layout
+def _context(generation: Generation, name: str) -> str:
+    """Return the statement that assigns the config of Ulysses and ring to `name`."""
+    layout = generation.layout
     degrees = {axis: degree for axis, degree in layout.degrees.items() if axis != Axis.TENSOR}
     arguments = {f"{axis}_degree": str(degree) for axis, degree in degrees.items()}
     # The modes that take any number of tokens allow no hybrid.
-    uneven = [length for length in recipe.tokens if length % (layout.ulysses * layout.ring)]
+    uneven = [length for length in generation.tokens if length % (layout.ulysses * layout.ring)]
     if uneven and len(degrees) > 1:
         raise BadInput(f"its ulysses+ring needs even shares, and {uneven[0]} tokens do not give them")
-    if len(degrees) == 1 and (uneven or not recipe.tokens):
+    if len(degrees) == 1 and (uneven or not generation.tokens):
         arguments |= {f"{axis}_anything": "True" for axis in degrees}
     return call(f"{name} = diffusers.ContextParallelConfig", **arguments)

@@ -1,55 +1,71 @@
-"""diffusers' pipeline, split by `shardsweep.parallelize`."""
+"""This engine writes a program in which `shardsweep.parallelize` splits diffusers' pipeline."""
 
 from launcher.export.engine import Script, require_axes
+from launcher.export.generation import Generation
 from launcher.export.program import program
-from launcher.export.recipe import Recipe
-from launcher.export.source import call, literal
+from launcher.export.statements import call, literal
 from workloads.caching.keys import is_adaptive
 from workloads.deploy import limits
 from workloads.diffusion.keys import without_cfg
-from workloads.spec import BadInput
+from workloads.spec import BadInput, Config
 
 NAME = "shardsweep.parallelize"
-_PIPELINES_LOOP = (
+_ADAPTER_NOTE = (
     "The adapter runs the transformer, and the pipeline does the encoding, guidance and scheduling."
 )
-_APART = (
-    "This pipeline's guidance branches decide apart which steps to skip, and the row's decided together, "
-    "so its picture may differ. workload=pipeline measures what this program does."
+_CACHE_NOTE = (
+    "Each guidance branch of this pipeline decides separately which steps to skip. In the row they decided "
+    "together, so the picture may differ. workload=pipeline measures what this program does."
 )
 
 
-def write(recipe: Recipe) -> Script:
-    layout, weights = recipe.layout, recipe.weights
+def arguments(generation: Generation) -> Config:
+    """Return the arguments of `parallelize` that repeat a row. Raise `BadInput` if it would refuse them.
+
+    `adapter` is a class path here.
+    """
+    layout, weights = generation.layout, generation.weights
     require_axes(layout, limits.AXES)
-    # The planner of a pipeline's row has asked this already.
-    transformer = None if recipe.whole_call else recipe.config.model.transformer["_class_name"]
-    in_turn = transformer and (
-        limits.why_not_split_guidance(transformer) or not weights.facts.batches_guidance
-    )
-    if layout.cfg > 1 and in_turn:
+    if layout.cfg > 1 and _runs_branches_in_turn(generation):
         raise BadInput(
             f"cfg=2 halves a batch of both guidance branches, and {weights.pipeline} runs them in turn"
         )
-    asked = {"fsdp": layout.shard_weights, "vae": layout.vae, "compile": recipe.compile}
-    switches = {name: "True" for name, on in asked.items() if on}
-    if (cache := recipe.config.cache).on:
-        switches["cache"] = literal({key: value for key, value in cache.items() if value is not None})
-    if recipe.config.quantize != "none":
-        switches["quantize"] = literal(recipe.config.quantize)
+    if generation.adapter_refusal:
+        raise BadInput(generation.adapter_refusal)
+    given: Config = {str(axis): degree for axis, degree in layout.degrees.items()}
+    switches = {"fsdp": layout.shard_weights, "vae": layout.vae, "compile": generation.compile}
+    given |= {name: True for name, is_on in switches.items() if is_on}
+    given |= generation.methods
+    path = weights.user_adapter.split(".")
+    if len(path) > 1 and all(map(str.isidentifier, path)):
+        given["adapter"] = weights.user_adapter
+    return given
+
+
+def write(generation: Generation) -> Script:
+    given = arguments(generation)
+    module, _, adapter = given.pop("adapter", "").rpartition(".")
+    sources = {name: literal(value) for name, value in given.items()}
     imports = ["import shardsweep"]
-    module, _, name = weights.own_adapter.rpartition(".")
-    if module and all(map(str.isidentifier, weights.own_adapter.split("."))):
-        imports.append(f"from {module} import {name} as Adapter")
-        switches["adapter"] = "Adapter"
-    degrees = {str(axis): str(degree) for axis, degree in layout.degrees.items()}
-    split = call("pipe = shardsweep.parallelize", "pipe", **degrees, **switches)
-    shrinks = layout.splits_blocks or recipe.config.quantize != "none"
-    script = program(recipe, [split], shrinks, imports)
-    script.carried |= {"cache", "quantize", "compile", "parallel.fsdp", "parallel.vae"}
-    if "adapter" in switches:
+    if adapter:
+        imports.append(f"from {module} import {adapter} as Adapter")
+        sources["adapter"] = "Adapter"
+    split = call("pipe = shardsweep.parallelize", "pipe", **sources)
+    shrinks = generation.layout.splits_blocks or "quantize" in given or "offload" in given
+    script = program(generation, [split], shrinks, imports)
+    script.carried |= {*generation.methods, "compile", "parallel.fsdp", "parallel.vae"}
+    if adapter:
         script.carried.add("model.adapter")
-        script.notes.append(f"Save it where Python finds {module}. {_PIPELINES_LOOP}")
-    if is_adaptive(cache) and in_turn and not without_cfg(recipe.config):
-        script.notes.append(_APART)
+        script.notes.append(f"Save it where Python finds {module}. {_ADAPTER_NOTE}")
+    config = generation.config
+    if is_adaptive(config.cache) and _runs_branches_in_turn(generation) and not without_cfg(config):
+        script.notes.append(_CACHE_NOTE)
     return script
+
+
+def _runs_branches_in_turn(generation: Generation) -> bool:
+    """Return whether the pipeline runs the guidance branches one after the other, unlike the row."""
+    if generation.whole_call:  # the row ran the pipeline itself
+        return False
+    transformer = generation.config.model.transformer["_class_name"]
+    return bool(limits.why_not_split_guidance(transformer)) or not generation.weights.facts.batches_guidance

@@ -1,4 +1,4 @@
-"""vllm-omni: the command of its server, and the request that generates."""
+"""This engine writes the command that starts vllm-omni's server, and the request that generates."""
 
 import json
 from pathlib import PurePosixPath
@@ -7,7 +7,7 @@ import msgspec
 
 from launcher.export import shell
 from launcher.export.engine import Script, as_flags, model_of, require_axes
-from launcher.export.recipe import Recipe
+from launcher.export.generation import Generation
 from launcher.export.weights import Weights, is_peft
 from parallel.layout import Axis
 from workloads.spec import BadInput, Config
@@ -30,14 +30,14 @@ _VIDEO = (
     | {name: name for name in ("height", "width", "num_frames", "guidance_scale_2")}
     | {"model.scheduler.flow_shift": "flow_shift"}
 )
-_SAMPLES = {"num_images_per_prompt": "n"}  # a video's request returns one
+_SAMPLES = {"num_images_per_prompt": "n"}  # a request for a video returns only one
 _HOST, _PORT = "127.0.0.1", 8000
 _MOST_SAMPLES = 10
-_PATIENCE = "VLLM_OMNI_VIDEO_SYNC_TIMEOUT=86400"  # or the server gives up on a video after 600 s
+_LONG_TIMEOUT = "VLLM_OMNI_VIDEO_SYNC_TIMEOUT=86400"  # or the server gives up on a video after 600 s
 
 
 class _Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A model's `facts.engines.vllm-omni`."""
+    """This class is the schema of a model's `facts.engines.vllm-omni`."""
 
     # For a model with no `_sp_plan`, it takes --usp and --ring and splits nothing.
     axes: tuple[Axis, ...] = tuple(_DEGREES)
@@ -46,37 +46,46 @@ class _Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     video: bool = False
 
 
-def write(recipe: Recipe) -> Script:
-    layout, weights, model = recipe.layout, recipe.weights, model_of(recipe, "vllm-omni", _Model)
+def write(generation: Generation) -> Script:
+    layout, weights, model = generation.layout, generation.weights, model_of(generation, "vllm-omni", _Model)
     require_axes(layout, model.axes, weights.pipeline)
     if layout.patch > 1 and layout.ulysses * layout.ring > 1:
         raise BadInput("it does not combine patch with ulysses or ring")
-    if recipe.nodes > 1:
-        raise BadInput(f"it runs a diffusion model on one node, and the row took {recipe.nodes}")
+    if generation.nodes > 1:
+        raise BadInput(f"it runs a diffusion model on one node, and the row took {generation.nodes}")
 
-    options: Config = {"--omni": True, "--host": _HOST, "--port": _PORT, "--dtype": recipe.config.dtype}
+    options: Config = {"--omni": True, "--host": _HOST, "--port": _PORT, "--dtype": generation.config.dtype}
     options |= {_DEGREES[axis]: degree for axis, degree in layout.degrees.items()}
-    options |= {"--vae-patch-parallel-size": layout.world_size} if layout.vae and model.spreads_vae else {}
-    options |= {"--enforce-eager": not recipe.compile}
-    start = shell.started(recipe, "vllm serve", shell.quote(weights.checkpoint))
+    if layout.vae and model.spreads_vae:
+        options["--vae-patch-parallel-size"] = layout.world_size
+    options |= {"--enforce-eager": not generation.compile}
+    start = shell.with_env(generation, "vllm serve", shell.quote(weights.checkpoint))
     video, lora = model.video, _lora(weights)
-    server = shell.command(f"{_PATIENCE} {start}" if video else start, shell.options(options))
+    server = shell.command(f"{_LONG_TIMEOUT} {start}" if video else start, shell.options(options))
 
-    names = _VIDEO if video else _FIELDS | (_SAMPLES if recipe.samples <= _MOST_SAMPLES else {})
-    fields, carried = as_flags(recipe, names, {"max_sequence_length": model.text_tokens})
-    if not video and {"height", "width"} <= recipe.call.keys():
-        fields["size"] = "{width}x{height}".format_map(recipe.call)
+    names = _VIDEO if video else _FIELDS
+    if not video and generation.samples <= _MOST_SAMPLES:
+        names = names | _SAMPLES
+    fields, carried = as_flags(generation, names, {"max_sequence_length": model.text_tokens})
+    if not video and {"height", "width"} <= generation.call.keys():
+        fields["size"] = "{width}x{height}".format_map(generation.call)
         carried |= {"height", "width"}
-    request = _request(fields | {"seed": recipe.config.seed} | lora, video)
+    request = _request(fields | {"seed": generation.config.seed} | lora, video)
 
-    carried |= {"dtype", "compile"} | ({"model.lora"} if lora else set())
-    carried |= {"parallel.vae"} if model.spreads_vae else set()
+    carried |= {"dtype", "compile"}
+    if lora:
+        carried.add("model.lora")
+    if model.spreads_vae:
+        carried.add("parallel.vae")
     note = "vllm-omni has its own models and samplers, so the seed may give another picture."
     return Script(f"{server}\n\n# Once it is up, from another shell:\n{request}", carried, [note])
 
 
 def _lora(weights: Weights) -> Config:
-    """A request can name one LoRA, which must be a folder that PEFT saved. It goes into every transformer."""
+    """Return the request's field for the row's LoRA, if vllm-omni can load it.
+
+    A request names at most one LoRA, which must be a folder that PEFT saved. It goes into every transformer.
+    """
     match weights.loras if len(weights.transformers) == 1 else None:
         case [(file, scale)] if is_peft(file) and not file.revision:
             return {"lora": {"name": "lora", "path": str(PurePosixPath(file.name).parent), "scale": scale}}
@@ -84,12 +93,14 @@ def _lora(weights: Weights) -> Config:
 
 
 def _request(fields: Config, video: bool) -> str:
+    """Return the curl command that sends these fields to the server."""
     curl = f"curl --fail-with-body http://{_HOST}:{_PORT}/v1"
     if video:  # --form would read a file for a value that starts with @ or <
-        form = (f"{name}={json.dumps(one) if isinstance(one, dict) else one}" for name, one in fields.items())
-        return shell.command(
-            f"{curl}/videos/sync --output video.mp4", (shell.option("--form-string", one) for one in form)
-        )
+        form = []
+        for name, value in fields.items():
+            text = json.dumps(value) if isinstance(value, dict) else value
+            form.append(shell.option("--form-string", f"{name}={text}"))
+        return shell.command(f"{curl}/videos/sync --output video.mp4", form)
     data = json.dumps(fields | {"generator_device": "cpu"}, ensure_ascii=False, indent=2)
     arguments = shell.options({"--header": "Content-Type: application/json", "--data-raw": data})
     return shell.command(f"{curl}/images/generations --output images.json", arguments)

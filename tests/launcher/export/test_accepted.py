@@ -44,3 +44,11 @@ def test_a_users_adapter_is_deployed(tmp_path):
     done = export(*row(tmp_path, "model=flux", "parallel.ring=2", model__adapter="my.models.Mine"), "python")
     assert "from my.models import Mine as Adapter" in done.text and "adapter=Adapter" in done.text
     assert "Not carried" not in done.said
+
+
+def test_an_adapter_that_a_rank_found_undeployable_is_refused(tmp_path):
+    sweep = MadeUp(tmp_path / "sweep", "model=flux")
+    point = sweep.finish("single", 1.0, columns={"adapter_refusal": "Mine.__init__ would not run"})
+    done = export(sweep.path, point, "python")
+    assert done.status == 2 and "Mine.__init__ would not run" in done.error
+    assert export(sweep.path, point, "sglang").status == 0

@@ -22,7 +22,9 @@ COMMIT = "c0ffee" * 6
 
 @pytest.mark.parametrize("to", ENGINES)
 def test_the_time_is_said_to_be_ours(to, tmp_path):
-    said = export(*row(tmp_path, *WAN, **WAN_14B), to).said
+    done = export(*row(tmp_path, *WAN, **WAN_14B), to)
+    said = done.said
+    assert max(map(len, done.text.split("\n"))) <= 100
     assert "It took 1.50 s on 2 ranks (Card). That is shardsweep's own time" in said
     assert ("and not this program's" if to == "python" else f"and not that of {ENGINES[to].NAME}") in said
 
@@ -156,7 +158,7 @@ def test_a_secret_is_left_out_by_name(to, tmp_path):
     env = {"HF_TOKEN": "hunter2-hunter2", "PROXY": "http://me:hunter2@127.0.0.1", "NCCL_PROTO": "LL"}
     done = export(*row(tmp_path, *FLUX, env=env), to)
     assert "NCCL_PROTO=LL " in done.text
-    assert "no name for a shell: HF_TOKEN, PROXY." in done.said
+    assert "cannot name them: HF_TOKEN, PROXY." in done.said
     assert "hunter2" not in done.text + done.error
     assert "SECRET_" not in done.text
 

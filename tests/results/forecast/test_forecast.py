@@ -90,7 +90,7 @@ def test_ranges_that_overlap_are_a_tie(tmp_path, status):
     assert "900.0 ms–1.20 s" in text and "a tie with 02-ring2" in text
 
     [best] = shardsweep.pick(made.path, max_latency=1.1).to_dict("records")
-    assert "its worst case is 1.20 s" in str(best["remarks"])
+    assert "Its worst case is 1.20 s" in str(best["remarks"])
 
 
 def test_points_that_learning_left_alone_are_counted(tmp_path, status):

@@ -1,52 +1,85 @@
-"""The part of a Python program that makes a row's pipeline, as `pipe`, in its `dtype`."""
+"""This module writes Python statements: calls, literals, and the lines that load a row's pipeline."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from launcher.export.recipe import Recipe
-from launcher.export.source import call, if_set, literal
+from launcher.export.generation import Generation
 from launcher.export.weights import is_peft
 from workloads.diffusion import experts
 from workloads.diffusion.loading.transformer_from import is_single_file
 from workloads.diffusion.tiles import spreadable
 from workloads.hub import Source
 
+_WIDTH = 100
 _FACTORY = """\
 offered = {"device": device, "dtype": dtype}
 named = inspect.signature(factory).parameters
 pipe = factory(**{name: value for name, value in offered.items() if name in named})"""
 
 
+def call(function: str, *arguments: str, **named: str | None) -> str:
+    """Return the source of a call, given the source of its arguments. Those that are None are left out."""
+    given = [*arguments, *(f"{name}={source}" for name, source in named.items() if source is not None)]
+    line = f"{function}({', '.join(given)})"
+    if len(line) <= _WIDTH:
+        return line
+    return "\n".join([f"{function}(", *(f"    {argument}," for argument in given), ")"])
+
+
+def literal(value: object) -> str:
+    """Return the source of a config value. A user's text stays text."""
+    if isinstance(value, float) and not math.isfinite(value):  # a scheduler's lambda_min_clipped is -inf
+        return f'float("{value}")'
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, dict):
+        items = ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items())
+        return f"{{{items}}}"
+    if isinstance(value, str) and not set(value) & set("'\""):
+        return f'"{repr(value)[1:-1]}"'
+    return repr(value)
+
+
+def if_set(value: object) -> str | None:
+    """Return the source of a value, or None if it is empty, so that `call` leaves it out."""
+    return literal(value) if value else None
+
+
 @dataclass
 class Loading:
+    """A Loading is the part of a program that builds the pipeline as `pipe`, in the program's `dtype`."""
+
     lines: list[str] = field(default_factory=list)
-    move: str = "pipe.to(device)"  # follows the lines, or the engine's split
+    move: str = "pipe.to(device)"  # it comes after the lines, or after the engine's split
     imports: set[str] = field(default_factory=set)
     carried: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
 
 
-def load(recipe: Recipe) -> Loading:
+def load(generation: Generation) -> Loading:
+    """Return the statements that build the row's pipeline."""
     code = Loading(carried={"dtype"})
-    steps = [_factory] if recipe.weights.factory else [_transformer, _pipeline, _scheduler, _loras]
+    steps = [_factory] if generation.weights.factory else [_transformer, _pipeline, _scheduler, _loras]
     for step in (*steps, _tiles):
-        step(recipe, code)
+        step(generation, code)
     return code
 
 
-def _factory(recipe: Recipe, code: Loading) -> None:
-    module, name = recipe.weights.factory.split(":")
+def _factory(generation: Generation, code: Loading) -> None:
+    module, name = generation.weights.factory.split(":")
     code.imports |= {"import inspect", f"from {module} import {name} as factory"}
-    code.lines += [f"torch.manual_seed({recipe.config.seed})  # as the row's factory found it", _FACTORY]
+    code.lines += [f"torch.manual_seed({generation.config.seed})  # as the row's factory found it", _FACTORY]
     code.move = f'if "device" not in named:\n    {code.move}'
     code.notes.append(f"Save it where Python finds {module}, such as the folder that the sweep ran in.")
 
 
-def _transformer(recipe: Recipe, code: Loading) -> None:
-    weights = recipe.weights
-    if not (source := weights.transformer):
+def _transformer(generation: Generation, code: Loading) -> None:
+    weights = generation.weights
+    source = weights.transformer
+    if not source:
         return
-    kind = f"transformer = diffusers.{recipe.config.model.transformer['_class_name']}"
+    kind = f"transformer = diffusers.{generation.config.model.transformer['_class_name']}"
     name, revision = literal(source.name), if_set(source.revision)
     code.carried.add("model.transformer_from")
     if not is_single_file(str(source)):
@@ -63,32 +96,32 @@ def _transformer(recipe: Recipe, code: Loading) -> None:
     )
 
 
-def _pipeline(recipe: Recipe, code: Loading) -> None:
-    weights = recipe.weights
-    wide_vae = weights.facts.float32_vae and not recipe.whole_call  # as that workload decodes
+def _pipeline(generation: Generation, code: Loading) -> None:
+    weights = generation.weights
+    float32_vae = weights.facts.float32_vae and not generation.whole_call  # as the row decoded
     statement = call(
         f"pipe = diffusers.{weights.pipeline}.from_pretrained",
         literal(weights.checkpoint),
         revision=if_set(weights.revision),
         variant=if_set(weights.variant),
         transformer="transformer" if weights.transformer else None,
-        dtype='{"vae": torch.float32, "default": dtype}' if wide_vae else "dtype",
+        dtype='{"vae": torch.float32, "default": dtype}' if float32_vae else "dtype",
     )
     code.lines.append(statement)
     code.carried |= {"model.revision", "variant"}
 
 
-def _scheduler(recipe: Recipe, code: Loading) -> None:
-    if changes := recipe.weights.scheduler_changes:
-        kind = f"pipe.scheduler = diffusers.{recipe.weights.scheduler['_class_name']}"
-        arguments = {key: literal(one) for key, one in changes.items() if key != "_class_name"}
+def _scheduler(generation: Generation, code: Loading) -> None:
+    if changes := generation.weights.scheduler_changes:
+        kind = f"pipe.scheduler = diffusers.{generation.weights.scheduler['_class_name']}"
+        arguments = {key: literal(value) for key, value in changes.items() if key != "_class_name"}
         code.lines.append(call(f"{kind}.from_config", "pipe.scheduler.config", **arguments))
         code.carried |= {f"model.scheduler.{key}" for key in changes}
 
 
-def _loras(recipe: Recipe, code: Loading) -> None:
-    """Fuse each LoRA, as the sweep did. None is, unless all can be."""
-    weights, parts = recipe.weights, list(recipe.weights.facts.lora_parts)
+def _loras(generation: Generation, code: Loading) -> None:
+    """Add the lines that fuse the LoRAs, as the sweep did. Add none unless all of them can be fused."""
+    weights, parts = generation.weights, list(generation.weights.facts.lora_parts)
     loras = [*weights.loras, *weights.loras_2]
     if not (loras and (parts or all(is_peft(file) for file, _ in loras))):
         return
@@ -101,8 +134,9 @@ def _loras(recipe: Recipe, code: Loading) -> None:
 
 
 def _fuse(code: Loading, file: Source, scale: float, parts: list[str]) -> None:
-    """Fuse one LoRA into `parts`, of which the first is its transformer."""
-    (folder, name), revision = _folder_and_name(file), if_set(file.revision)
+    """Add the lines that fuse one LoRA into the pipeline's `parts`, of which the first is its transformer."""
+    folder, name = _folder_and_name(file)
+    revision = if_set(file.revision)
     if is_peft(file):
         place = {"subfolder": if_set(name.rpartition("/")[0]), "revision": revision}
         code.imports.add("import peft")
@@ -122,16 +156,17 @@ def _fuse(code: Loading, file: Source, scale: float, parts: list[str]) -> None:
 
 
 def _folder_and_name(file: Source) -> tuple[str, str]:
-    """A file's folder or hub id, and its path within that."""
+    """Return a file's folder or hub id, and its path within that."""
     path = PurePosixPath(file.name)
     return (file.name, file.path) if file.revision else (str(path.parent), path.name)
 
 
-def _tiles(recipe: Recipe, code: Loading) -> None:
-    """The tiles that the row decoded in. diffusers sizes them in one of two ways, by the VAE's class."""
-    tile, tiling = recipe.vae_tile, spreadable().get(recipe.weights.vae or "")
+def _tiles(generation: Generation, code: Loading) -> None:
+    """Add the lines that set the row's VAE tiles. The VAE's class decides how diffusers sizes them."""
+    tile, tiling = generation.vae_tile, spreadable().get(generation.weights.vae or "")
     if not (tile and tiling):
-        code.lines += ["pipe.vae.enable_tiling()"] if recipe.layout.vae else []
+        if generation.layout.vae:
+            code.lines.append("pipe.vae.enable_tiling()")
         return
     if tiling == "by_size":
         code.lines += [
@@ -140,7 +175,8 @@ def _tiles(recipe: Recipe, code: Loading) -> None:
             f"pipe.vae.tile_latent_min_size = {tile} // pipe.vae_scale_factor",
         ]
     else:
-        sizes = {"min": str(tile), "stride": str(tile * 3 // 4)}
-        named = {f"tile_sample_{what}_{side}": sizes[what] for what in sizes for side in ("height", "width")}
+        named = {}
+        for measure, pixels in (("min", tile), ("stride", tile * 3 // 4)):
+            named[f"tile_sample_{measure}_height"] = named[f"tile_sample_{measure}_width"] = str(pixels)
         code.lines.append(call("pipe.vae.enable_tiling", **named))
     code.carried.add("workload.vae_tile")
