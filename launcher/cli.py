@@ -35,6 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         from launcher import job
 
         return job.main(*argv[1:])
+    if argv and argv[0] == "_close":  # from the end of a Slurm job
+        from launcher import job
+
+        return job.close(*argv[1:])
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is: it may take only ASCII

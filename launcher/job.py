@@ -3,6 +3,7 @@
 import sys
 
 from launcher.node import runner, workers
+from results.errors import ShardsweepError
 from results.store.fence import Replaced
 from results.store.folder import FolderGone, SweepFolder
 from results.store.records import JobKind
@@ -15,6 +16,23 @@ def main(path: str, name: str) -> int:
     except (FolderGone, Replaced) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+
+
+def close(path: str, name: str = "") -> int:
+    """Complete the sweep's CSV files after the batch job `name`, or after all jobs if there is no name."""
+    from launcher.slurm import closing  # a runner should not wait for its imports
+
+    folder = SweepFolder(path)
+    try:
+        if name:
+            closing.after_task(folder, name)
+        else:
+            closing.after_all(folder)
+    except (ShardsweepError, OSError) as error:
+        if not name:  # a job's log must keep ending with the cause of its failure, which rows quote
+            print(f"The CSV files were not completed: {error}", file=sys.stderr)
+        return 1
+    return 0
 
 
 def _run(folder: SweepFolder, name: str) -> int:

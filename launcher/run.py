@@ -40,10 +40,21 @@ def run(
         for note in (*copies.notes(folder), *launch.notes):
             listener.note(note)
         with _set_aside(folder, to_start, keep), _reserve(folder), Monitor(folder, listener) as monitor:
-            launch.start(monitor, launch.jobs)
-            if not launch.detach:
-                backend_of(folder.plan.points).follow(monitor)
+            _start_and_follow(monitor, launch)
     return [monitor.merge.rows[point.id] for point in points]
+
+
+def _start_and_follow(monitor: Monitor, launch: Launch) -> None:
+    backend = backend_of(monitor.folder.plan.points)
+    launch.start(monitor, launch.jobs)
+    if launch.detach:
+        backend.leave(monitor)
+        return
+    try:
+        backend.follow(monitor)
+    except KeyboardInterrupt:  # the jobs stay in the queue
+        backend.leave(monitor)
+        raise
 
 
 @contextmanager

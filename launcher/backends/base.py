@@ -67,6 +67,9 @@ class Backend(Protocol):
     def follow(self, monitor: Monitor) -> None:
         """Wait for the queued jobs."""
 
+    def leave(self, monitor: Monitor) -> None:
+        """See to it that the CSV files are completed, as the launcher is about to leave its jobs queued."""
+
     def queued(self, folder: SweepFolder) -> Sequence[Queued]:
         """The jobs that still owe a result, by the folder alone."""
         return []

@@ -30,7 +30,7 @@ class Cancelled(Exception):
 
 
 @contextmanager
-def lock(folder: SweepFolder, patience_s: float = 3, strict: bool = False) -> Iterator[None]:
+def lock(folder: SweepFolder, timeout_s: float = 3, strict: bool = False) -> Iterator[None]:
     """Hold the folder's lock. The kernel drops it however its holder ends, so none is ever stale.
 
     The patience outlasts a `status`, which holds it for a moment. A sweep must also run where there are
@@ -38,7 +38,7 @@ def lock(folder: SweepFolder, patience_s: float = 3, strict: bool = False) -> It
     """
     descriptor = os.open(folder.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         while not _try_lock(descriptor, strict, waited=(late := time.monotonic() >= deadline)):
             if late:
                 raise Busy(f"another launcher ({_holder(descriptor) or 'starting'}) is driving {folder.path}")
@@ -55,6 +55,16 @@ def lock(folder: SweepFolder, patience_s: float = 3, strict: bool = False) -> It
             os.ftruncate(descriptor, 0)
     finally:
         os.close(descriptor)
+
+
+def is_locked(folder: SweepFolder) -> bool:
+    """Return whether another process holds the folder's lock. Without file locks, the answer is False."""
+    try:
+        with folder.lock_file.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _holder(descriptor: int) -> str:
@@ -81,7 +91,7 @@ def settle_attached(folder: SweepFolder) -> None:
     Their ranks ended with an earlier launcher, or write to the folder that this is a copy of.
     """
     owners = {point: job for point, (job, _) in folder.owners().items()}
-    batches = {job.name for job in copies.own_jobs(folder) if job.kind == JobKind.BATCH}
+    batches = {job.name for job in copies.jobs_writing_here(folder) if job.kind == JobKind.BATCH}
     for point in folder.plan.points:
         job = owners.get(point.id)
         if not (job and job.name in batches) and read_state(folder, point).status == Status.RUNNING:

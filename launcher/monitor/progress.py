@@ -41,6 +41,9 @@ class Listener:
     def say(self, text: str, style: str = "") -> None:
         """A backend has a line for the user, in one of rich's styles."""
 
+    def quote(self, text: str) -> None:
+        """Receive the text of a file, which must be shown with its lines unchanged."""
+
     def note(self, text: str) -> None:
         self.say(f"note: {text}", "yellow")
 

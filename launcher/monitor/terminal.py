@@ -71,6 +71,9 @@ class Terminal(Listener):
     def stopped_waiting(self) -> None:
         self._line.idle = ""
 
+    def quote(self, text: str) -> None:
+        self.console.print(text, soft_wrap=True)
+
     def say(self, text: str, style: str = "") -> None:
         self.console.print(text, style=style or None, soft_wrap=True)
 

@@ -67,7 +67,7 @@ def launch(
         entrypoint=rank.main,
         args=(str(folder.path), points, theirs, watch, interference),
         rdzv_handler=StaticTCPRendezvous(
-            nodes.address, port, nodes.index, nodes.size, points[0].id, timeout=int(nodes.patience_s) + 1
+            nodes.address, port, nodes.index, nodes.size, points[0].id, timeout=int(nodes.timeout_s) + 1
         ),
         max_restarts=0,
         monitor_interval=0.05,

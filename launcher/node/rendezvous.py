@@ -24,8 +24,8 @@ class PeerLost(Exception):
 class Nodes:
     """The nodes of one job, as one of them sees them. One node, until `meet` has joined it to others."""
 
-    def __init__(self, names: list[str] | None = None, index: int = 0, patience_s: float = 60) -> None:
-        self.names, self.index, self.patience_s = names or ["localhost"], index, patience_s
+    def __init__(self, names: list[str] | None = None, index: int = 0, timeout_s: float = 60) -> None:
+        self.names, self.index, self.timeout_s = names or ["localhost"], index, timeout_s
         self.size, self.leads = len(self.names), index == 0
         self.address = self._listen_on = LOOPBACK  # the leader's
         self._store: TCPStore | None = None
@@ -41,7 +41,7 @@ class Nodes:
             found = self._await_address(address_file)
             try:
                 self.address = str(socket.getaddrinfo(found["address"], None)[0][4][0])
-                self._store = TCPStore(self.address, found["port"], timeout=self._patience)
+                self._store = TCPStore(self.address, found["port"], timeout=self._timeout)
             except (OSError, DistError) as error:
                 raise PeerLost(
                     f"node {self.names[0]} cannot be reached at {found['address']}: {error}"
@@ -65,7 +65,7 @@ class Nodes:
             self._listen_on or LOOPBACK,
             listener.getsockname()[1],
             is_master=True,
-            timeout=self._patience,
+            timeout=self._timeout,
             wait_for_workers=False,
             multi_tenant=True,
             master_listen_fd=listener.detach(),
@@ -100,9 +100,9 @@ class Nodes:
                     self._get(f"parted/{node}", node)
 
     @property
-    def _patience(self) -> timedelta:
+    def _timeout(self) -> timedelta:
         # Followers wait longer, so that it is the leader who says which node is missing.
-        return timedelta(seconds=self.patience_s + (0 if self.leads else 30))
+        return timedelta(seconds=self.timeout_s + (0 if self.leads else 30))
 
     def _set(self, key: str, value: Any) -> None:
         assert self._store is not None
@@ -119,7 +119,7 @@ class Nodes:
             raise PeerLost(self._silent(node)) from None
 
     def _await_address(self, address_file: Path) -> dict[str, Any]:
-        deadline = time.monotonic() + self._patience.total_seconds()
+        deadline = time.monotonic() + self._timeout.total_seconds()
         while time.monotonic() < deadline:
             os.close(os.open(address_file.parent, os.O_RDONLY))  # or NFS would remember that it was not there
             if found := read_json(address_file):
@@ -132,7 +132,7 @@ class Nodes:
         return f"node {self.names[self.index]} lost contact with node {self.names[0]}"
 
     def _silent(self, node: int) -> str:
-        return f"node {self.names[node]} did not answer within launcher.connect_timeout={self.patience_s:g} s"
+        return f"node {self.names[node]} did not answer within launcher.connect_timeout={self.timeout_s:g} s"
 
 
 def _is_ours(address: str) -> bool:

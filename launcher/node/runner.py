@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import re
 import signal
 import sys
 import threading
@@ -22,18 +23,25 @@ from workloads.registry import config_of, spec_of
 from workloads.runtime import processes
 from workloads.spec import allow_imports_from
 
+# A user who submits one of our scripts by hand may give the job any other name.
+_GENERATED_JOB_NAME = re.compile(r"-[0-9a-f]{8}(-\d+)?$")
+
 
 def command(
     folder: SweepFolder, job: JobRecord, python: str | None = None, wrapper: Sequence[str] = ()
 ) -> list[str]:
-    """The command that runs a job on a node. `-P` keeps users' modules from shadowing ours.
+    """Return the command that runs a job on a node."""
+    return [*entry_point(python, wrapper), "_run", str(folder.path), job.name]
 
-    PYTHONSAFEPATH would also break their scripts.
+
+def entry_point(python: str | None = None, wrapper: Sequence[str] = ()) -> list[str]:
+    """Return the words that start shardsweep on a node.
+
+    `-P` keeps users' modules from shadowing ours. PYTHONSAFEPATH would do so too, but break their scripts.
     """
-    arguments = ["_run", str(folder.path), job.name]
-    if wrapper:  # in a container, both Python and this package lie elsewhere
-        return [*wrapper, python or "python3", "-P", "-m", "launcher", *arguments]
-    return [python or sys.executable, "-P", str(Path(__file__).parents[1] / "__main__.py"), *arguments]
+    if wrapper:  # in a container, Python and this package have other paths
+        return [*wrapper, python or "python3", "-P", "-m", "launcher"]
+    return [python or sys.executable, "-P", str(Path(__file__).parents[1] / "__main__.py")]
 
 
 def prepare(folder: SweepFolder, name: str) -> tuple[JobRecord, list[list[Point]]]:
@@ -63,7 +71,7 @@ def _own_record(folder: SweepFolder, name: str) -> JobRecord:
     folder.require()
     job = next((job for job in folder.jobs() if job.name == name), None)
     queued_as = os.environ.get("SLURM_JOB_NAME", "") if name.endswith(JobKind.BATCH) else ""
-    if job is None or (queued_as.startswith("shardsweep-") and queued_as != job.slurm_name):
+    if job is None or (_GENERATED_JOB_NAME.search(queued_as) and queued_as != job.slurm_name):
         raise FolderGone(f"{folder.path} {FolderGone.WORDS}, and another sweep is there now")
     return job
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from launcher.backends.base import Backend, Launch
 from launcher.monitor.progress import Monitor
 from launcher.planning import jobs
-from launcher.slurm import arrays, batch, client, memory, queue
+from launcher.slurm import arrays, batch, client, closing, memory, queue
 from launcher.slurm.allocation import Allocation
+from results.store import copies
 from results.store.folder import SweepFolder
 from results.store.records import Point
 from workloads.spec import BadInput
@@ -39,6 +40,20 @@ class Slurm(Backend):
     def follow(self, monitor: Monitor) -> None:
         queue.follow(monitor)
 
+    def leave(self, monitor: Monitor) -> None:
+        try:
+            job_id = closing.submit(monitor.folder)
+        except client.SlurmError as error:
+            monitor.listener.note(
+                f"Slurm did not take the job that completes the CSV files ({error}). The sweep's last job "
+                "still writes them, unless it dies or never starts; `shardsweep status` then does."
+            )
+            return
+        if job_id:
+            monitor.listener.say(
+                f"Submitted closing job {job_id}: it writes the CSV files if the last job cannot"
+            )
+
     def queued(self, folder: SweepFolder) -> list[queue.Task]:
         return queue.submitted(folder)
 
@@ -50,6 +65,7 @@ class Slurm(Backend):
     def cancel(self, folder: SweepFolder, settle: bool, spare: Sequence[str] = ()) -> list[str]:
         queue.recover_unanswered(folder, tidy=True)
         tasks = queue.submitted(folder)
+        closing.cancel(folder, copies.jobs_writing_here(folder))  # first, or it would start as they end
         ids = queue.cancel(tasks)
         if settle:
             queue.settle(folder, [task for task in tasks if task.id not in (*ids, *spare)])

@@ -1,4 +1,4 @@
-"""Submits a sweep's jobs, or shows what would be submitted."""
+"""This module submits a sweep's jobs with sbatch, or shows what a dry run would submit."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from launcher.monitor.progress import Monitor
 from launcher.planning.jobs import Job
 from launcher.slurm import client, memory, queue
 from launcher.slurm.arrays import Array, arrange, site_of
-from launcher.slurm.script import Script
+from launcher.slurm.script import Script, sbatch
 from results.errors import SchedulerError
 from results.store.folder import SweepFolder
 from results.store.origin import git_commit
@@ -22,38 +22,45 @@ from results.units import counted
 from workloads.spec import BadInput
 
 _USUAL_ARRAY_SIZE = 1000
-_SCRIPTS_SHOWN = 20
-# Errors that are no refusal: the request may have got through.
-_NO_ANSWER = re.compile(r"timed out|Zero Bytes|Communication|(send|receive) failure|no answer|named no job")
+_SCRIPTS_LISTED = 10
+_LONGEST_NAME = 40
 
 
 def check_path(path: str) -> None:
+    """Raise `BadInput` if Slurm cannot write its logs under this path."""
     if "\\" in path or not path.isprintable():
         raise BadInput(f"Slurm cannot write its logs under {path!r}; name another folder with out=")
 
 
 def show(monitor: Monitor, jobs: list[Job]) -> None:
+    """Write the sbatch scripts of a dry run, list them, and show the text of the first."""
     folder, listener = monitor.folder, monitor.listener
     for note in memory.preview(jobs):
         listener.note(note)
     size = site_of(jobs[0]).max_array_size or _USUAL_ARRAY_SIZE
-    for number, (array, record, script) in enumerate(_prepare(folder, jobs, size)):
-        listener.say(f"{script.file}: {_summary(array)}", "bold")
-        for task, points in enumerate(record.tasks):
-            listener.say(f"  job {task}: {', '.join(points)}")
-        if number < _SCRIPTS_SHOWN:
-            listener.say(f"\n{script.text}")
+    scripts = [(array, script) for array, _, script in _write_scripts(folder, jobs, size)]
+    listener.say(f"Wrote {counted(len(scripts), 'sbatch script')} in {folder.path}:", "bold")
+    for array, script in scripts[:_SCRIPTS_LISTED]:
+        listener.say(f"  {script.file.relative_to(folder.path)}: {_summary(array)}")
+    if len(scripts) > _SCRIPTS_LISTED:
+        listener.say(f"  … and {len(scripts) - _SCRIPTS_LISTED} more")
+    _, first = scripts[0]
+    listener.say(f"\nThis is {first.file.relative_to(folder.path)}:", "bold")
+    listener.quote(first.text)
 
 
 def submit(monitor: Monitor, jobs: list[Job]) -> None:
-    """An array that sbatch refuses costs only its own points."""
+    """Submit the jobs as arrays. If sbatch refuses an array, only the points of that array fail.
+
+    Raise `Refused` if it refuses all of them.
+    """
     if not jobs:
         return
-    folder, refusals, submitted = monitor.folder, [], False
+    refusals, submitted = [], False
     size = site_of(jobs[0]).max_array_size or client.max_array_size()
-    for array, record, script in _prepare(folder, jobs, size):
+    for array, record, script in _write_scripts(monitor.folder, jobs, size):
         try:
-            record = _hand_over(monitor, record, script)
+            record = _submit_array(monitor, record, script)
         except Refused as error:
             refusals.append((array, f"{error} (for {_nodes(array)})"))
         else:
@@ -66,55 +73,76 @@ def submit(monitor: Monitor, jobs: list[Job]) -> None:
             monitor.end(point, Ending(Status.FAILED, reason))
 
 
-def _hand_over(monitor: Monitor, unsent: JobRecord, script: Script) -> JobRecord:
-    """Submit one array, and return its record with its id. It is first stored with all that finds the job."""
-    folder, shown = monitor.folder, set[str]()
+def _submit_array(monitor: Monitor, unsent: JobRecord, script: Script) -> JobRecord:
+    """Submit one array, and return its record with the id that Slurm gave it."""
+    folder = monitor.folder
+    shown: set[str] = set()
 
-    def waiting(said: str) -> None:
+    def show_errors(errors: str) -> None:
         monitor.check()
-        for line in said.split("\n")[:-1]:
+        for line in errors.split("\n")[:-1]:
             if line not in shown:
                 shown.add(line)
                 monitor.listener.say(one_line(line), "yellow")
 
     monitor.check()
+    # The record is stored first, so that the job can be found if the launcher dies during sbatch.
     record = replace(unsent, cluster=client.config()["ClusterName"], user=str(os.getuid()))
     folder.write_job(record)
     try:
-        record = replace(record, slurm_id=script.send(waiting))
+        record = replace(record, slurm_id=sbatch(script.file, script.options, waiting=show_errors))
     except KeyboardInterrupt:
-        with suppress(client.SlurmError):  # so that the last lines can name the job
+        with suppress(client.SlurmError):  # so that the launcher's last lines can name the job
             queue.recover_unanswered(folder, tidy=False)
         raise
     except client.SlurmError as error:
         found, refused = None, False
         with suppress(client.SlurmError):
             found = queue.find_unanswered(record)
-            refused = not found and not _NO_ANSWER.search(str(error))
+            refused = not found and not client.may_have_arrived(error)
         if refused:
             folder.write_job(unsent)
             raise Refused(str(error)) from None
         if not found:
-            advice = (
-                f"shardsweep resume {shlex.quote(str(folder.path))} finds out, and submits what is missing"
-            )
-            raise SchedulerError(f"{error}; Slurm may have taken the job all the same: {advice}") from None
+            resume = f"shardsweep resume {shlex.quote(str(folder.path))}"
+            raise SchedulerError(
+                f"{error}; Slurm may have taken the job all the same: "
+                f"{resume} finds out, and submits what is missing"
+            ) from None
         record = found
     folder.write_job(record)
     return record
 
 
-def _prepare(folder: SweepFolder, jobs: list[Job], size: int) -> Iterator[tuple[Array, JobRecord, Script]]:
-    # Job ids are reused, and differ between clusters. It takes this name too to make a job ours.
-    name = f"shardsweep-{uuid.uuid4().hex[:8]}"
+def _write_scripts(
+    folder: SweepFolder, jobs: list[Job], size: int
+) -> Iterator[tuple[Array, JobRecord, Script]]:
+    """Group the jobs into arrays of at most `size`, and write each array's record and script in turn."""
+    site = site_of(jobs[0])
+    name = _job_name(site.job_name or folder.path.resolve().name)
     commit = git_commit(folder.plan.directory)
-    for array in arrange(jobs, size, site_of(jobs[0]).max_jobs):
-        tasks = [[point.id for point in job.points] for job in array.jobs]
-        chain = "" if array.chain is None else f"-{array.chain}"
+    for array in arrange(jobs, size, site.max_jobs):
         record = folder.new_job(
-            JobKind.BATCH, tasks, nodes=array.shape.nodes, slurm_name=name + chain, commit=commit
+            JobKind.BATCH,
+            [_point_ids(job) for job in array.jobs],
+            nodes=array.shape.nodes,
+            slurm_name=name if array.chain is None else f"{name}-{array.chain}",
+            commit=commit,
         )
         yield array, record, Script(folder, record, array)
+
+
+def _point_ids(job: Job) -> list[str]:
+    return [point.id for point in job.points]
+
+
+def _job_name(sweep: str) -> str:
+    """Return a name for squeue that starts with the sweep's name, as squeue cuts long names short.
+
+    The random suffix identifies the jobs of one submission, since Slurm reuses job ids.
+    """
+    readable = re.sub(r"[^\w.+-]+", "_", sweep)[:_LONGEST_NAME]
+    return f"{readable}-{uuid.uuid4().hex[:8]}"
 
 
 def _summary(array: Array) -> str:

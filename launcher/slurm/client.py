@@ -23,10 +23,16 @@ _TIMEOUT_S = 120
 _TICK_S = 0.5
 # Kills its process group when its input closes, which it does however this process ends.
 _GUARD = ("/bin/sh", "-c", "read _; kill -s KILL 0")
+_NO_ANSWER = re.compile(r"timed out|Zero Bytes|Communication|(send|receive) failure|no answer|named no job")
 
 
 class SlurmError(SchedulerError):
     """One of Slurm's commands failed."""
+
+
+def may_have_arrived(error: SlurmError) -> bool:
+    """Return whether the request may have reached Slurm despite this error, which is then no refusal."""
+    return bool(_NO_ANSWER.search(str(error)))
 
 
 def environment(keep: Collection[str] = ()) -> dict[str, str]:

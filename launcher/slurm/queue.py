@@ -1,4 +1,7 @@
-"""What has become of a sweep's batch jobs. squeue is the source, as many clusters keep no accounts."""
+"""This module finds out what became of a sweep's batch jobs, and records it for their points.
+
+It relies on squeue, because many clusters have no accounting for sacct to read.
+"""
 
 import time
 from contextlib import nullcontext, suppress
@@ -13,20 +16,20 @@ from results.store.records import Ending, JobRecord, Point, Status
 from results.store.state import first_fault, read_state
 
 _GONE = "GONE"  # Slurm has forgotten the job
-# The status of a point that was running when its job ended thus. Any other state is a job's that goes on.
+# The final states of a job, and the status that each gives the point that was running.
 _ENDED = {
     **dict.fromkeys(("CANCELLED", "PREEMPTED", _GONE), Status.CANCELLED),
     **dict.fromkeys(("TIMEOUT", "DEADLINE"), Status.TIMEOUT),
     **dict.fromkeys(("FAILED", "COMPLETED", "NODE_FAIL", "BOOT_FAIL", "LAUNCH_FAILED"), Status.FAILED),
     "OUT_OF_MEMORY": Status.OOM,
 }
-_SLOWEST_POLL_S = 30
-_CANCEL_S = 60
+_FASTEST_POLL_S, _SLOWEST_POLL_S = 2, 30
+_CANCEL_TIMEOUT_S = 60
 
 
 @dataclass
 class Task:
-    """One job in Slurm's sense, and its unfinished points."""
+    """A Task is one Slurm job, or one element of an array, with its unfinished points."""
 
     job: JobRecord
     index: int
@@ -36,7 +39,7 @@ class Task:
 
     @property
     def id(self) -> str:
-        return f"{self.job.slurm_id}_{self.index}" if len(self.job.tasks) > 1 else self.job.slurm_id
+        return self.job.task_id(self.index)
 
     @property
     def scheduler_id(self) -> str:
@@ -47,24 +50,26 @@ class Task:
         return self.state in _ENDED
 
     def __str__(self) -> str:
-        waits = self.state != "RUNNING" and self.reason not in ("", "None")
-        return f"Slurm job {self.id} is {self.state}" + (f" ({self.reason})" if waits else "")
+        has_reason = self.state != "RUNNING" and self.reason not in ("", "None")
+        return f"Slurm job {self.id} is {self.state}" + (f" ({self.reason})" if has_reason else "")
 
 
 def submitted(folder: SweepFolder) -> list[Task]:
-    """The tasks that still owe a result, by the folder alone."""
-    owners, tasks = folder.owners(), []
+    """Return the submitted tasks that have unfinished points. This does not ask Slurm."""
+    owners = folder.owners()
     by_id = {point.id: point for point in folder.plan.points}
-    for job in copies.own_jobs(folder):
+    tasks = []
+    for job in copies.jobs_writing_here(folder):
         for index, ids in enumerate(job.tasks if job.slurm_id else []):
-            ours = [by_id[point] for point in ids if owners[point][0].name == job.name]
-            if points := [point for point in ours if not read_state(folder, point).final]:
-                tasks.append(Task(job, index, points))
+            owned = [by_id[point] for point in ids if owners[point][0].name == job.name]
+            unfinished = [point for point in owned if not read_state(folder, point).final]
+            if unfinished:
+                tasks.append(Task(job, index, unfinished))
     return tasks
 
 
 def look_up(tasks: list[Task]) -> list[Task]:
-    """Fills in their states, with one call of squeue."""
+    """Fill in the state and the reason of each task with one call of squeue, and return the tasks."""
     if not tasks:
         return tasks
     for cluster in sorted({task.job.cluster for task in tasks}):
@@ -77,64 +82,73 @@ def look_up(tasks: list[Task]) -> list[Task]:
     found = {(job, name): (state, reason) for job, name, state, reason in rows}
     for task in tasks:
         task.state, task.reason = found.get((task.id, task.job.slurm_name), (_GONE, ""))
-
-    if gone := [task for task in tasks if task.state == _GONE]:
-        with suppress(client.SlurmError):  # no accounting
-            ids = ",".join({task.job.slurm_id for task in gone})
-            columns = "--format=JobID,JobName,State"
-            cluster = f"--clusters={gone[0].job.cluster}"  # unlike squeue, sacct ignores SLURM_CLUSTERS
-            accounts = submitit_internals.accounts(
-                client.ask("sacct", "-X", "--parsable2", cluster, columns, "-j", ids)
-            )
-            for task in gone:
-                account = accounts.get(task.id, {})
-                state = account.get("State", "").partition(" ")[0]  # CANCELLED by 1000
-                if account.get("JobName") == task.job.slurm_name and state in _ENDED:
-                    task.state = state
+    if forgotten := [task for task in tasks if task.state == _GONE]:
+        with suppress(client.SlurmError):  # the cluster may have no accounting
+            _look_up_in_accounting(forgotten)
     return tasks
 
 
+def _look_up_in_accounting(tasks: list[Task]) -> None:
+    ids = ",".join({task.job.slurm_id for task in tasks})
+    cluster = f"--clusters={tasks[0].job.cluster}"  # unlike squeue, sacct ignores SLURM_CLUSTERS
+    listed = client.ask("sacct", "-X", "--parsable2", cluster, "--format=JobID,JobName,State", "-j", ids)
+    accounts = submitit_internals.accounts(listed)
+    for task in tasks:
+        account = accounts.get(task.id, {})
+        state = account.get("State", "").partition(" ")[0]  # as in "CANCELLED by 1000"
+        if account.get("JobName") == task.job.slurm_name and state in _ENDED:
+            task.state = state
+
+
 def settle(folder: SweepFolder, tasks: list[Task]) -> list[Task]:
-    """For the holder of the lock: ends the points whose job has ended, and returns the tasks that go on."""
+    """End the points of the tasks that have ended, and return the others. The caller must hold the lock."""
     for task in look_up(tasks):
         if task.ended:
-            _close(folder, task)
+            end_points(folder, task)
     return [task for task in tasks if not task.ended]
 
 
-def _close(folder: SweepFolder, task: Task) -> None:
+def end_points(folder: SweepFolder, task: Task) -> None:
+    """Write an ending for each unfinished point of a task that has ended."""
     status = _ENDED[task.state]
     ended = f"Slurm job {task.id} " + ("left the queue" if task.state == _GONE else f"ended as {task.state}")
-    log = folder.job_log(task.job, task.index)
-    why = (
-        failure_note(folder, log) if status == Status.FAILED or (task.state == _GONE and log.exists()) else ""
-    )
-    given = set(task.job.tasks[task.index])
-    states = (read_state(folder, point) for point in folder.plan.points if point.id in given)
-    if lost := next((state for state in states if state.lost_node), None):
-        why = f": {lost.reason}"  # the log ends with what the lost node made of it
+    cause = _cause(folder, task)
     wrote_elsewhere = task.state == "COMPLETED" and copies.started_elsewhere(folder, task.job)
-    if FolderGone.WORDS in why or wrote_elsewhere:  # no fault of its points
+    if FolderGone.WORDS in cause or wrote_elsewhere:  # its points are not at fault
         status = Status.CANCELLED
-    # A job that could start no point would fail again. One that got further may simply be resumed.
+    # A job that could start no point would fail again. One that got further can be resumed.
     broken = status == Status.FAILED and not any(map(folder.started, task.job.tasks[task.index]))
     for point in task.points:
         state = read_state(folder, point)
         if state.final:
             continue
-        if fault := status != Status.CANCELLED and first_fault(state.records):
+        fault = first_fault(state.records)
+        if fault and status != Status.CANCELLED:
             ending = Ending(fault.status, fault.reason)
         elif state.status == Status.RUNNING:
-            ending = Ending(status, f"{ended} while this point ran{why}")
+            ending = Ending(status, f"{ended} while this point ran{cause}")
         else:
-            ending = Ending(
-                Status.FAILED if broken else Status.CANCELLED, f"{ended} before this point started{why}"
-            )
+            unstarted = Status.FAILED if broken else Status.CANCELLED
+            ending = Ending(unstarted, f"{ended} before this point started{cause}")
         folder.write_ending(point.id, ending)
 
 
+def _cause(folder: SweepFolder, task: Task) -> str:
+    """Return text to append to a reason that says why the task ended, or an empty string if nothing does."""
+    given = set(task.job.tasks[task.index])
+    for point in folder.plan.points:
+        if point.id in given:
+            state = read_state(folder, point)
+            if state.lost_node:  # the log would end with the lost node's misleading account
+                return f": {state.reason}"
+    log = folder.job_log(task.job, task.index)
+    if _ENDED[task.state] == Status.FAILED or (task.state == _GONE and log.exists()):
+        return failure_note(folder, log)
+    return ""
+
+
 def follow(monitor: Monitor) -> None:
-    """Wait until every submitted point has finished. If the folder goes, its jobs are cancelled."""
+    """Wait until every submitted point has finished. If the folder disappears, cancel its jobs."""
     tasks = submitted(monitor.folder)
     try:
         _follow(monitor, tasks)
@@ -145,77 +159,93 @@ def follow(monitor: Monitor) -> None:
 
 
 def _follow(monitor: Monitor, tasks: list[Task]) -> None:
-    """Slurm is asked less and less often, the folder steadily."""
-    folder = monitor.folder
+    """Read the folder twice a second, and ask Slurm less and less often, to spare its controller."""
     for task in tasks:
         monitor.watch(point.id for point in task.points)
-    started = next_look = time.monotonic()
-    said: dict[str, str] = {}
+    started = next_poll = time.monotonic()
+    last_message: dict[str, str] = {}
 
-    def say(topic: str, news: str) -> None:
-        if said.get(topic) != news:
-            said[topic] = news
-            monitor.listener.say(news, "dim")
+    def say_once(topic: str, message: str) -> None:
+        if last_message.get(topic) != message:
+            last_message[topic] = message
+            monitor.listener.say(message, "dim")
 
     monitor.poll()
     while not monitor.done:
-        if time.monotonic() >= next_look:
+        if time.monotonic() >= next_poll:
             try:
-                tasks = settle(folder, tasks)
+                tasks = settle(monitor.folder, tasks)
             except client.SlurmError as error:
-                say("", f"warning: Slurm cannot be asked, and the jobs are taken to go on: {error}")
+                say_once("", f"warning: Slurm cannot be asked, so its jobs are assumed to be alive: {error}")
             else:
-                # Of an array's waiting jobs, one speaks for all.
-                for task in {(t.job.name, t.state == "PENDING" or t.id): t for t in reversed(tasks)}.values():
-                    if task.state in ("PENDING", "RUNNING", "SUSPENDED"):
-                        say(task.id, str(task))
-            next_look = time.monotonic() + min(max(2, (time.monotonic() - started) / 10), _SLOWEST_POLL_S)
+                for task in _worth_reporting(tasks):
+                    say_once(task.id, str(task))
+            interval_s = (time.monotonic() - started) / 10
+            next_poll = time.monotonic() + min(max(interval_s, _FASTEST_POLL_S), _SLOWEST_POLL_S)
         time.sleep(0.5)
         monitor.poll()
 
 
-def cancel(tasks: list[Task], wait_s: float = _CANCEL_S) -> list[str]:
-    """Returns the ids of those that were live. Waiting jobs go first, or they would take the freed nodes."""
-    live = sorted((task for task in look_up(tasks) if not task.ended), key=lambda t: t.state != "PENDING")
-    if live:
-        with suppress(client.SlurmError):  # one may have ended meanwhile; what counts is checked below
-            client.ask("scancel", *(task.id for task in live))
-        deadline = time.monotonic() + wait_s
-        while (left := [task for task in look_up(live) if not task.ended]) and time.monotonic() < deadline:
-            time.sleep(1)
-        if stuck := [task for task in left if task.state != "COMPLETING"]:
-            raise client.SlurmError(f"scancel had no effect: {stuck[0]}")
+def _worth_reporting(tasks: list[Task]) -> list[Task]:
+    """Return the running and the suspended tasks, and the first waiting task of each array."""
+    first_waiting: dict[str, Task] = {}
+    for task in tasks:
+        if task.state == "PENDING":
+            first_waiting.setdefault(task.job.name, task)
+    return [task for task in tasks if task.state in ("RUNNING", "SUSPENDED")] + list(first_waiting.values())
+
+
+def cancel(tasks: list[Task], timeout_s: float = _CANCEL_TIMEOUT_S) -> list[str]:
+    """Cancel the tasks that have not ended, wait until they have, and return their ids."""
+    live = _live(tasks)
+    if not live:
+        return []
+    live.sort(key=lambda task: task.state != "PENDING")  # or waiting jobs would start on the freed nodes
+    with suppress(client.SlurmError):  # a job may have ended meanwhile, and the outcome is checked below
+        client.ask("scancel", *(task.id for task in live))
+    deadline = time.monotonic() + timeout_s
+    remaining = _live(live)
+    while remaining and time.monotonic() < deadline:
+        time.sleep(1)
+        remaining = _live(live)
+    if stuck := [task for task in remaining if task.state != "COMPLETING"]:
+        raise client.SlurmError(f"scancel had no effect: {stuck[0]}")
     return [task.id for task in live]
 
 
+def _live(tasks: list[Task]) -> list[Task]:
+    return [task for task in look_up(tasks) if not task.ended]
+
+
 def find_unanswered(job: JobRecord) -> JobRecord | None:
-    """The record with its id, if Slurm has the job. Arrays may share a name, but not a script."""
+    """Look in the queue for a job whose id sbatch never returned, and return its record with that id."""
     client.require_cluster(job.cluster)
-    ours = (f"--name={job.slurm_name}", f"--user={job.user}")
-    listed = client.ask("squeue", "--noheader", "--all", "--states=all", "--format=%F|%o", *ours)
+    filters = (f"--name={job.slurm_name}", f"--user={job.user}")
+    listed = client.ask("squeue", "--noheader", "--all", "--states=all", "--format=%F|%o", *filters)
     for line in listed.splitlines():
-        if line.rstrip().endswith(f"/{job.name}/{script.FILE}"):
+        if line.rstrip().endswith(f"/{job.name}/{script.FILE}"):  # arrays may share a name, but not a script
             return replace(job, slurm_id=line.partition("|")[0].strip())
     return None
 
 
 def recover_unanswered(folder: SweepFolder, tidy: bool) -> None:
-    """Record the ids that sbatch never gave, because it timed out or the launcher was stopped meanwhile.
+    """Record the ids that sbatch never returned, because it timed out or the launcher was stopped.
 
-    With `tidy`, also cancel the jobs that came too late to have a point to run.
+    With `tidy`, also cancel such jobs if all their points have finished or gone to a later job.
     """
-    if not (jobs := [job for job in copies.own_jobs(folder) if job.unanswered]):
+    jobs = [job for job in copies.jobs_writing_here(folder) if job.unanswered]
+    if not jobs:
         return
     owners = folder.owners()
-    unfinished = (p.id for p in folder.plan.points if p.id in owners and not read_state(folder, p).final)
-    owing = {owners[point][0].name for point in unfinished}
+    given = [point for point in folder.plan.points if point.id in owners]
+    needed = {owners[point.id][0].name for point in given if not read_state(folder, point).final}
     for job in jobs:
-        if job.name in owing:
+        if job.name in needed:
             if found := find_unanswered(job):
                 with nullcontext() if tidy else suppress(OSError):  # the folder may be read-only
                     folder.write_job(found)
         elif tidy:
-            with suppress(client.SlurmError):  # no row depends on it
+            with suppress(client.SlurmError):  # no row depends on this job
                 if found := find_unanswered(job):
                     client.ask("scancel", "--state=PENDING", found.slurm_id)
                     folder.write_job(found)

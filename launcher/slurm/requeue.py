@@ -14,6 +14,8 @@ from pathlib import Path
 from launcher.config.slurm_keys import SlurmSchema
 from launcher.slurm import client
 
+IF_DUE = "shardsweep_requeue_if_due"  # this shell function requeues the job and exits, if either is due
+
 _STOP_S = 20  # before the time limit: enough to end the ranks and requeue
 _RETRY_S = 60
 _REQUEST = "SHARDSWEEP_REQUEUE_FILE"  # the runner makes this file to ask; srun's status may be any node's
@@ -49,8 +51,8 @@ def option(site: SlurmSchema) -> dict[str, bool]:
     return {} if chosen or not site.max_requeues else {"requeue": True}
 
 
-def around(srun: str, directory: Path, site: SlurmSchema, in_array: bool) -> list[str]:
-    """The end of a batch script: runs srun, and requeues the job if it should go on later."""
+def preamble(directory: Path, site: SlurmSchema, in_array: bool) -> list[str]:
+    """Return the lines of a batch script that go before srun. They define the function `IF_DUE`."""
     # In an array, one job's SLURM_JOB_ID also names the whole array.
     job = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if in_array else "$SLURM_JOB_ID"
     file = shlex.quote(str(directory)) + "/.requeue-$shardsweep_job.${SLURM_RESTART_COUNT:-0}"
@@ -58,12 +60,8 @@ def around(srun: str, directory: Path, site: SlurmSchema, in_array: bool) -> lis
         f"shardsweep_job={job} shardsweep_max_requeues={site.max_requeues}",
         f"export {_REQUEST}={file}",
         _FUNCTIONS,
-        "shardsweep_requeue_if_due  # a warning that came during set-up reached no task",
+        f"{IF_DUE}  # a warning that came during set-up reached no task",
         'export SLURM_JOB_END_TIME="${SLURM_JOB_END_TIME:-$(shardsweep_ask EndTime:)}"  # new in Slurm 23.02',
-        f"{srun} && exit",
-        "shardsweep_status=$?",
-        "shardsweep_requeue_if_due",
-        'exit "$shardsweep_status"',
     ]
 
 

@@ -37,7 +37,7 @@ def _status(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         # Only the holder of the lock may end points. Anyone else just looks.
         try:
-            stack.enter_context(locking.lock(folder, patience_s=0, strict=True))
+            stack.enter_context(locking.lock(folder, timeout_s=0, strict=True))
             locking.settle_attached(folder)
             ours = True
         except locking.Busy as busy:

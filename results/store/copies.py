@@ -28,7 +28,7 @@ def belongs_to_original(folder: SweepFolder, job: JobRecord) -> bool:
     return original.get("slurm_name") == job.slurm_name
 
 
-def own_jobs(folder: SweepFolder) -> list[JobRecord]:
+def jobs_writing_here(folder: SweepFolder) -> list[JobRecord]:
     return [job for job in folder.jobs() if not belongs_to_original(folder, job)]
 
 

@@ -70,11 +70,11 @@ def test_status_ends_nothing_without_a_real_lock(without_locks, capsys):
 def test_without_locks_a_launcher_is_known_by_its_process(without_locks):
     with locking.lock(without_locks):
         holder = without_locks.lock_file.read_text()
-        with pytest.raises(locking.Busy, match=holder), locking.lock(without_locks, patience_s=0):
+        with pytest.raises(locking.Busy, match=holder), locking.lock(without_locks, timeout_s=0):
             pass
     with subprocess.Popen(["true"]) as ended:
         without_locks.lock_file.write_text(holder.replace(str(os.getpid()), str(ended.pid), 1))
-    with locking.lock(without_locks, patience_s=0):
+    with locking.lock(without_locks, timeout_s=0):
         pass
 
 

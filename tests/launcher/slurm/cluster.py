@@ -29,11 +29,8 @@ AuthType=auth/munge
 AuthInfo=socket={home}/munge.sock
 SlurmUser=root
 """
-SLURM = """\
-ClusterName=private
-SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={ports[0]}
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+# The settings that every private Slurm has. hosts.py uses them too.
+DAEMONS = """\
 StateSaveLocation={home}/state
 SlurmctldPidFile={home}/slurmctld.pid
 SlurmdPidFile={home}/slurmd-%n.pid
@@ -43,17 +40,23 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+KillWait=5
+"""
+SLURM = """\
+ClusterName=private
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SelectType=select/cons_tres
 SelectTypeParameters={selection}
 JobRequeue=0
-SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
 MaxArraySize=3
 MinJobAge={min_job_age}
 MessageTimeout=60
-KillWait=5
 ReturnToService=2
 NodeName=DEFAULT CPUs=8 RealMemory=32768 Gres=gpu:{gpu_type}:4
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]}
@@ -123,6 +126,8 @@ class Cluster:
 
     @contextmanager
     def munge(self):
+        (self.home / "munge.key").touch(0o600)
+        (self.home / "munge.key").write_bytes(os.urandom(128))
         files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
         options = [f"--{option}={self.home}/munge.{suffix}" for option, suffix in files.items()]
         with self.daemon("munged", "--foreground", "--force", *options):
@@ -163,10 +168,9 @@ def start(accounting=False, min_job_age=3600, selection="CR_CPU", gpu_type="toy"
             more += "JobSubmitPlugins=lua\n"
         fields["host"] = socket.gethostname().partition(".")[0]
         for name, text in (
-            ("slurm.conf", COMMON + SLURM + ACCOUNTING * accounting + more),
+            ("slurm.conf", COMMON + DAEMONS + SLURM + ACCOUNTING * accounting + more),
             ("slurmdbd.conf", COMMON + DATABASE),
             ("gres.conf", "Name=gpu Type={gpu_type} File={home}/gpu[0-3]\n"),
-            ("munge.key", os.urandom(64).hex()),
         ):
             (home / name).touch(0o600)
             (home / name).write_text(text.format(**fields))

@@ -3,7 +3,6 @@
 The networks lead nowhere else, and go with the processes that hold them.
 """
 
-import os
 import shutil
 import subprocess
 import tempfile
@@ -17,16 +16,6 @@ ADDRESSES = {"login": "10.0.0.10", "n1": "10.0.0.11", "n2": "10.0.0.12"}
 SLURM = """\
 ClusterName=hosts
 SlurmctldHost=login({login})
-StateSaveLocation={home}/state
-SlurmctldPidFile={home}/slurmctld.pid
-SlurmdPidFile={home}/slurmd-%n.pid
-SlurmdSpoolDir={home}/spool-%n
-SlurmdParameters=config_overrides
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-MailProg=/bin/true
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
-KillWait=5
 NodeName=n1 NodeAddr={n1} CPUs=4
 NodeName=n2 NodeAddr={n2} CPUs=4
 PartitionName=main Nodes=ALL Default=YES
@@ -70,9 +59,9 @@ def start():
             hosts.holders[host] = holder.pid
         _connect(hosts)
 
-        (home / "slurm.conf").write_text((private.COMMON + SLURM).format(home=home, **ADDRESSES))
-        (home / "munge.key").touch(0o600)
-        (home / "munge.key").write_bytes(os.urandom(128))
+        (home / "slurm.conf").write_text(
+            (private.COMMON + private.DAEMONS + SLURM).format(home=home, **ADDRESSES)
+        )
         stack.enter_context(hosts.munge())
         stack.enter_context(hosts.daemon("slurmctld", "-D", "-c", enter=hosts.on("login")))
         for node in ("n1", "n2"):

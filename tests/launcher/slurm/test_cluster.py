@@ -152,8 +152,9 @@ def test_a_sweep_grows_and_is_retried_in_the_queue(slurm, tmp_path):
     assert load(path)["latency_s"][0] == 2
 
 
-def test_a_copy_whose_original_has_gone_does_not_blame_its_points(cluster, reach, tmp_path):
+def test_a_copy_whose_original_has_gone_does_not_blame_its_points(cluster, reach, tmp_path, monkeypatch):
     reach(cluster)
+    monkeypatch.setattr("launcher.slurm.closing.submit", lambda folder: None)  # it would end the point
     assert (
         main([*map(str, faults(tmp_path, "none")), *SLURM, "launcher.detach=true", "launcher.python=true"])
         == 0

@@ -85,8 +85,7 @@ def test_the_script_waits_while_slurm_is_still_signalling(tmp_path):
         "squeue() { [ -e asked ] && echo 'RUNNING|1' || { touch asked; echo 'SIGNALING|1'; }; }",
         'scontrol() { echo "$@"; }',
     ]
-    script = requeue.around("false", tmp_path, SlurmSchema.of({"max_requeues": 1}), in_array=False)
-    del script[-5:]  # all after the first look
+    script = requeue.preamble(tmp_path, SlurmSchema.of({"max_requeues": 1}), in_array=False)
     done = subprocess.run(
         ["bash", "-c", "\n".join(["SLURM_JOB_ID=7", *slurm, *script])], cwd=tmp_path, capture_output=True
     )

@@ -46,7 +46,7 @@ def test_each_job_asks_for_what_its_points_need(dry_run, tmp_path, capsys):
     assert asked == [("1", "gpu:1"), ("1", "gpu:2"), ("1", "gpu:4"), ("2", "gpu:3"), ("2", "gpu:4")]
     assert statuses(tmp_path / "sweep") == ["pending"] * 5
     said = capsys.readouterr().out
-    assert "2 nodes × 3 GPUs" in said and "#SBATCH --gres=gpu:3" in said
+    assert "2 nodes × 3 GPUs" in said and said.count("#SBATCH --gres=") == 1
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,9 @@ def run(*args):
 
 
 def in_queue(slurm):
-    return sorted(set(slurm.run("squeue", "-h", "-o", "%F").split()))
+    """The ids of the jobs that run points, which a closing job does not."""
+    jobs = (line.split() for line in slurm.run("squeue", "-h", "-o", "%F %j").splitlines())
+    return sorted({job for job, name in jobs if not name.endswith("-csv")})
 
 
 def known(path):
@@ -91,7 +93,7 @@ def test_jobs_that_were_taken_despite_a_timeout_are_told_apart(slurm, sbatch, tm
         assert run(*faults(tmp_path, *points), *HELD, "launcher.max_jobs=1") == 0
     first, second = SweepFolder(tmp_path / "sweep").jobs()
     assert first.slurm_name == second.slurm_name
-    assert [first.slurm_id, second.slurm_id] == (tmp_path / "ids").read_text().split()
+    assert [first.slurm_id, second.slurm_id] == (tmp_path / "ids").read_text().split()[:2]
 
 
 @pytest.mark.parametrize("resumed", [False, True])
