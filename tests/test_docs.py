@@ -91,3 +91,9 @@ def test_a_table_that_was_edited_by_hand_is_restored():
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:launcher|parallel|results|workloads|tests)/[a-z0-9_/.-]+)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
