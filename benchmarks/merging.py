@@ -1,4 +1,4 @@
-"""Keeping the CSV of a large sweep current while its records arrive, then `status` and `report` on it.
+"""This benchmark times keeping a large sweep's CSV files current, and then `status` and `report` on it.
 
 python -m benchmarks.merging 1000 10000
 
@@ -34,27 +34,29 @@ GRID = ["parallel=all", "n_gpus=8", "workload.decode=true", "workload.height=256
 _VERSIONS = dict.fromkeys(("python", "system", "torch", "diffusers", "transformers", "cuda", "nccl"), "1.2.3")
 
 
-def large_plan(size: int) -> Plan:
+def large_plan(size: int, grid: list[str] = GRID) -> Plan:
+    """Return a plan of `size` points, which repeats the points of the grid with as many seeds as it takes."""
     composer = Composer()
-    plan = make_plan(composer, read_request(composer, GRID, multirun=True), GRID)
+    plan = make_plan(composer, read_request(composer, grid, multirun=True), grid)
 
     def points() -> Iterator[Point]:
         for seed in count():
             for point in (point for point in plan.points if not point.skipped):
-                ours = {"seed": seed}
+                seeded = {"seed": seed}
                 yield replace(
                     point,
                     id=f"{seed}{point.id}",
                     baseline=f"{seed}{point.baseline}",
                     reference=f"{seed}{point.reference}",
-                    config=point.config | ours,
-                    labels=point.labels | ours,
+                    config=point.config | seeded,
+                    labels=point.labels | seeded,
                 )
 
     return replace(plan, points=list(islice(points(), size)), swept=["seed"])
 
 
 def finish(folder: SweepFolder, point: Point, random: np.random.Generator) -> None:
+    """Write the made-up records, output and picture of one point."""
     directory = folder.point_dir(point.id)
     directory.mkdir()
     if point.n_gpus > 1 and random.random() < 0.02:
@@ -65,7 +67,7 @@ def finish(folder: SweepFolder, point: Point, random: np.random.Generator) -> No
     save_file({name: np.ones((1, 4, 32, 32), "f4") for name in point.tolerances}, folder.output(point.id))
     picture = Image.fromarray(random.integers(256, size=(8, 8, 3), dtype="u1")).resize((256, 256))
     picture.save(directory / "image.png", compress_level=1)
-    record = RankRecord(0, "host", 0.0, Status.OK, device="gpu", environment=_VERSIONS)
+    record = RankRecord(0, "host", time.time(), Status.OK, device="gpu", environment=_VERSIONS)
     record.columns = {"image": f"points/{point.id}/image.png", "samples_per_s": 1.0, "tflops": 400.0}
     record.peak_memory_bytes = record.sent_bytes = record.weight_bytes = 10**9
     record.code = {"shardsweep": "0123456789ab"}
@@ -76,7 +78,7 @@ def finish(folder: SweepFolder, point: Point, random: np.random.Generator) -> No
 
 
 def follow(folder: SweepFolder) -> float:
-    """The seconds that a launcher spends on the points as they finish."""
+    """Finish every point, and return the seconds that a launcher spends on following them."""
     random, seconds = np.random.default_rng(0), 0.0
     with Monitor(folder, Terminal(Console(file=io.StringIO()))) as monitor:
         monitor.watch(point.id for point in folder.plan.points)
@@ -89,7 +91,7 @@ def follow(folder: SweepFolder) -> float:
 
 
 def command(verb: str, folder: SweepFolder) -> str:
-    """What a whole command takes, and how much it prints."""
+    """Run a verb on the folder, and return the time and memory that it takes and how much it prints."""
     start, words = time.perf_counter(), [sys.executable, "-m", "launcher", verb, str(folder.path)]
     with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
         lines = sum(1 for _ in process.stdout or ())

@@ -1,4 +1,7 @@
-"""The sweep folder: its format, the merge into tables, and what is read off them. Imports no torch."""
+"""This package stores a sweep's records, merges them into tables, and ranks and shows the rows.
+
+It imports no torch.
+"""
 
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -7,13 +10,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def load(folder: str | PathLike[str]) -> "pd.DataFrame":
-    """The table of `results.csv`, typed, and merged afresh from the folder's records."""
-    # Ranks import this package to write their records, and have no use for pandas.
-    from results.store.folder import SweepFolder
-    from results.tables.merge import Merge
+def load(*folders: str | PathLike[str]) -> "pd.DataFrame":
+    """Return the rows of one or more sweep folders as one typed table."""
+    # Ranks import this package to write their records, and must not wait for pandas.
+    from results.tables.loading import load_table
 
-    merge = Merge(SweepFolder(folder))
-    table = merge.results()
-    table.attrs["folder"] = str(merge.folder.path)
-    return table
+    return load_table(folders)

@@ -1,9 +1,12 @@
-"""The base of every error that shardsweep raises for its user."""
+"""This module defines the base classes of the errors that shardsweep raises for its user."""
 
 
 class ShardsweepError(Exception):
-    """The message is one line that names the cause."""
+    """A ShardsweepError is an error that the user can fix. Its message is one line that names the cause."""
 
 
 class SchedulerError(ShardsweepError):
-    """A job scheduler could not be asked, or said no. That is no news of any job."""
+    """A SchedulerError means that a job scheduler was unreachable or refused a request.
+
+    It says nothing about the state of any job.
+    """

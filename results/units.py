@@ -1,4 +1,4 @@
-"""Figures as people write and read them. A figure that does not apply is shown as an empty string."""
+"""This module parses and formats quantities with units. An empty cell is formatted as an empty string."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def _by_name(scales: dict[str, float]) -> dict[str, float]:
+    """Expand keys that list several spellings of a unit into one key for each spelling."""
     return {name: scale for names, scale in scales.items() for name in names.split()}
 
 
@@ -34,7 +35,7 @@ BYTES = _by_name(
         "mb megabytes": 1000**2,
         "gb gigabytes": 1000**3,
         "tb terabytes": 1000**4,
-        # A letter alone is as du and Slurm mean it, and GNU time's kbytes are of 1,024.
+        # du, Slurm and GNU time mean powers of 1,024 by a single letter, and by kbytes.
         "kib ki k kbytes": 1024,
         "mib mi m": 1024**2,
         "gib gi g": 1024**3,
@@ -45,23 +46,25 @@ _QUANTITY = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([^\W\d]*)\s*"
 
 
 def parse(text: str, scales: Mapping[str, float]) -> float:
-    """Return a number times the scale of the unit that follows it, in any case, or else NaN."""
+    """Return the value of text such as "500ms" in the base unit of `scales`, or NaN if it is invalid."""
     found = _QUANTITY.fullmatch(text)
     return float(found[1]) * scales.get(found[2].lower(), math.nan) if found else math.nan
 
 
 def label(value: Cell) -> str:
-    """A config value in a cell. Text is quoted where its edges or its characters would not show."""
+    """Format a config value. Text is quoted if it has spaces or characters that would not show."""
     if isinstance(value, str) and (" " in value or not value.isprintable()):
         return repr(value)
     return "" if value is None else str(value)
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun in the singular or the plural, as in "2 ranks"."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def listed(names: list[str], limit: int | None) -> str:
+    """Join the first `limit` names with commas, and say how many more there are."""
     more = len(names) - len(names[:limit])
     return ", ".join(names[:limit]) + (f" and {more} more" if more else "")
 
@@ -75,9 +78,14 @@ def seconds(value: Cell) -> str:
 
 
 def interval(low: Cell, high: Cell) -> str:
+    """Format a range of times, as in "1.10–2.10 s". A unit that both ends share is written once."""
     start, end = seconds(low), seconds(high)
+    if not start:
+        return ""
     figure, _, unit = start.partition(" ")
-    return f"{figure if end.endswith(f' {unit}') else start}–{end}" if start else ""
+    if end.endswith(f" {unit}"):
+        start = figure
+    return f"{start}–{end}"
 
 
 def size(value: Cell) -> str:
@@ -100,7 +108,7 @@ def error(value: Cell) -> str:
 
 
 def rate(value: Cell) -> str:
-    """A number as people read it. Three significant digits, and no exponent for a large figure."""
+    """Format a number with three significant digits, but with no exponent if it is large."""
     if not isinstance(value, int | float):
         return ""
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 99.95 else f"{value:#.3g}"

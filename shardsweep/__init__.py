@@ -1,4 +1,4 @@
-"""Sweep multi-GPU layouts from Python. docs/python.md has examples.
+"""This package is the public interface for sweeping multi-GPU layouts from Python.
 
 table = shardsweep.sweep("parallel=ulysses", "degree=1,2", out="sweeps/a")
 table = shardsweep.load("sweeps/a")
@@ -10,7 +10,7 @@ import importlib
 import importlib.machinery
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -62,7 +62,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'shardsweep' has no attribute {name!r}")
     package = _MODULE_OF[name].partition(".")[0]
     _require_unshadowed(*(_RUNTIME_PACKAGES if package == "workloads" else [package]))
-    # As `from MODULE import NAME`, which also finds a submodule.
+    # This acts as `from MODULE import NAME`, which also finds a submodule.
     return getattr(importlib.__import__(_MODULE_OF[name], fromlist=[name]), name)
 
 
@@ -100,23 +100,36 @@ def sweep(
 ) -> "pd.DataFrame":
     """Run `shardsweep -m OVERRIDES...` and return its table, with the folder's path in `attrs["folder"]`.
 
-    Raises `ShardsweepError` for bad input. A point that goes wrong is a row, not an error. With `verbose`,
+    Raise `ShardsweepError` for bad input. A point that goes wrong is a row, not an error. With `verbose`,
     what the command would print goes to `sys.stdout`.
     """
     _require_unshadowed("launcher", "results")
     from launcher.child import run_sweep
 
-    directories = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
+    directories = [os.fspath(directory) for directory in _paths([config_dir])]
     folder = None if out is None else os.fspath(out)
-    return load(run_sweep(overrides, folder, [os.fspath(one) for one in directories], verbose))
+    return load(run_sweep(overrides, folder, directories, verbose))
 
 
-def load(folder: _Path) -> "pd.DataFrame":
-    """The table of a sweep folder, finished or not. Raises `ShardsweepError` if it is not one."""
+def load(*folders: _Path | Iterable[_Path]) -> "pd.DataFrame":
+    """Return the rows of one or more sweep folders, finished or not, as one typed table.
+
+    `attrs["settings"]`, `attrs["results"]` and `attrs["origins"]` list the columns of each role. A folder
+    that is damaged or unfinished is named in `attrs["problems"]`, and among several also in a warning.
+    Raise `ShardsweepError` if no folder can be read.
+    """
     _require_unshadowed("results")
     import results
 
-    return results.load(folder)
+    return results.load(*_paths(folders))
+
+
+def _paths(arguments: Iterable[_Path | Iterable[_Path]]) -> list[_Path]:
+    """Return the paths in a function's arguments, each of which is a path or a collection of paths."""
+    paths: list[_Path] = []
+    for argument in arguments:
+        paths += [argument] if isinstance(argument, str | os.PathLike) else argument
+    return paths
 
 
 def pick(
@@ -144,7 +157,7 @@ def pick(
     from results.ranking.limits import Limits
     from results.ranking.pick import Question
 
-    paths = [path for one in folders for path in ([one] if isinstance(one, str | os.PathLike) else one)]
+    paths = _paths(folders)
     minima = [f"{column}={value}" for column, value in (min or {}).items()]
     maxima = [f"{column}={value}" for column, value in (max or {}).items()]
     limits = Limits.read(max_latency, max_memory, min_psnr, max_gpus, minima, maxima)

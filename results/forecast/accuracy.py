@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from results.columns import Row
 from results.forecast import real_sweep
+from results.keys import assignments
 from results.ranking.ranker import KINDS, interval, kind, latency
-from results.ranking.tasks import assignments, task_groups
+from results.ranking.tasks import task_groups
 from results.store.records import Status
 from results.store.state import UNFINISHED, State
 from results.tables.merge import Merge

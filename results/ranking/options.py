@@ -9,9 +9,9 @@ from typing import Any
 
 from results.columns import Row
 from results.errors import ShardsweepError
-from results.keys import flatten, value_at
+from results.keys import assignments, flatten, value_at
 from results.ranking import ranker
-from results.ranking.tasks import Basis, TaskGroup, assignments, by_basis, group_by_task, row_name, varying
+from results.ranking.tasks import Basis, TaskGroup, by_basis, group_by_task, row_name, varying
 from results.store import conditions
 from results.store.identity import source_of, task_values
 from results.store.records import Cell, Point, Status, has_random_weights

@@ -7,6 +7,7 @@ from functools import cache
 
 from results import units
 from results.columns import Row
+from results.keys import assignments, cells_of
 from results.store import code, conditions
 from results.store.identity import source_of, task_of
 from results.store.records import Cell, Point, Status
@@ -142,13 +143,5 @@ def varying(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
     return [key for key in keys if len({row.get(key) for row in rows}) > 1]
 
 
-def cells_of(row: Row, keys: Sequence[str]) -> Row:
-    return {key: row.get(key) for key in keys}
-
-
 def row_name(row: Row, settings: Sequence[str]) -> str:
     return f"{row['point']} {assignments(cells_of(row, settings))}".strip()
-
-
-def assignments(keys: Row) -> str:
-    return " ".join(f"{key}={units.label(value)}" for key, value in keys.items() if value is not None)

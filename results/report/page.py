@@ -19,10 +19,11 @@ from results import units
 from results.columns import Row
 from results.display.views import view_of
 from results.forecast.real_sweep import INVITATION
+from results.keys import assignments
 from results.ranking import verdict, warnings
 from results.ranking.compare import environment
 from results.ranking.options import options_of
-from results.ranking.tasks import TaskGroup, assignments, by_name, row_name, task_groups, version_warnings
+from results.ranking.tasks import TaskGroup, by_name, row_name, task_groups, version_warnings
 from results.report import drawing, gallery, table
 from results.report.check_charts import check_charts
 from results.report.drawing import Chart

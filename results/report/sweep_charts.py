@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 from results import units
 from results.columns import LATENCY, MEMORY, Column, Row
 from results.display import columns
+from results.keys import assignments, cells_of
 from results.ranking.ranker import KINDS, Ranker, kind
-from results.ranking.tasks import TaskGroup, assignments, cells_of
+from results.ranking.tasks import TaskGroup
 from results.report.drawing import (
     HALF,
     LEFT_OUT,

@@ -1,1 +1,1 @@
-"""From stored records to rows and CSV files, with each output checked."""
+"""This package turns stored records into rows, CSV files and DataFrames, and checks each output."""

@@ -1,4 +1,4 @@
-"""The proof in a row: a point's saved output against one rank's."""
+"""This module checks a point's saved output against another point's, usually that of one rank."""
 
 import math
 from collections.abc import Mapping
@@ -18,6 +18,7 @@ from results.tables import pictures
 from results.tables.stats import widened
 from results.units import counted
 
+# NumPy's code for each safetensors dtype, such as "<f4" for "F32".
 _DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)
 }
@@ -25,13 +26,15 @@ _DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
 
 @dataclass(frozen=True)
 class Check:
-    errors: dict[str, float] = field(default_factory=dict)  # by column
-    wrong: str | None = None
-    checked: bool = False  # it is the reference, or a tolerance was applied
+    """A Check is the outcome of comparing two saved outputs."""
+
+    errors: dict[str, float] = field(default_factory=dict)  # relative errors, by column
+    wrong: str | None = None  # why the output is wrong, if it is
+    checked: bool = False  # whether any tolerance was applied
 
 
 class Distance(NamedTuple):
-    """How far one tensor is from another."""
+    """A Distance says how far one tensor is from another."""
 
     error: float  # relative
     unequal: int = 0  # how many of their elements differ, if they are integers or booleans
@@ -48,17 +51,22 @@ class Distance(NamedTuple):
 
 
 def distance(out: np.ndarray, reference: np.ndarray) -> Distance:
+    """Return the distance of a tensor from a reference. It is infinite if their shapes differ."""
     if out.shape != reference.shape:
         return Distance(math.inf)
     wide = reference.astype(np.float64)
-    apart, size = math.sqrt(np.square(out - wide).sum()), math.sqrt(np.square(wide).sum())
-    error = apart / size if size else (math.inf if apart else 0.0)
-    whole = "f" not in (out.dtype.kind, reference.dtype.kind)
-    return Distance(error, int(np.count_nonzero(out != reference)) if whole else 0)
+    difference = math.sqrt(np.square(out - wide).sum())
+    norm = math.sqrt(np.square(wide).sum())
+    error = 0.0
+    if difference:
+        error = difference / norm if norm else math.inf
+    if "f" in (out.dtype.kind, reference.dtype.kind):
+        return Distance(error)
+    return Distance(error, int(np.count_nonzero(out != reference)))
 
 
 def output_fault(point: Point, records: list[RankRecord]) -> str | None:
-    """What is wrong with the output that takes no reference to see."""
+    """Return why a point's output is wrong if it is not finite or its ranks disagree, or else None."""
     allowed = max((t for t in point.tolerances.values() if t is not None), default=math.inf)
     for record in records:
         if not record.finite:
@@ -70,50 +78,59 @@ def output_fault(point: Point, records: list[RankRecord]) -> str | None:
 
 
 class Checker:
-    """Compares the outputs and the pictures of a folder's finished points."""
+    """A Checker compares the outputs and pictures of a folder's finished points, and caches the figures."""
 
     def __init__(self, folder: SweepFolder, states: Mapping[str, State], memo: Memo) -> None:
-        self.folder, self.states, self._memo = folder, states, memo
+        self.folder = folder
+        self.states = states
+        self._memo = memo
 
     def compare(self, point: Point, other: str) -> Check:
-        """Check a point's output against another's. Raises `FolderError` if either cannot be read."""
-        saved, theirs = self.states[point.id].records[0].tolerances, self.states[other].records[0]
-        if saved and (odd := saved.keys() ^ theirs.tolerances.keys()):
-            return Check(wrong=f"only one of its output and {other}'s has the tensor {min(odd)!r}")
-        # The other point's rounding counts, so that a broken layout cannot widen its own tolerance.
-        if not (tolerances := widened(saved or point.tolerances, theirs.rounding)):
+        """Check a point's output against another's. Raise `FolderError` if either cannot be read."""
+        saved_by_program = self.states[point.id].records[0].tolerances
+        other_record = self.states[other].records[0]
+        unpaired = saved_by_program.keys() ^ other_record.tolerances.keys()
+        if saved_by_program and unpaired:
+            return Check(wrong=f"only one of its output and {other}'s has the tensor {min(unpaired)!r}")
+        # The other point's rounding counts, so that a broken layout cannot widen its tolerance.
+        tolerances = widened(saved_by_program or point.tolerances, other_record.rounding)
+        if not tolerances:
             return Check()
-        names, files = list(tolerances), map(self.folder.output, (point.id, other))
+
+        names = list(tolerances)
+        files = [self.folder.output(point.id), self.folder.output(other)]
         compute = partial(_distances, self.folder, point.id, other, names)
-        found = self._memo.get(f"{self._pair(point.id, other)} {names}", files, compute)
-        errors, wrong, whose = {}, None, "one rank" if other == point.baseline else other
-        for number, (name, tolerance) in enumerate(tolerances.items()):
-            apart = Distance(*found[name])
-            errors[f"{name}_rel_error" if number else "rel_error"] = apart.error
+        distances = self._memo.get(f"{self._pair(point.id, other)} {names}", files, compute)
+        whose = "one rank" if other == point.baseline else other
+        errors = {}
+        wrong = None
+        for name, tolerance in tolerances.items():
+            found = Distance(*distances[name])
+            errors["rel_error" if name == names[0] else f"{name}_rel_error"] = found.error
             if tolerance is not None:
-                wrong = wrong or apart.fault(name, whose, tolerance)
-        if saved:  # a program's file may hold any tensors, so only the worst gets a column
+                wrong = wrong or found.fault(name, whose, tolerance)
+        if saved_by_program:  # a program's file may hold any tensors, so only the worst gets a column
             errors = {"rel_error": max(errors.values())}
         return Check(errors, wrong, any(tolerance is not None for tolerance in tolerances.values()))
 
     def pictures(self, point: str, other: str) -> dict[str, Cell]:
         """Return the quality columns of all a point's pictures against another's, if both have pictures."""
-        image, theirs = (self.states[name].records[0].columns.get("image") for name in (point, other))
-        if not (isinstance(image, str) and isinstance(theirs, str)):
+        image = self.states[point].records[0].columns.get("image")
+        other_image = self.states[other].records[0].columns.get("image")
+        if not (isinstance(image, str) and isinstance(other_image, str)):
             return {}
-        files = [
-            f"{self.folder.path}/{path}" for one in (image, theirs) for path in (one, pictures.home(one))
-        ]
-        compute = partial(pictures.measure, self.folder, image, theirs)
+        watched = [image, pictures.home(image), other_image, pictures.home(other_image)]
+        files = [f"{self.folder.path}/{path}" for path in watched]
+        compute = partial(pictures.measure, self.folder, image, other_image)
         cells = self._memo.get(f"{self._pair(point, other)} pictures", files, compute)
-        # The point's directory may have been renamed since.
+        if not cells:
+            return {}
+        # The point's directory may have been renamed since the figures were cached.
         worst = str(cells.get("worst_picture", ""))
-        return cells and cells | {
-            "worst_picture": pictures.home(image) + worst.removeprefix(pictures.home(worst))
-        }
+        return cells | {"worst_picture": pictures.home(image) + worst.removeprefix(pictures.home(worst))}
 
     def _pair(self, *points: str) -> str:
-        """Name these runs by their layouts and their times, which stay the same when folders are merged."""
+        """Return a cache key for these runs, from their layouts and times, which survive a `merge`."""
         records = [self.states[point].records[0] for point in points]
         layouts = [point.partition("-")[2] or point for point in points]
         return f"{layouts} {[(record.started, record.ended) for record in records]}"
@@ -128,13 +145,16 @@ def _distances(folder: SweepFolder, point: str, other: str, names: list[str]) ->
 
 
 def read_output(folder: SweepFolder, point: str) -> dict[str, np.ndarray]:
+    """Return the tensors that a point saved. Raise `FolderError` if they cannot be read."""
     try:
         return {name: _array(**stored) for name, stored in deserialize(folder.output(point).read_bytes())}
-    except (OSError, SafetensorError, KeyError):  # the last for a dtype that NumPy lacks
+    except (OSError, SafetensorError, KeyError):  # KeyError is for a dtype that NumPy lacks
         raise FolderError(f"the saved output of {point} is missing or damaged") from None
 
 
 def _array(dtype: str, shape: list[int], data: Any) -> np.ndarray:
-    """A stored tensor. NumPy has no bfloat16, which is the upper half of a float32."""
+    """Return a stored tensor as an array."""
     array = np.frombuffer(data, _DTYPES[dtype])
-    return ((array.astype("<u4") << 16).view("<f4") if dtype == "BF16" else array).reshape(shape)
+    if dtype == "BF16":  # NumPy has no bfloat16, which is the upper half of a float32
+        array = (array.astype("<u4") << 16).view("<f4")
+    return array.reshape(shape)

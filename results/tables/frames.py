@@ -1,40 +1,38 @@
-"""Rows as typed DataFrames."""
+"""This module builds typed DataFrames from rows, and writes them as CSV files that are safe to open."""
 
 import csv
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from results.columns import COLUMNS, DTYPES, Row
+from results.columns import COLUMNS, DTYPES, Cell, Row
 from results.store.files import atomically
-from results.store.records import Cell
 
-_BY_KINDS = {frozenset({kind}): dtype for kind, dtype in DTYPES.items()} | {
-    frozenset({int, float}): "float64"
-}
+_DTYPE_OF_TYPES = {frozenset({kind}): dtype for kind, dtype in DTYPES.items()}
+_DTYPE_OF_TYPES[frozenset({int, float})] = "float64"
 
-
-def frame(rows: list[Row], leading: list[str]) -> pd.DataFrame:
-    names = dict.fromkeys([*leading, *(name for row in rows for name in row)])
-    return pd.DataFrame({name: _column(name, [row.get(name) for row in rows]) for name in names})
+# A spreadsheet reads a cell that starts so as a formula. The quote is listed to keep the escape reversible.
+_RISKY_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
-def joined(table: pd.DataFrame, rows: list[Row], index: list[int]) -> pd.DataFrame:
-    """The table with more columns, in which its row `n` has `rows[index[n]]`. Its own columns prevail."""
-    more = frame(rows, [])
-    more = more.drop(columns=table.columns.intersection(more.columns))
-    return pd.concat([table, more.take(index).reset_index(drop=True)], axis=1) if more.size else table
+def frame(rows: Sequence[Row], leading: Iterable[str]) -> pd.DataFrame:
+    """Return the rows as a DataFrame that starts with the `leading` columns, and has all the others too."""
+    names = dict.fromkeys(chain(leading, *rows))
+    return pd.DataFrame({name: typed_column(name, [row.get(name) for row in rows]) for name in names})
 
 
-def _column(name: str, cells: list[Cell]) -> pd.Series:
-    """A typed column. Whole numbers and booleans stay so beside empty cells."""
-    if any(issubclass(kind, StrEnum) for kind in set(map(type, cells))):
+def typed_column(name: str, cells: list[Cell]) -> pd.Series:
+    """Return the cells as a Series, in which integers and booleans keep their type beside empty cells."""
+    if any(issubclass(kind, StrEnum) for kind in types_of(cells)):
         cells = [str(cell) if isinstance(cell, StrEnum) else cell for cell in cells]
-    kinds, declared = frozenset(map(type, cells)) - {type(None)}, COLUMNS.get(name)
-    dtype: Any = _BY_KINDS.get(kinds, object)
-    if declared and not (declared.open and kinds):  # a workload may put anything into an open one
+    types = types_of(cells)
+    dtype: Any = _DTYPE_OF_TYPES.get(types, object)
+    declared = COLUMNS.get(name)
+    if declared and not (declared.open and types):  # a workload may put anything into an open column
         dtype = declared.dtype
     try:
         return pd.Series(cells, dtype=dtype)
@@ -42,30 +40,35 @@ def _column(name: str, cells: list[Cell]) -> pd.Series:
         return pd.Series(cells, dtype=object)
 
 
-# A cell that starts with one of these is read as a formula. The quote is here to keep the escape reversible.
-_RISKY_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
-
-
-def _as_text(cell: object) -> object:
-    # Some spreadsheets trim leading spaces first.
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_RISKY_STARTS) else cell
+def types_of(cells: Iterable[Cell]) -> frozenset[type]:
+    """Return the types of the cells that are not empty."""
+    return frozenset(map(type, cells)) - {type(None)}
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Through `csv`, as pandas is slow to format the many rows of a large sweep."""
+    """Write a table atomically, so that its text stays text when a spreadsheet opens the file.
+
+    This uses `csv`, because pandas is slow to format the many rows of a large sweep.
+    """
     with (
         atomically(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
     ):
         # With this terminator, a cell that holds either of its characters is quoted.
         writer = csv.writer(file, lineterminator="\r\n")
-        writer.writerow(map(_as_text, table.columns))  # a user's script names its own columns
-        writer.writerows(zip(*(_cells(column) for _, column in table.items()), strict=True))
+        writer.writerow(map(_escaped, table.columns))  # a user's program chooses the names of its columns
+        writer.writerows(zip(*(_csv_cells(column) for _, column in table.items()), strict=True))
 
 
-def _cells(column: pd.Series) -> list[object]:
-    cells: list[object] = column.to_numpy(object, na_value="").tolist()
+def _csv_cells(column: pd.Series) -> list[object]:
+    cells: list[object] = column.astype(object).to_numpy(object, na_value="").tolist()
     if pd.api.types.is_numeric_dtype(column):
         return cells
-    safe = {cell: _as_text(cell) for cell in {cell for cell in cells if isinstance(cell, str)}}
-    return [safe[cell] if isinstance(cell, str) else cell for cell in cells]
+    texts = {cell for cell in cells if isinstance(cell, str)}
+    escaped = {text: _escaped(text) for text in texts}
+    return [escaped[cell] if isinstance(cell, str) else cell for cell in cells]
+
+
+def _escaped(text: str) -> str:
+    # Some spreadsheets trim leading spaces first.
+    return f"'{text}" if text.lstrip(" ").startswith(_RISKY_STARTS) else text

@@ -1,4 +1,4 @@
-"""From the plan and the ranks' records to `results.csv` and `ranks.csv`."""
+"""This module merges a sweep's plan and its ranks' records into rows, and writes the CSV files."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,16 +10,20 @@ import numpy as np
 
 from results.columns import Row, Scope, of_scope
 from results.store import code, retries
+from results.store.files import FolderError
 from results.store.folder import SweepFolder
 from results.store.memo import Memo
+from results.store.origin import Origins
 from results.store.records import Point, Status
 from results.store.references import controls
 from results.store.state import State, read_state
 from results.tables import check, reference
+from results.tables.row_warnings import warning_labels
 from results.tables.rows import NEEDS_MORE_RANKS, build_row, stored_cells
-from results.tables.task_columns import task_cells
+from results.tables.settings import task_cells
+from results.tables.summary import summary_rows
 
-# pandas takes half a second to import, which a sweep spends better once its ranks are starting.
+# pandas takes half a second to import, so a sweep imports it only once its ranks are starting.
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -35,136 +39,99 @@ _PER_RANK = (
 
 
 class Merge:
-    """A folder's tables. It reads everything once; after that, `refresh` re-reads one point.
+    """A Merge holds the rows of one sweep folder. It reads every point once, and `refresh` reads one again.
 
-    A point that is being retried shows its earlier result, unless `latest`.
+    A point that is being retried shows its earlier result, unless `latest` is true.
     """
 
     def __init__(self, folder: SweepFolder, latest: bool = False) -> None:
         self.folder = folder
-        waiting = set() if latest else retries.waiting(folder)
-        self.files = retries.Earlier(folder, waiting) if waiting else folder  # where the rows' files are
-        self.retries = {p.id: read_state(folder, p) for p in folder.plan.points if p.id in waiting}
         self.points = {point.id: point for point in folder.plan.points}
-        self.states: dict[str, State] = {p.id: read_state(self.files, p) for p in self.points.values()}
+        retried = set() if latest else retries.waiting(folder)
+        self.files = retries.Earlier(folder, retried) if retried else folder  # where the rows' files are
+        self.retries = {p.id: read_state(folder, p) for p in folder.plan.points if p.id in retried}
+        self.states: dict[str, State] = {p.id: read_state(self.files, p) for p in folder.plan.points}
         self.rows: dict[str, Row] = {}
+
         self._memo = Memo(folder.memo_file)
         self._checker = check.Checker(self.files, self.states, self._memo)
-        firsts = (state.records[0] for state in self.states.values() if state.records)
-        self._learned = any(record.columns.get("forecast_learned") for record in firsts)
+        self._origins = Origins(self.files)
+        first_records = (state.records[0] for state in self.states.values() if state.records)
+        self._has_corrections = any(record.columns.get("forecast_learned") for record in first_records)
         self._controls = controls(folder.plan.points)
-        self._dependants: dict[str | None, list[Point]] = defaultdict(list)
-        self._measured_by: dict[str | None, list[Point]] = defaultdict(list)
+        self._by_baseline: dict[str | None, list[Point]] = defaultdict(list)
+        self._by_reference: dict[str | None, list[Point]] = defaultdict(list)  # and by control
         for point in self.points.values():
             if point.baseline != point.id:
-                self._dependants[point.baseline].append(point)
+                self._by_baseline[point.baseline].append(point)
             for other in {point.reference, self._controls.get(point.id)} - {point.id, None}:
-                self._measured_by[other].append(point)
-        self._substitute_ids = {baseline: self._substitutes(baseline) for baseline in self._dependants}
+                self._by_reference[other].append(point)
+        self._substitutes = {baseline: self._find_substitutes(baseline) for baseline in self._by_baseline}
         self._build_all(self.points.values())
 
     def refresh(self, point_id: str) -> bool:
-        """Read one point again, and return whether anything about it has changed."""
+        """Read one point again, rebuild the rows that depend on it, and return whether it has changed."""
         point = self.points[point_id]
         state = read_state(self.files, point)
         if state == self.states[point_id]:
             return False
-        moved = state.status != self.states[point_id].status
+        baseline_changed = point.baseline == point_id and state.status != self.states[point_id].status
         self.states[point_id] = state
-        substitutes = self._substitutes(point.baseline)
-        moved = (moved and point.baseline == point_id) or substitutes != self._substitute_ids.get(
-            point.baseline, []
-        )
-        self._substitute_ids[point.baseline] = substitutes
-        stale = self._dependants[point.baseline] + self._measured_by.get(point.baseline, []) if moved else []
-        # A reference may itself have turned out wrong.
-        stale += [one for other in stale for one in self._measured_by.get(other.id, [])]
-        self._build_all({one.id: one for one in (point, *stale)}.values())
+        substitutes = self._find_substitutes(point.baseline)
+        substitutes_changed = substitutes != self._substitutes.get(point.baseline, [])
+        self._substitutes[point.baseline] = substitutes
+
+        outdated = {point_id: point}
+        if baseline_changed or substitutes_changed:
+            for dependant in self._by_baseline[point.baseline] + self._by_reference[point.baseline]:
+                outdated[dependant.id] = dependant
+                # A dependant may be a reference or a control, and may just have turned out wrong.
+                outdated |= {other.id: other for other in self._by_reference[dependant.id]}
+        self._build_all(outdated.values())
         return True
 
-    def _substitutes(self, baseline: str | None) -> list[str]:
-        """The two smallest exact layouts that ran, if one rank was too little for their work."""
-        if baseline is None or self.states[baseline].status not in NEEDS_MORE_RANKS:
-            return []
-        ran = [
-            point
-            for point in self._dependants[baseline]
-            if point.exact
-            and self.states[point.id].status == Status.OK
-            and not check.output_fault(point, self.states[point.id].records)
-        ]
-        return [point.id for point in sorted(ran, key=lambda point: point.n_gpus)[:2]]
-
     def reference_of(self, point: Point) -> Point | None:
-        """Its reference, or the layout that substitutes for one that was too large for one rank."""
+        """Return a point's reference. If that was too large for one rank, return its substitute."""
         return self._or_substitute(point.reference)
 
-    def _or_substitute(self, alone: str | None) -> Point | None:
-        substitutes = self._substitute_ids.get(alone, [])
-        return self.points.get(substitutes[0] if substitutes else alone or "")
+    def environment(self) -> dict[str, str]:
+        """Return the devices, hosts, versions and conditions of the sweep. Values that differ are listed."""
+        facts = set()
+        for state in self.states.values():
+            for record in state.records:
+                where = ("device name", record.device), ("host", record.host)
+                facts.add((*where, *record.environment.items(), *record.conditions.items()))
+        values: dict[str, set[str]] = defaultdict(set)
+        for name, value in chain.from_iterable(sorted(facts)):
+            if value:
+                values[name].add(value)
+        return {name: ", ".join(sorted(found)) for name, found in values.items()}
 
-    def _build_all(self, points: Iterable[Point]) -> None:
-        """Each row after those that it reads."""
-
-        def turn(point: Point) -> tuple[bool, ...]:
-            return (
-                point.reference != point.id,
-                self.reference_of(point) is not point,
-                point.baseline != point.id,
-            )
-
-        for point in sorted(points, key=turn):
-            self._build(point)
-
-    def _build(self, point: Point) -> None:
-        baseline = self.rows[point.baseline] if point.baseline and point.baseline != point.id else None
-        substitutes = [
-            one for one in self._substitute_ids.get(point.baseline, []) if not self._edited(point, one)
-        ]
-        edited = self._edited(point, point.baseline or point.id)
-        row = build_row(self._checker, point, baseline, substitutes, edited)
-        if row["status"] == Status.OK and (control := self._control_of(point, row)):
-            row |= reference.strayed(self._checker, point, control)
-        if self._learned and row.get("forecast_link") and "forecast_given" not in row:
-            row["forecast_corrected"] = False
-        cells = reference.own_cells(point, row)
-        if (other := self.reference_of(point)) and not point.forecast and "latency_s" in row:
-            theirs = row if other is point else self.rows[other.id]
-            if theirs["status"] == Status.OK and not (row.get("mixed_code") or self._edited(point, other.id)):
-                cells |= reference.against(self._checker, point, row, other, theirs)
-        self.rows[point.id] = row | cells
-
-    def _control_of(self, point: Point, row: Row) -> str | None:
-        """The point that its output must match besides its baseline, if that has an output to go by."""
-        control = self._or_substitute(self._controls.get(point.id))
-        if not control or point.forecast or row.get("mixed_code") or self._edited(point, control.id):
-            return None
-        state = self.states[control.id]
-        return (
-            control.id
-            if state.status == Status.OK and not check.output_fault(control, state.records)
-            else None
-        )
-
-    def _edited(self, point: Point, other: str) -> list[str]:
-        return code.differing(self.states[point.id].code, self.states[other].code)
+    def damaged(self) -> list[str]:
+        """Return the points that count as failed only because one of their files is missing or damaged."""
+        failed = [point for point in self.points if self.rows[point]["status"] == Status.FAILED]
+        return [point for point in failed if not self._ended_as_failed(point)]
 
     def results(self) -> "pd.DataFrame":
-        from results.tables.frames import frame, joined
+        """Return the table of results.csv."""
+        from results.tables.frames import frame
 
         rows = [stored_cells(self.rows[point]) for point in self.points]
-        labels = [name for point in self.points.values() for name in point.labels]
+        labels = chain.from_iterable(point.labels for point in self.points.values())
         scopes = (Scope.ALL, Scope.FORECAST) if self.folder.plan.forecast else (Scope.ALL,)
-        table = frame(rows, ["point", *labels, *(column.name for column in of_scope(*scopes))])
-        return joined(table, *task_cells(self.folder.plan.points))
+        declared = [column.name for column in of_scope(*scopes)]
+        names = dict.fromkeys(chain(["point"], labels, declared, *rows))
+        tasks = task_cells(self.folder.plan.points)
+        return frame([task | row for task, row in zip(tasks, rows, strict=True)], names)
 
     def ranks(self) -> "pd.DataFrame":
+        """Return the table of ranks.csv, which has a row for each point, rank and repeat."""
         import pandas as pd
 
         records = [(point, record) for point, state in self.states.items() for record in state.records]
         per_rank = attrgetter("rank", *_PER_RANK)
         table = pd.DataFrame(
-            [(point, *per_rank(one)) for point, one in records], columns=["point", "rank", *_PER_RANK]
+            [(point, *per_rank(record)) for point, record in records], columns=["point", "rank", *_PER_RANK]
         )
         table = table.astype({name: "Int64" for name in _PER_RANK if name.endswith("_bytes")})
         timings = [record.latencies_s for _, record in records]
@@ -175,6 +142,7 @@ class Merge:
         return table
 
     def workload_tables(self) -> dict[str, "pd.DataFrame"]:
+        """Return the extra tables that workloads recorded, such as the probe's checks, by name."""
         from results.tables.frames import frame
 
         tables: dict[str, list[Row]] = defaultdict(list)
@@ -185,10 +153,85 @@ class Merge:
         return {name: frame(rows, []) for name, rows in tables.items() if name.isidentifier()}
 
     def write(self) -> None:
-        from results.tables.frames import write_csv
+        """Write all of the folder's CSV files."""
+        from results.tables.frames import frame, write_csv
 
         for name, table in self.workload_tables().items():
             write_csv(table, self.folder.path / f"{name}.csv")
         write_csv(self.ranks(), self.folder.ranks_csv)
+        summary = summary_rows(self.folder.plan, self.rows, self.states)
+        write_csv(frame(summary, []), self.folder.summary_csv)
         write_csv(self.results(), self.folder.results_csv)
         self._memo.save()
+
+    def _ended_as_failed(self, point: str) -> bool:
+        try:
+            return self.states[point].status == Status.FAILED and self.files.ending(point) is not None
+        except FolderError:
+            return False
+
+    def _find_substitutes(self, baseline: str | None) -> list[str]:
+        """If a baseline was too large for one rank, return the two smallest exact layouts of it that ran."""
+        if baseline is None or self.states[baseline].status not in NEEDS_MORE_RANKS:
+            return []
+        ran = [point for point in self._by_baseline[baseline] if point.exact and self._has_output(point)]
+        ran.sort(key=lambda point: point.n_gpus)
+        return [point.id for point in ran[:2]]
+
+    def _has_output(self, point: Point) -> bool:
+        """Return whether a point has finished with an output that others can be checked against."""
+        state = self.states[point.id]
+        return state.status == Status.OK and not check.output_fault(point, state.records)
+
+    def _or_substitute(self, one_rank: str | None) -> Point | None:
+        substitutes = self._substitutes.get(one_rank)
+        if substitutes:
+            return self.points[substitutes[0]]
+        return self.points.get(one_rank or "")
+
+    def _build_all(self, points: Iterable[Point]) -> None:
+        """Build the rows of these points. References and baselines go first, as other rows read theirs."""
+
+        def order(point: Point) -> tuple[bool, ...]:
+            return (
+                point.reference != point.id,
+                self.reference_of(point) is not point,
+                point.baseline != point.id,
+            )
+
+        for point in sorted(points, key=order):
+            self.rows[point.id] = self._build(point)
+
+    def _build(self, point: Point) -> Row:
+        baseline = self.rows[point.baseline] if point.baseline and point.baseline != point.id else None
+        candidates = self._substitutes.get(point.baseline, [])
+        substitutes = [other for other in candidates if not self._edited(point, other)]
+        edited = self._edited(point, point.baseline or point.id)
+        row = build_row(self._checker, point, baseline, substitutes, edited)
+
+        control = self._or_substitute(self._controls.get(point.id))
+        is_ok = row["status"] == Status.OK
+        if control and is_ok and self._has_output(control) and self._can_compare(point, row, control):
+            row |= reference.check_against_control(self._checker, point, control.id)
+        if row["status"] == Status.WRONG:  # "exact" would be misread as a statement about its output
+            row["exact"] = None
+        if self._has_corrections and row.get("forecast_link") and "forecast_given" not in row:
+            row["forecast_corrected"] = False
+
+        row |= reference.standalone_cells(point, row)
+        other = self.reference_of(point)
+        if other and self._can_compare(point, row, other):
+            other_row = row if other is point else self.rows[other.id]
+            if other_row["status"] == Status.OK:
+                row |= reference.compared_cells(self._checker, point, row, other, other_row)
+        row["warnings"] = warning_labels(row)
+        return row | self._origins.of(point, self.states[point.id])
+
+    def _can_compare(self, point: Point, row: Row, other: Point) -> bool:
+        """Return whether a point was measured, and ran the same code as the other point."""
+        measured = "latency_s" in row and not point.forecast
+        return measured and not row.get("mixed_code") and not self._edited(point, other.id)
+
+    def _edited(self, point: Point, other: str) -> list[str]:
+        """Return the source files of which two points ran different versions."""
+        return code.differing(self.states[point.id].code, self.states[other].code)

@@ -1,4 +1,4 @@
-"""All of a point's pictures against its reference's, one pair in memory at a time."""
+"""This module reads decoded pictures, and measures their PSNR and SSIM against another point's."""
 
 import math
 import re
@@ -16,33 +16,38 @@ _WINDOW = 7
 
 
 def home(image: str) -> str:
-    """The directory of the point whose picture this is. Both are within the sweep folder."""
+    """Return the directory of the point that made a picture. Both paths are relative to the sweep folder."""
     return "/".join(image.split("/")[:2])
 
 
 def counterpart(picture: str, image: str, theirs: str) -> str:
-    """The same picture of another point. `image` and `theirs` are the two points' `image` cells."""
+    """Return the path of the same picture in another point. `image` and `theirs` are their `image` cells."""
     return theirs if picture == image else home(theirs) + picture.removeprefix(home(picture))
 
 
 def position(picture: str) -> tuple[int, int | None]:
-    """The number of a picture's sample, counted on through the prompts, and of its frame in a video."""
+    """Return the number of a picture's sample, counted over all prompts, and of its frame in a video."""
     found = re.search(r"(?:-(\d+))?(?:/(\d+))?\.png$", picture.removeprefix(home(picture)))
     sample, frame = found.groups() if found else (None, None)
     return int(sample or 0), None if frame is None else int(frame)
 
 
 def measure(folder: SweepFolder, image: str, theirs: str) -> dict[str, Cell]:
-    """The quality columns of one row's pictures against another's. Empty unless every pair can be read."""
-    names, psnrs, ssims = _all_pictures(folder, image), [], []
-    if [counterpart(name, image, theirs) for name in names] != _all_pictures(folder, theirs):
+    """Return the quality columns of one row's pictures against another's, or none if any cannot be read.
+
+    Only one pair of pictures is in memory at a time.
+    """
+    names = all_pictures(folder, image)
+    psnrs, ssims = [], []
+    if [counterpart(name, image, theirs) for name in names] != all_pictures(folder, theirs):
         return {}
     for name in names:
         ours = read(folder, name)
         other = ours if image == theirs else read(folder, counterpart(name, image, theirs))
         if not (ours and other and ours.size == other.size):
             return {}
-        psnrs.append(psnr := psnr_db(ours, other))
+        psnr = psnr_db(ours, other)
+        psnrs.append(psnr)
         if min(ours.size) >= _WINDOW:
             ssims.append(ssim(ours, other) if psnr < math.inf else 1.0)
     # One identical picture would make the mean infinite.
@@ -57,8 +62,8 @@ def measure(folder: SweepFolder, image: str, theirs: str) -> dict[str, Cell]:
     }
 
 
-def _all_pictures(folder: SweepFolder, image: str) -> list[str]:
-    """`image` first. A user's workload may have given it any name."""
+def all_pictures(folder: SweepFolder, image: str) -> list[str]:
+    """Return the paths of all of a point's pictures. The first is `image`, which may have any name."""
     directory = folder.path / home(image)
     try:
         found = [path for pattern in _PATTERNS for path in sorted(directory.glob(pattern))]
@@ -68,17 +73,18 @@ def _all_pictures(folder: SweepFolder, image: str) -> list[str]:
 
 
 def ssim(ours: Image.Image, theirs: Image.Image) -> float:
-    """The structural similarity of two pictures, averaged over 7 × 7 windows and over the channels.
+    """Return the structural similarity of two pictures, averaged over 7 × 7 windows and over the channels.
 
-    As scikit-image defines it. That library would bring SciPy, which diffusers then imports in every rank.
+    This follows scikit-image, which we avoid because diffusers would then import SciPy in every rank.
     """
     return statistics.fmean(map(_channel_ssim, ours.split(), theirs.split()))
 
 
 def _channel_ssim(ours: Image.Image, theirs: Image.Image) -> float:
-    x, y, n = np.asarray(ours, np.int32), np.asarray(theirs, np.int32), _WINDOW**2
+    x, y = np.asarray(ours, np.int32), np.asarray(theirs, np.int32)
+    n = _WINDOW**2
     sum_x, sum_y, squares, products = map(_window_sums, (x, y, x * x + y * y, x * y))
-    # The differences are taken in integers, where they are exact, so float32 does for the rest.
+    # The differences are taken in integers, where they are exact, so float32 is enough for the rest.
     means, mean_squares = 2 * sum_x * sum_y, sum_x * sum_x + sum_y * sum_y
     covariance, variances = 2 * n * products - means, n * squares - mean_squares
     c1, c2 = (0.01 * 255) ** 2 * n * n, (0.03 * 255) ** 2 * n * (n - 1)
@@ -94,7 +100,7 @@ def _window_sums(values: np.ndarray) -> np.ndarray:
 
 
 def read(folder: SweepFolder, image: Cell) -> Image.Image | None:
-    """The picture that a row's `image` names. None if it is missing, damaged or outside the folder."""
+    """Return the picture at a path in the folder, or None if it is missing, damaged or outside the folder."""
     if not isinstance(image, str):
         return None
     try:
@@ -108,16 +114,13 @@ def read(folder: SweepFolder, image: Cell) -> Image.Image | None:
 
 
 def psnr_db(ours: Image.Image, theirs: Image.Image) -> float:
-    """The peak signal-to-noise ratio of two pictures.
-
-    Over all pixels and channels, at 8 bits. Equal pictures give infinity.
-    """
+    """Return the peak signal-to-noise ratio of two 8-bit pictures. It is infinite if they are equal."""
     counts = np.reshape(ImageChops.difference(ours, theirs).histogram(), (-1, 256)).sum(axis=0)
     mean_square = float(counts @ np.arange(256) ** 2 / counts.sum())
     return 10 * math.log10(255**2 / mean_square) if mean_square else math.inf
 
 
 def difference(ours: Image.Image, theirs: Image.Image) -> Image.Image:
-    """Each pixel's largest difference over its channels, in grey."""
+    """Return a grey picture of each pixel's largest difference over its channels."""
     red, green, blue = ImageChops.difference(ours, theirs).split()
     return ImageChops.lighter(ImageChops.lighter(red, green), blue)

@@ -1,45 +1,47 @@
-"""A row against its work's reference: how far its output is, how much faster, and how good its pictures."""
+"""This module compares a row's output, speed and pictures with its reference's, and computes its cost."""
 
 import math
 from dataclasses import replace
 
-from results.columns import Row
+from results.columns import COST, Row
 from results.store import conditions
 from results.store.files import FolderError
 from results.store.records import Point, Status, has_random_weights
 from results.tables.check import Check, Checker
-from results.tables.rows import LOSSY_LAYOUT, RANDOM_WEIGHTS, comparable, number, why_untimed
+from results.tables.rows import RANDOM_WEIGHTS, comparable, number, why_untimed
 
 
-def own_cells(point: Point, row: Row) -> Row:
-    """What follows from the row alone."""
-    methods = [*point.lossy, *[LOSSY_LAYOUT] * (not point.exact)]
-    cells: Row = {"reference": point.reference, "lossy_methods": " ".join(methods) or None}
+def standalone_cells(point: Point, row: Row) -> Row:
+    """Return the cost, and the other cells that do not depend on the reference's row."""
+    cells: Row = {"reference": point.reference}
     if point.lossy and has_random_weights(point.weights) and row["status"] == Status.OK:
         cells["quality_note"] = RANDOM_WEIGHTS
     if row.get("latency_s") is not None and not why_untimed(row) and point.traits.ranked:
-        cells["gpu_seconds_per_sample"] = point.n_gpus * number(row, "latency_s") / samples(point, row)
+        cells[COST.name] = point.n_gpus * number(row, "latency_s") / samples(point, row)
     return cells
 
 
 def samples(point: Point, row: Row) -> float:
-    """How many samples one run makes."""
-    if 0 < (counted := number(row, "samples_per_s") * number(row, "latency_s")) < math.inf:
+    """Return how many samples one run makes."""
+    counted = number(row, "samples_per_s") * number(row, "latency_s")
+    if 0 < counted < math.inf:
         return counted
     size = point.config.get("workload", {}).get("batch_size")
     return size if isinstance(size, int) and size > 0 else 1
 
 
-def strayed(checker: Checker, point: Point, control: str) -> Row:
-    """The cells of a wrong row, if its output is past a tolerance from its control's."""
-    if not (wrong := _compare(checker, point, control).wrong):
+def check_against_control(checker: Checker, point: Point, control: str) -> Row:
+    """Return the cells that mark a row as wrong if its output differs from `control`'s, or else no cells."""
+    fault = _compare(checker, point, control).wrong
+    if not fault:
         return {}
-    reason = f"it strays from {'its reference' if control == point.reference else 'a plainer point'}: {wrong}"
+    other = "its reference" if control == point.reference else "a plainer point"
+    reason = f"it strays from {other}: {fault}"
     return {"status": Status.WRONG, "reason": reason, "speedup": None, "efficiency": None}
 
 
-def against(checker: Checker, point: Point, row: Row, reference: Point, theirs: Row) -> Row:
-    """The cells of a measured row, given its reference's point and row."""
+def compared_cells(checker: Checker, point: Point, row: Row, reference: Point, reference_row: Row) -> Row:
+    """Return the error, the speedup and the picture quality of a measured row against its reference."""
     cells: Row = {"reference": reference.id}
     if row.get("checked_against") == reference.id:
         cells["reference_error"] = row.get("rel_error")
@@ -48,16 +50,23 @@ def against(checker: Checker, point: Point, row: Row, reference: Point, theirs: 
         errors = _compare(checker, replace(point, tolerances=shared), reference.id).errors
         error = errors.get("rel_error", math.inf)
         cells["reference_error"] = error if math.isfinite(error) else None
-    timed = [conditions.of(one, checker.states[one.id]) for one in (point, reference)]
+
     if reference.id == point.baseline:
         cells["reference_speedup"] = row.get("speedup")
-    elif comparable(row, theirs) and not conditions.differing(*timed):
-        cells["reference_speedup"] = number(theirs, "latency_s") / (number(row, "latency_s") or math.nan)
+    elif comparable(row, reference_row) and _timed_alike(checker, point, reference):
+        latency = number(row, "latency_s") or math.nan
+        cells["reference_speedup"] = number(reference_row, "latency_s") / latency
     return cells | checker.pictures(point.id, reference.id)
+
+
+def _timed_alike(checker: Checker, point: Point, other: Point) -> bool:
+    ours = conditions.of(point, checker.states[point.id])
+    theirs = conditions.of(other, checker.states[other.id])
+    return not conditions.differing(ours, theirs)
 
 
 def _compare(checker: Checker, point: Point, other: str) -> Check:
     try:
         return checker.compare(point, other)
-    except FolderError:  # the row whose output is missing says so
+    except FolderError:  # the row whose output is missing reports that
         return Check()

@@ -188,4 +188,4 @@ def test_a_workloads_own_columns_may_hold_any_json(sweeps, tmp_path):
     folder = shutil.copytree(sweeps / "real", tmp_path / "real")
     damage(folder / "points/01-ulysses2/rank0.json", ["columns"], {"loss": math.nan, "shape": [1, 2]})
     row = results.load(folder).iloc[1]
-    assert row["status"] == "ok" and row["shape"] == [1, 2]
+    assert row["status"] == "ok" and row["shape"] == "[1, 2]"

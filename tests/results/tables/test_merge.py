@@ -122,12 +122,12 @@ def test_a_lost_output_is_not_ok(tmp_path):
 
 
 def test_a_moved_folder_merges_to_the_same_csv(tmp_path):
-    folder = make_folder(tmp_path / "here", [1, 2, 4])
+    folder = make_folder(tmp_path / "here" / "sweep", [1, 2, 4])
     finish(folder, [[2.0]])
     finish(folder, [[1.0], [1.0]])
     Merge(folder).write()
     before = folder.results_csv.read_bytes()
-    moved = SweepFolder(shutil.move(folder.path, tmp_path / "there"))
+    moved = SweepFolder(shutil.move(tmp_path / "here", tmp_path / "there") / "sweep")
     moved.results_csv.unlink()
     Merge(moved).write()
     assert moved.results_csv.read_bytes() == before
