@@ -1,4 +1,4 @@
-"""Four one-rank points on two cores, one at a time and side by side: whole command against whole command.
+"""This benchmark times a sweep of four one-rank points on two cores, one at a time and then side by side.
 
 python -m benchmarks.packing
 python -m benchmarks.packing workload.calls=100

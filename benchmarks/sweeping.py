@@ -1,4 +1,4 @@
-"""A sweep's wall time, beside a loop that starts torchrun for each of the same points.
+"""This benchmark compares a sweep's wall time with that of a loop that starts torchrun for each point.
 
 python -m benchmarks.sweeping degree=1,2,4,8 workload.steps=3 warmup_runs=0 repeats=1
 python -m benchmarks.sweeping experiment=xdit_pixart_mini
@@ -18,7 +18,7 @@ from results.store.records import RankRecord
 
 
 def run_one_point(path: str, point_id: str) -> None:
-    """What torchrun starts: the same work, timer and record as a warm rank's."""
+    """Run one point as a rank under torchrun, with the same workload, timer and record as a warm rank."""
     from workloads.base import Shelf
     from workloads.rank import run_point
     from workloads.runtime import machine
@@ -32,7 +32,7 @@ def run_one_point(path: str, point_id: str) -> None:
 
 
 def seconds(*arguments: object, quiet: bool = True) -> float:
-    """Of `python -m` with these arguments."""
+    """Run `python -m` with these arguments, and return its wall time."""
     start, command = time.perf_counter(), [sys.executable, "-m", *map(str, arguments)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL if quiet else None)
     return time.perf_counter() - start

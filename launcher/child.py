@@ -1,7 +1,7 @@
-"""Runs a sweep in a child process, for `shardsweep.sweep`.
+"""This module runs a sweep in a child process for `shardsweep.sweep`.
 
 The launcher handles signals, sets up Hydra for its whole process and may import torch. In a child, none of
-that reaches the caller, which may be a notebook, a thread or a Hydra app.
+that affects the caller, which may be a notebook, a thread or a Hydra app.
 """
 
 import json
@@ -22,10 +22,11 @@ _MAIN = Path(__file__).with_name("__main__.py")
 
 
 def run_sweep(overrides: Sequence[str], out: str | None, config_dirs: Sequence[str], verbose: bool) -> str:
-    """Return the sweep's folder, once the child has ended."""
-    if bad := [line for line in overrides if not isinstance(line, str) or line[:1] == "-" or "\0" in line]:
-        raise ShardsweepError(f"{bad[0]!r} is not KEY=VALUE; give each override as a string of its own")
-    argv = ["-m", *(f"--config-dir={one}" for one in config_dirs), *overrides]
+    """Run a sweep in a child process, wait for it, and return the path of its folder."""
+    for override in overrides:
+        if not isinstance(override, str) or override.startswith("-") or "\0" in override:
+            raise ShardsweepError(f"{override!r} is not KEY=VALUE; give each override as a separate string")
+    argv = ["-m", *(f"--config-dir={directory}" for directory in config_dirs), *overrides]
     argv += [f"out={quoted(out)}"] if out else []
     with tempfile.TemporaryDirectory(prefix="shardsweep-") as scratch:
         outcome_file = Path(scratch, "outcome.json")
@@ -37,7 +38,7 @@ def run_sweep(overrides: Sequence[str], out: str | None, config_dirs: Sequence[s
 
 
 def _run(command: list[str], verbose: bool) -> str:
-    """Return the last line that it printed."""
+    """Run the command, and return the last line that it printed."""
     last = deque([""], maxlen=1)
     with subprocess.Popen(
         command,
@@ -45,7 +46,7 @@ def _run(command: list[str], verbose: bool) -> str:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         errors="replace",
-        start_new_session=True,  # Ctrl-C reaches it once, through its input
+        start_new_session=True,  # so that Ctrl-C reaches the child only once, when its input closes
     ) as child:
         assert child.stdin and child.stdout
         try:
@@ -60,7 +61,7 @@ def _run(command: list[str], verbose: bool) -> str:
 
 
 def interrupt_when_caller_leaves() -> None:
-    """In the child: act as on Ctrl-C once standard input closes, which it does however the caller ends."""
+    """Make this child act as on Ctrl-C when its standard input closes, as it does when the caller ends."""
 
     def watch() -> None:
         while os.read(0, 1):

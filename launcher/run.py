@@ -1,4 +1,4 @@
-"""The one way to run points. A new sweep, `append` and `resume` all call `run`, which prints nothing."""
+"""This module runs points. A new sweep, `append` and `resume` all call `run`, which prints nothing."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,10 +28,11 @@ def run(
 ) -> list[Row]:
     """Run these points of the folder's plan afresh, wait for the folder's queued jobs, and return the rows.
 
-    A point that goes wrong is a row. Raises `BadInput` if nothing can start, and `Cancelled` after `cancel`.
+    A point that goes wrong becomes a row. Raise `BadInput` if nothing can start, and `Cancelled` if the user
+    runs `cancel`.
 
-    `launch` is what `prepare` gave for these points, to a caller that had to check them before it stored
-    them, or that detaches. The points in `keep` show their earlier result until they have a new one.
+    A caller that has already called `prepare` for these points passes its result as `launch`. The points in
+    `keep` show their earlier result until they have a new one.
     """
     with ExitStack() as stack:
         queued = set() if folder.locked else stack.enter_context(claim(folder))
@@ -59,9 +60,9 @@ def _start_and_follow(monitor: Monitor, launch: Launch) -> None:
 
 @contextmanager
 def claim(folder: SweepFolder) -> Iterator[set[str]]:
-    """Lock the folder, end the points whose launcher or job has ended, and yield those that are still queued.
+    """Lock the folder, end the points whose launcher or job has gone, and yield the ids of queued points.
 
-    A caller that chooses its points by their state does so in this block, and leaves the queued ones out.
+    A caller that chooses points by their state must do so inside this block, and leave out the queued ones.
     """
     with locking.lock(folder):
         backend = backend_of(checked_plan(folder).points)
@@ -77,7 +78,10 @@ def claim(folder: SweepFolder) -> Iterator[set[str]]:
 def prepare(
     points: list[Point], isolate: bool, detach: bool = False, folder: SweepFolder | None = None
 ) -> Launch:
-    """Check all that can be checked, and download what is needed. A new sweep has no `folder` yet."""
+    """Check that the points can run, download what they need, and return their jobs.
+
+    `folder` is None for a new sweep, whose folder does not exist yet.
+    """
     if folder:
         _require_folders_launcher(points, folder)
         allow_imports_from(folder.plan.directory)
@@ -91,7 +95,7 @@ def prepare(
 
 
 def _require_folders_launcher(points: Sequence[Point], folder: SweepFolder) -> None:
-    """A merged folder may hold the points of several launchers, and runs those of its first."""
+    """Raise `BadInput` for a point of another launcher than the folder's first, as a merge may hold."""
     ours = folder.plan.points[0].launcher
     for point in points:
         if point.launcher != ours:
@@ -124,6 +128,6 @@ def _reserve(folder: SweepFolder) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError, FolderError):  # the block's own error says more
+        with suppress(OSError, FolderError):  # an error from the block itself is more informative
             if not backend_of(folder.plan.points).queued(folder):
                 folder.reserve.release()

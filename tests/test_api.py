@@ -38,7 +38,7 @@ def test_verbose_prints_to_the_stream_that_a_notebook_shows(tmp_path, monkeypatc
     [
         (lambda: shardsweep.sweep("degre=2"), "degre is not a key; did you mean degree"),
         (lambda: shardsweep.sweep("--help"), "'--help' is not KEY=VALUE"),
-        (lambda: shardsweep.sweep(["degree=2"]), "a string of its own"),
+        (lambda: shardsweep.sweep(["degree=2"]), "a separate string"),
         (lambda: shardsweep.load("/no/such/folder"), "is not a sweep folder"),
     ],
 )

@@ -1,4 +1,4 @@
-"""What the launcher asks of a backend."""
+"""This module defines the interface between the launcher and a backend, which runs its jobs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ from workloads.spec import BadInput, locate
 
 
 class Refused(BadInput):
-    """The scheduler took none of the jobs."""
+    """The scheduler accepted none of the jobs."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Jobs, and the way to start them."""
+    """A Launch holds jobs that are ready to run, and the function that starts them."""
 
     jobs: list[Job]
     start: Callable[[Monitor, list[Job]], None]
@@ -28,66 +28,70 @@ class Launch:
 
 
 class Queued(Protocol):
-    """A job that was handed to a scheduler. As text, it says where it stands."""
+    """A Queued job is one that a scheduler has accepted. Its `str` is a sentence about its state."""
 
-    points: list[Point]  # those that it still owes
-    state: str  # the scheduler's word for it, once that has been asked
+    points: list[Point]  # its unfinished points
+    state: str  # the scheduler's name for its state; empty until the scheduler has been asked
 
     @property
     def scheduler_id(self) -> str: ...
 
 
 class Backend(Protocol):
-    """Runs a sweep's jobs. The default methods suit one whose jobs end with the launcher.
+    """A Backend runs a sweep's jobs. The default methods suit jobs that end with the launcher.
 
-    A backend's keys, and what it asks of the plan, are in its `LauncherSpec`.
+    Its config keys, and what it requires of a plan, are declared in its `LauncherSpec`.
     """
 
-    name: str  # as messages give it
+    name: str  # the backend's name in messages
 
     def check(self, folder: SweepFolder, detach: bool) -> None:
-        """Refuse a folder that jobs could not use, or `detach` if they cannot outlive the launcher."""
+        """Raise `BadInput` if jobs cannot use the folder, or cannot outlive the launcher under `detach`."""
         if detach:
             raise BadInput("--detach needs a sweep on Slurm; local ranks end with their launcher")
 
     def preview(self, points: list[Point], isolate: bool) -> Launch:
-        """For a dry run: the jobs, with a `start` that only shows them. It may be on another machine."""
+        """Return the jobs of a dry run, with a `start` that only shows them. This needs no scheduler."""
         ...
 
     def doubts(self, points: list[Point]) -> list[str]:
-        """For a dry run: what would stop a real one on this machine."""
+        """Return a warning for each thing that would stop a real run on this machine."""
         return []
 
     def prepare(
         self, points: list[Point], isolate: bool, detach: bool, resumed: SweepFolder | None
     ) -> Launch:
-        """Check all that can be checked before the first job, and return the jobs."""
+        """Check all that can be checked before the first job starts, and return the jobs."""
         ...
 
     def follow(self, monitor: Monitor) -> None:
-        """Wait for the queued jobs."""
+        """Wait until the queued jobs have finished."""
 
     def leave(self, monitor: Monitor) -> None:
-        """See to it that the CSV files are completed, as the launcher is about to leave its jobs queued."""
+        """Arrange for the CSV files to be completed, as the launcher is about to leave jobs queued."""
 
     def queued(self, folder: SweepFolder) -> Sequence[Queued]:
-        """The jobs that still owe a result, by the folder alone."""
+        """Return the submitted jobs that have unfinished points, without asking the scheduler."""
         return []
 
     def look_up(self, folder: SweepFolder, settle: bool) -> Sequence[Queued]:
-        """Those jobs, with their states. Raises `SchedulerError` if the scheduler cannot be asked.
+        """Return the queued jobs with their states. Raise `SchedulerError` if the scheduler cannot be asked.
 
-        With `settle`, which needs the folder's lock, end the points of jobs that have ended, and omit those.
+        With `settle`, also end the points of jobs that have ended, and omit those jobs. That needs the
+        folder's lock.
         """
         return []
 
     def cancel(self, folder: SweepFolder, settle: bool, spare: Sequence[str] = ()) -> list[str]:
-        """End the queued jobs, and return their ids. `settle` is as above, except for those and `spare`."""
+        """Cancel the queued jobs, and return their ids.
+
+        With `settle`, also end the points of jobs that had already ended, except for the jobs in `spare`.
+        """
         return []
 
 
 def backend_of(points: Sequence[Point]) -> Backend:
-    """The backend of a sweep's points, which all have the same."""
+    """Return the backend of these points. All points of a sweep have the same one."""
     launcher = LauncherSpec.of(points[0].config["launcher"])
     backend: Backend = locate(LAUNCHERS[launcher.name].BACKEND)()
     return backend

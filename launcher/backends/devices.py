@@ -1,4 +1,4 @@
-"""Chooses and leases the devices of a local runner."""
+"""This module chooses the GPUs or cores of a local runner, and leases them."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,9 +18,9 @@ _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 @dataclass(frozen=True)
 class Share:
-    """A runner's part of the machine. With no devices, its ranks take what they find."""
+    """A Share is the part of the machine that a runner may use. Without devices, it may use any."""
 
-    jobs: list[Job]  # split, where that fills the devices
+    jobs: list[Job]  # the jobs, split into parts if that keeps more devices busy
     gpus: list[str] = field(default_factory=list)  # their UUIDs
     cores: list[int] = field(default_factory=list)
     distances: list[list[int]] = field(default_factory=list)
@@ -37,7 +37,7 @@ def may_use_gpus(job: Job) -> bool:
 
 @contextmanager
 def share(monitor: Monitor, jobs: list[Job]) -> Iterator[Share]:
-    """Lease devices for jobs that have one environment and one kind of device, waiting if need be."""
+    """Lease devices for jobs that have the same environment and kind of device, waiting if necessary."""
     first = jobs[0]
     packed = LocalSchema.of(first.config.launcher).side_by_side
     # Ranks set the job's own variables last, so GPUs that are named there cannot be chosen among.
@@ -71,14 +71,17 @@ def _gpus(
         idle = [index for index in free if not cards[index].pids()]
         free = idle if len(idle) >= least else free
         count = min(most, len(free)) if packed else least
-        # All that the user listed keep the user's order.
+        # If all GPUs are taken, they keep the order in which the user listed them.
         return free if count == len(cards) else packing.closest(free, count, distances)
+
+    def distances_from(gpu: int, others: list[int]) -> list[int]:
+        return [distances[gpu][other] for other in others]
 
     with _leased(monitor, [gpu.uuid for gpu in cards], least, choose, "GPU") as chosen:
         yield Share(
             _split(jobs, True, len(chosen)) if packed else jobs,
             gpus=[cards[index].uuid for index in chosen],
-            distances=[[distances[one][other] for other in chosen] for one in chosen],
+            distances=[distances_from(gpu, chosen) for gpu in chosen],
             side_by_side=packed,
         )
 
@@ -87,33 +90,38 @@ def _gpus(
 def _cores(monitor: Monitor, jobs: list[Job]) -> Iterator[Share]:
     cores = sorted(os.sched_getaffinity(0))
     least, most = _needs(jobs, False, len(cores))
-    with _leased(
-        monitor, [f"core-{core}" for core in cores], least, lambda free: free[:most], "core"
-    ) as ours:
-        yield Share(_split(jobs, False, len(ours)), cores=[cores[index] for index in ours], side_by_side=True)
+    names = [f"core-{core}" for core in cores]
+    with _leased(monitor, names, least, lambda free: free[:most], "core") as chosen:
+        leased = [cores[index] for index in chosen]
+        yield Share(_split(jobs, False, len(leased)), cores=leased, side_by_side=True)
 
 
 def _needs(jobs: list[Job], on_gpus: bool, devices: int) -> tuple[int, int]:
-    """The fewest devices that the jobs can run on, and the most that they can keep busy."""
+    """Return the fewest devices that the jobs can run on, and the most that they can keep busy."""
     widths = [packing.width(point, on_gpus, devices) for job in jobs for point in job.points]
     return max(widths), sum(widths)
 
 
 def _split(jobs: list[Job], on_gpus: bool, devices: int) -> list[Job]:
-    workers = [devices // packing.width(job.points[0], on_gpus, devices) for job in jobs]
-    return [part for job, count in zip(jobs, workers, strict=True) for part in packing.split(job, count)]
+    """Split each job into as many parts as can run at once on this many devices."""
+    parts = []
+    for job in jobs:
+        workers = devices // packing.width(job.points[0], on_gpus, devices)
+        parts += packing.split(job, workers)
+    return parts
 
 
 @contextmanager
 def _leased(
     monitor: Monitor, names: Sequence[str], least: int, choose: leases.Choose, unit: str
 ) -> Iterator[list[int]]:
-    said: list[str] = []
+    """Lease at least `least` of the named devices, and yield their indices. `unit` is "GPU" or "core"."""
+    announced: list[str] = []
 
     def waiting(holders: list[str]) -> None:
         monitor.poll()
-        if holders and holders != said:
-            said[:] = holders
+        if holders and holders != announced:
+            announced[:] = holders
             monitor.listener.waiting(counted(least, unit), f"held by {', '.join(holders)}")
 
     try:

@@ -1,4 +1,4 @@
-"""`launcher=forecast`: finds the links that price a forecast, keeps them in its folder, and runs it."""
+"""This module implements `launcher=forecast`: it finds and stores the links' speeds, and runs the points."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -34,13 +34,13 @@ class Forecast(local.Local):
 
 
 def check(points: list[Point], folder: SweepFolder | None = None) -> None:
-    """Refuses links that cannot be had. A sweep that is resumed may have them in its `folder` already."""
+    """Raise `BadInput` if the speed of a link is not given, stored in `folder`, or measurable here."""
     for config in _unpriced(points, folder).values():
         site = ForecastSchema.of(config.launcher)
         link, _, _ = _given(site.link, site.network, folder.plan.directory if folder else "")
-        if not (link or _can_measure(config) or _of_own_gpu(config)):
+        if not (link or _can_measure(config) or _published_link(config)):
             raise BadInput(
-                "this machine has only one device, so no link of its own to measure: name one with "
+                "this machine has only one device, so it has no link to measure: name one with "
                 f"launcher.link= ({', '.join(PROFILES)}, or the folder of a probe sweep)"
             )
 
@@ -66,15 +66,20 @@ def _stored(folder: SweepFolder | None) -> dict[str, Any]:
 
 
 def _unpriced(points: list[Point], folder: SweepFolder | None) -> dict[str, PointConfig[Any]]:
-    wanted, stored = {site_key(config_of(p)): config_of(p) for p in points if p.n_gpus > 1}, _stored(folder)
+    """Return a config for each site whose links the points need and the folder has not stored."""
+    configs = [config_of(point) for point in points if point.n_gpus > 1]
+    wanted = {site_key(config): config for config in configs}
+    stored = _stored(folder)
     return {key: config for key, config in wanted.items() if key not in stored}
 
 
 def _site(monitor: Monitor, config: PointConfig[Any]) -> _Site:
     site = ForecastSchema.of(config.launcher)
     link, network, probed_per_node = _given(site.link, site.network, monitor.folder.plan.directory)
-    if link is None and not _can_measure(config) and (link := _of_own_gpu(config)):
-        monitor.listener.say(f"Taking launcher.link={link.name}, for this machine's one GPU")
+    if link is None and not _can_measure(config):
+        link = _published_link(config)
+        if link:
+            monitor.listener.say(f"Taking launcher.link={link.name}, the usual link of this machine's GPU")
     if link is None:
         monitor.listener.say("Measuring this machine's links, as launcher.link names none")
         monitor.poll()  # so that results.csv is there meanwhile
@@ -88,7 +93,7 @@ def _can_measure(config: PointConfig[Any]) -> bool:
     return measured_links.devices(config.device, config.threads) > 1
 
 
-def _of_own_gpu(config: PointConfig[Any]) -> Link | None:
+def _published_link(config: PointConfig[Any]) -> Link | None:
     names = measured_links.gpu_names(config.device)
     return PROFILES.get(published.name_for(names[0]) or "") if names else None
 
@@ -96,13 +101,15 @@ def _of_own_gpu(config: PointConfig[Any]) -> Link | None:
 def _given(
     link: str | None, network: str | None, directory: str
 ) -> tuple[Link | None, Link | None, int | None]:
-    """The link and the network that these keys give, and the GPUs a node of a probe that crossed nodes."""
+    """Return the link and the network that two keys name, and the GPUs per node if a probe crossed nodes."""
     within: Link | None = PROFILES.get(link or "")
     between: Link | None = PROFILES.get(network or "")
     per_node = None
     if link and not within:
         probe = measured_links.read("launcher.link", link, directory)
-        within, between, per_node = probe.within or probe.between, between or probe.between, probe.per_node
+        within = probe.within or probe.between
+        between = between or probe.between
+        per_node = probe.per_node
     if network and network not in PROFILES:
         probe = measured_links.read("launcher.network", network, directory)
         if probe.between is None:

@@ -1,4 +1,4 @@
-"""Leases on this host's devices, which the sweeps of all its users respect.
+"""This module leases the host's devices, so that the sweeps of all its users stay off each other's.
 
 A lease is a lock on a file, so the kernel ends it however its holder ends.
 """
@@ -26,10 +26,10 @@ def directory() -> Path:
 
 
 class Leases:
-    """One sweep's claim on some devices, which go by their place in `names`. Closing it ends its leases."""
+    """A Leases object holds one sweep's leases until it is closed. A device is an index into `names`."""
 
     def __init__(self, names: Sequence[str], sweep: Path) -> None:
-        """Raises `OSError` if the host's lease files cannot be used."""
+        """Open the lease files of these devices. Raise `OSError` if they cannot be used."""
         self._holder = f"{psutil.Process().username()}'s sweep {sweep} (process {os.getpid()})"
         with ExitStack() as stack:
             self._turn, *self._files = (stack.enter_context(_opened(name)) for name in ("turn", *names))
@@ -41,8 +41,8 @@ class Leases:
     def take(self, least: int, choose: Choose, waiting: Callable[[list[str]], None]) -> list[int]:
         """Wait until `least` devices are free, and lease those of them that `choose` returns.
 
-        Meanwhile `waiting` is called again and again, with the holders. No device is held while others are
-        waited for, so sweeps cannot deadlock.
+        Meanwhile `waiting` is called repeatedly with the current holders. No device is held during the wait,
+        so sweeps cannot deadlock.
         """
         while True:
             holders = []
@@ -69,8 +69,10 @@ class Leases:
 
 @contextmanager
 def _opened(name: str) -> Iterator[int]:
-    """Open a lease's file. What has to be made is writable by every user from its first moment."""
-    path, flags, umask = directory() / name, os.O_RDWR | os.O_NOFOLLOW, os.umask(0)
+    """Open a lease's file. A file or directory that must be created is writable by every user at once."""
+    path = directory() / name
+    flags = os.O_RDWR | os.O_NOFOLLOW
+    umask = os.umask(0)
     try:
         path.parent.mkdir(exist_ok=True)
         with suppress(FileExistsError):  # in a sticky directory, O_CREAT is refused on another user's file

@@ -1,4 +1,4 @@
-"""`launcher=local`: runs jobs on this machine, one at a time or side by side, never two on one device."""
+"""This module implements `launcher=local`: it runs jobs on this machine, never two on one device."""
 
 import json
 import os
@@ -29,7 +29,7 @@ from workloads.spec import BadInput
 
 _STOP_S = 10
 
-# Records a job for these lists of points, and gives the command that runs it and that command's environment.
+# A Start stores a job for these lists of points, and returns it with its command and environment.
 Start = Callable[[list[list[str]]], tuple[JobRecord, list[str], Mapping[str, str]]]
 
 
@@ -54,16 +54,17 @@ class Local(Backend):
 
 
 def check_machine(points: list[Point]) -> None:
+    """Raise `BadInput` if this machine lacks a GPU or a program that the points need."""
     if any(config_of(point).device == "cuda" for point in points) and not has_gpu_driver():
         raise BadInput("device=cuda, but this machine has no GPU; use device=cpu, or launcher=slurm")
     for keys in (CommandKeys.of(config_of(point).launcher) for point in points):
         key, program = ("wrapper", keys.wrapper[0]) if keys.wrapper else ("python", keys.python)
         if program and not shutil.which(program):
-            raise BadInput(f"launcher.{key} starts with {program!r}, which is no program on this machine")
+            raise BadInput(f"launcher.{key} starts with {program!r}, which is not a program on this machine")
 
 
 def run(monitor: Monitor, jobs: list[Job]) -> None:
-    """Run the jobs, with a runner for each environment, as torch reads some variables only on import.
+    """Run the jobs with one runner for each environment, as torch reads some variables only on import.
 
     A runner keeps its devices until its last job ends.
     """
@@ -94,9 +95,9 @@ def _start(
 
 
 def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:
-    """Starts runners, each of which ends with the launcher, until every point of the jobs has finished."""
+    """Start runners until every point of the jobs has finished. Each runner ends with the launcher."""
     folder = monitor.folder
-    while tasks := [ids for job in jobs if (ids := [point.id for point in monitor.unfinished([job])])]:
+    while tasks := _unfinished_tasks(monitor, jobs):
         record, command, env = start(tasks)
         log = folder.job_log(record)
         monitor.watch(*tasks)
@@ -121,7 +122,17 @@ def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:
                 monitor.end(point, Ending(Status.FAILED, reason))
 
 
+def _unfinished_tasks(monitor: Monitor, jobs: list[Job]) -> list[list[str]]:
+    """Return the ids of each job's unfinished points, and leave out the jobs that have none."""
+    tasks = []
+    for job in jobs:
+        if points := monitor.unfinished([job]):
+            tasks.append([point.id for point in points])
+    return tasks
+
+
 def _supervise(monitor: Monitor, command: list[str], env: Mapping[str, str], output: int) -> int:
+    """Run a runner while keeping the monitor current, kill what it leaves behind, and return its status."""
     process = subprocess.Popen(
         command,
         stdin=subprocess.PIPE,

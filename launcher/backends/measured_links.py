@@ -1,4 +1,4 @@
-"""Links as a probe sweep measured them: one of the user's own, or one run here for the purpose."""
+"""This module reads the speed of links from a probe sweep, and runs such a sweep if the user has none."""
 
 import json
 import os
@@ -39,13 +39,15 @@ _LIST_GPUS = (
 
 @dataclass(frozen=True)
 class Probe:
+    """A Probe holds the links that a probe sweep measured, within a node and between nodes."""
+
     within: Measured | None
     between: Measured | None
-    per_node: int | None  # of the points that crossed nodes
+    per_node: int | None  # the ranks on each node, in the points that crossed nodes
 
 
 def read(key: str, path: str, directory: str) -> Probe:
-    """A relative `path` starts at `directory`."""
+    """Read the probe sweep at `path`, which the config key `key` names relative to `directory`."""
     folder = SweepFolder(Path(directory, Path(path).expanduser()))
     if not folder.plan_file.exists():
         raise BadInput(f"{key}={path} is neither a sweep folder nor one of: {', '.join(PROFILES)}")
@@ -56,7 +58,7 @@ def read(key: str, path: str, directory: str) -> Probe:
 
 
 def measure(forecast: SweepFolder, config: PointConfig[Any]) -> Measured:
-    """Probes groups of 2, 4, 8, ... ranks, as far as each can have a device of its own."""
+    """Measure this machine's links on groups of 2, 4, 8, ... ranks, with a device for each rank."""
     largest = max(point.n_gpus for point in forecast.plan.points if not point.skipped)
     most = min(devices(config.device, config.threads), largest)
     sizes = sorted({most, *(2**power for power in range(1, most.bit_length()))})
@@ -72,7 +74,8 @@ def measure(forecast: SweepFolder, config: PointConfig[Any]) -> Measured:
     plan = make_plan(composer, read_request(composer, lines, multirun=True))
     same = {key: config[key] for key in ("device", "threads", "env")}
     points = [replace(point, config=point.config | same) for point in plan.points]
-    shutil.rmtree(path := forecast.probe_dir, ignore_errors=True)  # what an interrupted launcher left
+    path = forecast.probe_dir
+    shutil.rmtree(path, ignore_errors=True)  # an interrupted launcher may have left one
     folder = SweepFolder.create(path, replace(plan, points=points))
     folder.cancel_request = forecast.cancel_request
     with Monitor(folder) as monitor:
@@ -86,13 +89,13 @@ def measure(forecast: SweepFolder, config: PointConfig[Any]) -> Measured:
 
 
 def devices(device: str, threads: int) -> int:
-    """How many ranks this machine can run without sharing."""
+    """Return how many ranks this machine can run without two of them sharing a device."""
     return len(gpu_names(device)) or len(os.sched_getaffinity(0)) // threads
 
 
 @cache
 def gpu_names(device: str) -> list[str]:
-    """Of the GPUs that ranks would find. torch is asked in a process of its own."""
+    """Return the names of the GPUs that ranks would find. A child process asks, so torch stays unloaded."""
     if device == "cpu" or not local.has_gpu_driver():
         return []
     done = subprocess.run([sys.executable, "-P", "-c", _LIST_GPUS], capture_output=True, text=True)
@@ -102,27 +105,32 @@ def gpu_names(device: str) -> list[str]:
 def _read(folder: SweepFolder, name: str) -> Probe:
     probes = [point for point in folder.plan.points if point.traits.checks_table == "probe"]
     if not probes:
-        raise BadInput("it is no probe sweep; make one with workload=probe n_gpus=2,4,8")
-    states = [(point, read_state(folder, point)) for point in probes if point.n_gpus > 1]
-    usable = [(p, s.records) for p, s in states if s.status == "ok" and not any(r.shared for r in s.records)]
-    if len({json.dumps([config_of(p).env, records[0].device], sort_keys=True) for p, records in usable}) > 1:
+        raise BadInput("it is not a probe sweep; make one with workload=probe n_gpus=2,4,8")
+    usable, settings = [], set()
+    for point in probes:
+        state = read_state(folder, point)
+        if point.n_gpus > 1 and state.status == "ok" and not any(record.shared for record in state.records):
+            usable.append(state.records)
+            settings.add(json.dumps([config_of(point).env, state.records[0].device], sort_keys=True))
+    if len(settings) > 1:
         raise BadInput(
             "its points differ in env or device; probe with the one setting that you will run with"
         )
 
-    within = [records for _, records in usable if _nodes(records) == 1]
-    between = [records for _, records in usable if _nodes(records) > 1]
-    # Across nodes the collectives mix the link with the network. Sends cross it alone.
-    links = [
-        Measured(name, curves, _crowding(filled), _yardstick_s(filled)) if curves else None
-        for curves, filled in ((_curves(within), within), (_curves(between, "send"), []))
-    ]
-    if not any(links):
+    on_one_node = [records for records in usable if _nodes(records) == 1]
+    across_nodes = [records for records in usable if _nodes(records) > 1]
+    within = between = None
+    if curves := _curves(on_one_node):
+        within = Measured(name, curves, _crowding(on_one_node), _calibration_s(on_one_node))
+    # Across nodes, collectives use both the link and the network. Only sends time the network alone.
+    if curves := _curves(across_nodes, "send"):
+        between = Measured(name, curves, {}, {})
+    if not (within or between):
         raise BadInput("it has no ok point of two or more ranks with a device each, so no link was timed")
-    per_node = max((len(records) // _nodes(records) for records in between), default=None)
-    if links[0] is None and per_node != 1:
+    per_node = max((len(records) // _nodes(records) for records in across_nodes), default=None)
+    if within is None and per_node != 1:
         raise BadInput(f"it timed no link within a node; add a point with n_gpus={per_node}")
-    return Probe(links[0], links[1], per_node)
+    return Probe(within, between, per_node)
 
 
 def _nodes(records: list[RankRecord]) -> int:
@@ -130,6 +138,7 @@ def _nodes(records: list[RankRecord]) -> int:
 
 
 def _curves(points: list[list[RankRecord]], only: str | None = None) -> list[Curve]:
+    """Return a curve of time against message size for each collective and group size that was timed."""
     timed: dict[tuple[str, int, int], dict[int, Row]] = defaultdict(dict)
     for records in points:
         for row in records[0].tables.get("probe", []):
@@ -152,18 +161,24 @@ def _curves(points: list[list[RankRecord]], only: str | None = None) -> list[Cur
 
 
 def _span(rows: list[Row], figure: str) -> Span:
-    """A figure's interval over its value, at the median size, and no surer than a published curve."""
+    """Return a timing's low, central and high value as ratios, taking the median over message sizes.
+
+    The range is never narrower than that of a published curve.
+    """
     timed = [row for row in rows if number(row, f"{figure}_s") > 0 and number(row, f"{figure}_high_s") > 0]
-    low, high = (
-        statistics.median(
-            [number(row, f"{figure}_{end}_s") / number(row, f"{figure}_s") for row in timed] or [1]
-        )
-        for end in ("low", "high")
-    )
-    return min(low, PUBLISHED[Case.BEST]), 1.0, max(high, PUBLISHED[Case.WORST])
+
+    def median_ratio(end: str) -> float:
+        ratios = [number(row, f"{figure}_{end}_s") / number(row, f"{figure}_s") for row in timed]
+        return statistics.median(ratios or [1])
+
+    low = min(median_ratio("low"), PUBLISHED[Case.BEST])
+    high = max(median_ratio("high"), PUBLISHED[Case.WORST])
+    return low, 1.0, high
 
 
 def _crowding(points: list[list[RankRecord]]) -> dict[int, Span]:
+    """Return, by number of ranks, how much slower a rank computes when all of them compute at once."""
+
     def span(row: Row) -> Span:
         def over(together: str, alone: str) -> float:
             return number(row, f"together{together}_s") / number(row, f"alone{alone}_s")
@@ -173,7 +188,8 @@ def _crowding(points: list[list[RankRecord]]) -> dict[int, Span]:
     return {ranks: span(row) for ranks, row in _crowding_rows(points).items()}
 
 
-def _yardstick_s(points: list[list[RankRecord]]) -> dict[int, Timings]:
+def _calibration_s(points: list[list[RankRecord]]) -> dict[int, Timings]:
+    """Return, by number of CPU ranks, the time of the probe's calibration task when all ranks run it."""
     on_cpus = [records for records in points if str(records[0].device).startswith("cpu")]
     return {
         ranks: (number(row, "together_low_s"), number(row, "together_s"), number(row, "together_high_s"))
@@ -187,9 +203,9 @@ def _crowding_rows(points: list[list[RankRecord]]) -> dict[int, Row]:
 
 
 def rising(timings: list[float]) -> list[float]:
-    """Smooth timings so that they never fall.
+    """Smooth timings so that they never fall as the message grows.
 
-    More bytes take no less time, so timings that say otherwise are noise, and share their mean.
+    A larger message cannot be faster, so neighbours that say otherwise are noise, and get their mean.
     """
     pools: list[list[float]] = []
     for timing in timings:

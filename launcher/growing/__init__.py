@@ -1,1 +1,1 @@
-"""Sweeps that grow: appending points to a folder, and merging folders."""
+"""This package makes a sweep from others: it appends points, merges folders and corrects forecasts."""

@@ -1,4 +1,4 @@
-"""`append=true`: a stored plan, with the points of a new one that it lacks."""
+"""This module implements `append=true`: it adds to a stored plan the points of a new plan that it lacks."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from results.store.traits import Kind
 from workloads.registry import config_of, spec_of
 from workloads.spec import BadInput
 
-# The key that choosing from a group stands for. What else the group's file sets, nobody typed.
+# Choosing from a config group counts as setting this key, but not the other keys in the group's file.
 _GROUPS = {
     "workload": "workload.name",
     "model": "model.name",
@@ -28,13 +28,18 @@ _ONLY_IF_NAMED = {"workload.decode"}
 
 @dataclass(frozen=True)
 class Grown:
+    """A Grown holds the plan after appending, with notes for the user."""
+
     plan: Plan
-    ids: dict[str, str]  # in `plan`, of each point that was asked for, by its id in the new plan
+    ids: dict[str, str]  # maps the id of each requested point to its id in `plan`
     notes: list[str]
 
 
 def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
-    """Raises `BadInput` if the new points would change what the stored ones mean."""
+    """Return the stored plan with the new points.
+
+    Raise `BadInput` if they would change a stored point's meaning.
+    """
     ours, theirs = asked.points[0].launcher, stored.points[0].launcher
     if ours != theirs:
         raise BadInput(f"the sweep has launcher={theirs}, and cannot take points of launcher={ours}")
@@ -53,7 +58,7 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
     _require_same_pricing(stored, asked, ids, references, request)
     new = [point for point in asked.points if point.id not in ids]
     needed = {point.baseline for point in new if not point.added}
-    needless = {p.id for p in new if p.added and p.id in references and p.id not in needed}
+    needless = {point.id for point in new if point.added and point.id in references} - needed
     new = [point for point in new if point.id not in needless]
     if not new:
         return Grown(stored, ids, notes)
@@ -61,15 +66,11 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
     if any("degree" in point.labels for point in stored.points):
         new = [_with_degree(point, request) for point in new]
     ids |= renamed(new, stored.points)
-    added = [
-        replace(
-            point,
-            id=ids[point.id],
-            baseline=ids.get(point.baseline or ""),
-            reference=(references if point.reference in references else ids).get(point.reference or ""),
-        )
-        for point in new
-    ]
+    reference_ids = ids | references
+    added = []
+    for point in new:
+        baseline, reference = ids.get(point.baseline or ""), reference_ids.get(point.reference or "")
+        added.append(replace(point, id=ids[point.id], baseline=baseline, reference=reference))
     points, swept = configs.labelled(stored.points + added, named)
     request.require_room_for(len(points))
     plan = replace(
@@ -84,16 +85,20 @@ def grow(stored: Plan, asked: Plan, request: Request) -> Grown:
 
 
 def _stored_twins(stored: Plan, asked: Plan, configs: Configs) -> dict[str, str]:
-    """The stored point for each new one that has one. A skipped row does not stand for one that can run."""
+    """Map each requested point to the equal stored point. A skipped point never replaces a runnable one."""
     known: dict[str, Point] = {}
     for point in sorted(stored.points, key=lambda point: bool(point.skipped)):
         known.setdefault(configs.identity(point), point)
-    twins = ((point, known.get(configs.identity(point))) for point in asked.points)
-    return {point.id: twin.id for point, twin in twins if twin and (point.skipped or not twin.skipped)}
+    twins = {}
+    for point in asked.points:
+        twin = known.get(configs.identity(point))
+        if twin and (point.skipped or not twin.skipped):
+            twins[point.id] = twin.id
+    return twins
 
 
 def _unknown_secrets(twins: list[Point]) -> list[str]:
-    """Say that points were matched without their secrets. Even a digest would give a short one away."""
+    """Return a note if points were matched without their secrets, of which not even a digest is stored."""
     variables = dict.fromkeys(name for point in twins for name in PLACEHOLDER.findall(str(point.config)))
     names = " and ".join(variable.removeprefix(PREFIX) for variable in variables)
     note = (
@@ -104,20 +109,28 @@ def _unknown_secrets(twins: list[Point]) -> list[str]:
 
 
 def _stored_references(stored: Plan, asked: Plan, configs: Configs) -> dict[str, str]:
-    """For each new reference whose work has one already, that one. A work never gets a second."""
+    """Map each new reference to the stored reference of its task, so that no task gets a second one."""
 
-    def work(point: Point) -> str:
-        return task_key(configs.flat(point), point.traits.keys)
+    def tasks_of_references(points: list[Point]) -> dict[str, str]:
+        references = [point for point in points if point.reference == point.id]
+        return {point.id: task_key(configs.flat(point), point.traits.keys) for point in references}
 
-    known = {work(p): p.id for p in reversed(stored.points) if p.reference == p.id and not p.skipped}
-    return {p.id: known[work(p)] for p in asked.points if p.reference == p.id and work(p) in known}
+    known: dict[str, str] = {}
+    for point_id, task in tasks_of_references(
+        [point for point in stored.points if not point.skipped]
+    ).items():
+        known.setdefault(task, point_id)
+    return {
+        point_id: known[task] for point_id, task in tasks_of_references(asked.points).items() if task in known
+    }
 
 
 def _require_same_pricing(
     stored: Plan, asked: Plan, ids: dict[str, str], references: dict[str, str], request: Request
 ) -> None:
-    """Refuse to take a key as a lossy method for some of a workload's points, and as work for others."""
-    points, workloads = {p.id: p for p in stored.points}, {p.labels["workload"] for p in asked.points}
+    """Raise `BadInput` if a key would be a lossy method for some points and part of the task for others."""
+    points = {point.id: point for point in stored.points}
+    workloads = {point.labels["workload"] for point in asked.points}
     for old in (point for point in stored.points if point.labels["workload"] in workloads):
         for key in old.lossy:
             if old.key(key).kind != Kind.LOSSY and key not in request.reference:
@@ -126,12 +139,9 @@ def _require_same_pricing(
                 )
     for point in asked.points:
         twin = points.get(ids.get(point.id, ""))
-        if (
-            twin
-            and twin.reference
-            and (point.lossy or twin.lossy)
-            and references.get(point.reference or "") != twin.reference
-        ):
+        if twin is None or not twin.reference or not (point.lossy or twin.lossy):
+            continue
+        if references.get(point.reference or "") != twin.reference:
             raise BadInput(
                 f"append would change what {twin.id} means: its reference is {twin.reference}; "
                 "keep to that one, or start a new sweep"
@@ -139,33 +149,36 @@ def _require_same_pricing(
 
 
 def _with_degree(point: Point, request: Request) -> Point:
-    """Label a point with its `degree`, which no config holds, though the command gave only one."""
+    """Label a point with the command's single `degree`, because the stored points have that column."""
     axis = request.grids[0].get("degree")
-    if "degree" in point.labels or axis is None or not isinstance(degree := axis.override.value(), int):
+    degree = None if axis is None else axis.override.value()
+    if "degree" in point.labels or not isinstance(degree, int):
         return point
     return replace(point, labels=point.labels | {"degree": 1 if point.added else degree})
 
 
 def _named_keys(request: Request, asked: Plan) -> set[str]:
-    """The keys that the command, or its experiment, sets."""
+    """Return the keys that the command or its experiment sets."""
     given = {_GROUPS.get(key, key) for grid in (*request.grids, request.reference) for key in grid}
     leaves = {leaf for point in asked.points for leaf in flatten(point.config)}
     return given | {leaf for leaf in leaves for key in given if leaf.startswith(f"{key}.")}
 
 
 def _require_asked_for(new: list[Point], stored: Plan, configs: Configs, named: Collection[str]) -> None:
-    """Refuse a point that reads as a stored one, and differs only in keys that nobody set or swept.
+    """Raise `BadInput` if a new point differs from a stored one only in keys that nobody set or swept.
 
-    An override was then left out, or a config file, a default or a checkpoint has changed.
+    In that case an override was left out, or a config file, a default or a checkpoint has changed.
     """
     telling = {"workload.name", "model.name", *named, *configs.swept}
 
     def outline(point: Point) -> str:
-        return point_key({k: v for k, v in configs.flat(point).items() if k in telling or is_layout(k)})
+        flat = configs.flat(point)
+        return point_key({key: value for key, value in flat.items() if key in telling or is_layout(key)})
 
     lookalikes = {outline(point): point for point in reversed(stored.points) if not point.skipped}
     for point in new:
-        if not point.skipped and (other := lookalikes.get(outline(point))):
+        other = None if point.skipped else lookalikes.get(outline(point))
+        if other:
             here, there = configs.flat(point), configs.flat(other)
             key = next(key for key in there | here if repr(here.get(key)) != repr(there.get(key)))
             was, now = (one_line(str(flat.get(key, "unset")), 60) for flat in (there, here))
@@ -176,7 +189,7 @@ def _require_asked_for(new: list[Point], stored: Plan, configs: Configs, named: 
 
 
 def _directory(stored: Plan, asked: Plan, new: list[Point]) -> str:
-    """Where ranks run. It is one for the sweep, and users' modules are looked for there."""
+    """Return the working directory of the ranks. A sweep has only one, and imports users' modules from it."""
     if not Path(stored.directory).is_dir():
         return asked.directory
     if stored.directory != asked.directory and any(spec_of(p.config).user_code(config_of(p)) for p in new):

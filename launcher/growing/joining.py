@@ -1,4 +1,4 @@
-"""What it takes to put the points of several plans into one: which are equal, their names and labels."""
+"""This module joins the points of several plans: it finds equal points, and renames and labels the others."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -15,18 +15,18 @@ from workloads.spec import BadInput
 Flat = dict[str, Any]
 
 _FAMILY = ("workload", "model")
-_DESCRIPTIVE = ("model.variants", "model.facts")  # whatever they decide is in other keys
+_DESCRIPTIVE = ("model.variants", "model.facts")  # these only set other keys, which are compared
 
 
 class Configs:
-    """Tells the points of several plans apart, by the keys that count between them."""
+    """A Configs object compares the points of several plans by the keys that matter between those plans."""
 
     def __init__(self, plans: Sequence[Plan], ignored: Collection[str] = ()) -> None:
         self._ignored = set(ignored)
         self.swept = list(dict.fromkeys(key for plan in plans for key in plan.swept))
 
     def flat(self, point: Point) -> Flat:
-        """The keys that make it the point that it is. Those of scheduling count only if they are swept."""
+        """Return the flat config that identifies a point. Scheduling keys count only if they are swept."""
         launcher = LAUNCHERS[point.launcher]
         scheduling = {
             "timeout",
@@ -44,16 +44,17 @@ class Configs:
         return point_key(self.flat(point))
 
     def labelled(self, points: Sequence[Point], named: Collection[str] = ()) -> tuple[list[Point], list[str]]:
-        """The points with a label for each key that now tells them apart, and those keys."""
-        by_id = {point.id: point for point in points}
-        # A script's arguments may spell out the layout, so a baseline speaks for its points.
+        """Return the points with a label for each key that tells them apart, and the list of those keys."""
+        # A script's arguments may spell out the layout, so points are compared by their baselines.
         sources = {point.baseline or point.id for point in points if not point.skipped}
-        flats = [self.flat(by_id[one]) | _family(by_id[one]) for one in by_id if one in sources]
-        swept = list(self.swept)
-        swept[:0] = [key for key in _FAMILY if key not in swept and _varies(flats, key, ())]
+        flats = [self.flat(point) | _family(point) for point in points if point.id in sources]
+        families = [key for key in _FAMILY if key not in self.swept and _varies(flats, key, ())]
+        swept = [*families, *self.swept]
         keys = dict.fromkeys(key for flat in flats for key in flat if not is_layout(key))
         for key in sorted(keys, key=lambda key: key not in named):
-            if key not in swept and _varies(flats, key, _FAMILY if key in named else (*_FAMILY, *swept)):
+            # A key that the user did not name gets a label only if the labels so far do not explain it.
+            given = _FAMILY if key in named else (*_FAMILY, *swept)
+            if key not in swept and _varies(flats, key, given):
                 swept.append(key)
         options = dict.fromkeys(
             key for point in points for key in point.labels if key.startswith("parallel.")
@@ -62,7 +63,7 @@ class Configs:
 
 
 def require_same_reading(points: Iterable[Point], where: Callable[[Point], str]) -> None:
-    """Refuse points whose workloads share a name but are read differently: a plan stores that once."""
+    """Raise `BadInput` if two workloads share a name but not their traits, which a plan stores by name."""
     first: dict[str, Point] = {}
     for point in points:
         other = first.setdefault(str(point.labels["workload"]), point)
@@ -75,9 +76,11 @@ def require_same_reading(points: Iterable[Point], where: Callable[[Point], str])
 
 
 def renamed(points: Sequence[Point], after: Sequence[Point]) -> dict[str, str]:
-    """Ids for these points, by their own, whose numbers go on from those of `after`."""
-    numbers = [digits for point in after if (digits := point.id.partition("-")[0]).isdecimal()]
-    free, width = count(max(map(int, numbers), default=-1) + 1), max(map(len, numbers), default=2)
+    """Map each point's id to a new one, whose number follows the numbers of the points in `after`."""
+    prefixes = [point.id.partition("-")[0] for point in after]
+    numbers = [prefix for prefix in prefixes if prefix.isdecimal()]
+    free = count(max(map(int, numbers), default=-1) + 1)
+    width = max(map(len, numbers), default=2)
     return {point.id: f"{next(free):0{width}}-{point.id.partition('-')[2]}" for point in points}
 
 
@@ -86,10 +89,10 @@ def _family(point: Point) -> Flat:
 
 
 def _varies(flats: Sequence[Flat], key: str, given: Sequence[str]) -> bool:
-    """Whether configs that agree in the `given` keys differ in this one."""
+    """Return whether configs that agree in the `given` keys differ in `key`."""
     values = defaultdict(set)
     for flat in flats:
-        values[repr([flat.get(one) for one in given])].add(repr(flat.get(key)))
+        values[repr([flat.get(name) for name in given])].add(repr(flat.get(key)))
     return any(len(found) > 1 for found in values.values())
 
 

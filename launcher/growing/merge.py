@@ -1,4 +1,7 @@
-"""One sweep folder from several, which are only read. Each row keeps its figures, baseline and reference."""
+"""This module merges several sweep folders into a new one, and leaves them unchanged.
+
+Each row keeps its figures, its baseline and its reference.
+"""
 
 import shutil
 import uuid
@@ -24,7 +27,7 @@ from workloads.spec import BadInput
 
 @dataclass(frozen=True, eq=False)
 class _Entry:
-    """A point of one of the sources."""
+    """An _Entry is a point together with the source folder that it comes from."""
 
     source: Merge
     point: Point
@@ -58,7 +61,7 @@ def merge(
     scratch = (out if out.exists() else out.parent) / f".{out.name}.{uuid.uuid4().hex[:8]}"
     try:
         folder = SweepFolder.create(scratch, plan)
-        memo = Memo(folder.memo_file)  # its checks stand in for outputs that have been deleted
+        memo = Memo(folder.memo_file)  # its cached checks serve for outputs that have been deleted
         for number, source in enumerate(sources, 1):
             memo.adopt(source.folder.memo_file)
             _copy_history(source.folder, scratch / "sources" / str(number))
@@ -66,7 +69,10 @@ def merge(
         for point, entry in entries.items():
             if entry.has_result:
                 _copy_point(entry, folder, point, f"sources/{sources.index(entry.source) + 1}")
-        if sites := {key: site for one in sources[::-1] for key, site in stored_sites(one.folder).items()}:
+        sites = {}
+        for source in reversed(sources):  # the first source's links win
+            sites |= stored_sites(source.folder)
+        if sites:
             write_json(folder.links_file, {"sites": sites})
         amend(folder)
         Merge(folder).write()
@@ -89,42 +95,43 @@ def _require_free(out: Path, sources: Sequence[Merge]) -> None:
 
 
 def _plan(sources: Sequence[Merge], keep_both: bool) -> tuple[Plan, dict[str, _Entry]]:
-    """The merged plan, and where each of its points comes from."""
+    """Return the merged plan, and the source entry of each of its points by id."""
     plans = [source.folder.plan for source in sources]
-    if len(kinds := {source.folder.plan.forecast: source.folder.path for source in sources}) > 1:
+    kinds = {source.folder.plan.forecast: source.folder.path for source in sources}
+    if len(kinds) > 1:
         raise BadInput(f"{kinds[True]} is a forecast and {kinds[False]} was measured; compare them instead")
     homes = {id(point): str(source.folder.path) for source in sources for point in source.points.values()}
     require_same_reading((point for plan in plans for point in plan.points), lambda point: homes[id(point)])
     configs = Configs(plans)
-    entries = [{point.id: _Entry(one, point) for point in one.points.values()} for one in sources]
-    stands_for = _choose([entry for own in entries for entry in own.values()], configs, keep_both)
+    entries = {source: _entries(source) for source in sources}
+    all_entries = [entry for by_id in entries.values() for entry in by_id.values()]
+    stands_for = _choose(all_entries, configs, keep_both)
 
     ids: dict[_Entry, str] = {}
-    for own in entries:
-        kept = [entry for entry in own.values() if stands_for[entry] is entry]
+    for by_id in entries.values():
+        kept = [entry for entry in by_id.values() if stands_for[entry] is entry]
         earlier = [replace(entry.point, id=name) for entry, name in ids.items()]
         names = renamed([entry.point for entry in kept], earlier) if earlier else {}
         ids |= {entry: names.get(entry.point.id, entry.point.id) for entry in kept}
 
     def beside(entry: _Entry, point: str | None) -> _Entry | None:
-        """The entry that stands for another point of the same source."""
-        return stands_for[entries[sources.index(entry.source)][point]] if point else None
+        """Return the entry that gets the row of another point of the same source."""
+        return stands_for[entries[entry.source][point]] if point else None
 
     origins = {source: Origins(source.files) for source in sources}
     points = []
     for entry, name in ids.items():
         baseline, reference = beside(entry, entry.point.baseline), beside(entry, entry.point.reference)
-        # What stands for its reference may have a plainer one.
+        # The point that replaces its reference may itself have a plainer reference.
         while reference and reference.point.reference not in (None, reference.point.id):
             reference = beside(reference, reference.point.reference)
+        will_run_here = entry.state.status in NO_RESULT
         points.append(
             replace(
                 entry.point,
                 id=name,
                 labels=entry.point.labels | {"merged_from": f"{entry.source.folder.path}:{entry.point.id}"},
-                origin=origins[entry.source].to_keep(entry.point, entry.state)
-                if entry.state.status not in NO_RESULT
-                else {},
+                origin={} if will_run_here else origins[entry.source].to_keep(entry.point, entry.state),
                 baseline=ids[baseline] if baseline else None,
                 reference=ids[reference] if reference else None,
             )
@@ -144,10 +151,17 @@ def _plan(sources: Sequence[Merge], keep_both: bool) -> tuple[Plan, dict[str, _E
     return plan, {name: entry for entry, name in ids.items()}
 
 
+def _entries(source: Merge) -> dict[str, _Entry]:
+    return {point.id: _Entry(source, point) for point in source.points.values()}
+
+
 def _choose(entries: list[_Entry], configs: Configs, keep_both: bool) -> dict[_Entry, _Entry]:
-    """For each entry, the one that gets a row: itself, or an equal one that makes it needless."""
-    measured = [(e.source, e.point) for e in entries if e.has_result]
-    used = {(source, one) for source, p in measured for one in (p.baseline, p.reference) if one != p.id}
+    """Map each entry to the entry that gets its row: itself, or an equal entry that makes it redundant."""
+    used = set()  # the baselines and references of the rows that have a result
+    for entry in entries:
+        if entry.has_result:
+            others_ids = {entry.point.baseline, entry.point.reference} - {entry.point.id}
+            used |= {(entry.source, point_id) for point_id in others_ids}
     equal: dict[str, list[_Entry]] = defaultdict(list)
     chosen = {}
     for entry in sorted(entries, key=lambda entry: (not entry.has_result, bool(entry.point.skipped))):
@@ -166,7 +180,7 @@ def _choose(entries: list[_Entry], configs: Configs, keep_both: bool) -> dict[_E
 
 
 def _identity(entry: _Entry, configs: Configs) -> str:
-    """A lossy point's figures are against its reference, so that is part of what it is."""
+    """Return a key that is equal for equal points. A lossy point's key includes its reference."""
     point = entry.point
     against = entry.source.points[point.reference] if point.lossy and point.reference else None
     return configs.identity(point) + (configs.identity(against) if against else "")
@@ -182,7 +196,7 @@ def _require_no_clash(entry: _Entry, twins: list[_Entry]) -> None:
 
 
 def _copy_history(source: SweepFolder, target: Path) -> None:
-    """Copy the logs of jobs and attempts to where no verb takes them for the new folder's own."""
+    """Copy the logs of a source's jobs and attempts to a place where no verb acts on them."""
     for name in ("jobs", "attempts", "sources"):
         if (source.path / name).is_dir():
             _copy(source, source.path / name, target / name)
@@ -199,7 +213,7 @@ def _copy_point(entry: _Entry, folder: SweepFolder, point: str, history: str) ->
 
 
 def _copy(source: SweepFolder, directory: Path, target: Path) -> None:
-    """Copy without the modes, as a source may be read-only, and without the secrets in old logs."""
+    """Copy a directory and mask the secrets in its logs. Modes are dropped, as a source may be read-only."""
     target.mkdir(parents=True)
     for path in directory.iterdir():
         if path.is_symlink():

@@ -1,1 +1,1 @@
-"""What the launcher does while jobs run: hold the folder's lock, and show progress."""
+"""This package holds the folder's lock and shows progress while a sweep's jobs run."""

@@ -1,4 +1,4 @@
-"""The lock that lets one launcher at a time work in a folder."""
+"""This module provides the lock that lets only one launcher at a time work in a sweep folder."""
 
 import fcntl
 import os
@@ -18,28 +18,32 @@ from results.store.state import read_state
 
 
 class Busy(FolderError):
-    """Another launcher drives the folder."""
+    """Another launcher holds the folder's lock."""
 
 
 class NoLocks(OSError):
-    """The folder's file system has no locks, as Lustre may be mounted."""
+    """The folder's file system has no file locks, which is common on Lustre."""
 
 
 class Cancelled(Exception):
-    """`cancel` has asked this launcher to let go of the folder."""
+    """The `cancel` verb has asked this launcher to stop and release the folder."""
 
 
 @contextmanager
 def lock(folder: SweepFolder, timeout_s: float = 3, strict: bool = False) -> Iterator[None]:
-    """Hold the folder's lock. The kernel drops it however its holder ends, so none is ever stale.
+    """Hold the folder's lock, or raise `Busy`. The kernel releases the lock however its holder ends.
 
-    The patience outlasts a `status`, which holds it for a moment. A sweep must also run where there are
-    no locks. There `strict` raises `NoLocks`; without it, the holder's name in the file stands for the lock.
+    The default timeout outlasts a `status`, which holds the lock for a moment. On a file system without
+    locks, `strict` raises `NoLocks`. Without `strict`, the holder's name in the file serves as the lock
+    there.
     """
     descriptor = os.open(folder.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         deadline = time.monotonic() + timeout_s
-        while not _try_lock(descriptor, strict, waited=(late := time.monotonic() >= deadline)):
+        while True:
+            late = time.monotonic() >= deadline
+            if _try_lock(descriptor, strict, waited=late):
+                break
             if late:
                 raise Busy(f"another launcher ({_holder(descriptor) or 'starting'}) is driving {folder.path}")
             time.sleep(0.1)
@@ -80,21 +84,23 @@ def _try_lock(descriptor: int, strict: bool, waited: bool) -> bool:
         if strict:
             raise NoLocks(error.errno, error.strerror) from None
         if holder := re.fullmatch(r"process (\d+) on (.*)", _holder(descriptor)):
-            # One on another machine may have died, and could then never be replaced.
-            return not psutil.pid_exists(int(holder[1])) if holder[2] == socket.gethostname() else waited
+            if holder[2] == socket.gethostname():
+                return not psutil.pid_exists(int(holder[1]))
+            return waited  # a holder on another machine may have died, and must not block the folder for ever
     return True
 
 
 def settle_attached(folder: SweepFolder) -> None:
-    """Cancel the running points that have none of this folder's batch jobs. Needs the lock.
+    """Mark as cancelled the running points that no batch job of this folder runs. This needs the lock.
 
-    Their ranks ended with an earlier launcher, or write to the folder that this is a copy of.
+    Their ranks ended with an earlier launcher, or write to the folder that this one was copied from.
     """
     owners = {point: job for point, (job, _) in folder.owners().items()}
     batches = {job.name for job in copies.jobs_writing_here(folder) if job.kind == JobKind.BATCH}
     for point in folder.plan.points:
         job = owners.get(point.id)
-        if not (job and job.name in batches) and read_state(folder, point).status == Status.RUNNING:
+        in_batch = job is not None and job.name in batches
+        if not in_batch and read_state(folder, point).status == Status.RUNNING:
             reason = "its launcher ended while it ran"
             if job and copies.started_elsewhere(folder, job):
                 reason = f"it was running in {job.folder} when that was copied or moved here"

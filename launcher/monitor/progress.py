@@ -1,4 +1,4 @@
-"""Keeps the CSV current while jobs run, and tells a listener what happens. It prints nothing."""
+"""This module keeps the CSV files current while jobs run, and reports to a listener. It prints nothing."""
 
 import time
 from collections import deque
@@ -18,28 +18,28 @@ _WRITE_SHARE = 0.2
 
 
 class Listener:
-    """Receives the progress of a run. This class ignores it; a subclass overrides what it wants."""
+    """A Listener receives the progress of a run. This class ignores it, and subclasses override methods."""
 
     def began(self, merge: Merge) -> None:
-        """The jobs are about to start, and `merge` has the folder's rows so far."""
+        """Receive the folder's rows so far, just before the jobs start."""
 
     def changed(self, merge: Merge, point: str) -> None:
-        """A point has started or finished, or is pending again."""
+        """Receive a point that has started, has finished, or is pending again."""
 
     def ended(self) -> None:
-        """The run is over, however it ended."""
+        """Learn that the run is over, whether or not it succeeded."""
 
     def wrote(self, merge: Merge) -> None:
-        """These are the final rows, which go to results.csv."""
+        """Receive the final rows, which go to results.csv."""
 
     def waiting(self, what: str, why: str) -> None:
-        """No job can start until `stopped_waiting` is called."""
+        """Learn that no job can start until `what` is free. `stopped_waiting` is called when it is."""
 
     def stopped_waiting(self) -> None:
-        """The wait is over."""
+        """Learn that the devices are free and jobs can start."""
 
     def say(self, text: str, style: str = "") -> None:
-        """A backend has a line for the user, in one of rich's styles."""
+        """Receive a message for the user, with the name of one of rich's styles."""
 
     def quote(self, text: str) -> None:
         """Receive the text of a file, which must be shown with its lines unchanged."""
@@ -52,11 +52,16 @@ SILENT = Listener()
 
 
 class Monitor:
+    """A Monitor follows the points of one run. As a context manager, it writes the CSV files on exit."""
+
     def __init__(self, folder: SweepFolder, listener: Listener = SILENT) -> None:
-        self.folder, self.listener, self.merge = folder, listener, Merge(folder, latest=True)
+        self.folder = folder
+        self.listener = listener
+        self.merge = Merge(folder, latest=True)
         self._watched: list[deque[deque[str]]] = []
         self._finished = {point for point, state in self.merge.states.items() if state.final}
-        self._unwritten, self._next_write = True, 0.0
+        self._unwritten = True
+        self._next_write = 0.0
 
     def __enter__(self) -> "Monitor":
         self.listener.began(self.merge)
@@ -64,25 +69,27 @@ class Monitor:
 
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
         self.listener.ended()
-        self.folder.require()  # its loss explains any other error
+        self.folder.require()  # if the folder has gone, that explains any other error
         self.merge = Merge(self.folder)
         self.listener.wrote(self.merge)
         self.folder.reserve.write(self.merge.write)
 
     def watch(self, *tasks: Iterable[str]) -> None:
-        """Follow tasks that start in this order, and each run their points in turn.
+        """Follow tasks that start in this order, and that each run their points in turn.
 
-        So only each one's first unfinished point needs looking at, up to the first that has not started.
+        A poll then only reads the first unfinished point of each task, up to the first task that has not
+        started.
         """
         self._watched.append(deque(map(deque, tasks)))
 
     def check(self) -> None:
-        """Raise if the sweep must stop: it was cancelled, or its folder has gone."""
+        """Raise `Cancelled` or `FolderGone` if the sweep must stop."""
         self.folder.require()
         if self.folder.cancel_request.exists():
             raise Cancelled
 
     def poll(self) -> None:
+        """Read the watched points that may have changed, and write the CSV files if that is due."""
         self.check()
         for tasks in self._watched:
             for queue in tasks:
@@ -97,7 +104,7 @@ class Monitor:
 
     @property
     def done(self) -> bool:
-        """Whether every point that is watched has finished."""
+        """Return whether every watched point has finished."""
         return not any(map(any, self._watched))
 
     def status(self, point: Point) -> str:
@@ -111,7 +118,7 @@ class Monitor:
         self._refresh(point.id)
 
     def _refresh(self, point: str) -> bool:
-        """Whether the point is finished."""
+        """Read a point again, tell the listener of any change, and return whether the point has finished."""
         if point in self._finished:
             return True
         if self.merge.refresh(point):
@@ -123,7 +130,9 @@ class Monitor:
 
     def _write(self) -> None:
         start = time.monotonic()
-        with suppress(OSError):  # a full disk is for the jobs, and the last write, to report
-            (Merge(self.folder) if retries.waiting(self.folder) else self.merge).write()
+        with suppress(OSError):  # the jobs and the final write report a full disk
+            # During a retry, the CSV files show the earlier result, which `self.merge` ignores.
+            shown = Merge(self.folder) if retries.waiting(self.folder) else self.merge
+            shown.write()
         self._unwritten = False
         self._next_write = start + (time.monotonic() - start) / _WRITE_SHARE

@@ -1,4 +1,4 @@
-"""Shows a run in a terminal: a line for each finished point, and a progress line at the foot."""
+"""This module shows a run in a terminal, with a line for each finished point and a progress bar below."""
 
 import time
 from collections.abc import Callable
@@ -79,7 +79,10 @@ class Terminal(Listener):
 
 
 class ProgressLine:
-    """The points that are done, the time left, and what is running. rich redraws it from its own thread."""
+    """A ProgressLine shows the finished points, the time left and the running points.
+
+    rich redraws it from another thread.
+    """
 
     def __init__(self, total: int, clock: Callable[[], float] = time.monotonic) -> None:
         self.total, self.done = total, 0
@@ -102,7 +105,7 @@ class ProgressLine:
             self._timed += 1
 
     def seconds_left(self) -> float | None:
-        """If the rest take as long as the finished did on average, with as many at once as now."""
+        """Estimate the time left from the mean time of finished points and the number now running."""
         ages = [self._clock() - since for since in list(self._running.values())]
         if not (self._timed and ages):
             return None

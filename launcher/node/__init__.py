@@ -1,1 +1,1 @@
-"""What runs beside the ranks on a compute node: the runner, its agent and the fork server."""
+"""This package has what runs beside the ranks on a compute node: the runner, its agent and a fork server."""

@@ -1,4 +1,4 @@
-"""One node's ranks under torchrun's elastic agent, from their start until they finish or one goes wrong."""
+"""This module runs one node's ranks under torchrun's elastic agent, until they finish or one goes wrong."""
 
 import json
 import multiprocessing
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from itertools import chain
 
 from torch.distributed.elastic.agent.server import RunResult, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
@@ -27,20 +28,22 @@ from workloads.runtime import freezes, processes
 from workloads.runtime.agent_link import DUMP_STACKS
 from workloads.runtime.interference import Interference, Presence
 
-# Why ranks were stopped.
+# These are the reasons for which an agent stops its ranks.
 CRASH, TIMEOUT, TIME_LIMIT = "crash", "timeout", "time limit"
 
-_SETTLE_S = 0.3  # for the rank that failed first to be seen, if another's complaint came sooner
-_ANSWER_S = 5  # for ranks to say where they stand
+_SETTLE_S = 0.3  # the wait for the rank that failed first, as a peer may report its error sooner
+_ANSWER_S = 5  # the time that ranks get to report where they are
 _GRACE_S = 3  # between SIGTERM and SIGKILL
-_EXIT_S = 20  # for ranks to close their process groups after the last point
-_LOOK_S = 1  # between looks at whether the folder is still there, and the point still ours
+_EXIT_S = 20  # the time that ranks get to close their process groups after the last point
+_LOOK_S = 1  # between checks that the folder still exists, and that the point still belongs to this runner
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """An Outcome says how one launch of ranks ended, over all nodes."""
+
     why: str  # empty if the ranks were not stopped
-    at: int  # the point that they were in then; they may have got further before they ended
+    at: int  # the index of the point that ran when they were stopped; they may have got further since
     reports: list[Report]  # by rank
     frozen: bool = False  # whether any were frozen for a while in that point
 
@@ -53,7 +56,10 @@ def launch(
     last_tries: Collection[str] = (),
     neighbours: Presence | None = None,
 ) -> Outcome:
-    """Runs the points on new ranks. Those in `last_tries` keep their timings even if they are frozen."""
+    """Run the points on new ranks.
+
+    The points in `last_tries` keep their timings even if ranks were frozen.
+    """
     _await_forkserver()
     store = nodes.open_store() if nodes.leads else None
     port = nodes.gather(store.port if store else None)[0]
@@ -75,9 +81,11 @@ def launch(
     with ours, theirs, watch.running(), on_gpus, tempfile.TemporaryDirectory(prefix="shardsweep-") as scratch:
         agent = _Agent(spec, scratch, folder, points, nodes, ours, watch, out_of_time)
         agent.run()
-    own = [agent.why, agent.current, [vars(report) for report in agent.reports.values()], agent.frozen]
-    whys, ats, reports, frozen = zip(*nodes.gather(own), strict=True)
-    return Outcome(max(whys), min(ats), [Report(**one) for node in reports for one in node], any(frozen))
+    local_reports = [vars(report) for report in agent.reports.values()]
+    outcomes = nodes.gather([agent.why, agent.current, local_reports, agent.frozen])
+    whys, positions, reports_by_node, frozen = zip(*outcomes, strict=True)
+    reports = [Report(**fields) for fields in chain(*reports_by_node)]
+    return Outcome(max(whys), min(positions), reports, any(frozen))
 
 
 def _await_forkserver() -> None:
@@ -88,9 +96,10 @@ def _await_forkserver() -> None:
 
 
 class _Agent(AgentHooks, LocalElasticAgent):
-    """Keeps each point's time limit, which a hung rank cannot be trusted to, and the evidence of a failure.
+    """This agent enforces each point's timeout, and collects evidence when a rank fails.
 
-    torch's own monitor would end the other ranks before they could be asked, and report one exit code.
+    torch's default monitor would end the other ranks before they could be asked, and report only one exit
+    code.
     """
 
     def __init__(
@@ -105,30 +114,41 @@ class _Agent(AgentHooks, LocalElasticAgent):
         out_of_time: Callable[[], bool],
     ) -> None:
         super().__init__(spec, DefaultLogsSpecs(log_dir=scratch), start_method="forkserver")
-        self.points, self.nodes, self.link, self.out_of_time = points, nodes, link, out_of_time
-        self.folder, self.watch, self._next_look = folder, watch, 0.0
+        self.folder = folder
+        self.points = points
+        self.nodes = nodes
+        self.link = link
+        self.watch = watch
+        self.out_of_time = out_of_time
+        self._next_look = 0.0
         first = nodes.index * spec.local_world_size
         self.reports = {index: Report(index) for index in range(first, first + spec.local_world_size)}
-        self.why, self.frozen = "", False
-        self._helpers = processes.descendants()  # multiprocessing's own, which outlive these ranks
-        self.current, self._since, self._oom_kills = -1, 0.0, 0
-        # The watch's count before the current point began, and before the link was last read.
+        self.why = ""
+        self.frozen = False
+        self._helpers = processes.descendants()  # multiprocessing's helpers, which outlive these ranks
+        self.current = -1  # the index of the running point
+        self._since = 0.0  # when it began
+        self._oom_kills = 0  # the kernel's count when it began
+        # The ranks' frozen seconds when the current point began, and when the link was last read.
         self._frozen_before = self._frozen_lately = 0.0
 
     def monitor(self) -> RunResult:
         if time.monotonic() >= self._next_look:
             self.folder.require()
             self._read_link()
-            for point in self.points[min(report.saved for report in self.reports.values()) :][:1]:
-                self.folder.require_runner_of(point.id)
+            saved = min(report.saved for report in self.reports.values())
+            if saved < len(self.points):
+                self.folder.require_runner_of(self.points[saved].id)
             self._next_look = time.monotonic() + _LOOK_S
         now, frozen_s = time.monotonic(), self.watch.seconds()
-        codes = self._exit_codes()  # first: what a dead rank had to say is then sure to be read
+        codes = self._exit_codes()  # before the link is read, so that a dead rank's last message is in it
         self._read_link()
         # No rank begins a point before every rank, on every node, has saved the last.
         current = max(1, *(report.begun for report in self.reports.values())) - 1
         if current != self.current:
-            self.current, self._since, self._oom_kills = current, now, processes.oom_kills()
+            self.current = current
+            self._since = now
+            self._oom_kills = processes.oom_kills()
             self._frozen_before = self._frozen_lately
         self._frozen_lately = frozen_s
         elapsed = now - self._since - (frozen_s - self._frozen_before)
@@ -151,6 +171,7 @@ class _Agent(AgentHooks, LocalElasticAgent):
         return RunResult(WorkerState.FAILED)
 
     def _take_evidence(self) -> None:
+        """Record the state of each rank, and then end the ranks."""
         if self.why != CRASH:
             self._ask_ranks()
         time.sleep(_SETTLE_S)
@@ -158,17 +179,19 @@ class _Agent(AgentHooks, LocalElasticAgent):
         if self.why == CRASH:  # otherwise, an answer that comes only now is no sign of health
             self._read_link()
         oom_kill = processes.oom_kills() > self._oom_kills
-        self.nodes.gather(None)  # no node ends its ranks while another is still looking at its own
+        self.nodes.gather(None)  # no node ends its ranks while another is still inspecting its ranks
         processes.end_descendants(signal.SIGTERM, _GRACE_S, self._helpers)
         for index, code in self._exit_codes().items():
             report = self.reports[index]
-            report.oom_kill, report.late = oom_kill, before[index] is None
-            # A rank that was already dying keeps its own signal.
+            report.oom_kill = oom_kill
+            report.late = before[index] is None
+            # A rank that was already dying of another signal is reported with that signal.
             if not report.late or (code is not None and code < 0 and code != -signal.SIGTERM):
                 report.exit_code = code
         self._read_link(only=("begun", "saved"))
 
     def _ask_ranks(self) -> None:
+        """Ask each rank where it is, and have it dump its stacks into its log."""
         self.link.send(b"?")
         deadline = time.monotonic() + _ANSWER_S
         while time.monotonic() < deadline and any(r.moving is None for r in self.reports.values()):
@@ -180,6 +203,7 @@ class _Agent(AgentHooks, LocalElasticAgent):
                     os.kill(process.pid, DUMP_STACKS)
 
     def _read_link(self, only: Collection[str] = ()) -> None:
+        """Copy the ranks' pending messages into their reports. `only` limits the fields that are copied."""
         with suppress(BlockingIOError):
             while message := self.link.recv(2**16, socket.MSG_DONTWAIT):
                 facts = json.loads(message)

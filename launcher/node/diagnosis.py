@@ -1,4 +1,4 @@
-"""Why a point's ranks stopped. When one rank fails the others fail too, and the row must name the first."""
+"""This module explains why a point's ranks stopped. When one rank fails all do, so it finds the first."""
 
 import signal
 from dataclasses import dataclass, field
@@ -10,29 +10,30 @@ from workloads.runtime.processes import signal_name
 
 @dataclass
 class Report:
-    """All that an agent knows of one of its ranks."""
+    """A Report holds all that an agent knows about one of its ranks."""
 
     rank: int
     begun: int = 0  # how many points it has started; closing down counts as one more
-    saved: int = 0  # and how many it has finished
+    saved: int = 0  # how many points it has finished
 
     # The error that it raised.
     status: Status | None = None
     reason: str = ""
     ended: float = 0.0
 
-    exit_code: int | None = None  # unless the agent ended it
+    exit_code: int | None = None  # None if the agent ended it
     late: bool = False  # it was found dead only as the agent came to end it
     oom_kill: bool = False  # during this point, the kernel killed one of our processes for memory
 
     # Its answer when time ran out. A rank that is frozen, or holds the interpreter lock, gives none.
     where: str = ""
-    waiting: bool = False  # in a collective, or for its GPU
-    moving: bool | None = None  # still starting collectives
+    waiting: bool = False  # whether it waits in a collective, or for its GPU
+    moving: bool | None = None  # whether it is still starting new collectives
     collectives: dict[str, int] = field(default_factory=dict)
 
 
 def crash(reports: list[Report]) -> Ending:
+    """Return the ending of a point in which a rank raised an error or died, naming the rank at fault."""
     raised = [RankRecord(r.rank, "", 0, r.status, r.reason, r.ended) for r in reports if r.status]
     fault = first_fault(raised)
     dead = [report for report in reports if report.exit_code is not None and not report.status]
@@ -58,7 +59,7 @@ def _death(report: Report) -> Ending:
 
 
 def hang(reports: list[Report], limit: str) -> Ending:
-    """Names the ranks that the others are waiting for, or nobody if the evidence does not tell."""
+    """Return the ending of a point that ran out of time, naming any ranks that the others wait for."""
     late = f"no result within {limit}"
     if any(report.moving for report in reports):
         reason = f"{late}, though the ranks were still at work"
@@ -75,14 +76,22 @@ def hang(reports: list[Report], limit: str) -> Ending:
 
 
 def _hung(reports: list[Report]) -> list[Report]:
+    """Return the ranks that hold the others up, by the strongest evidence that there is."""
     counts: dict[str, list[int]] = {}
     for report in reports:
         for group, count in report.collectives.items():
             counts.setdefault(group, []).append(count)
+
+    def is_ahead(report: Report) -> bool:
+        return any(count > min(counts[group]) for group, count in report.collectives.items())
+
+    def is_behind(report: Report) -> bool:
+        return any(count < max(counts[group]) for group, count in report.collectives.items())
+
     # A rank that has started a collective which a peer has not is held up, whatever its stack shows.
-    free = [r for r in reports if all(n == min(counts[group]) for group, n in r.collectives.items())]
-    return (
-        [report for report in reports if not report.where]
-        or [report for report in free if not report.waiting]
-        or [r for r in free if any(n < max(counts[group]) for group, n in r.collectives.items())]
-    )
+    free = [report for report in reports if not is_ahead(report)]
+    if silent := [report for report in reports if not report.where]:
+        return silent
+    if computing := [report for report in free if not report.waiting]:
+        return computing
+    return [report for report in free if is_behind(report)]

@@ -1,4 +1,4 @@
-"""The private parts of multiprocessing that a runner uses."""
+"""This module holds every use of multiprocessing's private API."""
 
 import os
 import socket
@@ -20,16 +20,18 @@ def make_socket_directory() -> None:
 
 
 def fork_server() -> int:
-    """Make a fork of this process its fork server, and return its id. This process must have one thread.
+    """Fork this process to serve as its fork server, and return the server's process id.
 
-    multiprocessing would start a new Python, which would have to import everything again.
+    This process must have only one thread. multiprocessing would start a new Python, which would have to
+    import everything again.
     """
     address = f"{util.get_temp_dir()}/worker-{os.getpid()}"
     alive, keep_alive = os.pipe()
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen()
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if pid == 0:
             try:
                 os.close(keep_alive)
                 forkserver.main(listener.detach(), alive, [])
@@ -37,6 +39,7 @@ def fork_server() -> int:
                 os._exit(0)
     os.close(alive)
     client: Any = vars(forkserver)["_forkserver"]
-    client._forkserver_address, client._forkserver_alive_fd = address, keep_alive
+    client._forkserver_address = address
+    client._forkserver_alive_fd = keep_alive
     client._forkserver_pid = pid
     return pid

@@ -1,9 +1,9 @@
-"""Imports the ranks' modules in the fork server, except those after which forking is unsafe.
+"""This module imports the ranks' modules in the fork server, except those after which forking is unsafe.
 
-A process that has initialised CUDA cannot hand a GPU to its children, and a module may do that as it is
-imported: torchao, bitsandbytes and xformers do, and diffusers imports them where they are installed. There
-is no undoing it, so each import is made in a fork. If it does no harm, that fork carries on as the server.
-Otherwise its parent does, and each rank imports the remaining modules for itself.
+A process that has initialised CUDA cannot hand a GPU to its children. torchao, bitsandbytes and xformers
+initialise it on import, and diffusers imports them if they are installed. That cannot be undone, so each
+import is tried in a fork. If the import does no harm, the fork carries on as the server. Otherwise its parent
+does, and each rank imports the remaining modules itself.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 
-VARIABLE = "SHARDSWEEP_PRELOAD"  # the modules, in order
+VARIABLE = "SHARDSWEEP_PRELOAD"  # it lists the modules to import, in order
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
 
@@ -29,9 +29,13 @@ def preload(modules: list[str]) -> None:
 
 
 def _go_on_with(module: str) -> bool:
-    """Return in one process only: in a child that has imported the module safely, or else in this one."""
+    """Try to import a module in a fork, and return whether that was safe.
+
+    Only one process returns: the fork if the import was safe, and otherwise this process.
+    """
     verdict, tell = os.pipe()
-    if not (child := os.fork()):
+    child = os.fork()
+    if child == 0:
         if hazard := _import(module):
             print(f"Importing {module} {hazard}", flush=True)
             os._exit(0)
@@ -59,7 +63,7 @@ def _import(module: str) -> str | None:
 
 
 def _cuda_initialised() -> bool:
-    """Ask the driver as well as torch, since a library may have gone to it directly."""
+    """Return whether CUDA is initialised, by torch or by a library that called the driver directly."""
     if "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized():
         return True
     try:

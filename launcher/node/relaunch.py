@@ -1,4 +1,4 @@
-"""A job's points, in turn on warm ranks. One that kills them costs only itself: the rest get new ones."""
+"""This module runs a job's points in turn on warm ranks, and starts new ranks after a point kills them."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from results.store.state import read_state
 from workloads.registry import config_of
 from workloads.runtime.interference import Presence
 
-_RERUNS = 2  # of a point whose ranks were frozen
+_RERUNS = 2  # how often a point runs again because its ranks were frozen
 
 
 class DiskFull(Exception):
-    """Every further point would fail for the same reason."""
+    """The disk is full, so every further point would fail too."""
 
 
 def run_local_tasks(folder: SweepFolder, tasks: list[list[Point]]) -> int:
@@ -32,12 +32,14 @@ def run_points(
     out_of_time: Callable[[], bool] = lambda: False,
     neighbours: Presence | None = None,
 ) -> tuple[bool, list[Point]]:
-    """Whether no point failed, and the points that there was no time for.
+    """Run the points. Return whether none failed, and the points for which there was no time.
 
-    The leader's `points` count, and only the leader writes endings or returns anything of interest.
+    Every node calls this, but only the leader's `points` and return value count, and only it writes endings.
     """
     by_id = {point.id: point for point in folder.plan.points}
-    clean, whole_limit, reruns = True, True, Counter[str]()
+    clean = True
+    had_whole_time_limit = True  # whether the running point is the first since the job started
+    reruns = Counter[str]()
     while ids := nodes.gather([] if out_of_time() else [point.id for point in points])[0]:
         points = [by_id[point] for point in ids]
         last_tries = nodes.gather([point for point in reruns if reruns[point] == _RERUNS])[0]
@@ -45,22 +47,27 @@ def run_points(
         folder.require()
         why, reports = outcome.why, outcome.reports
         done = min(report.saved for report in reports)
-        points, whole_limit = points[done:], whole_limit and not done
-        # Ranks that die between two points cost neither.
-        if not (nodes.leads and points) or (done and all(report.begun == done for report in reports)):
+        points = points[done:]
+        if done:
+            had_whole_time_limit = False
+        stopped_between_points = done > 0 and all(report.begun == done for report in reports)
+        if not nodes.leads or not points or stopped_between_points:
             continue
         folder.require_runner_of(points[0].id)
-        # Nor is it this point's fault if the time was used up by an earlier one.
-        if (why == agent.TIME_LIMIT and not whole_limit) or (why == agent.TIMEOUT and done > outcome.at):
+        # The point is not at fault if an earlier one used up the time.
+        started_late = why == agent.TIME_LIMIT and not had_whole_time_limit
+        earlier_timed_out = why == agent.TIMEOUT and done > outcome.at
+        if started_late or earlier_timed_out:
             folder.set_aside(points[0].id)
             continue
-        # A freeze spoils timings, and may also run out a script's own timeouts, or another node's.
+        # A freeze spoils timings, and may also trigger a timeout in a script or on another node.
         if outcome.frozen and why != agent.TIME_LIMIT and points[0].id not in last_tries:
             reruns[points[0].id] += 1
-            whole_limit = False
+            had_whole_time_limit = False
             folder.set_aside(points[0].id)
             continue
-        stopped, points, whole_limit = points[0], points[1:], False
+        stopped, *points = points
+        had_whole_time_limit = False
         ending = _ending(why, reports, stopped)
         full = not has_room(folder.path)
         folder.write_ending(stopped.id, ending)
@@ -79,7 +86,7 @@ def _ending(why: str, reports: list[diagnosis.Report], point: Point) -> Ending:
 
 
 def claim(folder: SweepFolder, job: JobRecord, points: list[Point]) -> list[Point]:
-    """The points that are still this job's to run. A requeued job finds some done, and one half done."""
+    """Return the points that this job must still run, and set aside what an earlier start left half done."""
     owners = folder.owners()
     ours = [p for p in points if owners[p.id][0].name == job.name and is_owed(folder, p)]
     for point in ours:
@@ -88,6 +95,6 @@ def claim(folder: SweepFolder, job: JobRecord, points: list[Point]) -> list[Poin
 
 
 def is_owed(folder: SweepFolder, point: Point) -> bool:
-    """Whether a point has no result yet, or only lost a node in an earlier start of its job."""
+    """Return whether a point has no result yet, or failed only because its job lost a node."""
     state = read_state(folder, point)
     return not state.final or state.lost_node

@@ -1,4 +1,4 @@
-"""The agents of one job, one a node. The first leads: it decides what runs next, and the others follow."""
+"""This module connects the agents of a job's nodes. The first node leads, and decides what runs next."""
 
 import ipaddress
 import json
@@ -22,19 +22,24 @@ class PeerLost(Exception):
 
 
 class Nodes:
-    """The nodes of one job, as one of them sees them. One node, until `meet` has joined it to others."""
+    """A Nodes object is one node's connection to the other nodes of its job, which `meet` opens."""
 
     def __init__(self, names: list[str] | None = None, index: int = 0, timeout_s: float = 60) -> None:
-        self.names, self.index, self.timeout_s = names or ["localhost"], index, timeout_s
-        self.size, self.leads = len(self.names), index == 0
-        self.address = self._listen_on = LOOPBACK  # the leader's
+        self.names = names or ["localhost"]
+        self.index = index
+        self.timeout_s = timeout_s
+        self.size = len(self.names)
+        self.leads = index == 0
+        self.address = LOOPBACK  # of the leader
+        self._listen_on = LOOPBACK  # empty means every interface
         self._store: TCPStore | None = None
         self._round = 0
 
     def meet(self, address_file: Path, address: str) -> None:
-        """The leader, which is at `address`, takes a free port and writes it to a file that all can read."""
+        """Connect the nodes. The leader listens at `address`, and publishes its port in `address_file`."""
         if self.leads:
-            self.address, self._listen_on = address, address if _is_ours(address) else ""
+            self.address = address
+            self._listen_on = address if _is_ours(address) else ""
             self._store = self.open_store()
             write_json(address_file, {"address": address, "port": self._store.port})
         else:
@@ -46,7 +51,7 @@ class Nodes:
                 raise PeerLost(
                     f"node {self.names[0]} cannot be reached at {found['address']}: {error}"
                 ) from None
-        # The leader's own name may resolve to loopback on the leader, so a follower's view of it rules.
+        # On the leader, its name may resolve to loopback, so all nodes use the address that a follower found.
         try:
             self.address = self.gather(self.address)[1]
         finally:
@@ -54,9 +59,9 @@ class Nodes:
                 address_file.unlink()
 
     def open_store(self) -> TCPStore:
-        """Start a store on a free port of the job's address.
+        """Start a TCP store on a free port of the job's address, rather than on every interface.
 
-        Left to itself a store listens on every interface. Others in this process join it by its port.
+        Other stores in this process can join it by its port.
         """
         both = not self._listen_on and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both or ":" in self._listen_on else socket.AF_INET
@@ -72,7 +77,7 @@ class Nodes:
         )
 
     def gather(self, value: Any) -> list[Any]:
-        """Every node's value, on every node."""
+        """Send a value to all nodes, and return the values of all nodes in order."""
         if self._store is None:
             return [value]
         self._round += 1
@@ -80,7 +85,10 @@ class Nodes:
         return [self._get(f"{self._round}/{node}", node) for node in range(self.size)]
 
     def alarm(self, why: str = "") -> str:
-        """Why any node has stopped its ranks since the last `gather`, if one has. The first word stands."""
+        """Publish `why` as the reason to stop, and return the first reason that any node has published.
+
+        An empty `why` only reads. Each `gather` clears the reason.
+        """
         if self._store is None:
             return why
         key = f"{self._round}/alarm"
@@ -92,7 +100,7 @@ class Nodes:
             raise PeerLost(self._cut_off()) from None
 
     def part(self) -> None:
-        """The store goes with the leader, who must therefore leave last."""
+        """Leave the job. The leader waits for the other nodes, because the store ends with it."""
         if self._store is not None:
             with suppress(PeerLost):
                 self._set(f"parted/{self.index}", True)
@@ -128,7 +136,7 @@ class Nodes:
         raise PeerLost(self._silent(0))
 
     def _cut_off(self) -> str:
-        """A node cannot tell whether it or the leader is at fault."""
+        """Return the message for a lost connection. It blames neither node, as either may be at fault."""
         return f"node {self.names[self.index]} lost contact with node {self.names[0]}"
 
     def _silent(self, node: int) -> str:
@@ -136,7 +144,7 @@ class Nodes:
 
 
 def _is_ours(address: str) -> bool:
-    """Whether this is a number, not a name, and one that this machine can listen on."""
+    """Return whether the address is a numeric one on which this machine can listen."""
     try:
         family = socket.AF_INET6 if ipaddress.ip_address(address).version == 6 else socket.AF_INET
         socket.create_server((address, 0), family=family).close()

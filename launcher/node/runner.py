@@ -1,4 +1,4 @@
-"""The process that owns a node's ranks. It imports torch once, and forks every rank of its jobs from that."""
+"""This module sets up a runner: the process that imports torch once, and forks all of a node's ranks."""
 
 import itertools
 import multiprocessing
@@ -46,7 +46,7 @@ def entry_point(python: str | None = None, wrapper: Sequence[str] = ()) -> list[
 
 def prepare(folder: SweepFolder, name: str) -> tuple[JobRecord, list[list[Point]]]:
     """Make this process the runner of a job, and return the job with the tasks that it must run."""
-    job = _own_record(folder, name)
+    job = _job_record(folder, name)
     by_id = {point.id: point for point in folder.plan.points}
     tasks = [[by_id[point] for point in task] for task in job.tasks]
     if job.kind == JobKind.BATCH:
@@ -66,8 +66,8 @@ def prepare(folder: SweepFolder, name: str) -> tuple[JobRecord, list[list[Point]
     return job, tasks
 
 
-def _own_record(folder: SweepFolder, name: str) -> JobRecord:
-    """This job's record. While a batch job waited, another sweep may have taken its folder's place."""
+def _job_record(folder: SweepFolder, name: str) -> JobRecord:
+    """Return this job's record. Raise `FolderGone` if another sweep replaced the folder while it waited."""
     folder.require()
     job = next((job for job in folder.jobs() if job.name == name), None)
     queued_as = os.environ.get("SLURM_JOB_NAME", "") if name.endswith(JobKind.BATCH) else ""
@@ -77,15 +77,16 @@ def _own_record(folder: SweepFolder, name: str) -> JobRecord:
 
 
 def _start_over_with(env: dict[str, str]) -> None:
-    """Run this command again with `env`, as variables such as LD_PRELOAD count only when a process starts."""
+    """Restart this process with `env`, because variables such as LD_PRELOAD only count at its start."""
     if env and not os.environ.pop("SHARDSWEEP_ENV_SET", None):
         os.execve(sys.executable, sys.orig_argv, os.environ | env | {"SHARDSWEEP_ENV_SET": "1"})
 
 
 def _start_forkserver(points: list[Point], more_modules: list[str]) -> None:
+    """Start the server from which ranks are forked, and have it import the points' modules."""
     # Asking CUDA itself whether there is a GPU would leave forked ranks unable to use it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    if "OMP_NUM_THREADS" not in os.environ:  # the mark lets a rank give a program its point's own count
+    if "OMP_NUM_THREADS" not in os.environ:  # the second variable lets a rank set each point's count later
         threads = str(max(config_of(point).threads for point in points))
         os.environ |= {"OMP_NUM_THREADS": threads, "SHARDSWEEP_DEFAULT_THREADS": "1"}
     modules = ["torch.distributed.elastic.multiprocessing", "workloads.rank", *more_modules]

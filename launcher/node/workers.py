@@ -1,7 +1,7 @@
-"""Runs a local runner's tasks side by side, each in a worker: a process with devices of its own.
+"""This module runs a local runner's tasks side by side, each in a worker process with separate devices.
 
-A worker is forked with everything imported, and then does for one task what a runner does. So its ranks, and
-whatever they start, are its own descendants, and a fault in one worker ends nothing in another.
+A worker is forked with everything imported, and then acts as the runner of one task. Its ranks are its
+descendants, so a fault in one worker ends nothing in another.
 """
 
 import multiprocessing
@@ -19,25 +19,27 @@ from workloads.runtime import processes
 from workloads.runtime.interference import Presence
 
 MODULES = ["launcher.node.relaunch", __name__]  # for the fork server to import
-DISK_FULL = os.EX_IOERR  # the exit status of a worker, and of a runner
+DISK_FULL = os.EX_IOERR  # a worker or a runner exits with this status if the disk is full
 
-_POINT_FAILED = 3  # a worker's exit status; 1 is an exception's
+_POINT_FAILED = 3  # a worker exits with this status if a point failed, as 1 means an exception
 
 
 def run(folder: SweepFolder, job: JobRecord, tasks: list[list[Point]]) -> int:
-    """Start the tasks in order, each once there are devices for it, and return the runner's exit status.
+    """Start the tasks in order, each as soon as it has devices, and return the runner's exit status.
 
-    After a worker has died no more start, and the launcher deals with what is left.
+    If a worker dies, no more tasks start, and the launcher deals with the remaining points.
     """
     total, context = len(job.gpus or job.cores), multiprocessing.get_context("forkserver")
     waiting, neighbours = deque(tasks), Presence()
     workers: dict[BaseProcess, list[int]] = {}
-    clean, fault = True, 0
+    clean = True
+    fault = 0  # the exit status of the first worker that died
     while workers or (waiting and not fault):
         while waiting and not fault:
             free = sorted(set(range(total)).difference(*workers.values()))
             count = packing.width(waiting[0][0], bool(job.gpus), total)
-            if not (devices := packing.place(free, count, job.distances)):
+            devices = packing.place(free, count, job.distances)
+            if not devices:
                 break
             args = str(folder.path), job, waiting.popleft(), devices, neighbours
             worker: BaseProcess = context.Process(target=_worker, args=args)

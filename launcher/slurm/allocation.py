@@ -1,4 +1,4 @@
-"""Inside `salloc`: each job is a step of the allocation, one at a time."""
+"""This module runs a sweep inside `salloc`, where its jobs become steps of the allocation, one at a time."""
 
 import os
 import re
@@ -28,19 +28,20 @@ _SPECIAL_STEPS = 0xFFFFFFF0  # ids from here on, such as that of salloc's own sh
 
 @dataclass(frozen=True)
 class Node:
-    """What the allocation holds of one node."""
+    """A Node describes the GPUs and memory that the allocation holds on one node."""
 
     name: str
     gpus: Counter[str]  # by type, which is empty where Slurm names none
     memory_mib: int  # 0 where Slurm does not schedule memory
 
     def count(self, gpu_type: str | None) -> int:
+        """Return how many of the node's GPUs can serve a request for this type."""
         return sum(n for kind, n in self.gpus.items() if not (gpu_type and kind) or kind == gpu_type)
 
 
 @dataclass(frozen=True)
 class Step:
-    """Where a job runs in the allocation."""
+    """A Step says on how many nodes a job runs, and which options of srun get its GPUs."""
 
     nodes: int
     srun_args: list[str]
@@ -48,34 +49,37 @@ class Step:
 
 @dataclass(frozen=True)
 class Allocation:
+    """An Allocation is the running Slurm job that the launcher was started in."""
+
     id: str
     nodes: list[Node]
-    asked_per_node: bool  # only then does a step that names no GPUs get those of its nodes
+    asked_per_node: bool  # if GPUs were requested per node, a step that names none inherits them
 
     @classmethod
     def find(cls, wanted: bool | None) -> "Allocation | None":
-        """The enclosing allocation, if jobs should run in it.
+        """Return the enclosing allocation if jobs should run in it. `wanted` is `launcher.in_allocation`.
 
-        Unless told, only an interactive job counts. A batch job may be there just to submit others.
+        By default only an interactive job counts, because a batch job may exist just to submit others.
         """
         job = os.environ.get("SLURM_JOB_ID", "")
         try:
-            said = client.ask("scontrol", "--details", "show", "job", job) if job else ""
+            listed = client.ask("scontrol", "--details", "show", "job", job) if job else ""
         except client.SlurmError:
-            said = ""  # the variable has outlived its job
+            listed = ""  # the variable has outlived its job
         # The id of one job of an array also names the others.
-        records = re.split(r"^(?=JobId=)", said, flags=re.M)
-        said = next((record for record in records if record.startswith(f"JobId={job} ")), "")
-        facts = client.fields(said)
-        if facts.get("JobState") == "RUNNING" and (facts["BatchFlag"] == "0" if wanted is None else wanted):
-            nodes = _nodes(said) or [Node(name, Counter(), 0) for name in hostnames(facts["NodeList"])]
+        records = re.split(r"^(?=JobId=)", listed, flags=re.M)
+        details = next((record for record in records if record.startswith(f"JobId={job} ")), "")
+        facts = client.fields(details)
+        should_use = facts.get("BatchFlag") == "0" if wanted is None else wanted
+        if facts.get("JobState") == "RUNNING" and should_use:
+            nodes = _nodes(details) or [Node(name, Counter(), 0) for name in hostnames(facts["NodeList"])]
             return cls(job, nodes, "gpu" in facts.get("TresPerNode", ""))
         if wanted:
             raise BadInput("launcher.in_allocation=true, but the launcher is not inside a running Slurm job")
         return None
 
     def check(self, jobs: list[Job], detach: bool) -> list[str]:
-        """Refuses jobs that cannot run here, and returns warnings about those that may not."""
+        """Raise `BadInput` if the jobs cannot run here, and return warnings if they may run out of memory."""
         if detach:
             raise BadInput(f"a sweep in the allocation {self.id} cannot be detached; {_ELSEWHERE}")
         if held := self._held_by_our_shell():
@@ -84,19 +88,19 @@ class Allocation:
                 f"share with another step; get a shell from salloc in place of srun --pty, or {_ELSEWHERE}"
             )
         need = max(memory.need_mib(job, job.n_gpus // self.place(job).nodes) for job in jobs)
-        if 0 < (have := min(node.memory_mib for node in self.nodes)) < need:
-            return [
-                memory.shortage(need, f"the allocation {self.id} has", have) + "; salloc --mem asks for more"
-            ]
+        have = min(node.memory_mib for node in self.nodes)
+        if 0 < have < need:
+            shortage = memory.shortage(need, f"the allocation {self.id} has", have)
+            return [f"{shortage}; salloc --mem asks for more"]
         return []
 
     def place(self, job: Job) -> Step:
-        """The fewest nodes that take an equal share of the ranks, and the options that get their GPUs."""
+        """Return the step for a job, on the fewest nodes that can take equal shares of its ranks."""
         site, total = site_of(job), job.n_gpus
         on_gpus = job.config.device != "cpu"
         asks = on_gpus and site.gpu_request != "none"
         gpu_type = site.gpu_type if asks else None
-        counts = [count for node in self.nodes if (count := node.count(gpu_type))]
+        counts = [node.count(gpu_type) for node in self.nodes if node.count(gpu_type)]
         kinds = {kind for node in self.nodes for kind in node.gpus}
         if kinds and not counts:
             raise BadInput(
@@ -109,7 +113,8 @@ class Allocation:
         if asks or (on_gpus and not site.gpus_per_node):
             limit = min(limit, first if total <= min(limit, first) else least)
         ranks = ranks_per_node(total, limit)
-        nodes, usable = total // ranks, len(counts) if asks and counts else len(self.nodes)
+        nodes = total // ranks
+        usable = len(counts) if asks and counts else len(self.nodes)
         if nodes > usable:
             uneven = f" (with {', '.join(map(str, counts))} GPUs; --gpus-per-node makes them even)"
             raise BadInput(
@@ -122,7 +127,9 @@ class Allocation:
         if not on_gpus:
             return Step(nodes, ["--gres=none"])
         gpus = min(ranks, first if nodes == 1 else least)
-        way = "gpus" if gpus > least else site.gpu_request if asks else "gres"
+        way = site.gpu_request if asks else "gres"
+        if gpus > least:
+            way = "gpus"
         # A step may name a type only if its job did, and need not where there is just one.
         option = gpu_option(way, None if len(kinds) == 1 else gpu_type, gpus)
         return Step(nodes, [f"--{name}={value}" for name, value in option.items()])
@@ -147,7 +154,7 @@ class Allocation:
         return record, ["bash", str(file)], client.environment()
 
     def _held_by_our_shell(self) -> str | None:
-        """What our steps would wait for without end, because the step that we run in keeps it."""
+        """Return any resource that the launcher's step holds, and that new steps would wait for."""
         step = os.environ.get("SLURM_STEP_ID", "")
         if not step.isdecimal() or int(step) >= _SPECIAL_STEPS or client.version() >= _SHARES_GPUS:
             return None
@@ -159,9 +166,9 @@ class Allocation:
 
 
 def _nodes(details: str) -> list[Node]:
-    """From lines such as `Nodes=n[1-2] CPU_IDs=0-7 Mem=4000 GRES=gpu:3090:4(IDX:0-3)`.
+    """Parse the nodes from lines such as `Nodes=n[1-2] CPU_IDs=0-7 Mem=4000 GRES=gpu:3090:4(IDX:0-3)`.
 
-    They say what was granted, whichever of salloc's options asked for it.
+    These lines of `scontrol show job` say what was granted, whichever option of salloc asked for it.
     """
     nodes = []
     for line in re.findall(r"^ +Nodes=\S+ CPU_IDs=.*", details, re.M):

@@ -1,4 +1,4 @@
-"""From warm jobs to what sbatch is given: jobs that fit the time limit, in arrays of like ones."""
+"""This module splits jobs to fit the time limit, and groups jobs with equal requests into Slurm arrays."""
 
 import json
 import shlex
@@ -16,7 +16,7 @@ _START_S = 60  # allowed for imports, and for stopping in good order
 
 @dataclass(frozen=True)
 class Shape:
-    """What a job asks for."""
+    """A Shape holds the nodes, CPUs and GPUs that a job asks for."""
 
     nodes: int
     ranks_per_node: int
@@ -26,12 +26,12 @@ class Shape:
 
     @classmethod
     def of(cls, job: Job) -> "Shape":
-        """The fewest nodes that take an equal share of the ranks."""
+        """Return the shape with the fewest nodes that can take equal shares of the job's ranks."""
         config = job.config
         site, total = site_of(job), job.n_gpus
         ranks = ranks_per_node(total, site.gpus_per_node or total)
         on_gpus = config.device != "cpu"
-        cpus = site.cpus_per_rank or config.threads + on_gpus  # NCCL keeps a thread of its own busy
+        cpus = site.cpus_per_rank or config.threads + on_gpus  # NCCL keeps one more thread busy
         asks = on_gpus and site.gpu_request != "none"
         count = (site.whole_nodes and site.gpus_per_node) or ranks
         gpus = gpu_option(site.gpu_request, site.gpu_type, count) if asks else {}
@@ -40,7 +40,7 @@ class Shape:
 
 @dataclass
 class Array:
-    """One call of sbatch."""
+    """An Array holds the jobs that one call of sbatch submits."""
 
     jobs: list[Job]
     at_once: int  # how many of them may run together
@@ -56,13 +56,13 @@ class Array:
 
 
 def gpu_option(way: str, gpu_type: str | None, count: int) -> dict[str, str]:
-    """The option of sbatch or srun that asks for GPUs, as {"gres": "gpu:h100:4"}."""
+    """Return the option of sbatch or srun that asks for GPUs, such as {"gres": "gpu:h100:4"}."""
     parts = ["gpu" if way == "gres" else "", gpu_type, str(count)]
     return {way.replace("_", "-"): ":".join(filter(None, parts))}
 
 
 def step_gpus(job: Job) -> str:
-    """Shell text for srun's option that asks for the ranks' GPUs, where it would get none or more."""
+    """Return shell text for srun's GPU option, if srun would otherwise get too few GPUs or too many."""
     site, shape = site_of(job), Shape.of(job)
     ranks = shape.ranks_per_node
     if shape.gpus and shape.gpus_per_node > ranks:
@@ -76,11 +76,12 @@ def step_gpus(job: Job) -> str:
 
 
 def site_of(job: Job) -> SlurmSchema:
+    """Return the job's `launcher` keys."""
     return SlurmSchema.of(job.config.launcher)
 
 
 def sbatch_options(job: Job) -> dict[str, Any]:
-    """The options of a job's script. One task a node: the runner, which forks that node's ranks."""
+    """Return a job's sbatch options. Each node gets one task, the runner, which forks the node's ranks."""
     site, shape = site_of(job), Shape.of(job)
     options = {key.replace("_", "-"): site[key] for key in (*AS_GIVEN, "exclusive")}
     options |= {key.replace("_", "-"): sbatch_size(site[key]) for key in MEMORY if site[key] is not None}
@@ -95,10 +96,14 @@ def sbatch_options(job: Job) -> dict[str, Any]:
 
 
 def pack(jobs: list[Job]) -> list[Job]:
-    """Splits jobs to fit their time limit. A point too long for it still gets a job, as it may end sooner."""
+    """Split jobs so that each fits its time limit.
+
+    A point that seems too long for the limit still gets a job, as it may end sooner.
+    """
     packed = []
     for job in jobs:
-        site, left = site_of(job), -1.0
+        site = site_of(job)
+        left = -1.0  # the seconds left in the last packed job; the first point always starts a new one
         for point in job.points:
             need = min(site.point_s, config_of(point).timeout)
             if need > left:
@@ -110,12 +115,15 @@ def pack(jobs: list[Job]) -> list[Job]:
 
 
 def arrange(jobs: list[Job], max_size: int, max_jobs: int | None) -> list[Array]:
+    """Group jobs with equal scripts into arrays of at most `max_size`, of which `max_jobs` run at once."""
     alike: dict[str, list[Job]] = {}
     for job in jobs:
         keys = ("setup", "srun_args", "python", "wrapper", "max_requeues")
         script = [sbatch_options(job), step_gpus(job), *(getattr(site_of(job), key) for key in keys)]
         alike.setdefault(json.dumps(script), []).append(job)
-    chunks = [some[n : n + max_size] for some in alike.values() for n in range(0, len(some), max_size)]
+    chunks = []
+    for group in alike.values():
+        chunks += [group[start : start + max_size] for start in range(0, len(group), max_size)]
     if max_jobs is None or max_jobs >= len(jobs):
         return [Array(chunk, len(chunk)) for chunk in chunks]
 
@@ -124,5 +132,6 @@ def arrange(jobs: list[Job], max_size: int, max_jobs: int | None) -> list[Array]
         return [Array(chunk, 1, chain=number % max_jobs) for number, chunk in enumerate(chunks)]
     arrays = [Array(chunk, 1) for chunk in chunks]
     for _ in range(max_jobs - len(arrays)):
-        max(arrays, key=lambda array: len(array.jobs) / array.at_once).at_once += 1
+        slowest = max(arrays, key=lambda array: len(array.jobs) / array.at_once)
+        slowest.at_once += 1
     return arrays

@@ -1,4 +1,4 @@
-"""`launcher=slurm`."""
+"""This module implements `launcher=slurm` on the login node."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,8 @@ class Slurm(Backend):
     def prepare(
         self, points: list[Point], isolate: bool, detach: bool, resumed: SweepFolder | None
     ) -> Launch:
-        if not (grouped := jobs.group(points, isolate)):
+        grouped = jobs.group(points, isolate)
+        if not grouped:
             return Launch([], batch.submit, detach)
         try:
             client.config()

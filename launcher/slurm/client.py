@@ -1,4 +1,4 @@
-"""Slurm's commands, and the environment that they are run in."""
+"""This module runs Slurm's commands, in an environment that is cleared of an enclosing job's variables."""
 
 import os
 import re
@@ -11,17 +11,17 @@ from functools import cache
 from results.errors import SchedulerError
 from results.store.records import one_line
 
-# What an enclosing job, MPI or torchrun leaves behind, and defaults that would outrank our options.
+# These variables come from an enclosing job, MPI or torchrun, or would override our options.
 _INHERITED = re.compile(
     r"(SLURM|SLURMD|SRUN|SBATCH|SALLOC|SQUEUE|SCANCEL|SACCT|SUBMITIT|PMI|PMIX|TORCHELASTIC)_.*"
     r"|MASTER_(ADDR|PORT)|((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)"
     r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
 )
-# How to reach Slurm. submitit's own `clean_env` drops these too.
+# These variables say how to reach Slurm, so they are kept. submitit's `clean_env` would drop them.
 _ACCESS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _TIMEOUT_S = 120
 _TICK_S = 0.5
-# Kills its process group when its input closes, which it does however this process ends.
+# This command kills its process group when its input closes, which it does however this process ends.
 _GUARD = ("/bin/sh", "-c", "read _; kill -s KILL 0")
 _NO_ANSWER = re.compile(r"timed out|Zero Bytes|Communication|(send|receive) failure|no answer|named no job")
 
@@ -36,9 +36,13 @@ def may_have_arrived(error: SlurmError) -> bool:
 
 
 def environment(keep: Collection[str] = ()) -> dict[str, str]:
-    env = {k: v for k, v in os.environ.items() if k in _ACCESS or k in keep or not _INHERITED.fullmatch(k)}
-    if (job := os.environ.get("SLURM_JOB_ID")) and job in re.findall(r"\d+", env.get("TMPDIR", "")):
-        del env["TMPDIR"]  # it goes when that job does
+    """Return the environment for Slurm's commands and new jobs. `keep` names more variables to pass on."""
+    kept = {*_ACCESS, *keep}
+    env = {
+        name: value for name, value in os.environ.items() if name in kept or not _INHERITED.fullmatch(name)
+    }
+    if os.environ.get("SLURM_JOB_ID") in re.findall(r"\d+", env.get("TMPDIR", "")):
+        del env["TMPDIR"]  # it is deleted when the enclosing job ends
     return env
 
 
@@ -46,17 +50,18 @@ def ask(
     *command: str,
     keep: Collection[str] = (),
     timeout_s: float | None = _TIMEOUT_S,
-    waiting: Callable[[str], None] = lambda said: None,
+    waiting: Callable[[str], None] = lambda errors: None,
 ) -> str:
-    """Runs one of Slurm's commands, and returns its output. The command never outlives this call.
+    """Run one of Slurm's commands and return its output. The command never outlives this call.
 
-    `keep` names more variables to pass on. `waiting` is called as it runs, with its error output so far.
+    `keep` names more variables to pass on. While the command runs, `waiting` is called with its error output
+    so far.
     """
     deadline = time.monotonic() + (timeout_s or float("inf"))
     with _tethered(command, environment(keep)) as process:
         while True:
             try:
-                out, err = (one.decode(errors="replace") for one in process.communicate(timeout=_TICK_S))
+                out, err = (data.decode(errors="replace") for data in process.communicate(timeout=_TICK_S))
                 break
             except subprocess.TimeoutExpired as late:
                 if time.monotonic() > deadline:
@@ -71,7 +76,7 @@ def ask(
 
 @contextmanager
 def _tethered(command: Sequence[str], env: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
-    """Start a command that ends with the block, or with this process. An orphaned sbatch could yet submit."""
+    """Start a command that is killed when the block or this process ends, lest an orphaned sbatch submit."""
     with subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0) as guard:
         try:
             process = subprocess.Popen(
@@ -95,6 +100,7 @@ def _tethered(command: Sequence[str], env: dict[str, str]) -> Iterator[subproces
 
 @cache
 def config() -> dict[str, str]:
+    """Return the cluster's settings, as `scontrol show config` prints them."""
     return dict(re.findall(r"^(\w+) += (.*)$", ask("scontrol", "show", "config"), re.M))
 
 
@@ -104,16 +110,16 @@ def require_cluster(name: str) -> None:
 
 
 def version() -> tuple[int, ...]:
-    """The release, as (22, 5)."""
+    """Return Slurm's release, such as (22, 5)."""
     return tuple(map(int, re.findall(r"\d+", config()["SLURM_VERSION"])[:2]))
 
 
 def fields(text: str) -> dict[str, str]:
-    """The KEY=VALUE words of `scontrol show`. Of two with one key, the first counts."""
+    """Parse the KEY=VALUE words of `scontrol show`. If a key appears twice, its first value counts."""
     return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", text)))
 
 
 def max_array_size() -> int:
-    """A site that allows no arrays gets single jobs."""
+    """Return the most jobs that the site allows in one array, or 1 if it allows no arrays."""
     tasks = re.findall(r"max_array_tasks=(\d+)", config().get("SchedulerParameters", ""))
     return max(1, min(map(int, [config()["MaxArraySize"], *tasks])))

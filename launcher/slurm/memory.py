@@ -1,4 +1,4 @@
-"""Has jobs ask for the host memory that their points need, where the site's default would fall short."""
+"""This module makes a job ask for the host memory that it needs, if the site's default is too little."""
 
 import math
 from dataclasses import replace
@@ -16,7 +16,7 @@ _OPTIONS = {key.replace("_", "-"): key for key in MEMORY}
 
 
 def need_mib(job: Job, ranks_per_node: int) -> int:
-    """What one node needs for the job's largest point, or 0 if its workload does not say."""
+    """Return the MiB that one node needs for the job's largest point, or 0 if there is no estimate."""
     needs = (spec_of(point.config).host_memory(config_of(point)) for point in job.points)
     return math.ceil(ranks_per_node * max(need or 0 for need in needs) / 2**20)
 
@@ -26,27 +26,32 @@ def shortage(need: int, who_gives: str, have: int) -> str:
 
 
 def request(jobs: list[Job]) -> tuple[list[Job], list[str]]:
-    """The jobs, with `launcher.mem` filled in where they need it, and notes for the user.
+    """Return copies of the jobs with `launcher.mem` set where it is needed, and notes for the user.
 
-    Only these copies change. The stored plan does not, so a resumed sweep looks at the site again.
+    The stored plan does not change, so a resumed sweep looks at the site again.
     """
-    policy, decided, sized = Policy(), dict[str, tuple[int | None, str]](), []
+    policy = Policy()
+    decided: dict[str, tuple[int | None, str]] = {}
+    sized = []
     for job in jobs:
         shape = Shape.of(job)
         need = need_mib(job, shape.ranks_per_node)
-        if (key := repr([sbatch_options(job), need])) not in decided:
+        key = repr([sbatch_options(job), need])
+        if key not in decided:
             decided[key] = _decide(policy, job, shape, need) if need else (None, "")
-        sized.append(_asking(job, mib) if (mib := decided[key][0]) else job)
+        mib, _ = decided[key]
+        sized.append(_asking(job, mib) if mib else job)
     return sized, list(dict.fromkeys(note for _, note in decided.values() if note))
 
 
 def preview(jobs: list[Job]) -> list[str]:
-    """Notes for a dry run, which does not ask Slurm."""
+    """Return the notes about memory for a dry run, without asking Slurm."""
     notes, largest = [], 0
     for job in jobs:
         shape = Shape.of(job)
         need = need_mib(job, shape.ranks_per_node)
-        if (note := _check_own_key(job, shape, need)) is None:
+        note = _check_memory_key(job, shape, need)
+        if note is None:
             largest = max(largest, need)
         elif note:
             notes.append(note)
@@ -59,8 +64,9 @@ def preview(jobs: list[Job]) -> list[str]:
 
 
 def _decide(policy: Policy, job: Job, shape: Shape, need: int) -> tuple[int | None, str]:
-    """How much a node of the job should ask for, if anything, and what to tell the user."""
-    if (note := _check_own_key(job, shape, need)) is not None:
+    """Return the MiB that each node of the job should ask for, or None, and a note for the user."""
+    note = _check_memory_key(job, shape, need)
+    if note is not None:
         return None, note
     try:
         offer = policy.offer(job)
@@ -77,7 +83,7 @@ def _decide(policy: Policy, job: Job, shape: Shape, need: int) -> tuple[int | No
     mib = min(max(need, offer.most_default), offer.limit)
     if mib <= offer.least_default or mib < offer.most_default:
         return None, f"{short}; the site allows no request above its defaults"
-    # A trial, and no second submission: sbatch may report an error for a job that Slurm has taken.
+    # Submitting twice would be unsafe, as sbatch may report an error for a job that Slurm has taken.
     refusal = script.trial(sbatch_options(_asking(job, mib)))
     if refusal and refusal != script.trial(sbatch_options(job)):
         return None, f"{short}; sbatch refuses --mem={mib}M, so none is asked for: {refusal}"
@@ -86,10 +92,10 @@ def _decide(policy: Policy, job: Job, shape: Shape, need: int) -> tuple[int | No
     return mib, f"{short}, so it asks for {_gib(mib)}; launcher.mem sets another amount"
 
 
-def _check_own_key(job: Job, shape: Shape, need: int) -> str | None:
-    """Check the user's own memory key.
+def _check_memory_key(job: Job, shape: Shape, need: int) -> str | None:
+    """Return a warning if the user's memory key gives too little, and an empty string if it is enough.
 
-    None if the user has set no memory key. Otherwise a warning, which is empty if the key gives enough.
+    Return None if the user has set no memory key.
     """
     options = sbatch_options(job)
     times = {"mem": 1, "mem-per-cpu": shape.cpus_per_node, "mem-per-gpu": shape.ranks_per_node}

@@ -1,4 +1,4 @@
-"""Reads from Slurm how much memory a job gets by default, and how much it may ask for."""
+"""This module reads from Slurm how much memory a job gets by default, and how much it may ask for."""
 
 import getpass
 import os
@@ -16,7 +16,7 @@ Fields = dict[str, str]
 
 @dataclass(frozen=True)
 class Offer:
-    """MiB on each node of one job. The default is a range, as it depends on where the job lands."""
+    """An Offer holds the MiB that a job gets on each node. The default is a range, as nodes differ."""
 
     least_default: int
     most_default: int
@@ -25,20 +25,20 @@ class Offer:
 
 
 class Policy:
-    """The site's partitions, nodes and QOS. Each is asked for once, and only when needed."""
+    """A Policy asks Slurm for the site's partitions, nodes and QOS, each once and only when needed."""
 
     def offer(self, job: Job) -> Offer | None:
-        """The memory that the site gives this job, by default and at most.
+        """Return the memory that the site gives this job, by default and at most.
 
-        None if the site sets no default, and so gives a job all of a node's memory.
+        Return None if the site sets no default, and so gives a job all of a node's memory.
         """
         named = str(site_of(job).partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
-        offers = [
-            offer
-            for partition in self._partitions
-            if partition["PartitionName"] in named or (named == [""] and partition["Default"] == "YES")
-            if (offer := self._offer_in(partition, job))
-        ]
+        offers = []
+        for partition in self._partitions:
+            chosen = partition["PartitionName"] in named or (named == [""] and partition["Default"] == "YES")
+            offer = self._offer_in(partition, job) if chosen else None
+            if offer:
+                offers.append(offer)
         if not offers:
             return None
         return Offer(
@@ -55,8 +55,11 @@ class Policy:
         per_cpu, per_node = _setting("Def", partition, config)
         if not (per_gpu or per_cpu or per_node):
             return None
-        nodes = [n for n in self._nodes if partition["PartitionName"] in n.get("Partitions", "").split(",")]
-        if not (nodes := [node for node in nodes if on_gpus and _gpus(node)] or nodes):
+        name = partition["PartitionName"]
+        nodes = [node for node in self._nodes if name in node.get("Partitions", "").split(",")]
+        if on_gpus and any(map(_gpus, nodes)):
+            nodes = [node for node in nodes if _gpus(node)]
+        if not nodes:
             return None
 
         whole = site.exclusive is True or partition.get("OverSubscribe") == "EXCLUSIVE"
@@ -84,9 +87,9 @@ class Policy:
         return Offer(min(least), max(most), limit, "MEMORY" in selection.upper())
 
     def _qos_limits(self, partition: Fields, site: SlurmSchema, nodes: int) -> list[int]:
-        """The limits on memory of the job's QOS and associations.
+        """Return the limits on a node's memory that the job's QOS and the user's associations set.
 
-        Slurm takes a job that is over one of these, and then keeps it pending for ever.
+        Slurm accepts a job that exceeds one of them, and then keeps it pending for ever.
         """
         if not re.search("limits|safe|all", client.config().get("AccountingStorageEnforce", "")):
             return []
@@ -127,14 +130,14 @@ def _show(kind: str) -> list[Fields]:
 
 def _accounting(*query: str) -> list[list[str]]:
     try:
-        said = client.ask("sacctmgr", "--noheader", "--parsable2", "show", *query)
+        listed = client.ask("sacctmgr", "--noheader", "--parsable2", "show", *query)
     except client.SlurmError:  # a site may keep it from its users
         return []
-    return [line.split("|") for line in said.splitlines()]
+    return [line.split("|") for line in listed.splitlines()]
 
 
 def _setting(kind: str, partition: Fields, config: Fields) -> tuple[int, int]:
-    """DefMem or MaxMem, per CPU and per node. A partition's replaces the cluster's, of either form."""
+    """Return DefMem or MaxMem, per CPU and per node. A partition's setting replaces both of the cluster's."""
     for source in (partition, config):
         per_cpu, per_node = (mebibytes(source.get(f"{kind}MemPer{unit}", "")) for unit in ("CPU", "Node"))
         if per_cpu or per_node:

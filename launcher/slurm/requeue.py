@@ -1,7 +1,7 @@
-"""Puts a batch job back in the queue when it nears its time limit, or is warned of pre-emption.
+"""This module requeues a batch job when it nears its time limit, or is warned of pre-emption.
 
-The batch script does the requeueing. The runner may be in a container without Slurm's commands, and the
-warning, a SIGTERM to the tasks alone, may end it at any moment.
+The batch script does the requeueing, because the runner may be in a container without Slurm's commands. The
+warning, a SIGTERM to the tasks alone, may also end the runner at any moment.
 """
 
 import math
@@ -16,9 +16,9 @@ from launcher.slurm import client
 
 IF_DUE = "shardsweep_requeue_if_due"  # this shell function requeues the job and exits, if either is due
 
-_STOP_S = 20  # before the time limit: enough to end the ranks and requeue
+_STOP_S = 20  # the job stops this long before its time limit, to end the ranks and requeue
 _RETRY_S = 60
-_REQUEST = "SHARDSWEEP_REQUEUE_FILE"  # the runner makes this file to ask; srun's status may be any node's
+_REQUEST = "SHARDSWEEP_REQUEUE_FILE"  # the runner creates the file that this names, to ask for a requeue
 
 # `scontrol requeue` would also revive a cancelled job, so the state is checked first. A pre-empted job that
 # cannot be requeued cancels itself, as before Slurm 24.05 it would count as FAILED.
@@ -38,15 +38,15 @@ shardsweep_requeue_if_due() {
       : <"${SHARDSWEEP_REQUEUE_FILE%/*}"  # or NFS may remember that the file was not there
       [ -e "$SHARDSWEEP_REQUEUE_FILE" ] || return 0
       rm -f "$SHARDSWEEP_REQUEUE_FILE"
-      said=$(scontrol requeue "$shardsweep_job" 2>&1) ||
-        echo "error: the job is at its time limit, and cannot be requeued: $said" >&2
+      answer=$(scontrol requeue "$shardsweep_job" 2>&1) ||
+        echo "error: the job is at its time limit, and cannot be requeued: $answer" >&2
       exit 1 ;;
   esac
 }"""
 
 
 def option(site: SlurmSchema) -> dict[str, bool]:
-    """`--requeue`, which overrules a site's JobRequeue=0, unless the user has chosen."""
+    """Return the `--requeue` option, which overrules a site's JobRequeue=0, unless the user has chosen."""
     chosen = site.sbatch.get("no-requeue") or site.sbatch.get("requeue") is not None
     return {} if chosen or not site.max_requeues else {"requeue": True}
 
@@ -74,10 +74,15 @@ def request() -> None:
 
 
 class Clock:
-    """Tells whether the job must stop now. Slurm's own signal may come a minute early, and to every rank."""
+    """A Clock returns, when called, whether the job must stop now to be requeued before its time limit.
+
+    Slurm's `--signal` cannot serve, because it may come a minute early and reaches every rank.
+    """
 
     def __init__(self, job_id: str) -> None:
-        self.job_id, self.next_look, self.stopping = job_id, 0.0, False
+        self.job_id = job_id
+        self.next_look = 0.0
+        self.stopping = False
         end = os.environ.get("SLURM_JOB_END_TIME", "").strip()
         self.end = time.monotonic() + int(end) - time.time() if end.isdecimal() else math.inf
 
@@ -85,7 +90,8 @@ class Clock:
         if not self.stopping and time.monotonic() >= self.next_look:
             try:
                 # squeue comes first, as the limit may have been raised since the job started.
-                self.end, retry = self._seconds_left() + time.monotonic(), math.inf
+                self.end = self._seconds_left() + time.monotonic()
+                retry = math.inf
             except client.SlurmError:
                 retry = time.monotonic() + _RETRY_S if self.end == math.inf else math.inf
             self.next_look = min(self.end - _STOP_S, retry)

@@ -1,4 +1,4 @@
-"""Every use of submitit that its public API does not cover. Nothing else imports submitit.
+"""This module holds every use of submitit, including its private API. Nothing else imports submitit.
 
 submitit writes our sbatch scripts, but `SlurmExecutor.submit` does not send them, because it:
 
@@ -25,7 +25,7 @@ from submitit.slurm import slurm
 
 @dataclass(frozen=True)
 class TaskPlace:
-    """Where this process stands in its Slurm job."""
+    """A TaskPlace says which Slurm job this process belongs to, and which of its tasks it is."""
 
     job_id: str  # as squeue shows it: 12_3 in an array
     raw_job_id: str
@@ -39,17 +39,20 @@ def task_place() -> TaskPlace:
 
 
 def hostnames(node_list: str) -> list[str]:
-    """The names in a list such as `gpu[01-03],big1`."""
+    """Return the names in a node list such as `gpu[01-03],big1`."""
     return list(slurm._parse_node_list(node_list))
 
 
 def accounts(sacct_output: str) -> dict[str, dict[str, str]]:
-    """The rows of `sacct --parsable2` by job id, with one for each job in a range of an array."""
+    """Return the rows of `sacct --parsable2` by job id. A range of array jobs gives a row for each job."""
     return slurm.SlurmInfoWatcher().read_info(sacct_output)
 
 
 def sbatch_script(options: Mapping[str, Any], commands: list[str]) -> str:
-    """A script with these options, which must name `nodes`, `time` and `output`. Its log is appended to."""
+    """Return the text of a script whose log is appended to.
+
+    `options` must have `nodes`, `time` and `output`.
+    """
     text = slurm._make_sbatch_string(
         command=commands[-1],
         folder=".",  # only for the names of logs, which `output` replaces

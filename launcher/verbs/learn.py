@@ -18,9 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from launcher.growing.learn import learn, lessons  # which imports torch, and `--help` should not wait
+    from launcher.growing.learn import (
+        learn,
+        usable_trials,
+    )  # which imports torch, and `--help` should not wait
 
     forecast, measured = Merge(SweepFolder(args.forecast)), Merge(SweepFolder(args.measured))
-    learned = learn(Path(args.out).expanduser().resolve(), forecast, lessons(forecast, measured, args.ignore))
+    learned = learn(
+        Path(args.out).expanduser().resolve(), forecast, usable_trials(forecast, measured, args.ignore)
+    )
     terminal.print_results(terminal.make_console(), Merge(learned))
     return 0

@@ -1,1 +1,1 @@
-"""The sweep folder: its files, their format, and each point's state."""
+"""This package reads and writes a sweep folder, and works out each point's state from its files."""

@@ -1,4 +1,4 @@
-"""Whether two points ran the same code, by the fingerprints in their records."""
+"""This module tells whether two points ran the same code, from the fingerprints in their records."""
 
 from collections.abc import Iterable, Mapping
 
@@ -8,7 +8,7 @@ _AND = "+"  # joins the digests of a file that ran in several versions
 
 
 def combined(codes: Iterable[Code]) -> dict[str, str]:
-    """The code of several runs or ranks together."""
+    """Merge the fingerprints of several runs or ranks. A file that differed gets all of its digests."""
     found: dict[str, str] = {}
     for code in codes:
         for name, digest in code.items():
@@ -18,15 +18,14 @@ def combined(codes: Iterable[Code]) -> dict[str, str]:
 
 
 def mixed(code: Code) -> list[str]:
-    """The files that ran in more than one version."""
+    """Return the files that ran in more than one version."""
     return sorted(name for name, digest in code.items() if _AND in digest)
 
 
 def differing(ours: Code, theirs: Code) -> list[str]:
-    """The files that both ran, but not in one same version.
+    """Return the files that both sides ran, but in different versions.
 
-    A file that only one ran is no difference: two attention functions are there to be compared.
+    A file that only one side ran is no difference, since a sweep may compare two attention functions.
     """
-    return mixed(
-        combined({name: code[name] for name in ours.keys() & theirs.keys()} for code in (ours, theirs))
-    )
+    shared = ours.keys() & theirs.keys()
+    return sorted(name for name in shared if ours[name] != theirs[name] or _AND in ours[name])

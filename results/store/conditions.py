@@ -1,4 +1,4 @@
-"""What two rows must have in common, besides their code and inputs, for their times to be compared."""
+"""This module finds the conditions, such as library versions, that rows must share to be compared."""
 
 import json
 
@@ -17,11 +17,13 @@ Conditions = dict[tuple[str, str], str]
 def of(point: Point, state: State) -> Conditions:
     """Return the conditions under which a point was timed, as far as its records tell.
 
-    Points that differ in `env` were asked to differ in their variables, and so perhaps in their libraries.
+    Their scope is the point's `env`, because a user who sweeps `env` means the libraries and variables to
+    differ.
     """
     if not state.records:
         return {}
-    record, env = state.records[0], json.dumps(point.config.get("env"), sort_keys=True)
+    record = state.records[0]
+    env = json.dumps(point.config.get("env"), sort_keys=True)
     versions = {name: record.environment[name] for name in _LIBRARIES if name in record.environment}
     found = {(name, env): value for name, value in (record.conditions | versions).items()}
     if source := record.columns.get("latency_source"):
@@ -31,9 +33,10 @@ def of(point: Point, state: State) -> Conditions:
 
 def differing(ours: Conditions, theirs: Conditions) -> dict[str, tuple[str, str]]:
     """Return the conditions that both have recorded with different values, by name."""
-    return {key[0]: (ours[key], theirs[key]) for key in ours if theirs.get(key, ours[key]) != ours[key]}
+    different = [key for key in ours if key in theirs and ours[key] != theirs[key]]
+    return {name: (ours[name, scope], theirs[name, scope]) for name, scope in different}
 
 
 def unscoped(conditions: Conditions) -> Conditions:
-    """Return the conditions in one scope, for a point and its baseline, which should agree in all."""
+    """Return the conditions without their scopes, to compare a point with its baseline in all of them."""
     return {(name, ""): value for (name, _), value in conditions.items()}

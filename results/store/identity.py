@@ -1,10 +1,15 @@
-"""What makes two points the same. There are three keys, from the strictest to the loosest.
+"""This module decides when two points are the same. It has three keys, from the strictest to the loosest.
 
-The point: equal configs. Planning, `append` and `merge` give equal points one row.
-The task: what a point computes. Its rows share a reference, and compete in a verdict and in `pick`.
-The match: a task under one layout, as `compare` and a forecast look for it in another sweep.
+The point key is equal for equal configs. Planning, `append` and `merge` give equal points one row.
 
-Configs are flat here, as `results.keys.flatten` gives them, and `keys` are their declarations.
+The task key is equal for points that compute the same thing. Their rows share a reference, and compete in a
+verdict and in `pick`.
+
+The match key is equal for the same task under the same layout. `compare` and forecasts use it to find a point
+in another sweep.
+
+Configs are flat here, as `results.keys.flatten` returns them, and `keys` holds the declarations of their
+keys.
 """
 
 import hashlib
@@ -26,7 +31,10 @@ _METADATA = "*._*"  # such as the version that diffusers writes into a config
 
 
 def point_key(config: Mapping[str, Any]) -> str:
-    """Return a key that is equal for equal configs. It is a digest, as one may hold thousands of prompts."""
+    """Return a key that is equal for equal configs.
+
+    It is a digest, because a config may hold thousands of prompts.
+    """
     return hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode()).hexdigest()
 
 
@@ -63,7 +71,7 @@ def task_key(config: Flat, keys: Keys, swept: Container[str] | None = None) -> s
 
 
 def task_of(point: Point, points: Mapping[str, Point], swept: Container[str] | None = None) -> str:
-    """Return the `task_key` of a planned point. `points` is the whole plan, by id."""
+    """Return the `task_key` of a planned point. `points` maps the ids of the whole plan to its points."""
     source = source_of(point, points)
     # Appended points may have been scheduled otherwise, so the launcher's keys count only if they are swept.
     config = flatten({**source.config, "launcher": {}})
@@ -72,7 +80,10 @@ def task_of(point: Point, points: Mapping[str, Point], swept: Container[str] | N
 
 
 def source_of(point: Point, points: Mapping[str, Point]) -> Point:
-    """Return the point whose config gives this one's task. Its own may be lossy, or spell out its layout."""
+    """Return the point whose config defines this point's task: its reference, or else its baseline.
+
+    The point's config cannot serve, because it may be lossy or spell out the layout in a program's arguments.
+    """
     return points.get(point.reference or point.baseline or "", point)
 
 
@@ -82,11 +93,11 @@ def match_key(config: Flat, names: Iterable[str]) -> tuple[Any, ...]:
 
 
 def must_match(name: str, keys: Keys, ignored: Collection[str]) -> bool:
-    """Whether the points of two sweeps must agree in this key, even if neither sweep varies it."""
+    """Return whether the points of two sweeps must agree in this key, even if neither sweep varies it."""
     return declared(keys, name).match == Match.ALWAYS and not may_differ(name, keys, ignored)
 
 
 def may_differ(name: str, keys: Keys, ignored: Collection[str]) -> bool:
-    """Whether points match whatever this key's values. The keys under an `ignored` one are ignored too."""
+    """Return whether points match whatever this key's values. Keys under an `ignored` key are ignored too."""
     patterns = (_METADATA, *ignored, *(f"{key}.*" for key in ignored))
     return declared(keys, name).match == Match.NEVER or any(fnmatchcase(name, glob) for glob in patterns)

@@ -1,7 +1,7 @@
-"""A program that copies its input to its output, with secrets masked. It imports nothing of shardsweep.
+"""This program copies its input to its output and masks the secrets. It imports nothing from shardsweep.
 
-The input starts with one line of JSON: a marker, and the masks. Where the marker stands in the rest, the
-program writes all that came before it, and then one byte to standard error.
+The input starts with one line of JSON that holds a marker and the masks. Whenever the marker appears in the
+rest of the input, the program flushes all that came before it and writes one byte to standard error.
 """
 
 import json
@@ -22,12 +22,13 @@ def _unfinished(data: bytes, secrets: list[bytes]) -> int:
 
 def _safe_cut(data: bytes, secrets: list[bytes]) -> int:
     """Return a position up to which the data can be written, whatever follows it."""
-    cut, moved = len(data) - _unfinished(data, secrets), True
-    while moved:  # it may fall within a whole secret, whose end looks like the start of another
+    cut = len(data) - _unfinished(data, secrets)
+    while True:  # the cut may fall inside a whole secret, whose end looks like the start of another
         starts = [data.find(text, max(0, cut - len(text) + 1), cut + len(text) - 1) for text in secrets]
-        within = [start for start in starts if start >= 0]
-        cut, moved = min(within, default=cut), bool(within)
-    return cut
+        straddling = [start for start in starts if start >= 0]
+        if not straddling:
+            return cut
+        cut = min(straddling)
 
 
 def _write(data: bytes, masks: dict[bytes, bytes]) -> None:
@@ -38,7 +39,7 @@ def _write(data: bytes, masks: dict[bytes, bytes]) -> None:
 
 
 def main() -> None:
-    # It ends with its input, so that the last words of a process that is being stopped are kept.
+    # The filter ends only when its input does, so that a stopped process's last output is kept.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     with open(0, "rb") as source:

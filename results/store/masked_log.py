@@ -1,4 +1,4 @@
-"""A log file that secrets never reach, however its writers end."""
+"""This module writes log files in which secrets are masked, even if the writing process crashes."""
 
 import json
 import os
@@ -16,9 +16,9 @@ _FILTER = Path(__file__).with_name("mask_filter.py")
 
 
 class MaskedLog:
-    """Appends to a file through a descriptor, which can be handed to other processes.
+    """A MaskedLog appends to a file through a descriptor that can be handed to other processes.
 
-    If there are secrets, a process of its own masks them. A thread would lose what a crashing rank prints.
+    If there are secrets, a separate process masks them. A thread would lose what a crashing rank prints.
     """
 
     def __init__(self, path: Path, secrets: Secrets) -> None:
@@ -26,9 +26,11 @@ class MaskedLog:
         self._filter: subprocess.Popen[bytes] | None = None
         self._input: IO[bytes] = path.open("ab", buffering=0)
         if masks := secrets.masks():
-            command, pipe = [sys.executable, "-I", "-S", str(_FILTER)], subprocess.PIPE
+            command = [sys.executable, "-I", "-S", str(_FILTER)]
             with self._input as file:
-                self._filter = subprocess.Popen(command, stdin=pipe, stdout=file, stderr=pipe)
+                self._filter = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=file, stderr=subprocess.PIPE
+                )
             assert self._filter.stdin
             self._input = self._filter.stdin
             self._input.write(json.dumps({"marker": self._marker, "masks": masks}).encode() + b"\n")
@@ -54,7 +56,7 @@ class MaskedLog:
 
 
 def copy_masked(source: Path, target: Path, secrets: Secrets) -> None:
-    """Copy a log without the secrets that an earlier release may have left in it."""
+    """Copy a log, and mask every secret that this process knows."""
     with (
         source.open("rb") as text,
         closing(MaskedLog(target, secrets)) as log,

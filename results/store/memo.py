@@ -1,4 +1,4 @@
-"""Remembers the figures that were computed from a sweep's outputs and pictures.
+"""This module caches the figures that are computed from a sweep's outputs and pictures.
 
 A figure is computed again when its files change, and is kept when they are deleted.
 """
@@ -17,13 +17,18 @@ T = TypeVar("T")
 
 
 class Memo:
+    """A Memo is the cache of one sweep folder. Changes reach its file only when `save` is called."""
+
     def __init__(self, file: Path) -> None:
         self._file = file
         self._entries = _read(file)  # by name: the stamps of the files, and the figure
         self._changed = False
 
     def get(self, name: str, files: Iterable[str | Path], compute: Callable[[], T]) -> T:
-        """Return the result of `compute`, which is plain JSON and depends only on `name` and these files."""
+        """Return the cached figure `name`, and call `compute` for it if any of `files` has changed.
+
+        `compute` must return plain JSON that depends only on the name and on those files.
+        """
         stamps, figure = self._entries.get(name, (None, None))
         try:
             stats = [os.stat(file) for file in files]  # noqa: PTH116
@@ -34,12 +39,14 @@ class Memo:
         now = [[stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in stats]
         if now != stamps:
             figure = compute()
-            self._entries[name], self._changed = (now, figure), True
+            self._entries[name] = (now, figure)
+            self._changed = True
         return figure
 
     def adopt(self, file: Path) -> None:
         """Take over the figures of another folder, whose points have been copied into this one."""
-        self._entries, self._changed = _read(file) | self._entries, True
+        self._entries = _read(file) | self._entries
+        self._changed = True
 
     def save(self) -> None:
         if self._changed:
@@ -49,6 +56,6 @@ class Memo:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, KeyError, zlib.error):  # zlib's checksum tells a damaged one
+    with suppress(OSError, ValueError, KeyError, zlib.error):  # zlib's checksum detects a damaged file
         return dict(json.loads(zlib.decompress(file.read_bytes()))["entries"])
     return {}

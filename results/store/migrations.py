@@ -13,7 +13,7 @@ from typing import Any
 
 from results.keys import flatten
 from results.store.identity import task_key
-from results.store.records import Plan, Point
+from results.store.records import Plan, Point, RankRecord
 from results.store.references import plainness
 from results.store.secrets import Secrets
 from results.store.traits import Key, Kind, Match, Rate, Traits
@@ -138,7 +138,7 @@ _WORKLOADS = {
 
 
 def with_traits(points: Sequence[Point], stored: Mapping[str, Traits]) -> list[Point]:
-    """Return the points, each with the traits that the plan stores for its workload, brought up to date."""
+    """Return the points with the traits that the plan stores for their workloads, brought up to date."""
 
     @cache
     def traits_of(workload: str, launcher: str) -> Traits:
@@ -146,12 +146,11 @@ def with_traits(points: Sequence[Point], stored: Mapping[str, Traits]) -> list[P
         added = _ADDED_KINDS[None] | _ADDED_KINDS.get(workload, {})
         return replace(traits, keys=added | traits.keys)
 
-    return [
-        replace(
-            point, traits=traits_of(str(point.labels.get("workload")), _name(point.config.get("launcher")))
-        )
-        for point in points
-    ]
+    upgraded_points = []
+    for point in points:
+        traits = traits_of(str(point.labels.get("workload")), _name(point.config.get("launcher")))
+        upgraded_points.append(replace(point, traits=traits))
+    return upgraded_points
 
 
 def upgraded(plan: Plan, stored: Mapping[str, Any], secrets: Secrets) -> Plan:
@@ -161,21 +160,29 @@ def upgraded(plan: Plan, stored: Mapping[str, Any], secrets: Secrets) -> Plan:
         _replace_classes(point.config)
     if "reference" not in stored["points"][0]:
         plan = replace(plan, points=_with_references(plan.points))
-    # The first release stored secrets as they were. They stay in that file, and go no further.
+    # The first release stored secrets as they were. They stay in that file, but not in memory.
     return secrets.hide_in_plan(plan) if plan.secrets is None else plan
+
+
+def upgrade_record(record: RankRecord, point: Point) -> None:
+    """Give a forecast's record its headroom, which the first release kept only in the config."""
+    if point.forecast and record.columns and "forecast_headroom_bytes" not in record.columns:
+        headroom_gib = point.config["launcher"].get("headroom_gib")
+        if headroom_gib is not None:
+            record.columns["forecast_headroom_bytes"] = int(headroom_gib * 2**30)
 
 
 def _add_keys(config: dict[str, Any]) -> None:
     for (section, name), added in _ADDED.items():
         values = config.get(section) if section else config
-        if not isinstance(values, dict) or "_spec_" in values:  # a user's spec has keys of its own
+        if not isinstance(values, dict) or "_spec_" in values:  # a user's spec declares other keys
             continue
         if name in (None, values.get("name")) and not added.keys() <= values.keys():
             values |= {key: copy(value) for key, value in added.items() if key not in values}
 
 
 def _replace_classes(config: dict[str, Any]) -> None:
-    """Some models had a `Geometry` subclass of their own. Their YAML now states those facts."""
+    """Drop the paths of `Geometry` subclasses that no longer exist. The models' YAML now has those facts."""
     model = config.get("model")
     if isinstance(model, dict) and str(model.get("geometry")).startswith("workloads.diffusion.geometry."):
         model["geometry"] = None

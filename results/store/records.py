@@ -1,4 +1,4 @@
-"""What a sweep folder stores. docs/sweep-folder.md describes the format."""
+"""This module defines the records that a sweep folder stores. docs/sweep-folder.md describes the format."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,12 +11,12 @@ from results.columns import Cell, Count, Seconds
 from results.store.traits import Key, Traits, declared
 
 FORMAT = 1
-FP8_EMULATED = "fp8_emulated"  # a column. Where it is true, the row's time means nothing
+FP8_EMULATED = "fp8_emulated"  # if this column is true, the row's time says nothing about FP8
 
 if TYPE_CHECKING:
-    OwnCell = Cell
+    WorkloadCell = Cell
 else:
-    OwnCell = Any  # a user's workload may have recorded any JSON value
+    WorkloadCell = Any  # a user's workload may have recorded any JSON value
 
 Distance = Annotated[float, Meta(ge=0)]
 
@@ -49,27 +49,27 @@ class JobKind(StrEnum):
 
 @dataclass(frozen=True)
 class Point:
-    """One row of the table: a work under one layout."""
+    """A Point is one task under one layout. It becomes one row of the table."""
 
     id: Annotated[str, Meta(pattern=r"^\w[\w.+-]*\Z", max_length=200)]  # also a folder's name
-    config: dict[str, Any]  # resolved: all that a rank is told
-    labels: dict[str, OwnCell]  # the columns that say what ran
+    config: dict[str, Any]  # the resolved config, which is all that a rank is told
+    labels: dict[str, WorkloadCell]  # the columns that say what ran
     skipped: str | None = None  # why it cannot run
     baseline: str | None = None  # the one-rank point with the same settings; a baseline names itself
-    added: bool = False  # a baseline or a reference that was not asked for
+    added: bool = False  # whether planning added it as a baseline or a reference
     exact: bool = True
     # The saved tensors to compare with the baseline's, and the relative error that each may have (None:
     # reported, not judged). The first is `rel_error`.
     tolerances: dict[str, Distance | None] = field(default_factory=dict)
     weights: str | None = None
     traits: Traits = field(default_factory=Traits)
-    reference: str | None = None  # the one point that all of its work is measured against, itself included
-    lossy: list[str] = field(default_factory=list)  # the lossy methods that set it apart from that, by key
+    reference: str | None = None  # the point that its task is measured against; a reference names itself
+    lossy: list[str] = field(default_factory=list)  # the keys of the lossy methods that its reference lacks
     tags: dict[str, str] = field(default_factory=dict)  # the values of `+tags.NAME`, by NAME
     origin: dict[str, str] = field(default_factory=dict)  # after `merge`: its source's sweep and Slurm job
 
     def key(self, name: str) -> Key:
-        """What is declared of one of its config's keys."""
+        """Return the declaration of one of the config's keys."""
         return declared(self.traits.keys, name)
 
     @property
@@ -86,21 +86,23 @@ class Point:
 
     @property
     def processes(self) -> int:
-        """How many run the point and write a record."""
+        """Return how many processes run the point and write a record. A forecast has only one."""
         return self.n_gpus if self.traits.measured else 1
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A Plan lists the points of a sweep, and the commands that asked for them."""
+
     points: Annotated[list[Point], Meta(min_length=1)]
     swept: list[str]  # the keys, layout aside, that tell the points apart
     command: list[str]
     created: str
     isolate: bool = False
     directory: str = ""  # where the command ran: relative paths and users' own modules start here
-    secrets: list[str] | None = None  # the variables that its placeholders stand for; None if never hidden
-    later_commands: list[list[str]] = field(default_factory=list)  # those that appended, or were merged in
-    merged_keys: list[str] = field(default_factory=list)  # those of `swept` that only `merge` found to differ
+    secrets: list[str] | None = None  # the variables behind its placeholders; None until secrets are hidden
+    later_commands: list[list[str]] = field(default_factory=list)  # commands that appended or were merged in
+    merged_keys: list[str] = field(default_factory=list)  # the swept keys that only `merge` found to differ
 
     @property
     def swept_by_user(self) -> set[str]:
@@ -112,13 +114,13 @@ class Plan:
 
     @property
     def forecast(self) -> bool:
-        """A sweep has one launcher, so its points are all forecasts or none is."""
+        """Return whether the sweep is a forecast. Either all of its points are forecasts or none is."""
         return self.points[0].forecast
 
 
 @dataclass
 class RankRecord:
-    """One rank's account of one point. It is written at the start, and again at the end."""
+    """A RankRecord is what one rank reports about one point. It is written at the start and at the end."""
 
     rank: int
     host: str
@@ -136,15 +138,15 @@ class RankRecord:
     weight_bytes: Count | None = None
     finite: bool = True
     disagreement: Distance = 0.0  # relative distance of this rank's output from rank 0's
-    columns: dict[str, OwnCell] = field(default_factory=dict)  # the workload's own
-    tables: dict[str, list[dict[str, OwnCell]]] = field(default_factory=dict)  # rows for NAME.csv
+    columns: dict[str, WorkloadCell] = field(default_factory=dict)  # the columns that the workload adds
+    tables: dict[str, list[dict[str, WorkloadCell]]] = field(default_factory=dict)  # rows for NAME.csv
     report: str = ""  # printed under the table
     environment: dict[str, str] = field(default_factory=dict)
     bus_id: str = ""  # its GPU's PCI address
-    transports: list[str] = field(default_factory=list)  # to its peers: gloo, or those that NCCL chose
+    transports: list[str] = field(default_factory=list)  # how it reached its peers: gloo, or NCCL's choices
     device_memory_bytes: Count | None = None  # all that was in use on its GPU after the timed runs
     code: dict[str, str] = field(default_factory=dict)  # digests of the sources that it ran, by name
-    # As a point's, for the output of a program, whose tensors the plan cannot know.
+    # The tolerances of the tensors that a user's program saved, which the plan cannot know.
     tolerances: dict[str, Distance | None] = field(default_factory=dict)
     neighbours: bool | None = None  # whether other jobs of its sweep ran beside it
     strangers: bool | None = None  # whether another process computed on its GPU; None if nobody could tell
@@ -157,20 +159,23 @@ class RankRecord:
 
 @dataclass(frozen=True)
 class Ending:
-    """How a point ended whose ranks did not all finish, written by whoever watched them."""
+    """An Ending says why a point's ranks did not all finish. The process that watched them writes it."""
 
     status: Status  # skipped, oom, wrong, timeout, failed or cancelled
     reason: str
-    lost_node: bool = False  # no fault of the point's, so a job that Slurm requeues runs it again
+    lost_node: bool = False  # a node stopped answering, so a requeued job runs the point again
 
 
 @dataclass(frozen=True)
 class JobRecord:
-    """Points that were handed to one runner, or to one sbatch. A point belongs to the last that lists it."""
+    """A JobRecord lists the points that were given to one runner or to one call of sbatch.
+
+    A point belongs to the last job that lists it.
+    """
 
     name: str  # its folder under jobs/
     kind: JobKind
-    tasks: list[list[str]]  # points that share warm ranks; in a batch, one list an array element
+    tasks: list[list[str]]  # lists of points that share warm ranks; in a batch, one for each array element
     nodes: int = 1
     slurm_name: str = ""
     slurm_id: str = ""  # empty until sbatch has taken it
@@ -190,20 +195,21 @@ class JobRecord:
 
     @property
     def unanswered(self) -> bool:
-        """Whether Slurm may have the job, though its id is not known."""
+        """Return whether sbatch was called for this job but never returned an id."""
         return bool(self.cluster) and not self.slurm_id
 
 
 def has_random_weights(weights: str | None) -> bool:
-    """Whether a point's `weights` are seeded ones, with or without a LoRA on top."""
+    """Return whether a point's `weights` are randomly initialised, with or without a LoRA on top."""
     return str(weights).partition(" + ")[0] == "random"
 
 
 def plain_text(text: str) -> str:
-    """The text without escape sequences and control characters. White space stays."""
+    """Return the text without escape sequences and control characters. White space is kept."""
     return _CONTROLS.sub("", text)
 
 
 def one_line(text: str, limit: int = 400) -> str:
+    """Return the text as one plain line, cut to at most `limit` characters."""
     line = " ".join(plain_text(text).split())
     return line if len(line) <= limit else line[: limit - 1] + "…"

@@ -1,4 +1,4 @@
-"""Which point of a task is plain enough to be its reference, and to check the others' outputs."""
+"""This module finds the point of a task that uses the plainest methods, against which others are checked."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,24 +11,29 @@ from results.store.traits import Key, declared
 
 
 def plainness(config: Mapping[str, Any], keys: Mapping[str, Key]) -> int:
-    """Return how far the methods of a flat config are from the plain ones. A reference has the least."""
+    """Return how far the methods of a flat config are from the plain ones.
+
+    A reference has the lowest score.
+    """
     distance = 0
     for name, value in config.items():
-        if (key := declared(keys, name)).plain and key.competes:
+        key = declared(keys, name)
+        if key.plain and key.competes:
             distance += key.plain.index(value) if value in key.plain else len(key.plain)
     return distance
 
 
 def controls(points: Sequence[Point]) -> dict[str, str]:
-    """For each point with no lossy key, the one-rank point that its output must match, unless its baseline.
+    """Map each point without a lossy method to the one-rank point whose output it must match.
 
-    That is the plainest with the same reference that agrees with it in the keys that are checked apart: the
-    reference itself, unless it differs in one of them, or a plainer point has been appended since.
+    That control is the plainest point that has the same reference and the same values of the `checked_apart`
+    keys. It is usually the reference itself. A point whose control is its baseline is left out.
     """
     peers: dict[str, list[Point]] = defaultdict(list)
     for point in points:
         if point.reference and not point.lossy:
-            apart = [setting(point.config, name) for name, k in point.traits.keys.items() if k.checked_apart]
+            names = [name for name, key in point.traits.keys.items() if key.checked_apart]
+            apart = [setting(point.config, name) for name in names]
             peers[repr([point.reference, apart])].append(point)
 
     def preference(point: Point) -> tuple[int, bool]:
@@ -36,13 +41,14 @@ def controls(points: Sequence[Point]) -> dict[str, str]:
 
     found: dict[str, str] = {}
     for group in peers.values():
-        if alone := [point for point in group if point.baseline == point.id]:
-            control = min(alone, key=preference) if len(alone) > 1 else alone[0]
+        baselines = [point for point in group if point.baseline == point.id]
+        if baselines:
+            control = min(baselines, key=preference) if len(baselines) > 1 else baselines[0]
             found |= {point.id: control.id for point in group if point.baseline != control.id}
     return found
 
 
 def setting(config: Mapping[str, Any], key: str) -> Any:
-    """None if its workload or its model lacks the key."""
+    """Return the value of a dotted key in a nested config, or None if the config lacks the key."""
     with suppress(KeyError, TypeError):
         return value_at(config, key)

@@ -1,7 +1,7 @@
-"""Keeps a point's result in force while it is run again.
+"""This module keeps a point's result in the table while the point is run again.
 
-The result waits in earlier/, and is read until the new run has replaced it. Each step is one rename, after
-which the folder reads as before, so an interruption needs no repair.
+The result is moved to earlier/, and is read from there until the new run replaces it. Each step is a single
+rename, so an interruption needs no repair.
 """
 
 from dataclasses import replace
@@ -13,11 +13,13 @@ from results.store.state import NO_RESULT, read_state
 
 
 class Earlier(SweepFolder):
-    """A folder in which some points are read from earlier/."""
+    """An Earlier is a view of a sweep folder in which the given points are read from earlier/."""
 
     def __init__(self, folder: SweepFolder, points: set[str]) -> None:
         super().__init__(folder.path)
-        self.plan, self.secrets, self._points = folder.plan, folder.secrets, points
+        self.plan = folder.plan
+        self.secrets = folder.secrets
+        self._points = points
 
     def home(self, point: str) -> str:
         return f"earlier/{point}" if point in self._points else super().home(point)
@@ -28,7 +30,7 @@ class Earlier(SweepFolder):
 
 
 def moved(record: RankRecord, old: str, new: str) -> RankRecord:
-    """The record, with the columns that name a file in the directory `old` naming it in `new`."""
+    """Return the record with each column that names a file in the directory `old` pointing into `new`."""
     paths = {
         name: new + cell.removeprefix(old)
         for name, cell in record.columns.items()
@@ -38,13 +40,16 @@ def moved(record: RankRecord, old: str, new: str) -> RankRecord:
 
 
 def waiting(folder: SweepFolder) -> set[str]:
-    """The points whose earlier result has not been replaced."""
+    """Return the points whose earlier result has not been replaced by a new run yet."""
     kept = {directory.name for directory in folder.earlier.glob("*")}
     return {point.id for point in folder.plan.points if point.id in kept and not _replaced(folder, point)}
 
 
 def make_pending(folder: SweepFolder, point: Point, keep: bool) -> Path | None:
-    """Move a point's last run away, and return where to. With `keep`, its result stays in force."""
+    """Move a point's last run out of the way, and return its new path.
+
+    With `keep`, the table shows that run's result until a new run replaces it.
+    """
     tidy(folder, point)
     earlier = folder.earlier / point.id
     if not keep or earlier.exists() or read_state(folder, point).status in NO_RESULT:
@@ -55,12 +60,13 @@ def make_pending(folder: SweepFolder, point: Point, keep: bool) -> Path | None:
 
 def tidy(folder: SweepFolder, point: Point) -> None:
     """Move a point's earlier result to attempts/, if it has been replaced."""
-    if (earlier := folder.earlier / point.id).exists() and _replaced(folder, point):
+    earlier = folder.earlier / point.id
+    if earlier.exists() and _replaced(folder, point):
         earlier.rename(folder.next_attempt(point.id))
 
 
 def _replaced(folder: SweepFolder, point: Point) -> bool:
-    """Whether the new run's result counts. Only a measurement replaces a measurement."""
+    """Return whether the new run's result replaces the earlier one. A failure never replaces a success."""
     new = read_state(folder, point).status
     old = read_state(Earlier(folder, {point.id}), point).status
     return new == Status.OK or (new not in NO_RESULT and old != Status.OK)

@@ -1,4 +1,4 @@
-"""Keeps tokens and passwords out of files and off the screen.
+"""This module keeps tokens and passwords out of files and off the screen.
 
 A stored config has a placeholder such as `${SECRET_HF_TOKEN}` where a secret was. The value travels to the
 nodes in the environment variable of that name.
@@ -12,7 +12,7 @@ from functools import cache, partial
 from typing import Any
 from urllib.parse import quote
 
-from results.store.records import Plan
+from results.store.records import Plan, Point
 
 PREFIX = "SECRET_"
 PLACEHOLDER = re.compile(rf"\$\{{({PREFIX}\w+)\}}")
@@ -41,7 +41,7 @@ _ASSIGNMENT = re.compile(
 # The keys whose text goes to another program.
 _PASSED_ON = re.compile(r"(env|workload\.(args|vars)|launcher\.(setup|srun_args|wrapper))(\.|$)")
 _PLAIN_WORD = r"""[^\s"'$`\\;&|<>(){}\[\],]+"""
-# The group of each pattern is the secret.
+# These patterns find secrets by their shape. Each captures the secret in its first group.
 _BY_SHAPE = {
     "HF_TOKEN": re.compile(r"\b(hf_[A-Za-z0-9]{30,})"),
     "GITHUB_TOKEN": re.compile(r"\b((?:gh[opsu]|github_pat)_\w{30,})"),
@@ -54,22 +54,22 @@ _BY_SHAPE = {
     "LOGIN_PASSWORD": re.compile(rf"\b(?:login [^;&|\n]*?-p|sshpass -p) +[\"']?({_PLAIN_WORD})"),
 }
 _SHORTEST = 6  # a shorter value is hidden only under its name, as it could be part of any word
-_UNMISTAKABLE = 12
+_UNMISTAKABLE = 12  # a value this long is masked everywhere, even if it is a word or a number
 
 
 def is_secret(name: str) -> bool:
-    """Whether a variable, a key or an option holds a secret, by its name."""
+    """Return whether the name of a variable, a key or an option says that it holds a secret."""
     name = _as_variable(_WORD_START.sub("_", name))
     return bool(_NAME.search(name)) and not _NOT_SECRET.search(name)
 
 
 def _could_be_secret(value: str) -> bool:
-    """`HF_HUB_DISABLE_IMPLICIT_TOKEN=1` and `--use_auth_token=True` only turn something on."""
+    """Return False for the value of a switch, as in `--use_auth_token=True`."""
     return value.lower() not in _SWITCHES
 
 
 def is_distinctive(value: str) -> bool:
-    """Whether a value can be masked in any text, because it is not likely to be a word or a figure there."""
+    """Return whether a value is unlike any word or number, so that it can be masked in any text."""
     ordinary = value.isalpha() or value.replace(".", "").isdecimal()
     return len(value) >= (_UNMISTAKABLE if ordinary else _SHORTEST)
 
@@ -95,7 +95,7 @@ def _as_variable(name: str) -> str:
 
 
 class Secrets:
-    """The secrets that this process knows, by the variables that carry them."""
+    """A Secrets object holds the secrets that this process knows, and masks them in data and text."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.values = {name: value for name, value in environment.items() if name.startswith(PREFIX)}
@@ -112,17 +112,17 @@ class Secrets:
         self._texts: dict[tuple[str, str], str] = {}
 
     def hide(self, data: Any) -> Any:
-        """A copy of JSON data with a placeholder for each secret, whose value is kept here."""
+        """Return a copy of JSON data with a placeholder for each secret, and remember the values."""
         return _map_text(data, "", self._hide_text)
 
     def reveal(self, data: Any) -> Any:
-        """The reverse of `hide`."""
+        """Return a copy of JSON data in which each known placeholder is replaced by its secret."""
         return _map_text(
             data, "", lambda _, text: PLACEHOLDER.sub(lambda m: self.values.get(m[1], m[0]), text)
         )
 
     def mask(self, data: Any) -> Any:
-        """A copy of JSON data in which the known values are placeholders, wherever they stand."""
+        """Return JSON data in which every known secret is replaced by its placeholder."""
         masks = self.masks()
         # Few records hold a secret, and searching one as a whole is far quicker than walking it.
         whole = json.dumps(data, default=str) if masks else ""
@@ -134,7 +134,7 @@ class Secrets:
         return _replace_shaped(self.mask(text), lambda name, _: f"${{{PREFIX}{name}}}")
 
     def masks(self) -> dict[str, str]:
-        """Return each text that must not be written, with what stands for it. The longest comes first."""
+        """Map each text that must not be written to its replacement, with the longest text first."""
         masks = dict(self.withheld)
         for name, value in [*self.carriers.items(), *self.values.items()]:
             mask = f"${{{PREFIX}{name.removeprefix(PREFIX)}}}"
@@ -142,17 +142,18 @@ class Secrets:
         return {text: masks[text] for text in sorted(masks, key=len, reverse=True) if len(text) >= _SHORTEST}
 
     def is_plain(self, name: str, value: str) -> bool:
-        """Whether a value holds neither a secret nor a placeholder."""
+        """Return whether a value holds neither a secret nor a placeholder."""
         return not PLACEHOLDER.search(self._mask_text(self._hide_text(name, value)))
 
     def censor(self, text: str, typed: Sequence[str] = ()) -> str:
-        """A message with `${oc.env:NAME}` for each secret, so that what it quotes can be typed again.
+        """Return a message with `${oc.env:NAME}` for each secret, so that a command in it can be typed again.
 
-        `typed` are the words of the command, which it may repeat.
+        `typed` holds the words of the user's command, which the message may quote.
         """
         for word in sorted(typed, key=len, reverse=True):
-            name, _, value = (word := word.lstrip("+")).partition("=")
-            known = all(PLACEHOLDER.fullmatch(one) for one in self._mask_text(value).split(","))
+            word = word.lstrip("+")
+            name, _, value = word.partition("=")
+            known = all(PLACEHOLDER.fullmatch(part) for part in self._mask_text(value).split(","))
             if is_secret(name) and _could_be_secret(value) and not (known or "${" in value):
                 text = text.replace(word, f"{name}=${{{PREFIX}{_as_variable(name)}}}")
         text = _replace_assigned(self._mask_text(text), lambda name, _: f"${{{PREFIX}{_as_variable(name)}}}")
@@ -160,22 +161,19 @@ class Secrets:
         return PLACEHOLDER.sub(lambda found: f"${{oc.env:{found[1].removeprefix(PREFIX)}}}", text)
 
     def hide_in_plan(self, plan: Plan) -> Plan:
-        """The plan as it may be stored and shown. Its `secrets` name the variables that it then needs."""
-        points = [replace(p, config=self.hide(p.config), labels=self.hide(p.labels)) for p in plan.points]
-        if self.hidden:  # a value may also stand where nothing gives it away, as through an interpolation
-            points = [
-                replace(
-                    p,
-                    config=self._mask_keys(p.config),
-                    labels=self._mask_keys(p.labels),
-                    skipped=self.mask(p.skipped),
-                )
-                for p in points
-            ]
+        """Return the plan with placeholders for its secrets, and with their variables listed in `secrets`."""
+        hidden = [self._hide_in_point(point) for point in plan.points]
+        # A secret may also appear under a harmless name, as through an interpolation.
+        points = [self._mask_point(point) for point in hidden] if self.hidden else plan.points
         command = [self.censor(word, [word]) for word in plan.command]
-        return replace(
-            plan, points=points if self.hidden else plan.points, command=command, secrets=list(self.hidden)
-        )
+        return replace(plan, points=points, command=command, secrets=list(self.hidden))
+
+    def _hide_in_point(self, point: Point) -> Point:
+        return replace(point, config=self.hide(point.config), labels=self.hide(point.labels))
+
+    def _mask_point(self, point: Point) -> Point:
+        config, labels = self._mask_keys(point.config), self._mask_keys(point.labels)
+        return replace(point, config=config, labels=labels, skipped=self.mask(point.skipped))
 
     def _hide_text(self, key: str, text: str) -> str:
         if (key, text) not in self._texts:  # the points of a sweep share most of their text
@@ -185,30 +183,32 @@ class Secrets:
     def _search(self, key: str, text: str) -> str:
         if is_secret(key) and _could_be_secret(text) and not PLACEHOLDER.fullmatch(text):
             return self._placeholder(key, text)
-        if (whole := _ARGUMENT.fullmatch(text)) and is_secret(whole["name"]):
-            return f"{whole['name']}={self._search(whole['name'], whole['value'])}"
+        argument = _ARGUMENT.fullmatch(text)
+        if argument and is_secret(argument["name"]):
+            return f"{argument['name']}={self._search(argument['name'], argument['value'])}"
         for name, value in self._exported.items():
             if value in text:
                 text = text.replace(value, self._placeholder(name.removeprefix(PREFIX), value))
         return _replace_assigned(_replace_shaped(text, self._placeholder), self._placeholder)
 
     def _placeholder(self, name: str, value: str) -> str:
-        """Several values under one name are numbered from the second."""
+        """Remember a secret and return its placeholder. A second value for one name gets the suffix `_2`."""
         variable, number = PREFIX + _as_variable(name), 1
         while variable in self.hidden and self.values[variable] != value:
             number += 1
             variable = f"{PREFIX}{_as_variable(name)}_{number}"
-        self.values[variable], self.hidden[variable] = value, None
+        self.values[variable] = value
+        self.hidden[variable] = None
         return f"${{{variable}}}"
 
     def _mask_keys(self, data: Any, key: str = "") -> Any:
-        """As `mask`, but a password such as `ubuntu` is left in the paths and names that we need to read."""
+        """Mask a config, but leave a password that is a word, such as `ubuntu`, in our paths and names."""
         if isinstance(data, dict):
-            return {name: self._mask_keys(one, f"{key}{name}.") for name, one in data.items()}
+            return {name: self._mask_keys(value, f"{key}{name}.") for name, value in data.items()}
         return _map_text(data, "", lambda _, text: self._mask_text(text, bool(_PASSED_ON.match(key))))
 
     def _mask_text(self, text: str, words: bool = True) -> str:
-        """Put in the placeholders that `reveal` can fill again."""
+        """Replace known secrets by placeholders that `reveal` can fill. Without `words`, skip short words."""
         for variable, value in sorted(self.values.items(), key=lambda item: -len(item[1])):
             if len(value) >= _SHORTEST and (words or not value.isalpha() or len(value) >= _UNMISTAKABLE):
                 text = text.replace(value, f"${{{variable}}}")
@@ -218,7 +218,7 @@ class Secrets:
 def _masked(data: Any, masks: Mapping[str, str]) -> Any:
     if isinstance(data, str) and masks:
         return re.sub("|".join(map(re.escape, masks)), lambda found: masks[found[0]], data)
-    if isinstance(data, dict):  # a program names its own columns
+    if isinstance(data, dict):  # keys are masked too, as a program chooses its columns' names
         long = {text: mask for text, mask in masks.items() if len(text) >= _UNMISTAKABLE}
         return {_masked(name, long): _masked(value, masks) for name, value in data.items()}
     return [_masked(item, masks) for item in data] if isinstance(data, list) else data
@@ -242,22 +242,26 @@ def _replace_assigned(text: str, replacement: Callable[[str, str], str]) -> str:
     while found := _ASSIGNMENT.search(text, start):
         start = found.start("value")
         if is_secret(found["name"]) and _could_be_secret(found["value"]):
-            text = text[:start] + (new := replacement(found["name"], found["value"])) + text[found.end() :]
+            new = replacement(found["name"], found["value"])
+            text = text[:start] + new + text[found.end() :]
             start += len(new)
     return text
 
 
 def _map_text(data: Any, key: str, change: Callable[[str, str], str]) -> Any:
-    """Apply `change` to each text and its name: its key, or in a list the option before it."""
+    """Return JSON data with `change(name, text)` applied to each string.
+
+    A string's name is its key or, in a list, the command-line option before it.
+    """
     if isinstance(data, str):
         return change(key, data)
     if isinstance(data, dict):
         return {name: _map_text(value, str(name), change) for name, value in data.items()}
     if isinstance(data, list):
-        options = [item if isinstance(item, str) and item.startswith("-") else "" for item in data]
-        names = [
-            "" if own or "=" in before else before
-            for before, own in zip(["", *options], options, strict=False)
-        ]
-        return [_map_text(item, name, change) for item, name in zip(data, names, strict=True)]
+        items, name = [], ""
+        for item in data:
+            is_option = isinstance(item, str) and item.startswith("-")
+            items.append(_map_text(item, "" if is_option else name, change))
+            name = item if is_option and "=" not in item else ""
+        return items
     return data

@@ -1,10 +1,10 @@
-"""Where a point stands, from its records alone."""
+"""This module works out a point's status from its stored records."""
 
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from results.store import validation
+from results.store import migrations, validation
 from results.store.code import Code, combined
 from results.store.files import FolderError
 from results.store.folder import SweepFolder
@@ -14,21 +14,21 @@ UNFINISHED = (Status.PENDING, Status.RUNNING)
 NO_RESULT = (*UNFINISHED, Status.CANCELLED)
 WENT_WRONG = (Status.FAILED, Status.TIMEOUT, Status.OOM, Status.WRONG)
 
-# What a healthy rank says when a peer has died under it.
+# A healthy rank raises one of these errors when a peer has died.
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|ncclRemoteError|remote process exited", re.I)
 
 
 @dataclass(frozen=True)
 class State:
-    """A point's status, with its reason and its records.
+    """A State holds a point's status, the reason for it, and the records of its ranks.
 
-    `ok` here means that every rank finished; the merge then checks the output.
+    Here `ok` only means that every rank finished. The output is checked later, when the row is built.
     """
 
     status: Status
     reason: str = ""
     records: list[RankRecord] = field(default_factory=list)
-    lost_node: bool = False  # as in `Ending`
+    lost_node: bool = False  # a node stopped answering, so a requeued job runs the point again
 
     @property
     def final(self) -> bool:
@@ -36,11 +36,12 @@ class State:
 
     @cached_property
     def code(self) -> Code:
-        """What its ranks ran. Empty if they recorded no fingerprints."""
+        """Return the fingerprints of the code that the ranks ran. They are empty if none were recorded."""
         return combined(record.code for record in self.records)
 
 
 def read_state(folder: SweepFolder, point: Point) -> State:
+    """Read a point's state from the folder. A damaged file makes the point `failed`."""
     if point.skipped:
         return State(Status.SKIPPED, point.skipped)
     if not folder.started(point.id):
@@ -65,11 +66,12 @@ def read_state(folder: SweepFolder, point: Point) -> State:
 
 
 def read_records(folder: SweepFolder, point: Point) -> tuple[list[RankRecord], list[str]]:
-    """The records that can be read, and a line for each that cannot."""
+    """Return the rank records that can be read, and a message for each that cannot."""
     records, damage = [], []
     for rank in range(point.processes):
         try:
             if record := folder.record(point.id, rank):
+                migrations.upgrade_record(record, point)
                 validation.check_figures(record, point)
                 records.append(record)
         except FolderError as error:
@@ -83,15 +85,16 @@ def read_records(folder: SweepFolder, point: Point) -> tuple[list[RankRecord], l
 
 
 def _within(folder: SweepFolder, point: Point, error: FolderError) -> str:
-    """A row names its own files without their folder, which may move."""
+    """Return the error's message without the point's directory, since the folder may be moved."""
     return str(error).removeprefix(f"{folder.point_dir(point.id)}/")
 
 
 def first_fault(records: list[RankRecord]) -> RankRecord | None:
-    """The rank whose error set off the others'."""
+    """Return the record of the rank whose error caused the other ranks' errors, if any rank failed."""
     faults = [record for record in records if record.status not in (Status.OK, Status.RUNNING)]
     return min(faults, key=lambda record: (lost_peer(record), record.ended or 0.0), default=None)
 
 
 def lost_peer(record: RankRecord) -> bool:
+    """Return whether a rank failed only because another rank had died."""
     return bool(_LOST_PEER.search(record.reason))

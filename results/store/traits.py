@@ -1,4 +1,7 @@
-"""What a workload and a backend declare about their points. The plan stores it, so readers need neither."""
+"""This module defines what a workload and a backend declare about their points.
+
+The plan stores these declarations, so a sweep can be read without importing its workload.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,17 +10,17 @@ from typing import Any, ClassVar
 
 
 class Kind(StrEnum):
-    """What it means that two points differ in a key."""
+    """A Kind says what it means when two points differ in a config key."""
 
     WORK = "work"  # they compute different things
     METHOD = "method"  # they compute the same thing in different ways
-    LOSSY = "lossy method"  # likewise, but at a price in quality
-    TIMING = "timing"  # they are the same computation
+    LOSSY = "lossy method"  # they compute nearly the same thing, and one trades quality for speed
+    TIMING = "timing"  # they compute the same thing in the same way, but time it differently
     PLACE = "place"  # they run on different resources
 
 
 class Match(StrEnum):
-    """When `compare` needs two sweeps' points to agree in a key."""
+    """A Match says when `compare` needs the points of two sweeps to agree in a config key."""
 
     ALWAYS = "always"
     IF_SWEPT = "if swept"
@@ -26,25 +29,25 @@ class Match(StrEnum):
 
 @dataclass(frozen=True)
 class Key:
-    """The declaration of a config key, and of any key under it that has none of its own."""
+    """A Key declares how a config key is treated. It also covers the undeclared keys under that key."""
 
     kind: Kind
     match: Match = Match.IF_SWEPT
     per_job: bool = False  # it is fixed as ranks start, so points that differ in it cannot share them
     affects_forecast: bool = True
-    column: bool = True  # whether a key of the work is in results.csv even when it is not swept
+    column: bool = True  # whether a key of the task is in results.csv even when it is not swept
     plain: tuple[str | int | bool | None, ...] = ()  # the values that a reference prefers, the plainest first
-    checked_apart: bool = False  # outputs may rightly differ with it, so no row is held to another value's
+    checked_apart: bool = False  # it may change the output, so rows are checked only within one value
 
     @property
     def competes(self) -> bool:
-        """Whether rows that differ only in this key are ranked against each other."""
+        """Return whether rows that differ only in this key are ranked against each other."""
         return self.kind not in (Kind.WORK, Kind.PLACE)
 
 
 @dataclass(frozen=True)
 class Rate:
-    """A workload's own measure of speed."""
+    """A Rate names the column that holds a workload's throughput, such as tokens per second."""
 
     column: str
     heading: str  # in a table
@@ -53,7 +56,7 @@ class Rate:
 
 @dataclass(frozen=True)
 class Objective:
-    """The column that ranks a workload's rows in place of their latency."""
+    """An Objective names the column that ranks a workload's rows in place of their latency."""
 
     column: str
     maximise: bool
@@ -63,12 +66,14 @@ class Objective:
 
 @dataclass(frozen=True)
 class Traits:
+    """Traits hold all that a reader of a sweep must know about one workload and its backend."""
+
     keys: dict[str, Key] = field(default_factory=dict)  # by dotted name
 
     # From the workload.
     ranked: bool = True  # whether its latency is a result, so that rows win and regress by it
     rate: Rate | None = None  # shown beside the latency
-    columns_shown: int = 3  # how many of its own numeric columns a table shows
+    columns_shown: int = 3  # how many of the workload's numeric columns a table shows
     checks_table: str | None = None  # its table of hardware checks, which the report charts
 
     # From the backend.
@@ -83,7 +88,10 @@ class Traits:
 
 
 def declared(keys: Mapping[str, Key], name: str) -> Key:
-    """The declaration of a dotted key, or of the nearest key above it. An unknown key is work."""
+    """Return the declaration of a dotted key, or of the nearest key above it.
+
+    An undeclared key is taken to be part of the task.
+    """
     while name and name not in keys:
         name = name.rpartition(".")[0]
     return keys.get(name, _UNKNOWN)

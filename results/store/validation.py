@@ -1,4 +1,4 @@
-"""What readers rely on in a stored file, beyond the types of its record. Each check raises `ValueError`."""
+"""This module checks that stored records are consistent. Each check raises one of the `INVALID` errors."""
 
 from typing import Annotated, Any, NotRequired, TypedDict
 
@@ -93,7 +93,7 @@ def check_record(record: RankRecord, rank: int) -> None:
 
 
 def check_figures(record: RankRecord, point: Point) -> None:
-    """The columns and tables that the point's traits promise."""
+    """Check that a record has the columns and tables that the point's traits promise."""
     if point.forecast:
         msgspec.convert(record.columns, _Forecast)
     if point.forecast and record.status == Status.OK:

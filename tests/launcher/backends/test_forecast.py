@@ -156,7 +156,7 @@ def refusal(capsys, tmp_path, *overrides):
         ("profile=true", "profile=true needs real ranks"),
         ("workload=attention", "takes the diffusion workload only, not attention"),
         ("site=example", "takes no site="),
-        ("threads=1000", "only one device, so no link of its own to measure"),
+        ("threads=1000", "only one device, so it has no link to measure"),
     ],
 )
 def test_bad_input(capsys, tmp_path, override, message, dry_run):
@@ -230,7 +230,7 @@ def test_a_probe_gives_each_group_its_curve_its_range_and_the_crowding(tmp_path)
 
 
 def test_a_sweep_that_is_no_probe(capsys, tmp_path, sweep):
-    assert "it is no probe sweep" in refusal(capsys, tmp_path, f"launcher.link={sweep.path}")
+    assert "it is not a probe sweep" in refusal(capsys, tmp_path, f"launcher.link={sweep.path}")
 
 
 def test_damaged_links_are_named(capsys, tmp_path, sweep):
