@@ -32,9 +32,7 @@ def forecast_charts(merge: Merge, group: TaskGroup) -> list[Chart]:
         forecast = others
         caption += f" One rank would take {units.seconds(latency(slowest))}, which is off the scale."
     rows = sorted(forecast[:MOST_BARS], key=ranks)
-    # An earlier release kept the headroom in the config alone.
-    asked = (merge.points[str(rows[0]["point"])].config["launcher"]["headroom_gib"] or 0) * 2**30
-    headrooms = [float(row.get("forecast_headroom_bytes") or asked) for row in rows]
+    headrooms = [float(row.get("forecast_headroom_bytes") or 0) for row in rows]
     bars = Bars(rows, panels=2)
     keys = _latency(bars, bars.panels[0]) + _memory(bars, bars.panels[1], headrooms)
     bars.name_rows([("" if row["exact"] else "(lossy) ") + row_name(row, group.settings) for row in rows])
