@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from launcher.growing.joining import Configs, renamed, require_same_reading
 from results.store import retries
@@ -69,7 +70,7 @@ def merge(
         for point, entry in entries.items():
             if entry.has_result:
                 _copy_point(entry, folder, point, f"sources/{sources.index(entry.source) + 1}")
-        sites = {}
+        sites: dict[str, Any] = {}
         for source in reversed(sources):  # the first source's links win
             sites |= stored_sites(source.folder)
         if sites:
