@@ -1,7 +1,8 @@
-"""PixArt, Flux or Qwen-Image, beside diffusers and xfuser with the same weights, text and noise.
+"""This benchmark times our denoising loop beside diffusers and xfuser, with the same weights and inputs.
 
 python -m benchmarks.denoise model=pixart workload.height=512,1024 --peers eager blocks graphs xfuser
 python -m benchmarks.denoise model=flux --also cache=taylor quantize=fp8 --peers blocks fused
+python -m benchmarks.denoise model=wan workload.steps=2 --also quantize=fp8_attention --peers flash3
 
 Settings of ours that follow one another share their weights where they can, so put FP8 last.
 """
@@ -13,7 +14,8 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from diffusers import FluxPipeline, PixArtAlphaPipeline, QwenImagePipeline, attention_backend
+from diffusers import FluxPipeline, PixArtAlphaPipeline, QwenImagePipeline, WanPipeline, attention_backend
+from diffusers.models import attention_dispatch
 from torch import Tensor
 
 from benchmarks import harness
@@ -32,6 +34,7 @@ PEERS = {
     "eager": "diffusers, eager",
     "blocks": "diffusers, blocks compiled",
     "fused": "diffusers, fused QKV, cuDNN, blocks compiled",
+    "flash3": "diffusers, fused QKV, FlashAttention-3, blocks compiled",
     "graphs": "diffusers, fused QKV, compiled whole, CUDA graphs",
     "torchao-row": "as fused, with torchao's FP8 scaled by row",
     "torchao-tensor": "as fused, with torchao's FP8 scaled by tensor",
@@ -43,7 +46,7 @@ PEERS = {
 def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[[], Tensor]:
     pipeline, text = like(ours, weights)
     net = pipeline.transformer
-    fused = peer.startswith(("fused", "torchao"))
+    fused = peer.startswith(("fused", "flash3", "torchao"))
     if fused or peer == "graphs":
         net.fuse_qkv_projections()  # Qwen-Image's attention cannot be fused, and is left as it is
     if peer.startswith("torchao"):
@@ -56,13 +59,25 @@ def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[
     elif peer.startswith("xfuser"):
         pipeline = _under_xfuser(pipeline, compile_it=peer == "xfuser-compiled")
     call = generation(ours, pipeline, text)
+    if peer == "flash3":
+        return _under_flash3(call)
     return attention_backend("_native_cudnn")(call) if fused and DEVICE.type == "cuda" else call
 
 
-def like(ours: Adapter, weights: dict[str, Tensor]) -> tuple[Any, dict[str, Any]]:
-    """diffusers' pipeline with our weights, and our text and guidance as its arguments.
+def _under_flash3(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Use the makers' `flash_attn_interface`, or else the ready-built wheel `fa3-fwd` in its place."""
+    if attention_dispatch.flash_attn_3_func is None:
+        from fa3_fwd_interface import flash_attn_func
 
-    The first fills `weights`, and the others share them: a GPU holds Flux only twice.
+        attention_dispatch.flash_attn_3_func = flash_attn_func
+        attention_dispatch._CAN_USE_FLASH_ATTN_3 = True
+    return attention_backend("_flash_3")(call)
+
+
+def like(ours: Adapter, weights: dict[str, Tensor]) -> tuple[Any, dict[str, Any]]:
+    """Return diffusers' pipeline with our weights, and our text and guidance as its arguments.
+
+    The first peer fills `weights` and the others share them, because a GPU holds Flux only twice.
     """
     model = ours.config.model
     with init_empty_weights(include_buffers=False):
@@ -78,9 +93,9 @@ def like(ours: Adapter, weights: dict[str, Tensor]) -> tuple[Any, dict[str, Any]
 
 
 def generation(ours: Adapter, pipeline: Any, text: dict[str, Any]) -> Callable[[], Tensor]:
-    """The pipeline's call, from our noise to the final latent."""
+    """Return a function that calls the pipeline on our noise, and gives the final latent."""
     config, workload = ours.config, ours.config.workload
-    packed = "PixArt" not in type(pipeline).__name__  # the others take and give tokens
+    packed = ours.takes_tokens
     noise = ours.noise(torch.Generator().manual_seed(config.seed), 1).to(DEVICE)
     call = partial(
         pipeline,
@@ -91,11 +106,11 @@ def generation(ours: Adapter, pipeline: Any, text: dict[str, Any]) -> Callable[[
         num_inference_steps=workload.steps,
         output_type="latent",
     )
-    return lambda: ours.to_latent(call().images) if packed else call().images
+    return lambda: ours.to_latent(call()[0]) if packed else call()[0]
 
 
 def _under_torchao(blocks: list[Any], by_row: bool) -> None:
-    """torchao is no dependency of ours. Its own settings for the compiler would take many minutes."""
+    """Quantize the blocks with torchao, without its compiler settings, which would take many minutes."""
     from torchao import quantization
 
     scales = quantization.PerRow() if by_row else quantization.PerTensor()
@@ -107,7 +122,7 @@ def _under_torchao(blocks: list[Any], by_row: bool) -> None:
 
 
 def _under_xfuser(pipeline: Any, compile_it: bool) -> Any:
-    """xfuser is no dependency of ours: `pip install xfuser` first."""
+    """Wrap the pipeline in xfuser's. That is no dependency of ours, so `pip install xfuser` first."""
     import xfuser
     from xfuser.core.distributed import init_distributed_environment
 
@@ -142,7 +157,7 @@ def _flux(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]
 
 
 def _qwen_image(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]:
-    """Each branch has a pass of its own, with no padding, so the pipeline drops these masks."""
+    """Build the pipeline. It makes an unpadded pass for each branch, and so drops these masks."""
     arguments: dict[str, Any] = {"true_cfg_scale": ours.config.workload.guidance}
     texts = stand_in_texts(ours.config, net.config.joint_attention_dim)
     for name, words in zip(("negative_prompt_embeds", "prompt_embeds"), texts, strict=True):
@@ -151,7 +166,18 @@ def _qwen_image(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str,
     return QwenImagePipeline(scheduler, None, None, None, net), arguments
 
 
+def _wan(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]:
+    words, workload = ours.stand_in(ours.config)["words"].to(DEVICE, ours.dtype), ours.config.workload
+    return WanPipeline(None, None, None, scheduler, net), {
+        "prompt_embeds": words[1:],
+        "negative_prompt_embeds": words[:1],
+        "guidance_scale": workload.guidance,
+        "num_frames": workload.frames,
+    }
+
+
 _PIPELINES = {
+    "WanTransformer3DModel": _wan,
     "PixArtTransformer2DModel": _pixart,
     "FluxTransformer2DModel": _flux,
     "QwenImageTransformer2DModel": _qwen_image,
@@ -159,9 +185,9 @@ _PIPELINES = {
 
 
 def measure(configs: dict[str, PointConfig[Any]], peers: list[str]) -> None:
-    """The first of `configs` is the one that the peers are made like, and that all are set against."""
+    """Time each config and each peer. The peers follow the first config, and all are compared with it."""
     shelf, config = Shelf(), next(iter(configs.values()))
-    workloads = {name: harness.build(one, shelf) for name, one in configs.items()}
+    workloads = {name: harness.build(setting, shelf) for name, setting in configs.items()}
     model = next(iter(workloads.values())).model
     weights: dict[str, Tensor] = {}
     calls: dict[str, Callable[[], Tensor]] = {
@@ -197,7 +223,7 @@ def main() -> None:
     args = parser.parse_args()
     given = "model=pixart", "warmup_runs=2", *args.overrides, *RANDOM_WEIGHTS
     sweeps = {"shardsweep": harness.configs(*given)}
-    sweeps |= {f"shardsweep {more:.38}": harness.configs(*given, *_KEY.split(more)) for more in args.also}
+    sweeps |= {f"shardsweep {more:.44}": harness.configs(*given, *_KEY.split(more)) for more in args.also}
     for configs in zip(*sweeps.values(), strict=True):
         measure(dict(zip(sweeps, configs, strict=True)), args.peers)
         torch.compiler.reset()

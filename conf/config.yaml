@@ -5,6 +5,7 @@ defaults:
   - model: pixart_mini
   - parallel: ulysses
   - cache: none
+  - sparsity: none
   - launcher: local
   - site: null
   - _self_

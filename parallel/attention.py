@@ -38,21 +38,26 @@ class Attention:
         if first_text is not None:
             mask = tuple(row[:first_text] + (False,) * len(row[first_text:]) for row in mask)
         kept = self._kept(mask) if with_text and not all(map(all, mask)) else None
-        return Uncompiled(partial(self._attend, next(self._layers), tokens, kept))
+        return Uncompiled(partial(self.attend, next(self._layers), tokens, kept))
 
     def forget(self) -> None:
         self._bands.clear()
         self._caches.clear()
 
-    def _attend(
+    def kernel_for(self, tokens: Tokens, kept: list[Kept] | None, dense: Kernel) -> Kernel:
+        """Return the kernel that attends to only the `kept` keys, once the exchanges have brought them."""
+        return Masked(dense.backend, inner=dense, blocks=kept) if kept else dense
+
+    def attend(
         self, layer: int, tokens: Tokens, kept: list[Kept] | None, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
-        kernel = Masked(self.kernel.backend, inner=self.kernel, blocks=kept) if kept else self.kernel
+        """Return a layer's attention for this rank's tokens, over the keys of all ranks."""
+        kernel = self.kernel_for(tokens, kept, self.kernel)
         if self.mesh.patch.size > 1:
             return kernel(q, *self._all_bands(layer, tokens, k, v))
         attend = partial(self._attend_own_heads, layer, tokens, kernel)
         sizes = tokens.pieces[self.work.patch].ulysses_sizes
-        return ulysses(self.mesh.ulysses, sizes, attend, q, k, v, pack=kernel.pack)
+        return ulysses(self.mesh.ulysses, sizes, attend, q, k, v, pack=self.kernel.pack)
 
     def _attend_own_heads(
         self, layer: int, tokens: Tokens, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor

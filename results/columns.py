@@ -397,6 +397,15 @@ _REPORTED = [
         lossy_key="cache",
     ),
     _reported(
+        "attention_kept",
+        float,
+        "The share of self-attention's blocks that [sparsity](lossy.md#sparse-attention) computed, averaged "
+        "over the steps. `tflops` counts attention as if it were dense",
+        heading="attention kept",
+        show=units.percent,
+        lossy_key="sparsity",
+    ),
+    _reported(
         "fp8_emulated", bool, "Whether the device lacks [FP8](lossy.md#fp8), so that the time means nothing"
     ),
     _reported("attention_backend", str, "The attention kernel that ran"),

@@ -145,22 +145,48 @@ class ParallelSchema(Section):
     shard_weights: Annotated[bool, Key(Kind.METHOD, plain=(False,))] = False
 
 
-class CacheSchema(Section):
-    """The keys of `cache`. One flat schema, as for `parallel`: each method takes some of them."""
+class MethodSchema(Section):
+    """This is a config group of lossy methods. It is flat, and each method takes some of its keys."""
 
     name: str = "none"
-    interval: Annotated[int, Search((2, 3, 4, 6))] = NULL
-    order: int = NULL
-    threshold: Annotated[float, Search((0.03, 0.06, 0.1, 0.15, 0.25, 0.4))] = NULL
-    warmup_steps: int = NULL
+    """Internal: the method, which the group's file sets."""
 
     @classmethod
     def off(cls) -> Self:
-        return cls.of({name: one.default for name, one in cls.FIELDS.items()})
+        return cls.of(cls.declared_defaults())
 
     @property
     def on(self) -> bool:
         return self.name != "none"
+
+    def with_only(self, defaults: Mapping[str, Any]) -> Self:
+        """Fill in a method's `defaults`, and set every other key to null, so that equal points merge."""
+        taken = {key: default if self.get(key) is None else self[key] for key, default in defaults.items()}
+        return self.off() | {"name": self.name} | taken
+
+
+class CacheSchema(MethodSchema):
+    """These are the keys of `cache`."""
+
+    interval: Annotated[int, Search((2, 3, 4, 6))] = NULL
+    """The blocks run once in this many steps. Null is 2 under `interval`, and 3 under `taylor`."""
+    order: int = NULL
+    """The degree of the polynomial by which `taylor` extrapolates, from 0 to 4. Null is 1."""
+    threshold: Annotated[float, Search((0.03, 0.06, 0.1, 0.15, 0.25, 0.4))] = NULL
+    """`first_block` skips a step if the first block's residual has changed by less. Null is 0.1."""
+    warmup_steps: int = NULL
+    """The first steps, which always run. Null is 1 under `first_block`, and otherwise 3."""
+
+
+class SparsitySchema(MethodSchema):
+    """These are the keys of `sparsity`."""
+
+    keep: Annotated[float, Search((0.5, 0.3, 0.2, 0.1))] = NULL
+    """The share of the image's key blocks that a block of queries attends to. Null is 0.3."""
+    warmup_steps: int = NULL
+    """The first steps, which attend to every key. Null is 10."""
+    block_size: int = NULL
+    """The tokens in a block. A GPU saves time only with a multiple of 128. Null is 128."""
 
 
 class ModelSpec(Section):
@@ -243,6 +269,7 @@ class LauncherSpec(Section):
         return config.device == "cuda"
 
 
+_FORMATS = ("none", "fp8", "fp8_attention")
 W = TypeVar("W", bound=Section, covariant=True)
 
 
@@ -254,7 +281,12 @@ class PointConfig(Section, Generic[W]):
     model: Annotated[ModelSpec, Key(Kind.WORK, column=False)] = field(default_factory=ModelSpec)
     parallel: Annotated[ParallelSchema, METHOD] = field(default_factory=ParallelSchema)
     cache: Annotated[CacheSchema, LOSSY, Search()] = field(default_factory=CacheSchema.off)
-    quantize: Annotated[str, LOSSY, ("none", "fp8"), Search(needs_gpu=True)] = "none"
+    quantize: Annotated[str, LOSSY, _FORMATS, Search(needs_gpu=True)] = "none"
+    """`fp8` runs the blocks' linear layers in FP8. `fp8_attention` runs self-attention in FP8 too."""
+    sparsity: Annotated[SparsitySchema, LOSSY, Search(needs_gpu=True)] = field(
+        default_factory=SparsitySchema.off
+    )
+    """`blocks` lets each block of queries attend to only the blocks of keys that score highest."""
     launcher: LauncherSpec  # the backend declares its kind
     n_gpus: Annotated[int, METHOD] = NULL
 

@@ -91,7 +91,7 @@ class WorkloadSpec(Section):
     TRACEABLE: ClassVar[bool] = False
     # Whether it has a denoising loop, whose steps `cache` can skip.
     CACHEABLE: ClassVar[bool] = False
-    # If it supports `quantize`: the saved tensors that it also computes without quantizing, as a check.
+    # If it supports `quantize` and `sparsity`: the saved tensors that have an unrounded twin, as a check.
     UNROUNDED: ClassVar[tuple[str, ...]] = ()
     # Kinds for keys that are not its fields, by their full names.
     KEYS: ClassVar[dict[str, Key]] = {}
@@ -181,7 +181,7 @@ class WorkloadSpec(Section):
         return (
             config.model,
             config.dtype,
-            config.quantize,
+            config.quantize != "none",
             layout.tensor,
             layout.pipefusion,
             layout.weight_shards,

@@ -11,7 +11,7 @@ from launcher.config.limits import FileLimits, SizeLimits
 from launcher.config.slurm_keys import SlurmSchema
 from parallel.layout import AXES
 from results.prices import read_prices
-from workloads import placeholders
+from workloads import lossy, placeholders
 from workloads.caching import keys as cache_keys
 from workloads.config import LauncherSpec, ParallelSchema, PointConfig, Section
 from workloads.forecast.spec import ForecastSchema
@@ -135,6 +135,7 @@ def validate(config: PointConfig[Any]) -> None:
     require_choices(config)
     require_choices(config.workload, "workload.")
     config.cache = cache_keys.settled(config.cache)
+    config.sparsity = lossy.settled_sparsity(config.sparsity)
     require_one_of("launcher.name", config.launcher.name, LAUNCHERS)
     LAUNCHERS[config.launcher.name].validate(config)
     read_prices(config.launcher.get("price"))

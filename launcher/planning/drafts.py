@@ -13,8 +13,8 @@ from launcher.planning import layouts
 from parallel.layout import Layout
 from results.store.identity import point_key
 from results.store.traits import Objective, Traits
+from workloads import lossy
 from workloads.config import PointConfig
-from workloads.quantizing import keys as quantize_keys
 from workloads.registry import spec_of
 from workloads.spec import Config, Task, WorkloadSpec
 
@@ -112,14 +112,7 @@ def _settle(
     require_within(sizes, config, spec)  # describing may try a scheduler for that many steps
     work = spec.describe(config)
     require_within(sizes, config, spec)  # with the model's defaults filled in
-    if config.cache.on and not spec.CACHEABLE:
-        work = replace(work, skipped=f"workload={config.workload.name} has no denoising steps to cache")
-    if config.quantize != "none" and not spec.UNROUNDED:
-        work = replace(
-            work, skipped=f"workload={config.workload.name} has no diffusion transformer to quantize"
-        )
-    elif config.quantize != "none":
-        work = quantize_keys.checked(work, spec.UNROUNDED)
+    work = lossy.task_under(work, config, spec)
     config.parallel.vae = layout.vae and work.decodes
     return Draft(config, replace(layout, vae=config.parallel.vae), work)
 

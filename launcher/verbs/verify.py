@@ -33,11 +33,10 @@ def main(args: argparse.Namespace) -> int:
         config = config_of(point)
         if config.workload.name != "diffusion" or config.n_gpus > 1:
             raise BadInput("verify runs workload=diffusion on one rank; a sweep holds layouts to that rank")
-        if config.cache.on:
-            raise BadInput(f"verify asks for diffusers' own result, which cache={config.cache.name} gives up")
-        if config.quantize != "none":
+        if point.lossy:
             raise BadInput(
-                f"verify asks for diffusers' own result, which quantize={config.quantize} gives up"
+                f"verify compares with diffusers' own result, which a lossy method does not give; "
+                f"leave out {' and '.join(point.lossy)}"
             )
         if fault := try_import(config.model.adapter):
             raise BadInput(f"model.adapter={config.model.adapter} cannot be imported: {fault[1]}")

@@ -22,7 +22,7 @@ HIDDEN = "(hidden)"
 _SETUP = "launcher.setup"
 _OPTION = re.compile(r"--[a-z][a-z_-]*|-\w")
 _HARMLESS = re.compile(
-    r"(model|parallel|cache|reference)(\..+)?"
+    r"(model|parallel|cache|sparsity|reference)(\..+)?"
     r"|launcher(\.(name|partition|gpu_type|gpu_request|link|network|gpus_per_node))?"
     r"|workload(\.(name|target|path|module|objective|reduce))?"
     r"|degree|n_gpus|seed|dtype|device|quantize|threads|compile|cuda_graph|repeats|warmup_runs|timeout"

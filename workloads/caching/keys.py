@@ -38,9 +38,7 @@ def settled(given: CacheSchema) -> CacheSchema:
         require_at_least({"cache": {key: given.get(key)}}, least, f"cache.{key}")
     if (given.order or 0) > _MOST_ORDER:
         raise BadInput(f"cache.order={given.order} is out of range: it must be 0 to {_MOST_ORDER}")
-    defaults = METHODS[given.name].defaults
-    taken = {key: default if given.get(key) is None else given[key] for key, default in defaults.items()}
-    return CacheSchema.off() | {"name": given.name} | taken
+    return given.with_only(METHODS[given.name].defaults)
 
 
 def is_adaptive(keys: CacheSchema) -> bool:
@@ -61,6 +59,6 @@ def narrowed(limits: Limits, keys: CacheSchema) -> Limits:
     return replace(limits, without_stale=stale, ruled_out=limits.ruled_out + ruled_out)
 
 
-def doubts(keys: CacheSchema, blocks_run: float) -> list[str]:
+def warnings(keys: CacheSchema, blocks_run: float) -> list[str]:
     """A warning for a row whose cache did nothing, so that any gain in its time is noise."""
     return [f"cache={keys.name} skipped no block"] if keys.on and blocks_run == 1 else []

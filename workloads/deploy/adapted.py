@@ -12,12 +12,12 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
 
 from parallel import cfg
-from parallel.attention import Attention
 from parallel.comm import Group
 from parallel.kernel import Kernel
 from parallel.masking import TextMask, as_text_mask
 from parallel.mesh import Mesh
 from parallel.rules import Limits, why_not
+from parallel.schedule import Pass
 from parallel.tokens import Tokens
 from parallel.torch_internals import version
 from workloads.base import Unavailable
@@ -26,8 +26,8 @@ from workloads.deploy import alterations, limits, lora, refusals
 from workloads.deploy.passes import Memo, Passes
 from workloads.diffusion.adapter import Adapter, Arguments, Tensors
 from workloads.diffusion.engine import blocks, step
+from workloads.diffusion.engine.attention import ModelAttention, is_unrounded
 from workloads.kernels.choice import kernel_on
-from workloads.quantizing import fp8
 from workloads.runtime.replay import Replay, kinds_of
 from workloads.runtime.tuning import compiled_as_guest, compiler_settings
 from workloads.spec import BadInput
@@ -42,7 +42,7 @@ class _Size:
 
     model: Adapter
     batch: int
-    attention: Attention
+    attention: ModelAttention
     halves: Group  # the ranks that share out the batch
     mask: Tensor | None  # the text mask of this rank's part of the batch
     block_ranges: step.BlockRanges  # for a step cache
@@ -68,11 +68,10 @@ class Adapted:
         mesh: Mesh,
         compile: bool,
         passes: Passes,
-        quantize: str = "none",
     ) -> None:
         self.net, self.adapter, self.mesh, self.compile, self._passes = net, adapter, mesh, compile, passes
         net.requires_grad_(False)
-        blocks.prepare(net, adapter, mesh, quantize)
+        blocks.prepare(net, adapter, mesh, passes.methods.quantize)
         blocks.connect(net, mesh)
         self._state: object = None
         # `parallelize` has checked the transformer, so the adapter knows all of these classes.
@@ -93,10 +92,13 @@ class Adapted:
         net = self.net
         self.device, self.dtype = self._weights[0].device, net.dtype
         self._kernel = self._choose_kernel()
-        self._blocks, self._quantized = self._modules, fp8.layers_of(net)
+        self._blocks = self._modules
         if self.compile:
             self._blocks = blocks.compile_each(self._blocks, self.device, compiled_as_guest)
         self._graphed = self.compile and can_capture(self.device)
+        # The graphs of dense and of sparse steps take turns, so together they need only one's memory.
+        shares_memory = self.device.type == "cuda" and self._passes.methods.sparsity.on
+        self._pool = torch.cuda.graph_pool_handle() if shares_memory else None
         self._attached: _Size | None = None
         self._size = lru_cache(_SHAPES_KEPT)(self._new_size)
         self._replay = lru_cache(_SHAPES_KEPT)(self._new_replay)
@@ -137,13 +139,19 @@ class Adapted:
                 size, prepared = prepare()
             inputs = size.local_batch(latent).to(self.dtype), size.local_batch(torch.atleast_1d(timestep))
             skipped = tuple(given.get("skip_layers") or ())
-            cache = None if skipped else self._passes.cache_for(self.net, len(self._blocks), latent, timestep)
-            # Within `fp8.weights_only`, a captured graph would still round the layers' inputs.
-            if self._graphed and not cache and all(layer.rounds_input for layer in self._quantized):
-                replay = self._replay(size, skipped, kinds_of([inputs, prepared]))
+            attention = size.attention
+            if not skipped:  # a pass that skips layers is an extra one within the last step
+                attention.work = Pass(self._passes.step_of(latent, timestep), None)
+            elif call:
+                attention.work = Pass(call.step, None)
+            cache = None if skipped else self._passes.cache_for(self.net, len(self._blocks), latent.shape)
+            if self._graphed and not cache and not is_unrounded(self.net):  # a graph would go on rounding
+                replay = self._replay(size, skipped, attention.is_sparse, kinds_of([inputs, prepared]))
                 out = replay(*inputs, constant=prepared)
             else:
                 out = self._predict(size, skipped, *inputs, prepared, cache)
+        if call:
+            call.attention_kept[call.step] = attention.share_kept(call.step)
         sample = adapter.returned(out)
         return Transformer2DModelOutput(sample=sample) if given.get("return_dict", True) else (sample,)
 
@@ -156,13 +164,13 @@ class Adapted:
             self._start_afresh()
             self._state = state
 
-    def _new_size(self, shape: torch.Size, text: int, rows: TextMask | None) -> _Size:
+    def _new_size(self, shape: torch.Size, sides: tuple[int, ...], text: int, rows: TextMask | None) -> _Size:
         mesh = self.mesh
         model = self.adapter.for_latent(self.net, shape, self.device, self.dtype)
         allowed = Limits(axes=limits.AXES, rows=model.rows * model.columns, shards_weights=True)
         if reason := why_not(mesh.layout, allowed):
             raise BadInput(reason)
-        model.blocks = self._blocks
+        model.blocks, model.token_sides = self._blocks, sides
         halves = mesh.cfg
         if shape[0] % halves.size:
             warnings.warn(
@@ -173,18 +181,25 @@ class Adapted:
         mask = None
         if rows is not None:
             mask = torch.tensor(rows).expand(shape[0], -1).chunk(halves.size)[halves.rank]
-        attention = Attention(tokens, self._kernel, 1, 1, as_text_mask(mask))
-        block_ranges = step.BlockRanges(model, mesh.traffic, self._graphed)
+        attention = ModelAttention(
+            model, self._passes.methods, tokens, self._kernel, range(1), as_text_mask(mask)
+        )
+        block_ranges = step.BlockRanges(model, attention, self._graphed, self._pool)
         return _Size(model, shape[0], attention, halves, mask, block_ranges)
 
-    def _new_replay(self, size: _Size, skipped: tuple[int, ...], _kinds: Hashable) -> Replay[Tensor]:
-        return Replay(partial(self._predict, size, skipped), self.mesh.traffic)
+    def _new_replay(
+        self, size: _Size, skipped: tuple[int, ...], _sparse: bool, _kinds: Hashable
+    ) -> Replay[Tensor]:
+        return Replay(partial(self._predict, size, skipped), self.mesh.traffic, self._pool)
 
     def _prepare(self, shape: torch.Size, given: Arguments) -> tuple[_Size, tuple[Tensors, Any]]:
         """Compute what stays the same in every step: the prompt's projections and the positions."""
         reader = self.adapter.for_latent(self.net, shape, self.device, self.dtype)
         prompt = reader.read_prompt(given)
-        size = self._size(shape, reader.joint_text_tokens(prompt), as_text_mask(reader.text_mask(prompt)))
+        sides = reader.read_token_sides(given) if self._passes.methods.sparsity.on else ()
+        size = self._size(
+            shape, sides, reader.joint_text_tokens(prompt), as_text_mask(reader.text_mask(prompt))
+        )
         model, tokens = size.model, size.attention.tokens
         prompt = {
             k: size.local_batch(x.to(self.dtype) if x.is_floating_point() else x) for k, x in prompt.items()

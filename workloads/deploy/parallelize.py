@@ -13,7 +13,8 @@ from torch import nn
 
 from parallel.layout import Layout
 from parallel.mesh import Mesh, ProcessGroups
-from workloads.config import CacheSchema, PointConfig
+from workloads.caching import keys as cache_keys
+from workloads.config import CacheSchema, PointConfig, SparsitySchema
 from workloads.deploy import alterations, calls, decoding, limits, lora, planned, refusals
 from workloads.deploy.adapted import Adapted
 from workloads.deploy.passes import Passes, read_keys
@@ -21,6 +22,7 @@ from workloads.deploy.peers import Peers, describe
 from workloads.diffusion import catalog
 from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.engine.blocks import through_loras
+from workloads.lossy import WithinStep, axes_ruled_out, settled_sparsity
 from workloads.runtime import nccl
 from workloads.spec import BadInput, locate, require_one_of
 
@@ -33,7 +35,7 @@ class _Asked:
 
     vae: bool
     cache: CacheSchema
-    quantize: str
+    methods: WithinStep
     compile: bool
     adapter: type[Adapter] | None
 
@@ -49,6 +51,7 @@ def parallelize(
     vae: bool = False,
     cache: str | Mapping[str, Any] | None = None,
     quantize: str | None = None,
+    sparsity: str | Mapping[str, Any] | None = None,
     compile: bool = False,
     adapter: type[Adapter] | None = None,
     **others: object,
@@ -65,7 +68,16 @@ def parallelize(
         peers.agree("calling parallelize", {name: describe(x) for name, x in degrees.items()})
         layout = _layout(degrees, peers.size)
     mesh = Mesh(layout, device_type, _groups(layout, dist.group.WORLD))
-    return apply(pipe, mesh, vae=vae, cache=cache, quantize=quantize, compile=compile, adapter=adapter)
+    return apply(
+        pipe,
+        mesh,
+        vae=vae,
+        cache=cache,
+        quantize=quantize,
+        sparsity=sparsity,
+        compile=compile,
+        adapter=adapter,
+    )
 
 
 def apply(
@@ -75,20 +87,26 @@ def apply(
     vae: bool = False,
     cache: object = None,
     quantize: str | None = None,
+    sparsity: str | Mapping[str, Any] | None = None,
     compile: bool = False,
     adapter: type[Adapter] | None = None,
 ) -> Pipeline:
     """Split `pipe` as `parallelize` does, but over a mesh that the caller already has."""
     peers, nets = Peers(mesh.layout.world_size), _transformers(pipe)
     with peers.together():
-        asked = _Asked(vae, read_keys(cache), "none" if quantize is None else quantize, compile, adapter)
+        methods = WithinStep(
+            "none" if quantize is None else quantize,
+            read_keys("sparsity", sparsity, SparsitySchema, settled_sparsity),
+        )
+        cache = read_keys("cache", cache, CacheSchema, cache_keys.settled)
+        asked = _Asked(vae, cache, methods, compile, adapter)
         _check(pipe, mesh.layout, peers, asked)
-    passes = Passes(asked.cache, mesh)
+    passes = Passes(asked.cache, methods, mesh)
     for net in nets.values():
         run: calls.Runner
         chosen = adapter or built_in_adapter(net)
         if chosen:
-            run = Adapted(net, chosen, mesh, compile, passes, asked.quantize)
+            run = Adapted(net, chosen, mesh, compile, passes)
         else:
             run = planned.Planned(net, mesh, peers, compile)
         net.forward = calls.Forward(net, run, peers, passes)
@@ -148,7 +166,7 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
             taken = ", ".join(limits.AXES)
             raise BadInput(
                 f"parallelize has no {name}; "
-                f"it takes {taken}, fsdp, vae, cache, quantize, compile and adapter"
+                f"it takes {taken}, fsdp, vae, cache, quantize, sparsity, compile and adapter"
             )
         if name in (*limits.AXES, *limits.OTHER_AXES) and (type(degree) is not int or degree < 1):
             raise BadInput(f"{name}={degree!r} must be a whole number, 1 or more")
@@ -169,7 +187,7 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
 
 def _check(pipe: Any, layout: Layout, peers: Peers, asked: _Asked) -> None:
     """Raise `BadInput` if the pipeline cannot be split as asked, or if the ranks ask for different things."""
-    require_one_of("quantize", asked.quantize, PointConfig.FIELDS["quantize"].choices)
+    require_one_of("quantize", asked.methods.quantize, PointConfig.FIELDS["quantize"].choices)
     refusals.raise_first(_reasons(pipe, layout, asked))
     if peers.size > 1:
         facts = {"the pipeline": type(pipe).__name__} | {name: repr(x) for name, x in vars(asked).items()}
@@ -188,10 +206,14 @@ def _reasons(pipe: Any, layout: Layout, asked: _Asked) -> Iterator[str]:
     if not nets:
         yield f"parallelize takes a diffusers pipeline with a transformer, and {type(pipe).__name__} has none"
     yield from refusals.of_pipeline(pipe)
-    if cache.on and isinstance(pipe, nn.Module):
-        yield f"cache={cache.name} needs a pipeline, whose call says where a generation begins and ends"
+    quantize, sparsity = asked.methods.quantize, asked.methods.sparsity
+    by_step = {f"cache={cache.name}": cache.on, f"sparsity={sparsity.name}": sparsity.on}
+    for option, on in by_step.items():
+        if on and isinstance(pipe, nn.Module):
+            yield f"{option} needs a pipeline, whose call says where a generation begins and ends"
+    yield from (reason for axis, reason in axes_ruled_out(sparsity) if axis in layout.degrees)
     # These options rebuild the blocks' weights, which a LoRA's layers read.
-    rebuilt = {"fsdp=True": layout.shard_weights, f"quantize={asked.quantize}": asked.quantize != "none"}
+    rebuilt = {"fsdp=True": layout.shard_weights, f"quantize={quantize}": quantize != "none"}
     if asked.vae:
         yield from decoding.why_not(pipe)
     for net in nets.values():
@@ -199,7 +221,7 @@ def _reasons(pipe: Any, layout: Layout, asked: _Asked) -> Iterator[str]:
             yield from refusals.of_adapter(asked.adapter, net)
         adapter = asked.adapter or built_in_adapter(net)
         yield from refusals.of_transformer(net, adapter, layout)
-        for option, on in ({f"cache={cache.name}": cache.on} | rebuilt).items():
+        for option, on in (by_step | rebuilt).items():
             if on and adapter is None:
                 yield f"{option} needs an adapter, and {type(net).__name__} has none"
             if on and option in rebuilt and lora.is_attached(net):

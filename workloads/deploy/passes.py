@@ -1,5 +1,6 @@
 """This module keeps the state that lasts for one call of a pipeline: step caches and projected prompts."""
 
+import statistics
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -7,17 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import torch
 from torch import Tensor
 
 from parallel.mesh import Mesh
 from parallel.torch_internals import tree_leaves, version
-from workloads.caching import keys
 from workloads.caching.cache import Cache, new_cache
-from workloads.config import CacheSchema
+from workloads.config import CacheSchema, MethodSchema
 from workloads.deploy.checksums import Checksums
+from workloads.lossy import WithinStep
 from workloads.spec import BadInput
 
 T = TypeVar("T")
+M = TypeVar("M", bound=MethodSchema)
 
 
 @dataclass(eq=False)
@@ -27,68 +30,78 @@ class Call:
     has_callback: bool = False  # on any rank
     checksums: Checksums = field(default_factory=Checksums)
     refreshed: set[Any] = field(default_factory=set)  # the transformers that were checked for alterations
+    step: int = -1
+    branch: int = 0
+    last_inputs: list[Tensor] = field(default_factory=list)  # the latent and the timestep
+    caches: dict[Hashable, Cache] = field(default_factory=dict)
+    attention_kept: dict[int, float] = field(default_factory=dict)  # by step
 
 
 class Passes:
-    """Passes keeps a step cache for each forward pass that a step makes, such as each guidance branch."""
+    """Passes follows a call's steps, and keeps a step cache for each guidance branch's forward pass."""
 
-    def __init__(self, settings: CacheSchema, mesh: Mesh) -> None:
-        self._keys, self._mesh = settings, mesh
-        self._caches: dict[Hashable, Cache] | None = None
-        self._inputs: list[Tensor] = []
-        self._branch = 0
+    def __init__(self, cache: CacheSchema, methods: WithinStep, mesh: Mesh) -> None:
+        self._keys, self.methods, self._mesh = cache, methods, mesh
         self.call: Call | None = None
 
     @contextmanager
     def generation(self, pipe: Any) -> Iterator[Call]:
-        """Wrap one call of the pipeline.
-
-        With a cache, set `pipe.blocks_run` to the share of blocks that ran.
-        """
-        caches: dict[Hashable, Cache] = {}
-        self._caches = caches if self._keys.on else None
-        self.call = Call()
+        """Wrap one call of the pipeline, and set its `blocks_run` and `attention_kept` if they apply."""
+        self.call = call = Call()
         try:
-            yield self.call
+            yield call
         finally:
-            self._caches, self._inputs, self.call = None, [], None
+            self.call = None
+            caches = list(call.caches.values())
+            call.caches, call.last_inputs = {}, []  # a `Memo` keeps the call, and should not keep these
         if caches:
-            due = sum(cache.blocks_due for cache in caches.values())
-            pipe.blocks_run = sum(cache.blocks_run for cache in caches.values()) / due
+            due = sum(cache.blocks_due for cache in caches)
+            pipe.blocks_run = sum(cache.blocks_run for cache in caches) / due
+        if call.attention_kept and self.methods.sparsity.on:
+            pipe.attention_kept = statistics.mean(call.attention_kept.values())
 
-    def cache_for(self, net: Any, blocks: int, latent: Tensor, timestep: Tensor) -> Cache | None:
-        """Return the step cache for this forward pass, or None if caching is off or no call is in progress.
+    def step_of(self, latent: Tensor, timestep: Tensor) -> int:
+        """Note a forward pass, and return its step. That is 0 outside a call, or if no method asks.
 
         A pass with the same latent and timestep as the last one is taken for the next guidance branch.
         """
-        if self._caches is None:
+        call = self.call
+        if call is None or not (self._keys.on or self.methods.sparsity.on):
+            return 0
+        if call.last_inputs and latent.equal(call.last_inputs[0]) and timestep.equal(call.last_inputs[1]):
+            call.branch += 1
+        else:
+            call.step, call.branch = call.step + 1, 0
+            call.last_inputs = [latent.clone(), timestep.clone()]
+        return call.step
+
+    def cache_for(self, net: Any, blocks: int, shape: torch.Size) -> Cache | None:
+        """Return the step cache for the pass last noted, or None if caching is off or there is no call."""
+        call = self.call
+        if call is None or not self._keys.on:
             return None
-        same_step = self._inputs and latent.equal(self._inputs[0]) and timestep.equal(self._inputs[1])
-        self._branch = self._branch + 1 if same_step else 0
-        self._inputs = [latent.clone(), timestep.clone()]
-        key = net, self._branch, latent.shape
-        if key not in self._caches:
-            self._caches[key] = new_cache(self._keys, blocks, self._mesh)
-        return self._caches[key]
+        key = net, call.branch, shape
+        if key not in call.caches:
+            call.caches[key] = new_cache(self._keys, blocks, self._mesh)
+        return call.caches[key]
 
 
-def read_keys(cache: object) -> CacheSchema:
-    """Check the `cache` argument of `parallelize`, a method's name or a dict of keys, and return its keys."""
-    given = {"name": cache or "none"} if cache is None or isinstance(cache, str) else cache
+def read_keys(group: str, argument: object, schema: type[M], settle: Callable[[M], M]) -> M:
+    """Check an argument such as `cache`, which is a method's name or a dict of keys, and return its keys."""
+    given = {"name": argument or "none"} if argument is None or isinstance(argument, str) else argument
     if not isinstance(given, Mapping) or "name" not in given:
-        raise BadInput(
-            f'cache={cache!r} must be a name, or a dict such as {{"name": "taylor", "interval": 3}}'
-        )
+        raise BadInput(f'{group}={argument!r} must be a method\'s name, or a dict that has it under "name"')
     for key, value in given.items():
-        if key not in CacheSchema.FIELDS:
-            raise BadInput(f"cache has no key {key}; it has {', '.join(CacheSchema.FIELDS)}")
+        if key not in schema.FIELDS:
+            raise BadInput(f"{group} has no key {key}; it has {', '.join(schema.FIELDS)}")
         try:
-            msgspec.convert(value, CacheSchema.FIELDS[key].type | None)
+            msgspec.convert(value, schema.FIELDS[key].type | None)
         except msgspec.ValidationError as error:
-            raise BadInput(f"cache's {key}={value!r}: {error}") from None
-    settled = keys.settled(CacheSchema.of(given))
-    if unused := [key for key, value in given.items() if value is not None and settled[key] is None]:
-        raise BadInput(f"cache={settled.name} takes no {unused[0]}")
+            raise BadInput(f"{group}'s {key}={value!r}: {error}") from None
+    settled = settle(schema.of(given))
+    unused = [key for key, value in given.items() if value is not None and settled[key] is None]
+    if unused:
+        raise BadInput(f"{group}={settled.name} takes no {unused[0]}")
     return settled
 
 

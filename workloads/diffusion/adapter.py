@@ -119,6 +119,11 @@ class Adapter(ABC):
         """Return one block's tensor plan. Override it if blocks differ, or if the plan depends on sizes."""
         return cls.tensor_plan
 
+    @cached_property
+    def token_sides(self) -> tuple[int, ...]:
+        """The sides of the grid of tokens, by which sparse attention finds a token's neighbours."""
+        return self.rows, self.columns
+
     @property
     def channels(self) -> int:
         """Return how many predicted channels `head` keeps. Those beyond the latent's hold a variance."""
@@ -249,6 +254,10 @@ class Adapter(ABC):
     def read_positions(self, image_ids: Tensor, text: range, given: Arguments) -> Any:
         """Return the positions in place of `positions`, if the pipeline decides them, and otherwise None."""
         return None
+
+    def read_token_sides(self, given: Arguments) -> tuple[int, ...]:
+        """Return `token_sides` for this call. Override it if the pipeline passes tokens and not a grid."""
+        return self.token_sides
 
     @classmethod
     def returned(cls, prediction: Tensor) -> Any:

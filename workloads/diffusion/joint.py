@@ -1,5 +1,6 @@
 """What most models share: text that joins the image's attention, and a flow-matching schedule."""
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
@@ -65,6 +66,14 @@ class Packed(Joint):
     def fraction(self, timestep: Tensor) -> Tensor:
         """Convert the scheduler's timestep as the pipeline does, which rounds it to the model's dtype."""
         return timestep.to(self.dtype) / 1000
+
+    def read_token_sides(self, given: Arguments) -> tuple[int, ...]:
+        """Read the grid from `img_ids` or `img_shapes`. With a reference image, the tokens form no grid."""
+        if given.get("img_ids") is not None:
+            sides = (given["img_ids"].flatten(0, -2).amax(0).long() + 1).tolist()
+        else:
+            sides = np.ravel(given.get("img_shapes", [()])[0])[:3].tolist()
+        return tuple(sides) if math.prod(sides) == self.rows * self.columns else self.token_sides
 
     def positions_of_ids(self, image_ids: Tensor, text: range, given: Arguments) -> Rotation:
         """Return the positions of a pipeline that says where each token lies, in `txt_ids` and `img_ids`."""

@@ -6,7 +6,7 @@ from results.store.traits import Key, Kind, Match
 from workloads.config import INCIDENTAL, NULL, PointConfig, Search
 from workloads.spec import WorkloadSpec
 
-_ATTENTION = ("auto", "cudnn", "flash", "efficient", "head72")
+_ATTENTION = ("auto", "cudnn", "flash", "efficient", "head72", "head128", "flash3")
 _BACKEND = Key(Kind.METHOD, Match.ALWAYS, affects_forecast=False, plain=("auto",))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from parallel.tensor import Column, Plan, Row
 from parallel.uncompiled import Uncompiled
 from workloads.diffusion import folding
-from workloads.kernels.fused import fusing, is_short, norm_and_rotate, short_attention
+from workloads.kernels.fused import can_norm_and_rotate, fusing, is_short, norm_and_rotate, short_attention
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines: [token, head size], or one such for each sample
 
@@ -80,13 +80,7 @@ class JointAttention:
             return torch.cat(own, dim=1) if len(own) > 1 else own[0]
 
         v = joined(2, [None] * len(streams))
-        if (
-            fusing(v)
-            and rotation
-            and rotation[0].ndim == 2
-            and norms[0] is not None
-            and size & (size - 1) == 0
-        ):
+        if rotation and rotation[0].ndim == 2 and norms[0] is not None and can_norm_and_rotate(v):
             gains = [norm.weight for norm in norms]
             return [*norm_and_rotate(streams, gains, *rotation, norms[0].eps).unbind(2), v]
         q, k = joined(0, norms[::2]), joined(1, norms[1::2])

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from parallel.torch_internals import tree_map_only
-from workloads.quantizing import fp8
-from workloads.quantizing.keys import UNROUNDED
+from workloads.diffusion.engine.attention import unrounded
+from workloads.lossy import UNROUNDED, WithinStep
 
 _TRIALS = 2
 _INPUTS = ("hidden_states", "sample", "encoder_hidden_states")
@@ -31,11 +31,13 @@ def measure_rounding(predict: Callable[[Nudge], Tensor], dtype: torch.dtype) -> 
     return float(distances.nan_to_num(0, posinf=0).max())  # another check reports values that are not finite
 
 
-def by_saved_tensor(measure: Callable[[], float], nets: list[nn.Module], quantize: str) -> dict[str, float]:
-    """Return `measure()` for `first_step`. Under FP8, also measure the copy whose inputs are not rounded."""
+def by_saved_tensor(
+    measure: Callable[[], float], nets: list[nn.Module], methods: WithinStep
+) -> dict[str, float]:
+    """Return `measure()` for `first_step`. Under FP8 or sparsity, also measure its unrounded twin."""
     found = {"first_step": measure()}
-    if quantize != "none":
-        with fp8.weights_only(*nets):
+    if methods.on:
+        with unrounded(*nets):
             found[UNROUNDED["first_step"]] = measure()
     return found
 

@@ -1,5 +1,6 @@
 """This module holds what the adapters of video models share."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,11 @@ class Video(Adapter):
             return batch_size, self.channels, *self.given_shape[2:]
         frames, channels = latent_frames(self.config), self.net.config.in_channels
         return batch_size, channels, frames, self.rows // frames * self.side, self.columns * self.side
+
+    @cached_property
+    def token_sides(self) -> tuple[int, ...]:
+        frames = self.latent_shape(1)[2]
+        return frames, self.rows // frames, self.columns
 
     def noise(self, generator: torch.Generator, batch_size: int) -> Tensor:
         # The pipelines draw it in float32, whatever the model's dtype.

@@ -11,12 +11,14 @@ import torch
 from parallel.data import all_samples
 from parallel.kernel import Kernel, choose_kernel
 from results.store.records import Cell, has_random_weights, one_line
+from workloads import lossy
 from workloads.base import Rank, Workload, Wrong
 from workloads.caching import keys as cache_keys
 from workloads.diffusion import experts, tiles
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.decode import Decoder
 from workloads.diffusion.engine import blocks
+from workloads.diffusion.engine.attention import unrounded
 from workloads.diffusion.engine.denoise import Denoiser
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 from workloads.diffusion.loading import lora_files, origin
@@ -24,7 +26,6 @@ from workloads.diffusion.rounding import Nudge, by_saved_tensor, measure_roundin
 from workloads.diffusion.text import encode_prompt, other_prompts
 from workloads.kernels.choice import attention_kernel
 from workloads.quantizing import fp8
-from workloads.quantizing import keys as quantize_keys
 from workloads.runtime import contents
 from workloads.runtime.tuning import Graphed, compiled
 from workloads.spec import locate
@@ -45,7 +46,7 @@ class Diffusion(Workload[DiffusionKeys]):
         # A file may have been replaced since an earlier point loaded it.
         digests = rank.broadcast(self._digests(decode=False))
         self._weights_key = repr((config.model, rank.dtype, digests))
-        key = repr((self._weights_key, config.quantize, part))
+        key = repr((self._weights_key, config.quantize != "none", part))
         rank.shelf.drop_unless("weights", key)  # before a text encoder needs the room
         prompt = encode_prompt(adapter, config, rank, self._weights_key)
         parts = experts.transformers(config.model)
@@ -124,20 +125,20 @@ class Diffusion(Workload[DiffusionKeys]):
 
     def outputs(self) -> Tensors:
         self.whole = self._gathered(self.result)
-        return self.whole | (self._unrounded() if self.config.quantize != "none" else {})
+        return self.whole | (self._unrounded() if self.denoiser.methods.on else {})
 
     @torch.no_grad()
     def _unrounded(self) -> Tensors:
-        """Run a short generation with the quantized weights, but without rounding their inputs."""
+        """Run a short generation without the decisions that a last bit can tip, as `unrounded` describes."""
         models = [copy.copy(model) for model in self._plain_models]
         workload = self.config.workload
-        steps = min(workload.steps, quantize_keys.UNROUNDED_STEPS)
+        steps = min(workload.steps, lossy.UNROUNDED_STEPS)
         for model in models:
             model.config = self.config | {"workload": workload | {"steps": steps}}
-        with fp8.weights_only(*(model.net for model in models)):
+        with unrounded(*(model.net for model in models)):
             result = self._gathered(self._denoiser(models, self.prompt, self.kernel)())
         self.denoiser.attach()
-        return {quantize_keys.UNROUNDED[name]: tensor for name, tensor in result.items()}
+        return {lossy.UNROUNDED[name]: tensor for name, tensor in result.items()}
 
     @torch.no_grad()
     def rounding(self) -> dict[str, float]:
@@ -152,7 +153,7 @@ class Diffusion(Workload[DiffusionKeys]):
         predict = partial(self._first_step, models, self._plain_kernel() if alone else self.kernel)
         measure = partial(measure_rounding, predict, self.rank.dtype)
         try:
-            return by_saved_tensor(measure, [model.net for model in models], config.quantize)
+            return by_saved_tensor(measure, [model.net for model in models], self.denoiser.methods)
         except torch.OutOfMemoryError:  # fused kernels need less, so the point itself has fitted
             if not alone:
                 raise  # the other ranks would wait for this one
@@ -191,6 +192,7 @@ class Diffusion(Workload[DiffusionKeys]):
             "samples_per_s": samples / latency,
             "tflops": predictions * self.model.flops(self.denoiser.prompt) / latency / 1e12,
             "blocks_run": self.denoiser.blocks_run,
+            **self.denoiser.methods.columns(self.denoiser.attention_kept),
             **self.tuning(),
             **(self._pictures() if self.config.workload.decode else {}),
         }
@@ -199,7 +201,7 @@ class Diffusion(Workload[DiffusionKeys]):
         """Return the columns that say which optimisations ran."""
         return {
             **fp8.columns(self.config.quantize, self.rank.device),
-            "attention_backend": self.kernel.name,
+            "attention_backend": self.denoiser.phases[-1].attention.backend,
             "compiled": self.compiled,
             "graphed": self.graphed,
         }
@@ -235,7 +237,8 @@ class Diffusion(Workload[DiffusionKeys]):
             return {}
 
     def warnings(self) -> list[str]:
-        idle = cache_keys.doubts(self.config.cache, self.denoiser.blocks_run)
+        idle = cache_keys.warnings(self.config.cache, self.denoiser.blocks_run)
+        idle += self.denoiser.methods.warnings(self.denoiser.attention_kept)
         few_tiles = tiles.warnings(self.decoded.get("vae_tiles"), self.rank.world_size)
         return few_tiles + idle + lora_files.one_sided(self.config.model)
 

@@ -13,6 +13,7 @@ from parallel.mesh import Mesh, spanned_by
 from parallel.torch_internals import fake_process_group
 from workloads.forecast.recorder import Recorder
 from workloads.forecast.trace import Start, Wait
+from workloads.kernels import e4m3, lossy_attention
 
 T = TypeVar("T")
 
@@ -68,6 +69,10 @@ class _FakeGroup(Group):
         elif kind == "all_gather":
             for part in result[: self.rank] + result[self.rank + 1 :]:
                 part.normal_()
+        elif kind in ("all_to_all", "shift") and e4m3.is_packed(result):
+            shape = 1, -1, result.shape[-2], e4m3.head_size(result)
+            noise = result.new_empty(*result.shape[:-1], shape[-1], dtype=torch.bfloat16).normal_()
+            result.copy_(lossy_attention.pack(noise.view(shape)).view(result.shape))
         elif kind in ("all_to_all", "shift", "receive"):
             result.normal_()
 

@@ -12,7 +12,7 @@ from workloads.base import Rank, Unavailable
 from workloads.caching.cache import Skipping, new_cache
 from workloads.caching.keys import SCRIPT, is_adaptive
 from workloads.config import CacheSchema, PointConfig
-from workloads.forecast.trace import abridge
+from workloads.forecast.trace import abridge, cut_after
 from workloads.runtime import machine
 from workloads.runtime.failures import classify
 from workloads.spec import locate
@@ -29,11 +29,23 @@ class Steps:
     run: int
     skipped: int
 
-    def abridged(self, keys: CacheSchema) -> tuple[list[int], CacheSchema]:
-        """Return how many real steps each traced step stands for, and cache keys that force those steps."""
+    def run_among_first(self, steps: int) -> int:
+        """Estimate how many of the first `steps` run, as if the skips were evenly spread."""
+        later = min(steps - self.warming, self.run + self.skipped)
+        if later <= 0:
+            return min(steps, self.warming)
+        return self.warming + round(later * self.run / (self.run + self.skipped))
+
+    def abridged(self, keys: CacheSchema, dense_steps: int) -> tuple[list[int], CacheSchema]:
+        """Return how many real steps each traced step stands for, and cache keys that force those steps.
+
+        No traced step stands for both one of the first `dense_steps` that run, and a later one.
+        """
         filling = keys.order or 0  # an extrapolating cache keeps more at each of its first steps
-        warming = _abridge(self.warming, filling)
-        run = warming + _abridge(self.run, max(filling - self.warming, 0))
+        counts = _abridge(self.warming, filling) + _abridge(self.run, max(filling - self.warming, 0))
+        dense, sparse = cut_after(counts, dense_steps)
+        run = dense + sparse
+        warming, _ = cut_after(run, self.warming)
         skipped = abridge(self.skipped)
         script = [False] * len(run) + [True] * len(skipped)
         return run + skipped, keys | {"warmup_steps": len(warming), SCRIPT: script}

@@ -84,6 +84,17 @@ def abridge(steps: int) -> list[int]:
     return [1, steps - 2, 1] if steps > 3 else [1] * steps
 
 
+def cut_after(counts: list[int], steps: int) -> tuple[list[int], list[int]]:
+    """Divide traced steps into those that stand for the first `steps` real ones, and the others."""
+    before: list[int] = []
+    after: list[int] = []
+    for count in counts:
+        early = min(max(steps - sum(before), 0), count)
+        before += [early] if early else []
+        after += [count - early] if count > early else []
+    return before, after
+
+
 _Event = tuple[Axis, str, tuple[tuple[int, Count], ...] | Count] | None  # a start, a wait, or a boundary
 
 

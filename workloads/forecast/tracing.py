@@ -21,7 +21,7 @@ from workloads.forecast import skips
 from workloads.forecast.cases import Case, Timings, span_of, timings_of
 from workloads.forecast.fake_mesh import FakeMesh
 from workloads.forecast.recorder import Recorder
-from workloads.forecast.trace import Boundary, Trace, abridge
+from workloads.forecast.trace import Boundary, Trace, abridge, cut_after
 from workloads.runtime import machine
 from workloads.runtime.timer import measure, time_once
 from workloads.runtime.tuning import Graphed
@@ -105,7 +105,7 @@ def _play(config: PointConfig[Any], alone: Rank, place: Place) -> Role:
     else:
         workload.generate = recorded
         for phase in denoiser.phases:  # an existing graph of the blocks would replay without recording
-            phase.block_ranges = type(phase.block_ranges)(phase.model, mesh.traffic)
+            phase.block_ranges = type(phase.block_ranges)(phase.model, phase.attention)
     if graphed:
         workload.run()
     repeats, calibrations = [], []
@@ -129,13 +129,17 @@ def _shorten(denoiser: "Denoiser", cached: list[skips.Steps] | None) -> list[int
     shortened = []
     stands_for: list[int] = []
     for number, phase in enumerate(phases):
+        dense_steps = phase.attention.dense_steps
         if cached:
-            exact, keys = cached[number].abridged(phase.model.config.cache)
+            dense_steps = cached[number].run_among_first(dense_steps)
+            exact, keys = cached[number].abridged(phase.model.config.cache, dense_steps)
             phase.model.config = phase.model.config | {"cache": keys}
             counts = exact
         else:
-            exact = abridge(min(exact_steps, len(phase.steps)))
+            dense, sparse = cut_after(abridge(min(exact_steps, len(phase.steps))), dense_steps)
+            exact = dense + sparse
             counts = exact + abridge(max(len(phase.steps) - exact_steps, 0))
+        phase.attention.dense_steps = len(cut_after(counts, dense_steps)[0])
         denoiser.phases = [phase]
         denoiser.schedule(len(counts), len(exact))
         first = len(stands_for)

@@ -42,11 +42,17 @@ def _(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], len(weight))
 
 
+def can_norm_and_rotate(heads: Tensor) -> bool:
+    """Return whether `norm_and_rotate` takes these heads, whose size must be a power of two."""
+    size = heads.shape[-1]
+    return fusing(heads) and size & (size - 1) == 0
+
+
 @torch.library.custom_op("shardsweep::norm_and_rotate", mutates_args=())
 def norm_and_rotate(
     streams: list[Tensor], gains: list[Tensor], cos: Tensor, sin: Tensor, eps: float
 ) -> Tensor:
-    """The head size must be a power of two."""
+    """Apply the RMS norm and the rotation to queries and keys, as `rotary.norm_and_rotate` describes."""
     from workloads.kernels import rotary  # only torch's GPU builds bring Triton
 
     return rotary.norm_and_rotate(streams, gains, cos, sin, eps)

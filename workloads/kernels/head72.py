@@ -18,6 +18,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from workloads.kernels.slots import async_load, barriers
+
 HEAD = gl.constexpr(72)
 ROWS = gl.constexpr(64)  # queries of a warpgroup
 GROUPS = gl.constexpr(2)
@@ -67,7 +69,7 @@ def _kernel(
     tasks: gl.tensor,
 ) -> None:
     tiles = _slots(k), _slots(k_tail), _slots(v), _slots(v_tail)
-    filled, emptied = _barriers(1), _barriers(GROUPS)
+    filled, emptied = barriers(SLOTS, 1), barriers(SLOTS, GROUPS)
     hopper.fence_async_shared()
     tensors, sizes = (out, batch_stride, row_stride, lse), (heads, queries, keys, tasks)
     gl.warp_specialize(
@@ -105,10 +107,10 @@ def _load(
                 at = [batch, (blocks - 1 - block + part // 2) * KEYS, _window(head) + part % 2 * 64]
                 into = filled.index(slot), tiles[part].index(slot)
                 if part < 2:
-                    tma.async_copy_global_to_shared(sources[part], at, *into)
+                    async_load(sources[part], at, *into)
                 else:
-                    tma.async_copy_global_to_shared(sources[part], at, *into, block > 0)
-                    tma.async_copy_global_to_shared(sources[part + 2], [batch, row, at[2]], *into, block == 0)
+                    async_load(sources[part], at, *into, block > 0)
+                    async_load(sources[part + 2], [batch, row, at[2]], *into, block == 0)
             count += 1
 
 
@@ -249,14 +251,6 @@ def _slots(source: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
 @gluon.jit
 def _tile(slots: gl.shared_memory_descriptor, count: gl.tensor) -> gl.shared_memory_descriptor:
     return slots.index(count % SLOTS).reshape([KEYS, slots.shape[3]])
-
-
-@gluon.jit
-def _barriers(arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(SLOTS):
-        mbarrier.init(barriers.index(index), arrivals)
-    return barriers
 
 
 @gluon.jit

@@ -22,13 +22,14 @@ from workloads.deploy.parallelize import apply
 from workloads.deploy.peers import Disagreement
 from workloads.diffusion import spread, tiles
 from workloads.diffusion.decode import save_picture
+from workloads.diffusion.engine.attention import unrounded
 from workloads.diffusion.keys import DiffusionKeys
 from workloads.diffusion.rounding import by_saved_tensor, rounding_of_call
+from workloads.lossy import UNROUNDED, WithinStep
 from workloads.pipeline import arguments, loading
 from workloads.pipeline.spec import PipelineSpec
 from workloads.pipeline.stopwatch import Stopwatch
 from workloads.quantizing import fp8
-from workloads.quantizing.keys import UNROUNDED
 from workloads.runtime import contents
 from workloads.spec import BadInput
 
@@ -54,13 +55,14 @@ class Pipeline(Workload[PipelineSpec]):
         self.accepted = arguments.accepted(type(self.pipe))
         self.arguments = self._arguments()
 
+        self.methods = WithinStep.of(config)
         self._tile()
         # A transformer that shrinks is split on the CPU, so that the device gets only this rank's share.
         shrinks = config.layout.splits_blocks or config.quantize != "none"
         if not (placed or shrinks):
             self.pipe.to(rank.device)
         # The baseline is left untouched, so that it is independent of the code that it checks.
-        if rank.world_size > 1 or config.compile or config.cache.on or config.quantize != "none":
+        if rank.world_size > 1 or config.compile or config.cache.on or self.methods.on:
             self.parallelize()
         if shrinks and not placed:
             self.pipe.to(rank.device)
@@ -82,6 +84,7 @@ class Pipeline(Workload[PipelineSpec]):
                 vae=config.parallel.vae,
                 cache=config.cache,
                 quantize=config.quantize,
+                sparsity=config.sparsity,
                 compile=bool(config.compile),
             )
         except Disagreement:  # the factory's fault, and not the layout's
@@ -106,9 +109,9 @@ class Pipeline(Workload[PipelineSpec]):
         if self.first_step is None:
             raise BadInput(f"{type(self.pipe).__name__} never called its denoiser")
         outputs = {"output": torch.as_tensor(self.result), "first_step": self.first_step}
-        if self._first_call and self.config.quantize != "none":
+        if self._first_call and self.methods.on:
             net, args, kwargs = self._first_call
-            with fp8.weights_only(net):
+            with unrounded(net):
                 outputs[UNROUNDED["first_step"]] = _predict_again(net, *args, **kwargs)
         return outputs
 
@@ -117,7 +120,7 @@ class Pipeline(Workload[PipelineSpec]):
             return {}
         net, args, kwargs = self._first_call
         measure = partial(rounding_of_call, partial(_predict_again, net), args, kwargs, self.rank.dtype)
-        return by_saved_tensor(measure, [net], self.config.quantize)
+        return by_saved_tensor(measure, [net], self.methods)
 
     def fingerprints(self) -> dict[str, str]:
         """Digest the input files again, so that a file that was replaced during the point is noticed."""
@@ -131,6 +134,7 @@ class Pipeline(Workload[PipelineSpec]):
             columns[f"{part}_s"] = statistics.median(seconds) if seconds else None
         columns["samples_per_s"] = len(self.result) / statistics.median(latencies)
         columns["blocks_run"] = self.blocks_run
+        columns |= self.methods.columns(self.attention_kept)
         columns["compiled"] = bool(self.config.compile)
         columns |= fp8.columns(self.config.quantize, self.rank.device)
         if isinstance(self.spread, spread.SpreadDecode):
@@ -138,12 +142,17 @@ class Pipeline(Workload[PipelineSpec]):
         return columns | (self._save_pictures() if self.rank.index == 0 else {})
 
     def warnings(self) -> list[str]:
-        idle = cache_keys.doubts(self.config.cache, self.blocks_run)
+        idle = cache_keys.warnings(self.config.cache, self.blocks_run)
+        idle += self.methods.warnings(self.attention_kept)
         return tiles.warnings(getattr(self.spread, "tiles", None), self.rank.world_size) + idle
 
     @property
     def blocks_run(self) -> float:
         return getattr(self.pipe, "blocks_run", 1.0)
+
+    @property
+    def attention_kept(self) -> float:
+        return getattr(self.pipe, "attention_kept", 1.0)
 
     def _modules(self, *prefixes: str) -> list[nn.Module]:
         parts = vars(self.pipe).items()
@@ -183,7 +192,7 @@ class Pipeline(Workload[PipelineSpec]):
     def _keep_first_step(self, net: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self.first_step is None:
             self.first_step = _first_tensor(output).detach().clone()
-        if self._first_call is None and (self.config.quantize != "none" or self.config.dtype != "float32"):
+        if self._first_call is None and (self.methods.on or self.config.dtype != "float32"):
             self._first_call = net, *tree_map_only(Tensor, torch.clone, (args, kwargs))
 
     def _save_pictures(self) -> dict[str, Cell]:

@@ -26,10 +26,10 @@ def noise(*shape, dtype=torch.bfloat16):
     )
 
 
-def kernel_for(backend, tuned=False, device="cuda", in_flight=()):
+def kernel_for(backend, tuned=False, device="cuda", in_flight=(), size=72):
     rank = rank_of({"dtype": "bfloat16"}, device)
     rank.mesh.traffic.in_flight = dict.fromkeys(in_flight)
-    return choice.attention_kernel(backend, tuned, 72, rank)
+    return choice.attention_kernel(backend, tuned, size, rank)
 
 
 def test_a_backend_that_this_device_lacks_is_refused_with_those_that_it_has():
@@ -55,14 +55,35 @@ def test_heads_are_moved_in_words_only_where_they_are_aligned(size, start, dtype
     ("batch", "queries", "keys", "heads", "dtype"),
     [(2, 2048, 2048, 16, torch.bfloat16), (3, 77, 333, 3, torch.float16), (1, 300, 5, 1, torch.bfloat16)],
 )
-def test_head72(batch, queries, keys, heads, dtype, tokens_lead, in_flight):
-    whole = 1.5 * noise(batch, max(queries, keys), 3, heads, 72, dtype=dtype)
+@pytest.mark.parametrize("size", [72, 128])
+def test_our_kernels(batch, queries, keys, heads, dtype, tokens_lead, in_flight, size):
+    whole = 1.5 * noise(batch, max(queries, keys), 3, heads, size, dtype=dtype)
     q, k, v = (
         whole.permute(1, 2, 0, 3, 4).contiguous().permute(2, 0, 1, 3, 4) if tokens_lead else whole
     ).unbind(2)
     qkv = q[:, :queries], k[:, :keys], v[:, :keys]
-    out, lse = kernel_for("head72", in_flight=in_flight).with_lse(*qkv)
+    out, lse = kernel_for(f"head{size}", in_flight=in_flight, size=size).with_lse(*qkv)
     expected, expected_lse = Kernel("efficient").with_lse(*(x.float() for x in qkv))
+    assert rel_error(out, expected) < ROUNDING and rel_error(lse, expected_lse) < 1e-5
+
+
+@needs_hopper
+@pytest.mark.parametrize("factor", [30, 1000])
+def test_head128_repeats_the_tasks_whose_scores_overflow(factor):
+    q, k, v = noise(3, 2, 5000, 3, 128)
+    q[:, 700:900, 1] *= factor
+    k[:, -8:] = 0  # the fixed reference comes from these
+    out, lse = kernel_for("head128", size=128).with_lse(q, k, v)
+    expected, expected_lse = Kernel("efficient").with_lse(q.float(), k.float(), v.float())
+    assert rel_error(out, expected) < ROUNDING and rel_error(lse, expected_lse) < 1e-5
+
+
+@needs_hopper
+def test_flash_attention_3():
+    pytest.importorskip("flash_attn_interface")
+    q, k, v = noise(3, 2, 333, 3, 128)
+    out, lse = kernel_for("flash3", size=128).with_lse(q, k, v)
+    expected, expected_lse = Kernel("efficient").with_lse(q.float(), k.float(), v.float())
     assert rel_error(out, expected) < ROUNDING and rel_error(lse, expected_lse) < 1e-5
 
 
@@ -123,6 +144,20 @@ def test_the_fused_norm_and_rotation(lengths):
         pairs = zip(streams, gains[part::2], strict=True)
         normed = [F.rms_norm(x[:, :, part].float(), [128], gain.float(), 1e-6) for x, gain in pairs]
         assert rel_error(out[:, :, part], rotate(torch.cat(normed, dim=1), rotation)) < ROUNDING
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [12, 40])
+def test_the_fused_norm_across_heads(heads):
+    qkv, gains, rotation = (
+        noise(2, 37, 3, heads, 128),
+        noise(2, heads * 128),
+        tuple(noise(2, 37, 128).float()),
+    )
+    out = norm_and_rotate([qkv], list(gains), *rotation, 1e-6)
+    for part in range(2):
+        normed = F.rms_norm(qkv[:, :, part].flatten(2).float(), [heads * 128], gains[part].float(), 1e-6)
+        assert rel_error(out[:, :, part], rotate(normed.view(2, 37, heads, 128), rotation)) < ROUNDING
 
 
 @pytest.mark.gpu

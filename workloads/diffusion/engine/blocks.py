@@ -25,9 +25,6 @@ from workloads.quantizing import fp8
 from workloads.runtime.tuning import WIDE_NORMS
 from workloads.spec import BadInput
 
-# For each value of the key `quantize`, the function that converts a block's linear layers.
-_QUANTIZERS = {"fp8": fp8.quantize}
-
 
 def prepare(
     net: Any,
@@ -49,8 +46,8 @@ def prepare(
             materialise(block)
         tensor.split(block, through_loras(block, adapter.tensor_plan_of(block)), mesh.tensor)
         _fuse(block, adapter)
-        if quantize in _QUANTIZERS:
-            _QUANTIZERS[quantize](block, _lent(net, adapter))
+        if quantize != "none":
+            fp8.quantize(block, _lent(net, adapter))
         if modulate_ahead:
             modulation.mark(block, adapter)
         fsdp.shard(block, mesh.fsdp, _lent(net, adapter))

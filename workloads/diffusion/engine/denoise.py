@@ -1,5 +1,6 @@
 """The one denoising loop, for every model and layout. Without PipeFusion it has one stage and one patch."""
 
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +9,6 @@ import torch
 from torch import Tensor
 
 from parallel import cfg
-from parallel.attention import Attention
 from parallel.kernel import Kernel
 from parallel.masking import as_text_mask
 from parallel.mesh import Mesh
@@ -18,10 +18,12 @@ from parallel.tokens import Tokens
 from workloads.caching.cache import Streams, new_cache
 from workloads.diffusion import experts
 from workloads.diffusion.adapter import Adapter, Tensors
+from workloads.diffusion.engine.attention import ModelAttention
 from workloads.diffusion.engine.modulation import Table
 from workloads.diffusion.engine.sampler import Sampler
 from workloads.diffusion.engine.step import BlockRanges, attach, embed, predict
 from workloads.diffusion.keys import without_cfg
+from workloads.lossy import WithinStep
 
 
 @dataclass
@@ -31,7 +33,7 @@ class Phase:
     model: Adapter
     guidance: float
     steps: range
-    attention: Attention
+    attention: ModelAttention
     block_ranges: BlockRanges
     modulations: Table
     program: Iterable[Action] = ()
@@ -79,20 +81,14 @@ class Denoiser:
         self.exact_steps = self.steps if exact else mesh.layout.exact_steps(self.steps)
         ahead &= mesh.fsdp.size == 1  # FSDP would gather every block once more for it
         turns = [(model, config.workload.guidance), (second or model, config.workload.guidance_2 or 0.0)]
-        self.phases = [
-            Phase(
-                net,
-                guidance,
-                steps,
-                Attention(self.tokens, kernel, len(steps), len(steps), as_text_mask(mask)),
-                BlockRanges(net, mesh.traffic),
-                Table(net, self.sampler.timesteps[steps.start : steps.stop], self.batch, ahead),
-            )
-            for (net, guidance), steps in zip(
-                turns, experts.steps_of_each(config.model, self.sampler.times), strict=False
-            )
-            if steps
-        ]
+        steps_of_each = experts.steps_of_each(config.model, self.sampler.times)
+        self.methods = WithinStep.of(config)
+        self.phases: list[Phase] = []
+        for (net, guidance), steps in zip(turns, steps_of_each, strict=False):
+            if steps:
+                attention = ModelAttention(net, self.methods, self.tokens, kernel, steps, as_text_mask(mask))
+                table = Table(net, self.sampler.timesteps[steps.start : steps.stop], self.batch, ahead)
+                self.phases.append(Phase(net, guidance, steps, attention, BlockRanges(net, attention), table))
         self.attention = self.phases[0].attention
         self.blocks_run = 1.0  # the share of block calls that ran in the last generation
         for phase in self.phases:
@@ -105,6 +101,13 @@ class Denoiser:
             attach(phase.model, phase.attention)
             phase.modulations.attach()
 
+    @property
+    def attention_kept(self) -> float:
+        """The share of self-attention's blocks that the last generation computed, averaged over its steps."""
+        return statistics.mean(
+            phase.attention.share_kept(step) for phase in self.phases for step in range(len(phase.steps))
+        )
+
     def graph_blocks(self) -> bool:
         """Make CUDA graphs of the blocks alone, for a generation that cannot be one as a whole.
 
@@ -113,7 +116,7 @@ class Denoiser:
         if exact := self.exact_steps == self.steps:
             pool = torch.cuda.graph_pool_handle()  # the phases take turns, so they can share their memory
             for phase in self.phases:
-                phase.block_ranges = BlockRanges(phase.model, self.mesh.traffic, graphed=True, pool=pool)
+                phase.block_ranges = BlockRanges(phase.model, phase.attention, graphed=True, pool=pool)
         return exact
 
     def schedule(self, steps: int, exact_steps: int) -> None:

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from parallel import cfg
 from parallel.attention import Attention
-from parallel.comm import Group, Traffic
+from parallel.comm import Group
 from parallel.tokens import Piece, Tokens
 from workloads.caching.cache import Streams
 from workloads.diffusion.adapter import Adapter, Tensors
+from workloads.diffusion.engine.attention import ModelAttention
 from workloads.runtime.replay import Replay, kinds_of
 
-_GRAPHS_KEPT = 4  # two block ranges, for each of two guidance branches
+_GRAPHS_KEPT = 8  # two block ranges, for each of two guidance branches, dense and sparse
 
 
 def attach(model: Adapter, attention: Attention) -> None:
@@ -62,8 +63,10 @@ class BlockRanges:
     With `graphed`, each range is a CUDA graph, so that the host can decide between them.
     """
 
-    def __init__(self, model: Adapter, traffic: Traffic, graphed: bool = False, pool: Any = None) -> None:
-        self._model, self._traffic, self.graphed, self._pool = model, traffic, graphed, pool
+    def __init__(
+        self, model: Adapter, attention: ModelAttention, graphed: bool = False, pool: Any = None
+    ) -> None:
+        self._model, self._attention, self.graphed, self._pool = model, attention, graphed, pool
         self._replay = lru_cache(_GRAPHS_KEPT)(self._new_replay) if graphed else None
         self.peak_bytes = 0  # while any was captured
 
@@ -73,10 +76,10 @@ class BlockRanges:
         inputs = context, hidden, text
         if self._replay is None:
             return run_blocks(self._model, blocks, *inputs, positions)
-        replay = self._replay(blocks, kinds_of([inputs, positions]))
+        replay = self._replay(blocks, self._attention.is_sparse, kinds_of([inputs, positions]))
         streams = replay(*inputs, constant=positions)
         self.peak_bytes = max(self.peak_bytes, replay.peak_bytes)
         return streams
 
-    def _new_replay(self, blocks: range, _kinds: Hashable) -> Replay[Streams]:
-        return Replay(partial(run_blocks, self._model, blocks), self._traffic, self._pool)
+    def _new_replay(self, blocks: range, _sparse: bool, _kinds: Hashable) -> Replay[Streams]:
+        return Replay(partial(run_blocks, self._model, blocks), self._attention.mesh.traffic, self._pool)

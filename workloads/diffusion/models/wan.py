@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 from diffusers import WanTransformer3DModel
-from torch import Tensor
+from torch import Tensor, nn
 
 from parallel.tensor import Norm, Plan
 from parallel.uncompiled import Uncompiled
@@ -14,6 +14,7 @@ from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import Rotation
 from workloads.diffusion.text import negative_prompt, stand_in_text
 from workloads.diffusion.video import Video, unscale_channels
+from workloads.kernels.fused import can_norm_and_rotate, norm_and_rotate
 
 
 class Wan(Video):
@@ -101,7 +102,13 @@ class _SelfAttention:
         self.attend, self.head_size = attend, head_size
 
     def __call__(self, attn: Any, hidden: Tensor, text: None, mask: None, rotation: Rotation) -> Tensor:
-        q, k, v = attn.to_qkv(hidden).chunk(3, dim=-1)
-        q, k, v = (x.unflatten(-1, (-1, self.head_size)) for x in (attn.norm_q(q), attn.norm_k(k), v))
-        out = self.attend(layers.rotate(q, rotation), layers.rotate(k, rotation), v)
-        return attn.to_out[0](out.flatten(2))
+        qkv = attn.to_qkv(hidden).unflatten(-1, (3, -1, self.head_size))
+        q, k, v = qkv.unbind(2)
+        whole = type(attn.norm_q) is nn.RMSNorm  # under tensor parallel, the norm sums over the ranks
+        if whole and can_norm_and_rotate(qkv):
+            gains = [attn.norm_q.weight, attn.norm_k.weight]
+            q, k = norm_and_rotate([qkv], gains, *rotation, attn.norm_q.eps).unbind(2)
+        else:
+            q = layers.rotate(attn.norm_q(q.flatten(2)).view(q.shape), rotation)
+            k = layers.rotate(attn.norm_k(k.flatten(2)).view(k.shape), rotation)
+        return attn.to_out[0](self.attend(q, k, v).flatten(2))

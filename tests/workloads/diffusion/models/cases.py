@@ -152,6 +152,26 @@ FP8 = [
 ]
 FP8_BROKEN = FP8[0] | layout(tensor=1) | {"model.adapter": "tests.workloads.diffusion.models.broken.Faint"}
 
+_SPARSE = {"sparsity": "blocks", "sparsity.keep": 0.4, "sparsity.warmup_steps": 1, "sparsity.block_size": 4}
+SPARSE = [
+    MINI[name] | _ODD | _SPARSE | split
+    for name, split in [
+        ("hunyuan", layout(ulysses=2, tensor=2)),
+        ("qwen", layout(ulysses=2)),
+        ("wan22", layout(ulysses=2, cfg=2) | {"workload.steps": 7} | _FIXED),
+    ]
+]
+SPARSE_BROKEN = SPARSE[1] | {"model.adapter": "tests.workloads.diffusion.models.broken.qwen"}
+FP8_ATTENTION = [
+    MINI[name] | _ODD | {"quantize": "fp8_attention"} | split
+    for name, split in [
+        ("qwen", layout(ulysses=2, ring=2)),
+        ("qwen", layout(ring=2, pipefusion=2, warmup_steps=STEPS)),
+        ("qwen", layout(patch=2)),
+        ("wan", layout(ulysses=2) | _SPARSE),
+    ]
+]
+
 BROKEN = [
     model | _ODD | layout(ulysses=2) | {"model.adapter": f"tests.workloads.diffusion.models.broken.{name}"}
     for name, model in MINI.items()
@@ -217,6 +237,9 @@ def everything(root):
         *AHEAD,
         *FP8,
         FP8_BROKEN,
+        *SPARSE,
+        SPARSE_BROKEN,
+        *FP8_ATTENTION,
         *(sensitive(root) | split for split in SENSITIVE),
         *twins_in_bfloat16(root),
     ]

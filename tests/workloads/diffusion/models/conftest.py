@@ -42,11 +42,13 @@ def row_of(sweep):
         "parallel.shard_weights": False,
         "cache.name": "none",
         "quantize": "none",
+        "sparsity.name": "none",
     }
 
     def find(case):
         wanted = unset | {
-            f"{key}.name" if key in ("model", "cache") else key: value for key, value in case.items()
+            f"{key}.name" if key in ("model", "cache", "sparsity") else key: value
+            for key, value in case.items()
         }
         # The first match, as variants of a case come after it. A key that the model does not take is null.
         matches = (

@@ -94,6 +94,6 @@ def test_the_reference_is_not_quantized_and_the_baseline_is():
 
 def test_what_cannot_be_quantized_says_so(capsys):
     assert "no diffusion transformer" in plan("quantize=fp8", "workload=generate").points[-1].skipped
-    assert main(["verify", "quantize=fp8"]) == 2 and "quantize=fp8" in capsys.readouterr().err
+    assert main(["verify", "quantize=fp8"]) == 2 and "leave out quantize" in capsys.readouterr().err
     with pytest.raises(BadInput, match="quantize=int4 is not one of: none, fp8"):
         plan("quantize=int4")

@@ -1,0 +1,2 @@
+# workloads/lossy.py has the defaults.
+name: blocks
