@@ -33,7 +33,7 @@ from results.store.records import Plan, Point
 from results.store.secrets import Secrets
 from results.store.state import NO_RESULT, read_state
 from results.tables.merge import Merge
-from results.units import counted
+from results.units import counted, label
 from workloads.registry import config_of
 from workloads.spec import BadInput
 
@@ -212,6 +212,6 @@ def _plan_row(point: Point, swept: Sequence[str], role: str) -> dict[str, str]:
     return {
         "point": point.id,
         "ranks": str(point.n_gpus),
-        **{key: terminal.label(point.labels.get(key)) for key in swept},
+        **{key: label(point.labels.get(key)) for key in swept},
         "note": ", ".join(filter(None, [note, lossy])),
     }

@@ -1,1 +1,1 @@
-"""Tables and verdicts for people to read."""
+"""This package formats tables and verdicts for people to read."""

@@ -1,34 +1,41 @@
-"""The columns that people are shown, in the terminal, the page and Markdown alike."""
+"""This module formats the cells of a measured sweep's table, for the terminal and the report alike."""
 
 import math
-import re
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
 from results import units
 from results.columns import (
     COLUMNS,
-    COMMUNICATION,
     LATENCY,
     MEMORY,
+    REFERENCE_SPEEDUP,
     SENT,
+    Cell,
     Column,
     Row,
     Scope,
-    is_reserved,
     of_scope,
 )
-from results.store.records import Cell, Point, Status
-from results.store.traits import Objective, Traits
+from results.display.fitting import Cells
+from results.store.records import Point
+from results.store.traits import Traits
 from results.tables.merge import Merge
-from results.tables.rows import has_lossy_layout, number, why_untimed
+from results.tables.rows import lossy_methods, number, why_untimed
+from results.tables.settings import without_implied
+from results.tables.summary import extra_measures, method_figures, workload_figures
 
-_NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.I)  # records hold these as text
+LOSSY = "lossy"  # the heading over a row's lossy methods
+
+_REFERENCE_ERROR, _PSNR, _WORST_PSNR, _SSIM = (
+    COLUMNS[name] for name in ("reference_error", "reference_psnr_db", "worst_psnr_db", "reference_ssim")
+)
+# Workloads report these, and a table shows each for every row that has it.
+_OPTIONAL_FIGURES = [column for column in of_scope(Scope.SOME) if column.heading and not column.lossy_key]
 
 
 def numbers(*scopes: Scope) -> dict[str, str]:
-    """Return the column behind each heading that stands for a number."""
+    """Return the name of the column behind each heading that stands for a number."""
     return {column.heading: column.name for column in of_scope(*scopes) if column.heading}
 
 
@@ -36,94 +43,112 @@ NUMBERS = numbers(Scope.LABEL, Scope.ALL, Scope.SOME)
 
 
 def rate_figure(traits: Traits) -> Column | None:
-    """The workload's objective or its own measure of speed, if it has one that is not shown anyway."""
-    if (goal := traits.objective) and goal.column not in (LATENCY.name, MEMORY.name):
-        heading = f"{goal.column} ({'max' if goal.maximise else 'min'})"
-        return Column(goal.column, float, heading=heading, title=heading)
-    rate = traits.rate
+    """Return a workload's objective or else its measure of speed, unless every table shows that anyway."""
+    objective, rate = traits.objective, traits.rate
+    if objective and objective.column not in (LATENCY.name, MEMORY.name):
+        heading = f"{objective.column} ({'max' if objective.maximise else 'min'})"
+        return Column(objective.column, float, heading=heading, title=heading)
     return Column(rate.column, float, heading=rate.heading, title=rate.title) if rate else None
 
 
 def rates(merge: Merge) -> dict[Cell, Column]:
-    """Those measures, by workload."""
-    traits = {point.labels.get("workload"): point.traits for point in merge.points.values()}
-    return {workload: figure for workload, one in traits.items() if (figure := rate_figure(one))}
+    """Return the `rate_figure` of each of the sweep's workloads that has one."""
+    traits_of = {point.labels.get("workload"): point.traits for point in merge.points.values()}
+    figures = {workload: rate_figure(traits) for workload, traits in traits_of.items()}
+    return {workload: figure for workload, figure in figures.items() if figure}
 
 
-def workload_figures(merge: Merge) -> dict[Cell, list[str]]:
-    """The first few numeric columns of each workload that asks for them to be shown."""
-    taken = {*filter(is_reserved, COLUMNS), *NUMBERS, "profiled_s", COMMUNICATION.name, *Objective.INTERVAL}
-    ranked_by = {(workload, figure.name) for workload, figure in rates(merge).items()}
-    found: dict[Cell, list[str]] = defaultdict(list)
-    for point, state in merge.states.items():
-        workload, most = merge.rows[point]["workload"], merge.points[point].traits.columns_shown
-        if state.status == Status.OK and most:
-            names = [name for name, value in state.records[0].columns.items() if _is_figure(value)]
-            names = [name for name in names if (workload, name) not in ranked_by]
-            found[workload] += [name for name in names if name not in taken and name not in found[workload]]
-            del found[workload][most:]
-    return dict(found)
+def quality_headings(rows: Sequence[Row]) -> list[str]:
+    """Return the headings that move to a second table if one table is too wide."""
+    declared = [*method_figures(rows), _REFERENCE_ERROR, _PSNR, _WORST_PSNR, _SSIM]
+    return [LOSSY, "error", *(column.heading for column in declared), *extra_measures(rows)]
 
 
-def _is_figure(cell: Cell) -> bool:
-    return type(cell) in (int, float) or bool(_NOT_FINITE.fullmatch(str(cell)))
-
-
-def _own_cell(cell: Cell) -> str:
-    return units.label(cell) if isinstance(cell, str) else units.rate(cell)
-
-
-def table(merge: Merge) -> list[dict[str, str]]:
-    """A row a point, by heading. Every row has every heading, so that columns keep their order."""
-    own, rows = workload_figures(merge), [merge.rows[point] for point in merge.points]
+def table(merge: Merge) -> list[Cells]:
+    """Return the cells of each point by heading. Every row has every heading, so columns keep their order."""
+    rows = [merge.rows[point] for point in merge.points]
+    reported = workload_figures(merge.points.values(), merge.states)
     speeds = rates(merge)
-    blank = dict.fromkeys([*(one.heading for one in speeds.values()), *chain(*own.values())], "")
+    blank = dict.fromkeys([*(speed.heading for speed in speeds.values()), *chain(*reported.values())], "")
+    swept = without_implied(rows, merge.folder.plan.swept)
+    has_two_bases = _has_two_bases(rows)
+    of_methods, measures = method_figures(rows), extra_measures(rows)
 
-    def figures(row: Row) -> dict[str, str]:
-        cells = {name: _own_cell(row.get(name)) for name in own.get(row["workload"], [])}
+    result = []
+    for row, point in zip(rows, merge.points.values(), strict=True):
+        against_reference = {} if point.reference == point.id else row
+        cells = {"point": point.id} | {key: units.label(row.get(key)) for key in swept}
+        cells |= _time_cells(row)
+        if has_two_bases:
+            cells |= _shown(against_reference, REFERENCE_SPEEDUP)
+        cells |= blank | {name: _reported_cell(row.get(name)) for name in reported.get(row["workload"], [])}
         if speed := speeds.get(row["workload"]):
-            cells[speed.heading] = speed.show(row.get(speed.name))
-        return blank | cells
+            cells |= _shown(row, speed)
+        cells |= _shown(row, MEMORY, SENT, *_OPTIONAL_FIGURES)
+        cells["error"] = _check_error(row, point)
+        if has_two_bases:
+            cells |= _shown(against_reference, _REFERENCE_ERROR)
+        cells |= _picture_cells(against_reference)
+        cells |= {name: _reported_cell(against_reference.get(name)) for name in measures}
+        for column in of_methods:
+            cells |= _shown(row if column.lossy_key in point.lossy else {}, column)
+        result.append(cells)
+    return result
 
-    points = merge.points.values()
-    apart = any(point.reference not in (None, point.baseline) for point in points)
+
+def legend(rows: Sequence[Row]) -> list[str]:
+    """Return a sentence that tells the baseline's columns from the reference's, if the table has both."""
+    if not _has_two_bases([row for row in rows if row.get("latency_s")]):
+        return []
     return [
-        _cells(row, point, merge.folder.plan.swept, figures(row)) | _against_reference(row, point, apart)
-        for row, point in zip(rows, points, strict=True)
+        "Speedup and error compare a row with one rank under the same settings. The ref. columns compare it "
+        "with the reference, which uses no lossy method."
     ]
 
 
-def _cells(row: Row, point: Point, swept: Sequence[str], own: dict[str, str]) -> dict[str, str]:
-    role = "reference" if point.reference == point.id else "baseline" if point.baseline == point.id else ""
-    error = role or units.error(row.get("rel_error"))
+def _has_two_bases(rows: Sequence[Row]) -> bool:
+    """Return whether any row's reference differs from its baseline, so that figures against both matter."""
+    return any(row.get("reference") not in (None, row["baseline"]) for row in rows)
+
+
+def _shown(row: Row, *figures: Column) -> Cells:
+    return {figure.heading: figure.show(row.get(figure.name)) for figure in figures}
+
+
+def _time_cells(row: Row) -> Cells:
     interval = units.interval(row.get("latency_low_s"), row.get("latency_high_s"))
     return {
-        "point": str(row["point"]),
-        **{key: units.label(row.get(key)) for key in swept},
         "status": str(row["status"]),
+        LOSSY: lossy_cell(row),
         "latency": units.seconds(row.get("latency_s")),
         "interval": interval if row.get("repeats") != 1 else "",
         "speedup": why_untimed(row) or units.ratio(row.get("speedup")),
-        **own,
-        **{one.heading: one.show(row.get(one.name)) for one in (MEMORY, SENT, COMMUNICATION)},
-        "error": error + (" (lossy)" if has_lossy_layout(row) else "") if row.get("checked") else "",
     }
 
 
-def _against_reference(row: Row, point: Point, apart: bool) -> dict[str, str]:
-    """`apart` is whether the sweep has baselines that are not references, so that these figures are news."""
-    figures = {} if point.reference == point.id else row
-    differs = number(figures, "worst_psnr_db") < math.inf
-    shown = ["reference_speedup", "reference_error"] * apart + ["reference_psnr_db"]
+def lossy_cell(row: Row) -> str:
+    """Return a row's lossy methods in short, as in `cache+steps`."""
+    return "+".join(key.removeprefix("workload.") for key in lossy_methods(row))
+
+
+def _reported_cell(cell: Cell) -> str:
+    return units.label(cell) if isinstance(cell, str) else units.rate(cell)
+
+
+def _check_error(row: Row, point: Point) -> str:
+    """Return the error in a row's output check, or its role if other rows are checked against it."""
+    if not row.get("checked"):
+        return ""
+    if point.reference == point.id:
+        return "reference"
+    return "baseline" if point.baseline == point.id else units.error(row.get("rel_error"))
+
+
+def _picture_cells(row: Row) -> Cells:
+    differs = number(row, _WORST_PSNR.name) < math.inf
+    has_ssim = differs and row.get(_SSIM.name)
     return {
-        "blocks run": units.percent(row.get("blocks_run")) if "cache" in point.lossy else "",
-        **{COLUMNS[name].heading: COLUMNS[name].show(figures.get(name)) for name in shown},
-        "worst": units.decibels(row["worst_psnr_db"]) if differs and number(row, "pictures") > 1 else "",
-        "SSIM": f"{number(row, 'reference_ssim'):.3f}" if differs and row.get("reference_ssim") else "",
+        **_shown(row, _PSNR),
+        **_shown(row if differs and number(row, "pictures") > 1 else {}, _WORST_PSNR),
+        _SSIM.heading: f"{number(row, _SSIM.name):.3f}" if has_ssim else "",
     }
-
-
-def filled(rows: Sequence[dict[str, str]]) -> list[str]:
-    """The headings with something under them."""
-    headings = dict.fromkeys(heading for row in rows for heading in row)
-    return [heading for heading in headings if any(row.get(heading) for row in rows)]

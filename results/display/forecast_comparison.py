@@ -1,4 +1,4 @@
-"""What `compare` prints when a folder is a forecast."""
+"""This module prints the output of `compare` when at least one of the folders is a forecast."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from rich.console import Console
 from results import units
 from results.columns import LATENCY, MEMORY, Column, Row
 from results.display import terminal
-from results.display.forecast_columns import fits, spread
+from results.display.forecast_columns import spread, yes_or_no
 from results.forecast.accuracy import Accuracy, FirstChoice, Trial, score
 from results.forecast.notes import corrections
 from results.ranking.compare import Comparison, Pair
@@ -18,6 +18,7 @@ from results.store.records import Status
 from results.tables.rows import number
 
 _AGAINST = ("forecast", "measured", "error", "forecast memory", "measured memory", "memory error")
+_MEMORY = ("forecast memory", "measured memory", "memory error", "bytes", "fits")
 _BESIDE = ("A", "B", "B/A", "memory A", "memory B", "memory B/A")
 _UNTIMED = {
     "shared": "ranks outnumbered the devices, so the time says nothing of the forecast",
@@ -29,10 +30,13 @@ _UNTIMED = {
 
 
 def print_accuracy(console: Console, accuracy: Accuracy) -> None:
+    """Print each point's forecast beside its measurement, and then sum up the errors."""
     forecast, measured, trials = accuracy.forecast.folder, accuracy.measured.folder, accuracy.trials
     console.print(f"Forecast: {forecast.path}\nMeasured: {measured.path}\n", soft_wrap=True)
     swept = list(dict.fromkeys([*forecast.plan.swept, *measured.plan.swept]))
-    terminal.print_table(console, [_against(trial, swept) for trial in trials], _AGAINST)
+    terminal.print_table(
+        console, [_against(trial, swept) for trial in trials], _AGAINST, swept, detachable=_MEMORY
+    )
     terminal.print_lines(console, list(_notes(accuracy)))
 
     pairs = [(str(trial.measured["point"]), str(trial.forecast["point"])) for trial in trials]
@@ -43,30 +47,33 @@ def print_accuracy(console: Console, accuracy: Accuracy) -> None:
     terminal.print_lines(console, lines and ["What differs:", *lines])
     terminal.print_lines(console, list(_summary(accuracy)))
 
-    choices = sorted(accuracy.first_choices(), key=lambda choice: (choice.work, choice.ranks))
-    for work, group in groupby(choices, key=lambda choice: choice.work):
-        console.print(f"\nFirst choices for {work}", style="bold", soft_wrap=True)
+    choices = sorted(accuracy.first_choices(), key=lambda choice: (choice.task, choice.ranks))
+    for task, group in groupby(choices, key=lambda choice: choice.task):
+        terminal.print_lines(console, [f"First choices for {task}"], "bold")
         for choice in group:
             title = f"{units.counted(choice.ranks, 'rank')}, {choice.kind}"
-            console.print(f"  {title:22}{_outcome(choice, measured.plan.swept)}", soft_wrap=True)
+            terminal.print_wrapped(console, f"  {title}: {_outcome(choice, measured.plan.swept)}.")
 
 
 def print_forecasts(console: Console, comparison: Comparison) -> None:
+    """Print the points of two forecasts side by side."""
     a, b = comparison.a.folder, comparison.b.folder
-    console.print("Two forecasts: nothing here was measured.", style="bold")
+    console.print("Two forecasts are compared, so nothing here was measured.", style="bold")
     console.print(f"A: {a.path}\nB: {b.path}\n", soft_wrap=True)
-    terminal.print_table(console, [_beside(pair, a.plan.swept) for pair in comparison.pairs], _BESIDE)
+    terminal.print_table(
+        console, [_beside(pair, a.plan.swept) for pair in comparison.pairs], _BESIDE, a.plan.swept
+    )
     sides = {"A": comparison.a, "B": comparison.b}
-    learned = [
-        f"{side}: {line}" for side, merge in sides.items() for line in corrections(merge.rows.values())
-    ]
+    learned = []
+    for side, merge in sides.items():
+        learned += [f"{side}: {line}" for line in corrections(merge.rows.values())]
     terminal.print_lines(console, learned)
 
 
 def _against(trial: Trial, swept: Sequence[str]) -> dict[str, str]:
     forecast, measured = trial.forecast, trial.measured
     sent = f"{units.rate(forecast.get('sent_bytes'))} ≠ {units.rate(measured.get('sent_bytes'))}"
-    fit = fits(forecast.get("forecast_fits"))
+    fit = yes_or_no(forecast.get("forecast_fits"))
     return {
         "point": str(measured["point"]),
         **{key: units.label(measured.get(key, forecast.get(key))) for key in swept},
@@ -74,7 +81,7 @@ def _against(trial: Trial, swept: Sequence[str]) -> dict[str, str]:
         "range": spread(forecast),
         "measured": _latency(measured),
         "error": trial.untimed or _signed(trial.latency_error),
-        "inside": fits(trial.inside),
+        "inside": yes_or_no(trial.inside),
         "forecast memory": units.size(forecast.get(MEMORY.name)),
         "measured memory": units.size(measured.get("peak_memory_bytes")),
         "memory error": _signed(trial.memory_error),
@@ -87,37 +94,49 @@ def _notes(accuracy: Accuracy) -> Iterator[str]:
     yield from corrections(accuracy.forecast.rows.values())
     for why, meaning in _UNTIMED.items():
         if any(trial.untimed == why for trial in accuracy.trials):
-            yield f"{why}: no latency error, as {meaning}"
-    for side, others, judged in (
-        (accuracy.forecast, "forecast but not run", {trial.forecast["point"] for trial in accuracy.trials}),
-        (accuracy.measured, "not forecast", {trial.measured["point"] for trial in accuracy.trials}),
+            yield f"A row marked {why} has no latency error, as {meaning}."
+    for side, lacks, judged in (
+        (
+            accuracy.forecast,
+            "The real sweep has no result",
+            {trial.forecast["point"] for trial in accuracy.trials},
+        ),
+        (
+            accuracy.measured,
+            "The forecast has no result",
+            {trial.measured["point"] for trial in accuracy.trials},
+        ),
     ):
         ended = {point for point, row in side.rows.items() if row["status"] in (Status.OK, Status.OOM)}
-        if left := ended - judged:
-            yield f"{others}: {units.counted(len(left), 'point')}"
+        if unmatched := ended - judged:
+            yield f"{lacks} for {units.counted(len(unmatched), 'point')} of the other folder."
 
 
 def _summary(accuracy: Accuracy) -> Iterator[str]:
-    if (total := score(accuracy.trials)) is None:
-        yield "Latency: no point of several ranks can be judged"
+    total = score(accuracy.trials)
+    if total is None:
+        yield "No latency of a point on several ranks can be judged."
     else:
         points = units.counted(total.points, "point")
-        yield f"Latency: median absolute error {total.median_error:.1%} over {points} of several ranks"
+        error = f"{total.median_error:.1%}"
+        yield f"The median absolute error in latency is {error}, over {points} of several ranks."
         if total.inside is not None:
             yield (
-                f"Ranges: {total.inside:.0%} of those ran inside theirs; "
-                f"the median range is ±{total.median_half_width:.1%}"
+                f"{total.inside:.0%} of those points ran inside their ranges. "
+                f"The median range is ±{total.median_half_width:.1%}."
             )
-    if (largest := accuracy.largest_memory_error) is not None:
+    largest = accuracy.largest_memory_error
+    if largest is not None:
         points = units.counted(len(accuracy.memory_errors), "point")
-        yield f"Peak memory: largest error {largest:.1%} over {points}"
-    yield from _tally("Bytes sent: equal", (trial.same_bytes for trial in accuracy.trials))
-    yield from _tally("Fits: right", (trial.fit_held for trial in accuracy.trials))
+        yield f"The largest error in peak memory is {largest:.1%}, over {points}."
+    yield from _tally("The bytes sent are equal", (trial.same_bytes for trial in accuracy.trials))
+    yield from _tally("The forecast of what fits is right", (trial.fit_held for trial in accuracy.trials))
 
 
 def _tally(claim: str, outcomes: Iterable[bool | None]) -> Iterator[str]:
-    if judged := [outcome for outcome in outcomes if outcome is not None]:
-        yield f"{claim} for {sum(judged)} of {units.counted(len(judged), 'point')}"
+    judged = [outcome for outcome in outcomes if outcome is not None]
+    if judged:
+        yield f"{claim} for {sum(judged)} of {units.counted(len(judged), 'point')}."
 
 
 def _outcome(choice: FirstChoice, swept: Sequence[str]) -> str:
@@ -132,7 +151,7 @@ def _outcome(choice: FirstChoice, swept: Sequence[str]) -> str:
 
 def _beside(pair: Pair, swept: Sequence[str]) -> dict[str, str]:
     a, b = pair.a, pair.b
-    fit_a, fit_b = fits(a.get("forecast_fits")), fits(b.get("forecast_fits"))
+    fit_a, fit_b = yes_or_no(a.get("forecast_fits")), yes_or_no(b.get("forecast_fits"))
     return {
         "point": str(a["point"]),
         "in B": "" if a["point"] == b["point"] else str(b["point"]),

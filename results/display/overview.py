@@ -1,4 +1,4 @@
-"""What stands for the table of a sweep that is too large to read row by row."""
+"""This module sums up a sweep that has too many points to print row by row."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ from results.columns import Row
 from results.store.records import Cell, Status
 
 MOST_POINTS = 200  # of a sweep that is printed in full
-MOST_WORKS = 5  # with a verdict in a summary
+MOST_TASKS = 5  # whose verdicts an overview prints
 _MOST_REASONS = 5  # of one status
 
 
 def counts(rows: Sequence[Row]) -> list[dict[str, str]]:
-    """A table of how many points have each status, with a row for each workload and model."""
+    """Return a table of how many points have each status, with a row for each workload and model."""
     found: dict[tuple[Cell, Cell], Counter[Cell]] = defaultdict(Counter)
     for row in rows:
         found[row["workload"], row.get("model")][row["status"]] += 1
@@ -25,7 +25,7 @@ def counts(rows: Sequence[Row]) -> list[dict[str, str]]:
 
 
 def reasons(rows: Sequence[Row]) -> list[str]:
-    """The commonest reasons of each status, each with some of its points."""
+    """Return a line for each of the commonest reasons of each status, with some of its points."""
     found: dict[Cell, dict[Cell, list[str]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         if row["reason"]:
@@ -35,6 +35,7 @@ def reasons(rows: Sequence[Row]) -> list[str]:
         commonest = sorted(points, key=lambda reason: -len(points[reason]))
         for reason in commonest[:_MOST_REASONS]:
             lines.append(f"{len(points[reason])} {status} ({units.listed(points[reason], 2)}): {reason}")
-        if rest := sum(len(points[reason]) for reason in commonest[_MOST_REASONS:]):
+        rest = sum(len(points[reason]) for reason in commonest[_MOST_REASONS:])
+        if rest:
             lines.append(f"{rest} {status} with other reasons")
     return lines

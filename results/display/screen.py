@@ -1,4 +1,4 @@
-"""Standard output whose reader may leave, as `head` does, without ending the sweep."""
+"""This module keeps a sweep running when the reader of its output leaves, as `head` does."""
 
 import errno
 import os
@@ -8,25 +8,25 @@ from typing import Any, TextIO
 
 
 class Screen:
-    """A text stream that discards what it is given once its pipe is closed or its terminal has hung up."""
+    """A Screen is a text stream that discards its output once its pipe is closed or its terminal hangs up."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        with self._unless_gone():
+        with self._ignoring_hangup():
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with self._unless_gone():
+        with self._ignoring_hangup():
             self._stream.flush()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     @contextmanager
-    def _unless_gone(self) -> Iterator[None]:
+    def _ignoring_hangup(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -1,4 +1,4 @@
-"""All that differs between showing measurements and showing a forecast."""
+"""This module holds everything that differs between showing a measured sweep and showing a forecast."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,22 +6,24 @@ from dataclasses import dataclass
 from results import units
 from results.columns import Row
 from results.display import columns, forecast_columns
+from results.display.fitting import Cells
 from results.forecast import notes, real_sweep
 from results.tables.merge import Merge
 
 
 @dataclass(frozen=True)
 class View:
+    """A View has the titles, the table and the notes with which one kind of sweep is shown."""
+
     title: str
     verdict_title: str
-    table: Callable[[Merge], list[dict[str, str]]]
-    numbers: Mapping[str, str]  # the column of `results.csv` behind each heading that stands for a number
-    spare: Sequence[str]  # the headings that a narrow terminal gives up, in turn
-    log_width: int  # what the table aims for in a log file
-    legend: Callable[[Sequence[Row]], list[str]] = lambda rows: []
-    preface: Callable[[Sequence[Row]], list[str]] = lambda rows: []
+    table: Callable[[Merge], list[Cells]]
+    numbers: Mapping[str, str]  # the column of results.csv behind each heading that stands for a number
+    spare: Sequence[str]  # the headings that are dropped, in this order, if the table is too wide
+    legend: Callable[[Sequence[Row]], list[str]]  # the lines under the table
+    preface: Callable[[Sequence[Row]], list[str]] = lambda rows: []  # the lines over the table
     next_command: Callable[[Merge], str] = lambda merge: ""
-    progress: Callable[[Row], str] = lambda row: units.seconds(row.get("latency_s"))  # as a point ends
+    progress: Callable[[Row], str] = lambda row: units.seconds(row.get("latency_s"))  # when a point ends
 
 
 MEASURED = View(
@@ -29,16 +31,15 @@ MEASURED = View(
     verdict_title="Verdict",
     table=columns.table,
     numbers=columns.NUMBERS,
-    spare=("sent", "interval", "ref. error", "SSIM"),
-    log_width=100,
+    spare=("sent", "interval"),
+    legend=columns.legend,
 )
 FORECAST = View(
     title="Forecast",
     verdict_title="Forecast verdict",
     table=forecast_columns.table,
     numbers=forecast_columns.NUMBERS,
-    spare=("sent", "compute", "speedup", "bubble", "comm", "range"),
-    log_width=180,
+    spare=("sent", "compute", "bubble", "comm"),
     legend=notes.legend,
     preface=notes.preface,
     next_command=real_sweep.command,

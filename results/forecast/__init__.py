@@ -1,1 +1,1 @@
-"""What is read off a forecast's folder. Nothing in one was measured, and every view of it says so."""
+"""This package reads the folder of a forecast, and measures how well it predicted a real sweep."""

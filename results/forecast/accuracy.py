@@ -1,4 +1,7 @@
-"""How well a forecast predicted a real sweep. An error is forecast / measured − 1; None is not judged."""
+"""This module measures how well a forecast predicted a real sweep.
+
+An error is forecast / measured − 1. A figure is None if it cannot be judged.
+"""
 
 import math
 import statistics
@@ -21,11 +24,11 @@ _NOT_RUN = (*UNFINISHED, Status.SKIPPED, Status.CANCELLED)
 
 @dataclass(frozen=True)
 class Trial:
-    """One point, as it was forecast and as it ran."""
+    """A Trial pairs the forecast row of one point with its measured row."""
 
     forecast: Row
     measured: Row
-    nodes: int | None = None  # that it ran on
+    nodes: int | None = None  # how many it ran on
 
     @property
     def ranks(self) -> int:
@@ -33,7 +36,7 @@ class Trial:
 
     @property
     def untimed(self) -> str:
-        """Why two latencies that both exist cannot be set against each other."""
+        """The reason why the two latencies cannot be compared, or an empty string if there is none."""
         if not self._both_ok:
             return ""
         if untimed := why_untimed(self.measured):
@@ -46,7 +49,7 @@ class Trial:
 
     @property
     def comparable(self) -> bool:
-        """Whether the measured latency is of what was forecast."""
+        """Whether the point ran on the kind of hardware that the forecast assumed."""
         return self._both_ok and self.untimed in ("", "given")
 
     @property
@@ -57,11 +60,13 @@ class Trial:
     def inside(self) -> bool | None:
         """Whether the measured latency lies in the forecast's range."""
         low, high = interval(self.forecast)
-        return None if self.latency_error is None or low == high else low <= latency(self.measured) <= high
+        if self.latency_error is None or low == high:
+            return None
+        return low <= latency(self.measured) <= high
 
     @property
     def half_width(self) -> float:
-        """Of its range, as a share of its forecast: 0.2 is ±20%."""
+        """Half the width of the forecast's range, as a share of its latency: 0.2 means ±20%."""
         low, high = interval(self.forecast)
         return (high - low) / 2 / latency(self.forecast)
 
@@ -76,11 +81,11 @@ class Trial:
 
     @property
     def fit_held(self) -> bool | None:
-        """Whether the point ran out of memory just when it was forecast not to fit."""
+        """Whether the forecast was right about the point fitting into memory."""
         fits, status = self.forecast.get("forecast_fits"), self.measured["status"]
-        return (
-            fits == (status == Status.OK) if fits is not None and status in (Status.OK, Status.OOM) else None
-        )
+        if fits is None or status not in (Status.OK, Status.OOM):
+            return None
+        return fits == (status == Status.OK)
 
     @property
     def _both_ok(self) -> bool:
@@ -93,27 +98,24 @@ class Trial:
 
 @dataclass(frozen=True)
 class FirstChoice:
-    """Of the layouts that were both forecast and run: the forecast's first, and the one that ran fastest."""
+    """A FirstChoice compares the layout that a forecast ranked first with the one that ran fastest."""
 
-    work: str
+    task: str
     ranks: int
-    kind: str  # all; also exact and lossy, where both ran
+    kind: str  # `all`, and also `exact` and `lossy` if both kinds ran
     rivals: int
     chosen: Trial
     best: Trial
 
     @property
     def slowdown(self) -> float:
-        """How much slower the choice ran than the best.
-
-        0.05 is 5% slower than the best. A choice that did not run to the end is infinitely slow.
-        """
+        """How much slower the choice ran than the best: 0.05 means 5%. It is infinite if it failed."""
         return _took(self.chosen) / _took(self.best) - 1
 
 
 @dataclass(frozen=True)
 class Score:
-    """The latency figures of some trials that can be judged. The last two need ranges."""
+    """A Score sums up the latency errors of some trials. Its last two fields are None without ranges."""
 
     points: int
     median_error: float  # absolute
@@ -122,9 +124,10 @@ class Score:
 
 
 def score(trials: Iterable[Trial]) -> Score | None:
-    """One rank is left out, as its forecast is all but a measurement."""
+    """Return the score of the trials on several ranks. A one-rank forecast is nearly a measurement."""
     trials = [trial for trial in trials if trial.ranks > 1]
-    if not (errors := _judged(trial.latency_error for trial in trials)):
+    errors = _judged(trial.latency_error for trial in trials)
+    if not errors:
         return None
     ranged = [trial for trial in trials if trial.inside is not None]
     return Score(
@@ -136,6 +139,8 @@ def score(trials: Iterable[Trial]) -> Score | None:
 
 
 class Accuracy:
+    """An Accuracy matches the points of a forecast with those of a real sweep, and compares them."""
+
     def __init__(self, forecast: Merge, measured: Merge, ignore: Sequence[str] = ()) -> None:
         """Points may differ in the keys in `ignore`, and in any key under them, and still match."""
         self.forecast, self.measured = forecast, measured
@@ -161,31 +166,35 @@ class Accuracy:
         return max(map(abs, self.memory_errors), default=None)
 
     def first_choices(self) -> list[FirstChoice]:
-        """The forecast's first choices.
+        """Return the forecast's first choice for each task and each number of ranks above one.
 
-        For each work and number of ranks above one. Shared rows have no order to predict, and the
-        forecast has seen the given ones.
+        Rows on shared devices have no order to predict, and rows that it learned from prove nothing.
         """
         forecast, measured = _titles(self.forecast), _titles(self.measured)
-        fields: dict[tuple[str, int], list[Trial]] = defaultdict(list)
+        rivals: dict[tuple[str, int], list[Trial]] = defaultdict(list)
         for trial in self.trials:
             if trial.ranks > 1 and not why_untimed(trial.measured) and trial.untimed != "given":
-                # Either side may tell works apart by a key that the other lacks, such as the link.
+                # Either side may tell tasks apart by a key that the other lacks, such as the link.
                 parts = forecast[str(trial.forecast["point"])] + measured[str(trial.measured["point"])]
-                fields[", ".join(dict.fromkeys(parts)), trial.ranks].append(trial)
-        return [choice for (work, ranks), field in fields.items() for choice in _choices(work, ranks, field)]
+                rivals[", ".join(dict.fromkeys(parts)), trial.ranks].append(trial)
+        choices: list[FirstChoice] = []
+        for (task, count), trials in rivals.items():
+            choices += _choices(task, count, trials)
+        return choices
 
 
-def _choices(work: str, ranks: int, trials: list[Trial]) -> Iterator[FirstChoice]:
+def _choices(task: str, ranks: int, trials: list[Trial]) -> Iterator[FirstChoice]:
     exact = [trial for trial in trials if trial.measured["exact"]]
     lossy = [trial for trial in trials if not trial.measured["exact"]]
-    apart = {"exact": exact, "lossy": lossy} if exact and lossy else {}
-    for name, field in ({"all": trials} | apart).items():
-        fitting = [trial for trial in field if kind(trial.forecast) in KINDS]
-        best = min(field, key=_took)
-        if len(field) > 1 and fitting and math.isfinite(_took(best)):
+    by_kind = {"all": trials}
+    if exact and lossy:
+        by_kind |= {"exact": exact, "lossy": lossy}
+    for name, rivals in by_kind.items():
+        fitting = [trial for trial in rivals if kind(trial.forecast) in KINDS]
+        best = min(rivals, key=_took)
+        if len(rivals) > 1 and fitting and math.isfinite(_took(best)):
             chosen = min(fitting, key=lambda trial: (latency(trial.forecast), _took(trial)))
-            yield FirstChoice(work, ranks, name, len(field), chosen, best)
+            yield FirstChoice(task, ranks, name, len(rivals), chosen, best)
 
 
 def _nodes(state: State) -> int:
@@ -197,16 +206,13 @@ def _took(trial: Trial) -> float:
 
 
 def _titles(merge: Merge) -> dict[str, list[str]]:
-    """The parts of the title of each point's work."""
-    return {
-        str(row["point"]): list(
-            filter(
-                None, [group.name, *(assignments({k: v}) for k, v in group.keys.items()), group.version_title]
-            )
-        )
-        for group in task_groups(merge)
-        for row in group.rows
-    }
+    """Return for each point the parts of its task's title."""
+    titles = {}
+    for group in task_groups(merge):
+        keys = [assignments({key: value}) for key, value in group.keys.items()]
+        parts = list(filter(None, [group.name, *keys, group.version_title]))
+        titles |= {str(row["point"]): parts for row in group.rows}
+    return titles
 
 
 def _judged(errors: Iterable[float | None]) -> list[float]:

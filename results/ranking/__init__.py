@@ -1,1 +1,1 @@
-"""Which rows win: one ranker and one list of warnings, under the verdict, `pick`, `compare` and `best=`."""
+"""This package decides which rows win. One ranker serves the verdict, `pick`, `compare` and `best=`."""

@@ -1,21 +1,23 @@
-"""Orders rows, measured or forecast, and tells a win from a tie."""
+"""This module orders rows, measured or forecast, tells a win from a tie, and finds Pareto fronts."""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from results.columns import Row
+from results.columns import COST, Row
 from results.store.records import Status
 from results.store.traits import Objective
 from results.tables.rows import has_lossy_layout, is_forecast, number, ranks, why_untimed
 
+T = TypeVar("T")
+
 # A row competes only with others of its kind. Any other kind of row cannot win.
 KINDS = ("exact", "lossy", "unchecked")
 MIXED_CODE = "of mixed code"
-BOUND = "no_sync bound"  # it exchanges nothing, to show what a layout would gain if sending were free
+BOUND = "no_sync bound"  # it shows what a layout would gain if sending were free
 TOO_LARGE = "too large"  # it is forecast not to fit its GPU
-UNCORRECTED = "not corrected"  # in a forecast whose other points are, so `learn` must be run again
+UNCORRECTED = "not corrected"  # the forecast's other points are corrected, so `learn` must run again
 
 
 def kind(row: Row) -> str:
@@ -42,6 +44,7 @@ def is_lossy(row: Row) -> bool:
 
 
 def is_bound(row: Row) -> bool:
+    """Return whether the row exchanges nothing between its ranks, and so only bounds a layout's speedup."""
     return row.get("parallel.sync_mode") == "no_sync" and has_lossy_layout(row)
 
 
@@ -55,7 +58,7 @@ def interval(row: Row) -> tuple[float, float]:
 
 
 class Score(NamedTuple):
-    """What a row is ranked by, with the ends of its interval. The lowest wins."""
+    """A Score is the figure that a row is ranked by, with the ends of its interval. The lowest wins."""
 
     value: float
     low: float
@@ -64,17 +67,15 @@ class Score(NamedTuple):
 
 @dataclass(frozen=True)
 class Ranker:
-    """Ranks rows by their latency, unless it has an objective or goes by cost."""
+    """A Ranker orders rows by their latency, or else by a program's objective or by their cost."""
 
     objective: Objective | None = None
-    by_cost: bool = False  # in GPU-seconds a sample
+    by_cost: bool = False  # in GPU-seconds per sample
 
     def score(self, row: Row) -> Score:
         """Return the row's score, which is infinite if it lacks the objective."""
         if self.objective is None:
-            scale = (
-                number(row, "gpu_seconds_per_sample") / latency(row) if self.by_cost and latency(row) else 1
-            )
+            scale = number(row, COST.name) / latency(row) if self.by_cost and latency(row) else 1
             return Score(*(scale * seconds for seconds in (latency(row), *interval(row))))
         value, low, high = (number(row, name) for name in (self.objective.column, *Objective.INTERVAL))
         if math.isnan(value):
@@ -91,7 +92,7 @@ class Ranker:
         return sorted(rows, key=self.order)
 
     def beats(self, row: Row, other: Row) -> bool:
-        """Whether the row's whole interval is better than the other's. If neither beats, they tie."""
+        """Return whether the row's whole interval is better than the other's. If neither is, they tie."""
         return self.score(row).high < self.score(other).low
 
     def could_win(self, rows: Iterable[Row]) -> list[Row]:
@@ -101,13 +102,11 @@ class Ranker:
         return [row for row in rows if not self.beats(surest, row)]
 
 
-T = TypeVar("T")
-
-
 def pareto_front(things: Iterable[T], costs: Callable[[T], tuple[float, float]]) -> list[T]:
-    """Those that no other beats in both costs, in order of the first. Of equals, the earliest stays."""
+    """Return the things that no other beats in both costs, sorted by the first. Of equals, keep the first."""
+    known = [thing for thing in things if not any(map(math.isnan, costs(thing)))]
     kept: list[T] = []
-    for thing in sorted((one for one in things if not any(map(math.isnan, costs(one)))), key=costs):
+    for thing in sorted(known, key=costs):
         if not kept or costs(thing)[1] < costs(kept[-1])[1]:
             kept.append(thing)
     return kept

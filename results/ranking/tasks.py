@@ -1,4 +1,4 @@
-"""Groups rows by their work: those that compute the same thing, and so can be ranked against each other."""
+"""This module groups rows by task. The rows of a task compute the same thing, so they can be ranked."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
@@ -6,35 +6,37 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from results import units
-from results.columns import Row
+from results.columns import Cell, Row
 from results.keys import assignments, cells_of
 from results.store import code, conditions
 from results.store.identity import source_of, task_of
-from results.store.records import Cell, Point, Status
+from results.store.records import Point, Status
 from results.store.traits import Traits
 from results.tables.merge import Merge
+from results.tables.settings import without_implied
 
 
 @dataclass(frozen=True)
 class TaskGroup:
-    """The rows of one work."""
+    """A TaskGroup holds the rows of one task, and the keys that name the task and its rows."""
 
     workload: str
     name: str  # of its workload and model
-    keys: Row  # the swept keys that tell it from the other works of its workload and model
-    settings: list[str]  # the swept keys, layout aside, that tell its rows apart
+    keys: Row  # the swept keys that tell it from the other tasks of its workload and model
+    settings: list[str]  # the swept keys, other than the layout's, that tell its rows apart
     rows: list[Row]
     traits: Traits = field(default_factory=Traits)
-    version: code.Code = field(
-        default_factory=dict
-    )  # of the files and conditions that changed within its work
+    # If files or conditions changed between the task's rows, this has their values for this group's rows.
+    version: code.Code = field(default_factory=dict)
 
     @property
     def title(self) -> str:
-        """Its name, and those of its keys that are the same in all its rows."""
-        differ = varying([row for row in self.rows if row["status"] != Status.SKIPPED], list(self.keys))
-        same = assignments({key: value for key, value in self.keys.items() if key not in differ})
-        keys = same or (f"the work of {self.rows[0]['point']}" if differ else "")
+        """The task's name, followed by those of its keys that are the same in all its rows."""
+        planned = [row for row in self.rows if row["status"] != Status.SKIPPED]
+        differing = varying(planned, list(self.keys))
+        keys = assignments({key: value for key, value in self.keys.items() if key not in differing})
+        if differing and not keys:
+            keys = f"the task of {self.rows[0]['point']}"
         return ", ".join(filter(None, [self.name, keys, self.version_title]))
 
     @property
@@ -43,47 +45,54 @@ class TaskGroup:
 
 
 def task_groups(merge: Merge) -> list[TaskGroup]:
-    """The sweep's rows grouped by their work and by the version of it that they ran, in the plan's order."""
+    """Return the sweep's rows grouped by task, and within a task by the version of the code that they ran."""
     groups = group_by_task(merge, merge.folder.plan.swept_by_user)
     return [version for group in groups for version in by_basis(group, merge)]
 
 
 def group_by_task(merge: Merge, swept_by_user: Container[str]) -> list[TaskGroup]:
-    """Return the sweep's rows grouped by their task and the resources that they ran on."""
-    groups: dict[str, list[Row]] = defaultdict(list)
-    sources: dict[str, Point] = {}
-    of_source = cache(lambda source: task_of(merge.points[source], merge.points, swept_by_user))
+    """Return the sweep's rows grouped by their task and the resources that they ran on, in plan order."""
+    key_of = cache(lambda source: task_of(merge.points[source], merge.points, swept_by_user))
+    rows_of: dict[str, list[Row]] = defaultdict(list)
+    sources: dict[str, Point] = {}  # the point whose config defines each task
     for point in merge.points.values():
-        work = of_source(source_of(point, merge.points).id)
-        groups[work].append(merge.rows[point.id])
-        sources.setdefault(work, source_of(point, merge.points))
-    labels = {work: source.labels for work, source in sources.items()}
+        source = source_of(point, merge.points)
+        rows_of[key_of(source.id)].append(merge.rows[point.id])
+        sources.setdefault(key_of(source.id), source)
 
     families: dict[tuple[Cell, Cell], list[str]] = defaultdict(list)
-    for work, own in labels.items():
-        families[own["workload"], own.get("model")].append(work)
-    found = {}
-    for (workload, model), works in families.items():
-        first = sources[works[0]]
-        rows = [row for work in works for row in groups[work]]
-        lossy = {key for row in rows for key in merge.points[str(row["point"])].lossy}
-        # A skipped point has no reference, so its value of a lossy key makes it look like another work.
-        phantoms = lossy.difference(varying([labels[w] for w in works if sources[w].reference], list(lossy)))
-        swept = varying([labels[work] for work in works], merge.folder.plan.swept)
-        keys = [key for key in swept if not (first.key(key).competes or key in phantoms)]
-        swept = varying(rows, merge.folder.plan.swept)
-        settings = [key for key in swept if first.key(key).competes or key in lossy]
+    for task, source in sources.items():
+        families[source.labels["workload"], source.labels.get("model")].append(task)
+    groups = {}
+    for (workload, model), tasks in families.items():
         name = f"{workload}, {model}" if model else str(workload)
-        for work in works:
-            found[work] = TaskGroup(
-                str(workload), name, cells_of(labels[work], keys), settings, groups[work], first.traits
-            )
-    return [found[work] for work in groups]
+        rows = [row for task in tasks for row in rows_of[task]]
+        keys, settings = _naming_keys(merge, [sources[task] for task in tasks], rows)
+        traits = sources[tasks[0]].traits
+        for task in tasks:
+            values = cells_of(sources[task].labels, keys)
+            groups[task] = TaskGroup(str(workload), name, values, settings, rows_of[task], traits)
+    return [groups[task] for task in rows_of]
+
+
+def _naming_keys(merge: Merge, sources: list[Point], rows: list[Row]) -> tuple[list[str], list[str]]:
+    """Return the swept keys that tell the tasks of one model apart, and those that tell their rows apart."""
+    swept = merge.folder.plan.swept
+    declaration = sources[0].key
+    lossy = {key for row in rows for key in merge.points[str(row["point"])].lossy}
+    # A skipped point has no reference, so its value of a lossy key would make it look like another task.
+    referenced = [source.labels for source in sources if source.reference]
+    only_lossy = lossy.difference(varying(referenced, list(lossy)))
+
+    between_tasks = varying([source.labels for source in sources], swept)
+    keys = [key for key in between_tasks if not declaration(key).competes and key not in only_lossy]
+    settings = [key for key in varying(rows, swept) if declaration(key).competes or key in lossy]
+    return keys, without_implied(rows, settings)
 
 
 @dataclass
 class Basis:
-    """What some rows ran, and under which conditions. Rows compete only if theirs agree."""
+    """A Basis is the code that some rows ran and the conditions of their timing. Rivals must agree in it."""
 
     code: dict[str, str] = field(default_factory=dict)
     timing: conditions.Conditions = field(default_factory=dict)
@@ -91,7 +100,7 @@ class Basis:
     @classmethod
     def of(cls, merge: Merge, point: str) -> "Basis":
         state = merge.states[point]
-        if merge.rows[point].get("mixed_code") is True:  # it cannot win
+        if merge.rows[point].get("mixed_code") is True:  # it cannot win, so it may join any group
             return cls()
         return cls(dict(state.code), conditions.of(merge.points[point], state))
 
@@ -100,6 +109,7 @@ class Basis:
         return [*code.differing(self.code, other.code), *conditions.differing(self.timing, other.timing)]
 
     def absorb(self, other: "Basis") -> None:
+        """Add the files and the conditions of a basis that agrees with this one."""
         self.code |= other.code
         self.timing |= other.timing
 
@@ -110,38 +120,43 @@ class Basis:
 
 
 def by_basis(group: TaskGroup, merge: Merge) -> list[TaskGroup]:
-    """Split a work whose code, inputs or conditions changed between its rows, to judge each part apart."""
+    """Split a task whose code, inputs or conditions changed between its rows, to judge each part apart."""
     parts: list[tuple[Basis, list[Row]]] = []
     for row in group.rows:
         basis = Basis.of(merge, str(row["point"]))
-        if not (part := next((part for part in parts if not part[0].differing(basis)), None)):
-            parts.append(part := (Basis(), []))
-        part[0].absorb(basis)
-        part[1].append(row)
-    return [
-        replace(group, rows=rows, version=basis.version(other for other, _ in parts)) for basis, rows in parts
-    ]
+        for known, rows in parts:
+            if not known.differing(basis):
+                known.absorb(basis)
+                rows.append(row)
+                break
+        else:
+            parts.append((basis, [row]))
+    bases = [basis for basis, _ in parts]
+    return [replace(group, rows=rows, version=basis.version(bases)) for basis, rows in parts]
 
 
-def version_warnings(work: Sequence[TaskGroup], limit: int) -> list[str]:
-    """A line, if any work was split by its code, its inputs or its conditions."""
-    if not (edited := sorted({name for group in work for name in group.version})):
+def version_warnings(tasks: Sequence[TaskGroup], limit: int) -> list[str]:
+    """Return a sentence if any task was split because its code, its inputs or its conditions changed."""
+    changed = sorted({name for group in tasks for name in group.version})
+    if not changed:
         return []
-    return [
-        f"{units.listed(edited, limit)} changed during the sweep, so each version's rows are judged apart"
-    ]
+    names = units.listed(changed, limit)
+    return [f"{names} changed during the sweep, so each version's rows are judged apart."]
 
 
-def by_name(work: Sequence[TaskGroup]) -> dict[str, list[TaskGroup]]:
-    found = defaultdict(list)
-    for group in work:
-        found[group.name].append(group)
-    return found
+def by_name(tasks: Sequence[TaskGroup]) -> dict[str, list[TaskGroup]]:
+    """Return the tasks grouped by their workload and model."""
+    groups = defaultdict(list)
+    for task in tasks:
+        groups[task.name].append(task)
+    return groups
 
 
 def varying(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
+    """Return those of the keys in which the rows differ."""
     return [key for key in keys if len({row.get(key) for row in rows}) > 1]
 
 
 def row_name(row: Row, settings: Sequence[str]) -> str:
+    """Return a row's point, followed by its values of these keys as KEY=VALUE."""
     return f"{row['point']} {assignments(cells_of(row, settings))}".strip()

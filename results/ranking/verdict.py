@@ -1,4 +1,4 @@
-"""Which layout to use, for each work and number of ranks, and how far to trust that."""
+"""This module finds the best layout for each task and number of ranks, and says so in sentences."""
 
 import math
 from collections import Counter, defaultdict
@@ -6,31 +6,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from results import units
-from results.columns import Row
+from results.columns import Cell, Row
 from results.ranking import warnings
 from results.ranking.ranker import KINDS, Ranker, interval, is_lossy, kind, latency, pareto_front
 from results.ranking.tasks import TaskGroup, row_name
-from results.store.records import Cell, Status
+from results.store.records import Status
 from results.store.traits import Objective, Rate, Traits
 from results.tables.rows import is_forecast, number, ranks
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The best row of one kind: the fastest, unless there is an objective."""
+    """A Choice is the best row of one kind in a contest: the fastest, unless there is an objective."""
 
     kind: str
     row: Row
-    ties: list[Row]  # their intervals overlap this row's; the best first
-    remarks: list[str]
-    rate: Rate | None = None  # its workload's own measure of speed
+    candidates: int  # how many rows of this kind competed
+    ties: list[Row]  # the rows whose intervals overlap this row's, the best first
+    remarks: list[str]  # sentences
+    rate: Rate | None = None  # its workload's measure of speed
     objective: Objective | None = None
-    gain: float | None = None  # its objective over its baseline's
+    gain: float | None = None  # its objective divided by its baseline's
     closer: list[Row] = field(default_factory=list)  # slower lossy rows that lose less, and still beat exact
 
     @property
     def score(self) -> str:
-        """The objective with its value, if there is one."""
+        """The name and the value of the objective, or an empty string if there is none."""
         if self.objective is None:
             return ""
         column = self.objective.column
@@ -40,7 +41,7 @@ class Choice:
 
     @property
     def speed(self) -> str:
-        """That measure with its unit, if there is one."""
+        """The workload's measure of speed with its unit, or an empty string if there is none."""
         if self.rate is None or not self.row.get(self.rate.column):
             return ""
         return f"{units.rate(self.row[self.rate.column])} {self.rate.heading}"
@@ -48,12 +49,12 @@ class Choice:
 
 @dataclass(frozen=True)
 class Contest:
-    """The rows of one work on one number of ranks and one kind of device."""
+    """A Contest ranks the rows of one task that ran on the same number of ranks and kind of device."""
 
     ranks: int
-    device: str | None  # named only if the work ran on several kinds
+    device: str | None  # named only if the task ran on several kinds
     choices: list[Choice]
-    left_out: Counter[str]  # the rows that could not win, by kind
+    left_out: Counter[str]  # how many rows could not win, by the reason
 
     @property
     def title(self) -> str:
@@ -61,22 +62,29 @@ class Contest:
 
     @property
     def absent(self) -> str:
-        rows = ", ".join(f"{count} {why}" for why, count in self.left_out.items())
-        return rows and f"{'left out' if self.choices else 'no verdict'}: {rows}"
+        """A sentence about the rows that could not win, or an empty string if all could."""
+        if not self.left_out:
+            return ""
+        reasons = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
+        if not self.choices:
+            return f"No point can win ({reasons})."
+        return f"{units.counted(self.left_out.total(), 'other point')} cannot win ({reasons})."
 
 
 def contests(group: TaskGroup) -> list[Contest]:
+    """Return a task's contests, by rising number of ranks. A workload that is not ranked has none."""
     if not group.traits.ranked:
         return []
-    several = len({row.get("device") for row in group.rows} - {None}) > 1
-    groups: dict[tuple[int, str], list[Row]] = defaultdict(list)
+    devices = {row.get("device") for row in group.rows} - {None}
+    rows_of: dict[tuple[int, str], list[Row]] = defaultdict(list)
     for row in group.rows:
         if row["status"] != Status.SKIPPED:
-            groups[ranks(row), str(row.get("device") or "") if several else ""].append(row)
+            device = str(row.get("device") or "") if len(devices) > 1 else ""
+            rows_of[ranks(row), device].append(row)
     baselines = {row["point"]: row for row in group.rows if row["point"] == row["baseline"]}
     return [
         _contest(count, device or None, rows, baselines, group.traits)
-        for (count, device), rows in sorted(groups.items())
+        for (count, device), rows in sorted(rows_of.items())
     ]
 
 
@@ -85,100 +93,146 @@ def _contest(
 ) -> Contest:
     ranker = Ranker(traits.objective)
     left_out = Counter(kind(row) for row in rows if kind(row) not in KINDS)
-    fields: dict[tuple[int, bool], list[Row]] = defaultdict(list)
+    by_kind: dict[tuple[int, bool], list[Row]] = defaultdict(list)
     for row in ranker.ranked(row for row in rows if kind(row) in KINDS):
         if traits.objective and ranker.score(row).value == math.inf:
             left_out[f"without {traits.objective.column}"] += 1
-        else:
-            fields[KINDS.index(kind(row)), is_lossy(row)].append(row)
-    exact = next((rivals[0] for rivals in fields.values() if kind(rivals[0]) == "exact"), None)
+        else:  # an unchecked row that is lossy does not compete with one that is not
+            by_kind[KINDS.index(kind(row)), is_lossy(row)].append(row)
+    best_exact = next((rivals[0] for rivals in by_kind.values() if kind(rivals[0]) == "exact"), None)
     choices = [
-        _choice(rivals, exact, baselines.get(rivals[0]["baseline"]), traits)
-        for _, rivals in sorted(fields.items())
+        _choice(rivals, best_exact, baselines.get(rivals[0]["baseline"]), traits)
+        for _, rivals in sorted(by_kind.items())
     ]
     return Contest(ranks, device, choices, left_out)
 
 
-def _choice(rivals: list[Row], exact: Row | None, baseline: Row | None, traits: Traits) -> Choice:
+def _choice(rivals: list[Row], best_exact: Row | None, baseline: Row | None, traits: Traits) -> Choice:
+    """Return the choice among rows of one kind, which are sorted with the best first."""
     best, *others = rivals
-    name, ranker = kind(best), Ranker(traits.objective)
+    ranker = Ranker(traits.objective)
     if baseline is best or not best.get("speedup"):
         baseline = None
-    alone = ranker.score(baseline).value if baseline else math.inf
-    remarks = [
-        "lossy, with an unknown error" if is_lossy(best) and not quality(best) else "",
-        _shortfall(best, exact, "exact", ranker) if exact and exact is not best else "",
-        _shortfall(best, baseline, "one rank", ranker) if baseline and alone < math.inf else "",
-        *warnings.of_winner(best, others, ranker, baseline),
-        "random weights" if name == "lossy" and best.get("quality_note") and quality(best) else "",
-    ]
+    one_rank_score = ranker.score(baseline).value if baseline else math.inf
+
+    remarks = []
+    if is_lossy(best) and not quality(best):
+        remarks.append("How much quality it loses is unknown.")
+    if best_exact and best_exact is not best:
+        remarks += _shortfall(best, best_exact, "the best exact point", ranker)
+    if baseline and one_rank_score < math.inf:
+        remarks += _shortfall(best, baseline, "one rank", ranker)
+    remarks += warnings.of_winner(best, others, ranker, baseline)
+
     ties = [row for row in others if not ranker.beats(best, row)]
-    gain = ranker.score(best).value / alone if traits.objective and 0 < abs(alone) < math.inf else None
-    closer = _closer(rivals, exact, ranker) if name == "lossy" else []
-    return Choice(name, best, ties, list(filter(None, remarks)), traits.rate, traits.objective, gain, closer)
+    gain = None
+    if traits.objective and 0 < abs(one_rank_score) < math.inf:
+        gain = ranker.score(best).value / one_rank_score
+    closer = []
+    if kind(best) == "lossy":
+        closer = _closer(rivals, best_exact, ranker)
+        if best.get("quality_note") and quality(best):
+            remarks.append("Its weights are random, so its error says nothing of quality.")
+    return Choice(kind(best), best, len(rivals), ties, remarks, traits.rate, traits.objective, gain, closer)
 
 
-def _closer(rivals: list[Row], exact: Row | None, ranker: Ranker) -> list[Row]:
+def _closer(rivals: list[Row], best_exact: Row | None, ranker: Ranker) -> list[Row]:
     """Return the rest of the Pareto front of speed and quality, as far as it beats the best exact row."""
-    bound = ranker.score(exact).value if exact else math.inf
-    sound = [row for row in rivals if ranker.score(row).value < bound and not row.get("quality_note")]
-    pictured = any(row.get("worst_psnr_db") is not None for row in sound)
+    bound = ranker.score(best_exact).value if best_exact else math.inf
+    candidates = [row for row in rivals if ranker.score(row).value < bound and not row.get("quality_note")]
+    has_pictures = any(row.get("worst_psnr_db") is not None for row in candidates)
 
     def costs(row: Row) -> tuple[float, float]:
-        loss = -number(row, "worst_psnr_db") if pictured else number(row, "reference_error")
+        loss = -number(row, "worst_psnr_db") if has_pictures else number(row, "reference_error")
         return ranker.score(row).value, loss
 
-    return [row for row in pareto_front(sound, costs) if row is not rivals[0]]
+    return [row for row in pareto_front(candidates, costs) if row is not rivals[0]]
 
 
-def _shortfall(row: Row, rival: Row, name: str, ranker: Ranker) -> str:
-    """Say how a row fails to beat a rival, if it does."""
+def _shortfall(row: Row, rival: Row, name: str, ranker: Ranker) -> list[str]:
+    """Return a sentence that says how a row fails to beat a rival, or none if it does beat it."""
     if ranker.beats(row, rival):
-        return ""
-    worse = "worse" if ranker.objective else "would be slower" if is_forecast(row) else "slower"
-    return f"{worse} than {name}" if ranker.beats(rival, row) else f"a tie with {name}"
+        return []
+    if not ranker.beats(rival, row):
+        return [f"It ties with {name}."]
+    verb = "would be" if is_forecast(row) else "is"
+    return [f"It {verb} {'worse' if ranker.objective else 'slower'} than {name}."]
 
 
 def describe(choice: Choice, settings: Sequence[str]) -> str:
+    """Return sentences that name a winner and give its time, its memory and its loss of quality."""
     row = choice.row
-    speedup = units.ratio(row.get("speedup")) if row["baseline"] != row["point"] else ""
-    memory = units.size(row["peak_memory_bytes"])
-    speedups = [speedup and f"speedup {speedup}", against_reference(row)]
-    took = units.seconds(row["latency_s"])
-    if is_forecast(row):
-        took = f"would take {took} ({show_range(row)})" if show_range(row) else f"would take {took}"
-    figures = [took, *speedups, choice.speed, memory]
-    if choice.objective:  # the speedup is of the latency, which did not decide
-        figures = [choice.score, took, memory]
-    return f"{row_name(row, settings)}: {', '.join(filter(None, [*figures, quality(row)]))}"
+    takes, peaks = ("would take", "peak") if is_forecast(row) else ("takes", "peaks")
+    time = f"{takes} {units.seconds(row['latency_s'])}"
+    if is_forecast(row) and show_range(row):
+        time += f" ({show_range(row)})"
+    facts = [time]
+    if not choice.objective:  # these measure the latency, which did not decide under an objective
+        if row.get("speedup") and row["baseline"] != row["point"]:
+            facts.append(f"a speedup of {units.ratio(row['speedup'])}")
+        facts += filter(None, [against_reference(row), choice.speed])
+    figures = ", ".join(facts)
+    if memory := units.size(row.get("peak_memory_bytes")):
+        figures += f"{',' if len(facts) > 1 else ''} and {peaks} at {memory}"
+
+    name = row_name(row, settings)
+    if choice.objective:
+        place = f" is the best of {choice.candidates}, with" if choice.candidates > 1 else " has"
+        text = f"{name}{place} {choice.score}. It {figures}."
+    elif choice.candidates > 1:
+        text = f"{name} is the fastest of {choice.candidates}. It {figures}."
+    else:
+        text = f"{name} {figures}."
+    return f"{text} {_describe_loss(row)}".rstrip()
 
 
-def show_range(row: Row) -> str:
-    low, high = interval(row)
-    return units.interval(low, high) if low < high else ""
+def _describe_loss(row: Row) -> str:
+    """Return a sentence about a lossy row's distance from its reference, if that is known."""
+    if not quality(row):
+        return ""
+    figures = []
+    if error := units.error(row.get("reference_error")):
+        figures.append(f"an error of {error}")
+    if number(row, "worst_psnr_db") == math.inf:
+        figures.append("identical pictures")
+    elif psnr := units.decibels(row.get("reference_psnr_db")):
+        worst = f" ({units.decibels(row['worst_psnr_db'])} at worst)" if number(row, "pictures") > 1 else ""
+        figures.append(f"a PSNR of {psnr}{worst}")
+    return f"Against the reference, it has {' and '.join(figures)}."
 
 
 def describe_ties(choice: Choice, settings: Sequence[str], limit: int | None = None) -> str:
+    """Return a sentence that names the rows which tie with a winner, or an empty string."""
     names = [row_name(row, settings) + (f" ({quality(row)})" if quality(row) else "") for row in choice.ties]
-    return f"a tie with {units.listed(names, limit)}" if names else ""
-
-
-def against_reference(row: Row) -> str:
-    """Its speedup over its reference, unless that is its baseline."""
-    ratio = units.ratio(row.get("reference_speedup")) if row.get("reference") != row["baseline"] else ""
-    return ratio and f"{ratio} the reference's speed"
+    return f"It ties with {units.listed(names, limit)}." if names else ""
 
 
 def describe_closer(choice: Choice, settings: Sequence[str], limit: int | None = None) -> str:
+    """Return a sentence that names the slower rows which lose less quality, or an empty string."""
     names = []
     for row in choice.closer:
         loss = units.decibels(row.get("worst_psnr_db")) or f"error {units.error(row['reference_error'])}"
         names.append(f"{row_name(row, settings)} ({units.seconds(latency(row))}, {loss})")
-    return f"slower, but closer to the reference: {units.listed(names, limit)}" if names else ""
+    if not names:
+        return ""
+    verb = "is" if len(names) == 1 else "are"
+    return f"{units.listed(names, limit)} {verb} slower, but closer to the reference."
+
+
+def show_range(row: Row) -> str:
+    """Return the interval of a row's latency as text, or an empty string if it has no width."""
+    low, high = interval(row)
+    return units.interval(low, high) if low < high else ""
+
+
+def against_reference(row: Row) -> str:
+    """Return a phrase with the row's speedup over its reference, unless the reference is its baseline."""
+    ratio = units.ratio(row.get("reference_speedup"))
+    return f"{ratio} the reference's speed" if ratio and row.get("reference") != row["baseline"] else ""
 
 
 def quality(row: Row) -> str:
-    """What a lossy row gives up against its reference."""
+    """Return a phrase with a lossy row's error and PSNR against its reference, as far as they are known."""
     if not is_lossy(row):
         return ""
     error = units.error(row.get("reference_error"))
@@ -186,7 +240,8 @@ def quality(row: Row) -> str:
 
 
 def picture_quality(row: Row) -> str:
-    mean, worst = (units.decibels(row.get(column)) for column in ("reference_psnr_db", "worst_psnr_db"))
-    if number(row, "pictures") > 1 and worst != units.decibels(math.inf):
-        return f"PSNR {mean}, worst of {row['pictures']} pictures {worst}"
-    return mean and f"PSNR {mean}"
+    """Return a phrase with a row's mean PSNR, and with its worst PSNR if it has several pictures."""
+    mean = units.decibels(row.get("reference_psnr_db"))
+    if number(row, "pictures") > 1 and number(row, "worst_psnr_db") < math.inf:
+        return f"PSNR {mean}, worst of {row['pictures']} pictures {units.decibels(row['worst_psnr_db'])}"
+    return f"PSNR {mean}" if mean else ""

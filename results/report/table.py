@@ -12,6 +12,7 @@ import pandas as pd
 from results import units
 from results.columns import Row
 from results.display import columns
+from results.display.fitting import filled
 from results.display.views import view_of
 from results.ranking.ranker import is_lossy
 from results.store.records import Status
@@ -51,7 +52,7 @@ def points_table(merge: Merge, most: int | None = None) -> Table:
     rows = [merge.rows[point] for point in merge.points][:most]
     view = view_of(merge)
     shown = [_widened(row, cells) for row, cells in zip(rows, view.table(merge)[:most], strict=True)]
-    headings = columns.filled(shown)
+    headings = filled(shown)
     rates = {rate.heading: rate.name for rate in columns.rates(merge).values()}
     numbers = {**view.numbers, **rates}
     entries = []

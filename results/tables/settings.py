@@ -54,3 +54,19 @@ def _cells(points: Sequence[Point], wanted: Callable[[Key], bool], skipped: Sequ
             previous = config
         rows.append(cells)
     return rows
+
+
+def without_implied(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
+    """Return the keys, less the defaults that came with the choice of a config group.
+
+    Under `cache=none,taylor`, for example, `cache.interval` follows from `cache.name`.
+    """
+
+    def is_implied(key: str) -> bool:
+        choice = f"{key.partition('.')[0]}.name"
+        if key == choice or choice not in keys:
+            return False
+        pairs = {(row.get(choice), row.get(key)) for row in rows}
+        return len(pairs) == len({chosen for chosen, _ in pairs})
+
+    return [key for key in keys if not is_implied(key)]

@@ -22,6 +22,7 @@ from results.store.records import Plan, Point, Status
 from results.store.state import State
 from results.store.traits import Objective, Traits
 from results.tables.rows import lossy_methods, stored_cells
+from results.tables.settings import without_implied
 
 MAX_COLUMNS = 20
 OTHER_SETTINGS = "other_settings"  # holds the settings that do not fit, as KEY=VALUE
@@ -111,7 +112,7 @@ def _varied_settings(plan: Plan, rows: Sequence[Row]) -> list[str]:
             values.discard(None)
         if len(values) > 1:
             varied.append(name)
-    return varied
+    return without_implied(rows, varied)
 
 
 def _essential_results(rows: Sequence[Row]) -> list[str]:

@@ -292,7 +292,7 @@ def test_doubled_throughput_is_not_a_tie(tmp_path):
     sweep = scored(tmp_path, "max", single=1000, data2=1500, fsdp2=2000, ring2=1990, cfg2=None)
     [choice] = (found := contest(sweep, 2)).choices
     assert [row["point"] for row in (choice.row, *choice.ties)] == ["02-fsdp2", "03-ring2"]
-    assert not choice.remarks and found.absent == "left out: 1 without rate"
+    assert not choice.remarks and found.absent == "1 other point cannot win (1 without rate)."
     write_report(sweep.merge())
     pages = [(sweep.path / name).read_text() for name in ("report.html", "report.md")]
     for text in (printed(sweep), *pages):
@@ -306,7 +306,11 @@ def test_a_baseline_without_the_objective_is_no_rival(tmp_path):
 
 def test_an_objective_may_be_minimised(tmp_path):
     [choice] = contest(scored(tmp_path, "min", single=1000, data2=1500, fsdp2=2000), 2).choices
-    assert (choice.row["point"], choice.ties, choice.remarks) == ("01-data2", [], ["worse than one rank"])
+    assert (choice.row["point"], choice.ties, choice.remarks) == (
+        "01-data2",
+        [],
+        ["It is worse than one rank."],
+    )
 
 
 def test_a_programs_rank_learns_of_its_gpu_from_another_process(monkeypatch):

@@ -130,7 +130,7 @@ def test_a_disturbed_row_does_not_win_in_silence(tmp_path):
     made.finish("ulysses2", 0.6, strangers=True)
     [work] = task_groups(made.merge())
     remarks = [contest.choices[0].remarks for contest in verdict.contests(work)]
-    assert remarks == [[], ["a stranger's process was on its GPU"]]
+    assert remarks == [[], ["Another process used its GPU."]]
 
 
 def test_the_progress_line_gives_the_time_left():

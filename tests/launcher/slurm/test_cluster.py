@@ -58,8 +58,8 @@ def test_a_fault_on_the_second_node_costs_one_point_and_fails_the_job(sweep, clu
     assert [cluster.await_end(job) for job in ids] == [["COMPLETED"], ["FAILED"]]
 
 
-def test_the_last_line_says_that_points_ran_on_the_cpu(sweep):
-    last = sweep.process.stdout.splitlines()[-1]
+def test_the_last_paragraph_says_that_points_ran_on_the_cpu(sweep):
+    last = sweep.process.stdout.split("\n\n")[-1]
     assert last.startswith("warning: 2 of 4 points ran on the CPU: the job reserved GPUs, but torch")
 
 

@@ -54,10 +54,14 @@ def test_a_miss_is_shown_in_either_order_and_is_no_regression(tmp_path, compare)
     real = measured(tmp_path / "m")
     text = compare(forecast, real)
     assert text == compare(real, forecast)
-    assert "02-ring2 1.02 s 1.00 s +2.0% 930.0 MB 1.0 GB -7.0% 1,000,001 ≠ 1,000,000 yes" in text
+    assert "02-ring2 1.02 s 1.00 s +2.0%\n" in text  # memory is in a second table, to fit 100 columns
+    assert "02-ring2 930.0 MB 1.0 GB -7.0% 1,000,001 ≠ 1,000,000 yes" in text
     assert "What differs:\ncompile: forecast with true, measured with false\n\n" in text
-    assert "median absolute error 14.5% over 4 points" in text and "Bytes sent: equal for 4 of 5" in text
-    assert "2 ranks, exact 01-ulysses2 ran 20.0% slower than 02-ring2, the best of 3" in text
+    assert (
+        "median absolute error in latency is 14.5%, over 4 points" in text
+        and "bytes sent are equal for 4 of 5" in text
+    )
+    assert "2 ranks, exact: 01-ulysses2 ran 20.0% slower than 02-ring2, the best of 3" in text
 
 
 def test_real_times_are_counted_inside_their_ranges(tmp_path, compare):
@@ -70,7 +74,7 @@ def test_real_times_are_counted_inside_their_ranges(tmp_path, compare):
     changes = {slug: {"latency_low_s": low, "latency_high_s": high} for slug, (low, high) in ranges.items()}
     text = compare(predicted(tmp_path / "f", **changes), measured(tmp_path / "m"))
     assert "01-ulysses2 900.0 ms -10% +10% 1.20 s -25.0% no" in text
-    assert "Ranges: 67% of those ran inside theirs; the median range is ±20.0%" in text
+    assert "67% of those points ran inside their ranges. The median range is ±20.0%" in text
 
 
 @pytest.mark.parametrize("fields, why", [({"shared": True}, "shared"), ({"device": "Other"}, "other device")])
@@ -80,7 +84,8 @@ def test_some_times_say_nothing_of_the_forecast(tmp_path, compare, fields, why):
     assert score(accuracy.trials) is None and accuracy.largest_memory_error == 0
     assert bool(accuracy.first_choices()) == (why != "shared")
     text = compare(forecast, real)
-    assert f"1.00 s {why} 1.0 GB 1.0 GB +0.0% equal" in text and f"\n{why}: no latency error" in text
+    assert f"1.00 s {why}" in text and "1.0 GB 1.0 GB +0.0% equal" in text
+    assert f"marked {why} has no latency error" in text
 
 
 def test_a_run_on_one_node_says_nothing_of_a_forecast_for_two(tmp_path, compare):
@@ -111,7 +116,7 @@ def test_each_link_is_set_against_the_one_measurement(tmp_path):
         forecast.predict(fast, 1.0, {"launcher.link": link})
         forecast.predict(slow, 2.0, {"launcher.link": link})
     choices = Accuracy(forecast.merge(), measured(tmp_path / "m").merge()).first_choices()
-    assert {choice.work: choice.slowdown for choice in choices} == {
+    assert {choice.task: choice.slowdown for choice in choices} == {
         "diffusion, pixart_mini, launcher.link=nvlink": pytest.approx(0.2),
         "diffusion, pixart_mini, launcher.link=pcie": 0,
     }

@@ -43,26 +43,23 @@ def status(capsys):
 def test_the_table_says_that_it_is_a_forecast_and_of_what(tmp_path, status):
     lines = status(predicted(tmp_path / "f"))
     assert lines[:4] == [
-        "Forecast: these layouts were not measured, and no output was checked.",
-        "Device: Card. Link: nvlink. GPU memory: 80.0 GB.",
+        "This is a forecast: these layouts were not measured, and no output was checked.",
+        "It was made on Card. A GPU is taken to have 80.0 GB. The link is nvlink.",
         "",
-        "point status forecast latency compute bubble comm speedup peak memory sent fits note",
+        "point status lossy forecast compute bubble comm speedup peak memory fits",
     ]
-    assert "02-ring2 ok 1.10 s 1.10 s 1.82× 79.0 GB 1.0 MB no" in lines
-    assert "04-patch2-w1 ok 1.00 s 900.0 ms 300.0 ms 100.0 ms 2.00× 1.0 GB 1.0 MB yes lossy" in lines
-    assert "too large: 2 of 5 points would not fit the GPU, less its headroom" in lines
-    assert "oom: 1 did not fit the device that made the forecast, but may fit the GPU" in lines
+    assert "02-ring2 ok 1.10 s 1.10 s 1.82× 79.0 GB no" in lines
+    assert "04-patch2-w1 ok parallel 1.00 s 900.0 ms 300.0 ms 100.0 ms 2.00× 1.0 GB yes" in lines
+    assert "2 of 5 points would be too large for the GPU, less its headroom." in lines
+    assert "1 point did not fit the device that made the forecast (oom), but may fit the GPU." in lines
 
 
 def test_the_first_choice_fits_and_is_of_its_kind(tmp_path, status):
-    lines = status(predicted(tmp_path / "f"))
-    start = lines.index("Forecast verdict for diffusion, pixart_mini")
-    assert lines[start + 2 : start + 6] == [
-        "2 ranks exact 01-ulysses2: would take 1.25 s, speedup 1.60×, 1.0 GB",
-        "lossy 04-patch2-w1: would take 1.00 s, speedup 2.00×, 1.0 GB",
-        "lossy, with an unknown error",
-        "left out: 2 too large, 1 oom",
-    ]
+    assert (
+        "2 ranks, exact: 01-ulysses2 would take 1.25 s, a speedup of 1.60×, and peak at 1.0 GB. "
+        "2 ranks, lossy: 04-patch2-w1 would take 1.00 s, a speedup of 2.00×, and peak at 1.0 GB. "
+        "How much quality it loses is unknown. 2 ranks: 3 other points cannot win (2 too large, 1 oom)."
+    ) in " ".join(status(predicted(tmp_path / "f")))
 
 
 def test_ranges_that_overlap_are_a_tie(tmp_path, status):
@@ -78,16 +75,15 @@ def test_ranges_that_overlap_are_a_tie(tmp_path, status):
         made.predict(slug, seconds, latency_low_s=low, latency_high_s=high)
     lines = status(made)
     assert any(line.startswith("01-ulysses2 ok 1.00 s -10% +20% ") for line in lines)
-    start = lines.index("Forecast verdict for diffusion, pixart_mini")
-    assert lines[start + 2 : start + 6] == [
-        "2 ranks exact 01-ulysses2: would take 1.00 s (900.0 ms–1.20 s), speedup 2.00×, 1.0 GB",
-        "a tie with 02-ring2",
-        "lossy 04-patch2-w1: would take 1.50 s (1.10–2.10 s), speedup 1.33×, 1.0 GB",
-        "lossy, with an unknown error; a tie with exact; a tie with one rank",
-    ]
+    assert (
+        "2 ranks, exact: 01-ulysses2 is the fastest of 3. It would take 1.00 s (900.0 ms–1.20 s), a speedup "
+        "of 2.00×, and peak at 1.0 GB. It ties with 02-ring2. 2 ranks, lossy: 04-patch2-w1 would take 1.50 s "
+        "(1.10–2.10 s), a speedup of 1.33×, and peak at 1.0 GB. How much quality it loses is unknown. "
+        "It ties with the best exact point. It ties with one rank."
+    ) in " ".join(lines)
     assert main(["report", str(made.path)]) == 0
     text = Page(made.path / "report.html").text
-    assert "900.0 ms–1.20 s" in text and "a tie with 02-ring2" in text
+    assert "900.0 ms–1.20 s" in text and "It ties with 02-ring2." in text
 
     [best] = shardsweep.pick(made.path, max_latency=1.1).to_dict("records")
     assert "Its worst case is 1.20 s" in str(best["remarks"])
@@ -97,11 +93,11 @@ def test_points_that_learning_left_alone_are_counted(tmp_path, status):
     made = MadeUp(tmp_path / "f", *LAYOUTS)
     made.predict("ulysses2", 1.0)
     made.predict("ring2", 1.1)
-    assert "Not corrected" not in "".join(status(made))
+    assert "correction misses" not in "".join(status(made))
     made.predict("tensor2", 1.2, learned="from 2 real points")
     assert status(made)[2:4] == [
         "Learned from 2 real points.",
-        "Not corrected: 2 points, added since or on another link.",
+        "The correction misses 2 points, added since or on another link.",
     ]
 
 
@@ -110,7 +106,7 @@ def test_each_link_has_its_own_verdict(tmp_path, status):
     for link, seconds in (("nvlink", 1.0), ("pcie", 3.0)):
         made.predict("single", 2.0, {"launcher.link": link})
         made.predict("ulysses2", seconds, {"launcher.link": link})
-    nvlink, pcie = "\n".join(status(made)).split("Forecast verdict for diffusion, pixart_mini, ")[1:]
+    nvlink, pcie = " ".join(status(made)).split("Forecast verdict for diffusion, pixart_mini, ")[1:]
     assert nvlink.startswith("launcher.link=nvlink") and "slower than one rank" not in nvlink
     assert pcie.startswith("launcher.link=pcie") and "would be slower than one rank" in pcie
 
@@ -139,7 +135,7 @@ def test_a_forecast_that_shared_its_gpu_says_so_wherever_it_is_used(tmp_path, ca
     real = ["-m", *LAYOUTS[1:], f"forecast={made.path}", "dry_run=true"]
     for command in (["status", str(made.path)], ["pick", str(made.path)], real):
         main(command)
-        assert "a stranger's process was on" in "".join(capsys.readouterr()), command
+        assert "Another process used" in "".join(capsys.readouterr()), command
 
 
 def test_no_command_is_offered_that_would_be_refused(tmp_path, status):
@@ -181,7 +177,7 @@ def test_the_report_is_labelled_and_keeps_text_as_text(tmp_path):
     page, markdown = Page(made.path / "report.html"), (made.path / "report.md").read_text()
     assert "<title>Forecast f</title>" in page.source and markdown.startswith("# Forecast f\n")
     for text in (page.text, markdown):
-        for said in ("were not measured", "Forecast verdict", "forecast latency", f"forecast={made.path}"):
+        for said in ("were not measured", "Forecast verdict", f"forecast={made.path}"):
             assert said in text
         assert "confidence" not in text and "unchecked" not in text.rpartition("@media")[2]
     assert LINK in page.text and LINK not in page.source and LINK not in markdown

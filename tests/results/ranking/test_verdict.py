@@ -1,5 +1,6 @@
 import io
 
+import numpy as np
 import pytest
 from rich.console import Console
 
@@ -14,6 +15,10 @@ def printed(sweep):
     console = Console(file=io.StringIO(), width=10_000)
     terminal.print_results(console, sweep.merge())
     return console.file.getvalue()
+
+
+def prose(sweep):
+    return " ".join(printed(sweep).split())
 
 
 def contest(sweep, ranks):
@@ -40,10 +45,13 @@ def test_exact_and_lossy_layouts_each_have_a_winner(sweep):
     pipefusion = sweep.finish("pipefusion2-m2-w1", 0.5, error=0.03)
 
     assert winners(contest(sweep, 2)) == {"exact": ring, "lossy": pipefusion}
-    text = printed(sweep)
-    assert f"{ring}: 600.0 ms, speedup 1.67×, 1.0 GB\n" in text
-    assert f"{pipefusion}: 500.0 ms, speedup 2.00×, 1.0 GB, error 3.0e-02\n" in text
-    assert "left out: 2 pending" in text
+    assert (
+        f"2 ranks, exact: {ring} is the fastest of 2. It takes 600.0 ms, a speedup of 1.67×, and peaks at "
+        f"1.0 GB. 2 ranks, lossy: {pipefusion} is the fastest of 2. It takes 500.0 ms, a speedup of 2.00×, "
+        "and peaks at 1.0 GB. Against the reference, it has an error of 3.0e-02. "
+    ) in prose(sweep)
+    assert "2 ranks: 2 other points cannot win (2 pending)." in prose(sweep)
+    assert printed(sweep).endswith(f"Summary: {sweep.path}/summary.csv\n")
 
 
 def test_rows_tie_with_the_winner_only_if_their_intervals_overlap_its_own(sweep):
@@ -52,7 +60,7 @@ def test_rows_tie_with_the_winner_only_if_their_intervals_overlap_its_own(sweep)
     sweep.finish("tensor2", 0.64, spread=0.02)  # overlaps ring's, not the winner's
 
     assert [row["point"] for row in contest(sweep, 2).choices[0].ties] == [ring]
-    assert f"a tie with {ring}\n" in printed(sweep)
+    assert f"It ties with {ring}." in prose(sweep)
 
 
 def test_shared_wrong_and_failed_rows_never_win(sweep):
@@ -60,19 +68,19 @@ def test_shared_wrong_and_failed_rows_never_win(sweep):
     sweep.finish("ring2", 0.1, error=0.5)
     sweep.finish("patch2-w1", 0.1, finite=False)
     sweep.fail("cfg2", "oom", "rank 1: out of memory")
-    assert contest(sweep, 2).absent == "no verdict: 1 shared, 2 wrong, 2 pending, 1 oom"
+    assert contest(sweep, 2).absent == "No point can win (1 shared, 2 wrong, 2 pending, 1 oom)."
 
     tensor = sweep.finish("tensor2", 0.9)
     assert winners(contest(sweep, 2)) == {"exact": tensor}
 
 
-@pytest.mark.parametrize("seconds, remarks", [(0.5, []), (1.0, ["a tie with"]), (2.0, ["slower than"])])
+@pytest.mark.parametrize("seconds, remarks", [(0.5, []), (1.0, ["ties with"]), (2.0, ["is slower than"])])
 def test_a_winner_says_when_it_is_not_worth_having(sweep, seconds, remarks):
     sweep.finish("ring2", seconds)
     sweep.finish("patch2-w1", 0.5, error=0.01)
     exact, lossy = contest(sweep, 2).choices
-    assert exact.remarks == [f"{remark} one rank" for remark in remarks]
-    assert ("a tie with exact" in lossy.remarks) == (seconds == 0.5)
+    assert exact.remarks == [f"It {remark} one rank." for remark in remarks]
+    assert ("It ties with the best exact point." in lossy.remarks) == (seconds == 0.5)
 
 
 def test_without_a_baseline_rows_compete_but_are_not_called_exact(tmp_path):
@@ -81,11 +89,11 @@ def test_without_a_baseline_rows_compete_but_are_not_called_exact(tmp_path):
     ring, patch = sweep.finish("ring2", 0.6), sweep.finish("patch2-w1", 0.5)
     assert [(choice.kind, choice.row["point"], choice.remarks) for choice in contest(sweep, 2).choices] == [
         ("unchecked", ring, []),
-        ("unchecked", patch, ["lossy, with an unknown error"]),
+        ("unchecked", patch, ["How much quality it loses is unknown."]),
     ]
 
 
-def test_each_piece_of_work_has_its_own_verdict(tmp_path):
+def test_each_task_has_its_own_verdict(tmp_path):
     sweep = MadeUp(tmp_path / "sweep", "parallel=ulysses,ring", "degree=2", "workload.height=64,128")
     for height, ulysses, ring in ((64, 1, 2), (128, 8, 4)):
         for slug, seconds in (("single", 10), ("ulysses2", ulysses), ("ring2", ring)):
@@ -103,16 +111,17 @@ def test_settings_of_the_environment_compete(tmp_path):
         last = sweep.finish("ulysses2", seconds, {"env.NCCL_ALGO": algorithm})
 
     assert winners(contest(sweep, 2)) == {"exact": last}
-    assert f"{last} env.NCCL_ALGO=Tree: 600.0 ms" in printed(sweep)
+    assert f"{last} env.NCCL_ALGO=Tree is the fastest of 2. It takes 600.0 ms" in prose(sweep)
 
 
 def test_attention_backends_compete_and_show_their_main_figure(tmp_path):
     sweep = MadeUp(tmp_path / "sweep", "workload=attention", "workload.backend=math,flex")
     sweep.finish("00-single", 0.4, columns={"tflops": 150.0})
     sweep.finish("01-single", 0.1, columns={"tflops": 600.0})
-    table, verdicts = printed(sweep).split("Verdict")
+    table, verdicts = prose(sweep).split("Verdict")
     assert "TFLOP/s" in table and " 150 " in table
-    assert "01-single workload.backend=flex: 100.0 ms, 4.00× the reference's speed, 600 TFLOP/s" in verdicts
+    assert "01-single workload.backend=flex is the fastest" in verdicts
+    assert "It takes 100.0 ms, 4.00× the reference's speed, 600 TFLOP/s" in verdicts
     assert "math" not in verdicts
 
 
@@ -132,9 +141,9 @@ def test_noise_and_stragglers_are_flagged(sweep):
     table = sweep.merge().results().set_index("point")
     assert list(table.index[table["noisy"].fillna(False)]) == [noisy]
     assert table["straggler_rank"].dropna().to_dict() == {lagging: 1}
-    assert "rank 1 straggles" in contest(sweep, 2).choices[0].remarks
-    assert f"of the latency): {noisy}\n" in printed(sweep)
-    assert f"rank 1 of {lagging}\n" in printed(sweep)
+    assert "Its rank 1 straggles." in contest(sweep, 2).choices[0].remarks
+    assert f"of the latency, for {noisy}." in prose(sweep)
+    assert f"rank 1 of {lagging}." in prose(sweep)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +173,28 @@ def test_the_table_gives_up_detail_to_fit_100_columns(tmp_path):
     assert "a very long prompt" in table[-1]
 
 
-def test_a_script_is_one_piece_of_work_though_its_arguments_spell_the_layout(tmp_path):
+def test_a_wide_table_is_split_and_loses_no_figure_of_quality(tmp_path):
+    sweep = MadeUp(tmp_path, "degree=1,2", "cache=none,taylor", "quantize=none,fp8", "workload.steps=8")
+    for point in sweep.points:
+        picture = np.full((8, 8, 3), 100 + 5 * len(point.lossy))
+        sweep.finish(
+            point.id, 0.5, error=0.25 * len(point.lossy), picture=picture, columns={"blocks_run": 0.4}
+        )
+
+    text = printed(sweep)
+    assert max(len(line) for line in text.splitlines() if str(tmp_path) not in line) <= 100
+    times, quality = (table.splitlines() for table in text.split("\n\n")[:2])
+    assert "500.0 ms" in times[-1] and "ref. speedup" in times[0] and "cache+quantize" in quality[-1]
+    assert quality[-1].split()[-5:] == ["5.0e-01", "28.1", "dB", "0.995", "40%"]
+    assert "cache.name=taylor" in text and "cache.order" not in text  # which follows from cache.name
+
+
+def test_a_failure_names_its_log(sweep):
+    point = sweep.fail("ring2", "failed", "rank 1: RuntimeError: boom", log="Traceback")
+    assert f"{point}: rank 1: RuntimeError: boom\n  log: {sweep.folder.log(point, 1)}\n" in printed(sweep)
+
+
+def test_a_script_is_one_task_though_its_arguments_spell_the_layout(tmp_path):
     overrides = f"workload.path='{__file__}'", "workload.args=['${parallel.ring}']", "parallel=data,ring"
     sweep = MadeUp(tmp_path / "sweep", "workload=script", *overrides, "degree=2")
     for slug, seconds in (("single", 1), ("data2", 0.7), ("ring2", 0.6)):
@@ -195,7 +225,7 @@ def test_with_a_baseline_that_does_not_fit_rows_are_checked_against_the_smallest
     sweep.fail("single", "oom", "rank 0: out of memory")
     merge = sweep.merge()
     merge.refresh(first := sweep.finish("ulysses4", 1))
-    assert not merge.rows[first]["checked"] and "none is checked" in printed(sweep)
+    assert not merge.rows[first]["checked"] and "None is checked" in prose(sweep)
 
     for slug, error in (("patch2-w1", 0.5), ("ring4", 0.5), ("ring2", 0), ("ulysses2", 0)):
         merge.refresh(sweep.finish(slug, 1, error=error))
@@ -210,9 +240,9 @@ def test_with_a_baseline_that_does_not_fit_rows_are_checked_against_the_smallest
         **dict.fromkeys(["ring2", "ulysses4", "patch2-w1"], ("ok", "ulysses2")),
         "ring4": ("wrong", "ulysses2"),
     }
-    text = printed(sweep)
+    text = prose(sweep)
     assert text.count("is oom") == 1
-    assert "00-single is oom, so its rows have no speedup, and are checked against 02-ulysses2" in text
+    assert "00-single is oom, so its rows have no speedup. They are checked against 02-ulysses2" in text
 
 
 def test_sockets_are_remarked_on_unless_ranks_share_a_gpu(tmp_path):
@@ -223,8 +253,8 @@ def test_sockets_are_remarked_on_unless_ranks_share_a_gpu(tmp_path):
     sweep.finish("ulysses8", 2, transports=["NET/Socket"], shared=True)
     row = sweep.merge().rows[slow]
     assert (row["transport"], row["bus_ids"].split()) == ("NET/Socket+P2P", ["0000:19:00.0"] * 4)
-    assert f"logs say why): {slow}\n" in printed(sweep)
-    assert [contest(sweep, n).choices[0].remarks for n in (2, 4)] == [[], ["NCCL went over sockets"]]
+    assert f"or NVLink, for {slow}." in prose(sweep)
+    assert [contest(sweep, n).choices[0].remarks for n in (2, 4)] == [[], ["NCCL went over sockets."]]
 
 
 def test_no_sync_is_a_bound_and_never_wins(tmp_path):
@@ -234,7 +264,7 @@ def test_no_sync_is_a_bound_and_never_wins(tmp_path):
     [group] = task_groups(sweep.merge())
     contest = verdict.contests(group)[-1]
     assert [choice.row["point"] for choice in contest.choices] == ["02-patch2-w1"]
-    assert contest.absent == "left out: 1 no_sync bound"
+    assert contest.absent == "1 other point cannot win (1 no_sync bound)."
 
 
 def test_a_title_shows_only_what_is_the_same_in_its_rows(tmp_path):

@@ -23,10 +23,10 @@ def sweep(tmp_path):
 
 def test_status_is_a_summary_unless_all_is_asked_for(sweep, monkeypatch, capsys):
     monkeypatch.setattr(overview, "MOST_POINTS", 5)
-    monkeypatch.setattr(overview, "MOST_WORKS", 1)
+    monkeypatch.setattr(overview, "MOST_TASKS", 1)
     assert main(["status", str(sweep.path)]) == 1
     out = capsys.readouterr().out
-    assert "2 failed (04-ring2, 05-ring2): rank 1: boom" in out and "1 more work" in out
+    assert "2 failed (04-ring2, 05-ring2): rank 1: boom" in out and "1 more task" in out
     assert "03-ulysses2" not in out
     main(["status", "--all", str(sweep.path)])
     assert "03-ulysses2" in capsys.readouterr().out

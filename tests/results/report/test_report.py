@@ -178,7 +178,7 @@ def test_a_probe_charts_what_it_could_measure(tmp_path, figures):
 def test_a_sweep_that_has_not_run_has_a_report_too(tmp_path):
     sweep = MadeUp(tmp_path / "sweep", "degree=1,2")
     assert main(["report", str(sweep.path)]) == 0
-    assert "no verdict: 1 pending" in Page(sweep.path / "report.html").text
+    assert "No point can win (1 pending)." in Page(sweep.path / "report.html").text
 
 
 def test_a_folder_that_cannot_be_used_gets_one_message(tmp_path, capsys):
