@@ -168,7 +168,8 @@ def as_json(picked: "pd.DataFrame") -> str:
 
     JSON has no infinity for the PSNR of equal pictures, so that is written as 1e999, which reads as infinity.
     """
-    rows = picked.to_dict("records")
+    started = picked["started_at"].dt.strftime("%Y-%m-%dT%H:%M:%S+00:00")
+    rows = picked.assign(started_at=started).to_dict("records")
     for row in rows:
         for column, value in row.items():
             if value == math.inf:

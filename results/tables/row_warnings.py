@@ -49,7 +49,7 @@ WARNINGS = [
     RowWarning(
         lambda row: row.get("neighbours") is True,
         "beside other jobs",
-        "Other jobs shared the host's memory, buses and cooling with {rows}.",
+        "{rows} ran beside other jobs, which share the host's memory, buses and cooling.",
         "It ran beside other jobs.",
         "A rival ran beside other jobs.",
     ),

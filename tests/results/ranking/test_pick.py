@@ -281,7 +281,7 @@ def test_the_verdict_pick_and_compare_give_the_same_warnings(tmp_path, pick, cap
         main(list(map(str, command)))
         said.append(capsys.readouterr().out)
     for words in ("NCCL went over sockets", "rank 2 ", "ran beside other jobs"):
-        assert [words in text for text in said] == [True] * 3, words
+        assert [words in " ".join(text.split()) for text in said] == [True] * 3, words
 
 
 @pytest.mark.parametrize(
