@@ -1,16 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo docs test test-quick test-long test-gpu test-newest lint setup
+.PHONY: demo docs test test-quick test-long test-gpu test-newest lint setup bytecode
 
 demo: setup
 	$(BIN)/shardsweep -m parallel=ulysses degree=1,2,4,8
 
 # Two workers, as most tests leave a core idle while Python imports or Slurm waits.
 WORKERS := --numprocesses=2 --dist=loadgroup
+SLOWEST := --durations=20
 
-test: setup
-	$(BIN)/python -m pytest $(WORKERS) $(PYTEST_ARGS)
+test: bytecode
+	$(BIN)/python -m pytest $(WORKERS) $(SLOWEST) $(PYTEST_ARGS)
 
 # Planning, merging and the verdict, and one sweep on real ranks.
 QUICK := tests/launcher/config tests/launcher/planning/test_plan.py tests/results/ranking tests/results/tables \
@@ -21,8 +22,8 @@ test-quick: setup
 	$(BIN)/python -m pytest -m 'not slow and not download' $(QUICK) $(PYTEST_ARGS)
 
 # One worker, as a large grid would starve the tests that wait on Slurm's clock.
-test-long: setup
-	$(BIN)/python -m pytest -m long $(PYTEST_ARGS)
+test-long: bytecode
+	$(BIN)/python -m pytest -m long $(SLOWEST) $(PYTEST_ARGS)
 
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu --capture=no $(PYTEST_ARGS)
@@ -45,6 +46,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile our sources again.
+bytecode: setup
+	$(BIN)/python -m compileall -q launcher parallel results shardsweep workloads
 
 setup: .venv/.installed
 

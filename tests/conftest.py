@@ -8,6 +8,9 @@ import torch
 from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
+from launcher.config.compose import Composer
+from tests.support import ROOT
+
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.set_num_threads(1)  # beside busy ranks, OpenMP's threads spin while they wait for one another
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # or under nohup, no test could hang up on a launcher
@@ -48,6 +51,34 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.timeout(3600))
         folder = item.path.parent.name
         item.add_marker(pytest.mark.xdist_group(folder if folder in SHARED_BY_FOLDER else item.path.stem))
+
+
+@pytest.fixture(scope="session")
+def long_run(request):
+    """Return whether the long tests are selected. A shared sweep runs their points only if they are."""
+    return "long" in request.config.option.markexpr
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compositions():
+    """Compose each choice of the repository's config groups once. That is half the time of a small plan."""
+    compose, composed = Composer._compose_groups, {}
+
+    def holds_groups(directory):
+        return any(path.name != "experiment" for path in directory.iterdir())
+
+    def compose_once(composer, choices):
+        directories = tuple(filter(holds_groups, composer.directories))
+        if not all(directory.is_relative_to(ROOT) for directory in directories):  # a test may edit its files
+            return compose(composer, choices)
+        key = directories, choices, repr(composer.file_limits)
+        if key not in composed:
+            composed[key] = compose(composer, choices)
+        return composed[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Composer, "_compose_groups", compose_once)
+        yield
 
 
 def pytest_collection_finish():

@@ -1,7 +1,7 @@
-"""Ways to drive shardsweep from a test.
+"""This module drives shardsweep from a test.
 
 Starting ranks costs seconds, so a test module puts its points in one module-scoped `run_grids`, and its
-tests read the rows.
+tests read the rows. Points that only long tests read are added if the `long_run` fixture is true.
 """
 
 import shutil
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
@@ -29,8 +30,18 @@ _MOVED = {
 }
 
 
+def long(*values):
+    """Return a test's parameters, marked so that only `make test-long` runs them."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+def long_except(values, *quick):
+    """Return values for a test's one parameter, of which `make test` runs only those in `quick`."""
+    return [value if value in quick else long(value) for value in values]
+
+
 def plan(*overrides, config_dir=None):
-    """The plan of a `-m` sweep, made in this process."""
+    """Return the plan of a `-m` sweep, made in this process."""
     composer = Composer([str(config_dir)] if config_dir else [])
     return make_plan(composer, read_request(composer, overrides, multirun=True))
 
@@ -51,7 +62,7 @@ class Sweep:
         return results.load(self.path)
 
     def rows(self, where=None, **columns):
-        """Rows by their cells. Columns with a dot in their name go in `where`."""
+        """Return the rows with these cells. Columns with a dot in their name go in `where`."""
         table = self.table
         for name, value in ((where or {}) | columns).items():
             table = table[(table[name] == value).fillna(False)]
@@ -78,7 +89,7 @@ def write_experiment(config_dir, grids, common=None, name="test"):
 
 
 def run_grids(folder, grids, common=ONCE, *args, **options):
-    """One sweep of several grids. More configs of the test's own may lie in `folder / "conf"`."""
+    """Run one sweep of several grids. A test may put more config files in `folder / "conf"`."""
     write_experiment(folder / "conf", grids, common)
     return run_sweep(folder, "--config-dir", folder / "conf", "experiment=test", *args, **options)
 
@@ -94,7 +105,7 @@ def source_files():
 
 
 def released_project(folder):
-    """A copy of a user's folder, with the sweeps that the first release planned in it."""
+    """Return a copy of a user's folder, with the sweeps that the first release planned in it."""
     project = shutil.copytree(ROOT / "tests/fixtures/release-0.1", folder / "project")
     here = {"/home/user/project": project, "/opt/venv/bin/python": sys.executable, "/opt/shardsweep": ROOT}
     for file in [*project.glob("*/plan.json"), *project.glob("*/jobs/*/sbatch.sh")]:

@@ -12,7 +12,7 @@ import pytest
 
 import shardsweep
 from tests.launcher.harness import alive, faults, pids, statuses, wait_until
-from tests.support import ROOT, launcher
+from tests.support import ROOT, launcher, long
 
 SMALL = "workload.height=32", "workload.steps=2", "repeats=1", "device=cpu"
 
@@ -56,7 +56,7 @@ def test_it_imports_no_torch_and_changes_no_library(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [long(signal.SIGINT), signal.SIGKILL])
 def test_the_ranks_end_with_the_caller(tmp_path, stop):
     words = list(map(str, faults(tmp_path, "gate")))
     directories, overrides = words[1:5:3], [word for word in words if "=" in word]

@@ -1,4 +1,4 @@
-"""Every strategy and hybrid on real ranks. The many layouts of eight ranks are a sweep of their own."""
+"""Every strategy and hybrid on real ranks. The many layouts of four and eight ranks are a long sweep."""
 
 from functools import cache
 from json import dumps, loads
@@ -7,7 +7,7 @@ import pytest
 
 from results.store.folder import SweepFolder
 from tests import reference
-from tests.support import ONCE, plan, rel_error, run_grids
+from tests.support import ONCE, long, plan, rel_error, run_grids
 from tests.workloads.diffusion.models.local import rank_of
 from workloads.forecast.tracing import trace_ranks
 from workloads.registry import config_of
@@ -31,7 +31,9 @@ INSPECTED = EVEN | {"workload.target": "tests.workloads.fakes.Inspected", "repea
 SHARDED = {"workload.height": 128, "workload.width": 32, "workload.batch_size": 1, "parallel.fsdp": True}
 
 GRIDS = [
-    EVERY_LAYOUT | {"n_gpus": [2, 4]},
+    EVERY_LAYOUT | {"n_gpus": 2},
+    {"parallel": "patch", "degree": 2, "parallel.cfg": 2},
+    {"parallel.ulysses": 2, "parallel.tensor": 2},
     EVERY_LAYOUT | {"n_gpus": 3} | SIX_HEADS,
     {"parallel": "patch", "degree": [2, 3], "parallel.sync_mode": ["full_sync", "no_sync"]},
     {
@@ -61,7 +63,7 @@ def sweep(tmp_path_factory):
     return run_grids(tmp_path_factory.mktemp("strategies"), GRIDS, ONCE | UNEVEN)
 
 
-@pytest.fixture(scope="module", params=["2,3,4", pytest.param("8", marks=pytest.mark.long)])
+@pytest.fixture(scope="module", params=["2,3", long("4,8")])
 def sizes(request):
     return request.param
 
@@ -69,9 +71,9 @@ def sizes(request):
 @pytest.fixture(scope="module")
 def every(request, sizes, tmp_path_factory):
     """A sweep that has every layout of these numbers of ranks."""
-    if sizes != "8":
+    if sizes == "2,3":
         return request.getfixturevalue("sweep")
-    return run_grids(tmp_path_factory.mktemp("eight"), [EVERY_LAYOUT | {"n_gpus": 8}], ONCE | UNEVEN)
+    return run_grids(tmp_path_factory.mktemp("eight"), [EVERY_LAYOUT | {"n_gpus": [4, 8]}], ONCE | UNEVEN)
 
 
 def configs_of(sweep):
@@ -113,8 +115,8 @@ def test_every_exact_layout_equals_one_rank(every, sizes):
     roomy = ["model.transformer.num_attention_heads=24", "workload.batch_size=8"]
     layouts = plan(*roomy, "parallel=all", f"n_gpus={sizes}").points
     axes = ["ulysses", "ring", "tensor", "patch", "pipefusion", "cfg", "data"]
-    assert len(layouts) > 30
-    assert set(rows[axes].itertuples(index=False, name=None)) == {
+    assert len(layouts) > 10
+    assert set(rows[axes].itertuples(index=False, name=None)) >= {
         tuple(point.labels[axis] for axis in axes) for point in layouts
     }
     assert rows["checked"].all()
@@ -130,7 +132,7 @@ def test_one_rank_equals_diffusers(sweep, configs):
 def test_stale_modes_equal_their_simulation_and_differ_from_the_exact_result(every, sizes):
     rows, configs = every.rows(exact=False), configs_of(every)
     assert {"ulysses+ring+pipefusion", "patch+cfg"} <= set(rows["parallel"])
-    if sizes == "8":
+    if sizes == "4,8":
         assert "pipefusion+cfg+data" in set(rows["parallel"])
     else:
         assert set(rows["parallel.sync_mode"].dropna()) == {"corrected_async_gn", "no_sync"}

@@ -12,7 +12,7 @@ SCRIPTED = "target: tests.workloads.fakes.Scripted\naxes: [data]\nact: nothing\n
 
 
 @pytest.fixture(scope="module")
-def sweep(tmp_path_factory):
+def sweep(tmp_path_factory, long_run):
     folder = tmp_path_factory.mktemp("rank")
     (folder / "conf/workload").mkdir(parents=True)
     (folder / "conf/workload/scripted.yaml").write_text(SCRIPTED)
@@ -25,8 +25,10 @@ def sweep(tmp_path_factory):
         scripted | {"degree": [2, 4]},
         {"parallel": "tensor", "degree": 2, "workload.batch_size": 4, "workload.height": 32},
         {"workload.target": "tests.workloads.fakes.BrokenKernel", "workload.height": 64, "workload.steps": 2},
-        {"compile": True, "env.CXX": "/no/such/compiler", "workload.height": 48, "workload.steps": 1},
     ]
+    if long_run:
+        no_compiler = {"compile": True, "env.CXX": "/no/such/compiler"}
+        grids.append(no_compiler | {"workload.height": 48, "workload.steps": 1})
     return run_grids(folder, grids, ONCE | {"env.STAMP": "${now:%H:%M:%S.%f}"})
 
 
@@ -83,6 +85,7 @@ def test_a_broken_kernel_on_one_rank_is_wrong(sweep):
     assert row["reason"].startswith("rank 0: first_step on the tuned path differs from the plain path's by")
 
 
+@pytest.mark.long
 def test_a_node_with_no_compiler_is_told_the_way_round(sweep):
     row = sweep.row({"workload.height": 48})
     assert row["status"] == "failed" and "no C compiler" in row["reason"] and "compile=false" in row["reason"]

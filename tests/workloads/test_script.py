@@ -13,7 +13,7 @@ from launcher.cli import main
 from results.display import columns
 from results.store.folder import SweepFolder
 from results.tables.merge import Merge
-from tests.support import ROOT, launcher, plan, run_grids
+from tests.support import ROOT, launcher, long, plan, run_grids
 from workloads.spec import BadInput
 
 CASE = "workload.vars.case"
@@ -119,7 +119,7 @@ def script(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def sweep(tmp_path_factory, script):
+def sweep(tmp_path_factory, script, long_run):
     def grid(case, *args, degree=1, **patterns):
         keys = {f"+workload.patterns.{name}": pattern for name, pattern in patterns.items()}
         return {f"+{CASE}": case, "workload.args": [list(args)], "degree": degree} | keys
@@ -137,23 +137,19 @@ def sweep(tmp_path_factory, script):
     in_ms = {"+workload.units.latency_s": "ms"}
     ids = grid("ids", "ids", "${point_dir}/output.safetensors", degree=2) | {"workload.tolerance": 0.01}
     grids = [
-        grid("torchrun", "sum", "${n_gpus}", degree=2, **summed, **peers) | elsewhere | torchrun,
         grid("bash", TEXT, latency_s=r"step (\d+)", out=r"of 1 in (.*)") | elsewhere | wrapper | in_ms,
         grid("no unit", TEXT, latency_s=r"step (\d+)") | elsewhere | wrapper,
         grid("two", degree=2, rank=r"rank (\d)", **peers) | two | {"workload.per_rank": False},
-        grid("two each", degree=2) | two,
-        grid("nested", degree=2) | elsewhere | {"workload.command": [["bash", "nested.sh"]]},
-        grid("tee", degree=2, **peers) | tee,
         grid("save", "save", str(script.parent / "saved")),
         ids,
         grid("absent") | elsewhere | {"workload.command": [["./absent"]]},
-        grid("hang", "hang") | {"timeout": 10},
         grid("sum", "sum", "${parallel.ulysses}", degree=2, **summed) | address,
         grid("env", "env", str(script.parent / "ours"), TEXT, 3, "True", "1.10", "${profile}", degree=2),
         grid("time", "time", degree=2, **timed) | {"repeats": 2},
         grid("daemon", "daemon", str(script.parent / "daemon")) | {"workload.background_timeout": 0.2},
         grid("look", "look", str(script.parent / "daemon"), daemon=r"daemon (\w+)"),
         grid("stop", "stop", str(script.parent / "stopped"), run=r"run (\w+)"),
+        grid("hang", "hang") | {"timeout": 5},  # after a sound point, so that no ranks start meanwhile
         grid("noise", "noise"),
         grid("signal", "signal"),
         grid("unmatched", "time", loss=r"loss (\S+)"),
@@ -161,6 +157,13 @@ def sweep(tmp_path_factory, script):
         grid("full", "full"),
         grid("raise", "raise", degree=2),
     ]
+    if long_run:
+        grids += [
+            grid("torchrun", "sum", "${n_gpus}", degree=2, **summed, **peers) | elsewhere | torchrun,
+            grid("two each", degree=2) | two,
+            grid("nested", degree=2) | elsewhere | {"workload.command": [["bash", "nested.sh"]]},
+            grid("tee", degree=2, **peers) | tee,
+        ]
     common = {"workload": "script", "workload.path": str(script), "device": "cpu", "+env.MINE": "yes"}
     return run_grids(tmp_path_factory.mktemp("script"), grids, common, env=os.environ)
 
@@ -171,6 +174,7 @@ def test_the_script_meets_at_its_own_tcp_address_and_gives_the_baseline_its_own_
     assert rows[["n_gpus", "degree_seen", "total"]].to_numpy().tolist() == [[1, 1, 1], [2, 2, 3]]
 
 
+@pytest.mark.long
 def test_torchrun_is_started_once_and_starts_the_ranks(sweep):
     rows = sweep.rows({CASE: "torchrun"})
     assert list(rows["status"]) == ["ok", "ok"], list(rows["reason"])
@@ -196,6 +200,7 @@ def test_a_checkpoint_that_is_written_in_the_background_is_waited_for_untimed(sw
     assert "after the program had ended: sleep 600" in sweep.row({CASE: "daemon"})["reason"]
 
 
+@pytest.mark.long
 def test_no_speedup_is_given_across_an_edit_of_an_input(script, tmp_path):
     size, copy = script.parent / "size.txt", tmp_path / "copy.txt"
     lines = ["workload=script", f"workload.path='{script}'", f"workload.args=[edit,'{size}',{copy}]"]
@@ -274,10 +279,15 @@ def test_without_a_pattern_the_latency_is_wall_time_and_nothing_else_is_claimed(
         ("not a number", 1, "failed", "'cpu', which is not a number"),
         ("no unit", 1, "failed", "matched 110 with no unit, and the whole run took"),
         ("two", 1, "failed", "the program ran 2 ranks, but this row has 1"),
-        ("two each", 1, "failed", "the program ran 2 ranks, but this row has 1; set workload.per_rank=false"),
-        ("two each", 2, "failed", "the program ran 4 ranks, but this row has 2"),
-        ("nested", 2, "failed", "the program ran torchrun on every rank"),
-        ("tee", 2, "failed", "passes through another process, such as tee"),
+        long(
+            "two each",
+            1,
+            "failed",
+            "the program ran 2 ranks, but this row has 1; set workload.per_rank=false",
+        ),
+        long("two each", 2, "failed", "the program ran 4 ranks, but this row has 2"),
+        long("nested", 2, "failed", "the program ran torchrun on every rank"),
+        long("tee", 2, "failed", "passes through another process, such as tee"),
         ("ids", 2, "wrong", "ids"),
         ("absent", 1, "failed", "./absent cannot be started: No such file"),
         ("full", 1, "oom", "MemoryError"),

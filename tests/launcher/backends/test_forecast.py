@@ -45,7 +45,7 @@ def probe_folder(path, *points, shared=False, env=()):
 
 
 @pytest.fixture(scope="module")
-def sweep(tmp_path_factory):
+def sweep(tmp_path_factory, long_run):
     folder = tmp_path_factory.mktemp("forecast")
     probe = probe_folder(folder / "my probe", (4, 1, 1.0), (8, 2, 3.0))
     grids = [
@@ -57,7 +57,8 @@ def sweep(tmp_path_factory):
         {"parallel": "ring", "degree": 2, "launcher.link": "h100", "cache": "taylor"},
         {"workload.target": "tests.workloads.fakes.TooLarge", "launcher.link": "nvlink", "degree": 2},
     ]
-    grids += [{"parallel": "cfg", "degree": 2}] * (len(os.sched_getaffinity(0)) > 1)
+    if long_run and len(os.sched_getaffinity(0)) > 1:
+        grids.append({"parallel": "cfg", "degree": 2})  # with no link given, a probe runs first
     return run_grids(folder, grids, SMALL | {"launcher": "forecast", "baseline": False})
 
 
@@ -121,6 +122,7 @@ def test_a_layout_fits_with_its_headroom_or_not_at_all(sweep):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.long
 def test_with_no_link_the_machines_own_is_measured_and_kept(sweep):
     assert sweep.row(cfg=2)["forecast_link"] == "this machine"
     assert list(results.load(sweep.path / "probe")["n_gpus"])[:1] == [2]
@@ -128,6 +130,7 @@ def test_with_no_link_the_machines_own_is_measured_and_kept(sweep):
         assert "cores" in sweep.row(cfg=2)["reason"] and sweep.row(cfg=2)["reason"] in sweep.process.stdout
 
 
+@pytest.mark.long
 def test_a_moved_forecast_resumes_without_its_probe(sweep, tmp_path, request):
     moved, probe = shutil.copytree(sweep.path, tmp_path / "moved"), sweep.path.parent / "my probe"
     before = sweep.row(ulysses=4)

@@ -14,7 +14,7 @@ from results.store.folder import FolderGone
 from results.store.records import Ending, JobKind, RankRecord
 from tests.launcher.harness import alive, background, faults, pids, statuses, wait_until
 from tests.results.made_up import MadeUp
-from tests.support import launcher
+from tests.support import launcher, long
 
 
 @contextmanager
@@ -30,7 +30,9 @@ def written(folder):
     return list(pd.read_csv(folder / "sweep" / "results.csv")["status"])
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda sent: sent.name)
+@pytest.mark.parametrize(
+    "sent", [signal.SIGINT, long(signal.SIGTERM), long(signal.SIGKILL)], ids=lambda sent: sent.name
+)
 def test_no_rank_outlives_the_launcher_and_finished_rows_do(tmp_path, sent):
     with held_at_gate(tmp_path) as process:
         process.send_signal(sent)
@@ -69,6 +71,7 @@ def test_one_launcher_drives_until_cancelled_and_resume_runs_the_rest(tmp_path, 
     assert not any(map(alive, pids(tmp_path, "gate")))
 
 
+@pytest.mark.long
 def test_a_folder_that_moves_stops_the_sweep_and_is_not_made_again(tmp_path):
     with held_at_gate(tmp_path) as process:
         moved = (tmp_path / "sweep").rename(tmp_path / "moved")
@@ -110,6 +113,7 @@ def test_output_fits_a_stream_that_takes_only_ascii(tmp_path):
     assert done.returncode == 0 and "1 node \\xd7 2 ranks" in done.stdout, done.stderr
 
 
+@pytest.mark.long
 def test_failed_points_run_again_only_when_asked(tmp_path, capsys):
     path = tmp_path / "sweep"
     assert main([*map(str, faults(tmp_path, "none", "error_at_gate")), "dry_run=true"]) == 0

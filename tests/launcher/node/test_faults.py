@@ -16,7 +16,7 @@ from results.store.folder import SweepFolder
 from results.store.records import JobKind
 from tests.launcher import faulty
 from tests.launcher.harness import alive, faults, pids
-from tests.support import ROOT, Sweep, launcher, plan
+from tests.support import ROOT, Sweep, launcher, long, long_except, plan
 from workloads.runtime import processes
 
 
@@ -26,15 +26,17 @@ def late(fault):
 
 
 @pytest.fixture(scope="module")
-def sweep(tmp_path_factory):
+def sweep(tmp_path_factory, long_run):
     folder = tmp_path_factory.mktemp("faults")
     points = [
-        *("error", "kill", "segfault", "exit", "deaf", "orphan", "nccl_error"),
+        *("error", "kill", "deaf", "orphan"),
         {"workload.fault": "allocate", "workload.amount": 2**60},
-        *(*late("hang"), *late("freeze"), *late("chain"), *late("slow")),
+        *late("hang"),
         *("kill_runner", "none"),
-        {"workload.fault": "suspend_once", "workload.amount": 5, "timeout": 4},
     ]
+    if long_run:
+        points += ["segfault", "exit", "nccl_error", *late("freeze"), *late("chain"), *late("slow"), "none"]
+        points.append({"workload.fault": "suspend_once", "workload.amount": 5, "timeout": 4})
     (temporary := folder / ("too long for the path of a socket " * 3)).mkdir()
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "2,3,5,7", "TMPDIR": str(temporary)}
     return Sweep(folder / "sweep", launcher(*faults(folder, *points), "n_gpus=3", "workload.rank=1", env=env))
@@ -50,14 +52,14 @@ def row_of(sweep, fault):
         ("error", "failed", "rank 1: ValueError: the real cause"),
         ("deaf", "failed", "rank 1: ValueError: the real cause"),
         ("kill", "failed", "rank 1: killed by SIGKILL"),
-        ("segfault", "failed", "rank 1: killed by SIGSEGV"),
-        ("exit", "failed", "rank 1: exited with code 0"),
+        long("segfault", "failed", "rank 1: killed by SIGSEGV"),
+        long("exit", "failed", "rank 1: exited with code 0"),
         ("allocate", "oom", "rank 1: RuntimeError"),
-        ("nccl_error", "oom", "rank 1: DistBackendError"),
+        long("nccl_error", "oom", "rank 1: DistBackendError"),
         ("hang", "timeout", "rank 1: no result within timeout=6 s; it is at faulty.py:"),
-        ("chain", "timeout", "rank 1: no result within timeout=6 s; it is at faulty.py:"),
-        ("freeze", "timeout", "rank 1: no result within timeout=6 s; it does not respond"),
-        ("slow", "timeout", "no result within timeout=6 s, though the ranks were still at work"),
+        long("chain", "timeout", "rank 1: no result within timeout=6 s; it is at faulty.py:"),
+        long("freeze", "timeout", "rank 1: no result within timeout=6 s; it does not respond"),
+        long("slow", "timeout", "no result within timeout=6 s, though the ranks were still at work"),
         ("kill_runner", "failed", "the job's runner ended with code -9"),
     ],
 )
@@ -66,13 +68,13 @@ def test_row_names_the_rank_and_the_cause(sweep, fault, status, reason):
     assert (row["status"], row["reason"][: len(reason)]) == (status, reason)
 
 
-def test_sound_points_run_and_the_exit_status_tells(sweep):
-    assert list(sweep.rows({"workload.fault": "none"})["status"]) == ["ok"] * 5
+def test_sound_points_run_and_the_exit_status_tells(sweep, long_run):
+    assert list(sweep.rows({"workload.fault": "none"})["status"]) == ["ok"] * (6 if long_run else 2)
     assert sweep.process.returncode == 1
     assert "Traceback" not in sweep.process.stderr
 
 
-@pytest.mark.parametrize("fault", ["hang", "freeze"])
+@pytest.mark.parametrize("fault", long_except(["hang", "freeze"], "hang"))
 def test_a_timeout_leaves_every_ranks_stack(sweep, fault):
     logs = [sweep.path / "points" / row_of(sweep, fault)["point"] / f"rank{rank}.log" for rank in range(3)]
     assert f"in {fault}" in logs[1].read_text()
@@ -85,6 +87,7 @@ def test_no_rank_or_child_of_one_is_left(sweep, fault, count):
     assert len(noted) == count and not any(map(alive, noted))
 
 
+@pytest.mark.long
 def test_a_suspended_point_is_run_again_and_does_not_time_out(sweep):
     row = row_of(sweep, "suspend_once")
     assert row["status"] == "ok" and "frozen" not in str(row["reason"])
@@ -102,14 +105,13 @@ def test_ranks_get_the_visible_devices_untouched(sweep):
 
 
 @pytest.fixture(scope="module")
-def hybrids(tmp_path_factory):
+def hybrids(tmp_path_factory, long_run):
     folder = tmp_path_factory.mktemp("hybrids")
     hybrid = {"degree": 2, "parallel.ring": 2}
     points = [hybrid, {"parallel": "ring"}, {"workload.fault": "impatient", "workload.rank": 0}]
-    points += [
-        hybrid | {"workload.fault": "hang", "timeout": 6},
-        {"workload.fault": "stop", "workload.amount": 1.5},
-    ]
+    if long_run:
+        points.append(hybrid | {"workload.fault": "hang", "timeout": 6})
+        points.append({"workload.fault": "stop", "workload.amount": 1.5})
     return Sweep(folder / "sweep", launcher(*faults(folder, *points), "n_gpus=4")).table
 
 
@@ -119,6 +121,7 @@ def test_process_groups_go_with_their_layout(hybrids):
     assert set(hybrids["transport"][:3]) == {"gloo"}
 
 
+@pytest.mark.long
 def test_a_hybrid_that_hangs_names_the_late_rank(hybrids):
     assert hybrids["status"][3] == "timeout"
     assert hybrids["reason"][3].startswith("rank 3: no result within timeout=6 s; it is at faulty.py")
@@ -228,6 +231,7 @@ def test_oom_kills_are_read_from_either_cgroup_version(tmp_path, groups, counter
     assert processes.oom_kills(tmp_path) == 3
 
 
+@pytest.mark.long
 def test_a_runner_that_was_started_by_hand_spares_its_shell(tmp_path):
     folder = SweepFolder.create(tmp_path, plan("device=cpu"))
     job = folder.new_job(JobKind.LOCAL, [[folder.plan.points[0].id]])

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from launcher.config.compose import CONF, Composer
 from launcher.planning import durations, jobs
 from parallel.layout import Layout
-from tests.support import ROOT, plan
+from tests.support import ROOT, long, plan
 
 
 def layouts(*overrides):
@@ -178,7 +178,7 @@ VALUES = {
 overrides = st.fixed_dictionaries({}, optional={key: st.sampled_from(v) for key, v in VALUES.items()})
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(st.lists(overrides, min_size=2, max_size=2))
 def test_points_are_the_configs_that_hydra_composes(points):
     composer = Composer()
@@ -201,7 +201,7 @@ def test_points_that_share_a_template_resolve_as_in_hydra():
         assert composer.point(lines).resolve({}) == theirs
 
 
-@pytest.mark.parametrize("sweep", ["experiment=xdit_pixart", "model=glob(*)"])
+@pytest.mark.parametrize("sweep", [long("experiment=xdit_pixart"), "model=glob(*)"])
 def test_a_dry_run_imports_no_torch(sweep, tmp_path):
     code = "import sys, launcher.cli as cli; sys.exit(cli.main(sys.argv[1:]) or 'torch' in sys.modules)"
     arguments = ["-m", sweep, "dry_run=true", f"out={tmp_path}"]

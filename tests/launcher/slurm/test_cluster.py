@@ -13,7 +13,7 @@ from results.store.folder import SweepFolder
 from results.store.records import Ending, RankRecord
 from tests.launcher.harness import background, container, faults, statuses, wait_until
 from tests.results.made_up import MadeUp
-from tests.support import Sweep, launcher, released_project
+from tests.support import Sweep, launcher, long, released_project
 
 SLURM = ("launcher=slurm", "launcher.gpus_per_node=4")
 AWKWARD = """it's a "sweep" of 100%j $HOME #1"""
@@ -83,6 +83,7 @@ def test_a_refusal_is_sbatchs_own_message(slurm, tmp_path):
     assert not (tmp_path / "sweep").exists()
 
 
+@pytest.mark.long
 def test_a_refused_retry_leaves_every_row_as_it_was(slurm, tmp_path):
     path, args = tmp_path / "sweep", faults(tmp_path, "none", "none", "none")
     assert launcher(*args, *SLURM, "launcher.partition=nowhere", "dry_run=true").returncode == 0
@@ -122,12 +123,14 @@ def test_waiting_jobs_say_why_and_only_this_sweeps_are_cancelled(slurm, tmp_path
     assert slurm.run("squeue", "-h", "-o", "%i") == bystander
 
 
+@pytest.mark.long
 def test_a_script_that_the_first_release_wrote_still_runs(slurm, tmp_path):
     folder = released_project(tmp_path) / "slurm"
     job = slurm.run("sbatch", "--parsable", folder / "jobs/001-batch/sbatch.sh")
     assert slurm.await_end(job) == ["COMPLETED"] and statuses(folder) == ["ok"]
 
 
+@pytest.mark.long
 def test_a_wrapper_goes_before_the_command_on_every_node(slurm, tmp_path):
     wrapper, inside = container(tmp_path)
     args = *faults(tmp_path, "none"), "launcher=slurm", "launcher.gpus_per_node=1", wrapper
@@ -137,6 +140,7 @@ def test_a_wrapper_goes_before_the_command_on_every_node(slurm, tmp_path):
     assert (row["SLURM_JOB_NUM_NODES"], row["file"]) == ("2", f"{inside}/tests/launcher/faulty.py")
 
 
+@pytest.mark.long
 def test_a_sweep_grows_and_is_retried_in_the_queue(slurm, tmp_path):
     path, one = tmp_path / "sweep", {"n_gpus": 1}
     held = (*SLURM, "+launcher.sbatch.hold=true", "launcher.detach=true")
@@ -167,7 +171,7 @@ def test_a_copy_whose_original_has_gone_does_not_blame_its_points(cluster, reach
     assert main(["status", str(copy)]) == 1 and statuses(copy) == ["cancelled"]
 
 
-@pytest.mark.parametrize("verb", [["status"], ["cancel"], ["resume", "--detach"]], ids=lambda verb: verb[0])
+@pytest.mark.parametrize("verb", [long(["status"]), ["cancel"], long(["resume", "--detach"])], ids=" ".join)
 def test_a_copy_of_a_folder_leaves_the_originals_jobs_alone(cluster, reach, tmp_path, capsys, verb):
     original, copy = tmp_path / "sweep", tmp_path / "copy"
     keys = (*SLURM, "launcher.detach=true", "launcher.setup=['sleep 300']")

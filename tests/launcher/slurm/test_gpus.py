@@ -4,6 +4,7 @@ import pytest
 
 from launcher.cli import main
 from results.store.folder import SweepFolder
+from tests.support import long
 
 WHOLE_NODES_ONLY = """\
 function slurm_job_submit(job, partitions, user)
@@ -48,7 +49,11 @@ def submit(cluster, reach, tmp_path):
 
 @pytest.mark.parametrize(
     ("key", "seen"),
-    [("launcher.exclusive=true", [1, 4, 4]), ("launcher.partition=whole", [1, 4, 4]), ("seed=0", [0, 0, 0])],
+    [
+        ("launcher.exclusive=true", [1, 4, 4]),
+        long("launcher.partition=whole", [1, 4, 4]),
+        long("seed=0", [0, 0, 0]),
+    ],
 )
 def test_ranks_get_the_gpus_that_come_with_whole_nodes(submit, key, seen):
     assert submit("launcher.gpu_request=none", key, "degree=8") == (0, seen)

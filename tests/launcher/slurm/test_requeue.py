@@ -51,6 +51,7 @@ def test_the_script_requeues_only_the_job_that_asks_and_no_cancelled_one(cluster
     assert settled(cluster, cancelled) == ["CANCELLED/0"]
 
 
+@pytest.mark.long
 def test_a_job_that_is_warned_of_preemption_leaves_at_once(cluster, reach, tmp_path):
     reach(cluster)
     waits, grace = "touch started; exec sleep 300", "launcher.partition=grace"

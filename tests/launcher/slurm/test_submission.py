@@ -12,6 +12,7 @@ from launcher.cli import main
 from results.store.folder import SweepFolder
 from tests.launcher.harness import alive, background, faults, pids, statuses, wait_until
 from tests.launcher.slurm.cluster import PATH
+from tests.support import long
 
 HELD = ("launcher=slurm", "launcher.detach=true", "+launcher.sbatch.hold=true")
 PAUSE = 'echo $$ > "$notes/sbatch.pids"; sleep 600'
@@ -62,11 +63,11 @@ def known(path):
 @pytest.mark.parametrize(
     ("step", "sent", "verb"),
     [
-        ("before the request", signal.SIGKILL, "resume"),
+        long("before the request", signal.SIGKILL, "resume"),
         ("before the answer", signal.SIGKILL, "cancel"),
-        ("before the answer", signal.SIGHUP, "resume"),
-        ("before sbatch exits", signal.SIGKILL, "resume"),
-        ("before sbatch exits", signal.SIGKILL, "status"),
+        long("before the answer", signal.SIGHUP, "resume"),
+        long("before sbatch exits", signal.SIGKILL, "resume"),
+        long("before sbatch exits", signal.SIGKILL, "status"),
     ],
 )
 def test_a_launcher_that_is_stopped_loses_no_job(slurm, sbatch, tmp_path, capsys, step, sent, verb):
@@ -96,7 +97,7 @@ def test_jobs_that_were_taken_despite_a_timeout_are_told_apart(slurm, sbatch, tm
     assert [first.slurm_id, second.slurm_id] == (tmp_path / "ids").read_text().split()[:2]
 
 
-@pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.parametrize("resumed", [long(False), True])
 def test_a_job_that_arrives_late_is_still_found(slurm, sbatch, tmp_path, capsys, resumed):
     path = tmp_path / "sweep"
     with sbatch(f"{TIMED_OUT}; exit 1"):
@@ -165,6 +166,7 @@ def test_a_launcher_whose_folder_is_deleted_cancels_its_jobs(slurm, tmp_path):
     assert not in_queue(slurm) and not (tmp_path / "sweep").exists()
 
 
+@pytest.mark.long
 def test_a_job_leaves_alone_the_sweep_that_took_its_folders_place(slurm, tmp_path):
     path, args = tmp_path / "sweep", (*faults(tmp_path, "none"), *HELD)
     assert run(*args) == 0

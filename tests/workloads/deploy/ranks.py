@@ -1,6 +1,6 @@
 """Runs every case on four ranks that are forked after one import, and saves what each rank got.
 
-python -m tests.workloads.deploy.ranks FOLDER [PART OF A CASE'S NAME]
+python -m tests.workloads.deploy.ranks FOLDER quick|long [PART OF A CASE'S NAME]
 """
 
 import gc
@@ -24,7 +24,23 @@ RANKS = 4
 CASES = adapter_cases.CASES | plan_cases.CASES | vae_cases.CASES | refusal_cases.CASES
 
 
-def run(rank, listener, folder, part):
+def _all_but_every(nth, names):
+    return [name for index, name in enumerate(names) if index % nth]
+
+
+# Only `make test-long` runs these: most of the grids of models and layouts, and the slowest single cases.
+LONG = {
+    *_all_but_every(4, [f"{m} {d} once" for m in adapter_cases.ADAPTED for d in adapter_cases.PURE]),
+    *_all_but_every(5, adapter_cases.TWINS),
+    *_all_but_every(3, [f"plan {m} {d}" for m, d in plan_cases.RUNS if not plan_cases.refusal(m, d)]),
+    *_all_but_every(7, [f"broken plan {m} {d}" for m, d in plan_cases.TWINS]),
+    *(f"{model} ulysses2+tensor2 scaled_lora" for model in ("qwen", "flux2", "z_image", "hunyuan")),
+    "planned qwen ring2+tensor2 attached_lora",
+    "planned qwen ulysses2+tensor2 traced once",
+}
+
+
+def run(rank, listener, folder, names):
     torch.set_num_threads(1)
     patience = timedelta(seconds=120)
     server = {"is_master": True, "master_listen_fd": listener.fileno()} if rank == 0 else {}
@@ -32,7 +48,7 @@ def run(rank, listener, folder, part):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=patience)
     results = {}
     for name, case in CASES.items():
-        if part in name:
+        if name in names:
             start = time.perf_counter()
             try:
                 results[name] = case()
@@ -52,7 +68,10 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     built.build_all()
-    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))  # its imports, once for all ranks
+    folder, size, part = Path(sys.argv[1]), sys.argv[2], "".join(sys.argv[3:])
+    names = [name for name in CASES if part in name and (size == "long" or name not in LONG)]
+    if any("traced" in name for name in names):
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))  # its imports, once for all ranks
     gc.freeze()
-    arguments = socket.create_server(("127.0.0.1", 0)), Path(sys.argv[1]), "".join(sys.argv[2:])
+    arguments = socket.create_server(("127.0.0.1", 0)), folder, names
     torch.multiprocessing.start_processes(run, arguments, RANKS, start_method="fork")

@@ -13,7 +13,7 @@ from transformers import T5Config, T5EncoderModel, T5Tokenizer
 
 from results.store.folder import SweepFolder
 from tests import reference
-from tests.support import ONCE, rel_error, run_grids
+from tests.support import ONCE, long, rel_error, run_grids
 
 WORDS = ["one", "two", "three", "four", "five", "six", "seven"]
 # With the end token: 1, 7 and 8 tokens.
@@ -56,12 +56,13 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def sweep(tmp_path_factory, saved):
+def sweep(tmp_path_factory, saved, long_run):
+    dtypes = ["float32", "bfloat16"] if long_run else ["float32"]
     grids = [
-        {"degree": [1, 2, 4, 8]},
-        {"degree": [2, 4], "parallel": ["ulysses", "ring"], "workload.prompt": PROMPTS},
+        {"degree": [1, 2, 4, 8] if long_run else [1, 2]},
+        {"degree": [2, 4] if long_run else 2, "parallel": ["ulysses", "ring"], "workload.prompt": PROMPTS},
         {"workload.width": 48, "workload.batch_size": 2, "workload.guidance": [1, 3], "seed": 7},
-        {"degree": 2, "parallel": STRATEGIES, "workload.target": BROKEN, "dtype": ["float32", "bfloat16"]},
+        {"degree": 2, "parallel": STRATEGIES, "workload.target": BROKEN, "dtype": dtypes},
         {"degree": 2, "parallel": ["ring", "tensor"], "dtype": ["bfloat16", "float16"]},
         # Predicting noise, these weights would move the latent too little for a stale step to show.
         {**HEUN, "+model.scheduler.prediction_type": "v_prediction", "parallel.warmup_steps": 4}
@@ -97,15 +98,16 @@ def test_the_prompts_have_1_7_and_8_tokens(saved):
     assert [len(tokenizer(prompt).input_ids) for prompt in PROMPTS] == [1, 7, 8]
 
 
-def test_25_tokens_over_2_4_and_8_ranks_equal_one_rank(sweep, saved):
-    rows = sound(sweep).query("dtype == 'float32' and n_gpus > 1")
+@pytest.mark.parametrize(("most_ranks", "count"), [(2, 8), long(8, 15)])
+def test_25_tokens_over_several_ranks_equal_one_rank(sweep, saved, most_ranks, count):
+    rows = sound(sweep).query(f"dtype == 'float32' and 1 < n_gpus <= {most_ranks}")
     rows = rows[rows["weights"] == saved["plain"]]
-    assert len(rows) == 15
+    assert len(rows) == count
     assert set(rows["status"]) == {"ok"}
     assert (rows["rel_error"] < 1e-4).all()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", long("bfloat16")])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_broken_exchange_is_wrong(sweep, strategy, dtype):
     row = sweep.row({"workload.target": BROKEN}, parallel=strategy, dtype=dtype)

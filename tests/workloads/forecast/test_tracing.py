@@ -7,7 +7,7 @@ import pytest
 
 from parallel.layout import Layout
 from parallel.mesh import shape_of
-from tests.support import plan
+from tests.support import long, plan
 from tests.workloads.diffusion.models.local import rank_of
 from workloads.base import Unavailable
 from workloads.forecast import recorder, tracing
@@ -39,12 +39,12 @@ def transfers(trace):
         "parallel.ulysses=2 parallel.ring=2 parallel.cfg=2",
         "parallel.patch=2",
         "parallel.patch=2 parallel.warmup_steps=5",
-        "parallel.patch=2 parallel.warmup_steps=8",
+        long("parallel.patch=2 parallel.warmup_steps=8"),
         "parallel.patch=2 parallel.sync_mode=no_sync parallel.warmup_steps=2",
         "parallel.pipefusion=2 parallel.num_patches=1",
         "parallel.pipefusion=3 parallel.num_patches=2 parallel.warmup_steps=4",
-        "parallel.pipefusion=3",
-        "parallel.pipefusion=2 parallel.num_patches=4 parallel.cfg=2",
+        long("parallel.pipefusion=3"),
+        long("parallel.pipefusion=2 parallel.num_patches=4 parallel.cfg=2"),
         "parallel.tensor=2 model.scheduler._class_name=HeunDiscreteScheduler ~model.scheduler.algorithm_type",
     ],
 )
@@ -52,9 +52,9 @@ def test_a_few_steps_stand_for_all_of_them(layout, monkeypatch):
     _, abridged = roles_of("workload.steps=9", *layout.split())
     monkeypatch.setattr(tracing, "abridge", lambda steps: [1] * steps)
     _, whole = roles_of("workload.steps=9", *layout.split())
-    for short, long in zip(abridged, whole, strict=True):
-        assert len(short.trace.stands_for) <= 6 < len(long.trace.stands_for)
-        assert transfers(short.trace) == transfers(long.trace)
+    for short, full in zip(abridged, whole, strict=True):
+        assert len(short.trace.stands_for) <= 6 < len(full.trace.stands_for)
+        assert transfers(short.trace) == transfers(full.trace)
 
 
 def test_a_cache_that_decides_by_the_data_needs_room_for_one_rank():
@@ -68,8 +68,8 @@ def test_a_second_transformer_warms_up_again(layout, monkeypatch):
     _, abridged = roles_of(*keys)
     monkeypatch.setattr(tracing, "_shorten", lambda denoiser, _: [1] * denoiser.steps)
     _, whole = roles_of(*keys)
-    for short, long in zip(abridged, whole, strict=True):
-        assert len(short.trace.stands_for) < 12 and transfers(short.trace) == transfers(long.trace)
+    for short, full in zip(abridged, whole, strict=True):
+        assert len(short.trace.stands_for) < 12 and transfers(short.trace) == transfers(full.trace)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_second_transformer_warms_up_again(layout, monkeypatch):
         ("workload.width=64 parallel.ulysses=2 parallel.ring=2 parallel.tensor=2 parallel.cfg=2", 1),
         ("parallel.ulysses=4", 2),  # 55 tokens are 14, 14, 14 and 13
         ("parallel.ring=4", 4),  # and each rank of a ring passes on other blocks
-        ("parallel.patch=3 parallel.data=2 workload.batch_size=3", 4),
+        long("parallel.patch=3 parallel.data=2 workload.batch_size=3", 4),
         ("workload.width=64 parallel.pipefusion=3 parallel.ulysses=2", 3),
         ("model=sd3_mini workload.width=64 workload.text_tokens=7 parallel.ulysses=2 parallel.ring=2", 3),
     ],

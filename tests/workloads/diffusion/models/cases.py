@@ -210,8 +210,8 @@ def sensitive(root):
     return {"model": "z_image", "model.checkpoint": str(root / "sensitive"), **size(64, 64), **BFLOAT16}
 
 
-def twins_in_bfloat16(root):
-    checkpoints = {name: saved(root, name) | BFLOAT16 for name in MINI}
+def twins_in_bfloat16(root, long_run):
+    checkpoints = {name: saved(root, name) | BFLOAT16 for name in (MINI if long_run else ["flux"])}
     return [
         case | layout(ulysses=2) | {"model.adapter": f"tests.workloads.diffusion.models.broken.{name}"}
         for name, case in [*checkpoints.items(), ("z_image", sensitive(root))]
@@ -221,25 +221,40 @@ def twins_in_bfloat16(root):
 DECODE = {"workload.decode": True}
 
 
-def everything(root):
+def _all_but(cases, *kept):
+    return [case for index, case in enumerate(cases) if index not in kept]
+
+
+# Only `make test-long` runs these. `make test` keeps every model, every layout and some cases of each list.
+LONG = [
+    *_all_but(EXACT, *range(0, len(EXACT), 6)),
+    *_all_but(UNEVEN, 0, 4, 9),
+    *_all_but(SHARDED, 0, 10),
+    *_all_but(BROKEN, 0, 2),
+    *_all_but(CACHED, 1, 3),
+    *_all_but(AHEAD, 0),
+    *_all_but(FP8, 0, 3),
+    *_all_but(STALE, 0, 4, 10, 17),
+    *_all_but(LORA, 2, 9),
+]
+
+
+def everything(root, long_run):
+    def chosen(cases):
+        return [case for case in cases if long_run or case not in LONG]
+
     return [
         *(saved(root, name) | DECODE for name in SAVED),
         saved(root, "flux") | DECODE | layout(pipefusion=2, num_patches=1),
         MINI["wan"] | size(32, 48) | DECODE,
-        *(saved(root, name) | split for name, split in STALE),
+        *(saved(root, name) | split for name, split in chosen(STALE)),
         *(saved(root, "sd35") | split for split in SD35_EXACT),
-        *(with_lora(root, name) | split for name, split in LORA),
-        *EXACT,
-        *UNEVEN,
-        *SHARDED,
-        *BROKEN,
-        *CACHED,
-        *AHEAD,
-        *FP8,
+        *(with_lora(root, name) | split for name, split in chosen(LORA)),
+        *chosen(EXACT + UNEVEN + SHARDED + BROKEN + CACHED + AHEAD + FP8),
         FP8_BROKEN,
         *SPARSE,
         SPARSE_BROKEN,
         *FP8_ATTENTION,
         *(sensitive(root) | split for split in SENSITIVE),
-        *twins_in_bfloat16(root),
+        *twins_in_bfloat16(root, long_run),
     ]

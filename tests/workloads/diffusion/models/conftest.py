@@ -11,6 +11,14 @@ from tests.support import ONCE, run_grids
 from tests.workloads.diffusion.models import cases, loras, pipelines
 
 
+def pytest_itemcollected(item):
+    """Mark a test as long if it reads the row of a case in `cases.LONG`."""
+    if "row_of" in item.fixturenames and hasattr(item, "callspec"):
+        given = item.callspec.params
+        if given.get("case", (given.get("name"), given.get("split"))) in cases.LONG:
+            item.add_marker(pytest.mark.long)
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("pipelines")
@@ -26,10 +34,11 @@ def copy_of(saved, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def sweep(tmp_path_factory, saved):
+def sweep(tmp_path_factory, saved, long_run):
     common = ONCE | {"dtype": "float32", "workload.steps": cases.STEPS, "workload.decode": False}
     env = os.environ | {"TORCHDYNAMO_DISABLE": "1"}
-    return run_grids(tmp_path_factory.mktemp("models"), cases.everything(saved.root), common, env=env)
+    grids = cases.everything(saved.root, long_run)
+    return run_grids(tmp_path_factory.mktemp("models"), grids, common, env=env)
 
 
 @pytest.fixture(scope="session")

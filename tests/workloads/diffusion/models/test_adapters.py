@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from tests.support import plan, rel_error
+from tests.support import long_except, plan, rel_error
 from tests.workloads.diffusion.models import subclasses
 from tests.workloads.diffusion.models.local import config_of, output_of, prepared, rank_of
 from workloads.diffusion import decode, text
@@ -42,7 +42,7 @@ def ran(model, *overrides, directory=None):
     return workload
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", long_except(MODELS, "flux", "wan"))
 def test_blocks_compile_whole_in_bfloat16(model, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))

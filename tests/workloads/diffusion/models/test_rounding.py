@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import rel_error
+from tests.support import long, rel_error
 from tests.workloads.diffusion.models import cases
 from tests.workloads.diffusion.models.local import config_of, rank_of
 from workloads.diffusion.workload import Diffusion
@@ -17,8 +17,9 @@ def test_a_right_layout_of_a_sensitive_model_is_ok(split, saved, row_of):
     assert ONE_PASS["bfloat16"] < row["first_step_rel_error"] < row["first_step_rounding"]
 
 
-def test_every_broken_twin_is_still_wrong(saved, row_of):
-    for case in cases.twins_in_bfloat16(saved.root):
+@pytest.mark.parametrize("every_model", [False, long(True)])
+def test_every_broken_twin_is_still_wrong(saved, row_of, every_model):
+    for case in cases.twins_in_bfloat16(saved.root, every_model):
         assert "first_step differs" in row_of(case)["reason"], case
 
 

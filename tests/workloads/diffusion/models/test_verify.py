@@ -3,6 +3,7 @@
 import pytest
 
 from launcher.cli import main
+from tests.support import long_except
 from tests.workloads.diffusion.models import cases
 
 BROKEN = "model.adapter=tests.workloads.diffusion.models.broken"
@@ -21,7 +22,7 @@ def test_a_model_gives_what_its_forward_pass_does(name, capsys):
     assert "forward pass; the tolerance in float32" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", cases.SAVED)
+@pytest.mark.parametrize("name", long_except(cases.SAVED, "flux", "sigma", "wan22"))
 def test_a_checkpoint_gives_what_its_pipeline_does(name, saved, capsys):
     assert verify(cases.saved(saved.root, name)) == 0
     assert f"from that of {type(saved.pipelines[name]).__name__};" in capsys.readouterr().out
