@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 from launcher.config.compose import Composer
+from launcher.planning import user_code
 from tests.support import ROOT
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -78,6 +79,19 @@ def shared_compositions():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Composer, "_compose_groups", compose_once)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_import_checks():
+    """Try each class of the tests' own package once. Every Slurm sweep would start torch again to try it."""
+    try_in_child, try_once = user_code._try_in_child, cache(user_code._try_in_child)
+
+    def check(path, python_path):
+        return (try_once if path.startswith("tests.") else try_in_child)(path, python_path)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(user_code, "_try_in_child", check)
         yield
 
 
