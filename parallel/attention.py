@@ -1,4 +1,4 @@
-"""The layout's self-attention: the strategies put together behind one call of q, k and v."""
+"""This module combines a layout's strategies into one self-attention call that takes q, k and v."""
 
 import itertools
 from functools import cache, partial
@@ -18,7 +18,10 @@ from parallel.uncompiled import Uncompiled
 
 
 class Attention:
-    """Hands out one callable a layer. Set `work` before each pass, and `forget` after each generation."""
+    """Attention gives each layer a function that computes its self-attention under the layout.
+
+    Set `work` before each pass, and call `forget` after each generation.
+    """
 
     def __init__(
         self, tokens: Tokens, kernel: Kernel, steps: int, exact_steps: int, text_mask: TextMask | None = None
@@ -33,7 +36,10 @@ class Attention:
         self._caches: dict[int, PatchCache] = {}
 
     def layer(self, with_text: bool = True, first_text: int | None = None) -> Uncompiled:
-        """A layer may take no text, or take it all and attend to its `first_text` tokens only."""
+        """Return the next layer's function.
+
+        A layer may leave out the text, or attend to only its `first_text` tokens.
+        """
         tokens, mask = self.tokens if with_text else self.tokens.without_text, self._mask
         if first_text is not None:
             mask = tuple(row[:first_text] + (False,) * len(row[first_text:]) for row in mask)
@@ -41,6 +47,7 @@ class Attention:
         return Uncompiled(partial(self.attend, next(self._layers), tokens, kept))
 
     def forget(self) -> None:
+        """Drop the keys and values that a lossy layout keeps from step to step."""
         self._bands.clear()
         self._caches.clear()
 

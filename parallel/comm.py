@@ -1,4 +1,4 @@
-"""Counted collectives. Every byte that a strategy sends goes through a `Group`."""
+"""This module runs collectives and counts their bytes. All that a strategy sends goes through a `Group`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -13,7 +13,7 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 
 
 class Traffic:
-    """What one rank has sent, and the transfers that nobody has waited for yet."""
+    """Traffic records how many bytes one rank has sent, and which transfers nobody has waited for yet."""
 
     def __init__(self) -> None:
         self.sent_bytes = 0
@@ -25,7 +25,7 @@ class Traffic:
 
 
 class Transfer(Generic[T]):
-    """A collective under way. Its result may be read only through `wait`."""
+    """A Transfer is a collective that has started. Its result may be read only through `wait`."""
 
     def __init__(self, traffic: Traffic, work: Any, result: T) -> None:
         self._traffic, self._work, self._result = traffic, work, result
@@ -41,7 +41,7 @@ class Transfer(Generic[T]):
 
 
 class Group:
-    """The ranks along one axis. A group of one rank has no process group and sends nothing.
+    """A Group is the ranks along one axis. A group of one rank has no process group and sends nothing.
 
     With `overlap`, a collective runs beside whatever is computed before its `wait`.
     """
@@ -90,7 +90,7 @@ class Group:
     def all_gather(
         self, x: Tensor, sizes: Sequence[int], dim: int = 0, overlap: bool = False
     ) -> Transfer[list[Tensor]]:
-        """Every rank's `x`, where rank i's is `sizes[i]` long in `dim`."""
+        """Gather every rank's `x`, where rank i's is `sizes[i]` long in `dim`."""
         if self.size == 1:
             return Transfer(self.traffic, None, [x])
         # gloo gathers equal sizes only, so shorter parts travel with padding that nobody reads.
@@ -107,16 +107,16 @@ class Group:
 
     def _fill_in(self, out: Tensor, result: T, overlap: bool) -> Transfer[T]:
         """Gather in place: `out[i]` is rank i's. `result` is made of views of it."""
-        own = out[self.rank].view(-1)
+        local = out[self.rank].view(-1)
         return self._start(
             "all_gather",
-            {self.next: (self.size - 1) * own.nbytes},
+            {self.next: (self.size - 1) * local.nbytes},
             result,
-            lambda: _all_gather(out.view(-1), own, self.process_group, overlap),
+            lambda: _all_gather(out.view(-1), local, self.process_group, overlap),
         )
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of every rank's `x`, in place. Bytes are counted as a ring all-reduce sends them."""
+        """Sum every rank's `x` in place. The bytes are counted as a ring all-reduce sends them."""
         if self.size == 1:
             return x
         to = {self.next: 2 * (self.size - 1) * x.nbytes // self.size}

@@ -1,4 +1,4 @@
-"""Data parallel: each replica takes its own samples of the batch."""
+"""This module is data parallelism: each replica takes a share of the batch's samples."""
 
 import torch
 from torch import Tensor

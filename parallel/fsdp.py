@@ -1,7 +1,7 @@
-"""FSDP for inference: each rank keeps a share of every block's matrices, and gathers a block ahead of use.
+"""This module is FSDP for inference: a rank keeps a share of each block, and gathers a block before its use.
 
-torch's own FSDP gathers in hooks on a module's call. Ours are called as compiled functions, and read outside
-their call too; and only a transfer that goes through a `Group` is counted, and seen by a forecast.
+torch's FSDP gathers in hooks on a module's call, but our blocks run as compiled functions and are read
+outside their call too. Also, only a transfer that goes through a `Group` is counted, and seen by a forecast.
 """
 
 from collections.abc import Container, Iterator, Sequence
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from parallel.comm import Group, Transfer
 
-_ALIGNMENT = 128  # in elements, so that kernels meet a gathered matrix as they would one of its own
+_ALIGNMENT = 128  # in elements, so that kernels meet a gathered matrix as aligned as a separate tensor
 
 
 def shard(block: nn.Module, group: Group, shared: Container[nn.Module] = ()) -> None:
@@ -24,14 +24,17 @@ def shard(block: nn.Module, group: Group, shared: Container[nn.Module] = ()) -> 
 
 
 def connect(model: nn.Module, group: Group) -> None:
-    """Have sharded blocks gather over `group`. Weights outlive a mesh, so this is a step of its own."""
+    """Make sharded blocks gather over `group`. This is a separate step because weights outlive a mesh."""
     for layer in model.modules():
         if isinstance(layer, _Shard):
             layer.group = group
 
 
 def in_turn(blocks: Sequence[Any]) -> Iterator[Any]:
-    """Each block, whole until the next is asked for. Meanwhile the next one's weights travel."""
+    """Yield each block, which has its whole weights until the next is asked for.
+
+    Meanwhile the next block's weights are gathered.
+    """
     shards = [block.weight_shard for block in blocks if hasattr(block, "weight_shard")]
     if not shards:
         yield from blocks
@@ -44,18 +47,19 @@ def in_turn(blocks: Sequence[Any]) -> Iterator[Any]:
 
 
 class _Shard(nn.Module):
-    """A slice of a block's matrices, laid end to end. Their layers hold None, except within `holding`.
+    """A _Shard is a slice of a block's matrices, laid end to end.
 
-    Biases and norms stay whole: they are a thousandth of a block, and some are kept in float32.
+    Their layers hold None except within `holding`. Biases and norms stay whole: they are a thousandth of a
+    block, and some are kept in float32.
     """
 
     group: Group
 
     def __init__(self, layers: Sequence[Any], group: Group) -> None:
         super().__init__()
-        own = [layer for layer in layers if "weight" in dict(layer.named_parameters(recurse=False))]
-        dtype = max((layer.weight for layer in own), key=Tensor.numel).dtype
-        self._layers = [layer for layer in own if layer.weight.ndim > 1 and layer.weight.dtype == dtype]
+        weighted = [layer for layer in layers if "weight" in dict(layer.named_parameters(recurse=False))]
+        dtype = max((layer.weight for layer in weighted), key=Tensor.numel).dtype
+        self._layers = [layer for layer in weighted if layer.weight.ndim > 1 and layer.weight.dtype == dtype]
         self._shapes = [layer.weight.shape for layer in self._layers]
         whole = torch.cat([_padded(layer.weight.flatten(), _ALIGNMENT) for layer in self._layers])
         share = _padded(whole, group.size * _ALIGNMENT).chunk(group.size)[group.rank]
@@ -83,4 +87,5 @@ class _Shard(nn.Module):
 
 
 def _padded(flat: Tensor, multiple: int) -> Tensor:
-    return F.pad(flat, (0, missing)) if (missing := -len(flat) % multiple) else flat
+    missing = -len(flat) % multiple
+    return F.pad(flat, (0, missing)) if missing else flat

@@ -1,4 +1,7 @@
-"""Attention on one device. Tensors are [batch, tokens, heads, head size] throughout `parallel`."""
+"""This module computes attention on one device.
+
+Tensors are [batch, tokens, heads, head size] throughout `parallel`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +22,9 @@ Part = tuple[Tensor, Tensor]  # attention over some of the keys, and its log-sum
 
 @dataclass(frozen=True)
 class Kernel:
-    """One of SDPA's fused backends, called directly: ring needs the log-sum-exp that SDPA drops."""
+    """A Kernel calls one of SDPA's fused backends directly, because ring needs the log-sum-exp that SDPA
+    drops.
+    """
 
     backend: str
     causal: bool = False
@@ -27,11 +32,11 @@ class Kernel:
 
     @property
     def name(self) -> str:
-        """What has run."""
+        """The name of the backend that has run."""
         return self.backend
 
     def for_block(self, source: int) -> "Kernel":
-        """The kernel for the keys that a ring gets from its rank `source`."""
+        """Return the kernel for the keys that a ring receives from its rank `source`."""
         return self
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -39,18 +44,18 @@ class Kernel:
         return self._run(q, k, v, needs_lse)[0].transpose(1, 2)
 
     def with_lse(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and each query's log-sum-exp as [batch, tokens, heads, 1] in float32."""
+        """Return the output, and each query's log-sum-exp as [batch, tokens, heads, 1] in float32."""
         out, lse = self._run(q, k, v, True)[:2]
         lse = lse.flatten(2)[..., : q.shape[1]]  # the efficient backend pads it
         return out.transpose(1, 2), lse.transpose(1, 2).unsqueeze(-1)
 
     def merge(self, out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
-        """Attention over two sets of keys together, in float32, from the result for each."""
+        """Combine the results for two sets of keys into attention over both, in float32."""
         weight = torch.sigmoid(other_lse - lse)
         return torch.lerp(out.float(), other.float(), weight), torch.logaddexp(lse, other_lse)
 
     def merge_all(self, parts: Iterator[Part], dtype: torch.dtype) -> Part:
-        """Likewise for any number of sets, with the output in `dtype`."""
+        """Combine the results for any number of sets of keys, and return the output in `dtype`."""
         out, lse = next(parts)
         for part in parts:
             out, lse = self.merge(out, lse, *part)
@@ -62,7 +67,7 @@ class Kernel:
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, ...]:
-        """These keys' part of the gradients of q, k and v, given `out` and `lse` over all the keys."""
+        """Return these keys' part of the gradients of q, k and v, given `out` and `lse` over all keys."""
         grad, q, k, v, out = (x.contiguous().transpose(1, 2) for x in (grad, q, k, v, out))
         lse = lse.squeeze(-1).transpose(1, 2).contiguous()
         shapes = None, None, q.shape[2], k.shape[2]  # dense, so no offsets of ragged sequences
@@ -98,13 +103,16 @@ class Kernel:
 
 @cache
 def _spare_outputs(backend: str, device: torch.device, dtype: torch.dtype, size: int) -> tuple[Tensor, ...]:
-    """A backward operator wants its forward's dropout state, even unused. Its form varies with the build."""
+    """Return a small forward call's outputs.
+
+    A backward operator requires their dropout state, whose form varies with torch's build.
+    """
     x = torch.zeros(1, 128, 1, size, device=device, dtype=dtype)
     return Kernel(backend)._run(x, x, x, True)
 
 
 def usable_backends(device: torch.device, dtype: torch.dtype, head_size: int) -> list[str]:
-    """The one that is usually fastest comes first."""
+    """Return the backends that can run on this device. The one that is usually fastest comes first."""
     if device.type != "cuda":
         return ["flash"]
     x = torch.empty(1, 1, 128, head_size, device=device, dtype=dtype)

@@ -1,4 +1,4 @@
-"""How many ranks each strategy gets."""
+"""This module describes a layout, which says how many ranks each strategy gets."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 
 class Axis(StrEnum):
-    """A way to split work over ranks."""
+    """An Axis is a way to split work over ranks."""
 
     ULYSSES = "ulysses"
     RING = "ring"
@@ -37,7 +37,9 @@ SYNC_MODES = {
 
 @dataclass(frozen=True)
 class Layout:
-    """The degree of each axis, the options of the stale strategies, and what else is shared out."""
+    """A Layout holds each axis's degree, the lossy strategies' options, and whether the VAE or weights are
+    split.
+    """
 
     ulysses: int = 1
     ring: int = 1
@@ -51,11 +53,11 @@ class Layout:
     num_patches: int | None = None
     warmup_steps: int | None = None
     vae: bool = False
-    shard_weights: bool = False  # FSDP over the ranks of the sequence split. The `fsdp` axis brings its own
+    shard_weights: bool = False  # FSDP over the ranks of the sequence split, whereas `fsdp` adds ranks
 
     @property
     def degrees(self) -> dict[Axis, int]:
-        """The axes in use."""
+        """The degree of each axis that has more than one rank."""
         return {axis: degree for axis in AXES if (degree := getattr(self, axis)) > 1}
 
     @property
@@ -69,7 +71,7 @@ class Layout:
 
     @property
     def weight_shards(self) -> int:
-        """Among how many ranks `shard_weights` shares out each block."""
+        """The number of ranks over which `shard_weights` spreads each block."""
         return math.prod(getattr(self, axis) for axis in SEQUENCE_AXES) if self.shard_weights else 1
 
     @property
@@ -86,7 +88,7 @@ class Layout:
         return replace(used, shard_weights=self.weight_shards > 1)
 
     def exact_steps(self, steps: int) -> int:
-        """How many of the first `steps` equal one rank's, up to rounding."""
+        """Return how many of the first `steps` give one rank's result, up to rounding."""
         return min(steps, self.canonical().warmup_steps or steps)
 
     def __str__(self) -> str:
@@ -98,20 +100,20 @@ class Layout:
 
 
 def shares(total: int, parts: int) -> list[int]:
-    """Sizes that differ by at most one, the larger first: 28 over 8 is 4, 4, 4, 4, 3, 3, 3, 3."""
+    """Divide `total` into sizes that differ by at most one, the larger first: 10 in 4 is 3, 3, 2, 2."""
     size, extra = divmod(total, parts)
     return [size + (part < extra) for part in range(parts)]
 
 
 def ranks_per_node(ranks: int, most: int) -> int:
-    """How many ranks each node gets.
+    """Return how many ranks each node gets, on the fewest nodes that can all get the same number.
 
-    On the fewest nodes that all get the same number: 6 ranks at 4 a node is 2 × 3.
+    For example, 6 ranks with at most 4 on a node become 2 nodes of 3.
     """
     return max(count for count in range(1, min(most, ranks) + 1) if ranks % count == 0)
 
 
 def cut(whole: range, parts: int, unit: int = 1) -> list[range]:
-    """Consecutive near-equal ranges, each a multiple of `unit` long."""
+    """Cut a range into consecutive ranges of nearly equal length, each a multiple of `unit`."""
     edges = accumulate((unit * size for size in shares(len(whole) // unit, parts)), initial=whole.start)
     return [range(start, stop) for start, stop in pairwise(edges)]

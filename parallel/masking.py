@@ -1,4 +1,4 @@
-"""Joint text with padding. Each sample's padded keys are dropped, so no kernel needs to take a mask."""
+"""This module drops each sample's padded keys of joint text, so that no kernel needs a mask."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +13,12 @@ from parallel.tokens import Tokens
 
 T = TypeVar("T")
 TextMask = tuple[tuple[bool, ...], ...]  # for each sample of a rank's batch, the text tokens that are keys
-Kept = list[tuple[slice, list[slice]]]  # runs of samples, each with the stretches of keys that it attends to
+Kept = list[tuple[slice, list[slice]]]  # runs of samples, each with the ranges of keys that it attends to
 
 
 @dataclass(frozen=True, kw_only=True)
 class Masked(Kernel):
-    """Calls `inner` once for each run of samples that have the same mask."""
+    """Masked calls `inner` once for each run of neighbouring samples that have the same mask."""
 
     inner: Kernel
     blocks: Sequence[Kept]  # one for each rank of the ring
@@ -42,8 +42,8 @@ class Masked(Kernel):
 
     def _by_run(self, attend: Callable[..., Sequence[Tensor]], q: Tensor, *kv: Tensor) -> list[Tensor]:
         results = [
-            attend(q[samples], *(_joined([x[samples, keys] for keys in stretches], 1) for x in kv))
-            for samples, stretches in self.blocks[self.source]
+            attend(q[samples], *(_joined([x[samples, keys] for keys in ranges], 1) for x in kv))
+            for samples, ranges in self.blocks[self.source]
         ]
         return [_joined(parts, 0) for parts in zip(*results, strict=True)]
 
@@ -53,7 +53,7 @@ def as_text_mask(mask: Tensor | None) -> TextMask | None:
 
 
 def kept_keys(tokens: Tokens, mask: TextMask) -> list[Kept]:
-    """For each block of keys that attention meets, once Ulysses or patch parallel has put it together."""
+    """Return the unmasked keys of each block that attention meets after the Ulysses or patch exchange."""
     mesh, images = tokens.mesh, tokens.pieces[None].image_sizes
     if mesh.patch.size > 1:
         return [_kept(mask, [(tokens.text, sum(images))])]
@@ -62,19 +62,22 @@ def kept_keys(tokens: Tokens, mask: TextMask) -> list[Kept]:
 
 
 def _kept(mask: TextMask, parts: list[tuple[range, int]]) -> Kept:
-    """`parts` follow each other in the block: each is some text, and then so many image tokens."""
+    """Return the unmasked keys of a block whose `parts` are each some text and a number of image tokens."""
     kept = []
     for row, samples in _runs(mask):
         flags = chain.from_iterable((*row[text.start : text.stop], *[True] * image) for text, image in parts)
-        stretches = [keys for is_key, keys in _runs(flags) if is_key]
-        kept.append((samples if len(set(mask)) > 1 else slice(None), stretches))
+        ranges = [keys for is_key, keys in _runs(flags) if is_key]
+        kept.append((samples if len(set(mask)) > 1 else slice(None), ranges))
     return kept
 
 
 def _runs(values: Iterable[T]) -> list[tuple[T, slice]]:
+    """Return each run of equal values, with its slice."""
     runs, start = [], 0
     for value, run in groupby(values):
-        runs.append((value, slice(start, start := start + sum(1 for _ in run))))
+        stop = start + len(list(run))
+        runs.append((value, slice(start, stop)))
+        start = stop
     return runs
 
 

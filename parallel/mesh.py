@@ -1,8 +1,9 @@
-"""A layout's process groups."""
+"""This module opens a layout's process groups."""
 
 import math
 from collections.abc import Container
 from datetime import timedelta
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -15,17 +16,20 @@ ORDER = (Axis.DATA, Axis.FSDP, Axis.CFG, Axis.PIPEFUSION, Axis.PATCH, Axis.RING,
 
 
 def shape_of(layout: Layout) -> dict[Axis, int]:
-    """The axes in use. Ranks count through them as the elements of an array of this shape do."""
+    """Return the degrees of the axes in use. Ranks are numbered like the cells of an array of this shape."""
     return {axis: layout.degrees[axis] for axis in ORDER if axis in layout.degrees}
 
 
 def spanned_by(axis: Axis, shape: Container[Axis]) -> tuple[Axis, ...]:
-    """The axes of a mesh that a group spans: its own, or for an FSDP that has none the sequence split's."""
-    return (axis,) if axis in shape else tuple(one for one in SEQUENCE_AXES if one in shape)
+    """Return the axes that the group of `axis` spans.
+
+    FSDP without a degree spans those of the sequence split.
+    """
+    return (axis,) if axis in shape else tuple(other for other in SEQUENCE_AXES if other in shape)
 
 
 class ProcessGroups:
-    """Opens the process groups of one layout at a time. All ranks must make the same calls.
+    """ProcessGroups opens the process groups of one layout at a time. All ranks must make the same calls.
 
     An NCCL communicator takes seconds to make, so the groups stay while the degrees do. It also holds up to
     gigabytes outside torch's allocator, so they are destroyed when the degrees change.
@@ -48,13 +52,14 @@ class ProcessGroups:
             self._shape, self._sharded, self._open = shape, sharded, {}
 
     def along(self, *axes: Axis) -> dist.ProcessGroup:
-        """This rank and those whose place differs from it in these axes only.
+        """Return the group of this rank and of those that differ from it only along these axes.
 
-        Sharded weights travel in a group of their own, or attention's transfers would queue behind them.
+        Sharded weights travel in a separate group, or attention's transfers would queue behind them.
         """
         if axes not in self._open:
-            spanned = [one for axis in axes for one in spanned_by(axis, self._shape)]
-            sizes, dims = list(self._shape.values()), [list(self._shape).index(axis) for axis in spanned]
+            spanned = chain.from_iterable(spanned_by(axis, self._shape) for axis in axes)
+            dims = [list(self._shape).index(axis) for axis in spanned]
+            sizes = list(self._shape.values())
             ranks = torch.arange(math.prod(sizes)).view(sizes).movedim(dims, list(range(-len(dims), 0)))
             members = ranks.reshape(-1, math.prod(sizes[dim] for dim in dims)).tolist()
             self._open[axes] = dist.new_subgroups_by_enumeration(members, self.timeout)[0]
@@ -62,13 +67,15 @@ class ProcessGroups:
 
 
 class Mesh:
-    """One `Group` an axis, all counted in one `Traffic`. Every rank must build it at the same time."""
+    """A Mesh has a `Group` for each axis, all counted in one `Traffic`. All ranks must build it together."""
 
     def __init__(self, layout: Layout, device_type: str, groups: ProcessGroups | None = None) -> None:
         self.layout, self.device_type = layout.canonical(), device_type
         self.traffic, self._groups = Traffic(), groups or ProcessGroups()
         self._groups.switch_to(shape_of(self.layout), self.layout.shard_weights)
-        used = {*layout.degrees, *[Axis.FSDP] * self.layout.shard_weights}
+        used = set(layout.degrees)
+        if self.layout.shard_weights:
+            used.add(Axis.FSDP)
 
         def group(axis: Axis) -> Group:
             return self._connect(axis) if axis in used else Group(self.traffic)
@@ -78,7 +85,7 @@ class Mesh:
         self.cfg, self.data, self.fsdp = group(Axis.CFG), group(Axis.DATA), group(Axis.FSDP)
 
     def everyone(self) -> dist.ProcessGroup:
-        """A group of all ranks. Unlike the default group, it goes when the layout does."""
+        """Return a group of all ranks. Unlike the default group, it is destroyed when the layout changes."""
         return self._groups.along(*shape_of(self.layout))
 
     def _connect(self, axis: Axis) -> Group:

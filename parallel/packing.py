@@ -1,4 +1,4 @@
-"""Copies that only move whole heads about, as packing a message does."""
+"""This module copies whole heads into the messages that Ulysses and ring send."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,16 +9,16 @@ Pack = Callable[[Sequence[Tensor], int], Tensor]
 
 
 def moved(move: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """`move(*tensors)`. A strided copy costs by the element, so where it can it takes 8 bytes for one."""
+    """Return `move(*tensors)`, on 8-byte words if it can, since a strided copy costs by the element."""
     if all(map(_in_words, tensors)):
         return move(*(x.view(torch.int64) for x in tensors)).view(tensors[0].dtype)
     return move(*tensors)
 
 
 def pack(tensors: Sequence[Tensor], peers: int) -> Tensor:
-    """One message, with a share of the heads for each peer: [peer × token, tensor, batch, head, size].
+    """Build one message with a share of the heads for each peer: [peer × token, tensor, batch, head, size].
 
-    Tokens lead, so uneven shards need no padding.
+    Tokens come first, so uneven shards need no padding.
     """
 
     def stack(*words: Tensor) -> Tensor:

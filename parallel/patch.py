@@ -1,4 +1,4 @@
-"""Patch parallel (DistriFusion): a rank's band attends to the other bands as they were a step ago."""
+"""This module is patch parallelism (DistriFusion): a rank's band attends to the other bands of a step ago."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,8 @@ from parallel.packing import moved
 
 
 class Bands:
-    """One layer's keys and values of the whole image, of which rank i computes `sizes[i]` tokens.
+    """Bands holds one layer's keys and values for the whole image, of which rank i computes `sizes[i]`
+    tokens.
 
     The first `text` tokens that a rank holds are text. Every rank has all of it, so it is never sent.
     """
@@ -20,7 +21,7 @@ class Bands:
         self.kept: Transfer[list[Tensor]] | None = None
 
     def update(self, k: Tensor, v: Tensor, stale: bool, for_later: bool) -> tuple[Tensor, Tensor]:
-        """Keys and values to attend to. `for_later` says that a later step reads this one's."""
+        """Return the keys and values to attend to. `for_later` says that a later step will read them."""
         local = moved(lambda *kv: torch.stack(kv), k, v)
         text, band = local[:, :, : self.text], local[:, :, self.text :]
         bands = self.kept if stale else self.group.all_gather(band, self.sizes, dim=2)

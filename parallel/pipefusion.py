@@ -1,4 +1,7 @@
-"""PipeFusion: stages of blocks work on different patches at once, attending to the rest as last seen."""
+"""This module is PipeFusion: stages of blocks work on different patches at once.
+
+A patch attends to the keys and values of the other patches as the stage last computed them.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -11,7 +14,7 @@ from parallel.schedule import Pass
 
 
 def stages_by_size(sizes: Sequence[int], stages: int) -> list[range]:
-    """Consecutive blocks for each stage, at least one, whose `sizes` add up to near-equal shares."""
+    """Give each stage consecutive blocks, at least one, so that their `sizes` add up nearly equally."""
     before, edges = [0, *accumulate(sizes)], [0]
     for left in range(stages, 1, -1):
         goal = before[edges[-1]] + (before[-1] - before[edges[-1]]) / left
@@ -21,7 +24,7 @@ def stages_by_size(sizes: Sequence[int], stages: int) -> list[range]:
 
 
 class PatchCache:
-    """One layer's keys and values, as they are after the Ulysses exchange."""
+    """A PatchCache keeps one layer's keys and values, as they are after the Ulysses exchange."""
 
     def __init__(self) -> None:
         self.kept: tuple[Tensor, Tensor] | None = None
@@ -40,10 +43,10 @@ class PatchCache:
 
 
 class Pipe:
-    """A stage's transfers for one generation: from the stage before it, and to the one after.
+    """A Pipe carries a stage's transfers for one generation, from the stage before it and to the stage after.
 
-    Each patch reuses one buffer each way. Inside a CUDA graph, a buffer that NCCL has sent or received
-    is never recycled, so fresh ones would pile up.
+    Each patch reuses one buffer each way. Inside a CUDA graph, a buffer that NCCL has sent or received is
+    never recycled, so fresh ones would pile up.
     """
 
     def __init__(self, group: Group, dtype: torch.dtype, device: torch.device) -> None:
@@ -62,7 +65,7 @@ class Pipe:
         return work in self._arriving
 
     def take(self, work: Pass) -> Tensor:
-        """What arrived for `work`. It is overwritten when the same patch is next expected."""
+        """Wait for what was sent for `work`. It is overwritten when the same patch is next expected."""
         return self._arriving.pop(work).wait()
 
     def send(self, work: Pass, x: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Ring attention: queries stay put while blocks of keys and values go round."""
+"""This module is ring attention: queries stay on their rank while blocks of keys and values go round."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ _ALL = slice(None)
 
 
 def ring(group: Group, sizes: Sequence[int], kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Attention over the keys of the whole group, of which rank i holds `sizes[i]`.
+    """Return attention over the keys of the whole group, of which rank i holds `sizes[i]`.
 
     With a causal kernel, the ranks must hold the tokens that `zigzag` gives them.
     """
@@ -26,9 +26,9 @@ def ring(group: Group, sizes: Sequence[int], kernel: Kernel, q: Tensor, k: Tenso
 
 
 def zigzag(tokens: int, ranks: int) -> list[tuple[range, range]]:
-    """An early and a late stretch for each rank, so that a causal mask leaves all the same work."""
-    stretches = cut(range(tokens), 2 * ranks)
-    return [(stretches[rank], stretches[-1 - rank]) for rank in range(ranks)]
+    """Give each rank an early and a late range of tokens, so that a causal mask leaves all equal work."""
+    ranges = cut(range(tokens), 2 * ranks)
+    return [(ranges[rank], ranges[-1 - rank]) for rank in range(ranks)]
 
 
 class _Ring(torch.autograd.Function):
@@ -43,7 +43,10 @@ class _Ring(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """The blocks go round again. Their gradients follow one hop behind, and go one more to get home."""
+        """Send the blocks round again.
+
+        Their gradients follow one hop behind, and take one more hop to reach the block's owner.
+        """
         (q, k, v, out, lse), (group, sizes, kernel) = ctx.saved_tensors, ctx.ring
         grad_q, arriving = torch.zeros_like(q, dtype=torch.float32), None
         for source, keys, values in _blocks(group, sizes, kernel.pack((k, v), 1)):
@@ -63,7 +66,7 @@ class _Ring(torch.autograd.Function):
 def _parts(
     group: Group, sizes: Sequence[int], kernel: Kernel, q: Tensor, k: Tensor, v: Tensor
 ) -> Iterator[Part]:
-    """Attention over each rank's keys in turn."""
+    """Yield attention over each rank's keys in turn."""
     for source, keys, values in _blocks(group, sizes, kernel.pack((k, v), 1)):
         attend, rows, columns = _visible(kernel, sizes, group.rank, source)
         if q[:, rows].numel():
@@ -75,7 +78,7 @@ def _parts(
 
 
 def _blocks(group: Group, sizes: Sequence[int], block: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each rank's number, keys and values, starting with this rank's own `block`."""
+    """Yield each rank's number, keys and values, starting with this rank's `block`."""
     for hop in range(group.size):
         source = (group.rank - hop) % group.size
         # The next block travels while this one is attended to.
@@ -86,15 +89,18 @@ def _blocks(group: Group, sizes: Sequence[int], block: Tensor) -> Iterator[tuple
 
 
 def _unpack(block: Tensor) -> tuple[Tensor, Tensor]:
-    """A block is [token, 2, batch, head, size]."""
+    """Return the keys and values of a block, which is [token, 2, batch, head, size]."""
     return block[:, 0].transpose(0, 1), block[:, 1].transpose(0, 1)
 
 
 def _visible(kernel: Kernel, sizes: Sequence[int], rank: int, source: int) -> tuple[Kernel, slice, slice]:
-    """Which of `rank`'s queries see which of `source`'s keys. Only a rank's own block needs a mask."""
+    """Return the kernel, and which of `rank`'s queries see which of `source`'s keys.
+
+    Under a causal mask, only a rank's own block needs the kernel to apply that mask.
+    """
     if not kernel.causal or source == rank:
         return kernel.for_block(source), _ALL, _ALL
-    early = [len(stretch) for stretch, _ in zigzag(sum(sizes), len(sizes))]
+    early = [len(first) for first, _ in zigzag(sum(sizes), len(sizes))]
     unmasked = replace(kernel, causal=False)
     if source < rank:
         return unmasked, _ALL, slice(early[source])

@@ -1,4 +1,4 @@
-"""Which layouts can run a work, and why the others cannot."""
+"""This module decides which layouts can run a task, and says why the others cannot."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -24,11 +24,11 @@ _FSDP_AS_SWITCH = "; parallel.fsdp=true shards its weights over the ranks of uly
 
 @dataclass(frozen=True)
 class Limits:
-    """What the rules need to know of a work. A size left at None sets no limit."""
+    """Limits holds what the rules need to know about a task. A size that is None sets no limit."""
 
     axes: tuple[Axis, ...] = ()
     unsupported_pairs: frozenset[frozenset[Axis]] = UNSUPPORTED_PAIRS
-    ruled_out: tuple[tuple[Axis, str], ...] = ()  # axes that this work cannot use, each with why
+    ruled_out: tuple[tuple[Axis, str], ...] = ()  # axes that this task cannot use, each with why
     heads: int | None = None
     mlp_width: int | None = None
     blocks: int | None = None
@@ -42,7 +42,7 @@ class Limits:
 
 
 def why_not(layout: Layout, limits: Limits) -> str | None:
-    """The first rule that `layout` breaks, with its numbers."""
+    """Return the first rule that `layout` breaks, with its numbers, or None if it can run."""
     return next(_broken_rules(layout.canonical(), limits), None)
 
 
@@ -53,7 +53,7 @@ def _broken_rules(layout: Layout, limits: Limits) -> Iterator[str]:
             yield f"this workload has no {axis} axis (it has: {', '.join(limits.axes) or 'none'}){instead}"
     if layout.shard_weights and not limits.shards_weights:
         instead = ": give parallel.fsdp a number of ranks" if Axis.FSDP in limits.axes else ""
-        yield f"this work cannot shard its weights over the ranks of a sequence split{instead}"
+        yield f"this workload cannot shard its weights over the ranks of a sequence split{instead}"
     yield from (reason for axis, reason in limits.ruled_out if axis in layout.degrees)
     if layout.warmup_steps and limits.without_stale:
         yield limits.without_stale
@@ -114,7 +114,7 @@ def _batch_rules(layout: Layout, limits: Limits) -> Iterator[str]:
 
 @lru_cache(maxsize=256)
 def valid_layouts(world_size: int, limits: Limits, options: Layout = Layout()) -> tuple[Layout, ...]:  # noqa: B008
-    """Every layout of `world_size` ranks that can run, with the options (not the degrees) of `options`."""
+    """Return every layout of `world_size` ranks that can run. Each takes its options from `options`."""
 
     def grow(layout: Layout, axes: tuple[Axis, ...]) -> Iterator[Layout]:
         # More ranks never fix a broken rule, so a broken start ends the branch.
@@ -136,7 +136,7 @@ def with_degrees(layout: Layout, degrees: Mapping[Axis, int]) -> Layout:
 
 
 def closest_of_size(layout: Layout, world_size: int, limits: Limits) -> list[Layout]:
-    """The valid layouts of `world_size` ranks, those most like `layout` first."""
+    """Return the valid layouts of `world_size` ranks, those most like `layout` first."""
 
     def distance(other: Layout) -> tuple[float, int]:
         apart = sum(abs(math.log2(getattr(other, axis) / getattr(layout, axis))) for axis in AXES)
@@ -146,7 +146,7 @@ def closest_of_size(layout: Layout, world_size: int, limits: Limits) -> list[Lay
 
 
 def nearest(layout: Layout, limits: Limits) -> list[Layout]:
-    """A few layouts that can run: one axis turned down or up, then others of as many ranks."""
+    """Suggest a few layouts that can run: with one degree lowered or raised, or others of as many ranks."""
     found = []
     for axis, degree in layout.degrees.items():
         for degrees in (range(degree - 1, 0, -1), range(degree + 1, 2 * degree)):

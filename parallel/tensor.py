@@ -1,4 +1,4 @@
-"""Tensor parallel: every rank sees all tokens, and holds a slice of each large weight."""
+"""This module is tensor parallelism: every rank sees all tokens, and holds a slice of each large weight."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from parallel.uncompiled import InPlace
 
 @dataclass(frozen=True)
 class Column:
-    """A linear layer split by output features. Its output stays split.
+    """Column marks a linear layer that is split by output features. Its output stays split.
 
     `parts` gives the relative widths of an output that packs several projections.
     """
@@ -24,10 +24,10 @@ class Column:
 
 @dataclass(frozen=True)
 class Row:
-    """A linear layer split by input features. Its output is summed over the ranks.
+    """Row marks a linear layer that is split by input features. Its output is summed over the ranks.
 
-    `parts` gives the relative widths of an input that joins several column-split outputs.
-    With `whole_input`, every rank has the whole input and takes its own slice of it.
+    `parts` gives the relative widths of an input that joins several column-split outputs. With `whole_input`,
+    every rank has the whole input and takes its slice of it.
     """
 
     parts: tuple[int, ...] = (1,)
@@ -36,7 +36,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMS norm over features that are split."""
+    """Norm marks an RMS norm over features that are split."""
 
 
 Plan = Mapping[str, Column | Row | Norm]
@@ -60,19 +60,19 @@ def split(block: nn.Module, plan: Plan, group: Group) -> None:
 
 
 def connect(model: nn.Module, group: Group) -> None:
-    """Have split layers sum over `group`. Weights outlive a mesh, so this is a step of its own."""
+    """Make split layers sum over `group`. This is a separate step because weights outlive a mesh."""
     for layer in model.modules():
         if isinstance(layer, _Summed):
             layer.total = InPlace(lambda x: group.all_reduce(x))
 
 
 def own_part(layer: Any) -> Any:
-    """What this rank computes of a linear layer, split by rows or not. Its output goes to `completed`."""
+    """Return the part of a linear layer that this rank computes. Pass its output to `completed`."""
     return layer.linear if isinstance(layer, _Row) else layer
 
 
 def completed(layer: Any, out: Tensor) -> Tensor:
-    """The layer's output, from that of its `own_part`, which may be overwritten."""
+    """Turn the output of a layer's `own_part` into the layer's output. `out` may be overwritten."""
     if not isinstance(layer, _Row):
         return out
     out = layer.total(out)
@@ -80,22 +80,22 @@ def completed(layer: Any, out: Tensor) -> Tensor:
 
 
 def side_by_side(layer: Any, *parts: Tensor) -> Tensor:
-    """A linear layer, split by rows or not, of `parts` joined along their features. No copy joins them."""
-    own = own_part(layer)
-    if not isinstance(own, nn.Linear):  # a wrapper, such as a LoRA's, is more than its weight
+    """Apply a linear layer to `parts` joined along their features, without copying them together."""
+    linear = own_part(layer)
+    if not isinstance(linear, nn.Linear):  # a wrapper, such as a LoRA's, is more than its weight
         return layer(torch.cat(parts, dim=-1))
-    weights = own.weight.split([part.shape[-1] for part in parts], dim=1)
+    weights = linear.weight.split([part.shape[-1] for part in parts], dim=1)
     first, *others = (F.linear(part, weight) for part, weight in zip(parts, weights, strict=True))
     out = sum(others, first)
-    return completed(layer, out if own.bias is None else out + own.bias)
+    return completed(layer, out if linear.bias is None else out + linear.bias)
 
 
 def _slice(whole: Tensor, dim: int, group: Group, parts: tuple[int, ...] = (1,)) -> nn.Parameter:
     unit = whole.shape[dim] // sum(parts)
     sections = whole.split([unit * part for part in parts], dim)
     # `cat` copies, so the whole weight is freed.
-    mine = torch.cat([section.chunk(group.size, dim)[group.rank] for section in sections], dim)
-    return nn.Parameter(mine, requires_grad=False)
+    share = torch.cat([section.chunk(group.size, dim)[group.rank] for section in sections], dim)
+    return nn.Parameter(share, requires_grad=False)
 
 
 class _Summed(nn.Module):

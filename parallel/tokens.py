@@ -1,4 +1,4 @@
-"""Which rank holds which tokens."""
+"""This module decides which rank holds which tokens."""
 
 from collections.abc import Hashable
 from functools import cached_property
@@ -12,9 +12,9 @@ from parallel.mesh import Mesh
 
 
 class Tokens:
-    """A grid of image tokens, and any text that joins their attention, dealt out over a mesh.
+    """Tokens divides a grid of image tokens, and any text that joins their attention, among a mesh's ranks.
 
-    PipeFusion cuts the rows into patches, and patch parallel into bands. Ulysses and ring cut each patch,
+    PipeFusion cuts the rows into patches, and patch parallelism into bands. Ulysses and ring cut each patch,
     and the text, into shards. Shards may be uneven, so nothing is padded and no token is seen twice.
     """
 
@@ -40,9 +40,9 @@ class Tokens:
         return Tokens(self.mesh, self.rows, self.columns, 0, self.device)
 
     def sizes(self) -> Hashable:
-        """This rank's token counts.
+        """Return this rank's token counts.
 
-        Ranks for which this is equal compute on the same shapes, and send the same numbers of bytes.
+        Ranks for which these are equal compute on the same shapes, and send the same numbers of bytes.
         """
         pieces, turn = [*self.pieces.values(), *self.without_text.pieces.values()], self.mesh.ring.rank
         return len(self.text), *(
@@ -55,7 +55,7 @@ class Tokens:
 
 
 class Piece:
-    """The tokens of one pass: one patch, or all of them. A rank's text comes before its image tokens."""
+    """A Piece is the tokens of one pass: one patch, or all. On a rank, text comes before the image."""
 
     def __init__(self, tokens: Tokens, patch: int | None) -> None:
         self.mesh = mesh = tokens.mesh
@@ -79,7 +79,7 @@ class Piece:
         return [sizes[rank * width : (rank + 1) * width] for rank in range(self.mesh.ring.size)]
 
     def gather(self, x: Tensor) -> Tensor:
-        """From this rank's [batch, image token, ...] to the whole piece, in the image's order."""
+        """Gather each rank's [batch, image token, ...] into the whole piece, in the image's order."""
         mesh, rows = self.mesh, self._by_ring_rank(self.image_sizes)
         for group, sizes in [
             (mesh.ulysses, rows[mesh.ring.rank]),
@@ -92,7 +92,7 @@ class Piece:
 
 
 def _slots(tokens: Tokens, patch: int) -> Tensor:
-    """Where the text and one patch lie among all the tokens that a rank has after the Ulysses exchange."""
+    """Return where the text and one patch lie among a rank's tokens after the Ulysses exchange."""
     mesh, slots, start = tokens.mesh, [], 0
     for peer in range(mesh.ulysses.size):
         holder = mesh.ring.rank * mesh.ulysses.size + peer

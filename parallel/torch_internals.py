@@ -1,4 +1,4 @@
-"""Every use of a private part of torch, so that an upgrade has one file to fix. Its test calls each one."""
+"""This module holds every use of a private part of torch, so that an upgrade has one file to fix."""
 
 import sys
 from contextlib import AbstractContextManager, suppress
@@ -28,22 +28,22 @@ ATTENTION_BACKWARD = {
 
 
 def sdpa_choice(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> int:
-    """The value of the `SDPBackend` that SDPA would run."""
+    """Return the value of the `SDPBackend` that SDPA would run."""
     return torch._fused_sdp_choice(q, k, v, is_causal=causal)
 
 
 def addmm_gelu(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """`gelu(bias + x @ weight)` in one kernel."""
+    """Compute `gelu(bias + x @ weight)` in one kernel."""
     return torch._addmm_activation(bias, x, weight, use_gelu=True)
 
 
 def scaled_mm(x: Tensor, weight: Tensor, by_row: Tensor, by_column: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ weight * by_row * by_column + bias`, from FP8 to bfloat16. The scales may be one number each."""
+    """Compute `x @ weight * by_row * by_column + bias` from FP8 to bfloat16. A scale may be one number."""
     return torch._scaled_mm(x, weight, by_row, by_column, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 def version(x: Tensor) -> int | None:
-    """A number that grows when `x` is changed in place. Tensors made in inference mode have none."""
+    """Return a number that grows when `x` is changed in place, or None for an inference tensor."""
     return None if x.is_inference() else x._version
 
 
@@ -63,7 +63,10 @@ def stall_stream(cycles: int) -> None:
 
 
 def built_architectures() -> list[str]:
-    """The GPUs that torch has code for. `get_arch_list` is empty where none works, when it is wanted most."""
+    """Return the GPU architectures that torch has code for.
+
+    Unlike `get_arch_list`, this works without a usable GPU.
+    """
     return (getattr(torch._C, "_cuda_getArchFlags", str)() or "").split()
 
 
@@ -87,7 +90,7 @@ def recompile_limit(limit: int) -> AbstractContextManager[Any]:
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    """Whether it came from `torch.compile`, or has had its `compile` called."""
+    """Return whether the module came from `torch.compile`, or has had its `compile` called."""
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
@@ -99,7 +102,7 @@ def without_ddp_graph_breaks() -> AbstractContextManager[Any]:
 
 
 def collectives_started() -> dict[str, int]:
-    """How many collectives this rank has started in each of its groups, by a name that its peers share."""
+    """Count the collectives that this rank has started in each group, by a name that its peers share."""
     counts = {}
     groups: dict[Any, Any] = dist.distributed_c10d._world.pg_group_ranks
     for group, ranks in list(groups.items()):
@@ -109,7 +112,7 @@ def collectives_started() -> dict[str, int]:
 
 
 def fake_process_group(rank: int, size: int, device_type: str) -> dist.ProcessGroup:
-    """A group with no peers, whose collectives return at once.
+    """Return a group with no peers, whose collectives return at once.
 
     `new_group` would need the whole process to be one rank of a world of that size.
     """
@@ -129,10 +132,13 @@ def join_fake_world(rank: int, size: int) -> None:
 
 
 class AgentHooks:
-    """Public names for the hooks of `LocalElasticAgent`. It goes before that class among the bases."""
+    """AgentHooks gives public names to the hooks of `LocalElasticAgent`.
+
+    List it before that class in the bases.
+    """
 
     def monitor(self) -> Any:
-        """Called in a loop while the ranks run, and returns a `RunResult`."""
+        """Return a `RunResult`. The agent calls this in a loop while the ranks run."""
         raise NotImplementedError
 
     def before_shutdown(self) -> None:

@@ -1,7 +1,7 @@
-"""Training over a mesh: DDP or FSDP2, with their collectives counted.
+"""This module trains over a mesh with DDP or FSDP2, and counts their collectives.
 
-Gradients are summed over every rank, never averaged. A rank's loss is therefore its share of the global
-one, and shares of the batch or of the tokens may be uneven.
+Gradients are summed over every rank, never averaged. A rank's loss is therefore its share of the global one,
+and shares of the batch or of the tokens may be uneven.
 """
 
 from collections.abc import Iterable, Sequence
@@ -46,7 +46,7 @@ def distribute(
 
 
 def whole(x: Tensor) -> Tensor:
-    """A parameter or a gradient, gathered if it is sharded. Not counted."""
+    """Return a parameter or a gradient, gathered if it is sharded. The gather's bytes are not counted."""
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
@@ -71,7 +71,7 @@ def _replicate(model: nn.Module, mesh: Mesh) -> nn.Module:
 
 
 class _Counted:
-    """What FSDP2 asks of a collective that stands in for its own."""
+    """This is the base of the collectives that replace FSDP2's, in order to count their bytes."""
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh

@@ -1,7 +1,8 @@
-"""Calls that `torch.compile` does not look into.
+"""This module hides function calls from `torch.compile`.
 
-Exchanges keep Python state (byte counts, stale buffers) that tracing would freeze. Behind one custom
-operator they run the same code compiled or not, and a block still compiles as one graph for all layers.
+Exchanges keep Python state, such as byte counts and the last step's keys, that tracing would freeze. Behind
+one custom operator they run the same code compiled or not, and a block still compiles as one graph for all
+layers.
 """
 
 import itertools
@@ -16,7 +17,7 @@ _keys = itertools.count()
 
 
 class Uncompiled:
-    """Wraps a function of tensors that returns a new tensor shaped like the first."""
+    """Uncompiled wraps a function of tensors that returns a new tensor shaped like the first."""
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self.function = function
@@ -32,7 +33,7 @@ class Uncompiled:
 
 
 class InPlace(Uncompiled):
-    """Wraps a function that writes its result over its one tensor."""
+    """InPlace wraps a function that overwrites its one tensor with its result."""
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         x = tensors[0].contiguous()

@@ -1,7 +1,7 @@
-"""The config that planners and ranks read: every key of a point, with its type, default and kind. No torch.
+"""This module declares every key of a point, with its type, default and kind. It imports no torch.
 
-A config is a dict, as users' workloads and adapters expect. Our own code reads the same keys as attributes,
-so that mypy catches a misspelt one.
+A config is a dict, as users' workloads and adapters expect. Our code reads the same keys as attributes, so
+that mypy catches a misspelt one.
 """
 
 import dataclasses
@@ -16,16 +16,16 @@ import yaml
 from parallel.layout import SYNC_MODES, Layout
 from results.store.traits import Key, Kind, Match
 
-# Null, in a key whose type does not admit it: until planning fills the key in, or where it does not apply.
+# This is the default of a key whose type admits no null. Planning fills the key in wherever it applies.
 NULL: Any = None
 
 WORK = Key(Kind.WORK, Match.ALWAYS)
-INCIDENTAL = Key(Kind.WORK, Match.NEVER)  # it may differ between two sweeps of the same work
+INCIDENTAL = Key(Kind.WORK, Match.NEVER)  # it may differ between two sweeps of the same task
 METHOD = Key(Kind.METHOD, Match.ALWAYS)
 ORIGIN = Key(Kind.WORK)  # where a model comes from, which may differ between two sweeps that are compared
 LOSSY = Key(Kind.LOSSY, Match.ALWAYS)
 TIMING = Key(Kind.TIMING, affects_forecast=False)
-_RUNS = Key(Kind.TIMING, affects_forecast=False, checked_apart=True)  # each may move a workload that learns
+_RUNS = Key(Kind.TIMING, affects_forecast=False, checked_apart=True)  # each run changes a model in training
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Search:
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """A declared key of a `Section`, which reads and writes the dict's item."""
+    """A Field is a declared key of a `Section`. As an attribute, it reads and writes the dict's item."""
 
     name: str
     type: Any
@@ -68,17 +68,20 @@ class Field:
 
 
 class Section(dict[str, Any]):
-    """A dict whose keys are declared as a dataclass's fields are.
+    """A Section is a dict whose keys are declared as a dataclass's fields are.
 
-    `Annotated` gives a key its kind, and as a tuple its choices.
+    `Annotated` gives a key its kind, its `Search`, and as a tuple its choices. The string under a key is its
+    entry in the manual.
     """
 
     FIELDS: ClassVar[dict[str, Field]] = {}
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        inherited_fields = (getattr(base, "FIELDS", {}) for base in reversed(cls.__bases__))
-        cls.FIELDS = {name: one for fields in (*inherited_fields, cls.FIELDS) for name, one in fields.items()}
+        inherited_fields: dict[str, Field] = {}
+        for base in reversed(cls.__bases__):
+            inherited_fields |= getattr(base, "FIELDS", {})
+        cls.FIELDS = inherited_fields | cls.FIELDS
         for name, hint in inspect.get_annotations(cls, eval_str=True).items():
             if ClassVar not in (hint, get_origin(hint)):
                 inherited = cls.FIELDS[name].key if name in cls.FIELDS else None
@@ -91,7 +94,7 @@ class Section(dict[str, Any]):
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        """`values` as this class, with its sections as theirs. An instance is returned as it is."""
+        """Convert `values` and the sections within it to their classes. An instance is returned as it is."""
         if isinstance(values, cls):
             return values
         section = cls.__new__(cls)
@@ -102,11 +105,13 @@ class Section(dict[str, Any]):
 
     @classmethod
     def declared_keys(cls, prefix: str = "") -> dict[str, Key]:
-        """The keys that declare a kind, by their dotted names."""
+        """Return the keys that declare a kind, by their dotted names."""
         keys: dict[str, Key] = {}
-        for name, one in cls.FIELDS.items():
-            keys |= {prefix + name: one.key} if one.key else {}
-            keys |= one.section.declared_keys(f"{prefix}{name}.") if one.section else {}
+        for name, declared in cls.FIELDS.items():
+            if declared.key:
+                keys[prefix + name] = declared.key
+            if declared.section:
+                keys |= declared.section.declared_keys(f"{prefix}{name}.")
         return keys
 
     @classmethod
@@ -126,23 +131,36 @@ yaml.SafeDumper.add_multi_representer(Section, yaml.SafeDumper.represent_dict)
 
 
 class ParallelSchema(Section):
-    """The keys of `parallel`. One flat schema lets any preset compose with any strategy's options."""
+    """These are the keys of `parallel`. They are flat, so that any preset takes any strategy's options."""
 
-    preset: str = "ulysses"  # the axis that `degree` goes to, or `all`. A planned point has none
+    preset: str = "ulysses"
+    """Internal: the axis that `degree` goes to, or `all`. A planned point has none."""
     ulysses: int = NULL
+    """The ranks that split the tokens, and trade them for heads in attention."""
     ring: int = NULL
+    """The ranks that split the tokens, and pass keys and values round."""
     tensor: int = NULL
+    """The ranks that split each large weight."""
     patch: int = NULL
+    """The ranks that split the image into bands, as DistriFusion does."""
     pipefusion: int = NULL
+    """The stages that split the blocks."""
     cfg: int = NULL
+    """2 gives each guidance branch half of the ranks."""
     data: int = NULL
-    fsdp: Any = NULL  # a degree. As it is asked for, true or false stands for `shard_weights`
+    """The replicas that split the batch."""
+    fsdp: Any = NULL
+    """The ranks that shard the weights in training. `true` stands for `parallel.shard_weights=true`."""
     sync_mode: Annotated[str, LOSSY, tuple(SYNC_MODES)] = "corrected_async_gn"
+    """How fresh the other bands' keys are under patch parallelism. Only `full_sync` is exact."""
     num_patches: Annotated[int | None, LOSSY] = None
+    """The patches that PipeFusion cuts the image into. Null is one for each stage."""
     warmup_steps: Annotated[int, LOSSY] = 1
-    # Decode in tiles, on all ranks.
+    """The first steps of patch parallelism or PipeFusion, which use no stale keys."""
     vae: Annotated[bool, Key(Kind.METHOD, affects_forecast=False, plain=(False,))] = False
+    """Whether to decode in tiles, spread over all ranks."""
     shard_weights: Annotated[bool, Key(Kind.METHOD, plain=(False,))] = False
+    """Whether to shard the weights over the ranks of a sequence split."""
 
 
 class MethodSchema(Section):
@@ -190,54 +208,80 @@ class SparsitySchema(MethodSchema):
 
 
 class ModelSpec(Section):
-    """The keys of `model`. A checkpoint brings its own `transformer`, `scheduler`, `vae` and `pipeline`."""
+    """These are the keys of `model`. A checkpoint replaces the diffusers configs among them."""
 
     name: Annotated[str, WORK] = "???"
-    adapter: str = "???"  # the `Adapter` class
-    geometry: str | None = None  # its `Geometry` class, if diffusers' usual names do not give its sizes
-    pipelines: list[str] = field(default_factory=list)  # the diffusers pipelines whose checkpoints load
-    unsupported: list[str] = field(default_factory=list)  # what a checkpoint's pipeline must leave unset
+    """The model's name in tables."""
+    adapter: str = "???"
+    """The model's `Adapter` class."""
+    geometry: str | None = None
+    """Its `Geometry` class, if diffusers' usual config names do not give its sizes."""
+    pipelines: list[str] = field(default_factory=list)
+    """The diffusers pipelines whose checkpoints it loads."""
+    unsupported: list[str] = field(default_factory=list)
+    """The settings that a checkpoint's pipeline must leave unset."""
     checkpoint: Annotated[str, ORIGIN] = NULL
-    revision: Annotated[str | None, ORIGIN] = None  # a branch, tag or commit; the plan holds the commit
-    transformer_from: Annotated[str, ORIGIN] = NULL  # a transformer alone, in place of the checkpoint's
-    lora: Annotated[Any, ORIGIN] = None  # a file, folder or hub id, or a list of them
-    lora_scale: Annotated[Any, ORIGIN] = 1.0  # a number, or one for each LoRA
-    lora_2: Annotated[Any, ORIGIN] = None  # as the two above, for the second transformer
+    """A diffusers folder or a hub id. Null uses random weights, or the shipped ones of a trained model."""
+    revision: Annotated[str | None, ORIGIN] = None
+    """The branch, tag or commit of a hub checkpoint. The plan stores the commit."""
+    transformer_from: Annotated[str, ORIGIN] = NULL
+    """A transformer alone, as a folder or a single file, to use in place of the checkpoint's."""
+    lora: Annotated[Any, ORIGIN] = None
+    """A LoRA to fuse into the weights, as a file, a folder or a hub id, or a list of them."""
+    lora_scale: Annotated[Any, ORIGIN] = 1.0
+    """The strength of the LoRAs: one number, or one for each."""
+    lora_2: Annotated[Any, ORIGIN] = None
+    """The LoRAs of a second transformer, such as Wan2.2's."""
     lora_scale_2: Annotated[Any, ORIGIN] = None
-    # Use the shipped weights, if there is no checkpoint and they fit the configs below.
+    """The strength of the second transformer's LoRAs. Null is 1."""
     trained: Annotated[bool, ORIGIN] = False
-    # diffusers' own configs: `_class_name` and the arguments of that class.
+    """Whether to use the shipped weights, if there is no checkpoint and they fit the configs."""
     transformer: Annotated[dict[str, Any], WORK] = field(default_factory=dict)
+    """The transformer's diffusers config: `_class_name` and the arguments of that class."""
     scheduler: Annotated[dict[str, Any], ORIGIN] = field(default_factory=dict)
+    """The scheduler's diffusers config."""
     vae: dict[str, Any] = field(default_factory=dict)
-    pipeline: Annotated[dict[str, Any] | None, ORIGIN] = None  # the pipeline's own, such as `boundary_ratio`
-    cfg: bool = True  # whether guidance takes a second, unconditional prediction
-    unguided_up_to: float = 1.0  # the most guidance at which that prediction is left out
-    packing: int = 1  # the side of the latent cells that the pipeline, not the transformer, makes one token
-    balance_stages: Annotated[str, ("blocks", "weights")] = (
-        "blocks"  # what PipeFusion's stages get equal shares of: blocks, or weights
-    )
-    # Defaults for the workload. With no height, it is the transformer's `sample_size`.
+    """The VAE's diffusers config."""
+    pipeline: Annotated[dict[str, Any] | None, ORIGIN] = None
+    """The settings of the pipeline itself, such as `boundary_ratio`."""
+    cfg: bool = True
+    """Whether guidance takes a second, unconditional prediction."""
+    unguided_up_to: float = 1.0
+    """The highest guidance at which the unconditional prediction is left out."""
+    packing: int = 1
+    """The side of the square of latent cells that the pipeline, not the transformer, makes one token."""
+    balance_stages: Annotated[str, ("blocks", "weights")] = "blocks"
+    """Whether PipeFusion's stages get equal numbers of blocks or of weights."""
     height: int | None = None
+    """The default of `workload.height`. Null takes the transformer's `sample_size`."""
     width: int | None = None
+    """The default of `workload.width`."""
     steps: int = 20
+    """The default of `workload.steps`."""
     guidance: float = 4.5
-    guidance_2: float | None = None  # of a second transformer
-    # A model takes those of these three that it has a default for.
+    """The default of `workload.guidance`."""
+    guidance_2: float | None = None
+    """The default of `workload.guidance_2`."""
     text_tokens: int = NULL
+    """The default of `workload.text_tokens`. Null means that the model takes no text."""
     class_label: int = NULL
+    """The default of `workload.class_label`. Null means that the model takes no class."""
     frames: int = NULL
-    # Other defaults: each entry has `when`, a part of this config, and `then`, the values to use.
+    """The default of `workload.frames`. Null means that the model makes no video."""
     variants: list[Any] = field(default_factory=list)
+    """Other defaults. Each entry has `when`, a part of this config to match, and `then`, the values to use.
+    """
     dtype: str = "bfloat16"
-    # What the planner and `export` know of the model, as `catalog.Facts`. A built-in one's point has none.
+    """The default of `dtype`."""
     facts: dict[str, Any] | None = None
+    """What the planner and `export` know about the model. A built-in model's are read from its file."""
 
 
 class LauncherSpec(Section):
-    """The keys of `launcher`, and what its backend asks of a plan. A subclass adds its own keys."""
+    """These are the keys of `launcher`, and what its backend asks of a plan. A subclass adds more keys."""
 
     name: str = "???"
+    """Internal: the backend, which the group's file sets."""
     price: str | None = None
     """The price of a GPU-hour, as `2.5` or `'h100=2.5,a100=1.2'`. `pick` then counts cost in money."""
 
@@ -246,22 +290,22 @@ class LauncherSpec(Section):
     SCHEDULING: ClassVar[tuple[str, ...]] = ()  # the keys that decide when a point runs, and not what on
     KEY: ClassVar[Key] = Key(Kind.PLACE, per_job=True, affects_forecast=False)
     QUEUES: ClassVar[bool] = False  # whether a job may wait long before it shows a fault
-    # As in `Traits`.
+    # `Traits` explains these two.
     MEASURED: ClassVar[bool] = True
     PROGRAM: ClassVar[str | None] = None
 
     @classmethod
     def validate(cls, config: "PointConfig[Any]") -> None:
-        """Raise `BadInput` for what the types alone allow."""
+        """Raise `BadInput` for values that have the right type but cannot be used."""
 
     @classmethod
     def why_not(cls, config: "PointConfig[Any]", spec: Any) -> str | None:
-        """Why this backend cannot run a point, whose workload has this `WorkloadSpec`."""
+        """Return why this backend cannot run a point whose workload has this `WorkloadSpec`, or None."""
         return None
 
     @classmethod
     def shares_environment(cls, config: "PointConfig[Any]") -> bool:
-        """Whether ranks find the same Python modules as the launcher."""
+        """Return whether the ranks find the same Python modules as the launcher."""
         return True
 
     @classmethod
@@ -274,38 +318,54 @@ W = TypeVar("W", bound=Section, covariant=True)
 
 
 class PointConfig(Section, Generic[W]):
-    """All that a rank is told. docs/config.md explains the keys."""
+    """A PointConfig is all that a rank is told about a point."""
 
     workload: Annotated[W, WORK]
-    # Null if it has none. Most of its keys are defaults for the workload, which would mislead as columns.
+    """What to time."""
+    # It is null for a workload with no model. Its keys are mostly defaults, which would mislead as columns.
     model: Annotated[ModelSpec, Key(Kind.WORK, column=False)] = field(default_factory=ModelSpec)
+    """The diffusion transformer."""
     parallel: Annotated[ParallelSchema, METHOD] = field(default_factory=ParallelSchema)
+    """The strategy that `degree` applies to, or `all` for every layout of `n_gpus` ranks."""
     cache: Annotated[CacheSchema, LOSSY, Search()] = field(default_factory=CacheSchema.off)
+    """A step cache, which skips the blocks at some steps."""
     quantize: Annotated[str, LOSSY, _FORMATS, Search(needs_gpu=True)] = "none"
     """`fp8` runs the blocks' linear layers in FP8. `fp8_attention` runs self-attention in FP8 too."""
     sparsity: Annotated[SparsitySchema, LOSSY, Search(needs_gpu=True)] = field(
         default_factory=SparsitySchema.off
     )
     """`blocks` lets each block of queries attend to only the blocks of keys that score highest."""
-    launcher: LauncherSpec  # the backend declares its kind
+    launcher: LauncherSpec
+    """Where the points run: on this machine, on Slurm, or as a forecast."""
     n_gpus: Annotated[int, METHOD] = NULL
+    """The number of ranks. Null is the product of the layout's degrees."""
 
     seed: Annotated[int, Key(Kind.WORK, affects_forecast=False)] = 0
+    """The seed of the noise, drawn as diffusers draws it on a CPU. Random weights do not depend on it."""
     dtype: Annotated[str, WORK, ("float32", "float16", "bfloat16")] = NULL
+    """The number format. Null is the model's: `float32` for a mini model, and otherwise `bfloat16`."""
     device: Annotated[str, Key(Kind.PLACE, per_job=True, checked_apart=True), ("auto", "cuda", "cpu")] = (
         "auto"
     )
+    """`cuda` uses NCCL and `cpu` uses gloo. `auto` takes GPUs if torch sees any."""
     threads: Annotated[int, Key(Kind.PLACE, per_job=True)] = 1
-    # Null leaves these two to the rank, which knows its device.
+    """The CPU threads of each rank, the same at every degree."""
     compile: Annotated[bool | None, Key(Kind.METHOD, plain=(False, None))] = None
+    """Whether to compile the blocks. Null compiles a full-size model on a GPU."""
     cuda_graph: Annotated[bool | None, Key(Kind.METHOD, plain=(False, None))] = None
+    """Whether to replay each run from a CUDA graph. Null follows `compile`."""
     warmup_runs: Annotated[int, _RUNS] = NULL
+    """The untimed runs. Null is 1 for most workloads. With 0, the first timed run includes compiling."""
     repeats: Annotated[int, _RUNS] = NULL
+    """The timed runs. Null is 5 for most workloads."""
     timeout: Annotated[float, TIMING] = 1800
+    """The seconds that a point may take, including loading and compiling."""
     profile: Annotated[bool, Key(Kind.TIMING, affects_forecast=False, plain=(False,))] = False
+    """Whether to make one more run under torch's profiler."""
     env: Annotated[dict[str, Any], Key(Kind.METHOD, per_job=True, affects_forecast=False, plain=(None,))] = (
         field(default_factory=dict)
     )
+    """Variables for the ranks' environment, as `+env.NAME=VALUE`. A null value leaves one as it is."""
 
     @property
     def layout(self) -> Layout:

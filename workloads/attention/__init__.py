@@ -1,1 +1,1 @@
-"""The attention kernel alone."""
+"""This package is the workload that times an attention kernel alone."""

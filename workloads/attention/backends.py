@@ -1,4 +1,4 @@
-"""Each backend as a `Kernel`. One that cannot take the inputs raises `Unavailable`; none is swapped."""
+"""This module makes a `Kernel` of each backend. One that cannot take the inputs raises `Unavailable`."""
 
 import warnings
 from collections.abc import Callable
@@ -34,24 +34,24 @@ def only(backend: str) -> AbstractContextManager[Any]:
 
 
 def sdpa_choice(backend: str, q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> str:
-    """The backend that SDPA would run on these [batch, head, token, size] inputs."""
-    with warnings.catch_warnings(record=True) as heard, only(backend):
+    """Return the backend that SDPA would run on these [batch, head, token, size] inputs."""
+    with warnings.catch_warnings(record=True) as caught, only(backend):
         warnings.simplefilter("always")
         try:
             chosen = SDPBackend(torch_internals.sdpa_choice(q, k, v, causal))
         except RuntimeError as error:
             # torch gives its reasons as warnings, under a heading for each backend.
-            said = [str(warning.message).partition(" (Triggered internally")[0] for warning in heard]
-            reasons = [text for text in said if "not used because" not in text and "disabled" not in text]
+            texts = [str(warning.message).partition(" (Triggered internally")[0] for warning in caught]
+            reasons = [text for text in texts if "not used because" not in text and "disabled" not in text]
             if q.device.type == "cpu" and backend != "flash":
                 reasons = ["it needs a GPU"]
             why = " ".join(reasons) or str(error)
             raise Unavailable(f"SDPA's {backend} backend cannot run this: {why}") from None
-    return next((name for name, one in SDPA.items() if one == chosen), chosen.name.lower())
+    return next((name for name, member in SDPA.items() if member == chosen), chosen.name.lower())
 
 
 def build(kernel: Kernel, like: list[Tensor], ring: bool, compile_it: bool) -> Kernel:
-    """What runs `kernel.backend`, on a q, k and v that are `like` these [batch, head, token, size] ones."""
+    """Return a kernel that runs `kernel.backend` on inputs `like` these [batch, head, token, size] ones."""
     name, options = kernel.backend, (kernel.causal, kernel.scale)
     if name == "flex":
         return _flex(kernel, like, ring, compile_it)
@@ -74,7 +74,7 @@ def build(kernel: Kernel, like: list[Tensor], ring: bool, compile_it: bool) -> K
 
 
 def plain(q: Tensor, k: Tensor, v: Tensor, scale: Any, first_row: int | None) -> tuple[Tensor, Tensor]:
-    """The definition, in float32: the output and the log-sum-exp. With `first_row`, it is causal."""
+    """Return attention's output and log-sum-exp, by the definition. `first_row` makes it causal."""
     scores = q.float() @ k.float().mT * scale
     if first_row is not None:
         future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(first_row + 1)
@@ -84,7 +84,7 @@ def plain(q: Tensor, k: Tensor, v: Tensor, scale: Any, first_row: int | None) ->
 
 @dataclass(frozen=True)
 class _Function(Kernel):
-    """Anything with SDPA's signature."""
+    """_Function runs any function that has SDPA's signature."""
 
     function: Callable[..., Tensor] = F.scaled_dot_product_attention
 
@@ -94,7 +94,7 @@ class _Function(Kernel):
 
 
 class _Recomputed(Kernel):
-    """Ring's backward for a kernel whose log-sum-exp has a gradient: it runs the forward again."""
+    """_Recomputed gives ring a backward pass by repeating the forward, whose log-sum-exp has a gradient."""
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor

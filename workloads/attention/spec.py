@@ -1,4 +1,4 @@
-"""The attention workload's keys."""
+"""This module declares and checks the attention workload's keys."""
 
 import math
 import re
@@ -30,18 +30,30 @@ GRADIENTS = ("grad_q", "grad_k", "grad_v")
 class AttentionSpec(WorkloadSpec):
     name: str = "attention"
     target: str = "workloads.attention.workload.Attention"
-    # One of `BACKENDS`, or a function of the user's own, as package.module.function.
     backend: Annotated[str, _BACKEND] = "auto"
-    mode: Annotated[str, ("fwd", "bwd")] = "fwd"  # `bwd` is forward plus backward
+    """SDPA's `auto`, `flash`, `cudnn`, `efficient` or `math`; `flex`; or your function as
+    `package.module.function`.
+    """
+    mode: Annotated[str, ("fwd", "bwd")] = "fwd"
+    """`fwd` times the forward pass, and `bwd` the forward and backward passes together."""
     batch_size: int = 4
+    """The number of sequences."""
     heads: int = 8
+    """The number of heads."""
     seq_len: int = 512
+    """The number of tokens in a sequence."""
     head_size: int = 64
+    """The number of features in a head."""
     causal: bool = False
+    """Whether to apply a causal mask."""
     scale: float = NULL
+    """The factor on the attention scores. Null is 1 / √`head_size`."""
     v_transposed: bool = False
-    calls: int = 1  # back to back in one run, for a kernel too short to time alone
-    tolerance: float = NULL  # of the relative error against the float32 reference
+    """Whether V is stored as [batch, head, size, token] and passed as a strided view."""
+    calls: int = 1
+    """How many calls are made back to back in one run. Raise it for a kernel too short to time alone."""
+    tolerance: float = NULL
+    """The largest relative error against float32 attention. Null is the dtype's one-pass tolerance."""
 
     SIZES: ClassVar = {"batch_size": "max_batch", "seq_len": "max_sequence", "calls": "max_repeats"}
     RATE = Rate("tflops", "TFLOP/s", "TFLOP/s")
@@ -83,8 +95,8 @@ class AttentionSpec(WorkloadSpec):
     @classmethod
     def user_code(cls, config: "PointConfig[AttentionSpec]") -> list[UserCode]:
         backend = config.workload.backend
-        own = [] if backend in BACKENDS else [UserCode("workload.backend", backend, optional=True)]
-        return super().user_code(config) + own
+        function = [] if backend in BACKENDS else [UserCode("workload.backend", backend, optional=True)]
+        return super().user_code(config) + function
 
     @classmethod
     def modules(cls, config: "PointConfig[AttentionSpec]") -> list[str]:

@@ -1,4 +1,4 @@
-"""The attention workload: a run is one call of the kernel, with the layout's exchanges around it."""
+"""This module is the attention workload. A run calls the kernel, with the layout's exchanges around it."""
 
 import math
 import statistics
@@ -25,7 +25,7 @@ _REFERENCE_SCORES = 1 << 26  # held at once
 
 
 class Attention(Workload[AttentionSpec]):
-    """Tensors here are [batch, head, token, size], as SDPA takes them."""
+    """Attention times a kernel. Its tensors are [batch, head, token, size], as SDPA takes them."""
 
     TYPED = True
 
@@ -43,8 +43,8 @@ class Attention(Workload[AttentionSpec]):
         tokens = torch.cat([torch.arange(part.start, part.stop) for part in held[mesh.ring.rank]])
         self.tokens = tokens.split(self.ulysses_sizes)[mesh.ulysses.rank].to(rank.device)
 
-        self.inputs = [x.requires_grad_(self.backward) for x in self._stored(*map(self._own, "qkv"))]
-        self.grad = self._own("grad") if self.backward else None
+        self.inputs = [x.requires_grad_(self.backward) for x in self._stored(*map(self._local, "qkv"))]
+        self.grad = self._local("grad") if self.backward else None
         self.compiled = self.wants("compile", rank.device.type == "cuda")
         asked = Kernel(keys.backend, keys.causal, keys.scale)
         self.kernel = backends.build(asked, self._as_exchanged(), mesh.ring.size > 1, self.compiled)
@@ -59,7 +59,7 @@ class Attention(Workload[AttentionSpec]):
             self.rank.dtype
         )
 
-    def _own(self, name: str) -> Tensor:
+    def _local(self, name: str) -> Tensor:
         return torch.stack([self._whole(name, sample)[:, self.tokens] for sample in self.samples])
 
     def _stored(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
@@ -67,7 +67,7 @@ class Attention(Workload[AttentionSpec]):
         return [q.contiguous(), k.contiguous(), v]
 
     def _as_exchanged(self) -> list[Tensor]:
-        """Empty tensors shaped like those that the kernel is given. An exchange repacks V."""
+        """Return empty tensors shaped like those that the kernel is given. An exchange repacks V."""
         mesh = self.rank.mesh
         if mesh.ulysses.size * mesh.ring.size == 1:
             return self.inputs
@@ -92,7 +92,7 @@ class Attention(Workload[AttentionSpec]):
         return [result.detach() for result in results]
 
     def run(self) -> None:
-        self.results = []  # or the last run's would count in this one's peak
+        self.results = []  # free the last results, which would count in this run's peak memory
         self.results = self.calls()
         if isinstance(self.calls, Graphed):
             self.graph_peak_bytes = self.calls.peak_bytes
@@ -102,15 +102,17 @@ class Attention(Workload[AttentionSpec]):
         count = min(length, max(_SAVED_VALUES // (batch * heads * size), 64))
         saved = torch.linspace(0, length - 1, count, dtype=torch.float64).round().long()
         tokens = self.tokens.cpu()
-        mine = torch.isin(tokens, saved)
-        parts = torch.stack([result[:, :, mine.to(result.device)].float().cpu() for result in self.results])
+        is_saved = torch.isin(tokens, saved)
+        parts = torch.stack(
+            [result[:, :, is_saved.to(result.device)].float().cpu() for result in self.results]
+        )
         whole = torch.empty(len(parts), batch, heads, count, size)
-        for samples, places, part in self.rank.gather((self.samples, tokens[mine], parts)):
+        for samples, places, part in self.rank.gather((self.samples, tokens[is_saved], parts)):
             whole[:, samples.start : samples.stop, :, torch.searchsorted(saved, places)] = part
         return dict(zip(("output", *GRADIENTS), whole, strict=False))
 
     def _references(self) -> Iterator[tuple[int, int, list[Tensor]]]:
-        """The float32 results for each of this rank's samples and each head, from the same rounded inputs."""
+        """Yield float32 results for each of this rank's samples and heads, from the same inputs."""
         rows = max(_REFERENCE_SCORES // self.keys.seq_len, 1)
         for index, sample in enumerate(self.samples):
             wholes = [self._whole(name, sample) for name in ("q", "k", "v", "grad")]
@@ -126,7 +128,7 @@ class Attention(Workload[AttentionSpec]):
                 yield index, head, [torch.cat(outs), *(x.grad for x in (q, k, v) if x.grad is not None)]
 
     def _errors(self) -> tuple[float, float]:
-        """The relative error of the worst tensor, and the largest absolute one, over every value."""
+        """Return the relative error of the worst tensor, and the largest absolute error of any value."""
         squares = torch.zeros(2, len(self.results), dtype=torch.float64, device=self.rank.device)
         largest = torch.zeros((), device=self.rank.device)
         for index, head, references in self._references():

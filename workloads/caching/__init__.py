@@ -1,1 +1,1 @@
-"""Step caches: a step that is much like the last adds what the blocks added then, and does not run them."""
+"""This package holds the step caches, which skip the blocks at some steps and reuse an earlier residual."""

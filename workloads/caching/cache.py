@@ -1,4 +1,4 @@
-"""The one mechanism around the block loop. A method says when to skip, and what to add in place of blocks."""
+"""This module wraps the loop over the blocks. A method says when to skip them, and what to add instead."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,9 +16,9 @@ RunBlocks = Callable[[range, Tensor, Tensor | None], Streams]
 
 
 class Cache:
-    """Takes one batch through the blocks, step after step of one generation. This one skips nothing.
+    """A Cache takes one batch through the blocks at each step of one generation. This base skips nothing.
 
-    It keeps a rank's own tokens only, and each sample and guidance branch has its own row of them.
+    It keeps only this rank's tokens, separately for each sample and guidance branch.
     """
 
     def __init__(self, keys: CacheSchema, blocks: int, mesh: Mesh) -> None:
@@ -36,7 +36,7 @@ class Cache:
 
     @property
     def blocks_due(self) -> int:
-        """How many would have run with no cache."""
+        """The number of blocks that would have run so far with no cache."""
         return self.step * len(self.blocks)
 
     def _take_step(self, run: RunBlocks, hidden: Tensor, text: Tensor | None) -> Streams:
@@ -44,7 +44,10 @@ class Cache:
 
 
 class Skipping(Cache, ABC):
-    """Remembers the residual: what the blocks add to the image. The head reads no text, so none is kept."""
+    """Skipping remembers the residual, which is what the blocks add to the image.
+
+    It keeps none for the text, because the head does not read the text.
+    """
 
     PROBES: ClassVar[int] = 0  # the first blocks, which run at every step
 
@@ -59,7 +62,7 @@ class Skipping(Cache, ABC):
 
     @abstractmethod
     def skips(self, before: Tensor, probed: Tensor) -> bool:
-        """Given the hidden states before the probes and after. Every rank must give the same answer."""
+        """Decide whether to skip, from the states before and after the probes. All ranks must agree."""
 
     def remember(self, residual: Tensor) -> None:
         self._residual = residual

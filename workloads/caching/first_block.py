@@ -1,7 +1,7 @@
-"""The first block runs at every step, and the others only once its residual has changed by `threshold`.
+"""This cache runs the first block at every step, and the others once its residual has changed by `threshold`.
 
-The change is the mean absolute difference from the last step that ran in full, over that step's mean
-absolute value, as in ParaAttention's First Block Cache.
+The change is the mean absolute difference from the last step that ran in full, over that step's mean absolute
+value, as in ParaAttention's First Block Cache.
 """
 
 import torch
@@ -21,7 +21,7 @@ class FirstBlock(Skipping):
         return False
 
     def _change(self, residual: Tensor) -> float:
-        """Over all tokens, samples and branches, wherever they are: ranks that disagreed would hang."""
+        """Measure the change over all ranks' tokens and samples. Ranks that disagreed would hang."""
         sums = torch.stack([x.abs().sum(dtype=torch.float32) for x in (residual - self._last, self._last)])
         mesh = self.mesh
         for group in (mesh.tensor, mesh.ulysses, mesh.ring, mesh.patch, mesh.cfg, mesh.data):

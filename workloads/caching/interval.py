@@ -1,4 +1,6 @@
-"""After the warm-up, the blocks run at every `interval`th step. The steps between reuse their residual."""
+"""After its warm-up, this cache runs the blocks once in `interval` steps, and otherwise reuses their
+residual.
+"""
 
 from torch import Tensor
 

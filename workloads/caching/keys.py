@@ -1,4 +1,4 @@
-"""Checks the keys of `cache`, and says which layouts a cache rules out. No torch."""
+"""This module checks the keys of `cache`, and says which layouts a cache rules out. It imports no torch."""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,7 @@ from workloads.config import CacheSchema
 from workloads.spec import BadInput, Config, require_at_least, require_one_of
 
 _LEAST = {"interval": 1, "order": 0, "threshold": 0, "warmup_steps": 1}
-_MOST_ORDER = 4  # each keeps one more activation, and a polynomial of more swings wildly
+_MOST_ORDER = 4  # each order keeps one more activation, and a higher polynomial swings wildly
 
 # No user sets this key. A forecast, whose ranks compute on noise, lists under it whether each step skips.
 SCRIPT = "script"
@@ -32,7 +32,7 @@ METHODS = {
 
 
 def settled(given: CacheSchema) -> CacheSchema:
-    """With its method's defaults, and null for the keys that it does not take, so that equal points merge."""
+    """Check the keys of `cache`, and return them with the method's defaults."""
     require_one_of("cache", given.name, METHODS)
     for key, least in _LEAST.items():
         require_at_least({"cache": {key: given.get(key)}}, least, f"cache.{key}")
@@ -46,11 +46,11 @@ def is_adaptive(keys: CacheSchema) -> bool:
 
 
 def narrowed(limits: Limits, keys: CacheSchema) -> Limits:
-    """A work's limits under this cache."""
+    """Return a task's limits under this cache."""
     if not keys.on:
         return limits
     stale = (
-        f"a stale layout attends to the last step's keys, and a step that cache={keys.name} skips has none"
+        f"a lossy layout attends to the last step's keys, and a step that cache={keys.name} skips has none"
     )
     stages = (
         f"cache={keys.name} decides within the first stage, after the others have had to expect its result"
@@ -60,5 +60,5 @@ def narrowed(limits: Limits, keys: CacheSchema) -> Limits:
 
 
 def warnings(keys: CacheSchema, blocks_run: float) -> list[str]:
-    """A warning for a row whose cache did nothing, so that any gain in its time is noise."""
+    """Return a warning if the cache did nothing, so that any gain in time is noise."""
     return [f"cache={keys.name} skipped no block"] if keys.on and blocks_run == 1 else []

@@ -1,7 +1,7 @@
-"""As `interval`, but the residual is extrapolated from the last `order` + 1 that were computed.
+"""This cache skips as `interval` does, but extrapolates the residual from the last `order` + 1 computed ones.
 
-After TaylorSeer (Liu et al., 2025). Newton's form is exact for a polynomial however the steps are spaced,
-and they are uneven where the warm-up ends.
+It follows TaylorSeer (Liu et al., 2025). Newton's form is exact for a polynomial however the steps are
+spaced, and they are uneven where the warm-up ends.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,6 @@
-"""Cross-attention to a few words, as two narrow products.
+"""This module computes cross-attention to a few words as two narrow matrix products.
 
-The query's projection is folded into the keys, and the output's into the values, once a generation. Each
+The query's projection is folded into the keys, and the output's into the values, once in a generation. Each
 product is then heads × words wide, where the projections were heads × head size.
 """
 
@@ -13,14 +13,15 @@ from parallel.tensor import completed, own_part
 
 
 def pays(attn: Any, words: int, head_size: int) -> bool:
+    """Return whether folding is possible for this attention, and faster for so many words."""
     plain = all(isinstance(own_part(layer), nn.Linear) for layer in (attn.to_q, attn.to_out[0]))
     return plain and attn.norm_q is None and 2 * words <= head_size
 
 
 def fold(attn: Any, kv: Tensor, mask: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
-    """From [batch, word, keys and values] and the mask's bias for each word.
+    """Fold the projections into [batch, word, keys and values], and the query's bias into the mask's.
 
-    Gives [(keys, values), batch, head × word, width], and each score's bias as [batch, 1, head, word].
+    Return [(keys, values), batch, head × word, width], and each score's bias as [batch, 1, head, word].
     """
     k, v = kv.unflatten(-1, (2, -1, head_size)).unbind(2)
     heads = -1, head_size
@@ -37,5 +38,6 @@ def attend(attn: Any, x: Tensor, folded: Tensor, bias: Tensor, head_size: int) -
     # As in a fused attention, the scores are not rounded to 16 bits. Only a GPU's product can do that.
     scores = torch.bmm(x, keys.mT, torch.float32) if x.is_cuda and x.itemsize == 2 else x @ keys.mT
     weights = (scores.unflatten(-1, bias.shape[2:]) * head_size**-0.5 + bias).softmax(-1)
-    out, own = weights.to(x.dtype).flatten(2) @ values, own_part(attn.to_out[0])
-    return completed(attn.to_out[0], out if own.bias is None else out + own.bias)
+    out = weights.to(x.dtype).flatten(2) @ values
+    out_bias = own_part(attn.to_out[0]).bias
+    return completed(attn.to_out[0], out if out_bias is None else out + out_bias)

@@ -1,4 +1,4 @@
-"""What most models share: text that joins the image's attention, and a flow-matching schedule."""
+"""This module holds the adapters' bases for models with joint text attention and a flow-matching schedule."""
 
 import math
 from typing import Any, ClassVar
@@ -47,7 +47,7 @@ class Joint(Adapter):
         }
 
     def even_sigmas(self) -> dict[str, Any]:
-        """The noise levels that most pipelines ask for, before the scheduler shifts them."""
+        """Return the noise levels that most pipelines ask for, before the scheduler shifts them."""
         steps = self.config.workload.steps
         return {"sigmas": np.linspace(1, 1 / steps, steps)}
 
@@ -56,7 +56,7 @@ class Joint(Adapter):
 
 
 class Packed(Joint):
-    """For pipelines that cut the latent into tokens themselves, and give the timestep as a fraction."""
+    """Packed is the base for pipelines that pass the latent as tokens, and the timestep as a fraction."""
 
     takes_tokens = True
 
@@ -82,7 +82,7 @@ class Packed(Joint):
 
 
 class OneStream(nn.Module):
-    """A one-stream block's layers. diffusers' forward copies the MLP's wide output next to attention's."""
+    """OneStream runs a one-stream block's layers, without diffusers' copy of the MLP's wide output."""
 
     def __init__(self, block: Any) -> None:
         super().__init__()
@@ -95,7 +95,10 @@ class OneStream(nn.Module):
 
     @staticmethod
     def tensor_plan(width: int, mlp_width: int) -> Plan:
-        """Only the ratio of the widths counts: the last layer takes attention's output beside the MLP's."""
+        """Return the plan.
+
+        The last layer takes attention's output beside the MLP's, in the ratio of these widths.
+        """
         return {
             "norm.linear": Row(whole_input=True),
             "proj_mlp": Column(),

@@ -1,4 +1,4 @@
-"""The diffusion workload's keys. docs/config.md and docs/models.md explain them."""
+"""This module declares the diffusion workload's keys."""
 
 from typing import Annotated
 
@@ -14,32 +14,49 @@ class DiffusionKeys(WorkloadSpec):
     name: str = "diffusion"
     target: str = "workloads.diffusion.workload.Diffusion"
     height: int = NULL
+    """The height in pixels, never binned to another size. Null is the model's."""
     width: int = NULL
+    """The width in pixels. Null is the height if you gave one, and otherwise the model's width."""
     steps: int = NULL
+    """The number of denoising steps. Null is the model's."""
     guidance: float = NULL
-    guidance_2: float | None = None  # once a second transformer has taken over
+    """The guidance scale. At 1 or less, a step makes one prediction. Null is the model's."""
+    guidance_2: float | None = None
+    """The guidance scale once a second transformer has taken over. Null follows `guidance`, or the model's.
+    """
     prompt: str = "a red circle above a blue square"
-    # A file of prompts, and its prompts. They define the work, wherever the file lay.
+    """The prompt that is timed."""
     prompts: Annotated[str | None, INCIDENTAL] = None
-    prompt_field: Annotated[str | None, INCIDENTAL] = None  # the column or JSON key that holds them
+    """A file of prompts, over which one row's quality is measured."""
+    prompt_field: Annotated[str | None, INCIDENTAL] = None
+    """The column or JSON key of that file that holds the prompts, if its name is not a usual one."""
     prompt_range: Annotated[list[int] | None, INCIDENTAL] = None
     """`[start,stop]` takes only that slice of the file's prompts, counted from 0. Null takes them all."""
     prompt_list: Annotated[list[str] | None, Key(Kind.WORK, Match.ALWAYS, column=False)] = None
+    """Internal: the prompts of that file. They define the task, wherever the file lay."""
     negative_prompt: str | None = ""
+    """The negative prompt. It is dropped if a step makes one prediction, or the model takes no text."""
     text_tokens: int = NULL
+    """The most tokens of text that the prompt is encoded to. Null is the model's."""
     class_label: int = NULL
+    """The class to draw, for a model that takes a class and no text. Null is the model's."""
     frames: int = NULL
+    """The number of frames of a video. Null is the model's."""
     batch_size: Annotated[int, Search((1, 2, 4, 8, 16))] = 1
-    attention: Annotated[str, _BACKEND, _ATTENTION] = "auto"  # the backend of self-attention
-    decode: Annotated[bool, INCIDENTAL] = NULL  # null: with trained weights, `prompts` or `parallel.vae`
-    vae_tile: Annotated[int | None, INCIDENTAL] = None  # the side of a decoded tile, in pixels
+    """The number of samples of the prompt, over all ranks."""
+    attention: Annotated[str, _BACKEND, _ATTENTION] = "auto"
+    """The backend of self-attention. With `compile`, `auto` times them and takes the fastest."""
+    decode: Annotated[bool, INCIDENTAL] = NULL
+    """Whether to decode pictures. Null decodes with trained weights, `prompts` or `parallel.vae`."""
+    vae_tile: Annotated[int | None, INCIDENTAL] = None
+    """The side of a tile that the VAE decodes at once, in pixels. Null lets shardsweep choose."""
 
 
 DiffusionConfig = PointConfig[DiffusionKeys]
 
 
 def without_cfg(config: DiffusionConfig) -> str | None:
-    """Why a step makes one prediction only, if it does."""
+    """Return why a step makes only one prediction, or None if it makes one for each guidance branch."""
     if not config.model.cfg:
         return f"{config.model.name} has no classifier-free guidance"
     guidance, most = config.workload.guidance, config.model.unguided_up_to

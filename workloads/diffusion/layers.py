@@ -1,4 +1,4 @@
-"""Layers and helpers that several adapters share."""
+"""This module holds the layers and helpers that several adapters share."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ Rotation = tuple[Tensor, Tensor]  # cosines and sines: [token, head size], or on
 
 
 def split_attention(path: str) -> Plan:
-    """The tensor plan of one of diffusers' attention modules, with or without a stream for text."""
+    """Return the tensor plan of a diffusers attention module, with or without a stream for text."""
     columns = ("to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj")
     rows = ("to_out.0", "to_add_out")
     return {f"{path}.{name}": Column() if name in columns else Row() for name in columns + rows}
@@ -34,7 +34,10 @@ def fuse_attention(path: str) -> dict[str, tuple[str, ...]]:
 
 
 class SelfAttention:
-    """A processor for diffusers' `Attention`. Heads are found by their size: tensor parallel leaves fewer."""
+    """This is a processor for diffusers' `Attention`.
+
+    It counts heads by their size, as a tensor split has fewer.
+    """
 
     def __init__(self, attend: Uncompiled, head_size: int) -> None:
         self.attend, self.head_size = attend, head_size
@@ -45,7 +48,7 @@ class SelfAttention:
 
 
 class JointAttention:
-    """Text and image attend together, text first. A block with one stream passes both as `hidden_states`."""
+    """This processor attends over text and image together. One stream holds both in `hidden_states`."""
 
     def __init__(self, attend: Uncompiled, head_size: int) -> None:
         self.attend, self.head_size = attend, head_size
@@ -70,14 +73,14 @@ class JointAttention:
         return attn.to_out[0](image), words if attn.to_add_out is None else attn.to_add_out(words)
 
     def _heads(self, streams: list[Tensor], norms: list[Any], rotation: Rotation | None) -> list[Tensor]:
-        """q, k and v of all the streams' tokens. `norms` has each stream's for q and for k, or Nones."""
+        """Return q, k and v of all streams. `norms` has each stream's norm for q and for k, or Nones."""
         size = self.head_size
         streams = [qkv.unflatten(-1, (3, -1, size)) for qkv in streams]
 
         def joined(part: int, by_stream: list[Any]) -> Tensor:
-            own = [x[:, :, part] for x in streams]
-            own = [x if norm is None else norm(x) for x, norm in zip(own, by_stream, strict=True)]
-            return torch.cat(own, dim=1) if len(own) > 1 else own[0]
+            heads = [x[:, :, part] for x in streams]
+            heads = [x if norm is None else norm(x) for x, norm in zip(heads, by_stream, strict=True)]
+            return torch.cat(heads, dim=1) if len(heads) > 1 else heads[0]
 
         v = joined(2, [None] * len(streams))
         if rotation and rotation[0].ndim == 2 and norms[0] is not None and can_norm_and_rotate(v):
@@ -88,9 +91,9 @@ class JointAttention:
 
 
 class CrossAttention:
-    """Takes the text's keys and values ready-made, as `encoder_hidden_states`: no step changes them.
+    """This processor takes the text's keys and values as `encoder_hidden_states`, since no step changes them.
 
-    They are [batch, word, keys and values], or else they and the mask are what `folding.fold` gave.
+    They are [batch, word, keys and values], or else they and the mask are what `folding.fold` returned.
     """
 
     def __init__(self, head_size: int) -> None:
@@ -125,7 +128,7 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 
 
 def sincos_positions(patch_embed: Any, rows: int, columns: int, device: torch.device) -> Tensor:
-    """What diffusers' `PatchEmbed` adds to each token of a whole grid."""
+    """Return what diffusers' `PatchEmbed` adds to each token of a whole grid."""
     return get_2d_sincos_pos_embed(
         len(patch_embed.proj.weight),
         (rows, columns),
@@ -137,7 +140,7 @@ def sincos_positions(patch_embed: Any, rows: int, columns: int, device: torch.de
 
 
 def embed_patches(convolution: Any, tokens: Tensor) -> Tensor:
-    """A convolution whose stride is its size is a linear layer over tokens, and so takes any subset."""
+    """Apply a patch convolution to any subset of the tokens, as the linear layer that it amounts to."""
     if not isinstance(convolution, nn.Conv2d | nn.Conv3d):  # a LoRA's wrapper: each token is a small picture
         patches = tokens.reshape(-1, *convolution.weight.shape[1:])
         return convolution(patches).reshape(*tokens.shape[:2], -1)
@@ -145,11 +148,11 @@ def embed_patches(convolution: Any, tokens: Tensor) -> Tensor:
 
 
 def channels_first(out: Tensor, patch_cells: int, channels: int) -> Tensor:
-    """From a head's (cell, channel) order to the tokens' (channel, cell), less any variance channels."""
+    """Reorder a head's output from (cell, channel) to (channel, cell), and drop any variance channels."""
     return out.unflatten(-1, (patch_cells, -1))[..., :channels].transpose(-1, -2).flatten(2)
 
 
 def block_flops(tokens: int, width: int, mlp_width: int | None = None, gated: bool = False) -> int:
-    """Of self-attention with its four projections, and an MLP that is by default four times as wide."""
+    """Count the operations of self-attention, its projections, and an MLP, by default 4 times as wide."""
     mlp_width = 4 * width if mlp_width is None else mlp_width
     return 2 * tokens * width * (4 * width + 2 * tokens + (3 if gated else 2) * mlp_width)

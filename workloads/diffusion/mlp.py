@@ -1,4 +1,4 @@
-"""An MLP with a tanh GELU, which is fused into one of the two products, whichever can take it."""
+"""This module runs an MLP whose tanh GELU is fused into one of its two matrix products."""
 
 from typing import Any
 
@@ -9,15 +9,16 @@ from workloads.kernels.fused import linear_gelu
 
 
 def gelu_mlp(first: Any, second: Any, x: Tensor, beside: Tensor | None = None) -> Tensor:
-    """`second` takes `beside` too, ahead of the GELU's output."""
-    if hasattr(own := own_part(second), "after_gelu"):
-        return completed(second, own.after_gelu(first(x), beside))
+    """Apply `first`, the GELU and `second`, whose input is `beside` followed by the GELU's output."""
+    local = own_part(second)
+    if hasattr(local, "after_gelu"):
+        return completed(second, local.after_gelu(first(x), beside))
     wide = linear_gelu(first, x)
     return second(wide) if beside is None else side_by_side(second, beside, wide)
 
 
 class GeluMlp(nn.Module):
-    """Stands in for diffusers' `FeedForward`, whose layers it keeps."""
+    """GeluMlp replaces diffusers' `FeedForward`, and keeps its layers."""
 
     def __init__(self, feed_forward: Any) -> None:
         super().__init__()

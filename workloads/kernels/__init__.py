@@ -1,1 +1,1 @@
-"""The tuned path's GPU kernels, and the choice among attention backends."""
+"""This package holds the GPU kernels of the tuned path, and of FP8 and sparse attention."""

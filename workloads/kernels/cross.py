@@ -1,4 +1,4 @@
-"""Cross-attention to a short text. All its keys fit in one tile, so the softmax takes one pass."""
+"""This module is cross-attention to a short text, whose keys fit one tile and so one pass of softmax."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def attend(q: Tensor, kv: Tensor, bias: Tensor) -> Tensor:
-    """As `fused.short_attention`."""
+    """Compute what `fused.short_attention` describes."""
     batch, queries, heads, size = q.shape
     q, keys = q.contiguous(), kv.shape[1]
     out, width = q.new_empty(q.shape), max(triton.next_power_of_2(keys), 16)
@@ -34,12 +34,12 @@ def _kernel(
     rows = (tl.program_id(0) // heads * height + tl.arange(0, height))[:, None]
     words, main, tail = tl.arange(0, width), tl.arange(0, 64)[None, :], 64 + tl.arange(0, 16)[None, :]
     at, present = ((sample * queries + rows) * heads + head) * size, rows < queries
-    k, said = kv + ((sample * keys + words[:, None]) * 2 * heads + head) * size, words[:, None] < keys
+    k, in_text = kv + ((sample * keys + words[:, None]) * 2 * heads + head) * size, words[:, None] < keys
     v = k + heads * size
 
     query, query_tail = tl.load(q + at + main, present), tl.load(q + at + tail, present & (tail < size), 0.0)
-    key, key_tail = tl.load(k + main, said, 0.0), tl.load(k + tail, said & (tail < size), 0.0)
-    value, value_tail = tl.load(v + main, said, 0.0), tl.load(v + tail, said & (tail < size), 0.0)
+    key, key_tail = tl.load(k + main, in_text, 0.0), tl.load(k + tail, in_text & (tail < size), 0.0)
+    value, value_tail = tl.load(v + main, in_text, 0.0), tl.load(v + tail, in_text & (tail < size), 0.0)
     mask = tl.load(bias + sample * keys + words, words < keys, float("-inf")).to(tl.float32)
 
     scores = tl.dot(query_tail, tl.trans(key_tail), tl.dot(query, tl.trans(key))) * size**-0.5 + mask[None, :]

@@ -1,6 +1,6 @@
-"""Steps of a block that are one kernel when it is compiled for a GPU, and plain torch otherwise.
+"""This module runs parts of a block as one kernel when compiled for a GPU, and in plain torch otherwise.
 
-They are operators of our own, because the compiler would take torch's apart again. None has a backward pass.
+They are custom operators, because the compiler would take torch's apart again. None has a backward pass.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ def fusing(x: Tensor) -> bool:
 
 
 def linear_gelu(layer: Any, x: Tensor) -> Tensor:
-    """As the product's epilogue, a tanh GELU saves writing and reading a block's widest activation again."""
+    """Apply a layer and a tanh GELU. Fused, they spare a pass over a block's widest activation."""
     if fusing(x) and x.numel() and isinstance(layer, nn.Linear) and layer.bias is not None:
         return _linear_gelu(x, layer.weight, layer.bias)
     return F.gelu(layer(x), approximate="tanh")
@@ -64,12 +64,16 @@ def _(streams: list[Tensor], gains: list[Tensor], cos: Tensor, sin: Tensor, eps:
 
 
 def is_short(q: Tensor, kv: Tensor) -> bool:
+    """Return whether `short_attention` takes these heads and this length of text."""
     return q.element_size() == 2 and 64 < q.shape[-1] <= 80 and kv.shape[1] <= 64
 
 
 @torch.library.custom_op("shardsweep::short_attention", mutates_args=())
 def short_attention(q: Tensor, kv: Tensor, bias: Tensor) -> Tensor:
-    """For what `is_short`: `kv` is [batch, word, (k, v), head, size], and `bias` has one value a word."""
+    """Attend to a short text.
+
+    `kv` is [batch, word, (k, v), head, size], and `bias` has a value for each word.
+    """
     from workloads.kernels import cross
 
     return cross.attend(q, kv, bias)

@@ -1,4 +1,4 @@
-"""A block's widest activation through its GELU and into FP8, in one pass. The compiler would take two."""
+"""This module applies the GELU and rounds to FP8 in one pass, where the compiler would take two."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def rounded_gelu(x: Tensor, beside: Tensor | None, top: int) -> tuple[Tensor, Tensor]:
-    """`beside` joined with the tanh GELU of `x`, in FP8, and the scales that bring its rows to 2**top."""
+    """Return `beside` followed by the tanh GELU of `x` in FP8, and scales that bring its rows to 2**top."""
     rows, width, before = x.shape[:-1], x.shape[-1], 0 if beside is None else beside.shape[-1]
     out = x.new_empty(*rows, before + width, dtype=torch.float8_e4m3fn)
     scale = x.new_empty(*rows, 1, dtype=torch.float32)

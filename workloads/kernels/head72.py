@@ -1,10 +1,11 @@
-"""Attention for heads of size 72 (PixArt, DiT) on Hopper, where other kernels pad them to 96 or 128.
+"""This module is attention for heads of size 72 (PixArt, DiT) on Hopper, which other kernels pad to 96 or
+128.
 
 A head lies within 80 aligned columns of its row, which are taken as a tile of 64 and a tile of 16. The
 queries are zero in the 8 columns that belong to a neighbour, and those columns of the output are not stored.
 
-The schedule is FlashAttention-3's. One warp loads all tiles. Each of two warpgroups has 64 queries,
-and takes the softmax of one block while the previous block's values are multiplied.
+The schedule is FlashAttention-3's. One warp loads all tiles. Each of two warpgroups has 64 queries, and takes
+the softmax of one block while the previous block's values are multiplied.
 """
 
 import math
@@ -28,7 +29,7 @@ SLOTS = gl.constexpr(4)  # blocks that shared memory holds
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, alone: bool) -> tuple[Tensor, Tensor]:
-    """As `Kernel.with_lse`, for 16-bit tensors. `alone` says that no transfer is under way.
+    """Do as `Kernel.with_lse` does, for 16-bit tensors. `alone` says that no transfer is under way.
 
     Then each multiprocessor is dealt its tasks beforehand, and loads the next while it ends the last. Beside
     NCCL some multiprocessors are taken, so each task is a program that goes to whichever is free.
@@ -91,9 +92,10 @@ def _load(
     emptied: gl.shared_memory_descriptor,
     sizes: gl.tuple,
 ) -> None:
-    """A slot gets one block's keys and the previous block's values. The last block, maybe short, is first.
+    """Load the tiles. A slot gets one block's keys and the previous block's values.
 
-    A task's first slot has its queries in the place of values.
+    The last block, which may be short, comes first. A task's first slot has its queries in the place of
+    values.
     """
     _, _, keys, tasks = sizes
     blocks, count = gl.cdiv(keys, KEYS), 0
@@ -194,7 +196,7 @@ def _start_sums(
 
 @gluon.jit
 def _place(task: gl.tensor, sizes: gl.tuple) -> gl.tuple:
-    """The sample, the head, and the first query."""
+    """Return a task's sample, its head, and its first query."""
     per_head = gl.cdiv(sizes[1], GROUPS * ROWS)
     return task // per_head // sizes[0], task // per_head % sizes[0], task % per_head * GROUPS * ROWS
 
@@ -206,7 +208,7 @@ def _window(head: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _columns(x: gl.tensor, start: gl.constexpr, head: gl.tensor) -> gl.tuple:
-    """Where the columns of a tile of the head's window lie, and which of them are the head's own."""
+    """Return the columns of a tile of the head's window, and which of them belong to the head."""
     columns = _window(head) + start + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
     return columns, (columns >= head * HEAD) & (columns < (head + 1) * HEAD)
 
@@ -234,8 +236,10 @@ def _store(
     head: gl.tensor,
 ) -> None:
     rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, x.type.layout))[:, None]
-    columns, own = _columns(x, start, head)
-    gl.store(base + rows.to(gl.int64) * stride + columns, x.to(base.dtype.element_ty), own & (rows < queries))
+    columns, in_head = _columns(x, start, head)
+    gl.store(
+        base + rows.to(gl.int64) * stride + columns, x.to(base.dtype.element_ty), in_head & (rows < queries)
+    )
 
 
 @gluon.jit
@@ -260,10 +264,11 @@ def _await(filled: gl.shared_memory_descriptor, count: gl.tensor) -> None:
 
 @gluon.constexpr_function
 def _product(columns: int) -> Any:
-    """How a warpgroup's registers hold a product, and below, its left operand."""
+    """Return how a warpgroup's registers hold a product."""
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
 
 
 @gluon.constexpr_function
 def _left(columns: int) -> Any:
+    """Return how a warpgroup's registers hold the left operand of a product."""
     return gl.DotOperandLayout(operand_index=0, parent=_product(columns), k_width=2)

@@ -1,4 +1,4 @@
-"""Ring attention's merge in one kernel. Unfused, it takes longer than a small block's attention."""
+"""This module merges ring attention's parts in one kernel. Unfused, that can outlast the attention."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from parallel.kernel import Part
 
@@ -14,13 +13,8 @@ _ROWS = 8  # each is one head of one token
 _AT_ONCE = 8  # parts that wait for one pass. Each is as large as the queries
 
 
-def merge(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> Part:
-    """As `Kernel.merge`."""
-    return _merged([(out, lse), (other, other_lse)], torch.float32)
-
-
 def merge_all(parts: Iterator[Part], dtype: torch.dtype) -> Part:
-    """As `Kernel.merge_all`."""
+    """Do as `Kernel.merge_all` does."""
     held: list[Part] = []
     for part in parts:
         held = [_merged(held, torch.float32), part] if len(held) == _AT_ONCE else [*held, part]
@@ -53,7 +47,7 @@ def _kernel(
     height: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
-    """The last of `outs` and of `lses` take the result."""
+    """Merge the parts. The last entries of `outs` and of `lses` receive the result."""
     rows = (tl.program_id(0) * height + tl.arange(0, height))[:, None]
     columns = tl.arange(0, width)[None, :]
     present = rows < tokens * heads
@@ -72,7 +66,7 @@ def _kernel(
 
 @triton.jit
 def _rows(x: tl.tuple, rows: tl.tensor, heads: tl.constexpr, unit: tl.constexpr = 1) -> tl.tensor:
-    """`x` is a pointer, and the strides of sample, token and head, in `unit`s."""
+    """Return the rows' addresses. `x` is a pointer and the strides of sample, token and head, in `unit`s."""
     sample, token, head = (
         tl.program_id(1).to(tl.int64),
         (rows // heads).to(tl.int64),

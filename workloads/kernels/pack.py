@@ -1,4 +1,4 @@
-"""The message of Ulysses or ring in one kernel. torch takes one for each of q, k and v."""
+"""This module builds a Ulysses or ring message in one kernel, where torch takes three."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,12 @@ from torch import Tensor
 
 
 def takes(tensors: Sequence[Tensor]) -> bool:
-    """Whether each token's heads lie side by side, and no gradient is wanted."""
+    """Return whether each token's heads lie side by side and no gradient is wanted, as `pack` requires."""
     return all(x.numel() and x.stride()[2:] == (x.shape[3], 1) and not x.requires_grad for x in tensors)
 
 
 def pack(tensors: Sequence[Tensor], peers: int) -> Tensor:
-    """As `parallel.packing.pack`."""
+    """Do as `parallel.packing.pack` does."""
     batch, tokens, heads, size = tensors[0].shape
     out = tensors[0].new_empty(peers * tokens, len(tensors), batch, heads // peers, size)
     sources, width = tuple((x, *x.stride()[:2]) for x in tensors), heads * size

@@ -1,4 +1,4 @@
-"""The RMS norm and the rotation of queries and keys, in one pass. The compiler makes several of it."""
+"""This module norms and rotates queries and keys in one pass, where the compiler would take several."""
 
 from itertools import accumulate
 

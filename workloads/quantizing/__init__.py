@@ -1,1 +1,1 @@
-"""Number formats for the blocks' matrix products, narrower than the model's dtype."""
+"""This package runs the blocks' matrix products in a narrower number format than the model's dtype."""

@@ -1,1 +1,1 @@
-"""The preparation and the step that sweeps, forecasts and `parallelize` share, and the denoising loop."""
+"""This package holds the denoising loop, and the step that sweeps, forecasts and `parallelize` share."""

@@ -1,4 +1,4 @@
-"""Prepares a transformer's blocks for one rank: it splits, fuses, quantizes, shards and compiles them."""
+"""This module prepares a transformer's blocks for one rank: it splits, fuses, quantizes and shards them."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -127,13 +127,13 @@ def _fuse(block: nn.Module, adapter: type[Adapter]) -> None:
 
 
 def _lent(net: nn.Module, adapter: type[Adapter]) -> set[nn.Module]:
-    """The layers outside the blocks. What `rearrange` has lent them from a block must stay as it is."""
+    """Return the layers outside the blocks. One that `rearrange` took from a block must not change."""
     rest = [part for name, part in net.named_children() if name not in adapter.block_lists]
     return set(nn.ModuleList(rest).modules())
 
 
 def _join(block: nn.Module, path: str, parts: tuple[str, ...]) -> None:
-    """Replace linear layers of one input with a single one, where the block has them."""
+    """Replace linear layers that share an input with a single one, if the block has them."""
     parent_path, _, name = path.rpartition(".")
     parent = dict(block.named_modules()).get(parent_path)
     layers: list[Any] = [getattr(parent, part, None) for part in parts]
@@ -154,7 +154,7 @@ def _as_one(layers: list[Any]) -> nn.Linear:
 
 
 class _InTurn(nn.ModuleList):
-    """Layers that cannot become one, because a LoRA is attached to some."""
+    """_InTurn runs layers that an attached LoRA keeps from being fused, and joins their outputs."""
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([layer(x) for layer in self], dim=-1)

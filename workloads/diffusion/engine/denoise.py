@@ -1,4 +1,7 @@
-"""The one denoising loop, for every model and layout. Without PipeFusion it has one stage and one patch."""
+"""This module is the denoising loop for every model and layout.
+
+It is written for PipeFusion. Any other layout is the case of one stage and one patch.
+"""
 
 import statistics
 from collections.abc import Iterable
@@ -28,7 +31,7 @@ from workloads.lossy import WithinStep
 
 @dataclass
 class Phase:
-    """The steps that one transformer takes. Stale layouts warm up anew in each, as it has other keys."""
+    """A Phase is the steps that one transformer takes. A lossy layout warms up again in each phase."""
 
     model: Adapter
     guidance: float
@@ -40,10 +43,10 @@ class Phase:
 
 
 class Denoiser:
-    """What every generation from one prompt shares. Calling it runs one.
+    """A Denoiser holds what all generations from one prompt share, and calling it runs one.
 
-    `second` takes over from `model` at the pipeline's boundary. `ahead` works out the blocks' modulation
-    for all steps at once.
+    `second` takes over from `model` at the pipeline's boundary. `ahead` computes the blocks' modulation for
+    all steps at once.
     """
 
     def __init__(
@@ -67,13 +70,15 @@ class Denoiser:
         self.batch = self.branches // mesh.cfg.size * self.samples
         self.prompt = {name: self._batched(model.cast(x)) for name, x in (prompt | model.constants()).items()}
 
-        mask = None if (whole := model.text_mask(prompt)) is None else self._batched(whole)
+        mask = model.text_mask(prompt)
+        if mask is not None:
+            mask = self._batched(mask)
         self.positions = {
             patch: model.positions(piece.image_ids, self.tokens.text)
             for patch, piece in self.tokens.pieces.items()
         }
         if mask is not None:
-            self.positions = {patch: model.by_sample(one, mask) for patch, one in self.positions.items()}
+            self.positions = {patch: model.by_sample(found, mask) for patch, found in self.positions.items()}
 
         self.steps = len(self.sampler.timesteps)
         # A second-order scheduler takes more timesteps than the steps by which the plan calls a point exact.
@@ -96,7 +101,7 @@ class Denoiser:
         self.attach()
 
     def attach(self) -> None:
-        """Route the blocks' self-attention through this denoiser. The blocks serve one at a time."""
+        """Route the blocks' self-attention through this denoiser, in place of any other that shares them."""
         for phase in self.phases:
             attach(phase.model, phase.attention)
             phase.modulations.attach()
@@ -109,18 +114,20 @@ class Denoiser:
         )
 
     def graph_blocks(self) -> bool:
-        """Make CUDA graphs of the blocks alone, for a generation that cannot be one as a whole.
+        """Make CUDA graphs of the blocks alone, for a generation that cannot be one graph as a whole.
 
-        Returns whether it could: under a stale layout, the blocks do other things at each step.
+        Return whether that is possible. Under a lossy layout it is not, as the blocks' work differs between
+        steps.
         """
-        if exact := self.exact_steps == self.steps:
+        exact = self.exact_steps == self.steps
+        if exact:
             pool = torch.cuda.graph_pool_handle()  # the phases take turns, so they can share their memory
             for phase in self.phases:
                 phase.block_ranges = BlockRanges(phase.model, phase.attention, graphed=True, pool=pool)
         return exact
 
     def schedule(self, steps: int, exact_steps: int) -> None:
-        """Take only the first `steps`, all with one transformer. `exact_steps` use nothing stale."""
+        """Take only the first `steps`, with one transformer. The first `exact_steps` use no stale keys."""
         self.steps, self.exact_steps = steps, exact_steps
         self.phases = [replace(self.phases[0], steps=range(steps))]
         self._plan(self.phases[0])
@@ -136,7 +143,7 @@ class Denoiser:
         return cfg.own_branches(self.mesh.cfg, branches).contiguous()
 
     def __call__(self) -> Tensors:
-        """The final latent and the first step's predictions, on the last stage."""
+        """Run a generation. On the last stage, return the final latent and the first step's predictions."""
         self.sampler.start()
         results: Tensors = {}
         skipped = 0
@@ -153,7 +160,7 @@ class Denoiser:
 
 
 class _Run:
-    """The state of one run of a phase. All of it goes when that ends. A pass counts its step from there."""
+    """A _Run holds the state of one run of a phase, which is freed when it ends. It counts steps from 0."""
 
     def __init__(self, denoiser: Denoiser, phase: Phase) -> None:
         self.shared, self.phase, self.model, self.sampler = denoiser, phase, phase.model, denoiser.sampler
@@ -161,7 +168,7 @@ class _Run:
         self.pipe = Pipe(self.mesh.pipefusion, self.model.dtype, self.model.device)
         self.context = self.model.condition(denoiser.prompt)
         self.modulations = phase.modulations.steps(self.context)
-        self.inputs = [self._own_input(patch, 0) for patch in range(len(self.tokens.patches))]
+        self.inputs = [self._local_input(patch, 0) for patch in range(len(self.tokens.patches))]
         self.block_texts: list[Tensor | None] = []
         self.cache = new_cache(self.model.config.cache, len(self.model.blocks), self.mesh)
         self.results: Tensors = {}
@@ -186,7 +193,7 @@ class _Run:
         return self.results
 
     def _take_over(self) -> None:
-        """The last phase left the latent on the last stage."""
+        """Send the latent from the last stage, where the previous phase left it, to the first."""
         before = Pass(-1, None)
         if self.shared.last and not self.shared.first:
             self.pipe.send(before, torch.cat(self.inputs, dim=1))
@@ -195,7 +202,7 @@ class _Run:
             self.pipe.expect(before, self._incoming_shape(before))
 
     def _compute(self, work: Pass) -> list[Tensor]:
-        """One pass through this stage. Returns what the next stage needs of it."""
+        """Make one pass through this stage, and return what the next stage needs."""
         shared, positions = self.shared, self.shared.positions[work.patch]
         self.phase.attention.work = work
         leads = not work.patch  # the first pass of its step
@@ -214,7 +221,11 @@ class _Run:
         return [text, hidden] if leads and text is not None else [hidden]
 
     def _patch_through_blocks(self, patch: int, hidden: Tensor, text: Tensor | None) -> Streams:
-        """Joint text advances with a step's first patch. The others see it as each block saw it then."""
+        """Take one patch through the blocks.
+
+        Joint text advances only with a step's first patch, and later patches reuse the text that each block
+        got then.
+        """
         if patch == 0:
             self.block_texts = []
         for index, _ in self.model.each_block():
@@ -250,10 +261,14 @@ class _Run:
         return self.shared.batch, image + (0 if work.patch else len(self.tokens.text)), self.model.width
 
     def _step(self, work: Pass, hidden: Tensor) -> list[Tensor]:
-        """Every rank of the last stage gets the whole prediction, and takes the same scheduler step."""
+        """Take the scheduler's step.
+
+        Every rank of the last stage gets the whole prediction and does the same.
+        """
         piece = self.tokens.pieces[work.patch]
         branches = predict(self.model, piece, self.mesh.cfg, self.shared.samples, hidden, self.context)
-        if (step := self.phase.steps[work.step]) == 0:
+        step = self.phase.steps[work.step]
+        if step == 0:
             self.results["first_step"] = branches
         guided = branches[0]
         if len(branches) == 2:
@@ -263,10 +278,10 @@ class _Run:
         for patch, part in zip(piece.patches, parts, strict=True):
             self.sampler.step(patch, step, part)
             if work.step + 1 < len(self.phase.steps):
-                self.inputs[patch] = self._own_input(patch, work.step + 1)
+                self.inputs[patch] = self._local_input(patch, work.step + 1)
         return [self.inputs[patch] for patch in piece.patches]
 
-    def _own_input(self, patch: int, step: int) -> Tensor:
+    def _local_input(self, patch: int, step: int) -> Tensor:
         shard = self.tokens.image_shards[patch][self.tokens.holder]
         start = shard.start - self.tokens.patches[patch].start
         return self.sampler.model_input(patch, self.phase.steps[step]).narrow(1, start, len(shard))

@@ -1,7 +1,7 @@
-"""The blocks' shifts, scales and gates, for all the steps of a generation at once.
+"""This module computes the blocks' shifts, scales and gates for all the steps of a generation at once.
 
-The layers that give them are over a quarter of a model's weights, and no split of the tokens shares them out.
-Their input follows from the timestep, so they need reading only once.
+The layers that give them are over a quarter of a model's weights, and splitting the tokens does not split
+their work. Their input depends only on the timestep, so their weights need to be read only once.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _MOST_ROWS = 256  # steps × batch. Past that, the table's memory would count be
 
 
 class Modulation(nn.Module):
-    """A layer whose output may have been worked out ahead."""
+    """A Modulation wraps a layer whose output may have been computed in advance."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
@@ -30,14 +30,14 @@ class Modulation(nn.Module):
 
 
 def mark(block: nn.Module, adapter: type[Adapter]) -> None:
-    """Let a `Table` stand in for those of the adapter's `modulations` that the block has."""
+    """Wrap the block's layers that the adapter lists in `modulations`, so that a `Table` can fill them."""
     for path, layer in list(block.named_modules()):
         if path in vars(adapter).get("modulations", ()):
             block.set_submodule(path, Modulation(layer))
 
 
 class Table:
-    """Of one model and its timesteps. Unless `wanted`, all is worked out step by step."""
+    """A Table holds a model's modulation for all timesteps. Unless `wanted`, it computes step by step."""
 
     def __init__(self, model: Adapter, timesteps: Tensor, batch: int, wanted: bool) -> None:
         self._model, self._timesteps = model, timesteps[:, None].expand(-1, batch)
@@ -48,7 +48,7 @@ class Table:
         self._outputs: Sequence[Tensor | None] = [None] * len(self._layers)
         self._now = None  # all layers' outputs at one step. A CUDA graph reads them from here
         if wanted and self._layers:
-            sizes = [batch * len(one.layer.weight) for one in self._layers]
+            sizes = [batch * len(modulation.layer.weight) for modulation in self._layers]
             self._now = torch.empty(sum(sizes), dtype=model.dtype, device=model.device)
             self._outputs = [part.view(batch, -1) for part in self._now.split(sizes)]
 
@@ -57,13 +57,15 @@ class Table:
             layer.ready = output
 
     def steps(self, context: Tensors) -> Iterator[Tensors]:
-        """For one generation: what `modulate` adds to the context, as each step is reached."""
+        """Yield what `modulate` adds to the context at each step of one generation."""
         moments = self._moments(context)
         if self._now is None:
             return moments
         ahead = list(moments)
         inputs = F.silu(torch.cat([moment["time"] for moment in ahead]))
-        rows = torch.cat([one.layer(inputs).reshape(len(ahead), -1) for one in self._layers], dim=1)
+        rows = torch.cat(
+            [modulation.layer(inputs).reshape(len(ahead), -1) for modulation in self._layers], dim=1
+        )
         return _in_turn(ahead, rows, self._now)
 
     def _moments(self, context: Tensors) -> Iterator[Tensors]:

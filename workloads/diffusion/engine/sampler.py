@@ -1,4 +1,4 @@
-"""The scheduler's side of denoising: the latent, as patches of tokens, from step to step."""
+"""This module runs the scheduler, which takes the latent from step to step."""
 
 import copy
 import inspect
@@ -18,9 +18,9 @@ _CAPTURABLE = ("DPMSolverMultistepScheduler", "DDIMScheduler", "FlowMatchEulerDi
 
 
 class Sampler:
-    """Steps the latent, patch by patch.
+    """A Sampler steps the latent, patch by patch.
 
-    One scheduler a patch: a multistep solver's history belongs to the tokens that it came from.
+    Each patch has a scheduler, because a multistep solver's history belongs to the tokens that it came from.
     """
 
     def __init__(self, model: Adapter, tokens: Tokens) -> None:

@@ -1,4 +1,4 @@
-"""One step of a prepared transformer on one rank: `embed`, the blocks, and `predict`.
+"""This module holds the parts of one step on one rank: `embed`, the blocks, and `predict`.
 
 A sweep's loop and a deployed pipeline both make their steps of these parts. PipeFusion sends the hidden
 states to another rank between them, and a step cache decides which blocks run.
@@ -58,7 +58,7 @@ def predict(
 
 
 class BlockRanges:
-    """Runs the ranges of blocks that a step cache asks for.
+    """BlockRanges runs the ranges of blocks that a step cache asks for.
 
     With `graphed`, each range is a CUDA graph, so that the host can decide between them.
     """

@@ -1,4 +1,4 @@
-"""Wan2.1 and Wan2.2 text-to-video: self-attention over all frames, cross-attention to UMT5's text."""
+"""This module adapts Wan2.1 and Wan2.2 text-to-video, which attend over all frames and then to the text."""
 
 from typing import Any, ClassVar
 
@@ -61,16 +61,17 @@ class Wan(Video):
 
     @classmethod
     def fits(cls, net: Any) -> bool:
-        """It does not cover the variants that attend to an image's embedding."""
+        """Return False for the variants that attend to an image's embedding, which this adapter lacks."""
         unusual = net.config.added_kv_proj_dim or net.config.image_dim
         return not unusual and tuple(net.config.patch_size[:2]) == (1, net.config.patch_size[2])
 
     def condition(self, prompt: Tensors) -> Tensors:
         words = self.net.condition_embedder.text_embedder(prompt["words"])
-        return {
-            f"kv{index}": torch.cat([one.attn2.norm_k(one.attn2.to_k(words)), one.attn2.to_v(words)], dim=-1)
-            for index, one in self.each_block()
-        }
+        context = {}
+        for index, block in self.each_block():
+            cross = block.attn2
+            context[f"kv{index}"] = torch.cat([cross.norm_k(cross.to_k(words)), cross.to_v(words)], dim=-1)
+        return context
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
         embedder = self.net.condition_embedder
@@ -96,7 +97,7 @@ class Wan(Video):
 
 
 class _SelfAttention:
-    """Wan's self-attention. Queries and keys are normed across heads, and then rotated."""
+    """This processor is Wan's self-attention, which norms queries and keys across heads and rotates them."""
 
     def __init__(self, attend: Uncompiled, head_size: int) -> None:
         self.attend, self.head_size = attend, head_size
