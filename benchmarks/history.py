@@ -23,6 +23,7 @@ from safetensors.numpy import save_file
 from benchmarks.merging import large_plan
 from results.store.folder import SweepFolder
 from results.store.records import Plan, RankRecord, Status
+from results.tables import row_cache
 from results.tables.merge import Merge
 
 GRID = ["parallel=ulysses,ring,tensor,pipefusion", "degree=1,2,4,8"]
@@ -81,8 +82,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         paths = make_history(args.keep or Path(scratch), args.nights, args.points)
         load = ["-c", "import sys, shardsweep; shardsweep.load(sys.argv[1:])", *map(str, paths)]
+        time.sleep(3)  # a folder that has just changed is not cached
         for path in paths:
-            (path / ".rows").unlink(missing_ok=True)
+            (path / row_cache.FILE).unlink(missing_ok=True)
         print(f"{args.nights} folders of {args.points} points")
         print(f"  load, when no folder has been read before: {timed(*load)}", flush=True)
         print(f"  load again: {timed(*load)}", flush=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,6 +83,7 @@ class Checker:
     def __init__(self, folder: SweepFolder, states: Mapping[str, State], memo: Memo) -> None:
         self.folder = folder
         self.states = states
+        self.output_file = cache(folder.output)  # building a path takes as long as reading a record
         self._memo = memo
 
     def compare(self, point: Point, other: str) -> Check:
@@ -98,7 +99,7 @@ class Checker:
             return Check()
 
         names = list(tolerances)
-        files = [self.folder.output(point.id), self.folder.output(other)]
+        files = [self.output_file(point.id), self.output_file(other)]
         compute = partial(_distances, self.folder, point.id, other, names)
         distances = self._memo.get(f"{self._pair(point.id, other)} {names}", files, compute)
         whose = "one rank" if other == point.baseline else other

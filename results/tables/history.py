@@ -1,19 +1,18 @@
 """This module reads many sweep folders quickly, for `load`, `compare` and `report`.
 
 Merging a folder reads every rank's record, which is too slow for a year of nightly sweeps. So when many
-folders are read at once, each keeps its rows in a cache file, which is valid until any of its files changes.
+folders are read at once, each caches its rows, and helper processes share the filling of those caches.
 """
 
 import hashlib
-import json
 import os
-import time
-import zlib
+import subprocess
+import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -24,17 +23,17 @@ from results import units
 from results.columns import Row
 from results.errors import ShardsweepError
 from results.store import code
-from results.store.files import FolderError, atomically
+from results.store.files import FolderError
 from results.store.folder import SweepFolder
 from results.store.state import NO_RESULT
+from results.tables import row_cache
 from results.tables.merge import Merge
 from results.tables.settings import method_cells, task_cells
 
 CACHE_FROM = 10  # folders; reading fewer is quick anyway, and writes nothing
 
-_CACHE_FILE = ".rows"
-# File times advance in ticks, so a file this young could change again and keep its time.
-_SETTLING_S = 2
+_FOLDERS_PER_PROCESS = 20  # for fewer, starting a process takes longer than it saves
+_MOST_PROCESSES = 8
 
 
 @dataclass
@@ -72,13 +71,13 @@ def read_sweeps(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Sweep], l
     if not folders:
         raise ShardsweepError("no sweep folder was given; name at least one")
 
-    read = _read_through_cache if len(folders) >= CACHE_FROM else _read
+    cached = _read_cached(list(folders.values())) if len(folders) >= CACHE_FROM else {}
     sweeps: list[Sweep] = []
     problems: list[str] = []
     errors: list[str] = []
     for folder in folders.values():
         try:
-            sweeps.append(read(folder))
+            sweeps.append(Sweep(folder, **(cached.get(folder) or _read(folder.path))))
         except (FolderError, OSError) as error:
             errors.append(_explain(folder, error))
             problems.append(f"{errors[-1]}, so it is left out.")
@@ -106,76 +105,73 @@ def _problems(sweep: Sweep) -> Iterator[str]:
         yield f"{sweep.folder.path} has missing or damaged files for {units.listed(sweep.damaged, 3)}."
 
 
-def _read(folder: SweepFolder) -> Sweep:
-    merge = Merge(folder)
-    plan = folder.plan
+def _read(path: Path) -> dict[str, Any]:
+    """Merge a folder, and return the fields of its `Sweep`."""
+    merge = Merge(SweepFolder(path))
+    plan = merge.folder.plan
     settings: dict[str, Row] = {}
     for point, task, methods in zip(
         plan.points, task_cells(plan.points), method_cells(plan.points), strict=True
     ):
         settings[point.id] = {name: cell for name, cell in (task | methods).items() if cell is not None}
     configs = msgspec.json.encode([(point.id, point.config) for point in plan.points])
-    return Sweep(
-        folder,
-        rows={point: merge.rows[point] for point in merge.points},
-        settings=settings,
-        labels=list(dict.fromkeys(chain.from_iterable(point.labels for point in plan.points))),
-        swept=plan.swept,
-        created=plan.created,
-        forecast=plan.forecast,
-        environment=merge.environment(),
-        code=code.combined(state.code for state in merge.states.values()),
-        plan_key=hashlib.sha256(configs).hexdigest(),
-        damaged=merge.damaged(),
+    return {
+        "rows": {point: merge.rows[point] for point in merge.points},
+        "settings": settings,
+        "labels": list(dict.fromkeys(chain.from_iterable(point.labels for point in plan.points))),
+        "swept": plan.swept,
+        "created": plan.created,
+        "forecast": plan.forecast,
+        "environment": merge.environment(),
+        "code": code.combined(state.code for state in merge.states.values()),
+        "plan_key": hashlib.sha256(configs).hexdigest(),
+        "damaged": merge.damaged(),
+    }
+
+
+def _read_cached(folders: Sequence[SweepFolder]) -> dict[SweepFolder, Any]:
+    """Return the fields of each folder's `Sweep`, or None for a folder that the caller must read itself."""
+    fields = {folder: row_cache.read(folder) for folder in folders}
+    uncached = [folder for folder in folders if not fields[folder] and os.access(folder.path, os.W_OK)]
+    cores = len(os.sched_getaffinity(0))
+    processes = max(1, min(len(uncached) // _FOLDERS_PER_PROCESS, cores, _MOST_PROCESSES))
+    with ExitStack() as helpers:
+        for number in range(1, processes):
+            with suppress(OSError):  # a helper only saves time
+                helper = helpers.enter_context(_start_helper(uncached[number::processes]))
+                helpers.push(partial(_stop_on_error, helper))
+        for folder in uncached[::processes]:
+            fields[folder] = _fill_cache(folder)
+    for folder in uncached:
+        fields[folder] = fields[folder] or row_cache.read(folder)
+    return fields
+
+
+def _fill_cache(folder: SweepFolder) -> Any:
+    with suppress(FolderError, OSError):  # `read_sweeps` meets the error again, and reports it
+        return row_cache.fill(folder, partial(_read, folder.path))
+    return None
+
+
+def _start_helper(folders: Sequence[SweepFolder]) -> "subprocess.Popen[bytes]":
+    """Start a process that fills the caches of these folders.
+
+    `multiprocessing` would either fork a notebook's threads, or run the user's script a second time.
+    """
+    return subprocess.Popen(
+        [sys.executable, "-m", __name__, *(folder.path for folder in folders)],
+        cwd=Path(__file__).parents[2],  # so that it imports this very package
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
     )
 
 
-def _read_through_cache(folder: SweepFolder) -> Sweep:
-    """Return the sweep from its cache file if that is valid. Otherwise read it, and try to cache it."""
-    if not folder.plan_file.is_file():  # some other directory, which may be huge
-        return _read(folder)
-    # The files are listed first, so that a change while they are read invalidates the cache.
-    now = time.time()
-    try:
-        files = sorted(_file_stamps(str(folder.path)))
-    except OSError:  # a file was replaced meanwhile, or a directory is unreadable
-        return _read(folder)
-    key = hashlib.sha256(repr((_version(), os.path.realpath(folder.path), files)).encode()).hexdigest()
-    cache_file = folder.path / _CACHE_FILE
-
-    with suppress(OSError, ValueError, TypeError, KeyError, zlib.error):  # zlib's checksum detects damage
-        stored = json.loads(zlib.decompress(cache_file.read_bytes()))
-        if stored["key"] == key:
-            return Sweep(folder, **folder.secrets.mask(stored["sweep"]))
-
-    sweep = _read(folder)
-    last_change_s = max(stamp[-1] for stamp in files) / 1e9
-    if last_change_s < now - _SETTLING_S:
-        fields = {name: value for name, value in vars(sweep).items() if name != "folder"}
-        with suppress(OSError), atomically(cache_file) as scratch:  # the folder may be read-only
-            scratch.write_bytes(zlib.compress(json.dumps({"key": key, "sweep": fields}).encode(), 1))
-    del folder.plan  # hundreds of plans would take gigabytes
-    return sweep
+def _stop_on_error(helper: "subprocess.Popen[bytes]", error: type[BaseException] | None, *_: object) -> None:
+    if error:
+        helper.kill()
 
 
-def _file_stamps(directory: str, depth: int = 0) -> Iterator[tuple[Any, ...]]:
-    """Yield the path, inode, size and times of everything under a directory, except for the cache file."""
-    with os.scandir(directory) as entries:
-        for entry in entries:
-            if depth == 0 and entry.name.startswith((_CACHE_FILE, f".{_CACHE_FILE}")):
-                continue
-            try:
-                stat = entry.stat()
-            except FileNotFoundError:  # a link to nothing
-                continue
-            yield entry.path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-            # Within a point's directory, a program may have left a link to a whole data set.
-            if entry.is_dir(follow_symlinks=depth < 2):
-                yield from _file_stamps(entry.path, depth + 1)
-
-
-@cache
-def _version() -> str:
-    """Return a digest of this package's sources, since another version may build other rows."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        _fill_cache(SweepFolder(argument))

@@ -211,12 +211,11 @@ def _check_cells(
     checker: check.Checker, point: Point, baseline: Row | None, substitutes: Sequence[str], code_mismatch: str
 ) -> Row:
     """Check the point's output, and return the cells that give the outcome or say why it is unchecked."""
-    folder = checker.folder
     records = checker.states[point.id].records
     row: Row = {"checked": False}
-    output = folder.output(point.id)
+    output = checker.output_file(point.id)
     if output.exists():
-        row["output"] = f"{folder.home(point.id)}/{output.name}"
+        row["output"] = f"{checker.folder.home(point.id)}/{output.name}"
     if fault := check.output_fault(point, records):
         return row | {"status": Status.WRONG, "reason": fault}
     saved_by_program = records[0].tolerances  # a program need not save anything
@@ -233,7 +232,7 @@ def _check_cells(
         # With nothing else to use, comparing the output with itself still shows that it can be read.
         result = checker.compare(point, against or point.id)
     except FolderError as error:
-        if against and "output" in row and not folder.output(against).exists():
+        if against and "output" in row and not checker.output_file(against).exists():
             return row | {"reason": f"unchecked: the output of {against} has been deleted"}
         return row | {"status": Status.FAILED, "reason": str(error)}
 

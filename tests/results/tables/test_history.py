@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import time
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -9,7 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import shardsweep
-from results.tables import history
+from results.tables import history, row_cache
 from tests.results.made_up import MadeUp
 from tests.support import ROOT
 
@@ -97,7 +99,7 @@ def test_a_folder_with_a_problem_is_named_and_costs_only_its_rows(tmp_path):
 def cached(tmp_path, monkeypatch):
     """A finished sweep whose rows are in its cache."""
     monkeypatch.setattr(history, "CACHE_FROM", 1)
-    monkeypatch.setattr(history, "_SETTLING_S", -1)
+    monkeypatch.setattr(row_cache, "_SETTLING_S", -1)
     sweep = finished(tmp_path / "sweep")
     shardsweep.load(sweep.path)
     return sweep
@@ -109,6 +111,19 @@ def test_the_cache_gives_the_same_table_without_a_merge(cached, monkeypatch):
     monkeypatch.setattr(history, "CACHE_FROM", 1)
     monkeypatch.setattr(history, "Merge", None)
     pd.testing.assert_frame_equal(shardsweep.load(cached.path), fresh)
+
+
+def test_helper_processes_fill_the_caches_of_their_share(tmp_path, monkeypatch):
+    folders = [finished(tmp_path / str(night), seconds=night + 1).path for night in range(4)]
+    (folders[1] / "plan.json").write_text("")
+    time.sleep(row_cache._SETTLING_S)
+    monkeypatch.setattr(history, "CACHE_FROM", 1)
+    monkeypatch.setattr(history, "_FOLDERS_PER_PROCESS", 2)
+    monkeypatch.setattr(history.os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(history, "Merge", merge := Mock(wraps=history.Merge))
+    with pytest.warns(UserWarning, match="1/plan.json is damaged"):
+        assert list(shardsweep.load(folders)["latency_s"][::2]) == [1, 3, 4]
+    assert [call.args[0].path.name for call in merge.call_args_list] == ["0", "2", "1"]
 
 
 def edit_in_place(sweep):
@@ -152,6 +167,6 @@ def test_a_changed_folder_is_read_again(cached, change, column, expected):
 
 def test_a_folder_that_has_just_changed_is_not_cached(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "CACHE_FROM", 1)
-    monkeypatch.setattr(history, "_SETTLING_S", 600)
+    monkeypatch.setattr(row_cache, "_SETTLING_S", 600)
     shardsweep.load(finished(tmp_path).path)
     assert not (tmp_path / ".rows").exists()
