@@ -98,7 +98,7 @@ def table(merge: Merge) -> list[Cells]:
 
 def legend(rows: Sequence[Row]) -> list[str]:
     """Return a sentence that tells the baseline's columns from the reference's, if the table has both."""
-    if not _has_two_bases([row for row in rows if row.get("latency_s")]):
+    if not _has_two_bases(rows):
         return []
     return [
         "Speedup and error compare a row with one rank under the same settings. The ref. columns compare it "
@@ -108,7 +108,8 @@ def legend(rows: Sequence[Row]) -> list[str]:
 
 def _has_two_bases(rows: Sequence[Row]) -> bool:
     """Return whether any row's reference differs from its baseline, so that figures against both matter."""
-    return any(row.get("reference") not in (None, row["baseline"]) for row in rows)
+    measured = [row for row in rows if "latency_s" in row]
+    return any(row.get("reference") not in (None, row["baseline"]) for row in measured)
 
 
 def _shown(row: Row, *figures: Column) -> Cells:
