@@ -5,6 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from rich.console import Console
+from rich.constrain import Constrain
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
@@ -12,8 +13,10 @@ from rich.text import Text
 
 from launcher.monitor.progress import Listener
 from results import units
-from results.display.terminal import STYLES
+from results.display import terminal
+from results.display.fitting import WIDTH, wrapped
 from results.display.views import view_of
+from results.store.logs import failure_log
 from results.store.records import Status
 from results.store.state import State
 from results.tables.merge import Merge
@@ -29,7 +32,7 @@ class Terminal(Listener):
         self._shows_bar = bar and console.is_terminal
         self._line = ProgressLine(0)
         self._bar: Live | None = None
-        self._warned: set[int] = set()
+        self._warned: set[int] = set()  # the numbers of ranks that were reported to share devices
 
     def began(self, merge: Merge) -> None:
         self._line = ProgressLine(sum(not state.final for state in merge.states.values()))
@@ -45,17 +48,29 @@ class Terminal(Listener):
         if row.get("shared") and ranks not in self._warned:
             self._warned.add(ranks)
             devices = "cores" if str(row["device"]).startswith("cpu") else "GPUs"
-            warning = f"warning: {ranks} ranks share fewer {devices}; their times say nothing about scaling"
+            warning = (
+                f"warning: {ranks} ranks share fewer {devices}, so their times say nothing about scaling"
+            )
             self.say(warning, "yellow")
-        if not state.final:
-            (self._line.start if state.status == Status.RUNNING else self._line.stop)(point)
-            return
-        self._line.finish(point, state)
+        if state.status == Status.RUNNING:
+            self._line.start(point)
+        elif state.status == Status.PENDING:
+            self._line.stop(point)
+        else:
+            self._line.finish(point, state)
+            self._print_finished(merge, point)
+
+    def _print_finished(self, merge: Merge, point: str) -> None:
+        row = merge.rows[point]
         status = str(row["status"])
         detail = view_of(merge).progress(row) if status == Status.OK else str(row["reason"])
-        count = f"[{self._line.done}/{self._line.total}]"
-        line = f"{count} {point}  ", (status, STYLES.get(status, "red")), f"  {detail}"
-        self.console.print(Text.assemble(*line), soft_wrap=True)
+        prefix = f"[{self._line.done}/{self._line.total}] {point}"
+        line = Text(wrapped(f"{prefix}  {status}  {detail}", width=min(WIDTH, self.console.width)))
+        start = line.plain.find(status, len(prefix))
+        line.stylize(terminal.STYLES.get(status, "red"), start, start + len(status))
+        self.console.print(line, soft_wrap=True)
+        if log := failure_log(merge.files, merge.points[point], merge.states[point]):
+            self.console.print(f"  log: {log}", style="dim", soft_wrap=True)
 
     def ended(self) -> None:
         if self._bar:
@@ -75,7 +90,7 @@ class Terminal(Listener):
         self.console.print(text, soft_wrap=True)
 
     def say(self, text: str, style: str = "") -> None:
-        self.console.print(text, style=style or None, soft_wrap=True)
+        terminal.print_wrapped(self.console, text, style=style)
 
 
 class ProgressLine:
@@ -85,11 +100,14 @@ class ProgressLine:
     """
 
     def __init__(self, total: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self.total, self.done = total, 0
-        self.idle = ""  # what it says while no point runs
-        self._clock, self._began = clock, clock()
-        self._running: dict[str, float] = {}  # and since when
-        self._spent_s, self._timed = 0.0, 0
+        self.total = total
+        self.done = 0
+        self.idle = ""  # the text to show while no point runs
+        self._clock = clock
+        self._began = clock()
+        self._running: dict[str, float] = {}  # the start time of each running point
+        self._spent_s = 0.0  # the total time of the finished points that were timed
+        self._timed = 0
 
     def start(self, point: str) -> None:
         self._running.setdefault(point, self._clock())
@@ -111,9 +129,9 @@ class ProgressLine:
             return None
         mean = self._spent_s / self._timed
         work = mean * (self.total - self.done - len(ages)) + sum(max(mean - age, 0) for age in ages)
-        return work / len(ages) or None  # the last ones have outlasted the estimate
+        return work / len(ages) or None  # zero means that the last points have outlasted the estimate
 
-    def __rich__(self) -> Table:
+    def __rich__(self) -> Constrain:
         words = [f"{self.done}/{self.total} points", f"{_clock_time(self._clock() - self._began)} so far"]
         if left := self.seconds_left():
             words.append(f"about {_clock_time(left)} left")
@@ -124,7 +142,7 @@ class ProgressLine:
         text = Column(no_wrap=True, overflow="ellipsis", ratio=1)
         line = Table.grid(Column(width=_BAR_WIDTH), text, padding=(0, 1), expand=True)
         line.add_row(ProgressBar(self.total, self.done, _BAR_WIDTH), Text(", ".join(words)))
-        return line
+        return Constrain(line, WIDTH)
 
 
 def _clock_time(seconds: float) -> str:

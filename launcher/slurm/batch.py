@@ -45,7 +45,8 @@ def show(monitor: Monitor, jobs: list[Job]) -> None:
     if len(scripts) > _SCRIPTS_LISTED:
         listener.say(f"  … and {len(scripts) - _SCRIPTS_LISTED} more")
     _, first = scripts[0]
-    listener.say(f"\nThis is {first.file.relative_to(folder.path)}:", "bold")
+    listener.say("")
+    listener.say(f"This is {first.file.relative_to(folder.path)}:", "bold")
     listener.quote(first.text)
 
 

@@ -1,4 +1,4 @@
-"""Ends this sweep's jobs and its launcher. Finished points are kept, and `resume` runs the others."""
+"""Stop a sweep's jobs and its launcher. Finished points are kept, and `resume` runs the rest."""
 
 import argparse
 
@@ -31,13 +31,15 @@ def main(args: argparse.Namespace) -> int:
     # The launcher may be on another machine, so it is asked through the folder, not by a signal.
     folder.cancel_request.touch()
     try:
-        # At once, in case that launcher is suspended; and again, in case it was still submitting.
+        # Cancel at once, in case the launcher is suspended, and again, in case it was still submitting.
         ids = backend.cancel(folder, settle=False)
         with locking.lock(folder, _WAIT_S):
             ids += backend.cancel(folder, settle=True, spare=ids)
             left = [point for point in points if not read_state(folder, point).final]
             for point in left:
-                folder.write_ending(point.id, Ending(Status.CANCELLED, "by shardsweep cancel"))
+                folder.write_ending(
+                    point.id, Ending(Status.CANCELLED, "it was stopped by `shardsweep cancel`")
+                )
             folder.reserve.release()
             merge = Merge(folder)
             merge.write()
@@ -48,8 +50,9 @@ def main(args: argparse.Namespace) -> int:
         raise BadInput(f"{busy} and does not respond; it will stop when it does") from None
 
     jobs = f" (job ids: {', '.join(dict.fromkeys(ids))})" if ids else ""
-    console.print(
-        f"Cancelled {counted(len(left), 'point')}{jobs}." if left else "Nothing to cancel.", soft_wrap=True
-    )
+    if left:
+        terminal.print_wrapped(console, f"Cancelled {counted(len(left), 'point')}{jobs}.")
+    else:
+        terminal.print_wrapped(console, "Nothing to cancel: no point is pending or running.")
     advise(console, merge, [])
     return 0

@@ -1,4 +1,4 @@
-"""Corrects a forecast by a real sweep of a few of its layouts. Both are left as they are."""
+"""Correct a copy of a forecast with a real sweep of a few of its layouts."""
 
 import argparse
 from pathlib import Path
@@ -13,7 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("forecast", metavar="FORECAST", help="a finished forecast")
     parser.add_argument("measured", metavar="REAL", help="a real sweep of some of its points")
     parser.add_argument(
-        "--ignore", action="append", default=[], metavar="KEY", help="as for compare; may be repeated"
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="let points match though they differ in KEY; may be repeated",
     )
 
 
@@ -21,11 +25,10 @@ def main(args: argparse.Namespace) -> int:
     from launcher.growing.learn import (
         learn,
         usable_trials,
-    )  # which imports torch, and `--help` should not wait
+    )  # it imports torch, which would delay `--help`
 
     forecast, measured = Merge(SweepFolder(args.forecast)), Merge(SweepFolder(args.measured))
-    learned = learn(
-        Path(args.out).expanduser().resolve(), forecast, usable_trials(forecast, measured, args.ignore)
-    )
-    terminal.print_results(terminal.make_console(), Merge(learned))
+    trials = usable_trials(forecast, measured, args.ignore)
+    corrected = learn(Path(args.out).expanduser().resolve(), forecast, trials)
+    terminal.print_results(terminal.make_console(), Merge(corrected))
     return 0

@@ -1,4 +1,4 @@
-"""Makes one sweep folder from several, such as those of two machines. They are left as they are."""
+"""Combine several sweep folders into a new one, and leave them unchanged."""
 
 import argparse
 import shlex
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.backends.base import backend_of
 from launcher.growing.merge import merge
-from launcher.outcome import advise
+from launcher.outcome import advise, print_notes
 from launcher.planning.stored import checked_plan
 from results.display import terminal
 from results.store.alignment import align_folders
@@ -18,7 +18,7 @@ from results.units import counted
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument(
-        "folders", metavar="DIR", nargs="+", help="the sweep folders; the first keeps its names"
+        "folders", metavar="DIR", nargs="+", help="the sweeps; the first one's points keep their names"
     )
     parser.add_argument(
         "--keep-both", action="store_true", help="give two rows to a point that one machine measured twice"
@@ -31,14 +31,14 @@ def main(args: argparse.Namespace) -> int:
     align_folders(folders)
     out = Path(args.out).expanduser().resolve()
     merged = Merge(merge(out, [Merge(folder) for folder in folders], args.keep_both))
-    summary = f"Merged {counted(len(folders), 'sweep')}: {counted(len(merged.points), 'point')}\n"
+    summary = f"Merged {counted(len(folders), 'sweep')} into one of {counted(len(merged.points), 'point')}.\n"
     console.print(summary, style="bold")
     terminal.print_results(console, merged)
     for folder in queued:
         note = (
-            f"note: {shlex.quote(str(folder.path))} has jobs that may still be queued. They write there, "
-            "and their points are pending here: merge again once they end, or cancel them and resume here"
+            f"{shlex.quote(str(folder.path))} has jobs that may still be queued. They write there, so their "
+            "points are pending here. Merge again once they end, or cancel them and resume here."
         )
-        console.print(note, style="yellow", soft_wrap=True)
+        print_notes(console, [note])
     advise(console, merged, [])
     return 0

@@ -1,13 +1,12 @@
-"""Set one rank of a model against diffusers' own pipeline or forward pass. Exit 1 if they differ."""
+"""Check a model on one rank against diffusers. The exit status is 1 if they differ."""
 
 import argparse
-import sys
 
 from launcher.config.compose import Composer
 from launcher.config.grids import read_request
 from launcher.planning.plan import make_plan
 from launcher.planning.user_code import try_import
-from results.display.screen import Screen
+from results.display import terminal
 from results.store.records import Point
 from workloads.diffusion.loading import origin
 from workloads.registry import config_of
@@ -17,7 +16,7 @@ _COMPARED = {"output": ("final latent", MANY_PASSES), "first_step": ("first pred
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for a sweep; lists too")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="overrides, as for a sweep")
     parser.add_argument(
         "-cd", "--config-dir", action="append", default=[], metavar="DIR", help="a folder of your own configs"
     )
@@ -30,32 +29,39 @@ def main(args: argparse.Namespace) -> int:
     request = read_request(composer, [*args.overrides, *exact, "baseline=false"], multirun=True)
     plan = make_plan(composer, request)
     for point in plan.points:
-        config = config_of(point)
-        if config.workload.name != "diffusion" or config.n_gpus > 1:
-            raise BadInput("verify runs workload=diffusion on one rank; a sweep holds layouts to that rank")
-        if point.lossy:
-            raise BadInput(
-                f"verify compares with diffusers' own result, which a lossy method does not give; "
-                f"leave out {' and '.join(point.lossy)}"
-            )
-        if fault := try_import(config.model.adapter):
-            raise BadInput(f"model.adapter={config.model.adapter} cannot be imported: {fault[1]}")
-        origin.fetch(config.model, decode=config.model.checkpoint is not None)
+        _require_verifiable(point)
+        model = config_of(point).model
+        origin.fetch(model, decode=model.checkpoint is not None)
     verdicts = [_agrees(point, plan.swept) for point in plan.points]
     return int(not all(verdicts))
 
 
-def _agrees(point: Point, swept: list[str]) -> bool:
+def _require_verifiable(point: Point) -> None:
+    """Raise `BadInput` unless the point should give exactly the result that diffusers gives."""
     config = config_of(point)
-    found = locate("workloads.diffusion.verify.verify")(config)  # torch
+    if config.workload.name != "diffusion" or config.n_gpus > 1:
+        raise BadInput("verify runs workload=diffusion on one rank; to check a layout, run a sweep of it")
+    if point.lossy:
+        raise BadInput(
+            "verify compares with diffusers' own result, which a lossy method does not give; "
+            f"leave out {' and '.join(point.lossy)}"
+        )
+    if fault := try_import(config.model.adapter):
+        raise BadInput(f"model.adapter={config.model.adapter} cannot be imported: {fault[1]}")
+
+
+def _agrees(point: Point, swept: list[str]) -> bool:
+    """Compare one point with diffusers, print the outcome, and return whether they agree."""
+    config = config_of(point)
+    found = locate("workloads.diffusion.verify.verify")(config)  # imported late, as it needs torch
     what, tolerances = _COMPARED[found.tensor]
-    agrees = bool(found.error <= (tolerance := tolerances[config.dtype]))
-    settings = "".join(
-        f" {key}={point.labels[key]}" for key in swept if key != "model" and key in point.labels
+    tolerance = tolerances[config.dtype]
+    agrees = bool(found.error <= tolerance)
+    settings = [f"{key}={point.labels[key]}" for key in swept if key != "model" and key in point.labels]
+    name = " ".join([config.model.name, *settings])
+    outcome = (
+        f"{'ok' if agrees else 'wrong'}  {name}: the {what} differs by {found.error:.1e} "
+        f"from that of {found.against}. The tolerance in {config.dtype} is {tolerance:g}."
     )
-    print(
-        f"{'ok' if agrees else 'wrong'}  {config.model.name}{settings}: the {what} is {found.error:.1e} "
-        f"from that of {found.against}; the tolerance in {config.dtype} is {tolerance:g}",
-        file=Screen(sys.stdout),
-    )
+    terminal.print_wrapped(terminal.make_console(), outcome)
     return agrees

@@ -25,7 +25,9 @@ def test_a_model_gives_what_its_forward_pass_does(name, capsys):
 @pytest.mark.parametrize("name", long_except(cases.SAVED, "flux", "sigma", "wan22"))
 def test_a_checkpoint_gives_what_its_pipeline_does(name, saved, capsys):
     assert verify(cases.saved(saved.root, name)) == 0
-    assert f"from that of {type(saved.pipelines[name]).__name__};" in capsys.readouterr().out
+    assert f"from that of {type(saved.pipelines[name]).__name__}." in " ".join(
+        capsys.readouterr().out.split()
+    )
 
 
 def test_a_lora_and_another_scheduler_reach_both_sides(saved):
