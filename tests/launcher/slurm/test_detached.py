@@ -38,6 +38,7 @@ def detach(tmp_path, points, *overrides, out="sweep"):
 def table_after_last_job(slurm, folder):
     wait_until(lambda: not slurm.run("squeue", "-h"), 180)
     table = pd.read_csv(folder.results_csv, dtype=str)
+    assert list(pd.read_csv(folder.summary_csv)["status"]) == list(table["status"])
     assert not folder.reserve.file.exists()
     return table
 
@@ -65,9 +66,9 @@ def test_the_last_job_writes_the_files_and_cancels_the_closing_job(slurm, tmp_pa
     table = table_after_last_job(slurm, folder)
     assert list(table["status"]) == ["ok", "failed"] and not closing_job_ran(folder)
     assert slurm.states(job).count("COMPLETED") == slurm.states(job).count("FAILED") == 1
-    records = [folder.record(point.id, 0) for point in folder.plan.points]
-    assert [record.slurm_job_id for record in records] == [f"{job}_0", f"{job}_1"]
-    assert {record.commit for record in records} == {git("rev-parse", "HEAD")[:12]}
+    assert list(table["slurm_job_id"]) == [f"{job}_0", f"{job}_1"]
+    assert set(table["commit"]) == {git("rev-parse", "HEAD")[:12]} and set(table["sweep"]) == {"flux, 50%j"}
+    assert table["started_at"].notna().all() and table["torch_version"].notna().all()
 
 
 @pytest.mark.parametrize(
