@@ -143,7 +143,7 @@ def _shell_lines(arguments: Sequence[str]) -> str:
 
 def _as_json(merge: Merge, survey: _Survey) -> dict[str, Any]:
     folder, origins = merge.folder, Origins(merge.files)
-    job_states = {}
+    job_states: dict[str, str | None] = {}
     for job in survey.queued:
         job_states |= {point.id: job.state or None for point in job.points}
     points = []
