@@ -35,7 +35,8 @@ def predicted(path, *overrides):
 def status(capsys):
     def run(made):
         assert main(["status", str(made.path)]) == 0
-        return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+        _command, _, results = capsys.readouterr().out.partition("\n\n")
+        return [" ".join(line.split()) for line in results.splitlines()]
 
     return run
 
