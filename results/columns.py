@@ -291,7 +291,7 @@ _QUALITY = [
         "lossy_methods",
         str,
         "The keys in which it gives up quality, such as `cache` or `quantize`, and `parallel` for a lossy "
-        "layout. Empty for an exact row",
+        "layout. Empty for an exact or `skipped` row",
         Role.SETTING,
         summary=Summary.IF_LOSSY,
     ),

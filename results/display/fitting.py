@@ -1,5 +1,6 @@
 """This module fits text and tables into the width of a terminal or a log file."""
 
+import re
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from results.store.records import one_line
 WIDTH = 100
 
 _LABEL_WIDTH = 24
+_SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=([mµ]?s|[kMGd]?B)\b)")
+_NO_BREAK = "\N{NO-BREAK SPACE}"
 
 Cells = dict[str, str]  # the text of one row, by heading
 
@@ -18,16 +21,17 @@ Cells = dict[str, str]  # the text of one row, by heading
 def wrapped(text: str, first: str = "", rest: str = "  ", width: int = WIDTH) -> str:
     """Break text into lines, of which the first starts with `first` and the others with `rest`.
 
-    A path or the name of a point is never broken, so that it can be copied.
+    A path or the name of a point is never broken, so that it can be copied. A number keeps its unit.
     """
-    return textwrap.fill(
-        text,
+    lines = textwrap.fill(
+        _SPACE_BEFORE_UNIT.sub(_NO_BREAK, text),
         width,
         initial_indent=first,
         subsequent_indent=rest,
         break_long_words=False,
         break_on_hyphens=False,
     )
+    return lines.replace(_NO_BREAK, " ")
 
 
 def filled(rows: Sequence[Cells]) -> list[str]:

@@ -2,7 +2,9 @@
 
 import shlex
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import TextIO, cast
 
 from rich import box
@@ -10,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from results.columns import Row
+from results.columns import Cell, Row
 from results.display import columns, overview
 from results.display.fitting import WIDTH, Cells, Fitter, filled, wrapped
 from results.display.screen import Screen
@@ -160,13 +162,17 @@ def _print_tables(console: Console, merge: Merge, rows: list[Row], view: View) -
 
 
 def _print_reasons(console: Console, merge: Merge, rows: list[Row]) -> None:
-    """Print the reason of each row that has one, and the path of the log that explains each failure."""
-    explained = [str(row["point"]) for row in rows if row["reason"]]
-    if explained:
+    """Print each reason once with its points, and under a failure the path of the log that explains it."""
+    points_of: dict[tuple[Cell, Path | None], list[str]] = defaultdict(list)
+    for row, point in zip(rows, merge.points.values(), strict=True):
+        if row["reason"]:
+            log = failure_log(merge.files, point, merge.states[point.id])
+            points_of[row["reason"], log].append(point.id)
+    if points_of:
         console.print()
-    for point in explained:
-        print_wrapped(console, f"{point}: {merge.rows[point]['reason']}")
-        if log := failure_log(merge.files, merge.points[point], merge.states[point]):
+    for (reason, log), points in points_of.items():
+        print_wrapped(console, f"{', '.join(points)}: {reason}")
+        if log:
             console.print(f"  log: {log}", soft_wrap=True)
 
 

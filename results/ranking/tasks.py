@@ -158,5 +158,9 @@ def varying(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
 
 
 def row_name(row: Row, settings: Sequence[str]) -> str:
-    """Return a row's point, followed by its values of these keys as KEY=VALUE."""
-    return f"{row['point']} {assignments(cells_of(row, settings))}".strip()
+    """Return a row's point, followed by its values of these keys as one would type them.
+
+    A method that is turned off, as by `cache=none`, is left out.
+    """
+    values = {key.removesuffix(".name"): row.get(key) for key in settings if row.get(key) != "none"}
+    return f"{row['point']} {assignments(values)}".strip()

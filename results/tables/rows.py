@@ -130,9 +130,10 @@ def _common_cells(point: Point, state: State) -> Row:
     row: Row = {"point": point.id, **point.labels, "status": state.status, "reason": state.reason or None}
     row |= {"weights": point.weights, "baseline": point.baseline}
     row |= {TAG_PREFIX + name: value for name, value in point.tags.items()}
-    methods = point.lossy if point.exact else [*point.lossy, LOSSY_LAYOUT]
-    row["lossy_methods"] = " ".join(methods) or None
-    if not point.skipped:
+    row["lossy_methods"] = None
+    if not point.skipped:  # a skipped point has no reference, so its lossy keys are not known
+        methods = point.lossy if point.exact else [*point.lossy, LOSSY_LAYOUT]
+        row["lossy_methods"] = " ".join(methods) or None
         row["exact"] = not methods
     placed = [record for record in state.records if record.device]
     if placed:

@@ -126,7 +126,10 @@ def _essential_results(rows: Sequence[Row]) -> list[str]:
 
 def _optional_results(rows: Sequence[Row]) -> list[str]:
     of_methods = [column.name for column in method_figures(rows)]
-    return [*extra_measures(rows), *_declared(Summary.IF_ROOM), *of_methods]
+    names = [*extra_measures(rows), *_declared(Summary.IF_ROOM), *of_methods]
+    if all(row.get("reference_psnr_db") == row.get("worst_psnr_db") for row in rows):
+        names.remove("reference_psnr_db")
+    return names
 
 
 def _declared(when: Summary) -> list[str]:

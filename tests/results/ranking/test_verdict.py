@@ -186,7 +186,7 @@ def test_a_wide_table_is_split_and_loses_no_figure_of_quality(tmp_path):
     times, quality = (table.splitlines() for table in text.split("\n\n")[:2])
     assert "500.0 ms" in times[-1] and "ref. speedup" in times[0] and "cache+quantize" in quality[-1]
     assert quality[-1].split()[-5:] == ["5.0e-01", "28.1", "dB", "0.995", "40%"]
-    assert "cache.name=taylor" in text and "cache.order" not in text  # which follows from cache.name
+    assert "cache=taylor" in text and "cache.order" not in text  # which follows from the cache
 
 
 def test_a_failure_names_its_log(sweep):
