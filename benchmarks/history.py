@@ -1,4 +1,4 @@
-"""This benchmark times reading a year of nightly sweeps: 365 folders of 60 points.
+"""This benchmark times `load`, `compare` and `report` on a year of nightly sweeps: 365 folders of 60 points.
 
 python -m benchmarks.history [--nights 365] [--points 60] [--keep DIR]
 
@@ -81,13 +81,18 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         paths = make_history(args.keep or Path(scratch), args.nights, args.points)
-        load = ["-c", "import sys, shardsweep; shardsweep.load(sys.argv[1:])", *map(str, paths)]
         time.sleep(3)  # a folder that has just changed is not cached
-        for path in paths:
-            (path / row_cache.FILE).unlink(missing_ok=True)
+        commands = {
+            "load": ["-c", "import sys, shardsweep; shardsweep.load(sys.argv[1:])"],
+            "compare": ["-m", "launcher", "compare"],
+            "report": ["-m", "launcher", "report", "--out", f"{scratch}/trends"],
+        }
         print(f"{args.nights} folders of {args.points} points")
-        print(f"  load, when no folder has been read before: {timed(*load)}", flush=True)
-        print(f"  load again: {timed(*load)}", flush=True)
+        for name, words in commands.items():
+            for path in paths:
+                (path / ".rows").unlink(missing_ok=True)
+            print(f"  {name}, when no folder has been read before: {timed(*words, *paths)}", flush=True)
+            print(f"  {name} again: {timed(*words, *paths)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,39 +1,34 @@
-"""Match the points of two sweeps, and exit 1 if one that was ok in A is slower or no longer ok in B.
+"""Compare a sweep with earlier ones, and exit with 1 if a point is slower or broken, or a gate fails.
 
-It also exits 1 if B fails a gate. If either is a forecast, show it beside the other and exit 0.
+With several old sweeps, each point is judged against their median and their spread.
+If one of two folders is a forecast, it is shown beside the other and nothing is judged.
 """
 
 import argparse
 import math
-from collections import Counter
-from collections.abc import Sequence
 
 from rich.console import Console
 
-from results import units
-from results.columns import Row
 from results.display import forecast_comparison, terminal
 from results.forecast.accuracy import Accuracy
-from results.ranking import gates, warnings
-from results.ranking.compare import Comparison, Pair
+from results.ranking import gates
+from results.ranking.compare import THRESHOLD, Comparison
 from results.ranking.matching import Matching
-from results.store.folder import SweepFolder
+from results.ranking.trends import measured_in_order
+from results.report.comparison import FIGURES, Summary
+from results.report.comparison_formats import FORMATS
 from results.store.records import Status
-from results.tables.merge import Merge
-from results.tables.rows import number
+from results.tables.history import Sweep, read_sweeps
 from workloads.spec import BadInput
-
-_FIGURES = ("A", "B", "B/A", "memory B/A")
-_NAMED = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", help="the sweep folder to measure against")
-    parser.add_argument("b", metavar="B", help="the sweep folder to judge")
+    parser.add_argument("old", metavar="OLD", nargs="+", help="the sweep folders to compare against")
+    parser.add_argument("new", metavar="NEW", help="the sweep folder to judge")
     parser.add_argument(
         "--threshold",
         type=_percent,
-        default="5",
+        default=f"{100 * THRESHOLD:g}",
         metavar="PERCENT",
         help="how much slower a point may be (default: %(default)s)",
     )
@@ -52,115 +47,96 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also fail on a changed `output`, on `missing` points, or on a column that rises or falls too "
         "far, as peak_memory_bytes:+10%% or tokens_per_s:-5%%; may be repeated",
     )
+    parser.add_argument(
+        "--format",
+        choices=["text", *FORMATS],
+        default="text",
+        help="what to print: text, JSON, Markdown for a pull request, or JUnit XML (default: %(default)s)",
+    )
 
 
 def main(args: argparse.Namespace) -> int:
-    a, b = Merge(SweepFolder(args.a)), Merge(SweepFolder(args.b))
     console = terminal.make_console()
-    if args.gate and (a.folder.plan.forecast or b.folder.plan.forecast):
-        raise BadInput(f"--gate {args.gate[0]} cannot be judged: a forecast is no measurement")
-    if a.folder.plan.forecast != b.folder.plan.forecast:
-        forecast, measured = (a, b) if a.folder.plan.forecast else (b, a)
-        accuracy = Accuracy(forecast, measured, args.ignore)
-        if not accuracy.matched:
-            raise _unmatched(args, accuracy.matching)
-        if not accuracy.trials:
-            raise BadInput(f"none of the matching points has finished in both {args.a} and {args.b}")
-        forecast_comparison.print_accuracy(console, accuracy)
+    [new], new_problems = read_sweeps([args.new])
+    old, problems = read_sweeps(args.old)
+    # A pattern such as sweeps/* also matches the new sweep, which must not be judged against itself.
+    others = [sweep for sweep in old if not sweep.folder.path.samefile(new.folder.path)]
+    if len(args.old) == 1 and (new.forecast or old[0].forecast):
+        _show_forecast(console, args, old[0], new)
         return 0
+    if new.forecast:
+        raise BadInput(f"{args.new} is a forecast, so it can be compared with only one other folder")
+    if len(args.old) > 1 and not others:
+        raise BadInput(" ".join([f"there is no old sweep besides {args.new} itself.", *problems[:1]]))
+    old, left_out = measured_in_order(others or old)
 
-    comparison = Comparison(a, b, args.ignore)
+    comparison = _compare(args, old, new)
+    results = [gates.judge(gate, comparison) for gate in dict.fromkeys(args.gate)]
+    problems = list(dict.fromkeys(problems + left_out + new_problems))
+    summary = Summary(comparison, args.threshold, results, problems, shareable=args.format != "text")
+    if args.format == "text":
+        _print_text(console, summary)
+    else:
+        print(FORMATS[args.format](summary), file=console.file, flush=True)
+    return 0 if summary.passed else 1
+
+
+def _compare(args: argparse.Namespace, old: list[Sweep], new: Sweep) -> Comparison:
+    """Return the comparison, or raise `BadInput` if it has nothing to judge."""
+    comparison = Comparison(old, new, args.ignore)
     if not comparison.pairs:
         raise _unmatched(args, comparison.matching)
     if not any(pair.a["status"] == Status.OK for pair in comparison.pairs):
         raise BadInput(
-            f"none of the matching points is ok in {args.a}, so there is nothing to measure against"
+            f"none of the matching points is ok in {_old_name(args)}, so there is nothing to measure against"
         )
-    if a.folder.plan.forecast:
+    return comparison
+
+
+def _print_text(console: Console, summary: Summary) -> None:
+    console.print("\n".join([*summary.folders(), ""]), soft_wrap=True)
+    terminal.print_table(console, summary.table(), FIGURES, summary.swept, spare=("memory", "interval"))
+    for lines in summary.paragraphs():
+        terminal.print_lines(console, lines)
+    terminal.print_lines(console, [summary.verdict()], style="green" if summary.passed else "red")
+
+
+def _show_forecast(console: Console, args: argparse.Namespace, old: Sweep, new: Sweep) -> None:
+    """Print two forecasts side by side, or the errors of a forecast against a measured sweep."""
+    if args.gate:
+        raise BadInput(f"--gate {args.gate[0]} cannot be judged, because a forecast is not a measurement")
+    if args.format != "text":
+        raise BadInput(f"--format {args.format} needs measured sweeps; a forecast is compared only as text")
+    if old.forecast and new.forecast:
+        comparison = _compare(args, [old], new)
         forecast_comparison.print_forecasts(console, comparison)
-        _print_notes(console, comparison)
-        return 0
-    outcomes = [gates.judge(gate, comparison) for gate in dict.fromkeys(args.gate)]
-    status = _judge(console, comparison, args.threshold)
-    for outcome in outcomes:
-        _print_gate(console, outcome)
-    return 1 if any(outcome.failures for outcome in outcomes) else status
-
-
-def _print_gate(console: Console, outcome: gates.Outcome) -> None:
-    line = f"Gate {outcome.gate}: {len(outcome.failures)} failed, {outcome.passed} passed"
-    if outcome.unjudged:
-        line += f"; not judged, as A has nothing to hold B to: {units.listed(outcome.unjudged, _NAMED)}"
-    console.print(line, style="red" if outcome.failures else "green", soft_wrap=True)
-    for point, why in outcome.failures.items():
-        console.print(f"  {point}: {why}", soft_wrap=True)
+        summary = Summary(comparison, args.threshold, gates=[], problems=[], shareable=False)
+        terminal.print_lines(console, summary.unmatched())
+        terminal.print_lines(console, summary.difference_lines())
+        return
+    forecast, measured = (old, new) if old.forecast else (new, old)
+    accuracy = Accuracy(forecast.merge, measured.merge, args.ignore)
+    if not accuracy.matched:
+        raise _unmatched(args, accuracy.matching)
+    if not accuracy.trials:
+        raise BadInput(f"none of the matching points has finished in both {_old_name(args)} and {args.new}")
+    forecast_comparison.print_accuracy(console, accuracy)
 
 
 def _unmatched(args: argparse.Namespace, matching: Matching) -> BadInput:
     keys = ", ".join(matching.obstacles())
-    return BadInput(f"no point of {args.a} is in {args.b}: they differ in {keys}; see --ignore")
+    return BadInput(f"no point of {_old_name(args)} is in {args.new}: they differ in {keys}; see --ignore")
 
 
-def _print_notes(console: Console, comparison: Comparison, faults: Sequence[str] = ()) -> None:
-    unmatched = {"A": comparison.only_a, "B": comparison.only_b}
-    notes = [f"only in {side}: {', '.join(points)}" for side, points in unmatched.items() if points]
-    terminal.print_lines(console, [*notes, *faults])
-    differences = comparison.differences()
-    console.print("\nWhat differs:" if differences else "\nThe environments and the configs are the same.")
-    for name, (ours, theirs) in differences.items():
-        console.print(f"  {name}: {ours or 'none'} → {theirs or 'none'}", soft_wrap=True)
-
-
-def _judge(console: Console, comparison: Comparison, threshold: float) -> int:
-    a, b, pairs = comparison.a.folder, comparison.b.folder, comparison.pairs
-    console.print(f"A: {a.path}\nB: {b.path}\n", soft_wrap=True)
-    terminal.print_table(console, [_cells(pair, a.plan.swept, threshold) for pair in pairs], _FIGURES)
-    broken = [pair.b for pair in pairs if pair.outcome(threshold) == "broken"]
-    faults = [f"{row['point']} in B: {row['reason'] or row['status']}" for row in broken]
-    if any(pair.timed_once and pair.outcome(threshold) == "unsure" for pair in pairs):
-        faults.append("one repeat cannot tell a change from noise: raise repeats, or --gate latency_s:+50%")
-    if any(pair.outcome(threshold) == "other source" for pair in pairs):
-        faults.append("other source: A and B differ in latency_source, so those times are not compared")
-    for side, rows in (("A", [pair.a for pair in pairs]), ("B", [pair.b for pair in pairs])):
-        faults += [f"in {side}, {line}" for line in warnings.of_table(rows, _NAMED)]
-    _print_notes(console, comparison, faults)
-
-    regressions = sum(pair.regressed(threshold) for pair in pairs)
-    outcomes = Counter(pair.outcome(threshold) or "not judged" for pair in pairs)
-    summary = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
-    console.print(
-        f"\n{units.counted(regressions, 'regression')} at a threshold of {100 * threshold:g}%: {summary}",
-        style="red" if regressions else "green",
-        soft_wrap=True,
-    )
-    return 1 if regressions else 0
+def _old_name(args: argparse.Namespace) -> str:
+    return str(args.old[0]) if len(args.old) == 1 else "the old sweeps"
 
 
 def _percent(text: str) -> float:
     try:
-        if 0 <= (percent := float(text.removesuffix("%"))) < math.inf:
-            return percent / 100
+        percent = float(text.removesuffix("%"))
     except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a percentage of 0 or more")
-
-
-def _cells(pair: Pair, swept: list[str], threshold: float) -> dict[str, str]:
-    a, b = pair.a, pair.b
-    ratio, low, high = pair.ratios or (None, None, None)
-    memory = number(b, "peak_memory_bytes") / (number(a, "peak_memory_bytes") or math.nan)
-    return {
-        "point": str(a["point"]),
-        "in B": "" if a["point"] == b["point"] else str(b["point"]),
-        **{key: units.label(a.get(key)) for key in swept},
-        "A": _latency(a),
-        "B": _latency(b),
-        "B/A": units.ratio(ratio),
-        "interval": "" if ratio is None or pair.timed_once else f"{low:.2f}–{units.ratio(high)}",
-        "memory B/A": "" if math.isnan(memory) else units.ratio(memory),
-        "outcome": pair.outcome(threshold),
-    }
-
-
-def _latency(row: Row) -> str:
-    return units.seconds(row["latency_s"]) if row["status"] == Status.OK else str(row["status"])
+        percent = math.nan
+    if not 0 <= percent < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage of 0 or more")
+    return percent / 100

@@ -21,7 +21,6 @@ from results.display.views import view_of
 from results.forecast.real_sweep import INVITATION
 from results.keys import assignments
 from results.ranking import verdict, warnings
-from results.ranking.compare import environment
 from results.ranking.options import options_of
 from results.ranking.tasks import TaskGroup, by_name, row_name, task_groups, version_warnings
 from results.report import drawing, gallery, table
@@ -136,7 +135,7 @@ def _facts(merge: Merge, tasks: list[TaskGroup], sections: list[Section], limits
         "skipped": limits.first(
             [row for row in rows if row["status"] == Status.SKIPPED], _MOST_LISTED, "skipped points"
         ),
-        "environment": environment(merge),
+        "environment": merge.environment(),
         "first": first,
         "config": json.dumps(shown_config(merge.folder.plan, first), indent=2, ensure_ascii=False),
         "overrides": {point.id: _overrides(point) for point in merge.points.values()},

@@ -67,6 +67,12 @@ def shown_config(plan: Plan, point: Point) -> dict[str, Any]:
     return config
 
 
+def may_show(plan: Plan, key: str) -> bool:
+    """Return whether a config key is harmless, or holds nothing but numbers in this plan."""
+    values = (setting(point.config, key) for point in plan.points)
+    return _is_harmless(plan, key) or all(not value or isinstance(value, int | float) for value in values)
+
+
 def _relabelled(points: list[Point], key: str) -> list[Point]:
     """Relabel a swept list. Set-ups get numbers, and other lists keep only options and varying words."""
     lists: dict[str, tuple[str, ...]] = {}

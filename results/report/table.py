@@ -75,12 +75,9 @@ def _widened(row: Row, narrow: dict[str, str]) -> dict[str, str]:
         if has_lossy_layout(row):
             meaningless.append("error")
         cells |= {heading: f"{cells[heading]}{DAGGER}" for heading in meaningless if cells.get(heading)}
-    notes = {
-        "unchecked": row["status"] == Status.OK and row.get("checked") is False,
-        "noisy": row.get("noisy") and not row.get("shared"),
-        f"rank {row.get('straggler_rank')} straggles": row.get("straggler_rank") is not None,
-    }
-    return cells | {"notes": ", ".join(note for note, holds in notes.items() if holds)}
+    is_unchecked = row["status"] == Status.OK and row.get("checked") is False
+    warnings = ["unchecked" if is_unchecked else "", str(row.get("warnings") or "")]
+    return cells | {"warnings": "; ".join(filter(None, warnings))}
 
 
 def _entry(text: str, row: Row, column: str) -> Entry:

@@ -21,7 +21,7 @@ def test_two_machines_keep_their_own_figures_and_every_verb_reads_them(run, cont
     before = contents("a") | contents("b")
     status, text = run("merge", "all", "a", "b")
     assert status == 0 and "2 ranks on Other" in text and contents("a") | contents("b") == before
-    assert run("compare", "b", "all")[1].endswith(": 2 same\n")
+    assert run("compare", "b", "all")[1].endswith(": 2 same.\n")
     shutil.rmtree("b")
     table = load("all")
     assert list(table["point"]) == ["00-single", "01-ulysses2", "02-single", "03-ulysses2"]

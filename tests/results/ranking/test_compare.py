@@ -2,6 +2,7 @@ import pytest
 
 from launcher.cli import main
 from results.ranking.compare import Comparison
+from results.tables.history import read_sweeps
 from tests.results.made_up import MadeUp
 
 LAYOUTS = ("parallel=ulysses,ring", "degree=2")
@@ -28,7 +29,8 @@ def compare(capsys):
 
 
 def matches(a, b, ignore=()):
-    return [(pair.a["point"], pair.b["point"]) for pair in Comparison(a.merge(), b.merge(), ignore).pairs]
+    (old, new), _ = read_sweeps([a.path, b.path])
+    return [(pair.a["point"], pair.b["point"]) for pair in Comparison([old], new, ignore).pairs]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +50,7 @@ def matches(a, b, ignore=()):
 def test_exit_status(made, compare, b, options, status, outcome):
     found, text = compare(made("a"), made("b", **b), *options)
     assert found == status
-    assert text.endswith(f": 1 {outcome}\n")
+    assert text.endswith(f": 1 {outcome}.\n")
 
 
 def test_ratios_intervals_and_what_differs_are_shown(made, compare):
@@ -63,7 +65,7 @@ def test_points_match_by_config_and_not_by_place(made, compare):
     a, b = made("a", *LAYOUTS), made("b", "parallel=ring,cfg", "degree=2")
     assert matches(a, b) == [("00-single", "00-single"), ("02-ring2", "01-ring2")]
     status, text = compare(a, b)
-    assert status == 0 and "only in A: 01-ulysses2\nonly in B: 02-cfg2\n" in text
+    assert status == 0 and "Only the old sweep has 01-ulysses2.\nOnly the new sweep has 02-cfg2.\n" in text
 
 
 def test_another_launcher_device_or_release_still_matches(made):
@@ -108,36 +110,41 @@ def test_one_repeat_is_unsure_and_a_gate_still_judges_it(made, compare):
     a, b = made("a", latencies_s=[1.0]), made("b", latencies_s=[1.3])
     for sides in ((a, b), (b, a)):
         status, text = compare(*sides)
-        assert status == 0 and text.endswith(": 1 unsure\n")
+        assert status == 0 and text.endswith(": 1 unsure.\n")
     assert compare(a, b, "--gate", "latency_s:+20%")[0] == 1
 
 
 @pytest.mark.parametrize(
-    "gate, b, status, said",
+    "gate, b, status, expected",
     [
-        ("peak_memory_bytes:+10%", {"peak_memory_bytes": 9 * 10**9}, 1, "1e+09 → 9e+09 (+800.0%)"),
-        ("peak_memory_bytes:+10%", {"peak_memory_bytes": 11 * 10**8}, 0, "0 failed, 1 passed"),
-        ("peak_memory_bytes:+10%", {"peak_memory_bytes": None}, 1, "B has no number for it"),
-        ("score:-5%", {"columns": {"score": -11}}, 1, "-10 → -11 (-10.0%)"),
-        ("score:-5%", {"columns": {"score": 50}}, 0, "1 passed"),
+        (
+            "peak_memory_bytes:+10%",
+            {"peak_memory_bytes": 9 * 10**9},
+            1,
+            "1,000,000,000 to 9,000,000,000 (+800.0%)",
+        ),
+        ("peak_memory_bytes:+10%", {"peak_memory_bytes": 11 * 10**8}, 0, "passed for 1 point"),
+        ("peak_memory_bytes:+10%", {"peak_memory_bytes": None}, 1, "new sweep has no number for it"),
+        ("score:-5%", {"columns": {"score": -11}}, 1, "fell from -10 to -11 (-10.0%)"),
+        ("score:-5%", {"columns": {"score": 50}}, 0, "passed for 1 point"),
         ("score:+5%", {"columns": {"score": float("nan")}}, 1, "cannot be judged"),
         ("scor:+5%", {}, 2, "has scor; did you mean score?"),
         ("score:5%", {}, 2, "is not output, missing, or a column"),
-        ("output", {"error": 1e-6}, 0, "1 passed"),
-        ("output", {"error": 0.01}, 1, "output differs from A's by 1.0e-02"),
-        ("output", {"seconds": None}, 1, "cannot be judged: it is pending in B"),
-        ("missing", {"seconds": None}, 1, "00-single: it is pending in B"),
+        ("output", {"error": 1e-6}, 0, "passed for 1 point"),
+        ("output", {"error": 0.01}, 1, "output differs from the old sweep's by 1.0e-02"),
+        ("output", {"seconds": None}, 1, "cannot be judged, as its new status is pending"),
+        ("missing", {"seconds": None}, 1, "00-single: it is pending in the new sweep"),
     ],
 )
-def test_gates(made, compare, gate, b, status, said):
+def test_gates(made, compare, gate, b, status, expected):
     found, text = compare(made("a", columns={"score": -10}), made("b", **b), "--gate", gate)
-    assert found == status and said in text
+    assert found == status and expected in text
 
 
 def test_only_what_b_lacks_is_missing(made, compare):
     a, b = made("a", *LAYOUTS), made("b", "degree=2")
     status, text = compare(a, b, "--gate", "missing")
-    assert status == 1 and "02-ring2: B has no such point" in text
+    assert status == 1 and "02-ring2: the new sweep has no such point" in text
     assert compare(b, a, "--gate", "missing")[0] == 0
 
 
@@ -162,5 +169,5 @@ def test_a_point_from_before_a_method_matches_the_one_without_it(made, method):
     ("seconds", "status", "outcome"), [(1.9, 0, "unsure"), (10, 1, "slower"), (0.1, 0, "faster")]
 )
 def test_one_timing_cannot_excuse_a_factor_of_two(made, compare, seconds, status, outcome):
-    code, said = compare(made("a", latencies_s=[1.0]), made("b", latencies_s=[seconds]))
-    assert code == status and f"1 {outcome}" in said
+    code, expected = compare(made("a", latencies_s=[1.0]), made("b", latencies_s=[seconds]))
+    assert code == status and f"1 {outcome}" in expected
