@@ -55,7 +55,8 @@ def sweep(
     plan = make_plan(composer, request, argv)
     notes = request.notes + unused.notes(request, plan.points, composer.interpolations)
     notes += user_code.require_packages(plan)
-    if request.settings.dry_run or LAUNCHERS[config_of(plan.points[0]).launcher.name].QUEUES:
+    has_measures = any(point.config.get("quality") for point in plan.points)
+    if request.settings.dry_run or has_measures or LAUNCHERS[config_of(plan.points[0]).launcher.name].QUEUES:
         plan, doubts = user_code.checked(plan)
         notes += doubts
     plan = secrets.take_from_plan(plan)

@@ -386,6 +386,28 @@ _ORIGIN = [
     _origin("folder", str, "The path of the sweep folder. Only tables in Python have it", scope=Scope.SOME),
 ]
 _REPORTED = [
+    _reported(
+        "end_to_end_s",
+        Seconds,
+        "What a caller waits for: the text encoders, denoising and [decoding](models.md#decoding)",
+        heading="end to end",
+        show=units.seconds,
+        summary=Summary.IF_ROOM,
+    ),
+    _reported("text_encoder_s", Seconds, "The time that the text encoders take"),
+    _reported("decode_s", Seconds, "The time that the VAE takes to decode the batch"),
+    _reported(
+        "dino", float, "The mean [DINOv2 similarity](choosing.md#more-measures-of-quality) to the reference"
+    ),
+    _reported("worst_dino", float, "The lowest DINOv2 similarity of any picture to the reference"),
+    _reported("quality_error", str, "Why a measure of `quality` failed"),
+    _reported(
+        "weights_fingerprint",
+        str,
+        "Numbers by which a [recipe](deploying.md#from-a-recipe) recognises the transformer's weights",
+        role=Role.ORIGIN,
+    ),
+    _reported("adapter_refusal", str, "Why `parallelize` would refuse the user's adapter", role=Role.ORIGIN),
     _reported("samples_per_s", float, "The size of the whole batch ÷ `latency_s`"),
     _reported("tflops", float, "TFLOP/s over all ranks, counting the matrix products that one rank needs"),
     _reported(

@@ -6,6 +6,7 @@ best = shardsweep.pick("sweeps/a", max_latency=2.0)
 pipe = shardsweep.parallelize(pipe, ulysses=2)
 """
 
+import functools
 import importlib
 import importlib.machinery
 import os
@@ -182,17 +183,20 @@ def parallelize(
     sparsity: str | dict[str, object] | None = None,
     compile: bool = False,
     adapter: "type[Adapter] | None" = None,
+    recipe: _Path | None = None,
     **others: object,
 ) -> _Pipeline:
     """Split a diffusers pipeline over torchrun's ranks, in place, and return it. See docs/deploying.md.
 
     Every rank calls this, and then the pipeline, with the same arguments. What cannot be honoured raises
-    `ShardsweepError` on every rank.
+    `ShardsweepError` on every rank. `recipe` is a file that `tune` wrote, in place of the other arguments.
     """
     _require_unshadowed(*_RUNTIME_PACKAGES)
+    from workloads.deploy import from_recipe
     from workloads.deploy.parallelize import parallelize
 
-    return parallelize(
+    split: Any = parallelize if recipe is None else functools.partial(from_recipe.parallelize, recipe)
+    return split(
         pipe,
         ulysses=ulysses,
         ring=ring,

@@ -87,8 +87,8 @@ def shared_import_checks():
     """Try each class of the tests' own package once. Every Slurm sweep would start torch again to try it."""
     try_in_child, try_once = user_code._try_in_child, cache(user_code._try_in_child)
 
-    def check(path, python_path):
-        return (try_once if path.startswith("tests.") else try_in_child)(path, python_path)
+    def check(path, *others):
+        return (try_once if path.startswith("tests.") else try_in_child)(path, *others)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(user_code, "_try_in_child", check)

@@ -335,6 +335,10 @@ class PointConfig(Section, Generic[W]):
         default_factory=SparsitySchema.off
     )
     """`blocks` lets each block of queries attend to only the blocks of keys that score highest."""
+    quality: Annotated[list[str], Key(Kind.TIMING, Match.NEVER, affects_forecast=False)] = field(
+        default_factory=list
+    )
+    """More measures of each picture against its reference: `dino`, or your function as `module:function`."""
     launcher: LauncherSpec
     """Where the points run: on this machine, on Slurm, or as a forecast."""
     n_gpus: Annotated[int, METHOD] = NULL

@@ -63,6 +63,7 @@ class UserCode:
     key: str
     path: str
     optional: bool = False  # without it the point is skipped, and the sweep goes on
+    check: str | None = None  # the path of a function that takes it, and raises `BadInput` if it is unusable
 
 
 class WorkloadSpec(Section):

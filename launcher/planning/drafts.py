@@ -113,6 +113,8 @@ def _settle(
     work = spec.describe(config)
     require_within(sizes, config, spec)  # with the model's defaults filled in
     work = lossy.task_under(work, config, spec)
+    if config.quality and not work.decodes:
+        work = replace(work, skipped="quality compares pictures, and this point decodes none")
     config.parallel.vae = layout.vae and work.decodes
     return Draft(config, replace(layout, vae=config.parallel.vae), work)
 

@@ -26,24 +26,25 @@ Fault = tuple[Literal["broken", "absent", "unsure"], str]
 
 def checked(plan: Plan) -> tuple[Plan, list[str]]:
     """The plan, less the points whose optional code is missing, and notes on what cannot be told here."""
-    faults: dict[tuple[str, str | None], Fault | None] = {}
+    faults: dict[tuple[str, str, str | None], Fault | None] = {}
     notes: dict[str, None] = {}
 
     def check(point: Point) -> Point:
         config = config_of(point)
         same_python = LAUNCHERS[config.launcher.name].shares_environment(config)
         for code in [] if point.skipped else spec_of(config).user_code(config):
-            if (asked := (code.path, config.env.get("PYTHONPATH"))) not in faults:
+            if (asked := (code.path, code.check or "", config.env.get("PYTHONPATH"))) not in faults:
                 faults[asked] = _try_in_child(*asked)
             if fault := faults[asked]:
                 kind, cause = fault
+                verb = "used" if code.check else "imported"
                 if kind == "unsure" or (kind == "absent" and not same_python):
-                    doubt = f"{code.key}={code.path} cannot be imported here, and may fail in the job"
+                    doubt = f"{code.key}={code.path} cannot be {verb} here, and may fail in the job"
                     notes[f"{doubt}: {cause}"] = None
                 elif code.optional:
                     return replace(point, skipped=f"{code.path} cannot be imported: {cause}")
                 else:
-                    raise BadInput(f"{code.key}={code.path} cannot be imported: {cause}")
+                    raise BadInput(f"{code.key}={code.path} cannot be {verb}: {cause}")
         return point
 
     return replace(plan, points=list(map(check, plan.points))), list(notes)
@@ -60,10 +61,10 @@ def require_packages(plan: Plan) -> list[str]:
     return list(notes)
 
 
-def _try_in_child(path: str, python_path: str | None) -> Fault | None:
+def _try_in_child(path: str, check: str, python_path: str | None) -> Fault | None:
     env = os.environ | ({} if python_path is None else {"PYTHONPATH": python_path})
     with tempfile.NamedTemporaryFile("r") as answer:
-        command = [sys.executable, "-P", str(_MAIN), "_import", answer.name, path]
+        command = [sys.executable, "-P", str(_MAIN), "_import", answer.name, path, check]
         try:
             subprocess.run(command, env=env, input=b"", capture_output=True, timeout=_TIMEOUT_S, check=False)
         except subprocess.TimeoutExpired:
@@ -72,18 +73,25 @@ def _try_in_child(path: str, python_path: str | None) -> Fault | None:
     return fault
 
 
-def main(answer_file: str, path: str) -> int:
+def main(answer_file: str, path: str, check: str = "") -> int:
     """In the child: import `path`, and write its fault, or null, to the file."""
     allow_imports_from(Path.cwd())
-    Path(answer_file).write_text(json.dumps(try_import(path)))
+    Path(answer_file).write_text(json.dumps(try_import(path, check)))
     return 0
 
 
-def try_import(path: str) -> Fault | None:
+def try_import(path: str, check: str = "") -> Fault | None:
     if not all(path.rpartition(".")):
         return "broken", "write it as package.module.name"
     try:
-        return None if callable(locate(path)) else ("broken", "it is neither a class nor a function")
+        found = locate(path)
+        if not callable(found):
+            return "broken", "it is neither a class nor a function"
+        if check:
+            locate(check)(found)
+        return None
+    except BadInput as error:
+        return "broken", str(error)
     except Exception as error:  # whatever the user's module raises
         cause = one_line(f"{type(error).__name__}: {error}", 200)
         if isinstance(error, ModuleNotFoundError):

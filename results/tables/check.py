@@ -14,7 +14,7 @@ from results.store.folder import SweepFolder
 from results.store.memo import Memo
 from results.store.records import Cell, Point, RankRecord
 from results.store.state import State
-from results.tables import pictures
+from results.tables import pictures, scores
 from results.tables.stats import widened
 from results.units import counted
 
@@ -122,7 +122,11 @@ class Checker:
             return {}
         watched = [image, pictures.home(image), other_image, pictures.home(other_image)]
         files = [f"{self.folder.path}/{path}" for path in watched]
-        compute = partial(pictures.measure, self.folder, image, other_image)
+
+        def compute() -> dict[str, Cell]:
+            measured = pictures.measure(self.folder, image, other_image)
+            return measured and measured | scores.cells(self.folder, image, other_image)
+
         cells = self._memo.get(f"{self._pair(point, other)} pictures", files, compute)
         if not cells:
             return {}

@@ -20,7 +20,7 @@ from workloads.deploy.adapted import Adapted
 from workloads.deploy.passes import Passes, read_keys
 from workloads.deploy.peers import Peers, describe
 from workloads.diffusion import catalog
-from workloads.diffusion.adapter import Adapter
+from workloads.diffusion.adapter import Adapter, why_not_deploy
 from workloads.diffusion.engine.blocks import through_loras
 from workloads.lossy import WithinStep, axes_ruled_out, settled_sparsity
 from workloads.runtime import nccl
@@ -61,13 +61,11 @@ def parallelize(
     `adapter` is a subclass of `Adapter`, to use in place of a built-in one or of the transformer's plans.
     """
     degrees = {"ulysses": ulysses, "ring": ring, "tensor": tensor, "cfg": cfg, "fsdp": fsdp, **others}
-    weights = (weight for net in _transformers(pipe).values() for weight in net.parameters())
-    device_type = next(weights, torch.empty(0)).device.type
-    peers = Peers(_join(device_type))
+    peers = join(pipe)
     with peers.together():
         peers.agree("calling parallelize", {name: describe(x) for name, x in degrees.items()})
         layout = _layout(degrees, peers.size)
-    mesh = Mesh(layout, device_type, _groups(layout, dist.group.WORLD))
+    mesh = Mesh(layout, _device_type(pipe), _groups(layout, dist.group.WORLD))
     return apply(
         pipe,
         mesh,
@@ -92,7 +90,7 @@ def apply(
     adapter: type[Adapter] | None = None,
 ) -> Pipeline:
     """Split `pipe` as `parallelize` does, but over a mesh that the caller already has."""
-    peers, nets = Peers(mesh.layout.world_size), _transformers(pipe)
+    peers, nets = Peers(mesh.layout.world_size), transformers_of(pipe)
     with peers.together():
         methods = WithinStep(
             "none" if quantize is None else quantize,
@@ -138,22 +136,27 @@ def _groups(layout: Layout, world: object) -> ProcessGroups:
     return ProcessGroups()
 
 
-def _transformers(pipe: Any) -> dict[str, Any]:
+def transformers_of(pipe: Any) -> dict[str, Any]:
     """Return the transformers by their names. Some pipelines have two."""
     parts = {"transformer": pipe} if isinstance(pipe, nn.Module) else getattr(pipe, "components", {})
     return {name: x for name, x in parts.items() if "transformer" in name and isinstance(x, nn.Module)}
 
 
-def _join(device_type: str) -> int:
-    """Start torch.distributed from torchrun's environment if needed, and return the number of ranks."""
+def _device_type(pipe: Any) -> str:
+    weights = (weight for net in transformers_of(pipe).values() for weight in net.parameters())
+    return next(weights, torch.empty(0)).device.type
+
+
+def join(pipe: Any) -> Peers:
+    """Start torch.distributed from torchrun's environment if needed, and return all of the ranks."""
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            return 1
+            return Peers(1)
         # A pipeline may be split on the CPU, and only its share moved to the GPU.
         on_cpu = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         os.environ.update(nccl.safe_defaults(os.environ))
-        dist.init_process_group("nccl" if device_type == "cuda" else on_cpu)
-    return dist.get_world_size()
+        dist.init_process_group("nccl" if _device_type(pipe) == "cuda" else on_cpu)
+    return Peers(dist.get_world_size())
 
 
 def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
@@ -191,7 +194,7 @@ def _check(pipe: Any, layout: Layout, peers: Peers, asked: _Asked) -> None:
     refusals.raise_first(_reasons(pipe, layout, asked))
     if peers.size > 1:
         facts = {"the pipeline": type(pipe).__name__} | {name: repr(x) for name, x in vars(asked).items()}
-        for name, net in _transformers(pipe).items():
+        for name, net in transformers_of(pipe).items():
             # A few values of each weight tell one model, seed or LoRA from another.
             plain = [weight for weight in net.parameters() if type(weight) is nn.Parameter]  # not quantized
             sample = [weight.detach().flatten()[:16].float() for weight in plain]
@@ -202,7 +205,7 @@ def _check(pipe: Any, layout: Layout, peers: Peers, asked: _Asked) -> None:
 def _reasons(pipe: Any, layout: Layout, asked: _Asked) -> Iterator[str]:
     """Yield reasons to refuse. Only the first is read, so each check may assume that earlier ones passed."""
     yield from refusals.of_layout(layout)
-    nets, cache = _transformers(pipe), asked.cache
+    nets, cache = transformers_of(pipe), asked.cache
     if not nets:
         yield f"parallelize takes a diffusers pipeline with a transformer, and {type(pipe).__name__} has none"
     yield from refusals.of_pipeline(pipe)
@@ -218,7 +221,7 @@ def _reasons(pipe: Any, layout: Layout, asked: _Asked) -> Iterator[str]:
         yield from decoding.why_not(pipe)
     for net in nets.values():
         if asked.adapter is not None:
-            yield from refusals.of_adapter(asked.adapter, net)
+            yield from why_not_deploy(asked.adapter, net)
         adapter = asked.adapter or built_in_adapter(net)
         yield from refusals.of_transformer(net, adapter, layout)
         for option, on in (by_step | rebuilt).items():

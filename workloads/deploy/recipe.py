@@ -37,6 +37,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     parallelize: dict[str, Any] | None = None
     # The arguments of the pipeline's call, such as its size and its steps, without the prompts.
     call: dict[str, Any] = {}
+    scheduler: dict[str, Any] = {}  # diffusers' config, with `_class_name`. Empty for workload=pipeline
+    vae_tile: int | None = None  # as `workload.vae_tile`
     figures: dict[str, float] = {}  # by column
     limits: list[str] = []  # in words, for the reader
 

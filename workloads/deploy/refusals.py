@@ -57,29 +57,6 @@ def of_pipeline(pipe: Any) -> Iterator[str]:
         yield f"{type(pipe).__name__} swaps attention processors during its call, for PAG"
 
 
-def of_adapter(adapter: Any, net: Any) -> Iterator[str]:
-    """Yield the reasons why the adapter that the user passed cannot run this transformer."""
-    if not (isinstance(adapter, type) and issubclass(adapter, Adapter)):
-        yield f"adapter={adapter!r} must be a subclass of shardsweep.Adapter"
-    name = adapter.__name__
-    if inspect.isabstract(adapter):
-        yield f"the adapter {name} lacks the methods {', '.join(sorted(adapter.__abstractmethods__))}"
-    if adapter.__init__ is not Adapter.__init__:
-        yield f"{name}.__init__ needs a sweep's config, so it would not run; use a cached_property instead"
-    if not all(hasattr(net, blocks) for blocks in adapter.block_lists) or not _fits(adapter, net):
-        yield f"the adapter {name} does not fit this {type(net).__name__}"
-    # A subclass that overrides only `positions` would lose to an inherited `read_positions`.
-    nearest = next(kind for kind in adapter.__mro__ if vars(kind).keys() & {"positions", "read_positions"})
-    if "read_positions" not in vars(nearest) and adapter.read_positions is not Adapter.read_positions:
-        yield f"{name}.positions would be dropped for the pipeline's own; override read_positions too"
-
-
-def _fits(adapter: type[Adapter], net: Any) -> bool:
-    taken = inspect.signature(net.forward).parameters
-    needed = (*adapter.step_arguments, *adapter.prompt_arguments)
-    return all(name in taken for name in needed) and adapter.fits(net)
-
-
 def of_transformer(net: Any, adapter: type[Adapter] | None, layout: Layout) -> Iterator[str]:
     name = type(net).__name__
     if isinstance(inspect.unwrap(net.forward, stop=lambda f: isinstance(f, Forward)), Forward):

@@ -1,5 +1,6 @@
 """This module defines `Adapter`, the interface through which a sweep and `parallelize` run a model."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -310,3 +311,25 @@ class Adapter(ABC):
     ) -> Tensor:
         """Take one step of the scheduler, and return the next latent."""
         return scheduler.step(prediction, timestep, latent, **extra, return_dict=False)[0]
+
+
+def why_not_deploy(adapter: Any, net: Any) -> Iterator[str]:
+    """Yield the reasons why `parallelize` cannot run this transformer through a user's adapter class."""
+    if not (isinstance(adapter, type) and issubclass(adapter, Adapter)):
+        yield f"adapter={adapter!r} must be a subclass of shardsweep.Adapter"
+    name = adapter.__name__
+    if inspect.isabstract(adapter):
+        yield f"the adapter {name} lacks the methods {', '.join(sorted(adapter.__abstractmethods__))}"
+    if adapter.__init__ is not Adapter.__init__:
+        yield f"{name}.__init__ needs a sweep's config, so it would not run; use a cached_property instead"
+    taken = inspect.signature(net.forward).parameters
+    has_arguments = all(
+        argument in taken for argument in (*adapter.step_arguments, *adapter.prompt_arguments)
+    )
+    has_blocks = all(hasattr(net, blocks) for blocks in adapter.block_lists)
+    if not (has_blocks and has_arguments and adapter.fits(net)):
+        yield f"the adapter {name} does not fit this {type(net).__name__}"
+    # A subclass that overrides only `positions` would lose to an inherited `read_positions`.
+    nearest = next(kind for kind in adapter.__mro__ if vars(kind).keys() & {"positions", "read_positions"})
+    if "read_positions" not in vars(nearest) and adapter.read_positions is not Adapter.read_positions:
+        yield f"{name}.positions would be dropped for the pipeline's positions; override read_positions too"

@@ -8,7 +8,7 @@ from parallel.rules import Limits
 from results.store.records import has_random_weights
 from workloads.caching import keys as cache_keys
 from workloads.config import NULL, TIMING, ModelSpec
-from workloads.diffusion import catalog, estimate, experts, prompt_file, schedulers, settings, tiles
+from workloads.diffusion import catalog, estimate, experts, prompt_file, quality, schedulers, settings, tiles
 from workloads.diffusion.geometry import Geometry, geometry_of, token_grid, vae_scale
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys, without_cfg
 from workloads.diffusion.loading import checkpoint, origin, packages
@@ -60,7 +60,9 @@ class DiffusionSpec(DiffusionKeys):
         require_choices(model, "model.")
         undecodable = origin.why_not_decode(model, usual_vae)
         # A lossy row's quality is measured on its pictures, and any row may become a later row's reference.
-        _settle_workload(config, decode=(model.trained or bool(model.checkpoint)) and not undecodable)
+        decodes_by_default = (model.trained or bool(model.checkpoint)) and not undecodable
+        quality.check(config.quality)
+        _settle_workload(config, decode=decodes_by_default or bool(config.quality))
         schedulers.require_fit(config, given_scheduler)
         if workload.decode:
             if undecodable:
@@ -118,7 +120,7 @@ class DiffusionSpec(DiffusionKeys):
     def user_code(cls, config: DiffusionConfig) -> list[UserCode]:
         adapter = config.model.adapter
         users = [] if catalog.is_built_in(adapter) else [UserCode("model.adapter", adapter)]
-        return super().user_code(config) + users
+        return super().user_code(config) + users + quality.user_code(config.quality)
 
     @classmethod
     def input_files(cls, config: DiffusionConfig) -> dict[str, Path]:
@@ -139,6 +141,7 @@ class DiffusionSpec(DiffusionKeys):
 
     @classmethod
     def fetch(cls, config: DiffusionConfig) -> None:
+        quality.fetch(config.quality)
         origin.fetch(config.model, config.workload.decode)
 
 

@@ -2,9 +2,11 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -40,7 +42,12 @@ class _Spool:
         return load(self._file.read(size))
 
 
-_Encoded = tuple[Tensors, _Spool | None]  # the first prompt, and on rank 0 the others
+class _Encoded(NamedTuple):
+    """_Encoded holds a point's encoded prompts. Only rank 0 has `others` and `seconds`."""
+
+    first: Tensors
+    others: _Spool | None = None
+    seconds: float | None = None  # the time that encoding the first prompt took
 
 
 def encode_prompt(adapter: type[Adapter], config: DiffusionConfig, rank: Rank, weights: str) -> Tensors:
@@ -53,7 +60,22 @@ def encode_prompt(adapter: type[Adapter], config: DiffusionConfig, rank: Rank, w
     """
     if config.model.checkpoint is None or config.workload.prompt is None:
         return adapter.stand_in(config)
-    return _encoded(adapter, config, rank, weights)[0]
+    return _encoded(adapter, config, rank, weights).first
+
+
+def encoding_seconds(
+    adapter: type[Adapter], config: DiffusionConfig, rank: Rank, weights: str
+) -> float | None:
+    """Return, on rank 0, how long the text encoders took for the prompt, or None if they were not loaded."""
+    if config.workload.prompt is None:  # the model takes a class, and no text
+        return 0.0
+    if config.model.checkpoint is not None:
+        return _encoded(adapter, config, rank, weights).seconds
+    if not config.model.trained:
+        return None
+    start = time.perf_counter()
+    adapter.stand_in(config)  # the shipped weights were trained on these, so this is their text encoder
+    return time.perf_counter() - start
 
 
 def other_prompts(
@@ -64,7 +86,7 @@ def other_prompts(
         if config.model.checkpoint is None:
             yield adapter.stand_in(other)
         else:
-            spool = _encoded(adapter, config, rank, weights)[1]
+            spool = _encoded(adapter, config, rank, weights).others
             yield rank.broadcast(spool and spool[index])
 
 
@@ -80,9 +102,9 @@ def _encoded(adapter: type[Adapter], config: DiffusionConfig, rank: Rank, weight
         rank.shelf.drop_unless("weights", None)
         if rank.world_size > 1:
             rank.gather(None)  # the others may share rank 0's device
-        prompt, spool = _encode_all(adapter, config, rank) if rank.index == 0 else ({}, None)
+        found = _encode_all(adapter, config, rank) if rank.index == 0 else _Encoded({})
         memory.release()
-        return rank.broadcast({name: tensor.cpu() for name, tensor in prompt.items()}), spool
+        return found._replace(first=rank.broadcast(found.first))
 
     encoded: dict[str, _Encoded] = rank.shelf.get("prompt", weights, dict)
     text = repr([workload.prompt, workload.prompt_list, negative_prompt(config), workload.text_tokens])
@@ -94,7 +116,7 @@ def _encoded(adapter: type[Adapter], config: DiffusionConfig, rank: Rank, weight
 
 
 def _encode_all(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> _Encoded:
-    """Encode on the rank's device, or on the CPU if the encoders do not fit there. Neither is timed."""
+    """Encode on the rank's device, or on the CPU if the encoders do not fit there."""
     if rank.device.type != "cpu":
         with suppress(torch.OutOfMemoryError):
             return _encode_on(rank.device, adapter, config, rank)
@@ -104,11 +126,21 @@ def _encode_all(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> 
 
 
 def _encode_on(device: torch.device, adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> _Encoded:
-    encoders, spool = text_encoders.load(config.model, device, rank.dtype), None
+    encoders = text_encoders.load(config.model, device, rank.dtype)
+    spool = None
     for other in _others(config):
         spool = spool or _Spool(rank.directory.parents[1])  # /tmp may be memory
         spool.add(adapter.encode(encoders, other))
-    return adapter.encode(encoders, config), spool
+
+    def encode() -> Tensors:
+        # Copying to the CPU waits for the device, so the clock sees all of the work.
+        return {name: tensor.cpu() for name, tensor in adapter.encode(encoders, config).items()}
+
+    if device.type == "cuda":
+        encode()  # the first call on a GPU loads its kernels
+    start = time.perf_counter()
+    first = encode()
+    return _Encoded(first, spool, time.perf_counter() - start)
 
 
 def negative_prompt(config: DiffusionConfig) -> str:

@@ -14,8 +14,8 @@ from results.store.records import Cell, has_random_weights, one_line
 from workloads import lossy
 from workloads.base import Rank, Workload, Wrong
 from workloads.caching import keys as cache_keys
-from workloads.diffusion import experts, tiles
-from workloads.diffusion.adapter import Adapter, Tensors
+from workloads.diffusion import catalog, experts, fingerprint, tiles
+from workloads.diffusion.adapter import Adapter, Tensors, why_not_deploy
 from workloads.diffusion.decode import Decoder
 from workloads.diffusion.engine import blocks
 from workloads.diffusion.engine.attention import unrounded
@@ -23,7 +23,8 @@ from workloads.diffusion.engine.denoise import Denoiser
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 from workloads.diffusion.loading import lora_files, origin
 from workloads.diffusion.rounding import Nudge, by_saved_tensor, measure_rounding
-from workloads.diffusion.text import encode_prompt, other_prompts
+from workloads.diffusion.scoring import score_pictures
+from workloads.diffusion.text import encode_prompt, encoding_seconds, other_prompts
 from workloads.kernels.choice import attention_kernel
 from workloads.quantizing import fp8
 from workloads.runtime import contents
@@ -76,6 +77,7 @@ class Diffusion(Workload[DiffusionKeys]):
         self.whole: Tensors = {}
         self.decoded: dict[str, Cell] = {}
         self.decode_error = ""
+        self._quality_warnings: list[str] = []
 
         if self.compiled:
             for model in self.models:
@@ -194,8 +196,32 @@ class Diffusion(Workload[DiffusionKeys]):
             "blocks_run": self.denoiser.blocks_run,
             **self.denoiser.methods.columns(self.denoiser.attention_kept),
             **self.tuning(),
+            **self._for_deploying(),
             **(self._pictures() if self.config.workload.decode else {}),
+            **self._end_to_end(latency),
         }
+
+    def _end_to_end(self, latency: float) -> dict[str, Cell]:
+        """Return the text encoders' time, and the total with denoising and decoding, where they are known."""
+        encoding = encoding_seconds(type(self.model), self.config, self.rank, self._weights_key)
+        if encoding is None:
+            return {}
+        columns: dict[str, Cell] = {"text_encoder_s": encoding}
+        decoding = self.decoded.get("decode_s")
+        if isinstance(decoding, float):
+            columns["end_to_end_s"] = encoding + latency + decoding
+        return columns
+
+    def _for_deploying(self) -> dict[str, Cell]:
+        """Return the columns that `export` and a recipe need, but that only a rank can work out."""
+        columns: dict[str, Cell] = {}
+        if self.rank.mesh.pipefusion.size == 1:  # a stage loads only some blocks, and cannot be deployed
+            parts = zip(experts.transformers(self.config.model), self.models, strict=True)
+            samples = {part: model.net.weight_samples for part, model in parts}
+            columns["weights_fingerprint"] = fingerprint.of(samples, self.rank.dtype)
+        if not catalog.is_built_in(self.config.model.adapter):
+            columns["adapter_refusal"] = next(why_not_deploy(type(self.model), self.model.net), None)
+        return columns
 
     def tuning(self) -> dict[str, Cell]:
         """Return the columns that say which optimisations ran."""
@@ -221,7 +247,10 @@ class Diffusion(Workload[DiffusionKeys]):
             if not latent.isfinite().all():
                 raise Wrong(f"the output of prompt {number} is not finite")
             self._decode(decoder, latent)
-        return {"decode_error": self.decode_error} if self.decode_error else self.decoded
+        if self.decode_error:
+            return {"decode_error": self.decode_error}
+        self._quality_warnings = score_pictures(self.config.quality, self.rank, self.decoded.get("image"))
+        return self.decoded
 
     def _decode(self, decoder: Callable[[], Decoder], latent: torch.Tensor) -> dict[str, Cell]:
         spread = self.config.parallel.vae and self.rank.world_size > 1
@@ -240,7 +269,7 @@ class Diffusion(Workload[DiffusionKeys]):
         idle = cache_keys.warnings(self.config.cache, self.denoiser.blocks_run)
         idle += self.denoiser.methods.warnings(self.denoiser.attention_kept)
         few_tiles = tiles.warnings(self.decoded.get("vae_tiles"), self.rank.world_size)
-        return few_tiles + idle + lora_files.one_sided(self.config.model)
+        return few_tiles + idle + lora_files.one_sided(self.config.model) + self._quality_warnings
 
     def report(self) -> str:
         return self.decode_error and f"Decoding failed: {self.decode_error}"

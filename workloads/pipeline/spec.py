@@ -10,7 +10,7 @@ from parallel.layout import Axis
 from parallel.rules import Limits
 from workloads.config import NULL, ModelSpec, PointConfig
 from workloads.deploy.limits import AXES, why_not_split_guidance
-from workloads.diffusion import catalog, diffusers_internals, tiles
+from workloads.diffusion import catalog, diffusers_internals, quality, tiles
 from workloads.diffusion.loading import packages
 from workloads.diffusion.loading.configs import GENERIC_TRANSFORMER
 from workloads.pipeline import arguments, checkpoint
@@ -61,6 +61,7 @@ class PipelineSpec(WorkloadSpec):
         workload, model = config.workload, config.model
         _require_one_source(workload.factory, model)
         require_at_least(config, 1, "workload.vae_tile")
+        quality.check(config.quality)
         workload.call = arguments.settle(workload.call)
         config.cuda_graph = None
         if workload.factory:
@@ -83,7 +84,7 @@ class PipelineSpec(WorkloadSpec):
     def user_code(cls, config: "PointConfig[PipelineSpec]") -> list[UserCode]:
         factory = config.workload.factory
         users = [UserCode("workload.factory", factory.replace(":", "."))] if factory else []
-        return super().user_code(config) + users
+        return super().user_code(config) + users + quality.user_code(config.quality)
 
     @classmethod
     def input_files(cls, config: "PointConfig[PipelineSpec]") -> dict[str, Path]:
@@ -106,6 +107,7 @@ class PipelineSpec(WorkloadSpec):
 
     @classmethod
     def fetch(cls, config: "PointConfig[PipelineSpec]") -> None:
+        quality.fetch(config.quality)
         if config.workload.factory:
             return
         from workloads.pipeline import loading  # imports torch, which planning must not

@@ -18,13 +18,14 @@ from results.store.records import Cell
 from workloads.base import Rank, Unavailable, Workload
 from workloads.caching import keys as cache_keys
 from workloads.config import PointConfig
-from workloads.deploy.parallelize import apply
+from workloads.deploy.parallelize import apply, transformers_of
 from workloads.deploy.peers import Disagreement
-from workloads.diffusion import spread, tiles
+from workloads.diffusion import fingerprint, spread, tiles
 from workloads.diffusion.decode import save_picture
 from workloads.diffusion.engine.attention import unrounded
 from workloads.diffusion.keys import DiffusionKeys
 from workloads.diffusion.rounding import by_saved_tensor, rounding_of_call
+from workloads.diffusion.scoring import score_pictures
 from workloads.lossy import UNROUNDED, WithinStep
 from workloads.pipeline import arguments, loading
 from workloads.pipeline.spec import PipelineSpec
@@ -54,6 +55,8 @@ class Pipeline(Workload[PipelineSpec]):
         loading.require_dtype(denoisers[0], rank.dtype)
         self.accepted = arguments.accepted(type(self.pipe))
         self.arguments = self._arguments()
+        samples = {name: fingerprint.samples_of(net) for name, net in transformers_of(self.pipe).items()}
+        self._fingerprint = fingerprint.of(samples, rank.dtype) if samples else None
 
         self.methods = WithinStep.of(config)
         self._tile()
@@ -73,6 +76,7 @@ class Pipeline(Workload[PipelineSpec]):
         self._watch()
         self.first_step: Tensor | None = None
         self.result: Any = None
+        self._quality_warnings: list[str] = []
         self._first_call: tuple[Any, ...] | None = None
 
     def parallelize(self) -> None:
@@ -133,6 +137,9 @@ class Pipeline(Workload[PipelineSpec]):
             seconds = self.stopwatch.seconds(part, len(latencies))
             columns[f"{part}_s"] = statistics.median(seconds) if seconds else None
         columns["samples_per_s"] = len(self.result) / statistics.median(latencies)
+        if self.arguments.get("output_type") != "latent":
+            columns["end_to_end_s"] = statistics.median(latencies)
+        columns["weights_fingerprint"] = self._fingerprint
         columns["blocks_run"] = self.blocks_run
         columns |= self.methods.columns(self.attention_kept)
         columns["compiled"] = bool(self.config.compile)
@@ -144,7 +151,8 @@ class Pipeline(Workload[PipelineSpec]):
     def warnings(self) -> list[str]:
         idle = cache_keys.warnings(self.config.cache, self.blocks_run)
         idle += self.methods.warnings(self.attention_kept)
-        return tiles.warnings(getattr(self.spread, "tiles", None), self.rank.world_size) + idle
+        few_tiles = tiles.warnings(getattr(self.spread, "tiles", None), self.rank.world_size)
+        return few_tiles + idle + self._quality_warnings
 
     @property
     def blocks_run(self) -> float:
@@ -202,6 +210,7 @@ class Pipeline(Workload[PipelineSpec]):
             return {}
         samples = samples.movedim(-3, -1) if kind == "pt" else samples
         saved = [save_picture(pixels, self.rank, number) for number, pixels in enumerate(samples)]
+        self._quality_warnings = score_pictures(self.config.quality, self.rank, saved[0])
         return {"image": saved[0]}
 
 

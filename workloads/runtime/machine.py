@@ -140,8 +140,12 @@ def _set_variables(config: PointConfig[Any], gpus: int, shared: bool, starts_pro
 def _survey(wanted: str, local_rank: int) -> Hardware:
     gpus = 0 if wanted == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
     device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
-    name = torch.cuda.get_device_name(device) if gpus else _cpu_name()
-    return Hardware(gpus, name, bus_id(device), environment(device))
+    return Hardware(gpus, device_name(device), bus_id(device), environment(device))
+
+
+def device_name(device: torch.device) -> str:
+    """Return the name of a GPU or of this machine's CPU, as the column `device` has it."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name()
 
 
 def _survey_in_a_fork(wanted: str, local_rank: int) -> Hardware:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from results.store.records import one_line
 from workloads import seeded
 from workloads.config import ModelSpec
-from workloads.diffusion import diffusers_internals, experts
+from workloads.diffusion import diffusers_internals, experts, fingerprint
 from workloads.diffusion.loading import (
     checkpoint,
     lora_files,
@@ -55,7 +55,10 @@ def load_vae(model: ModelSpec, device: torch.device, dtype: torch.dtype) -> Any:
 def materialiser(
     net: Any, model: ModelSpec, part: str, device: torch.device, dtype: torch.dtype
 ) -> Callable[[nn.Module], None]:
-    """Return a function that loads the missing weights of any module of `net`, with the LoRAs added."""
+    """Return a function that loads the missing weights of any module of `net`, with the LoRAs added.
+
+    It keeps a sample of each weight in `net.weight_samples`, before the weight is split or fused.
+    """
     names = {parameter: name for name, parameter in net.named_parameters()}
     in_float32 = diffusers_internals.float32_modules(net)
     changes = Loras(model, part).changes(part, net) if part in lora_files.KEYS else {}
@@ -70,6 +73,8 @@ def materialiser(
         if stored and name in net.state_dict():
             buffer.copy_(read(name, buffer.shape))
 
+    net.weight_samples = {}
+
     def materialise(module: nn.Module) -> None:
         for layer in module.modules():
             for local_name, placeholder in list(layer.named_parameters(recurse=False)):
@@ -79,6 +84,8 @@ def materialiser(
                         value = change.added_to(value.to(device))
                     kind = torch.float32 if in_float32.intersection(name.split(".")) else dtype
                     value = value.to(device, kind, copy=True)
+                    if not value.is_meta:
+                        net.weight_samples[name] = fingerprint.sample_of(value)
                     setattr(layer, local_name, nn.Parameter(value, requires_grad=False))
 
     return materialise
