@@ -11,7 +11,6 @@ from tests.support import plan, rel_error
 from tests.workloads.diffusion.models import cases
 from tests.workloads.diffusion.models.local import prepared, rank_of
 from tests.workloads.diffusion.models.reference import generate
-from tests.workloads.diffusion.models.test_strategies import assert_equals_one_rank
 from workloads.diffusion.workload import Diffusion
 from workloads.spec import BadInput
 
@@ -85,7 +84,8 @@ def test_with_nothing_skipped_it_is_no_cache_to_the_bit(saved, keys):
 @pytest.mark.parametrize("case", cases.CACHED, ids=cases.label)
 def test_a_layout_skips_the_steps_that_one_rank_does(case, row_of, sweep):
     row = row_of(case)
-    assert_equals_one_rank(row)
+    assert (row["status"], row["checked"]) == ("ok", True), row["reason"]
+    assert row["n_gpus"] > 1 and row["rel_error"] < 2e-5
     assert 0.3 < row["blocks_run"] == pytest.approx(sweep.row(point=row["baseline"])["blocks_run"])
     assert row["blocks_run"] < 0.95 and row["lossy_methods"] == "cache"
     assert row["reference_error"] > 1e-3 and sweep.row(point=row["reference"])["blocks_run"] == 1
