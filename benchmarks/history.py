@@ -90,7 +90,7 @@ def main() -> None:
         print(f"{args.nights} folders of {args.points} points")
         for name, words in commands.items():
             for path in paths:
-                (path / ".rows").unlink(missing_ok=True)
+                (path / row_cache.FILE).unlink(missing_ok=True)
             print(f"  {name}, when no folder has been read before: {timed(*words, *paths)}", flush=True)
             print(f"  {name} again: {timed(*words, *paths)}", flush=True)
 
