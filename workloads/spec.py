@@ -73,8 +73,9 @@ class WorkloadSpec(Section):
     """
 
     name: str = "???"
-    # The `Workload` class that ranks run.
+    """The workload's name, as rows show it."""
     target: Annotated[str, Key(Kind.WORK, Match.NEVER, per_job=True)] = "???"
+    """The `Workload` class that ranks run, as `package.module.Class`."""
 
     # Values for the top-level keys that were left at null.
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 1, "repeats": 5, "compile": False}

@@ -9,11 +9,16 @@ from workloads.spec import BadInput, WorkloadSpec, require_at_least
 
 class ForecastSchema(LauncherSpec):
     name: str = "forecast"
-    link: str | None = None  # within a node: a profile, or a probe's folder. Null measures this machine
-    network: str | None = None  # between nodes. Null chooses one that suits `link`
-    gpus_per_node: int | None = None  # null: as in the probe, or 8
-    card_gib: float | None = None  # the memory of each GPU. Null is this device's
-    headroom_gib: float | None = None  # the memory kept free outside torch's allocator. Null estimates it
+    link: str | None = None
+    """The link within a node: a profile's name, or a probe's folder. Null measures this machine."""
+    network: str | None = None
+    """The link between nodes. Null takes what the probe measured, or else a profile that suits `link`."""
+    gpus_per_node: int | None = None
+    """The most ranks on a node. Null takes the number from a probe that crossed nodes, or else 8."""
+    card_gib: float | None = None
+    """The GPU memory that a rank must fit in, in GiB. Null takes this device's memory."""
+    headroom_gib: float | None = None
+    """The GiB to leave free for the CUDA context, NCCL and fragmentation. Null estimates them."""
 
     BACKEND = "launcher.backends.forecast.Forecast"
     KEY = Key(Kind.PLACE, affects_forecast=False)  # these keys ask for no resources

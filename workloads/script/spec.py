@@ -46,27 +46,41 @@ class Reduce(StrEnum):
 class ScriptSpec(WorkloadSpec):
     name: str = "script"
     target: str = "workloads.script.workload.Script"
-    # Exactly one of these three names the program.
     path: Annotated[str, INCIDENTAL] = NULL
+    """The script to run as `python -u PATH`. Give exactly one of `path`, `module` and `command`."""
     module: str = NULL
+    """The module to run as `python -u -m MODULE`, in place of `path`."""
     command: Arguments = field(default_factory=list)
-    per_rank: bool = True  # whether to start the program on each rank, or once on each node
+    """Any program, as a list such as `[bash,run.sh]`, in place of `path`."""
+    per_rank: bool = True
+    """Whether to start the program on each rank. With `false`, it starts once on each node."""
     args: Arguments = field(default_factory=list)
-    # More arguments, for each axis that is in use.
+    """The list of the program's arguments. No shell interprets them."""
     axis_args: dict[str, Arguments] = field(default_factory=lambda: {axis: [] for axis in AXES})
-    implied_axes: Annotated[list[str] | None, _READING] = None  # those that follow from WORLD_SIZE
-    # These three are mappings. With an empty default, Hydra would refuse `workload.patterns={...}`.
-    vars: Any = None  # the user's variables, to sweep and to name in `args`
-    patterns: Any = None  # for each column, a regular expression that finds its value in the output
-    units: Any = None  # for each column, the unit of numbers that state none
-    metrics: Annotated[str | None, INCIDENTAL] = None  # a JSON or JSON Lines file that the program writes
+    """Arguments that follow `args` if an axis is in use, such as `{cfg: [--use_cfg_parallel]}`."""
+    implied_axes: Annotated[list[str] | None, _READING] = None
+    """The axes that the program works out from `WORLD_SIZE`. With null, shardsweep assumes them."""
+    # The next three are mappings. With an empty default, Hydra would refuse `workload.patterns={...}`.
+    vars: Any = None
+    """Variables to sweep and to use in the arguments, as in `+workload.vars.size=512,1024`."""
+    patterns: Any = None
+    """For each column, a regular expression with at most one group, to find in the program's output."""
+    units: Any = None
+    """For each column, the unit of numbers that the program reports without one."""
+    metrics: Annotated[str | None, INCIDENTAL] = None
+    """A JSON or JSON Lines file of figures that the program writes, relative to `directory`."""
     reduce: Annotated[str, tuple(Reduce)] = Reduce.LAST.value
-    skip_steps: int = 1  # how many first values a median leaves out
-    objective: Annotated[str | None, _READING] = None  # COLUMN:max or COLUMN:min
-    tolerance: Annotated[float | None, _READING] = None  # of a saved output. Null goes by each tensor's dtype
-    directory: Annotated[str, INCIDENTAL] = "."  # the script's working directory
-    # The seconds to wait for processes that the program leaves running.
+    """Whether to keep the last or the median of the values that one run reports for a column."""
+    skip_steps: int = 1
+    """How many of the first values the median leaves out. A value that appears only once is kept."""
+    objective: Annotated[str | None, _READING] = None
+    """The column that ranks the rows, as in `tokens_per_s:max` or `loss:min`. Null ranks by latency."""
+    tolerance: Annotated[float | None, _READING] = None
+    """The relative error allowed to the program's saved output. Null goes by each tensor's dtype."""
+    directory: Annotated[str, INCIDENTAL] = "."
+    """The program's working directory."""
     background_timeout: Annotated[float, _READING] = 30
+    """How many seconds to wait for processes that the program leaves running."""
 
     DEFAULTS: ClassVar[Config] = {"dtype": "float32", "warmup_runs": 0, "repeats": 1, "compile": False}
     UNUSED = ("compile", "cuda_graph", "dtype", "seed", "workload.vars")

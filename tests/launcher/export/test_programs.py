@@ -17,12 +17,13 @@ from safetensors.torch import save_file
 
 from results.store.folder import SweepFolder
 from tests.launcher.export.rows import export, launch_line
-from tests.support import ONCE, ROOT, rel_error, run_grids
+from tests.support import ONCE, ROOT, long_except, rel_error, run_grids
 from tests.workloads.diffusion.models import loras, pipelines
 from tests.workloads.diffusion.models.cases import SAVED, layout, size
 
 TEXT = '-a "red" fox\'s\n$(false)'
 NAMES = ["flux", "sd3", "wan", "sigma", "dit", "wan22", "checkpoint", "factory"]
+QUICK = ["flux", "wan22", "checkpoint", "factory", "flux-diffusers", "factory-diffusers"]
 BY_DIFFUSERS = ["flux-diffusers", "factory-diffusers"]  # it has no ring on a CPU
 
 
@@ -73,12 +74,13 @@ def cases(root):
 
 
 @pytest.fixture(scope="module")
-def ran(tmp_path_factory):
+def ran(tmp_path_factory, long_run):
     root = tmp_path_factory.mktemp("export")
     common = ONCE | {"dtype": "float32", "seed": 7, "+env.FROM_THE_ROW": "a b"}
-    sweep = run_grids(root, cases(root), common, "baseline=false")
+    grids = {name: grid for name, grid in zip(NAMES, cases(root), strict=True) if long_run or name in QUICK}
+    sweep = run_grids(root, list(grids.values()), common, "baseline=false")
     assert sweep.process.returncode == 0, sweep.process.stdout + sweep.process.stderr
-    points = dict(zip(NAMES, (point.id for point in SweepFolder(sweep.path).plan.points), strict=True))
+    points = dict(zip(grids, (point.id for point in SweepFolder(sweep.path).plan.points), strict=True))
     points |= {name: points[name.partition("-")[0]] for name in BY_DIFFUSERS}
     for name, point in points.items():
         done = export(sweep.path, point, "diffusers" if name in BY_DIFFUSERS else "python")
@@ -98,7 +100,7 @@ def ran(tmp_path_factory):
     return SimpleNamespace(sweep=sweep, points=points, programs=root / "programs")
 
 
-@pytest.mark.parametrize("name", NAMES[:6])
+@pytest.mark.parametrize("name", long_except(NAMES[:6], *QUICK))
 def test_every_rank_ends_with_the_rows_latent(name, ran):
     expected = ran.sweep.tensors(ran.sweep.row(point=ran.points[name]))["output"]
     for rank in range(2):
@@ -108,7 +110,7 @@ def test_every_rank_ends_with_the_rows_latent(name, ran):
         assert rel_error(latent, expected) < 1e-4
 
 
-@pytest.mark.parametrize("name", NAMES + BY_DIFFUSERS)
+@pytest.mark.parametrize("name", long_except(NAMES + BY_DIFFUSERS, *QUICK))
 def test_the_program_saves_the_rows_picture(name, ran):
     theirs = np.asarray(Image.open(ran.sweep.path / ran.sweep.row(point=ran.points[name])["image"]), int)
     ours = np.asarray(
@@ -118,7 +120,7 @@ def test_the_program_saves_the_rows_picture(name, ran):
     assert np.abs(ours - theirs).max() <= 1
 
 
-@pytest.mark.parametrize("name", ["sigma", "dit", "wan22"])
+@pytest.mark.parametrize("name", long_except(["sigma", "dit", "wan22"], *QUICK))
 def test_a_device_gets_no_more_of_the_transformer_than_the_row_held(name, ran):
     moved = int((ran.programs / name / "moved0.txt").read_text())
     assert 0 < moved <= ran.sweep.row(point=ran.points[name])["weight_bytes"]
