@@ -24,14 +24,30 @@ def blocks(page, language):
     return re.findall(rf"^ *```{language}\n(.*?)^ *```", page.read_text(), re.M | re.S)
 
 
-def sweeps():
+def commands():
+    """Yield each shardsweep command in the pages' shell blocks as (page, text, arguments)."""
     for page in PAGES:
         for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-            command = re.match(r"\s*(?:\S*python -m launcher|shardsweep) ([^>]*)$", line)
-            if command and "KEY=VALUE" not in line and not any(part in line for part in ELSEWHERE):
-                argv = shlex.split(command[1], comments=True)
-                if argv[0] not in verbs.NAMES:
-                    yield pytest.param(argv, id=f"{page.stem}: {command[1]}")
+            command = re.match(r"\s*(?:\S*python -m launcher|shardsweep) (.*?)(?: +(?:>|\|).*)?$", line)
+            if command and "KEY=VALUE" not in line:
+                yield page, command[1], shlex.split(command[1], comments=True)
+
+
+def sweeps():
+    for page, text, argv in commands():
+        if argv[0] not in verbs.NAMES and not any(part in text for part in ELSEWHERE):
+            yield pytest.param(argv, id=f"{page.stem}: {text}")
+
+
+def uses_of_verbs():
+    for page, text, argv in commands():
+        if argv[0] in verbs.NAMES:
+            yield pytest.param(argv, id=f"{page.stem}: {text}")
+
+
+@pytest.mark.parametrize("argv", list(uses_of_verbs()))
+def test_a_documented_verb_takes_its_options(argv):
+    verbs.parser_of(argv[0]).parse_args(argv[1:])
 
 
 @pytest.mark.parametrize("argv", list(sweeps()))
@@ -86,6 +102,11 @@ def test_a_table_that_was_edited_by_hand_is_restored():
     page = tables.with_current_tables((ROOT / "docs/results.md").read_text())
     edited = page.replace("| `latency_s` | float64 |", "| `latency_s` | string |")
     assert edited != page and tables.with_current_tables(edited) == page
+
+
+def test_ci_runs_the_test_command_of_the_readme():
+    assert re.search(r"^make test +#", blocks(PAGES[0], "sh")[0], re.M)
+    assert "make test" in (ROOT / ".ci/run").read_text().splitlines()
 
 
 def test_the_readme_lists_every_page():
