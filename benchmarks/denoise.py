@@ -13,9 +13,18 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from accelerate import init_empty_weights
-from diffusers import FluxPipeline, PixArtAlphaPipeline, QwenImagePipeline, WanPipeline, attention_backend
+from diffusers import (
+    FluxPipeline,
+    HunyuanVideoPipeline,
+    PixArtAlphaPipeline,
+    QwenImagePipeline,
+    WanPipeline,
+    attention_backend,
+)
 from diffusers.models import attention_dispatch
+from diffusers.models.attention import AttentionMixin
 from torch import Tensor
 
 from benchmarks import harness
@@ -47,7 +56,7 @@ def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[
     pipeline, text = like(ours, weights)
     net = pipeline.transformer
     fused = peer.startswith(("fused", "flash3", "torchao"))
-    if fused or peer == "graphs":
+    if (fused or peer == "graphs") and isinstance(net, AttentionMixin):
         net.fuse_qkv_projections()  # Qwen-Image's attention cannot be fused, and is left as it is
     if peer.startswith("torchao"):
         _under_torchao(ours.blocks_of(net), by_row=peer == "torchao-row")
@@ -176,7 +185,22 @@ def _wan(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]:
     }
 
 
+def _hunyuan_video(ours: Adapter, net: Any, scheduler: Any) -> tuple[Any, dict[str, Any]]:
+    """Build the pipeline. Its text is padded and masked, as its encoder leaves it."""
+    text, workload = ours.stand_in(ours.config), ours.config.workload
+    words = text["words"].to(DEVICE, ours.dtype)
+    places = torch.arange(workload.text_tokens, device=DEVICE)[None]
+    return HunyuanVideoPipeline(None, None, net, None, scheduler, None, None), {
+        "prompt_embeds": F.pad(words, (0, 0, 0, workload.text_tokens - words.shape[1])),
+        "prompt_attention_mask": places < words.shape[1],
+        "pooled_prompt_embeds": text["pooled"].to(DEVICE, ours.dtype),
+        "guidance_scale": workload.guidance,
+        "num_frames": workload.frames,
+    }
+
+
 _PIPELINES = {
+    "HunyuanVideoTransformer3DModel": _hunyuan_video,
     "WanTransformer3DModel": _wan,
     "PixArtTransformer2DModel": _pixart,
     "FluxTransformer2DModel": _flux,
@@ -223,7 +247,7 @@ def main() -> None:
     args = parser.parse_args()
     given = "model=pixart", "warmup_runs=2", *args.overrides, *RANDOM_WEIGHTS
     sweeps = {"shardsweep": harness.configs(*given)}
-    sweeps |= {f"shardsweep {more:.44}": harness.configs(*given, *_KEY.split(more)) for more in args.also}
+    sweeps |= {f"shardsweep {more}": harness.configs(*given, *_KEY.split(more)) for more in args.also}
     for configs in zip(*sweeps.values(), strict=True):
         measure(dict(zip(sweeps, configs, strict=True)), args.peers)
         torch.compiler.reset()

@@ -18,12 +18,16 @@ from parallel import torch_internals
 from parallel.comm import Group, Transfer
 from parallel.layout import Axis
 from parallel.mesh import Mesh
+from workloads.kernels import e4m3
 
 T = TypeVar("T")
 
 
 @cache
 def _noise(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.uint8 and len(shape) > 3:  # FP8 attention's packed heads
+        heads = torch.randn(1, shape[:-2].numel(), shape[-2], shape[-1] - e4m3.TRAILER, device=harness.DEVICE)
+        return e4m3.pack(heads).view(shape)
     return torch.randn(shape, dtype=dtype, device=harness.DEVICE)
 
 
@@ -49,7 +53,7 @@ def main() -> None:
     torch_internals.join_fake_world(rank=1, size=splits[0]["n_gpus"])
     ranks = {str(config.layout): harness.build(config, mesh=_FakeMesh) for config in [whole, *splits]}
     seconds = harness.race({layout: rank.run for layout, rank in ranks.items()}, whole)
-    notes = {layout: f"{rank.kernel.name} attention" for layout, rank in ranks.items()}
+    notes = {layout: f"{rank.tuning()['attention_backend']} attention" for layout, rank in ranks.items()}
     harness.show(f"{whole.model.name}, {whole.workload.height} px", seconds, notes)
 
 

@@ -96,6 +96,26 @@ def test_fp8(tmp_path, split):
     assert baseline["fp8_emulated"] == (torch.cuda.get_device_capability() < (8, 9))
 
 
+SPARSE = {"sparsity": "blocks", "sparsity.warmup_steps": 2}
+
+
+def test_fp8_attention_is_sent_round_a_ring(tmp_path):
+    grid = FLUX | {"workload.height": 512, "quantize": "fp8_attention", "parallel": "ring", "degree": 2}
+    assert len(ran(tmp_path, grid)) == 3
+
+
+@pytest.mark.parametrize("more", [{}, {"quantize": "fp8_attention"}], ids=["bfloat16", "fp8"])
+def test_sparse_video_runs_and_is_forecast(tmp_path, more):
+    wan = {"model": "wan", "model.transformer.num_layers": 2, "workload.height": 320, "workload.frames": 17}
+    grid = wan | SPARSE | more
+    rows = ran(tmp_path / "real", grid | {"degree": 2})
+    assert rows["attention_kept"][1:].between(0.6, 0.7).all()
+    forecast = run_grids(
+        tmp_path, [grid | {"degree": 2}], COMMON, "launcher=forecast", "launcher.link=nvlink"
+    )
+    assert list(forecast.table["forecast_sent_bytes"]) == list(rows["sent_bytes"])
+
+
 def test_caches_keep_their_graphs(tmp_path):
     caches = {"cache": ["taylor", "first_block"], "cache.threshold": 0.5, "workload.steps": 10}
     rows = ran(tmp_path, PIXART | caches | {"degree": 2})

@@ -173,3 +173,20 @@ def test_on_a_gpu_one_graph_serves_each_prompt_and_seed(build, quantize, allowed
     stale = rel_error(*expected[:2])  # what a graph that kept the first prompt would give
     print(f"{errors=} {stale=}")
     assert max(errors) < min(allowed, stale / 2) and graphs.call_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", [None, {"name": "interval", "interval": 1}])
+def test_on_a_gpu_the_dense_steps_graph_does_not_serve_the_sparse_steps(cache):
+    def latent(**options):
+        torch.manual_seed(0)
+        pipe, text = _flux("cuda")
+        parallelize(pipe.to("cuda", torch.bfloat16), cache=cache, **options)
+        call = {"height": 1024, "width": 1024, "num_inference_steps": 3, "output_type": "latent"}
+        call |= text(seeded(1, 120, 64).to("cuda", torch.bfloat16))
+        return [pipe(**call, generator=torch.Generator().manual_seed(0)).images.float() for _ in range(2)][1]
+
+    sparsity = {"name": "blocks", "keep": 0.05, "warmup_steps": 1}
+    graphed, plain, dense = latent(sparsity=sparsity, compile=True), latent(sparsity=sparsity), latent()
+    print(rel_error(graphed, plain), rel_error(dense, plain))
+    assert rel_error(graphed, plain) < rel_error(dense, plain) / 2

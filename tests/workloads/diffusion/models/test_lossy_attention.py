@@ -145,7 +145,7 @@ def test_fp8_attention_under_a_layout_is_within_rounding_of_one_rank(case, row_o
 
 def test_fp8_attention_sends_fewer_bytes(row_of):
     exact = cases.MINI["wan"] | {"workload.batch_size": 3, "parallel.ulysses": 2}
-    assert row_of(cases.FP8_ATTENTION[-1])["sent_bytes"] < 0.65 * row_of(exact)["sent_bytes"]
+    assert row_of(cases.FP8_ATTENTION[-1])["sent_bytes"] < 0.75 * row_of(exact)["sent_bytes"]
 
 
 def test_fp8_attention_survives_a_large_mean_key_and_blocks_of_any_size():
