@@ -39,12 +39,19 @@ def configs(*overrides: str) -> list[PointConfig[Any]]:
     return [config_of(point) for point in plan("baseline=false", *overrides).points if not point.skipped]
 
 
+class _Alone(Rank):
+    """This rank has no real peers, so it keeps its own value of whatever is broadcast."""
+
+    def broadcast(self, thing: Any, source: int = 0) -> Any:
+        return thing
+
+
 def build(config: PointConfig[Any], shelf: Shelf | None = None, mesh: type[Mesh] = Mesh) -> Any:
     """Build a workload as a rank would. For several ranks, a process group must stand in for the peers."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     assert dist.group.WORLD is not None
-    rank = Rank(
+    rank = _Alone(
         index=dist.get_rank(),
         world_size=config.n_gpus,
         device=DEVICE,
@@ -86,5 +93,6 @@ def show(title: str, seconds: Mapping[str, float], notes: Mapping[str, str] | No
     name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "the CPU"
     print(f"{title}, on {name}, torch {torch.__version__}")
     first = next(iter(seconds.values()))
+    width = max(map(len, seconds))
     for who, taken in seconds.items():
-        print(f"  {who:50} {taken:9.4f} s {taken / first:7.3f}×  {(notes or {}).get(who, '')}".rstrip())
+        print(f"  {who:{width}} {taken:9.4f} s {taken / first:7.3f}×  {(notes or {}).get(who, '')}".rstrip())
