@@ -1,5 +1,6 @@
 """This module is the entry point of a job on a compute node. `launcher.node.runner.command` starts it."""
 
+import gc
 import sys
 
 from launcher.node import runner, workers
@@ -41,10 +42,13 @@ def _run(folder: SweepFolder, name: str) -> int:
         return workers.run(folder, job, tasks)
 
     # These modules import torch, which must wait until the fork server has started.
+    gc.disable()  # collecting during the import would add a quarter to its time
     from torch.distributed.elastic.multiprocessing import SignalException
 
     from launcher.node.relaunch import DiskFull, run_local_tasks
 
+    gc.freeze()
+    gc.enable()
     try:
         if job.kind == JobKind.LOCAL:
             return run_local_tasks(folder, tasks)

@@ -81,7 +81,8 @@ class Terminal(Listener):
 
     def waiting(self, what: str, why: str) -> None:
         self._line.idle = f"waiting for {what}"
-        self.say(f"Waiting for {what}, {why}", "yellow")
+        self.say(f"Waiting for {what},", "yellow")
+        self.console.print(f"  {why}", style="yellow", soft_wrap=True)  # unbroken, as it holds a path
 
     def stopped_waiting(self) -> None:
         self._line.idle = ""

@@ -151,7 +151,7 @@ def test_jobs_overlap_on_their_own_cores_and_another_sweep_waits(tmp_path):
         assert len({frozenset(os.sched_getaffinity(pid)) for pid in pids(tmp_path, "gate")}) == 2
         ranks = f"threads={os.cpu_count()}"
         with background(*faults(tmp_path, "none", out="second"), ranks, PACKED) as second:
-            said = next(line for line in second.stdout if line.startswith("Waiting for"))
+            said = next(line for line in second.stdout if line.startswith("  held by"))
             assert f"{tmp_path / 'sweep'} (process {first.pid})" in said
             assert main(["cancel", str(tmp_path / "second")]) == 0 and second.wait(60) == 1
         (tmp_path / "open").touch()
@@ -184,7 +184,7 @@ def test_two_sweeps_take_turns_on_one_gpu(tmp_path):
     with background(*faults(tmp_path, "gate"), *keys, env=env) as first:
         wait_until(lambda: pids(tmp_path, "gate") or first.poll() is not None, 120)
         with background(*faults(tmp_path, "none", out="second"), *keys, PACKED, env=env) as second:
-            said = next((line for line in second.stdout if line.startswith("Waiting for 1 GPU")), "")
+            said = next((line for line in second.stdout if line.startswith("  held by")), "")
             (tmp_path / "open").touch()
             assert f"(process {first.pid})" in said
             assert (first.wait(120), second.wait(120)) == (0, 0), second.stdout.read()

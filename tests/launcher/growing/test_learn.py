@@ -160,7 +160,7 @@ def test_unsteady_repeats_explain_a_miss_that_steady_ones_do_not(forecast, sprea
     ("folders", "said"),
     [
         ("out few guess", "few is a real sweep; name the forecast first"),
-        ("out guess guess", "only a real sweep can teach"),
+        ("out guess guess", "only a real sweep can correct"),
         ("out guess shared", "has no point that can correct"),
         ("out guess other", "they differ in workload.steps"),
         ("few guess few", "is not an empty folder"),

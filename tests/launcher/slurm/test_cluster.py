@@ -185,7 +185,7 @@ def test_a_copy_of_a_folder_leaves_the_originals_jobs_alone(cluster, reach, tmp_
 
     main([verb[0], str(copy), *verb[1:]])
     whose = f"a copy of {original}, whose Slurm jobs write there and are left alone (job ids: {job})"
-    assert whose in capsys.readouterr().out
+    assert whose in " ".join(capsys.readouterr().out.split())
     assert cluster.states(job) == ["RUNNING"] and statuses(original) == ["running", "pending"]
     expected = {"status": ["cancelled", "pending"], "cancel": ["cancelled"] * 2, "resume": ["pending"] * 2}
     assert statuses(copy) == expected[verb[0]]

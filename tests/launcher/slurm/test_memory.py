@@ -25,7 +25,7 @@ def submit(tmp_path, monkeypatch, capsys):
         assert main([*SWEEP, "launcher.detach=true", *overrides, f"out={out}"]) == 0
         (script,) = out.glob("jobs/*/sbatch.sh")
         asked = re.search(r"^#SBATCH --mem=(.*)", script.read_text(), re.M)
-        notes = re.findall(r"^note: (.*)", capsys.readouterr().out, re.M)
+        notes = re.findall(r"^note: (.*)", capsys.readouterr().out.replace("\n  ", " "), re.M)
         run.folder = SweepFolder(out)
         return asked and asked[1], "\n".join(notes)
 

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import results
+from launcher.monitor import locking
 from results.store.folder import SweepFolder
 from tests.launcher.harness import alive, background, faults, pids, statuses, wait_until
 from tests.support import ROOT, Sweep, launcher, run_sweep
@@ -213,8 +214,9 @@ def test_a_job_that_slurm_has_forgotten(start_cluster, tmp_path, accounting, end
     with start_cluster(accounting, min_job_age=2) as cluster:
         job = detach(cluster, tmp_path, "error", "none", "gate")
         wait_until(lambda: pids(tmp_path, "gate"))  # past a failed point, with no launcher
-        cluster.run("scancel", job)
-        wait_until(lambda: not cluster.states(job))
+        with locking.lock(SweepFolder(tmp_path / "sweep")):  # or the job would record how it ended
+            cluster.run("scancel", "--me")
+            wait_until(lambda: not cluster.states(job))
         env = cluster.env
         if accounting:  # ask from a login node of another cluster, which shares the database
             elsewhere = (cluster.home / "slurm.conf").read_text().replace("=private", "=elsewhere")
