@@ -137,13 +137,13 @@ def sweep(tmp_path_factory, script, long_run):
     in_ms = {"+workload.units.latency_s": "ms"}
     ids = grid("ids", "ids", "${point_dir}/output.safetensors", degree=2) | {"workload.tolerance": 0.01}
     grids = [
+        grid("sum", "sum", "${parallel.ulysses}", degree=2, **summed) | address,  # first, to be shown
         grid("bash", TEXT, latency_s=r"step (\d+)", out=r"of 1 in (.*)") | elsewhere | wrapper | in_ms,
         grid("no unit", TEXT, latency_s=r"step (\d+)") | elsewhere | wrapper,
         grid("two", degree=2, rank=r"rank (\d)", **peers) | two | {"workload.per_rank": False},
         grid("save", "save", str(script.parent / "saved")),
         ids,
         grid("absent") | elsewhere | {"workload.command": [["./absent"]]},
-        grid("sum", "sum", "${parallel.ulysses}", degree=2, **summed) | address,
         grid("env", "env", str(script.parent / "ours"), TEXT, 3, "True", "1.10", "${profile}", degree=2),
         grid("time", "time", degree=2, **timed) | {"repeats": 2},
         grid("daemon", "daemon", str(script.parent / "daemon")) | {"workload.background_timeout": 0.2},
@@ -224,7 +224,7 @@ def test_a_module_is_checked_and_ranked_by_its_metrics_in_a_folder_that_has_move
     lines = ["workload=script", *(f"workload.{key}" for key in keys), "device=cpu", "degree=2", "repeats=2"]
     assert main([*lines, f"out={tmp_path}/planned", "dry_run=true"]) == 0
     moved = shutil.move(tmp_path / "planned", tmp_path / "moved")
-    assert "exact        00-single: tokens_per_s 1,000" in launcher("resume", moved).stdout
+    assert "00-single has tokens_per_s 1,000" in launcher("resume", moved).stdout
     merge = Merge(SweepFolder(moved))
     row = merge.rows["01-ulysses2"]
     assert (row["tokens_per_s"], row["objective_low"], row["seen"]) == (2000, 2000, "01-ulysses2")
