@@ -11,6 +11,7 @@ from results.store.records import one_line
 
 WIDTH = 100
 
+_GAP = 2  # between two columns
 _LABEL_WIDTH = 24
 _SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=([mµ]?s|[kMGd]?B)\b)")
 _NO_BREAK = "\N{NO-BREAK SPACE}"
@@ -45,7 +46,6 @@ class Fitter:
     """A Fitter narrows a table until it fits a width, or else splits it into several that do."""
 
     width: int
-    gap: int  # between two columns
     settings: Collection[str] = ()  # the headings of swept keys, whose names and values may be shortened
     spare: Sequence[str] = ()  # the headings that may be dropped, in this order
     detachable: Collection[str] = ()  # the headings that move to a second table together
@@ -105,10 +105,10 @@ class Fitter:
         return tables
 
     def _fits(self, table: Sequence[Cells]) -> bool:
-        total = -self.gap
+        total = -_GAP
         for heading in filled(table):
             texts = {heading, *(row.get(heading, "") for row in table)}
-            total += self.gap + max(map(cell_len, texts))
+            total += _GAP + max(map(cell_len, texts))
         return total <= self.width
 
 

@@ -61,8 +61,8 @@ def print_table(
     """
     if not filled(rows):
         return
-    width, gap = (console.width, 3) if console.is_terminal else (WIDTH, 2)
-    for index, part in enumerate(Fitter(width, gap, settings, spare, detachable).tables(rows)):
+    width = console.width if console.is_terminal else WIDTH
+    for index, part in enumerate(Fitter(width, settings, spare, detachable).tables(rows)):
         if index:
             console.print()
         _draw_table(console, part, {*columns.NUMBERS, *figures})
@@ -70,7 +70,10 @@ def print_table(
 
 def _draw_table(console: Console, rows: Sequence[Cells], numbers: Collection[str]) -> None:
     headings = filled(rows)
-    table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, show_edge=False, pad_edge=False)
+    if console.is_terminal:  # the box takes one of the two spaces between columns
+        table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False, pad_edge=False)
+    else:
+        table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(Text(heading), justify="right" if heading in numbers else "left", overflow="fold")
     for row in rows:
@@ -148,7 +151,6 @@ def _print_tables(console: Console, merge: Merge, rows: list[Row], view: View) -
     all_cells = view.table(merge)
     figures = workload_figures(merge.points.values(), merge.states)
     speeds = [figure.heading for figure in columns.rates(merge).values()]
-    quality = columns.quality_headings(rows)
     workloads = list(dict.fromkeys(row["workload"] for row in rows))
     for index, workload in enumerate(workloads):
         table = [cells for row, cells in zip(rows, all_cells, strict=True) if row["workload"] == workload]
@@ -158,7 +160,7 @@ def _print_tables(console: Console, merge: Merge, rows: list[Row], view: View) -
             constant = {key: "" for key in swept if key not in varied}
             table = [cells | constant for cells in table]
         numbers = [*view.numbers, *speeds, *figures.get(workload, ()), *extra_measures(rows)]
-        print_table(console, table, numbers, swept, view.spare, quality)
+        print_table(console, table, numbers, swept, view.spare, view.detachable(rows))
 
 
 def _print_reasons(console: Console, merge: Merge, rows: list[Row]) -> None:

@@ -20,6 +20,7 @@ class View:
     table: Callable[[Merge], list[Cells]]
     numbers: Mapping[str, str]  # the column of results.csv behind each heading that stands for a number
     spare: Sequence[str]  # the headings that are dropped, in this order, if the table is too wide
+    detachable: Callable[[Sequence[Row]], Sequence[str]]  # the headings that then move to a second table
     legend: Callable[[Sequence[Row]], list[str]]  # the lines under the table
     preface: Callable[[Sequence[Row]], list[str]] = lambda rows: []  # the lines over the table
     next_command: Callable[[Merge], str] = lambda merge: ""
@@ -32,6 +33,7 @@ MEASURED = View(
     table=columns.table,
     numbers=columns.NUMBERS,
     spare=("sent", "interval"),
+    detachable=columns.quality_headings,
     legend=columns.legend,
 )
 FORECAST = View(
@@ -39,7 +41,8 @@ FORECAST = View(
     verdict_title="Forecast verdict",
     table=forecast_columns.table,
     numbers=forecast_columns.NUMBERS,
-    spare=("sent", "compute", "bubble", "comm"),
+    spare=("sent",),
+    detachable=lambda rows: (columns.LOSSY, "compute", "bubble", "comm", "sent", "note"),
     legend=notes.legend,
     preface=notes.preface,
     next_command=real_sweep.command,

@@ -163,17 +163,16 @@ def describe(choice: Choice, settings: Sequence[str]) -> str:
     """Return sentences that name a winner and give its time, its memory and its loss of quality."""
     row = choice.row
     takes, peaks = ("would take", "peak") if is_forecast(row) else ("takes", "peaks")
-    time = f"{takes} {units.seconds(row['latency_s'])}"
-    if is_forecast(row) and show_range(row):
-        time += f" ({show_range(row)})"
-    facts = [time]
+    details = [show_range(row)] if is_forecast(row) else []
     if not choice.objective:  # these measure the latency, which did not decide under an objective
         if row.get("speedup") and row["baseline"] != row["point"]:
-            facts.append(f"a speedup of {units.ratio(row['speedup'])}")
-        facts += filter(None, [against_reference(row), choice.speed])
-    figures = ", ".join(facts)
+            details.append(f"a speedup of {units.ratio(row['speedup'])}")
+        details += [against_reference(row), choice.speed]
+    figures = f"{takes} {units.seconds(row['latency_s'])}"
+    if any(details):
+        figures += f" ({', '.join(filter(None, details))})"
     if memory := units.size(row.get("peak_memory_bytes")):
-        figures += f"{',' if len(facts) > 1 else ''} and {peaks} at {memory}"
+        figures += f" and {peaks} at {memory}"
 
     name = row_name(row, settings)
     if choice.objective:

@@ -57,8 +57,8 @@ def test_the_table_says_that_it_is_a_forecast_and_of_what(tmp_path, status):
 
 def test_the_first_choice_fits_and_is_of_its_kind(tmp_path, status):
     assert (
-        "2 ranks, exact: 01-ulysses2 would take 1.25 s, a speedup of 1.60×, and peak at 1.0 GB. "
-        "2 ranks, lossy: 04-patch2-w1 would take 1.00 s, a speedup of 2.00×, and peak at 1.0 GB. "
+        "2 ranks, exact: 01-ulysses2 would take 1.25 s (a speedup of 1.60×) and peak at 1.0 GB. "
+        "2 ranks, lossy: 04-patch2-w1 would take 1.00 s (a speedup of 2.00×) and peak at 1.0 GB. "
         "How much quality it loses is unknown. 2 ranks: 3 other points cannot win (2 too large, 1 oom)."
     ) in " ".join(status(predicted(tmp_path / "f")))
 
@@ -77,9 +77,9 @@ def test_ranges_that_overlap_are_a_tie(tmp_path, status):
     lines = status(made)
     assert any(line.startswith("01-ulysses2 ok 1.00 s -10% +20% ") for line in lines)
     assert (
-        "2 ranks, exact: 01-ulysses2 is the fastest of 3. It would take 1.00 s (900.0 ms–1.20 s), a speedup "
-        "of 2.00×, and peak at 1.0 GB. It ties with 02-ring2. 2 ranks, lossy: 04-patch2-w1 would take 1.50 s "
-        "(1.10–2.10 s), a speedup of 1.33×, and peak at 1.0 GB. How much quality it loses is unknown. "
+        "2 ranks, exact: 01-ulysses2 is the fastest of 3. It would take 1.00 s (900.0 ms–1.20 s, a speedup "
+        "of 2.00×) and peak at 1.0 GB. It ties with 02-ring2. 2 ranks, lossy: 04-patch2-w1 would take 1.50 s "
+        "(1.10–2.10 s, a speedup of 1.33×) and peak at 1.0 GB. How much quality it loses is unknown. "
         "It ties with the best exact point. It ties with one rank."
     ) in " ".join(lines)
     assert main(["report", str(made.path)]) == 0

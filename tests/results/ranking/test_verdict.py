@@ -46,8 +46,8 @@ def test_exact_and_lossy_layouts_each_have_a_winner(sweep):
 
     assert winners(contest(sweep, 2)) == {"exact": ring, "lossy": pipefusion}
     assert (
-        f"2 ranks, exact: {ring} is the fastest of 2. It takes 600.0 ms, a speedup of 1.67×, and peaks at "
-        f"1.0 GB. 2 ranks, lossy: {pipefusion} is the fastest of 2. It takes 500.0 ms, a speedup of 2.00×, "
+        f"2 ranks, exact: {ring} is the fastest of 2. It takes 600.0 ms (a speedup of 1.67×) and peaks at "
+        f"1.0 GB. 2 ranks, lossy: {pipefusion} is the fastest of 2. It takes 500.0 ms (a speedup of 2.00×) "
         "and peaks at 1.0 GB. Against the reference, it has an error of 3.0e-02. "
     ) in prose(sweep)
     assert "2 ranks: 2 other points cannot win (2 pending)." in prose(sweep)
@@ -121,7 +121,7 @@ def test_attention_backends_compete_and_show_their_main_figure(tmp_path):
     table, verdicts = prose(sweep).split("Verdict")
     assert "TFLOP/s" in table and " 150 " in table
     assert "01-single workload.backend=flex is the fastest" in verdicts
-    assert "It takes 100.0 ms, 4.00× the reference's speed, 600 TFLOP/s" in verdicts
+    assert "It takes 100.0 ms (4.00× the reference's speed, 600 TFLOP/s" in verdicts
     assert "math" not in verdicts
 
 
