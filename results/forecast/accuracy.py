@@ -207,7 +207,7 @@ def _took(trial: Trial) -> float:
 
 def _titles(merge: Merge) -> dict[str, list[str]]:
     """Return for each point the parts of its task's title."""
-    titles = {}
+    titles: dict[str, list[str]] = {}
     for group in task_groups(merge):
         keys = [assignments({key: value}) for key, value in group.keys.items()]
         parts = list(filter(None, [group.name, *keys, group.version_title]))
