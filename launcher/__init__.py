@@ -1,3 +1,3 @@
-"""From overrides to points, to a checked plan, to jobs; and the command line. Planning imports no torch."""
+"""This package holds the command line. It plans a sweep, without importing torch, and launches its jobs."""
 
 __version__ = "0.1.0"

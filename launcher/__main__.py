@@ -1,4 +1,4 @@
-"""`python -m launcher`. Jobs run this file by its path, so they find the same code installed or not."""
+"""This module is `python -m launcher`. Jobs run it by its path, so shardsweep need not be installed."""
 
 import gc
 import sys
@@ -15,5 +15,5 @@ if __name__ == "__main__":
     from shardsweep import _main
 
     status = _main()
-    gc.freeze()  # or Python would walk all of torch or pandas for garbage on its way out
+    gc.freeze()  # otherwise Python searches all of torch or pandas for garbage as it exits
     sys.exit(status)

@@ -1,28 +1,21 @@
-"""The command line."""
+"""This module is the entry point of the command line. It runs a verb or a sweep, and reports errors."""
 
-import argparse
 import difflib
 import io
 import json
 import os
 import re
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from launcher import __version__, verbs
 from results.display.screen import Screen
 from results.errors import ShardsweepError
 from results.store.folder import SweepFolder
-from results.store.secrets import Secrets, is_secret
-
-_DESCRIPTION = """\
-Runs every layout asked for, checks each one's output against one rank, and writes one table:
-
-  shardsweep -m parallel=ulysses degree=1,2,4,8
-"""
+from results.store.secrets import Secrets
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     Exit status: 0 for success, 1 if a point went wrong, 2 for bad input, 130 if interrupted.
     """
     argv = sys.argv[1:] if argv is None else argv
-    if argv and argv[0] == "_run":  # the launcher's own child, which should not wait for Hydra and pandas
+    if argv and argv[0] == "_run":  # a job, which should not wait for Hydra and pandas to load
         from launcher import job
 
         return job.main(*argv[1:])
@@ -41,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return job.close(*argv[1:])
 
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is: it may take only ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may take only ASCII
     if argv and argv[0] == "_import":  # the planner's child, which tries a user's module
         from launcher.planning import user_code
 
@@ -56,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.writelines(f"{word}\n" for word in candidates(argv[1:]))
         return 0
 
-    # SIGINT too: a shell starts its background jobs with that ignored.
+    # SIGINT is set too, because a shell starts its background jobs with it ignored.
     stops = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         stops.append(signal.SIGHUP)
@@ -104,44 +97,38 @@ def _call(outcome_file: Path, argv: Sequence[str]) -> int:
 
 
 def _sweep(argv: Sequence[str], on_folder: Callable[[SweepFolder], object] = lambda folder: None) -> int:
-    from omegaconf import OmegaConf
-
-    from launcher.config import experiment
-    from launcher.config.compose import Composer, resolve
-    from launcher.config.grids import read_request
-    from launcher.sweep import sweep
+    """Run a sweep, or print what an option such as `--help` asks for. Return the exit status."""
+    from launcher import arguments, usage
+    from launcher.config.compose import Composer
     from results.display.terminal import make_console
 
-    parser = verbs.Parser("shardsweep", description=_DESCRIPTION, add_help=False, allow_abbrev=False)
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="in Hydra's override grammar")
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep the values of KEY=A,B,C")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the first point's config, and stop")
-    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
-    parser.add_argument(
-        "-cd", "--config-dir", action="append", default=[], metavar="DIR", help="a folder of your own configs"
-    )
-    parser.add_argument("-h", "--help", action="store_true", help="print this, the choices and the keys")
-    parser.add_argument("--version", action="store_true", help="print the version")
-    args = parser.parse_intermixed_args(argv)
+    args = arguments.parser().parse_intermixed_args(argv)
     if args.version:
         print(f"shardsweep {__version__}")
         return 0
+    if args.help:
+        usage.print_help()
+        return 0
+    printers = {"keys": usage.print_keys, "info": usage.print_info, "cfg": usage.print_config}
+    for option, print_it in printers.items():
+        if getattr(args, option):
+            print_it(Composer(args.config_dir, args.config_name), args)
+            return 0
+    if args.package or args.resolve:
+        raise ShardsweepError("--package and --resolve shape the output of --cfg; add --cfg job")
 
-    composer = Composer(args.config_dir)
-    if not (args.help or args.cfg):
+    from launcher.sweep import sweep
+
+    completed = arguments.with_stored_command(argv)
+    if not completed:
+        composer = Composer(args.config_dir, args.config_name)
         return sweep(make_console(), composer, args.overrides, args.multirun, argv, on_folder)
 
-    config = composer.compose(next(read_request(composer, args.overrides, args.multirun).points()))
-    if args.help:
-        choices = {group: composer.options(group) for group in sorted(composer.groups)}
-        choices["experiment"] = sorted(experiment.available(composer.directories))
-        choices["verbs (shardsweep VERB --help)"] = verbs.NAMES
-        listed = "".join(f"  {group}: {', '.join(names)}\n" for group, names in choices.items())
-        print(f"{parser.format_help()}\nchoices:\n{listed}\nkeys (null leaves it to the workload):")
-    shown: Any = resolve(config) if args.resolve else OmegaConf.to_container(config)
-    # Only text is hidden, and a password may be all digits.
-    if isinstance(env := shown.get("env"), dict):
-        env |= {name: str(one) for name, one in env.items() if one and is_secret(name)}
-    print(OmegaConf.to_yaml(Secrets(os.environ).hide(shown)), end="")
-    return 0
+    args = arguments.parser().parse_intermixed_args(completed)
+    command = shlex.join(Secrets(os.environ).censor(word, [word]) for word in completed)
+    note = f"with the stored command, this is: shardsweep {command}"
+    try:
+        composer = Composer(args.config_dir, args.config_name)
+        return sweep(make_console(), composer, args.overrides, args.multirun, completed, on_folder, [note])
+    except ShardsweepError as error:
+        raise ShardsweepError(f"{error} ({note}; '~KEY' drops a stored key)") from None

@@ -1,4 +1,4 @@
-"""The command line's account of a run: its progress, its table, what is left, and the exit status."""
+"""This module shows a run in the terminal: its progress, its table, and what is left to do."""
 
 import shlex
 from collections.abc import Collection, Sequence
@@ -25,7 +25,8 @@ def run_and_show(
     try:
         run(folder, points, listener, launch, keep)
     except Cancelled:
-        console.print(f"\nThe sweep was cancelled.\nResults: {folder.results_csv}", soft_wrap=True)
+        console.print("\nThe sweep was cancelled.")
+        terminal.print_files(console, folder)
         return 1
     except (KeyboardInterrupt, OSError) as error:
         if listener.merge and not isinstance(error, FolderGone):
@@ -42,17 +43,19 @@ def print_notes(console: Console, notes: Sequence[str]) -> None:
 
 
 def exit_status(merge: Merge, waiting: bool = False) -> int:
+    """Return 1 if a point went wrong, and else 0. With `waiting`, an unfinished point is not wrong."""
     fine = (Status.OK, Status.SKIPPED, Status.OOM, *(UNFINISHED if waiting else ()))
     return 0 if all(status in fine for status in _statuses(merge)) else 1
 
 
 def _statuses(merge: Merge) -> list[object]:
-    """Those of the rows, and of the retries that have not replaced theirs."""
-    return [*(row["status"] for row in merge.rows.values()), *(one.status for one in merge.retries.values())]
+    """Return the status of each row, and of each retry that has not replaced its row."""
+    statuses: list[object] = [row["status"] for row in merge.rows.values()]
+    return statuses + [retry.status for retry in merge.retries.values()]
 
 
 def advise(console: Console, merge: Merge, queued: Sequence[Queued]) -> None:
-    """Print what is left, and the commands that deal with it."""
+    """Print which points have no result yet, and the commands that deal with them."""
     path = shlex.quote(str(merge.folder.path))
     for point, retry in merge.retries.items():
         why = f": {retry.reason}" if retry.reason else ""

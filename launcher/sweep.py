@@ -1,7 +1,7 @@
-"""A sweep from start to end: plan it, show the plan, run it, show the table."""
+"""This module carries out a sweep's command: it plans the sweep, shows the plan, and runs it."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -33,11 +33,12 @@ from results.store.records import Plan, Point
 from results.store.secrets import Secrets
 from results.store.state import NO_RESULT, read_state
 from results.tables.merge import Merge
-from results.units import counted, label
+from results.units import counted, label, listed
 from workloads.registry import config_of
 from workloads.spec import BadInput
 
-_PLAN_ROWS = 100
+_PLAN_ROWS = 20
+_TRANSLATIONS_SHOWN = 40
 
 
 def sweep(
@@ -47,18 +48,20 @@ def sweep(
     multirun: bool,
     argv: Sequence[str],
     on_folder: Callable[[SweepFolder], object] = lambda folder: None,
+    first_notes: Sequence[str] = (),
 ) -> int:
-    """Plan and run a sweep, and return the exit status. `on_folder` is told its folder once that is made."""
+    """Plan and run a sweep, and return the exit status. `on_folder` gets the folder once that exists."""
     request = read_request(composer, lines, multirun)
     if request.settings.append and not request.settings.out:
         raise BadInput("append=true needs the sweep to add to: out=DIR")
     plan = make_plan(composer, request, argv)
-    notes = request.notes + unused.notes(request, plan.points, composer.interpolations)
+    notes = [*first_notes, *request.notes]
+    notes += unused.notes(request, plan.points, composer.interpolations)
     notes += user_code.require_packages(plan)
     has_measures = any(point.config.get("quality") for point in plan.points)
     if request.settings.dry_run or has_measures or LAUNCHERS[config_of(plan.points[0]).launcher.name].QUEUES:
-        plan, doubts = user_code.checked(plan)
-        notes += doubts
+        plan, warnings = user_code.checked(plan)
+        notes += warnings
     plan = secrets.take_from_plan(plan)
     if all(point.skipped for point in plan.points):
         reasons = list(dict.fromkeys(str(point.skipped) for point in plan.points))
@@ -73,11 +76,13 @@ def sweep(
     detach = config_of(runnable[0]).launcher.get("detach", False)
     backend.check(SweepFolder(out or "sweeps"), detach)
     notes = [Secrets(os.environ).censor(note, lines) for note in (*notes, *chosen.notes)]
-    if request.settings.append and (folder := SweepFolder(str(out))).plan_file.exists():
+    translations = [Secrets(os.environ).censor(line, lines) for line in composer.translations]
+    if request.settings.append and SweepFolder(str(out)).plan_file.exists():
+        folder = SweepFolder(str(out))
         on_folder(folder)
         with ExitStack() as stack:
             queued = set() if request.settings.dry_run else stack.enter_context(claim(folder))
-            return _append(console, folder, request, chosen, notes, detach, queued)
+            return _append(console, folder, request, chosen, translations, notes, detach, queued)
     if request.settings.dry_run:
         launch = backend.preview(runnable, plan.isolate)
         notes += backend.doubts(runnable)
@@ -87,13 +92,14 @@ def sweep(
     on_folder(folder)
 
     _print_plan(console, chosen, len(launch.jobs))
-    _print_notes(console, [*notes, *durations.timeout_warnings(runnable)])
+    _print_under_plan(console, runnable, translations, notes, request.settings.dry_run)
     with _discarded_if_nothing_starts(folder):
         if not request.settings.dry_run:
             return run_and_show(console, folder, runnable, launch)
         with Monitor(folder, Terminal(console, bar=False)) as monitor:
             launch.start(monitor, launch.jobs)
-    console.print(f"Dry run: nothing was started.\nResults: {folder.results_csv}", soft_wrap=True)
+    console.print("Dry run: nothing was started.")
+    terminal.print_files(console, folder)
     return 0
 
 
@@ -118,16 +124,19 @@ def _append(
     folder: SweepFolder,
     request: Request,
     asked: Shortlist,
+    translations: list[str],
     notes: list[str],
     detach: bool,
     queued: set[str],
 ) -> int:
     """Add the points that the folder lacks, and run all that were asked for and have no result."""
-    stored, dry_run = checked_plan(folder), request.settings.dry_run
+    stored = checked_plan(folder)
+    dry_run = request.settings.dry_run
     grown = grow(stored, asked.plan, request)
     new = grown.plan.points[len(stored.points) :]
     wanted = set(grown.ids.values()) - queued
-    points = [p for p in grown.plan.points if p.id in wanted and read_state(folder, p).status in NO_RESULT]
+    points = [point for point in grown.plan.points if point.id in wanted]
+    points = [point for point in points if read_state(folder, point).status in NO_RESULT]
     isolate = stored.isolate or asked.plan.isolate
     if dry_run:
         launch = backend_of(stored.points).preview(points, isolate)
@@ -142,7 +151,7 @@ def _append(
     if new:
         left_out = frozenset(grown.ids[point] for point in asked.left_out)
         _print_plan(console, Shortlist(replace(grown.plan, points=new), left_out), len(launch.jobs))
-    _print_notes(console, [*notes, *grown.notes, *durations.timeout_warnings(points)])
+    _print_under_plan(console, points, translations, [*notes, *grown.notes], dry_run)
     if dry_run:
         console.print("Dry run: nothing was added or started.")
         return 0
@@ -154,19 +163,30 @@ def _append(
         raise
 
 
-def _print_notes(console: Console, notes: Sequence[str]) -> None:
-    print_notes(console, notes)
+def _print_under_plan(
+    console: Console, to_run: Sequence[Point], translations: list[str], notes: list[str], dry_run: bool
+) -> None:
+    """Print what Hydra's keys were translated to, the notes, and for a dry run the estimated cost."""
+    if translations:
+        console.print("Translated from Hydra's submitit launcher:", style="bold")
+        for line in translations[:_TRANSLATIONS_SHOWN]:
+            console.print(f"  {line}", soft_wrap=True)
+    print_notes(console, [*notes, *durations.timeout_warnings(to_run)])
+    if dry_run:
+        console.print("\n" + " ".join(durations.cost_estimate(to_run)), width=min(console.width, 100))
     console.print()
 
 
 def _require_one_value(points: list[Point]) -> None:
-    sites = [config_of(point).launcher for point in points]
-    for key in LAUNCHERS[sites[0].name].WHOLE_SWEEP:
-        if len({site.get(key) for site in sites}) > 1:
+    """Raise `BadInput` if the points differ in a key of the launcher that applies to the whole sweep."""
+    launchers = [point.config["launcher"] for point in points]
+    for key in LAUNCHERS[points[0].launcher].WHOLE_SWEEP:
+        if len({launcher.get(key) for launcher in launchers}) > 1:
             raise BadInput(f"launcher.{key} belongs to the whole sweep, and takes one value")
 
 
 def _new_folder() -> Path:
+    """Make and return a folder in `sweeps/` that is named after the current time."""
     stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
     for attempt in count():
         path = Path("sweeps", stamp + (f"_{attempt}" if attempt else ""))
@@ -181,7 +201,7 @@ def _new_folder() -> Path:
 
 
 def _print_plan(console: Console, chosen: Shortlist, n_jobs: int) -> None:
-    """What a forecast leaves out is counted, not listed."""
+    """Print the size of the plan and its first points. Those that a forecast leaves out are only counted."""
     plan = chosen.plan
     shown = [point for point in plan.points if point.id not in chosen.left_out]
     skipped = [point for point in plan.points if point.skipped]
@@ -194,21 +214,28 @@ def _print_plan(console: Console, chosen: Shortlist, n_jobs: int) -> None:
         console, [_plan_row(point, plan.swept, roles.get(point.id, "")) for point in shown[:_PLAN_ROWS]]
     )
     if len(shown) > _PLAN_ROWS:
-        console.print(f"… and {len(shown) - _PLAN_ROWS} more, which results.csv lists")
-    for point in [point for point in shown if point.skipped][:_PLAN_ROWS]:
-        console.print(f"{point.id}: {point.skipped}", soft_wrap=True)
+        console.print(f"… and {len(shown) - _PLAN_ROWS} more, which summary.csv lists")
+    skipped_for = defaultdict(list)
+    for point in shown:
+        if point.skipped:
+            skipped_for[point.skipped].append(point.id)
+    for reason, ids in list(skipped_for.items())[:_PLAN_ROWS]:
+        console.print(f"{listed(ids, 3)}: {reason}", soft_wrap=True)
 
 
 def _roles(plan: Plan) -> dict[str, str]:
-    """A baseline is called a reference only where it is that for another baseline's rows."""
+    """Return "baseline" or "reference" by point id. A point that is both to the same rows is a baseline."""
     roles = {point.id: "baseline" for point in plan.points if point.baseline == point.id or point.added}
-    return roles | {
-        p.reference: "reference" for p in plan.points if p.reference and p.reference != p.baseline
-    }
+    for point in plan.points:
+        if point.reference and point.reference != point.baseline:
+            roles[point.reference] = "reference"
+    return roles
 
 
 def _plan_row(point: Point, swept: Sequence[str], role: str) -> dict[str, str]:
-    note = ("skipped" if point.skipped else role) + " (added)" * point.added
+    note = "skipped" if point.skipped else role
+    if point.added:
+        note += " (added)"
     lossy = "lossy" if not point.skipped and (point.lossy or not point.exact) else ""
     return {
         "point": point.id,

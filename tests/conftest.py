@@ -70,7 +70,8 @@ def shared_compositions():
 
     def compose_once(composer, choices):
         directories = tuple(filter(holds_groups, composer.directories))
-        if not all(directory.is_relative_to(ROOT) for directory in directories):  # a test may edit its files
+        is_shipped = all(directory.is_relative_to(ROOT) for directory in directories)
+        if not is_shipped or "experiment=" in str(choices):  # a test may edit its files
             return compose(composer, choices)
         key = directories, choices, repr(composer.file_limits)
         if key not in composed:

@@ -133,8 +133,8 @@ yaml.SafeDumper.add_multi_representer(Section, yaml.SafeDumper.represent_dict)
 class ParallelSchema(Section):
     """These are the keys of `parallel`. They are flat, so that any preset takes any strategy's options."""
 
-    preset: str = "ulysses"
-    """Internal: the axis that `degree` goes to, or `all`. A planned point has none."""
+    preset: str = NULL
+    """Internal: the axis that `degree` goes to, or `all`. If null, planning chooses it."""
     ulysses: int = NULL
     """The ranks that split the tokens, and trade them for heads in attention."""
     ring: int = NULL

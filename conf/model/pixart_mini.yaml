@@ -13,7 +13,7 @@ transformer:
   num_layers: 8
   num_attention_heads: 8
   attention_head_dim: 16
-  cross_attention_dim: ${product:${.num_attention_heads},${.attention_head_dim}}
+  cross_attention_dim: ${mul:${.num_attention_heads},${.attention_head_dim}}
   caption_channels: 64
   sample_size: 32
 scheduler:

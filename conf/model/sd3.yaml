@@ -10,7 +10,7 @@ transformer:
   num_layers: 24
   num_attention_heads: 24
   attention_head_dim: 64
-  caption_projection_dim: ${product:${.num_attention_heads},${.attention_head_dim}}
+  caption_projection_dim: ${mul:${.num_attention_heads},${.attention_head_dim}}
   joint_attention_dim: 4096
   pooled_projection_dim: 2048
   in_channels: 16

@@ -1,1 +1,1 @@
-"""From overrides and YAML files to composed configs. Hydra stops here."""
+"""This package composes configs from overrides and YAML files. Only it and `planning` use Hydra."""

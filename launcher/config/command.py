@@ -1,4 +1,4 @@
-"""The keys that say how a node starts shardsweep, which the local and the Slurm backend share."""
+"""This module declares the keys that say how a node starts shardsweep, locally or under Slurm."""
 
 from dataclasses import field
 from pathlib import Path
@@ -9,8 +9,12 @@ from workloads.spec import BadInput
 
 
 class CommandKeys(LauncherSpec):
-    python: str | None = None  # null: the launcher's, or under a wrapper `python3`
-    wrapper: list[str] = field(default_factory=list)  # put before the command on each node
+    """CommandKeys declares the keys that the local launcher and the Slurm launcher share."""
+
+    python: str | None = None
+    """The interpreter that runs the ranks. Null is the launcher's, or `python3` under a wrapper."""
+    wrapper: list[str] = field(default_factory=list)
+    """Words to put before the command on each node, such as those that start a container."""
 
     @classmethod
     def validate(cls, config: PointConfig[Any]) -> None:

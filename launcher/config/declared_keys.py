@@ -1,4 +1,4 @@
-"""Reads a composed config against its schemas, which Hydra lets `+` get around."""
+"""This module checks a composed config against its schemas, which Hydra's `+` would otherwise bypass."""
 
 import re
 from collections.abc import Mapping
@@ -7,21 +7,22 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-# The start of the key that an interpolation names. Another interpolation may give the rest.
+# This matches the start of the key that an interpolation names. A nested interpolation may give the rest.
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|dict\.\w+):\s*)?(\.*)([\w.\[\]-]+)\s*(?=[,}$])")
 
 
 def types_in(section: Any) -> dict[str, Any] | None:
-    """The type of each key of a section, or None if it takes any key."""
+    """Return the type of each key of a section, or None if the section takes any key."""
     schema = OmegaConf.get_type(section) if isinstance(section, DictConfig) else None
     return {field.name: field.type for field in fields(schema)} if is_dataclass(schema) else None
 
 
 def first_undeclared(config: DictConfig, key: str) -> str | None:
-    """The key up to its first part that a schema lacks, as `launcher.foo` of `launcher.foo.bar`."""
+    """Return the key up to its first undeclared part, such as `launcher.foo` for `launcher.foo.bar`."""
     section, parts = config, key.split(".")
     for depth, part in enumerate(parts, 1):
-        if (types := types_in(section)) is None:
+        types = types_in(section)
+        if types is None:
             return None
         if part not in types:
             return ".".join(parts[:depth])
@@ -30,10 +31,11 @@ def first_undeclared(config: DictConfig, key: str) -> str | None:
 
 
 def empty_mapping_above(config: DictConfig, key: str) -> str | None:
-    """The part of a key that takes any names of the user's and has none yet, as `workload.vars` at first."""
+    """Return the mapping that `key` would be added to, such as `workload.vars`, if it is still empty."""
     section, parts = config, key.split(".")
     for depth, part in enumerate(parts[:-1], 1):
-        if (types := types_in(section)) is None:
+        types = types_in(section)
+        if types is None:
             return None
         section = OmegaConf.select(section, part, throw_on_resolution_failure=False)
         if section == {} or (section is None and types.get(part) in (Any, dict[str, Any] | None)):
@@ -42,12 +44,16 @@ def empty_mapping_above(config: DictConfig, key: str) -> str | None:
 
 
 def is_referred_to(key: str, values: Mapping[str, Any]) -> bool:
-    """Whether one of a config's values interpolates `key`, a part of it, or a section that holds it."""
+    """Return whether any of a config's values interpolates `key`, a part of it, or a section above it."""
     wanted = key.split(".")
     for source, value in values.items():
-        for dots, name in _REFERENCE.findall(value) if isinstance(value, str) else ():
-            target = [*(source.split(".")[: -len(dots)] if dots else []), *re.findall(r"[\w-]+", name)]
-            if all(ours == theirs for ours, theirs in zip(wanted, target, strict=False)):
+        if not isinstance(value, str):
+            continue
+        for dots, name in _REFERENCE.findall(value):
+            start = source.split(".")[: -len(dots)] if dots else []
+            target = [*start, *re.findall(r"[\w-]+", name)]
+            shared = min(len(wanted), len(target))
+            if wanted[:shared] == target[:shared]:
                 return True
     return False
 
@@ -58,7 +64,8 @@ def fill_empty(section: DictConfig) -> None:
     for field in fields(schema):
         if field.name not in section.keys() or OmegaConf.is_interpolation(section, field.name):  # noqa: SIM118
             continue
-        if (value := OmegaConf.select(section, field.name)) is None and field.default_factory is not MISSING:
+        value = OmegaConf.select(section, field.name)
+        if value is None and field.default_factory is not MISSING:
             section[field.name] = field.default_factory()
         elif types_in(value) is not None:
             fill_empty(value)

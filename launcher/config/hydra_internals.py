@@ -1,8 +1,9 @@
-"""Every use of a private part of Hydra or OmegaConf, so that an upgrade has one file to fix.
+"""This module holds every use of a private part of Hydra or OmegaConf, so an upgrade has one file to fix.
 
 Hydra's public `compose` would load and merge every file again for each point, and takes no YAML loader.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -11,12 +12,14 @@ from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser import overrides_parser
 from hydra.core.override_parser.overrides_visitor import HydraOverrideVisitor
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
+from hydra.core.utils import JobRuntime
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import Container, DictConfig, OmegaConf, StringNode, UnionNode, ValueNode, grammar_parser
 from omegaconf._utils import get_yaml_loader
@@ -25,16 +28,18 @@ from omegaconf.errors import OmegaConfBaseException
 _SCHEME = "shardsweep"
 _parse_interpolation = lru_cache(1024)(grammar_parser.parse)
 
-# From a config file's path and group to its package and its contents.
+# A Reader takes a file's path and its name in Hydra, such as `model/flux`. It returns its package and data.
 Reader = Callable[[Path, str], tuple[str | None, Any]]
 
 
 def omegaconf_yaml_resolvers() -> Any:
-    """The rules by which OmegaConf tells a plain value's type: 1e-3 is a number, and a date is text."""
+    """Return OmegaConf's rules for the type of a YAML scalar: 1e-3 is a number, and a date is text."""
     return get_yaml_loader().yaml_implicit_resolvers
 
 
 class _Source(FileConfigSource):
+    """A _Source is a folder of configs whose files our Reader loads. It also finds `.yml` files."""
+
     read: Reader
 
     @staticmethod
@@ -48,13 +53,13 @@ class _Source(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
-        package, data = self.read(file, config_path.rpartition("/")[0])
+        package, data = self.read(file, config_path)
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(data), {"package": package})
 
 
 def config_loader(directories: Sequence[Path], read: Reader) -> ConfigLoader:
-    """Hydra's loader over these folders, of which a later one wins. `read` reads their files."""
-
+    """Return Hydra's loader for these folders. A later folder takes precedence over an earlier one."""
+    JobRuntime().set("name", "shardsweep")  # the default of `hydra.job.name`
     Plugins.instance().register(_Source)
     first, *others = (f"{_SCHEME}://{directory}" for directory in directories)
     search_path = create_config_search_path(first)
@@ -67,12 +72,23 @@ def config_loader(directories: Sequence[Path], read: Reader) -> ConfigLoader:
     return loader
 
 
+def print_info(loader: ConfigLoader, topic: str, config_name: str, overrides: list[str]) -> None:
+    """Print what Hydra's `--info TOPIC` prints, and then undo the changes that it makes to logging."""
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
+    try:
+        Hydra("shardsweep", loader).show_info(topic, config_name, overrides)
+    finally:
+        root.handlers[:] = handlers
+        root.setLevel(level)
+
+
 def apply_override(override: Override, config: DictConfig) -> None:
     ConfigLoaderImpl._apply_overrides_to_config([override], config)
 
 
 def respelt(override: Override, spell: Callable[[str, Any], Any]) -> Override:
-    """The override with `spell(text, value)` in place of each bare number or boolean."""
+    """Return the override with `spell(text, value)` in place of each bare number or boolean."""
 
     class Visitor(HydraOverrideVisitor):
         def visitPrimitive(self, ctx: Any) -> Any:
@@ -92,10 +108,12 @@ def respelt(override: Override, spell: Callable[[str, Any], Any]) -> Override:
 
 
 class Leaf:
-    """One value in a config, read and written with no search from the root."""
+    """A Leaf is one value in a config. It reads and writes its node directly, which is fast."""
 
     def __init__(self, path: tuple[Any, ...], node: Any) -> None:
-        self.path, self.key, self._node = path, ".".join(map(str, path)), node
+        self.path = path
+        self.key = ".".join(map(str, path))
+        self._node = node
         self.is_scalar = isinstance(node, ValueNode)
         self.takes_text = isinstance(node, StringNode | UnionNode)  # only a script's arguments are a union
 
@@ -128,9 +146,11 @@ class Leaf:
 
 
 def leaves(node: Any, path: tuple[Any, ...] = ()) -> Iterator[Leaf]:
+    """Yield every value under a node of a config."""
     content = node._value()
     if isinstance(node, Container) and isinstance(content, dict | list):
-        for name, child in content.items() if isinstance(content, dict) else enumerate(content):
+        children = content.items() if isinstance(content, dict) else enumerate(content)
+        for name, child in children:
             yield from leaves(child, (*path, name))
     else:
         yield Leaf(path, node)

@@ -1,44 +1,38 @@
-"""Hydra's override grammar: from `degree=1,2,4` to the choices on each axis of a grid."""
+"""This module parses overrides in Hydra's grammar, such as `degree=1,2,4`, into the axes of a grid."""
 
 import math
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache, cached_property
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from launcher.config import hydra_internals, spelling
+from launcher.config import hydra_internals, hydra_keys, spelling
+from results.keys import flatten
 from results.store.records import one_line
 from results.store.secrets import is_secret
 from workloads.spec import BadInput
 
 _PARSER = OverridesParser.create()
-_HYDRA_KEYS = {
-    "hydra/launcher": "use launcher=slurm or launcher=local",
-    "hydra.launcher": "use launcher=slurm with launcher.partition=... and the like",
-    "hydra.sweep.dir": "use out=DIR",
-    "hydra.run.dir": "use out=DIR",
-    "hydra.searchpath": "use --config-dir DIR",
-    "hydra.job.env_set": "use +env.NAME=VALUE",
-    "hydra.job.env_copy": "leave it out: the ranks inherit the environment",
-    "hydra.sweeper.params": "use -m KEY=A,B, or put it in a site file",
-    "hydra.mode": "use -m",
-}
+_OPEN_MAPPINGS = ("env.", "tags.", "hydra.launcher.additional_parameters")  # in these, `+` is implied
+_ENV_SET = "hydra.job.env_set."
 
-# A bare item of a list. What is quoted or interpolated is matched only to be passed over.
-_LIST_ITEM = re.compile(
-    r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\$\{.*?\}|(?<=[\[,])((?:\$\{[^{}]*\}|[^][,'"{}\\])+)(?=[,\]])"""
-)
+_INTERPOLATION = r"\$\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"  # up to three levels deep
+_QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+_BARE_ITEM = rf"""(?<=[\[,])((?:{_INTERPOLATION}|[^][,'"{{}}\\])+)(?=[,\]])"""
+# Only a bare item of a list is captured. The other two are matched so that the search skips them.
+_LIST_ITEM = re.compile(f"{_QUOTED}|{_BARE_ITEM}|{_INTERPOLATION}")
 
 
 @dataclass(frozen=True)
 class Axis:
-    """One override, and how many values it takes. They are listed only once the grid is known to be small."""
+    """An Axis is one override and the number of its values, which is known before they are listed."""
 
     override: Override
     size: int
@@ -48,14 +42,16 @@ class Axis:
         return self.override.key_or_group
 
     def choices(self) -> Iterator[str]:
-        """One override of one value for each."""
+        """Yield a single-valued override for each value of the axis."""
         if not self.override.is_sweep_override():
             return iter([str(self.override.input_line)])
-        return (f"{self.override.get_key_element()}={v}" for v in self._as_typed.sweep_string_iterator())
+        key = self.override.get_key_element()
+        return (f"{key}={value}" for value in self._as_typed.sweep_string_iterator())
 
     def first(self) -> str:
-        """An override of one of its values. Unlike `choices`, it lists no range in order to shuffle it."""
-        if isinstance(values := self.override.value(), RangeSweep):
+        """Return the override for the first value. This is quick even for a huge shuffled range."""
+        values = self.override.value()
+        if isinstance(values, RangeSweep):
             return f"{self.override.get_key_element()}={values.start}"
         return next(self.choices())
 
@@ -71,7 +67,13 @@ def grid_size(grid: Grid) -> int:
     return math.prod(axis.size for axis in grid.values())
 
 
+def values_by_key(overrides: Iterable[Override]) -> dict[str, Any]:
+    """Return the values that the overrides set, by dotted key. A mapping counts as the keys in it."""
+    return flatten({override.key_or_group: override.value() for override in overrides})
+
+
 def quoting_hint(key: str, text: str = "a cat, sitting") -> str:
+    """Return advice on quoting `text`, with an override that can be pasted into a shell."""
     if is_secret(key):  # once quoted, its value could no longer be found and hidden
         return f"to keep a secret whole, export it and write '{key}=${{oc.env:{key.rpartition('.')[2]}}}'"
     word = f"{key}={QuotedString(text, Quote.single).with_quotes()}"
@@ -79,13 +81,9 @@ def quoting_hint(key: str, text: str = "a cat, sitting") -> str:
     return f"to keep text whole, quote it for both the shell and Hydra: {for_shell}"
 
 
-def hydra_refusal(key: str) -> str:
-    fix = next((fix for start, fix in _HYDRA_KEYS.items() if key.startswith(start)), "leave it out")
-    return f"{key} has no effect, as shardsweep plans and launches the sweep itself; {fix}"
-
-
 @cache
 def parse(line: str) -> Override:
+    """Parse one override, or raise `BadInput` with advice on how to write it."""
     key, equals, value = line.partition("=")
     if not equals and not line.startswith("~"):
         raise BadInput(f"{line!r} is not KEY=VALUE; if it is part of a value, {quoting_hint('KEY')}")
@@ -98,11 +96,14 @@ def parse(line: str) -> Override:
             raise BadInput(f"{line}: {one_line(str(error).splitlines()[0])}") from None
     if not re.fullmatch(r"[~+]*[\w./@$-]+", key, re.ASCII):
         raise BadInput(f"{key!r} is not a key: write KEY=VALUE, with no space before the =")
+    # Hydra's grammar has no bare `=`, `(` or nested interpolation, so those are quoted for the user.
     if not value.startswith(("[", "{")):
+        if "${" in value and "'" not in value and re.fullmatch(rf"(?:{_INTERPOLATION}|[\w./-])+", value):
+            return parse(f"{key}='{value}'")
         culprit = f"the value of {key}" if is_secret(key) else line
         raise BadInput(f"{culprit} does not fit Hydra's grammar; {quoting_hint(key, value)}")
-    # Hydra's grammar has no bare `=` or `(`, which a program's arguments often hold.
-    if (quoted := _LIST_ITEM.sub(_quote_item, value)) != value:
+    quoted = _LIST_ITEM.sub(_quote_item, value)
+    if quoted != value:
         return parse(f"{key}={quoted}")
     raise BadInput(
         f"{line} does not fit Hydra's grammar; in a list, quote each item: \"{key}=['--name','Ada\\'s']\"; "
@@ -112,12 +113,13 @@ def parse(line: str) -> Override:
 
 def _quote_item(found: re.Match[str]) -> str:
     item = (found[1] or "").strip()
-    return found[0] if re.fullmatch(r"[\w.+-]*", item, re.ASCII) else f"'{item}'"
+    needs_no_quotes = re.fullmatch(r"[\w.+-]*", item, re.ASCII)
+    return found[0] if needs_no_quotes or "'" in item else f"'{item}'"
 
 
 @cache
 def parse_spelt(line: str) -> Override:
-    """As `parse`, with the marks of `spelling` in its value."""
+    """Parse one override, and mark its numbers and booleans so that `spelling` can keep them as typed."""
     override = parse(line)
     value = override.value()
     plain = isinstance(value, str) or (type(value) is int and line.endswith(f"={value}"))
@@ -128,19 +130,30 @@ def parse_axis(line: str, options: Callable[[str], list[str]]) -> Axis:
     """Parse one override into an axis of a grid. `options(group)` lists a config group, for `glob`."""
     override = parse(line)
     key, value = override.key_or_group, override.value()
+    if key.startswith(_ENV_SET):
+        return parse_axis(line.replace(_ENV_SET, "env.", 1), options)
     if override.is_hydra_override():
-        raise BadInput(hydra_refusal(key))
-    if key.startswith("env.") and not override.is_delete():  # every variable is new, so `+` is implied
+        if not (key.startswith("hydra/") or hydra_keys.is_kept(key)):
+            raise BadInput(hydra_keys.refusal(key))
+        if override.is_sweep_override():
+            raise BadInput(
+                f"{key} cannot be swept, as in Hydra; sweep our key for it, such as launcher.partition, "
+                f"or, {quoting_hint(key, line.partition('=')[2])}"
+            )
+    if key.startswith(_OPEN_MAPPINGS) and not override.is_delete():
         override = parse("++" + line.lstrip("+"))
-    if isinstance(value, Glob) and (names := value.filter(options(key))):
-        return parse_axis(f"{override.get_key_element()}={','.join(names)}", options)
+    if isinstance(value, Glob):
+        names = value.filter(options(key))
+        if names:
+            return parse_axis(f"{override.get_key_element()}={','.join(names)}", options)
     if override.is_interval_sweep():
-        raise BadInput(f"{line}: an interval has no end of values; list them, or use range()")
+        raise BadInput(f"{line}: an interval has infinitely many values; list them, or use range()")
 
     if isinstance(value, RangeSweep):
         span, step = Decimal(str(value.stop)) - Decimal(str(value.start)), Decimal(str(value.step))
         size = max(math.ceil(span / step), 0) if step and span.is_finite() else 0
-        if (names := options(key)) and size > len(names):
+        names = options(key)
+        if names and size > len(names):
             raise BadInput(f"{line} is not a choice; there are: {', '.join(names)}")
     elif isinstance(value, Glob):
         size = 0

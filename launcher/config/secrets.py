@@ -1,8 +1,9 @@
-"""Passes a sweep's secrets to its jobs, in the environment that they inherit."""
+"""This module passes a sweep's secrets to its jobs through the environment that they inherit."""
 
 import json
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from results.store.folder import SweepFolder
@@ -10,8 +11,9 @@ from results.store.records import Plan, Point
 from results.store.secrets import PLACEHOLDER, PREFIX, Secrets
 from workloads.spec import BadInput
 
-# A node may have no Python until the set-up lines have run. The filter is no child of the script, or a
-# `wait` among them would never return. The last line lets it finish, as Slurm kills what outlives the script.
+# The filter is written in shell, because a node may have no Python until the set-up lines have run. It is
+# detached from the script, or a `wait` in those lines would never return. The last line gives it time to
+# finish, because Slurm kills whatever outlives the script.
 _SHELL_FILTER = """\
 shardsweep_mask() {
   trap '' HUP INT TERM USR1 USR2
@@ -33,19 +35,25 @@ def take_from_plan(plan: Plan) -> Plan:
     secrets = Secrets(os.environ)
     plan = secrets.hide_in_plan(plan)
     os.environ.update(secrets.values)
-    for point in plan.points if plan.secrets else ():
-        if _variables(point.config["launcher"].get("sbatch")):
-            raise BadInput("launcher.sbatch would write a secret into the script; give it as +env.NAME=VALUE")
+    if plan.secrets and any(_variables(point.config["launcher"].get("sbatch")) for point in plan.points):
+        raise BadInput("launcher.sbatch would write a secret into the script; give it as +env.NAME=VALUE")
+    if any(point.tags for point in plan.points):
+        in_tags = Secrets(os.environ)  # no job needs these, so they are hidden but not passed on
+        points = [replace(point, tags=in_tags.mask(in_tags.hide(point.tags))) for point in plan.points]
+        plan = replace(plan, points=points)
     return plan
 
 
 def take_from_environment(folder: SweepFolder, points: Iterable[Point]) -> None:
-    """Find the secrets that a stored plan's points need, under the names that they had, and pass them on."""
+    """Export the secrets that a stored plan's points need, or raise `BadInput` if one is not set."""
     stored = set(folder.plan.secrets or ())
-    needed = {name for point in points if stored for name in _variables(point.config)}
+    if not stored:
+        return
+    needed = {variable for point in points for variable in _variables(point.config)}
     for variable in sorted(needed & stored):
         name = variable.removeprefix(PREFIX)
-        if (value := folder.secrets.values.get(variable, os.environ.get(name))) is None:
+        value = folder.secrets.values.get(variable, os.environ.get(name))
+        if value is None:
             raise BadInput(
                 f"the sweep needs the secret {name}, which its folder does not hold; export {name}"
             )
@@ -53,7 +61,7 @@ def take_from_environment(folder: SweepFolder, points: Iterable[Point]) -> None:
 
 
 def shell_filter(secrets: Secrets) -> list[str]:
-    """Return the lines that mask secrets in all that a batch script goes on to print, if there are any."""
+    """Return the shell lines that mask secrets in a batch script's output. With no secret there are none."""
     names = [name for name in (*secrets.values, *secrets.carriers) if name.isidentifier()]
     return [_SHELL_FILTER.replace("NAMES", " ".join(names))] if names else []
 

@@ -1,4 +1,4 @@
-"""Reads a config or experiment file, within limits, and reports any fault in one line.
+"""This module reads a YAML file within the size limits, and reports any fault in one line.
 
 The loader is our own subclass, so other users of PyYAML, OmegaConf and Hydra in this process are unaffected.
 """
@@ -16,7 +16,7 @@ from workloads.spec import BadInput
 
 
 class _Loader(yaml.CSafeLoader):
-    """Keeps spellings, and refuses a key that is given twice, where PyYAML would let the last win."""
+    """This loader keeps spellings, and refuses a repeated key, where PyYAML would let the last one win."""
 
     yaml_implicit_resolvers = omegaconf_yaml_resolvers()
 
@@ -40,10 +40,11 @@ for _kind in ("bool", "int", "float"):
 
 
 def read(path: Path, limits: FileLimits) -> tuple[str, Any]:
-    """A file's text, and its contents with the marks of `spelling`."""
+    """Return a file's text and its data, in which numbers and booleans carry the marks of `spelling`."""
     text = ""
     try:
-        if (size := path.stat().st_size) > limits.max_file_bytes:
+        size = path.stat().st_size
+        if size > limits.max_file_bytes:
             raise BadInput(
                 f"{path} has {size:,} bytes, over the limit of {limits.max_file_bytes:,}; "
                 f"raise it with max_file_bytes={size}"
@@ -55,7 +56,8 @@ def read(path: Path, limits: FileLimits) -> tuple[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         problem = " ".join(filter(None, [error.problem, error.context]))
-        if isinstance(error, yaml.scanner.ScannerError) and "\t" in "".join(text.splitlines()[line:][:1]):
+        faulty_line = "".join(text.splitlines()[line : line + 1])
+        if isinstance(error, yaml.scanner.ScannerError) and "\t" in faulty_line:
             problem = "a tab cannot stand here in YAML; use spaces"
         raise BadInput(f"{path}, line {line + 1}: {problem}") from None
     except yaml.reader.ReaderError as error:
@@ -65,7 +67,7 @@ def read(path: Path, limits: FileLimits) -> tuple[str, Any]:
 
 
 def _require_within(limits: FileLimits, text: str) -> None:
-    """Measure the file from the parser's events, so that nothing is built and no alias is followed."""
+    """Raise if a file is too large or too deep. It reads the parser's events, so no alias is expanded."""
     values = 0
     anchors: dict[str | None, tuple[int, int] | None] = {}  # their values and levels; None until they end
     opened: list[tuple[str | None, int]] = []  # each open list or mapping: its anchor, and the values before
@@ -77,7 +79,8 @@ def _require_within(limits: FileLimits, text: str) -> None:
             anchors[event.anchor] = None
             values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, before), level = opened.pop(), deepest.pop()
+            anchor, before = opened.pop()
+            level = deepest.pop()
             anchors[anchor] = values - before, level - len(opened)
             deepest[-1] = max(deepest[-1], level)
         elif isinstance(event, yaml.ScalarEvent):
@@ -85,17 +88,21 @@ def _require_within(limits: FileLimits, text: str) -> None:
             anchors[event.anchor] = weight, 0
             values += weight
         elif isinstance(event, yaml.AliasEvent):
-            if (size := anchors.get(event.anchor, (1, 0))) is None:
+            aliased = anchors.get(event.anchor, (1, 0))
+            if aliased is None:
                 raise _fault(f"*{event.anchor} includes itself, so its nesting has no end", event)
-            values += size[0]
-            deepest[-1] = max(deepest[-1], len(opened) + size[1])
+            aliased_values, aliased_levels = aliased
+            values += aliased_values
+            deepest[-1] = max(deepest[-1], len(opened) + aliased_levels)
 
-        if deepest[-1] > (most := limits.max_nesting):
-            hint = f"; raise it with max_nesting={DEEPEST}, the most" if most < DEEPEST else ""
-            raise _fault(f"the nesting is over the limit of {most} levels{hint}", event)
-        if values > (most := limits.max_file_values):
-            problem = f"with aliases written out, the file is over the limit of {most:,} values"
-            raise _fault(f"{problem}; raise it with max_file_values={10 * most}", event)
+        if deepest[-1] > limits.max_nesting:
+            hint = f"; raise it with max_nesting={DEEPEST}, the most" if limits.max_nesting < DEEPEST else ""
+            raise _fault(f"the nesting is over the limit of {limits.max_nesting} levels{hint}", event)
+        if values > limits.max_file_values:
+            problem = (
+                f"with aliases expanded, the file is over the limit of {limits.max_file_values:,} values"
+            )
+            raise _fault(f"{problem}; raise it with max_file_values={10 * limits.max_file_values}", event)
 
 
 def _fault(problem: str, place: Any) -> yaml.MarkedYAMLError:

@@ -1,1 +1,1 @@
-"""From composed configs to a checked plan and its jobs. Imports no torch."""
+"""This package turns composed configs into a checked plan and its jobs. It imports no torch."""

@@ -1,8 +1,9 @@
-"""Which points share warm ranks."""
+"""This module groups points into jobs. The points of a job reuse the same running ranks."""
 
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from results.keys import value_at
@@ -13,7 +14,7 @@ from workloads.registry import config_of, spec_of
 
 @dataclass(frozen=True)
 class Job:
-    """Points that run in turn on the same ranks."""
+    """A Job is a list of points that run one after another on the same ranks."""
 
     points: list[Point]
 
@@ -23,7 +24,7 @@ class Job:
 
     @property
     def config(self) -> PointConfig[Any]:
-        """Its first point's. The others agree with it in every key that is fixed for a job."""
+        """Return the first point's config. The other points agree with it in every per-job key."""
         return config_of(self.points[0])
 
     @property
@@ -36,19 +37,16 @@ def group(points: Iterable[Point], isolate: bool) -> list[Job]:
     jobs: dict[str, list[Point]] = {}
     for point in points:
         fixed = {name: value_at(point.config, name) for name, key in point.traits.keys.items() if key.per_job}
-        alone = isolate or config_of(point).profile  # the profiler leaves memory and hooks behind
-        key = point.id if alone else json.dumps([point.processes, fixed], sort_keys=True)
+        runs_alone = isolate or config_of(point).profile  # the profiler leaves memory and hooks behind
+        key = point.id if runs_alone else json.dumps([point.processes, fixed], sort_keys=True)
         jobs.setdefault(key, []).append(point)
     return sorted((Job(_by_weights(members)) for members in jobs.values()), key=lambda job: job.n_gpus)
 
 
 def _by_weights(points: list[Point]) -> list[Point]:
-    """Order a job's points by their weights.
-
-    Points that need the same weights on each rank follow one another, so they load once.
-    """
-    runs: dict[str, list[Point]] = {}
+    """Order a job's points so that those with the same weights are adjacent, and the weights load once."""
+    groups: dict[str, list[Point]] = {}
     for point in points:
         key = json.dumps(spec_of(point.config).weights_key(config_of(point)))
-        runs.setdefault(key, []).append(point)
-    return [point for run in runs.values() for point in run]
+        groups.setdefault(key, []).append(point)
+    return list(chain.from_iterable(groups.values()))

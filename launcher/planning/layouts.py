@@ -1,7 +1,7 @@
-"""From `parallel`, `degree` and `n_gpus` to layouts."""
+"""This module works out the layouts that `parallel`, `degree` and `n_gpus` ask for."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from launcher.config.schema import MAX_RANKS, LayoutRequest
 from parallel import rules
@@ -9,15 +9,30 @@ from parallel.layout import AXES, OPTIONS, Axis, Layout
 from parallel.rules import Limits
 from workloads.spec import BadInput, Program
 
+USUAL_PRESET = "ulysses"
 _PARALLEL_KEY = re.compile(r"\$\{[\s.]*parallel\b[.\[]?(\w*)")
 
 
+def default_preset(config: LayoutRequest, program: Program | None, interpolations: Sequence[str]) -> str:
+    """Return the axis that `degree` goes to if `parallel` is not chosen.
+
+    A program that is told of no axis can only go by WORLD_SIZE, which usually means data parallelism.
+    """
+    if program is None or any(config.parallel[axis] for axis in AXES):
+        return USUAL_PRESET
+    named = _parallel_keys_in(interpolations)
+    if program.axes_with_args or named & {*AXES, "preset", ""}:
+        return USUAL_PRESET
+    return str(program.implied_axes[0] if program.implied_axes else Axis.DATA)
+
+
 def asked_for(config: LayoutRequest, limits: Limits) -> list[tuple[Layout, str | None]]:
-    """The layouts that a config names, each with the reason why it cannot run, if there is one."""
+    """Return the layouts that a config names, each with the reason why it cannot run, or None."""
     parallel, degree, n_gpus = config.parallel, config.degree, config.n_gpus
     given = {axis: parallel[axis] for axis in AXES if parallel[axis] is not None}
     layout = rules.with_degrees(Layout(**{option: parallel[option] for option in OPTIONS}), given)
-    if (ranks := max(n_gpus or 1, layout.world_size * (degree or 1))) > MAX_RANKS:
+    ranks = max(n_gpus or 1, layout.world_size * (degree or 1))
+    if ranks > MAX_RANKS:
         raise BadInput(f"degree, n_gpus and the parallel axes ask for {ranks} ranks; the most is {MAX_RANKS}")
     if parallel.preset == "all":
         return _all(layout, given, n_gpus, degree, limits)
@@ -28,7 +43,9 @@ def asked_for(config: LayoutRequest, limits: Limits) -> list[tuple[Layout, str |
     if degree:
         layout = rules.with_degrees(layout, {preset: degree})
     # What `n_gpus` leaves over goes to the preset's axis, or from a given Ulysses degree to ring.
-    spare = preset if not degree else Axis.RING if preset == Axis.ULYSSES else None
+    spare = None if degree else preset
+    if degree and preset == Axis.ULYSSES:
+        spare = Axis.RING
     if n_gpus and spare and spare not in given and n_gpus % layout.world_size == 0:
         layout = rules.with_degrees(layout, {spare: n_gpus // layout.world_size})
 
@@ -38,6 +55,7 @@ def asked_for(config: LayoutRequest, limits: Limits) -> list[tuple[Layout, str |
 
 
 def refusal(layout: Layout, limits: Limits) -> str | None:
+    """Return the rule that a layout breaks and the nearest layouts that can run, or None if it can run."""
     rule = rules.why_not(layout, limits)
     return rule and f"{rule}; nearest layouts that can run: {_listed(rules.nearest(layout, limits), layout)}"
 
@@ -45,22 +63,29 @@ def refusal(layout: Layout, limits: Limits) -> str | None:
 def _all(
     layout: Layout, given: dict[Axis, int], n_gpus: int | None, degree: int | None, limits: Limits
 ) -> list[tuple[Layout, str | None]]:
+    """Return every valid layout of the requested size that keeps the `given` degrees."""
     if n_gpus and degree and n_gpus != degree:
         return [
             (layout, f"under parallel=all, degree={degree} and n_gpus={n_gpus} disagree; give one of them")
         ]
-    if not (size := n_gpus or degree):
-        raise BadInput("parallel=all needs the number of ranks: add n_gpus=8, say")
+    size = n_gpus or degree
+    if not size:
+        raise BadInput("parallel=all needs the number of ranks: add n_gpus=8, for example")
     valid = rules.valid_layouts(size, limits, layout)
-    fitting = [one for one in valid if all(getattr(one, axis) == value for axis, value in given.items())]
+    fitting = [candidate for candidate in valid if _keeps(candidate, given)]
     if fitting:
-        return [(one, None) for one in fitting]
+        return [(candidate, None) for candidate in fitting]
     kept = "".join(f" with {axis}={value}" for axis, value in given.items())
     others = _listed(rules.closest_of_size(layout, size, limits)[:4], layout)
-    return [(layout, f"no layout of {size} ranks{kept} can run this work; layouts that fit {size}: {others}")]
+    return [(layout, f"no layout of {size} ranks{kept} can run this task; layouts that fit {size}: {others}")]
+
+
+def _keeps(layout: Layout, degrees: dict[Axis, int]) -> bool:
+    return all(getattr(layout, axis) == degree for axis, degree in degrees.items())
 
 
 def _mismatch(layout: Layout, n_gpus: int, limits: Limits) -> str:
+    """Return the message for a layout whose degrees do not multiply to `n_gpus`."""
     degrees = layout.degrees
     product = " × ".join(map(str, degrees.values())) + " = " if len(degrees) > 1 else ""
     fitting = _listed(rules.closest_of_size(layout, n_gpus, limits)[:4], layout)
@@ -81,22 +106,31 @@ def _listed(layouts: list[Layout], asked: Layout) -> str:
 
 
 def why_not_for_program(
-    layout: Layout, program: Program, interpolations: Iterable[str], preset: str
+    layout: Layout, program: Program, interpolations: Sequence[str], preset: str
 ) -> str | None:
-    """Name the axes of `layout` that the program is not told of, and how to tell it."""
-    named = {key for text in interpolations for key in _PARALLEL_KEY.findall(text)}
-    if "" in named:  # the whole section, or a key that is itself worked out
+    """Return why a program cannot run this layout, if nothing tells it of one of the layout's axes.
+
+    The program would then run another layout, and the row would be timed under the wrong name.
+    """
+    named = _parallel_keys_in(interpolations)
+    if "" in named:
         return None
     told = {axis for axis in AXES if axis in named or (axis == preset and "preset" in named)}
     told.update(program.axes_with_args)
     implied = program.implied_axes
     if implied is None:
-        # One that reads only WORLD_SIZE has one layout, by whichever name the user gives it.
+        # A program that reads only WORLD_SIZE has one layout, under whichever name the user gives it.
         implied = (Axis.DATA,) if told or preset == "all" else AXES
-    if not (lost := [axis for axis in layout.degrees if axis not in told and axis not in implied]):
+    lost = [axis for axis in layout.degrees if axis not in told and axis not in implied]
+    if not lost:
         return None
     return (
         f"nothing tells the program of {' or '.join(lost)}; put ${{parallel.{lost[0]}}} in workload.args, "
         f"set workload.axis_args.{lost[0]}, or, if it follows from WORLD_SIZE, "
         f"workload.implied_axes=[{lost[0]}]"
     )
+
+
+def _parallel_keys_in(interpolations: Sequence[str]) -> set[str]:
+    """Return the keys of `parallel` that are interpolated. "" is the whole section, or a computed key."""
+    return set(_PARALLEL_KEY.findall(" ".join(interpolations)))

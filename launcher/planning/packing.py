@@ -1,6 +1,6 @@
-"""The arithmetic of sharing a machine: how many devices a job takes, and which.
+"""This module decides how many of a machine's devices a job takes, and which ones.
 
-Devices are indices into a table of their distances. Cores have an empty table, as any will do.
+Devices are indices into a table of their distances. For CPU cores the table is empty, as any core will do.
 """
 
 from collections.abc import Sequence
@@ -14,44 +14,47 @@ Distances = Sequence[Sequence[int]]
 
 
 def width(point: Point, on_gpus: bool, devices: int) -> int:
-    """How many of these GPUs or cores a point takes. One that wants more shares them all among its ranks."""
+    """Return how many GPUs or cores a point takes. If it wants more than there are, its ranks share them."""
     ranks = 1 if point.forecast else point.n_gpus
     return min(ranks if on_gpus else ranks * config_of(point).threads, devices)
 
 
-def split(job: Job, lanes: int) -> list[Job]:
-    """Cut a job into at most `lanes` even parts. Consecutive points stay together, as they share weights."""
+def split(job: Job, workers: int) -> list[Job]:
+    """Cut a job into at most `workers` even parts. Adjacent points stay together, to share weights."""
     total = len(job.points)
-    parts = min(lanes, total)
+    parts = min(workers, total)
     return [Job(job.points[total * part // parts : total * (part + 1) // parts]) for part in range(parts)]
 
 
 def closest(free: Sequence[int], count: int, distances: Distances) -> list[int]:
-    """`count` free devices that are close together, in an order in which the first few are too.
+    """Return `count` free devices that are close together, ordered so that the first few are close too.
 
-    Of equally close groups it takes the farthest from the rest, which leaves whole groups for wider jobs.
+    Among equally close groups it takes the one farthest from the rest, to leave whole groups for wider jobs.
     """
     if not distances:
         return list(free[:count])
+
+    def distance_to(group: list[int], device: int) -> int:
+        return sum(distances[device][member] for member in group)
 
     def grown(seed: int) -> list[int]:
         group = [seed]
         while len(group) < count:
             rest = (device for device in free if device not in group)
-            group.append(min(rest, key=lambda device: sum(distances[device][one] for one in group)))
+            group.append(min(rest, key=lambda device: distance_to(group, device)))
         return group
 
     def cost(group: list[int]) -> tuple[tuple[int, int], int]:
-        apart = sum(distances[one][other] for one in group for other in free if other not in group)
+        apart = sum(distance_to(group, device) for device in free if device not in group)
         return _spread(group, distances), -apart
 
     return min(map(grown, free), key=cost)
 
 
 def place(free: Sequence[int], count: int, distances: Distances) -> list[int] | None:
-    """The devices for a job, or None if it must wait.
+    """Return the devices for a job, or None if it must wait.
 
-    It waits for a group as close as it would get alone, so that its time does not depend on its turn.
+    A job waits for devices as close as those of an idle machine, so that its time does not depend on others.
     """
     if count > len(free):
         return None
@@ -63,5 +66,6 @@ def place(free: Sequence[int], count: int, distances: Distances) -> list[int] | 
 
 
 def _spread(group: Sequence[int], distances: Distances) -> tuple[int, int]:
-    links = [distances[one][other] for one, other in combinations(group, 2)]
+    """Return the longest distance within a group of devices, and the sum of all distances."""
+    links = [distances[first][second] for first, second in combinations(group, 2)]
     return max(links, default=0), sum(links)

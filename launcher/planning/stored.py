@@ -1,4 +1,4 @@
-"""Checks the configs of a stored plan against the schema, before the launcher acts on them."""
+"""This module checks a stored plan before the launcher acts on it."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ _ALWAYS_SET = ("device", "threads", "env", "timeout")
 
 
 def checked_plan(folder: SweepFolder) -> Plan:
-    """The folder's plan. Raises `FolderError` for a config that no planner could have written."""
+    """Return the folder's plan. Raise `FolderError` for a config that no planner could have written."""
     for point in folder.plan.points:
         with reading(folder.plan_file, f"point {point.id}: "):
             _check(point)
@@ -30,7 +30,7 @@ def checked_plan(folder: SweepFolder) -> Plan:
 
 
 def named_point(plan: Plan, name: str, option: str = "") -> Point:
-    """The point that a user named, on the command line after `option` if there is one."""
+    """Return the point with this id, or raise `BadInput`. `option` is the option that named it, if any."""
     points = {point.id: point for point in plan.points}
     if name not in points:
         close = [point for point in points if name in point] or get_close_matches(name, points, 1)
@@ -44,12 +44,14 @@ def _check(point: Point) -> None:
     for section in ("launcher", "workload"):  # a plan that a program built may lack them
         if not isinstance(config.get(section), dict):
             raise ValueError(f"its config has no {section}")
-    if (launcher := str(config["launcher"].get("name"))) not in LAUNCHERS:
+    launcher = str(config["launcher"].get("name"))
+    if launcher not in LAUNCHERS:
         raise ValueError(f"launcher.name={launcher} is not one of: {', '.join(LAUNCHERS)}")
-    # A user's spec may not be importable here, and checks its own keys.
+    # A user's spec may not be importable here, so its keys are not checked.
     spec = YamlSpec if "_spec_" in config["workload"] else spec_for(str(config["workload"].get("name")))
     msgspec.convert(config, _config_type(spec, LAUNCHERS[launcher]))
-    if missing := [name for name in _ALWAYS_SET if config.get(name) is None]:
+    missing = [name for name in _ALWAYS_SET if config.get(name) is None]
+    if missing:
         raise ValueError(f"its config has no {missing[0]}")
     if "target" not in config["workload"]:
         raise ValueError("its config has no workload.target")
@@ -63,7 +65,7 @@ def _config_type(workload: type[Section], launcher: type[Section]) -> Any:
 
 
 def _struct(section: type[Section], **inner: Any) -> Any:
-    """A section's keys as a type for msgspec. Any may be absent or null."""
+    """Return a msgspec type with a section's keys, any of which may be absent or null."""
     fields = []
     for name, field in section.FIELDS.items():
         kind = inner.get(name) or (_struct(field.section) if field.section else field.type)
@@ -72,18 +74,21 @@ def _struct(section: type[Section], **inner: Any) -> Any:
 
 
 def require_same_project(folder: SweepFolder, points: Iterable[Point]) -> None:
-    """Raise `BadInput` if a directory around the user or the folder has its own version of a point's file.
+    """Raise `BadInput` if the user seems to work in a copy of the project whose files the sweep would run.
 
-    A plan names its files in the directory where it was made. Running from there says that those are meant.
+    A plan names files in the directory where it was made. Running from that directory confirms them.
     """
     project, here = Path(folder.plan.directory), Path.cwd()
     if not folder.plan.directory or project.resolve() == here:
         return
     around = dict.fromkeys([*folder.path.resolve().parents, here, *here.parents])
     others = [directory for directory in around if not project.resolve().is_relative_to(directory)]
-    for file in dict.fromkeys(file for point in points for file in _possible_files(point, project)):
-        for other in others if file.is_relative_to(project) else ():
-            name = file.relative_to(project)
+    files = dict.fromkeys(file for point in points for file in _possible_files(point, project))
+    for file in files:
+        if not file.is_relative_to(project):
+            continue
+        name = file.relative_to(project)
+        for other in others:
             if _is_another_file(other / name, file):
                 raise BadInput(
                     f"the sweep uses {name} in {project}, and {other} has a {name} of its own; start a new "
@@ -92,7 +97,7 @@ def require_same_project(folder: SweepFolder, points: Iterable[Point]) -> None:
 
 
 def _possible_files(point: Point, project: Path) -> Iterator[Path]:
-    """Every word of a point's config as a path, and the files that its modules would have."""
+    """Yield every word of a point's config as a path, and the files in which its modules could be."""
     config = config_of(point)
     directory = project / str(config.workload.get("directory") or ".")
     for value in flatten(point.config).values():
@@ -101,7 +106,8 @@ def _possible_files(point: Point, project: Path) -> Iterator[Path]:
             yield from (directory / word for word in words)
     modules = [(project, code.path.rpartition(".")[0]) for code in spec_of(config).user_code(config)]
     for root, module in [*modules, (directory, str(config.workload.get("module") or ""))]:
-        if path := module.replace(".", "/"):
+        path = module.replace(".", "/")
+        if path:
             yield from (root / name for name in (f"{path}.py", f"{path}/__init__.py", f"{path}/__main__.py"))
 
 

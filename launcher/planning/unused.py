@@ -1,4 +1,4 @@
-"""Names the keys that were given, and that no point of the plan uses."""
+"""This module finds the overrides that have no effect on any point of a plan."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -11,32 +11,36 @@ from workloads.registry import spec_of
 
 
 def notes(request: Request, points: list[Point], interpolations: Iterable[str]) -> list[str]:
-    """A key that an interpolation names may have its effect through that, so it is never listed."""
-    named = set(re.findall(r"\w+", " ".join(re.findall(r"\$\{[^{}]*", " ".join(interpolations)))))
-    unused = [
-        key
-        for key, turned_on in dict.fromkeys(_given(request))
-        if key.rpartition(".")[2] not in named and not any(_uses(point, key, turned_on) for point in points)
-    ]
+    """Return a note for each unused key. A key that an interpolation names counts as used."""
+    references = re.findall(r"\$\{[^{}]*", " ".join(interpolations))
+    interpolated = set(re.findall(r"\w+", " ".join(references)))
+    unused = []
+    for key, turned_on in dict.fromkeys(_given(request)):
+        is_used = key.rpartition(".")[2] in interpolated or any(
+            _uses(point, key, turned_on) for point in points
+        )
+        if not is_used:
+            unused.append(key)
     workloads = " or ".join(dict.fromkeys(str(point.labels["workload"]) for point in points))
     return [f"{key} has no effect on any point of this {workloads} sweep" for key in dict.fromkeys(unused)]
 
 
 def _given(request: Request) -> Iterator[tuple[str, bool]]:
-    """Each key that was given a value, and whether that is `true`."""
+    """Yield each key that was given a value, and whether that value is `true`."""
     for grid in request.grids:
         for axis in grid.values():
             override = axis.override
-            if not override.is_delete():
-                for value in (
-                    override.sweep_iterator() if override.is_sweep_override() else [override.value()]
-                ):
-                    given = flatten({axis.key: value})
-                    yield from ((key, one is True) for key, one in given.items() if one is not None)
+            if override.is_delete():
+                continue
+            values = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
+            for value in values:
+                for key, leaf in flatten({axis.key: value}).items():
+                    if leaf is not None:
+                        yield key, leaf is True
 
 
 def _uses(point: Point, key: str, turned_on: bool) -> bool:
-    """Planning sets a key that does not apply to null, or to false."""
+    """Return whether a point uses a key. Planning sets a key that does not apply to null or false."""
     if f"{key}.".startswith(tuple(f"{name}." for name in spec_of(point.config).UNUSED)):
         return False
     if key == "parallel.fsdp" and turned_on:

@@ -1,6 +1,6 @@
-"""Tries the imports of a user's classes and functions, so that a wrong name is found before the queue.
+"""This module tries to import a user's classes and functions, to find a wrong name before a job is queued.
 
-They are tried in a child process: they bring torch, and may take a GPU or change the environment.
+The imports run in a child process, because they load torch and may take a GPU or change the environment.
 """
 
 import json
@@ -20,31 +20,36 @@ from workloads.spec import BadInput, allow_imports_from, locate
 _MAIN = Path(__file__).resolve().parents[1] / "__main__.py"
 _TIMEOUT_S = 120
 
-# A module that is `absent` here may be in another environment. `unsure` may be for want of a GPU.
+# A module that is `absent` here may be in the job's environment. An `unsure` import may just need a GPU.
 Fault = tuple[Literal["broken", "absent", "unsure"], str]
 
 
 def checked(plan: Plan) -> tuple[Plan, list[str]]:
-    """The plan, less the points whose optional code is missing, and notes on what cannot be told here."""
+    """Try the user's imports. Return the plan, with points skipped if optional code is missing, and notes."""
     faults: dict[tuple[str, str, str | None], Fault | None] = {}
     notes: dict[str, None] = {}
 
     def check(point: Point) -> Point:
+        if point.skipped:
+            return point
         config = config_of(point)
         same_python = LAUNCHERS[config.launcher.name].shares_environment(config)
-        for code in [] if point.skipped else spec_of(config).user_code(config):
-            if (asked := (code.path, code.check or "", config.env.get("PYTHONPATH"))) not in faults:
-                faults[asked] = _try_in_child(*asked)
-            if fault := faults[asked]:
-                kind, cause = fault
-                verb = "used" if code.check else "imported"
-                if kind == "unsure" or (kind == "absent" and not same_python):
-                    doubt = f"{code.key}={code.path} cannot be {verb} here, and may fail in the job"
-                    notes[f"{doubt}: {cause}"] = None
-                elif code.optional:
-                    return replace(point, skipped=f"{code.path} cannot be imported: {cause}")
-                else:
-                    raise BadInput(f"{code.key}={code.path} cannot be {verb}: {cause}")
+        for code in spec_of(config).user_code(config):
+            attempt = code.path, code.check or "", config.env.get("PYTHONPATH")
+            if attempt not in faults:
+                faults[attempt] = _try_in_child(*attempt)
+            fault = faults[attempt]
+            if not fault:
+                continue
+            kind, cause = fault
+            verb = "used" if code.check else "imported"
+            if kind == "unsure" or (kind == "absent" and not same_python):
+                warning = f"{code.key}={code.path} cannot be {verb} here, and may fail in the job"
+                notes[f"{warning}: {cause}"] = None
+            elif code.optional:
+                return replace(point, skipped=f"{code.path} cannot be imported: {cause}")
+            else:
+                raise BadInput(f"{code.key}={code.path} cannot be {verb}: {cause}")
         return point
 
     return replace(plan, points=list(map(check, plan.points))), list(notes)
@@ -54,7 +59,8 @@ def require_packages(plan: Plan) -> list[str]:
     """Refuse points that need a missing package, or return notes if their ranks have another Python."""
     notes: dict[str, None] = {}
     for config in (config_of(point) for point in plan.points if not point.skipped):
-        if why := spec_of(config).missing_package(config):
+        why = spec_of(config).missing_package(config)
+        if why:
             if LAUNCHERS[config.launcher.name].shares_environment(config):
                 raise BadInput(why)
             notes[f"{why}, unless the job's Python has it"] = None
@@ -74,13 +80,17 @@ def _try_in_child(path: str, check: str, python_path: str | None) -> Fault | Non
 
 
 def main(answer_file: str, path: str, check: str = "") -> int:
-    """In the child: import `path`, and write its fault, or null, to the file."""
+    """Import `path` in the child process, and write the fault, or null, to `answer_file`."""
     allow_imports_from(Path.cwd())
     Path(answer_file).write_text(json.dumps(try_import(path, check)))
     return 0
 
 
 def try_import(path: str, check: str = "") -> Fault | None:
+    """Import a class or function in this process, and return what went wrong, or None.
+
+    `check` names a function of ours that raises `BadInput` if the imported object cannot be used.
+    """
     if not all(path.rpartition(".")):
         return "broken", "write it as package.module.name"
     try:

@@ -1,4 +1,4 @@
-"""Print the script for tab completion. In ~/.bashrc: eval "$(shardsweep completion bash)"."""
+"""Print the shell script for tab completion. Add this to ~/.bashrc: eval "$(shardsweep completion bash)"."""
 
 import argparse
 import re
@@ -10,15 +10,17 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from launcher import verbs
-from launcher.config import experiment, schema
+from launcher.config import schema
 from launcher.config.compose import Composer
 from results.errors import ShardsweepError
 from results.keys import flatten
 from workloads.config import Section
 from workloads.registry import spec_for
 
-_OPTIONS = ("--cfg", "--config-dir", "--help", "--multirun", "--resolve", "--version")
-
+_OPTIONS = (
+    *("--cfg", "--config-dir", "--config-name", "--help", "--info", "--keys"),
+    *("--multirun", "--package", "--resolve", "--version"),
+)
 # bash splits words at `=` and `:`, so the line is split again here, and only a word's last part is replaced.
 _BASH = r"""
 _shardsweep() {
@@ -61,16 +63,17 @@ def main(args: argparse.Namespace) -> int:
 
 
 def candidates(words: Sequence[str]) -> list[str]:
-    """Whole words that the last of `words` could become. With none, the shell offers file names."""
-    *before, word = [word.lstrip("'\"").rstrip("'\"") for word in words] or [""]
+    """Return the words that the last of `words` could become. With none, the shell offers file names."""
+    *before, word = [word.strip("'\"") for word in words] or [""]
     try:
         found = _after_verb(before, word) if before and before[0] in verbs.NAMES else _in_sweep(before, word)
     except ShardsweepError:
         return []
-    return sorted(one for one in set(found) if one.startswith(word))
+    return sorted(candidate for candidate in set(found) if candidate.startswith(word))
 
 
 def _after_verb(before: list[str], word: str) -> list[str]:
+    """Return the options of the verb that starts the line, or the choices of its last option."""
     if not (word.startswith("-") or before[-1].startswith("-")):
         return []
     usage = verbs.parser_of(before[0]).format_usage()
@@ -82,34 +85,39 @@ def _after_verb(before: list[str], word: str) -> list[str]:
 
 
 def _in_sweep(before: list[str], word: str) -> list[str]:
+    """Return the options, keys or values that may follow in a sweep's command."""
     folder_options = ("--config-dir", "-cd")
     if before and before[-1] in folder_options:
         return []
     if word.startswith("-"):
         return list(_OPTIONS)
-    given = [folder for option, folder in pairwise(before) if option in folder_options]
-    composer = Composer(given + [one.partition("=")[2] for one in before if one.startswith("--config-dir=")])
+    folders = [folder for option, folder in pairwise(before) if option in folder_options]
+    folders += [option.partition("=")[2] for option in before if option.startswith("--config-dir=")]
+    composer = Composer(folders)
     keys = _keys(composer, before)
     key, equals, typed = word.partition("=")
     if not equals:
-        sign = word[: len(word) - len(word.lstrip("+"))]
-        # One level at a time, as for paths.
-        names = [sign + name for name in (*keys, *composer.groups, "experiment")]
-        steps = [name[: end + 1] if (end := name.find(".", len(word))) >= 0 else f"{name}=" for name in names]
+        plus_signs = word[: len(word) - len(word.lstrip("+"))]
+        steps = [_next_level(plus_signs + name, word) for name in (*keys, *composer.groups)]
         return steps + ([] if before else verbs.NAMES)
-    key, (*chosen, _) = key.lstrip("+"), typed.split(",")
-    values = (
-        sorted(experiment.available(composer.directories)) if key == "experiment" else composer.options(key)
-    )
-    start = word[: len(word) - len(typed.rpartition(",")[2])]
-    return [start + value for value in values or keys.get(key, ()) if value not in chosen]
+    key = key.lstrip("+")
+    *chosen, unfinished = typed.split(",")
+    start = word.removesuffix(unfinished)
+    values = composer.options(key) or keys.get(key, ())
+    return [start + value for value in values if value not in chosen]
+
+
+def _next_level(key: str, typed: str) -> str:
+    """Return a key up to the next dot after what was typed, so that it completes as a path does."""
+    dot = key.find(".", len(typed))
+    return key[: dot + 1] if dot >= 0 else f"{key}="
 
 
 def _keys(composer: Composer, before: list[str]) -> dict[str, Sequence[str]]:
-    """Each key of the config that the words so far choose, with its choices if it has a fixed few."""
-    choices = [word.partition(",")[0] for word in before if word.partition("=")[0] in composer.groups]
+    """Return each key of the config that the words so far choose, with its choices if it has any."""
+    choices = [word.partition(",")[0] for word in before if composer.is_group(word.partition("=")[0])]
     config = composer.compose([])
-    with suppress(ShardsweepError):  # a choice is mistyped, which running the command will say
+    with suppress(ShardsweepError):  # a mistyped choice is reported when the command runs
         config = composer.compose(choices)
     values: Any = OmegaConf.to_container(config)
     sections: dict[str, type[Section]] = {
@@ -128,6 +136,8 @@ def _choices(section: type[Section], prefix: str) -> dict[str, Sequence[str]]:
     for name, field in section.FIELDS.items():
         if field.section:
             found |= _choices(field.section, f"{prefix}{name}.")
-        elif known := ("true", "false") if field.type in (bool, bool | None) else field.choices:
-            found[prefix + name] = known
+        elif field.type in (bool, bool | None):
+            found[prefix + name] = ("true", "false")
+        elif field.choices:
+            found[prefix + name] = field.choices
     return found

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import yaml
 
+from launcher import verbs
 from launcher.cli import main
 from results.keys import flatten
 from results.store.folder import SweepFolder
@@ -35,7 +36,7 @@ def elsewhere(tmp_path, monkeypatch):
         (["parallel=all"], ["n_gpus"]),
         (["parallel.warmup_steps=0"], ["parallel.warmup_steps=0"]),
         (["parallel.sync_mode=async"], ["parallel.sync_mode=async", "full_sync"]),
-        (["hydra/launcher=submitit_slurm"], ["hydra/launcher", "launcher=slurm"]),
+        (["-cn", "confg"], ["--config-name confg", "did you mean config?"]),
         (["degree=1,2"], ["degree=1,2", "add -m"]),
         (["-m", "degree=range(4,1)"], ["has no values"]),
         (["-m", "degree=interval(1,4)"], ["list them"]),
@@ -83,10 +84,10 @@ def test_bad_input_gets_one_line_and_leaves_nothing_behind(argv, said, capsys, t
 
 def test_a_dry_run_prints_the_plan_and_writes_pending_rows(capsys, tmp_path):
     assert main(["-m", "degree=2,3", "dry_run=true"]) == 0
-    (csv,) = tmp_path.glob("sweeps/*/results.csv")
+    (csv,) = tmp_path.glob("sweeps/*/summary.csv")
     assert list(pd.read_csv(csv)["status"]) == ["pending", "pending", "skipped"]
     out = capsys.readouterr().out
-    for part in ("3 points", "baseline (added)", "3 does not divide 8", str(csv)):
+    for part in ("3 points", "baseline (added)", "3 does not divide 8", "GPU-hours", str(csv)):
         assert part in out
     assert "\x1b" not in out
 
@@ -122,11 +123,22 @@ def test_out_never_overwrites(first, capsys, tmp_path):
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
-def test_help_lists_the_choices_and_keys(capsys):
+def test_help_is_short_and_describes_every_verb(capsys):
     assert main(["--help"]) == 0
     out = capsys.readouterr().out
-    for part in ("--config-dir", "pipefusion", "xdit_pixart_mini", "warmup_runs"):
+    assert len(out.splitlines()) <= 70 and max(map(len, out.splitlines())) <= 100
+    assert out.index("Examples:") < out.index("Verbs:")
+    for verb in verbs.NAMES:
+        assert re.search(rf"^  {verb} +[A-Z]\w+ \w+", out, re.M)
+
+
+def test_keys_lists_the_choices_and_the_keys_of_the_chosen_launcher(capsys):
+    assert main(["--keys", "launcher=slurm"]) == 0
+    out = capsys.readouterr().out
+    for part in ("pipefusion", "xdit_pixart_mini", "warmup_runs", "launcher.partition", "workload.steps"):
         assert part in out
+    assert re.search(r"max_points +The most points in a sweep. Default: 10000", out)
+    assert "launcher.max_ranks" not in out
 
 
 SCRIPT = ["workload=script", f"workload.path={__file__}"]

@@ -44,7 +44,7 @@ def test_a_layout_that_it_does_not_name_is_skipped():
 
 
 def test_the_baseline_does_the_same_work_when_a_key_grows_with_the_ranks():
-    lines = "workload=mlp", "parallel=tensor", "degree=4", "workload.width='${product:8,${n_gpus}}'"
+    lines = "workload=mlp", "parallel=tensor", "degree=4", "workload.width='${mul:8,${n_gpus}}'"
     points = plan(*lines, config_dir=EXAMPLE / "conf").points
     assert [(point.n_gpus, point.config["workload"]["width"]) for point in points] == [(1, 32), (4, 32)]
 

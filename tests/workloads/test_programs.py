@@ -55,7 +55,7 @@ def test_a_saved_output_is_judged_by_its_dtypes_and_must_be_whole_and_finite(tmp
 )
 def test_what_a_program_saved_is_checked_against_one_rank(tmp_path, baseline, ours, status, said):
     sweep = MadeUp(tmp_path / "sweep", *PROGRAM, "degree=2")
-    for slug, values in (("single", baseline), ("ulysses2", ours)):
+    for slug, values in (("single", baseline), ("data2", ours)):
         point = sweep.finish(slug, 1, tolerances=dict.fromkeys(values, 0.1))
         (file := sweep.folder.output(point)).unlink()
         if values:

@@ -209,7 +209,7 @@ def test_no_speedup_is_given_across_an_edit_of_an_input(script, tmp_path):
     assert main([*lines, "degree=1"]) == 0
     size.write_text("0.1")
     assert main([*lines, "degree=2", "append=true"]) == 0
-    row = Merge(SweepFolder(tmp_path / "sweep")).rows["01-ulysses2"]
+    row = Merge(SweepFolder(tmp_path / "sweep")).rows["01-data2"]
     assert row.get("speedup") is None and row["reason"].endswith(f"another version of {size}")
 
 
@@ -226,11 +226,11 @@ def test_a_module_is_checked_and_ranked_by_its_metrics_in_a_folder_that_has_move
     moved = shutil.move(tmp_path / "planned", tmp_path / "moved")
     assert "00-single has tokens_per_s 1,000" in launcher("resume", moved).stdout
     merge = Merge(SweepFolder(moved))
-    row = merge.rows["01-ulysses2"]
-    assert (row["tokens_per_s"], row["objective_low"], row["seen"]) == (2000, 2000, "01-ulysses2")
+    row = merge.rows["01-data2"]
+    assert (row["tokens_per_s"], row["objective_low"], row["seen"]) == (2000, 2000, "01-data2")
     assert row["checked"] and row["rel_error"] == 0
     assert row["peak_memory_bytes"] is None and "peak_memory_bytes is withheld" in row["reason"]
-    assert "app/rate.py" in merge.states["01-ulysses2"].code
+    assert "app/rate.py" in merge.states["01-data2"].code
 
 
 def test_the_environment_is_torchruns(sweep, script):

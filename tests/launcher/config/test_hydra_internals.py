@@ -19,8 +19,8 @@ def test_our_loader_and_overrides_give_what_hydra_composes(tmp_path):
     class Loader(yaml.SafeLoader):
         yaml_implicit_resolvers = hydra_internals.omegaconf_yaml_resolvers()
 
-    def read(file, group):
-        return {"group": "elsewhere"}.get(group), yaml.load(file.read_text(), Loader)
+    def read(file, name):
+        return {"group/one": "elsewhere"}.get(name), yaml.load(file.read_text(), Loader)
 
     setbase("1.3")
     ours = hydra_internals.config_loader([tmp_path], read).load_configuration("config", [], RunMode.RUN)

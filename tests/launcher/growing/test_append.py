@@ -25,6 +25,13 @@ def test_only_what_is_lacking_runs_against_the_stored_baseline(run, ranks):
     assert run(*MORE)[0] == 0 and ranks.ran == []
 
 
+def test_only_what_is_new_is_typed_and_a_tag_makes_no_point(run, ranks):
+    run(*FIRST, "+tags.night=1")
+    _, text = run("degree=2,4", "+tags.night=2", "out=a", "append=true")
+    assert ranks.ran == ["02-ulysses4"] and "shardsweep -m degree=2,4 workload.steps=2 +tags.night=2" in text
+    assert [point.tags["night"] for point in SweepFolder("a").plan.points] == ["1", "1", "2"]
+
+
 def test_a_new_value_is_judged_as_if_it_had_been_swept(run):
     run(*FIRST)
     _, text = run("degree=2", "workload.steps=3", "out=a", "append=true")
@@ -35,10 +42,14 @@ def test_a_new_value_is_judged_as_if_it_had_been_swept(run):
 @pytest.mark.parametrize(
     "argv, status, said",
     [
-        (["degree=4", "out=a"], 2, "what 00-single means: its workload.steps is 2, and here 10"),
+        (
+            ["degree=4", "~workload.steps", "out=a"],
+            2,
+            "what 00-single means: its workload.steps is 2, and here 10",
+        ),
         (["launcher=slurm", "out=a"], 2, "the sweep has launcher=local"),
         (["degree=4"], 2, "needs the sweep to add to"),
-        (["degree=4", "workload.steps=2", "out=a", "dry_run=true"], 0, "02-ulysses4"),
+        (["degree=4", "out=a", "dry_run=true"], 0, "02-ulysses4"),
     ],
 )
 def test_bad_input_and_dry_runs_change_nothing(run, contents, argv, status, said):
@@ -79,6 +90,7 @@ def test_a_released_folder_lends_its_baseline(run, ranks, tmp_path):
     same = [f"{key}={old[key]}" for key in ("device", "repeats", "warmup_runs")]
     same += [f"workload.{key}={old['workload'][key]}" for key in ("height", "steps")]
     same += [f"model={old['model']['name']}", f"model.adapter={old['model']['adapter']}"]
+    same.append("~experiment")
     os.chdir(folder.parent)
     _, text = run("parallel=ring", "degree=2", *same, "out=local", "append=true")
     assert ranks.ran == ["02-single", "04-ring2"], text
@@ -110,7 +122,10 @@ def test_a_work_keeps_its_reference(run, ranks):
     assert run("workload.steps=4", "compile=false", *priced, "append=true")[0] == 0
     assert ranks.ran == ["02-single"] and set(load("a")["reference"]) == {"00-single"}
 
-    assert "repeat its +reference.workload.steps=" in run("workload.steps=6", "out=a", "append=true")[1]
+    assert (
+        "repeat its +reference.workload.steps="
+        in run("workload.steps=6", "~reference.workload.steps", "out=a", "append=true")[1]
+    )
     other = "workload.steps=2", "compile=true", "out=a", "+reference.workload.steps=9", "append=true"
     assert "what 01-single means: its reference is 00-single" in run(*other)[1]
     assert len(load("a")) == 3

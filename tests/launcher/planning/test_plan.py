@@ -162,7 +162,7 @@ def test_every_shipped_config_composes(path):
         assert plan(f"experiment={name}").points
     else:
         slurm = ["launcher=slurm"] if group == "site" else []
-        assert Composer().compose([*slurm, f"{group}={name}"]).parallel.preset
+        assert Composer().compose([*slurm, f"{group}={name}"]).parallel
 
 
 VALUES = {
@@ -178,6 +178,10 @@ VALUES = {
 overrides = st.fixed_dictionaries({}, optional={key: st.sampled_from(v) for key, v in VALUES.items()})
 
 
+def without_hydra(config):
+    return {key: value for key, value in config.items() if key != "hydra"}
+
+
 @settings(max_examples=6)
 @given(st.lists(overrides, min_size=2, max_size=2))
 def test_points_are_the_configs_that_hydra_composes(points):
@@ -187,7 +191,7 @@ def test_points_are_the_configs_that_hydra_composes(points):
         ours = composer.compose(lines)
         with initialize_config_dir(str(CONF), version_base="1.3"):
             theirs = compose("config", lines)
-        assert OmegaConf.to_container(ours) == OmegaConf.to_container(theirs)
+        assert without_hydra(OmegaConf.to_container(ours)) == OmegaConf.to_container(theirs)
 
 
 def test_points_that_share_a_template_resolve_as_in_hydra():
@@ -198,7 +202,7 @@ def test_points_that_share_a_template_resolve_as_in_hydra():
         lines.append(f"workload.guidance={guidance}")
         with initialize_config_dir(str(CONF), version_base="1.3"):
             theirs = OmegaConf.to_container(compose("config", lines), resolve=True)
-        assert composer.point(lines).resolve({}) == theirs
+        assert without_hydra(composer.point(lines).resolve({})) == theirs
 
 
 @pytest.mark.parametrize("sweep", [long("experiment=xdit_pixart"), "model=glob(*)"])

@@ -124,7 +124,7 @@ def test_a_baseline_runs_only_if_a_kept_point_needs_it(capsys):
     found = planned("degree=2", "workload.height=128,256", "forecast=f")
     assert found["02-single"] == "the forecast leaves out every point that needs this baseline"
     assert found["03-ulysses2"] == "not in the forecast"
-    assert "left out for want of a forecast: 03-ulysses2" in capsys.readouterr().out
+    assert "left out because they have no forecast: 03-ulysses2" in capsys.readouterr().out
 
 
 def test_the_best_of_each_link_run(capsys):

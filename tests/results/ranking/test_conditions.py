@@ -56,7 +56,7 @@ def test_threads_that_are_exported_before_append_give_no_speedup(tmp_path):
     keys.append(r"workload.patterns={latency_s:'took (.*)'}")
     env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     launcher("-m", *keys, "threads=1,2", env=env)
-    launcher(*keys, "n_gpus=2", "append=true", env=env | {"OMP_NUM_THREADS": "20"})
+    launcher(*keys, "threads=1", "n_gpus=2", "append=true", env=env | {"OMP_NUM_THREADS": "20"})
     table = shardsweep.load(tmp_path / "out")
     assert list(table["rank_threads"]) == [1, 2, 20] and list(table["latency_s"]) == [1e-3, 5e-4, 5e-5]
     assert table["speedup"].isna()[2] and "differs in threads (1 there, 20 here)" in table["reason"][2]
