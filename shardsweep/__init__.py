@@ -146,9 +146,9 @@ def pick(
     across: str | Sequence[str] = (),
     target: str | None = None,
 ) -> "pd.DataFrame":
-    """The best row of each work within the limits, as `shardsweep pick` chooses it.
+    """Return the best row of each task within the limits, as `shardsweep pick` chooses it.
 
-    Limits are in seconds and bytes, or text such as "500ms" and "40GB". A work with no row within them is
+    Limits are in seconds and bytes, or text such as "500ms" and "40GB". A task with no row within them is
     absent from the table; `attrs["misses"]` has its title, with the nearest rows and the limits they broke.
     `min` and `max` give limits by column, and `target` is the command's `--for`.
     """

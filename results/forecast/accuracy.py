@@ -36,7 +36,7 @@ class Trial:
 
     @property
     def untimed(self) -> str:
-        """The reason why the two latencies cannot be compared, or an empty string if there is none."""
+        """Return the reason why the two latencies cannot be compared, or an empty string if there is none."""
         if not self._both_ok:
             return ""
         if untimed := why_untimed(self.measured):
@@ -49,7 +49,7 @@ class Trial:
 
     @property
     def comparable(self) -> bool:
-        """Whether the point ran on the kind of hardware that the forecast assumed."""
+        """Return whether the point ran on the kind of hardware that the forecast assumed."""
         return self._both_ok and self.untimed in ("", "given")
 
     @property
@@ -58,7 +58,7 @@ class Trial:
 
     @property
     def inside(self) -> bool | None:
-        """Whether the measured latency lies in the forecast's range."""
+        """Return whether the measured latency lies in the forecast's range."""
         low, high = interval(self.forecast)
         if self.latency_error is None or low == high:
             return None
@@ -66,7 +66,7 @@ class Trial:
 
     @property
     def half_width(self) -> float:
-        """Half the width of the forecast's range, as a share of its latency: 0.2 means ±20%."""
+        """Return half the width of the forecast's range, as a share of its latency: 0.2 means ±20%."""
         low, high = interval(self.forecast)
         return (high - low) / 2 / latency(self.forecast)
 
@@ -81,7 +81,7 @@ class Trial:
 
     @property
     def fit_held(self) -> bool | None:
-        """Whether the forecast was right about the point fitting into memory."""
+        """Return whether the forecast was right about the point fitting into memory."""
         fits, status = self.forecast.get("forecast_fits"), self.measured["status"]
         if fits is None or status not in (Status.OK, Status.OOM):
             return None
@@ -109,7 +109,7 @@ class FirstChoice:
 
     @property
     def slowdown(self) -> float:
-        """How much slower the choice ran than the best: 0.05 means 5%. It is infinite if it failed."""
+        """Return how much slower the choice ran than the best, as a share. It is infinite if it failed."""
         return _took(self.chosen) / _took(self.best) - 1
 
 
@@ -142,7 +142,7 @@ class Accuracy:
     """An Accuracy matches the points of a forecast with those of a real sweep, and compares them."""
 
     def __init__(self, forecast: Merge, measured: Merge, ignore: Sequence[str] = ()) -> None:
-        """Points may differ in the keys in `ignore`, and in any key under them, and still match."""
+        """Match the points, which may differ in the keys in `ignore` and in any key under those."""
         self.forecast, self.measured = forecast, measured
         self.matching = real_sweep.match(measured.points.values(), forecast, ignore)
         self.matched = [
@@ -162,7 +162,7 @@ class Accuracy:
 
     @property
     def largest_memory_error(self) -> float | None:
-        """The largest of the absolute memory errors."""
+        """Return the largest of the absolute memory errors."""
         return max(map(abs, self.memory_errors), default=None)
 
     def first_choices(self) -> list[FirstChoice]:

@@ -17,7 +17,7 @@ class Matching:
     """A Matching pairs the points of a plan A with the points of a plan B."""
 
     def __init__(self, a: Iterable[Point], b: Iterable[Point], ignore: Sequence[str] = ()) -> None:
-        """Points may differ in the keys in `ignore`, and in any key under them, and still match."""
+        """Match the points, which may differ in the keys in `ignore` and in any key under those."""
         a, b = aligned(a, b)
         self._keys = {name: key for point in a + b for name, key in point.traits.keys.items()}
         self._ignored = ignore

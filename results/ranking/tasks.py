@@ -31,7 +31,7 @@ class TaskGroup:
 
     @property
     def title(self) -> str:
-        """The task's name, followed by those of its keys that are the same in all its rows."""
+        """Return the task's name, followed by those of its keys that are the same in all its rows."""
         planned = [row for row in self.rows if row["status"] != Status.SKIPPED]
         differing = varying(planned, list(self.keys))
         keys = assignments({key: value for key, value in self.keys.items() if key not in differing})

@@ -31,7 +31,7 @@ class Choice:
 
     @property
     def score(self) -> str:
-        """The name and the value of the objective, or an empty string if there is none."""
+        """Return the name and the value of the objective, or an empty string if there is none."""
         if self.objective is None:
             return ""
         column = self.objective.column
@@ -41,7 +41,7 @@ class Choice:
 
     @property
     def speed(self) -> str:
-        """The workload's measure of speed with its unit, or an empty string if there is none."""
+        """Return the workload's measure of speed with its unit, or an empty string if there is none."""
         if self.rate is None or not self.row.get(self.rate.column):
             return ""
         return f"{units.rate(self.row[self.rate.column])} {self.rate.heading}"
@@ -62,7 +62,7 @@ class Contest:
 
     @property
     def absent(self) -> str:
-        """A sentence about the rows that could not win, or an empty string if all could."""
+        """Return a sentence about the rows that could not win, or an empty string if all could."""
         if not self.left_out:
             return ""
         reasons = ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())

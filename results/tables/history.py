@@ -54,7 +54,7 @@ class Sweep:
 
     @cached_property
     def merge(self) -> Merge:
-        """The folder's whole `Merge`, which is slow to read."""
+        """Return the folder's whole `Merge`, which is slow to read."""
         return Merge(self.folder)
 
 

@@ -296,7 +296,7 @@ def test_doubled_throughput_is_not_a_tie(tmp_path):
     write_report(sweep.merge())
     pages = [(sweep.path / name).read_text() for name in ("report.html", "report.md")]
     for text in (printed(sweep), *pages):
-        assert "rate 2,000 (2.00× one rank" in text and "rate (max)" in text and "tie with one" not in text
+        assert "rate 2,000 (2.00× one rank" in text and "rate (max)" in text and "ties with one" not in text
 
 
 def test_a_baseline_without_the_objective_is_no_rival(tmp_path):

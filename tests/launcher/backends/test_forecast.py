@@ -66,7 +66,8 @@ def test_a_forecast_fills_its_own_columns_and_no_measured_one(sweep):
     assert sweep.process.returncode == 0, sweep.process.stdout + sweep.process.stderr
     rows = sweep.rows(status="ok")
     said = {"status", "exact", "device", "weights", "reason", "quality_note", "strangers"}
-    said |= {"reference", "lossy_methods"}
+    said |= {"reference", "lossy_methods", "warnings"}
+    said |= {"sweep", "started_at", "commit", "torch_version", "slurm_job_id"}
     measured = [column.name for column in of_scope(Scope.ALL) if column.name not in said]
     assert len(rows) == len(sweep.table) - 1 and rows[measured].isna().all(axis=None)
     assert (rows[["forecast_compute_s", "forecast_comm_s", "forecast_sent_bytes"]] > 0).all(axis=None)
