@@ -108,7 +108,7 @@ def _typed_submitit_keys(given: Config) -> Any:
     with errors.readable_errors():
         try:
             options = {"additional_parameters": given.get("additional_parameters") or {}}  # to add to
-            return OmegaConf.merge(OmegaConf.structured(submitit_keys.SCHEMA), given | options)
+            return OmegaConf.merge(OmegaConf.structured(submitit_keys.SCHEMA), {**given, **options})
         except ConfigKeyError as error:
             hint = errors.suggestion(str(error.key), list(submitit_keys.RULES), submitit_keys.PREFIX)
             raise BadInput(f"{submitit_keys.PREFIX}{error.key} is not a key; {hint}") from None
