@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from launcher.verbs.completion import candidates
-from tests.support import ROOT
+from tests.support import ROOT, long
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,9 @@ def test_candidates(line, expected):
     assert candidates(line.split(" ")) == expected
 
 
-@pytest.mark.parametrize("shell", [["bash", "--norc", "-i"], ["zsh", "-f", "-i"]], ids=lambda shell: shell[0])
+@pytest.mark.parametrize(
+    "shell", [["bash", "--norc", "-i"], long(["zsh", "-f", "-i"])], ids=lambda shell: shell[0]
+)
 def test_tab_completes_in_a_real_shell(shell, tmp_path):
     if not shutil.which(shell[0]):
         pytest.skip(f"needs {shell[0]}")

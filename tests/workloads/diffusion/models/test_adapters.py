@@ -42,7 +42,7 @@ def ran(model, *overrides, directory=None):
     return workload
 
 
-@pytest.mark.parametrize("model", long_except(MODELS, "flux", "wan"))
+@pytest.mark.parametrize("model", long_except(MODELS, "flux_mini", "wan_mini"))
 def test_blocks_compile_whole_in_bfloat16(model, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
