@@ -12,6 +12,7 @@ import shardsweep
 from docs import tables
 from launcher import verbs
 from launcher.cli import main
+from launcher.config import key_tables
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -87,9 +88,10 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor
 
 
-@pytest.mark.parametrize("name", ["results.md"])
-def test_a_reference_page_has_a_generated_table(name):
-    assert tables.TABLE.search((ROOT / "docs" / name).read_text())
+def test_every_table_of_keys_and_columns_is_in_the_manual():
+    generated = {table["call"] for page in PAGES for table in tables.TABLE.finditer(page.read_text())}
+    expected = {f"launcher.config.key_tables:markdown {name}" for name in key_tables.NAMES}
+    assert generated >= {"results.columns:as_markdown", *expected}
 
 
 def test_the_generated_tables_are_current():
