@@ -104,7 +104,7 @@ def run_point(
     """Build, time and check one point on this rank, and return the rank's finished record."""
     config = config_of(point)
     started = time.perf_counter()
-    machine.forget_compiled()
+    shelf.get("compiled", spec_of(config).compiled_key(config) or point.id, machine.forget_compiled)
     machine.start_clean(place.device, config.seed)
     rank = Rank(
         index=record.rank,

@@ -190,6 +190,11 @@ class WorkloadSpec(Section):
         )
 
     @classmethod
+    def compiled_key(cls, config: PointConfig[Any]) -> str | None:
+        """Return a key that is equal for points that can share compiled code, or None to compile afresh."""
+        return None
+
+    @classmethod
     def flops(cls, config: PointConfig[Any]) -> float | None:
         """Estimate the floating-point operations of one run over all ranks. Return None if unknown."""
         return None

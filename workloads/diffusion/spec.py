@@ -105,6 +105,10 @@ class DiffusionSpec(DiffusionKeys):
         )
 
     @classmethod
+    def compiled_key(cls, config: DiffusionConfig) -> str:
+        return repr((config.model, config.workload, config.dtype, config.layout))
+
+    @classmethod
     def flops(cls, config: DiffusionConfig) -> float:
         return estimate.flops(config, branches=1 if without_cfg(config) else 2)
 

@@ -31,6 +31,10 @@ from workloads.runtime import contents
 from workloads.runtime.tuning import Graphed, compiled
 from workloads.spec import locate
 
+# A rank's step of so many operations takes about 50 ms on an H100, which hides the host's work between steps.
+# A graph of the blocks then serves as well as one of the whole loop, and is captured in one step.
+_LONG_STEP_FLOPS = 3e13
+
 
 class Diffusion(Workload[DiffusionKeys]):
     """Diffusion loads a model on one rank, times its denoising loop, and then decodes the pictures."""
@@ -71,7 +75,9 @@ class Diffusion(Workload[DiffusionKeys]):
         self.denoiser = self._denoiser(self.models, prompt, self.kernel)
         # With an adaptive cache the host decides within each step, so one graph cannot hold the whole loop.
         at_once = self.denoiser.sampler.capturable and not cache_keys.is_adaptive(config.cache)
-        self._graph_blocks = graphs and not at_once and self.denoiser.graph_blocks()
+        predictions = config.workload.batch_size * self.denoiser.branches
+        long_steps = predictions * self.model.flops(self.denoiser.prompt) > _LONG_STEP_FLOPS * config.n_gpus
+        self._graph_blocks = graphs and (long_steps or not at_once) and self.denoiser.graph_blocks()
         self.generate: Callable[[], Tensors] = self.denoiser
         self.result: Tensors = {}
         self.whole: Tensors = {}
@@ -82,7 +88,7 @@ class Diffusion(Workload[DiffusionKeys]):
         if self.compiled:
             for model in self.models:
                 model.blocks = blocks.compile_each(model.blocks, rank.device, compiled)
-        if graphs and at_once:
+        if graphs and at_once and not self._graph_blocks:
             self.generate = Graphed(self.denoiser, mesh.traffic)
 
     def _digests(self, decode: bool) -> dict[str, str]:
