@@ -27,9 +27,9 @@ def frame(rows: Sequence[Row], leading: Iterable[str]) -> pd.DataFrame:
 
 def typed_column(name: str, cells: list[Cell]) -> pd.Series:
     """Return the cells as a Series, in which integers and booleans keep their type beside empty cells."""
-    if any(issubclass(kind, StrEnum) for kind in types_of(cells)):
-        cells = [str(cell) if isinstance(cell, StrEnum) else cell for cell in cells]
     types = types_of(cells)
+    if any(issubclass(kind, StrEnum) for kind in types):
+        return typed_column(name, [str(cell) if isinstance(cell, StrEnum) else cell for cell in cells])
     dtype: Any = _DTYPE_OF_TYPES.get(types, object)
     declared = COLUMNS.get(name)
     if declared and not (declared.open and types):  # a workload may put anything into an open column

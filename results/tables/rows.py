@@ -164,6 +164,8 @@ def _conditions_mismatch(checker: check.Checker, point: Point) -> str:
     """Return how a point and its baseline were timed under different conditions, if they were."""
     ours = conditions.of(point, checker.states[point.id])
     theirs = conditions.of(point, checker.states[point.baseline or point.id])
+    if ours == theirs:
+        return ""
     differing = conditions.differing(conditions.unscoped(ours), conditions.unscoped(theirs))
     changes = [f"{name} ({there} there, {here} here)" for name, (here, there) in differing.items()]
     return f"no speedup: its baseline differs in {' and '.join(changes)}" if changes else ""
