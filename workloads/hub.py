@@ -17,7 +17,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".sft", ".bin", ".ckpt", ".pt", ".pth", ".ggu
 
 
 class NoSuchFile(BadInput):
-    """The hub has the repository, but not this file."""
+    """NoSuchFile is raised if the hub has the repository, but not the file that was asked for."""
 
     def __init__(self, message: str, file: str) -> None:
         super().__init__(message)
@@ -25,7 +25,7 @@ class NoSuchFile(BadInput):
 
 
 class OutOfReach(BadInput):
-    """There is no network, and the cache does not have what was asked for."""
+    """OutOfReach is raised if there is no network, and the cache lacks what was asked for."""
 
 
 @dataclass(frozen=True)

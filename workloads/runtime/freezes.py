@@ -20,7 +20,7 @@ _LISTING_SHARE = 0.01  # of the watcher's time: listing our processes reads ever
 
 
 class Frozen(Exception):
-    """The ranks were frozen during a point's timed runs, so it should run again."""
+    """Frozen is raised if the ranks were frozen during a point's timed runs, so that the point runs again."""
 
 
 class Watch:
