@@ -85,7 +85,7 @@ def sweep(
             return _append(console, folder, request, chosen, translations, notes, detach, queued)
     if request.settings.dry_run:
         launch = backend.preview(runnable, plan.isolate)
-        notes += backend.doubts(runnable)
+        notes += backend.warnings(runnable)
     else:
         launch = prepare(runnable, plan.isolate, detach)
     folder = SweepFolder.create(out or _new_folder(), plan, made=not out)

@@ -54,7 +54,7 @@ class Backend(Protocol):
         """Return the jobs of a dry run, with a `start` that only shows them. This needs no scheduler."""
         ...
 
-    def doubts(self, points: list[Point]) -> list[str]:
+    def warnings(self, points: list[Point]) -> list[str]:
         """Return a warning for each thing that would stop a real run on this machine."""
         return []
 

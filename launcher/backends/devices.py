@@ -40,7 +40,7 @@ def share(monitor: Monitor, jobs: list[Job]) -> Iterator[Share]:
     """Lease devices for jobs that have the same environment and kind of device, waiting if necessary."""
     first = jobs[0]
     packed = LocalSchema.of(first.config.launcher).side_by_side
-    # Ranks set the job's own variables last, so GPUs that are named there cannot be chosen among.
+    # Ranks apply the job's `env` last, so if that names GPUs, no others can be chosen.
     pinned = first.env.get(gpus.VISIBLE)
     listed = os.environ.get(gpus.VISIBLE) if pinned is None else pinned
     cards = gpus.visible(listed) if may_use_gpus(first) else []

@@ -39,7 +39,7 @@ class Local(Backend):
     def preview(self, points: list[Point], isolate: bool) -> Launch:
         return Launch(group(points, isolate), lambda *_: None)
 
-    def doubts(self, points: list[Point]) -> list[str]:
+    def warnings(self, points: list[Point]) -> list[str]:
         try:
             check_machine(points)
         except BadInput as error:

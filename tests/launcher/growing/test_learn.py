@@ -137,7 +137,7 @@ def test_a_point_that_missed_the_correction_is_not_ranked_with_the_others(foreca
     SweepFolder("better").write_record(cfg, forecast.folder.record(cfg, 0))
     assert main(["pick", "better"]) == 0
     said = capsys.readouterr().out.rpartition(": by latency")[2]
-    assert cfg not in said and "cannot win (1 not corrected)" in said
+    assert "Pick 02-ring2" in said and "cannot win: 1 not corrected" in said
 
 
 def test_a_miss_within_the_noise_corrects_nothing(forecast, capsys):
