@@ -122,7 +122,7 @@ class Adapter(ABC):
 
     @cached_property
     def token_sides(self) -> tuple[int, ...]:
-        """The sides of the grid of tokens, by which sparse attention finds a token's neighbours."""
+        """Return the sides of the grid of tokens, by which sparse attention finds a token's neighbours."""
         return self.rows, self.columns
 
     @property

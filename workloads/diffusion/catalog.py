@@ -62,7 +62,8 @@ class Facts(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 @cache
 def shipped_models() -> dict[str, ModelSpec]:
     """Return each built-in model by its name, with what it inherits. Interpolations stay as text."""
-    files = {file.stem: yaml.safe_load(file.read_bytes()) for file in sorted(_FOLDER.glob("*.yaml"))}
+    paths = sorted(_FOLDER.glob("*.yaml"))
+    files = {path.stem: yaml.load(path.read_bytes(), yaml.CSafeLoader) for path in paths}
 
     def composed(name: str) -> Config:
         config: Config = {}
@@ -88,6 +89,7 @@ def model_of_transformer(class_name: str | None) -> ModelSpec | None:
     return next((m for m in full_size_models() if m.transformer["_class_name"] == class_name), None)
 
 
+@cache
 def models_of_pipeline(class_name: str | None) -> list[ModelSpec]:
     return [model for model in full_size_models() if class_name in model.pipelines]
 

@@ -52,9 +52,16 @@ def user_code(measures: Sequence[str]) -> list[UserCode]:
 
 def fetch(measures: Sequence[str]) -> None:
     """Download the models that the measures need, so that ranks need no network."""
-    if DINO in measures:
+    if DINO not in measures:
+        return
+    try:
         for file in ("config.json", "model.safetensors"):
             (DINO_MODEL / file).fetch()
+    except hub.OutOfReach:
+        raise BadInput(
+            f"quality=[dino] needs {DINO_MODEL.name}, but the hub is out of reach and the cache lacks it; "
+            f"where there is network, run: hf download {DINO_MODEL.name} --revision {DINO_MODEL.revision}"
+        ) from None
 
 
 def try_measure(measure: Measure) -> None:

@@ -1,5 +1,6 @@
 """What must be refused on every rank. They share ranks with the other cases, so a hang would fail those."""
 
+import tempfile
 from contextlib import suppress
 from functools import partial
 
@@ -18,7 +19,9 @@ from tests.workloads.deploy import plan_cases
 from tests.workloads.deploy.adapter_cases import load_lora
 from tests.workloads.deploy.built import fresh, generate, seeded
 from tests.workloads.deploy.vae_cases import with_small_tiles
+from workloads.deploy import recipe
 from workloads.deploy.parallelize import apply
+from workloads.diffusion import fingerprint
 
 REFUSALS = {}  # by name: the case, and words of its message
 
@@ -132,6 +135,19 @@ def different_weights():
     pipe = fresh("flux")
     pipe.transformer.proj_out.bias.data += last()
     parallelize(pipe, ring=4)
+
+
+@refused("for the weights my/flux")
+def a_recipe_for_other_weights_on_one_rank():
+    pipe = fresh("flux")
+    found = fingerprint.of({"transformer": fingerprint.samples_of(pipe.transformer)}, torch.float32)
+    pipe.transformer.proj_out.bias.data += last()
+    origin = {"format": 1, "sweep": "a", "point": "b", "measured": True, "device": "cpu", "overrides": []}
+    weights = recipe.Weights("my/flux", fingerprint=found)
+    winner = recipe.Recipe(**origin, ranks=4, dtype="float32", weights=weights, parallelize={"ring": 4})
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(recipe.encode(winner))
+        parallelize(pipe, recipe=file.name)
 
 
 @refused("offload")

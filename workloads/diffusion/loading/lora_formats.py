@@ -124,7 +124,10 @@ def _layers(part: str, factors: dict[str, Tensor], alphas: Config, config: Confi
 
 
 def _alpha(config: Config, layer: str) -> float:
-    """As in PEFT, the first pattern that ends the layer's name gives its alpha, and the default is 8."""
+    """Return a layer's alpha.
+
+    As in PEFT, the first pattern that ends its name decides, and the default is 8.
+    """
     patterns = (config.get("alpha_pattern") or {}).items()
     matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
     return float(next(matching, config.get("lora_alpha", 8)))

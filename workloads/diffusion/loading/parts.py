@@ -28,7 +28,7 @@ class Incomplete(Exception):
 
 
 class Mismatch(Incomplete):
-    """The weights are not those of the model that the config describes."""
+    """Mismatch is raised when the weights are not those of the model that the config describes."""
 
 
 @dataclass(frozen=True)
