@@ -46,7 +46,7 @@ for model, arguments, words in [
     ("flux", {"ulysses": 2, "patch": 2}, ["patch=2"]),
     ("flux", {"data": 4}, ["data=4"]),
     ("flux", {"ring": 4, "cache": "tea"}, ["cache=tea", "first_block"]),
-    ("flux", {"ring": 4, "cache": True}, ["cache=True must be a name"]),
+    ("flux", {"ring": 4, "cache": True}, ["cache=True must be a method's name"]),
     ("flux", {"ring": 4, "cache": {"name": "interval", "interval": 2.5}}, ["interval=2.5"]),
     ("flux", {"ring": 4, "cache": {"name": "interval", "threshold": 1}}, ["takes no threshold"]),
     ("planned qwen", {"ring": 4, "cache": "taylor"}, ["cache=taylor needs an adapter"]),
