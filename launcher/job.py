@@ -45,11 +45,13 @@ def _run(folder: SweepFolder, name: str) -> int:
     gc.disable()  # collecting during the import would add a quarter to its time
     from torch.distributed.elastic.multiprocessing import SignalException
 
-    from launcher.node.relaunch import DiskFull, run_local_tasks
+    from launcher.node.relaunch import DiskFull, run_local_tasks, run_open_job
 
     gc.freeze()
     gc.enable()
     try:
+        if job.open:
+            return run_open_job(folder, job)
         if job.kind == JobKind.LOCAL:
             return run_local_tasks(folder, tasks)
 

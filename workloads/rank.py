@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ from torch import Tensor
 from parallel.mesh import Mesh
 from results.store import origin
 from results.store.code import combined
+from results.store.feed import Feed
 from results.store.files import atomically
 from results.store.folder import SweepFolder
 from results.store.records import Cell, Point, RankRecord, Status
@@ -46,8 +48,9 @@ def main(
     agent: socket.socket,
     watch: freezes.Watch | None = None,
     interference: Interference | None = None,
+    feed: Feed | None = None,
 ) -> NoReturn:
-    """Run a job's points in turn.
+    """Run a job's points in turn, and then those that `feed` brings.
 
     After an error the ranks may be out of step, so the process ends and the agent starts new ones.
     """
@@ -58,7 +61,8 @@ def main(
     place = None
     freezes.follow(watch)
     interference = interference or Interference()
-    for number, point in enumerate(points, 1):
+    later = chain.from_iterable(feed.batches(folder)) if feed else ()
+    for number, point in enumerate(chain(points, later), 1):
         link.tell(begun=number)
         point = replace(point, config=folder.secrets.reveal(point.config))
         record = RankRecord(index, socket.gethostname(), time.time())
@@ -91,7 +95,7 @@ def main(
             dist.barrier(place.control)
         except RuntimeError as error:  # a peer has died, which does not undo this rank's record
             _give_up(error, record, link, folder.secrets, lambda _: None)
-    link.tell(begun=len(points) + 1)
+    link.tell(begun=number + 1)
     memory.release()  # a live CUDA graph would keep its communicator from closing
     dist.destroy_process_group()
     logs.flush()

@@ -68,19 +68,29 @@ def run(monitor: Monitor, jobs: list[Job]) -> None:
 
     A runner keeps its devices until its last job ends.
     """
-    by_runner: dict[str, list[Job]] = {}
-    for job in jobs:
-        keys = LocalSchema.of(job.config.launcher)
-        key = [job.env, keys.python, keys.wrapper, keys.side_by_side, devices.may_use_gpus(job)]
-        by_runner.setdefault(json.dumps(key, sort_keys=True), []).append(job)
-    for alike in by_runner.values():
+    for alike in by_runner(jobs):
         with devices.share(monitor, alike) as share:
-            run_attached(monitor, share.jobs, partial(_start, monitor.folder, share))
+            run_attached(monitor, share.jobs, partial(start_job, monitor.folder, share))
 
 
-def _start(
-    folder: SweepFolder, share: devices.Share, tasks: list[list[str]]
+def runner_key(job: Job) -> str:
+    """Return a key that is equal for jobs that one runner can run."""
+    keys = LocalSchema.of(job.config.launcher)
+    key = [job.env, keys.python, keys.wrapper, keys.side_by_side, devices.may_use_gpus(job)]
+    return json.dumps(key, sort_keys=True)
+
+
+def by_runner(jobs: list[Job]) -> list[list[Job]]:
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(runner_key(job), []).append(job)
+    return list(groups.values())
+
+
+def start_job(
+    folder: SweepFolder, share: devices.Share, tasks: list[list[str]], open: bool = False
 ) -> tuple[JobRecord, list[str], Mapping[str, str]]:
+    """Store a job for these tasks, and return it with its runner's command and environment."""
     record = folder.new_job(
         JobKind.LOCAL,
         tasks,
@@ -88,6 +98,7 @@ def _start(
         cores=share.cores,
         distances=share.distances,
         side_by_side=share.side_by_side,
+        open=open,
     )
     keys = CommandKeys.of(share.jobs[0].config.launcher)
     command = runner.command(folder, record, keys.python, folder.secrets.reveal(keys.wrapper))
@@ -96,33 +107,11 @@ def _start(
 
 def run_attached(monitor: Monitor, jobs: list[Job], start: Start) -> None:
     """Start runners until every point of the jobs has finished. Each runner ends with the launcher."""
-    folder = monitor.folder
-    while tasks := _unfinished_tasks(monitor, jobs):
-        record, command, env = start(tasks)
-        log = folder.job_log(record)
-        monitor.watch(*tasks)
-        try:
-            with closing(MaskedLog(log, folder.secrets)) as output:
-                code = _supervise(monitor, command, env, output.fileno())
-        except KeyboardInterrupt:
-            for point in monitor.unfinished(jobs):
-                if monitor.status(point) == Status.RUNNING:
-                    monitor.end(point, Ending(Status.CANCELLED, "interrupted"))
-            raise
-        if code == workers.DISK_FULL:
-            raise OSError(f"the disk that holds {folder.path} is full; make room, then resume the sweep")
-        if folder.jobs()[-1].name != record.name:  # only where the file system has no locks
-            raise Busy(f"another launcher has taken over {folder.path}")
-        if left := monitor.unfinished(jobs):
-            # A runner that died in a point may do better with the next. One that started none will not.
-            started = [point for point in left if monitor.status(point) == Status.RUNNING]
-            reason = f"the job's runner ended with code {code}{failure_note(folder, log)}"
-            progress = len(left) < sum(map(len, tasks))
-            for point in started or ([] if progress else left):
-                monitor.end(point, Ending(Status.FAILED, reason))
+    while tasks := unfinished_tasks(monitor, jobs):
+        Runner(monitor.folder, *start(tasks)).follow(monitor, jobs)
 
 
-def _unfinished_tasks(monitor: Monitor, jobs: list[Job]) -> list[list[str]]:
+def unfinished_tasks(monitor: Monitor, jobs: list[Job]) -> list[list[str]]:
     """Return the ids of each job's unfinished points, and leave out the jobs that have none."""
     tasks = []
     for job in jobs:
@@ -131,27 +120,79 @@ def _unfinished_tasks(monitor: Monitor, jobs: list[Job]) -> list[list[str]]:
     return tasks
 
 
-def _supervise(monitor: Monitor, command: list[str], env: Mapping[str, str], output: int) -> int:
-    """Run a runner while keeping the monitor current, kill what it leaves behind, and return its status."""
-    process = subprocess.Popen(
-        command,
-        stdin=subprocess.PIPE,
-        stdout=output,
-        stderr=output,
-        env=env,
-        start_new_session=True,  # its process group holds every rank
-    )
-    assert process.stdin is not None
-    try:
-        while process.poll() is None:
-            monitor.poll()
-            time.sleep(0.1)
-    finally:
-        process.stdin.close()  # the runner then ends all that it started, in its group or not
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_STOP_S)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-    monitor.poll()
-    return process.returncode
+class Runner:
+    """A Runner is the process that runs a job for this launcher. It ends when its standard input closes."""
+
+    def __init__(
+        self, folder: SweepFolder, record: JobRecord, command: list[str], env: Mapping[str, str]
+    ) -> None:
+        self.folder, self.record = folder, record
+        self._stopped = False
+        self._log = MaskedLog(folder.job_log(record), folder.secrets)
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=self._log.fileno(),
+                stderr=self._log.fileno(),
+                env=env,
+                start_new_session=True,  # its process group holds every rank
+            )
+        except BaseException:
+            self._log.close()
+            raise
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def follow(self, monitor: Monitor, jobs: list[Job]) -> None:
+        """Keep the monitor current until the runner ends, or in an open job until these jobs have."""
+        tasks = unfinished_tasks(monitor, jobs)
+        monitor.watch(*tasks)
+        try:
+            while self.alive:
+                monitor.poll()
+                if self.record.open and monitor.done:
+                    return
+                time.sleep(0.1)
+        except BaseException as error:
+            self.stop()
+            if isinstance(error, KeyboardInterrupt):
+                for point in monitor.unfinished(jobs):
+                    if monitor.status(point) == Status.RUNNING:
+                        monitor.end(point, Ending(Status.CANCELLED, "interrupted"))
+            raise
+        self.stop()
+        monitor.poll()
+        self._account_for_exit(monitor, jobs, sum(map(len, tasks)))
+
+    def stop(self) -> None:
+        """End the runner, and kill what it leaves behind."""
+        if self._stopped:
+            return
+        self._stopped = True
+        assert self._process.stdin is not None
+        with closing(self._log):
+            self._process.stdin.close()  # the runner then ends all that it started, in its group or not
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STOP_S)
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def _account_for_exit(self, monitor: Monitor, jobs: list[Job], given: int) -> None:
+        """End the points that the runner's exit is to blame on. It was `given` so many to run."""
+        folder, code = self.folder, self._process.returncode
+        if code == workers.DISK_FULL:
+            raise OSError(f"the disk that holds {folder.path} is full; make room, then resume the sweep")
+        if folder.jobs()[-1].name != self.record.name:  # only where the file system has no locks
+            raise Busy(f"another launcher has taken over {folder.path}")
+        left = monitor.unfinished(jobs)
+        if not left:
+            return
+        # A runner that died in a point may do better with the next. One that started none will not.
+        started = [point for point in left if monitor.status(point) == Status.RUNNING]
+        reason = f"the job's runner ended with code {code}{failure_note(folder, folder.job_log(self.record))}"
+        for point in started or ([] if len(left) < given else left):
+            monitor.end(point, Ending(Status.FAILED, reason))

@@ -20,6 +20,7 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 from launcher.node.diagnosis import Report
 from launcher.node.rendezvous import Nodes
 from parallel.torch_internals import AgentHooks
+from results.store.feed import Feed
 from results.store.folder import SweepFolder
 from results.store.records import Point
 from workloads import rank
@@ -55,10 +56,12 @@ def launch(
     out_of_time: Callable[[], bool],
     last_tries: Collection[str] = (),
     neighbours: Presence | None = None,
+    feed: Feed | None = None,
 ) -> Outcome:
     """Run the points on new ranks.
 
-    The points in `last_tries` keep their timings even if ranks were frozen.
+    The points in `last_tries` keep their timings even if ranks were frozen. The points that `feed` brings
+    are appended to `points`.
     """
     _await_forkserver()
     store = nodes.open_store() if nodes.leads else None
@@ -71,7 +74,7 @@ def launch(
         role="rank",
         local_world_size=ranks,
         entrypoint=rank.main,
-        args=(str(folder.path), points, theirs, watch, interference),
+        args=(str(folder.path), points, theirs, watch, interference, feed),
         rdzv_handler=StaticTCPRendezvous(
             nodes.address, port, nodes.index, nodes.size, points[0].id, timeout=int(nodes.timeout_s) + 1
         ),
@@ -79,7 +82,7 @@ def launch(
         monitor_interval=0.05,
     )
     with ours, theirs, watch.running(), on_gpus, tempfile.TemporaryDirectory(prefix="shardsweep-") as scratch:
-        agent = _Agent(spec, scratch, folder, points, nodes, ours, watch, out_of_time)
+        agent = _Agent(spec, scratch, folder, points, nodes, ours, watch, out_of_time, feed)
         agent.run()
     local_reports = [vars(report) for report in agent.reports.values()]
     outcomes = nodes.gather([agent.why, agent.current, local_reports, agent.frozen])
@@ -112,6 +115,7 @@ class _Agent(AgentHooks, LocalElasticAgent):
         link: socket.socket,
         watch: freezes.Watch,
         out_of_time: Callable[[], bool],
+        feed: Feed | None,
     ) -> None:
         super().__init__(spec, DefaultLogsSpecs(log_dir=scratch), start_method="forkserver")
         self.folder = folder
@@ -120,6 +124,7 @@ class _Agent(AgentHooks, LocalElasticAgent):
         self.link = link
         self.watch = watch
         self.out_of_time = out_of_time
+        self.feed = feed
         self._next_look = 0.0
         first = nodes.index * spec.local_world_size
         self.reports = {index: Report(index) for index in range(first, first + spec.local_world_size)}
@@ -143,6 +148,8 @@ class _Agent(AgentHooks, LocalElasticAgent):
         now, frozen_s = time.monotonic(), self.watch.seconds()
         codes = self._exit_codes()  # before the link is read, so that a dead rank's last message is in it
         self._read_link()
+        if self._ranks_await_points():
+            self._since = now
         # No rank begins a point before every rank, on every node, has saved the last.
         current = max(1, *(report.begun for report in self.reports.values())) - 1
         if current != self.current:
@@ -169,6 +176,15 @@ class _Agent(AgentHooks, LocalElasticAgent):
         self.frozen = self.watch.seconds() > self._frozen_before and not self.watch.hung
         self._take_evidence()
         return RunResult(WorkerState.FAILED)
+
+    def _ranks_await_points(self) -> bool:
+        """Take the points that the ranks may have taken from the feed, and return whether they are idle."""
+        saved = [report.saved for report in self.reports.values()]
+        if self.feed is None or max(saved) < len(self.points):
+            return False
+        new = self.feed.poll(self.folder)
+        self.points += new or []
+        return new is not None and min(saved) >= len(self.points) - len(new)
 
     def _take_evidence(self) -> None:
         """Record the state of each rank, and then end the ranks."""

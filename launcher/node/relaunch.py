@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import NoReturn
 
 from launcher.node import agent, diagnosis
 from launcher.node.rendezvous import Nodes
+from results.store.feed import Feed
 from results.store.files import has_room
 from results.store.folder import SweepFolder
 from results.store.records import Ending, JobRecord, Point, Status
@@ -25,25 +27,37 @@ def run_local_tasks(folder: SweepFolder, tasks: list[list[Point]]) -> int:
     return 0 if all(clean) else 1
 
 
+def run_open_job(folder: SweepFolder, job: JobRecord) -> NoReturn:
+    """Run a job's points as the launcher adds them, until the launcher ends this process."""
+    task = 0
+    while True:
+        feed = Feed(job.name, task)
+        for points in feed.batches(folder):
+            run_points(folder, points, Nodes(), neighbours=Presence(), feed=feed)
+        task += 1
+
+
 def run_points(
     folder: SweepFolder,
     points: list[Point],
     nodes: Nodes,
     out_of_time: Callable[[], bool] = lambda: False,
     neighbours: Presence | None = None,
+    feed: Feed | None = None,
 ) -> tuple[bool, list[Point]]:
     """Run the points. Return whether none failed, and the points for which there was no time.
 
     Every node calls this, but only the leader's `points` and return value count, and only it writes endings.
+    With a `feed`, the ranks go on to the points that it brings.
     """
-    by_id = {point.id: point for point in folder.plan.points}
     clean = True
     had_whole_time_limit = True  # whether the running point is the first since the job started
     reruns = Counter[str]()
     while ids := nodes.gather([] if out_of_time() else [point.id for point in points])[0]:
+        by_id = {point.id: point for point in folder.plan.points}
         points = [by_id[point] for point in ids]
         last_tries = nodes.gather([point for point in reruns if reruns[point] == _RERUNS])[0]
-        outcome = agent.launch(folder, points, nodes, out_of_time, last_tries, neighbours)
+        outcome = agent.launch(folder, points, nodes, out_of_time, last_tries, neighbours, feed)
         folder.require()
         why, reports = outcome.why, outcome.reports
         done = min(report.saved for report in reports)

@@ -186,6 +186,7 @@ class JobRecord:
     cores: list[int] = field(default_factory=list)
     distances: list[list[int]] = field(default_factory=list)  # between those GPUs
     side_by_side: bool = False
+    open: bool = False  # whether its launcher may add points while it runs
     folder: str = ""  # where the sweep folder was, and so where the job writes
     commit: str = ""  # of the working directory when a Slurm job was submitted, for nodes that lack git
 

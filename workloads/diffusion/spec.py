@@ -106,7 +106,8 @@ class DiffusionSpec(DiffusionKeys):
 
     @classmethod
     def compiled_key(cls, config: DiffusionConfig) -> str:
-        return repr((config.model, config.workload, config.dtype, config.layout))
+        sizes = [config.workload[key] for key in ("height", "width", "frames", "batch_size")]
+        return repr((config.model, sizes, config.dtype, config.layout))
 
     @classmethod
     def flops(cls, config: DiffusionConfig) -> float:
