@@ -276,6 +276,8 @@ class Composer:
         chosen = values_by_key(map(parse, choices))
         if "BasicLauncherConf" in cause:
             cause = _NEEDS_SUBMITIT
+        elif "not in 'Schema'" in cause:
+            cause += "; --keys lists the keys, and a value for your program goes under workload.vars"
         elif chosen.keys() >= {"site", "launcher"} and "ConfigKeyError" in cause:
             raise BadInput(
                 f"launcher={chosen['launcher']} takes no site={chosen['site']}, whose keys are another "

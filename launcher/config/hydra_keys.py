@@ -9,13 +9,13 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import ConfigKeyError
+from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from launcher.config import errors, schema, spelling, submitit_keys
 from workloads.config import Section
 from workloads.spec import BadInput, Config
 
-_KEPT = ("launcher", "sweep.dir", "run.dir", "job.name", "mode")
+_KEPT = ("hydra.sweep.dir", "hydra.run.dir", "hydra.job.name", "hydra.mode")
 _IGNORED = (
     *("sweep.subdir", "output_subdir", "job.chdir", "job.config", "job.env_copy"),
     *("job_logging", "hydra_logging", "verbose", "help"),
@@ -58,10 +58,13 @@ def register_launchers() -> None:
 
 
 def is_kept(key: str) -> bool:
-    return f"{key}.".startswith(tuple(f"hydra.{name}." for name in _KEPT))
+    """Return whether an override may set this key of Hydra's."""
+    is_launcher_key = key.startswith(submitit_keys.PREFIX) and not key.endswith("._target_")
+    return is_launcher_key or key in _KEPT
 
 
 def is_ignored(key: str) -> bool:
+    """Return whether this key of Hydra's is only about its logging or its job folders."""
     return f"{key}.".startswith(tuple(f"hydra.{name}." for name in _IGNORED))
 
 
@@ -105,13 +108,16 @@ def keep_supported_keys(config: DictConfig) -> list[str]:
 
 
 def _typed_submitit_keys(given: Config) -> Any:
-    with errors.readable_errors():
-        try:
-            options = {"additional_parameters": given.get("additional_parameters") or {}}  # to add to
-            return OmegaConf.merge(OmegaConf.structured(submitit_keys.SCHEMA), {**given, **options})
-        except ConfigKeyError as error:
-            hint = errors.suggestion(str(error.key), list(submitit_keys.RULES), submitit_keys.PREFIX)
-            raise BadInput(f"{submitit_keys.PREFIX}{error.key} is not a key; {hint}") from None
+    options = given.get("additional_parameters") or {}  # an override cannot add to a null mapping
+    try:
+        return OmegaConf.merge(
+            OmegaConf.structured(submitit_keys.SCHEMA), {**given, "additional_parameters": options}
+        )
+    except ConfigKeyError as error:
+        hint = errors.suggestion(str(error.key), list(submitit_keys.RULES), submitit_keys.PREFIX)
+        raise BadInput(f"{submitit_keys.PREFIX}{error.key} is not a key; {hint}") from None
+    except OmegaConfBaseException as error:
+        raise BadInput(f"{submitit_keys.PREFIX}{error.full_key}: {errors.cause_of(error)}") from None
 
 
 def _move_variables_to_env(job: Config, config: DictConfig) -> None:

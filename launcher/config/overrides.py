@@ -132,7 +132,7 @@ def parse_axis(line: str, options: Callable[[str], list[str]]) -> Axis:
     key, value = override.key_or_group, override.value()
     if key.startswith(_ENV_SET):
         return parse_axis(line.replace(_ENV_SET, "env.", 1), options)
-    if override.is_hydra_override():
+    if override.is_hydra_override() or key == "hydra":
         if not (key.startswith("hydra/") or hydra_keys.is_kept(key)):
             raise BadInput(hydra_keys.refusal(key))
         if override.is_sweep_override():

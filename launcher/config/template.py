@@ -30,7 +30,9 @@ class Template:
         self.typed_keys = frozenset(typed_keys)
         self._plain = pickle.dumps(OmegaConf.to_container(config))  # loading it is the quickest deep copy
         self._leaves = {leaf.key: leaf for leaf in leaves(config)}
-        self._unresolved = [leaf for leaf in leaves(config) if leaf.is_unresolved]
+        # Only one of Hydra's two folders is used, and the other may refer to keys that do not exist here.
+        needed = [leaf for leaf in leaves(config) if leaf.key not in ("hydra.run.dir", "hydra.sweep.dir")]
+        self._unresolved = [leaf for leaf in needed if leaf.is_unresolved]
         self._converted_values: dict[tuple[str, str], Any] = {}
         self._has_flags = any("flag:" in text for text in self.interpolations)
         elsewhere = [leaf for leaf in self._unresolved if leaf.key not in ("point", "point_dir")]

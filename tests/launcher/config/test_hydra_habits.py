@@ -19,8 +19,8 @@ FILES = {
     "tags: {from: b}",
     "nightly.yaml": "defaults: [_self_, model: flux_mini, experiment: null]\nseed: 7\n"
     "env: {HERE: '${hydra:runtime.cwd}', HF_TOKEN: not-for-the-screen}\n"
-    "hydra: {mode: MULTIRUN, job: {chdir: true}, run: {dir: one}, sweep: {dir: 'multirun/${now:%Y}', "
-    "subdir: '${hydra.job.num}'}}",
+    "hydra: {mode: MULTIRUN, job: {chdir: true}, run: {dir: '${hydra.job.override_dirname}'}, "
+    "sweep: {dir: 'multirun/${now:%Y}', subdir: '${hydra.job.num}'}}",
 }
 
 
@@ -102,6 +102,8 @@ def test_a_secret_in_a_tag_is_not_stored(tmp_path):
         (["hydra.launcher.partition=gpu"], "need hydra/launcher=submitit_slurm"),
         (["hydra/launcher=submitit_slurm", "launcher=local"], "contradicts launcher=local"),
         (["hydra/launcher=joblib"], "submitit_local, submitit_slurm"),
+        (["hydra=x"], "hydra is not supported"),
+        (["hydra/launcher=submitit_slurm", "hydra.launcher=3"], "hydra.launcher is not supported"),
         (["hydra.sweeper.n_trials=9"], "shardsweep tune"),
     ],
 )
