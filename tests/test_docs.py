@@ -48,7 +48,7 @@ def uses_of_verbs():
 
 @pytest.mark.parametrize("argv", list(uses_of_verbs()))
 def test_a_documented_verb_takes_its_options(argv):
-    verbs.parser_of(argv[0]).parse_args(argv[1:])
+    verbs.parser_of(argv[0]).parse_intermixed_args(argv[1:])
 
 
 @pytest.mark.parametrize("argv", list(sweeps()))
@@ -71,8 +71,8 @@ def test_the_walk_from_a_question_to_a_decision(tmp_path):
         assert done.returncode == ("exits with 1" in block), done.stdout + done.stderr
         said.append(done.stdout)
     _, decision, misses, _ = said
-    assert re.search(r"pick +\d+-\w+ workload.steps=(8|12): .* for 1,000 samples", decision)
-    assert "is over the limit of 10.0 ms" in misses
+    assert re.search(r"Pick \d+-\w+ workload.steps=(8|12)\. .* per 1,000 samples", " ".join(decision.split()))
+    assert "is over the limit of 10.0 ms" in " ".join(misses.split())
     worst = shardsweep.load(tmp_path / "sweeps/choice").groupby("workload.steps")["worst_psnr_db"]
     assert worst.max()[3] < 18 < worst.min()[8]
     assert "The worst of 4" in (tmp_path / "sweeps/choice/report.html").read_text()

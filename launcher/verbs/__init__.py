@@ -40,5 +40,6 @@ def parser_of(name: str) -> Parser:
 
 
 def run(name: str, argv: Sequence[str]) -> int:
-    args = parser_of(name).parse_args(argv)
+    # Intermixed, so that overrides may stand on both sides of an option.
+    args = parser_of(name).parse_intermixed_args(argv, argparse.Namespace(argv=[name, *argv]))
     return int(args.main(args))

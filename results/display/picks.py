@@ -2,7 +2,6 @@
 
 import math
 import os
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from results import units
+from results.display import fitting
 from results.ranking import verdict
 from results.ranking.limits import Breach
 from results.ranking.options import Option, known
@@ -20,7 +20,6 @@ from results.tables.merge import Merge
 if TYPE_CHECKING:
     import pandas as pd
 
-_WIDTH = 100
 _MOST_TIES = 3
 _ADDED_COLUMNS = (
     "work",
@@ -36,14 +35,7 @@ _ADDED_COLUMNS = (
 def wrapped(text: str, depth: int = 0) -> str:
     """Return text that is indented by `depth` levels and broken to fit 100 columns."""
     indent = "  " * depth
-    return textwrap.fill(
-        text,
-        _WIDTH,
-        initial_indent=indent,
-        subsequent_indent=indent + "  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    return fitting.wrapped(text, indent, indent + "  ")
 
 
 def heading(pick: Pick, question: Question) -> str:
@@ -129,6 +121,7 @@ def _figures(option: Option, question: Question) -> str:
 
 def quality(option: Option, question: Question) -> str:
     """Return a row's PSNR, and its figure for every other measure of quality that has a limit."""
+    option = option.quality_from or option
     figures = [verdict.picture_quality(option.row)]
     for bound in question.limits.bounds:
         if bound.is_about_quality(option.row):

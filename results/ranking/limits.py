@@ -150,6 +150,7 @@ class Limits:
 
     def quality_breaches(self, option: Option) -> list[Breach]:
         """Return the reasons why a row's quality is too low, or is not known to be high enough."""
+        option = option.quality_from or option
         if not option.lossy:
             return [] if option.differs_by_rounding else self.quality_shortfalls(option)
         reference = option.reference
@@ -171,6 +172,7 @@ class Limits:
 
     def quality_shortfalls(self, option: Option) -> list[Breach]:
         """Return the limits on quality that a row's figures miss. An exact row need not have the figures."""
+        option = option.quality_from or option
         found = []
         worst, limit = option.worst_psnr_db, self.min_psnr
         if limit is not None and worst < limit:

@@ -31,6 +31,7 @@ class Option:
     point: Point
     row: Row
     name: str  # the point's id, followed by the settings that tell it from its rivals
+    quality_from: "Option | None" = None  # for a forecast: the measured row with the same lossy methods
 
     @property
     def kind(self) -> str:

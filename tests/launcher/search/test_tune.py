@@ -1,0 +1,174 @@
+"""The search's decisions, on a made-up machine whose best point is known."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+
+import shardsweep
+from launcher.backends import measured_links
+from launcher.cli import main
+from launcher.search import trials
+from tests.launcher.search.machine import Machine, loss, seconds
+from tests.support import plan
+from workloads.deploy import recipe
+
+SCENES = "workload.prompts=scenes", "workload.batch_size=1"
+CACHES_ONLY = *SCENES, "quantize=none", "sparsity=none"
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    made = Machine()
+    monkeypatch.setattr(trials, "run", made.run)
+    monkeypatch.setattr(measured_links, "gpu_names", lambda device: ["Card"] * made.gpus)
+    return made
+
+
+@pytest.fixture
+def tune(machine, tmp_path, capsys):
+    def run(*argv):
+        status = main(["tune", *argv, f"out={tmp_path / 'out'}"])
+        out, error = capsys.readouterr()
+        answer = out.rpartition("\n\n")[2]
+        assert all(len(line) <= 100 or "/" in line for line in answer.split("\n"))
+        file = tmp_path / "out/recipe.yaml"
+        found = recipe.read(file) if file.exists() else None
+        return SimpleNamespace(status=status, text=" ".join(out.split()), error=error, recipe=found)
+
+    return run
+
+
+@pytest.mark.long
+def test_it_finds_the_grids_best_setting_in_a_fraction_of_the_runs(tune, machine):
+    methods = "cache=none,interval,taylor,first_block", "cache.interval=2,3,4,6", "quantize=none,fp8"
+    steps = "workload.steps=10,9,8,6", "+reference.workload.steps=10"
+    keys = *methods, "cache.threshold=0.03,0.1,0.25", *steps, "sparsity=none", *SCENES
+    grid = [point.config for point in plan(*keys).points]
+    done = tune(*keys, "--min-psnr=30", "--by=cost")
+    assert done.recipe.figures["latency_s"] == pytest.approx(min(seconds(c) for c in grid if loss(c) <= 8))
+    assert len(grid) == 96 and len(machine.ran) <= 36
+    assert {point.n_gpus for point in machine.ran} == {1}, "more ranks cannot be cheaper"
+
+
+@pytest.mark.long
+def test_every_declared_method_is_searched_and_reaches_the_recipe(tune, machine):
+    done = tune(*SCENES, "--min-psnr=30", "--max-gpus=1")
+    for key in ("cache", "sparsity"):
+        assert len({point.config[key]["name"] for point in machine.ran}) > 1
+    assert done.recipe.parallelize["quantize"] == "fp8"
+    assert done.recipe.parallelize["cache"] == {
+        "name": "taylor",
+        "interval": 4,
+        "order": 1,
+        "warmup_steps": 3,
+    }
+    assert "Its quality held on 12 prompts that the search did not see" in done.text
+    assert re.search(r"rejected: \d+-single \S+.*worst PSNR \S+ dB is under the limit of 30.0 dB", done.text)
+
+
+def test_only_the_forecasts_finalists_run_on_many_gpus(tune, machine, tmp_path):
+    done = tune(*CACHES_ONLY, "--min-psnr=30", "--max-latency=1.2s", "--max-gpus=4")
+    assert (done.status, done.recipe.ranks, done.recipe.parallelize["ulysses"]) == (0, 4, 4)
+    on_many = [point for point in machine.ran if point.n_gpus > 1]
+    assert [point.n_gpus for point in on_many] == [4] * 3 and len(machine.forecast) > 10
+    assert done.recipe.measured and done.recipe.point in [point.id for point in on_many]
+    table = shardsweep.load(tmp_path / "out").set_index("point")
+    assert table.loc[done.recipe.point, "checked"] and len(table) == len(machine.ran)
+
+
+def test_a_setting_that_fails_on_unseen_prompts_does_not_win(tune, machine):
+    machine.held_out_loss = lambda config: 20 * (config["cache"]["name"] == "taylor")
+    done = tune(*CACHES_ONLY, "--min-psnr=30", "--max-gpus=1")
+    assert done.recipe.parallelize["cache"] == {"name": "interval", "interval": 3, "warmup_steps": 3}
+    assert re.search(r"cache=taylor \S+: in its confirmation \S+, worst PSNR", done.text)
+    prompts = {tuple(point.config["workload"]["prompt_list"]) for point in machine.ran}
+    searched, held_out = map(set, prompts)
+    assert not searched & held_out
+
+
+def test_with_one_prompt_another_seed_confirms(tune):
+    done = tune("cache=none,interval", "quantize=none", "sparsity=none", "--min-psnr=30", "--max-gpus=1")
+    assert "Its quality held on another seed" in done.text
+
+
+def test_the_batch_grows_while_it_pays(tune, machine):
+    done = tune("--by=cost")
+    assert done.recipe.call["num_images_per_prompt"] == 2
+    assert [point.config["workload"]["batch_size"] for point in machine.ran] == [1, 2, 4]
+    assert "Lossy methods are not searched" in done.text
+
+
+def test_a_given_layout_is_kept(tune):
+    done = tune("parallel=ring", "degree=2", "--by=cost", "workload.batch_size=1")
+    assert (done.recipe.ranks, done.recipe.overrides[-1]) == (2, "parallel.ring=2")
+
+
+@pytest.mark.long
+def test_a_model_too_large_for_one_rank_is_searched_on_the_smallest_layout(tune, machine):
+    machine.weights_bytes = 120e9
+    done = tune(*CACHES_ONLY, "--min-psnr=30", "--by=cost")
+    assert done.recipe.ranks == 2 and done.recipe.parallelize["fsdp"] is True
+    assert done.recipe.parallelize["cache"]["name"] == "taylor" and "Its quality held" in done.text
+
+
+@pytest.mark.long
+def test_a_memory_limit_brings_layouts_that_shard_the_weights(tune):
+    done = tune(*SCENES, "--max-memory=12GB", "--by=cost")
+    assert done.recipe.ranks == 2 and done.recipe.figures["peak_memory_bytes"] == 11e9
+
+
+def test_where_nothing_fits_its_advice_gives_an_answer_with_no_more_runs(tune, machine):
+    done = tune(*SCENES, "--max-latency=1s", "--max-gpus=2")
+    assert (done.status, done.recipe) == (1, None)
+    [relaxed] = re.findall(r"--max-latency (\S+) would admit \d+-ulysses2", done.text)
+    ran = len(machine.ran)
+    assert tune(*SCENES, f"--max-latency={relaxed}", "--max-gpus=2").recipe.ranks == 2
+    assert relaxed == "4.22s" and len(machine.ran) == ran
+
+
+@pytest.mark.long
+def test_an_answer_that_is_only_forecast_says_so(tune, machine):
+    machine.gpus = 2
+    done = tune(*CACHES_ONLY, "--min-psnr=30", "--max-latency=1.2s", "--max-gpus=8")
+    assert (done.status, done.recipe.measured, done.recipe.ranks) == (0, False, 4)
+    assert "Only a forecast could be had" in done.text and "Its quality held" in done.text
+
+
+def test_after_an_interruption_it_repeats_no_run(tune, machine):
+    command = *CACHES_ONLY, "--min-psnr=30", "--max-gpus=1"
+    for machine.interrupt_after in (3, 9):
+        assert tune(*command).status == 130
+    machine.interrupt_after = None
+    done = tune(*command)
+    rounds = machine.rounds
+    assert done.status == 0 and tune(*command).recipe == done.recipe and machine.rounds == rounds
+
+
+def test_a_budget_stops_a_round_and_no_unconfirmed_row_wins(tune, machine):
+    machine.pause_s = 1.0
+    command = *CACHES_ONLY, "--min-psnr=30", "--max-gpus=1"
+    done = tune(*command, "--budget=5s")
+    assert "The budget of 5s cut it short" in done.text and len(machine.ran) <= 5
+    assert done.recipe is None or "cache" not in done.recipe.parallelize
+    machine.pause_s = None
+    assert "cache" in tune(*command).recipe.parallelize
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("workload.steps=4,8", "+reference.workload.steps=VALUE"),
+        ("cache=none,taylor", "needs a limit on quality"),
+        ("--budget=30", "as in 30min or 8gpuh"),
+        ("--budget=-1gpuh", "as in 30min or 8gpuh"),
+        ("launcher=forecast", "runs its winner for real"),
+        ("workload=probe", "cannot be tuned"),
+        ("--for=sglang", "PixArtAlphaPipeline is not among"),
+        ("degree=4 --max-gpus=2", "no layout that the command allows"),
+        ("workload.prompts=scenes workload.prompt_range=[3,99]", "stop <= 20"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(tune, tmp_path, argv, message):
+    done = tune(*argv.split())
+    assert done.status == 2 and message in done.error and not (tmp_path / "out").exists()
