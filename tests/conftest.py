@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import signal
 from functools import cache
 
@@ -41,10 +42,14 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs a GPU of compute capability {wanted}")
 
 
+def selects_long(config):
+    return bool(re.search(r"(?<!not )\blong\b", config.option.markexpr))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Leave out the long tests unless `-m` names them, and keep tests that share a sweep on one worker."""
-    if "long" not in config.option.markexpr:
+    if not selects_long(config):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
         items[:] = [item for item in items if not item.get_closest_marker("long")]
     for item in items:
@@ -57,7 +62,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def long_run(request):
     """Return whether the long tests are selected. A shared sweep runs their points only if they are."""
-    return "long" in request.config.option.markexpr
+    return selects_long(request.config)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -73,7 +78,7 @@ def shared_compositions():
         is_shipped = all(directory.is_relative_to(ROOT) for directory in directories)
         if not is_shipped or "experiment=" in str(choices):  # a test may edit its files
             return compose(composer, choices)
-        key = directories, choices, repr(composer.file_limits)
+        key = directories, composer.config_name, choices, repr(composer.file_limits)
         if key not in composed:
             composed[key] = compose(composer, choices)
         return composed[key]
