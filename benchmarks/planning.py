@@ -1,4 +1,4 @@
-"""A dry run of 10,000 points, which should take under 30 s.
+"""This benchmark times a dry run of 10,000 points, which should take under 30 s.
 
 python -m benchmarks.planning
 python -m benchmarks.planning --points 1000 --stock   # beside Hydra's multirun with an empty task

@@ -173,7 +173,7 @@ def _print_under_plan(
             console.print(f"  {line}", soft_wrap=True)
     print_notes(console, [*notes, *durations.timeout_warnings(to_run)])
     if dry_run:
-        console.print("\n" + " ".join(durations.cost_estimate(to_run)), width=min(console.width, 100))
+        terminal.print_lines(console, durations.cost_estimate(to_run))
     console.print()
 
 

@@ -46,7 +46,7 @@ _NEEDS_SUBMITIT = "the keys under hydra.launcher need hydra/launcher=submitit_sl
 
 @dataclass(frozen=True)
 class Composed:
-    """Composed is the config of one point: a template that other points share, and this point's values."""
+    """This class holds one point's config, as a template that other points share and the point's values."""
 
     template: Template
     values: Config

@@ -32,6 +32,8 @@ def cause_of(error: BaseException) -> str:
             break
         error = inner
     message = one_line(str(error).split("\n    full_key")[0].split("\nConfig search path")[0])
+    if "is not a ListConfig" in message:
+        return "this key takes a list, so put its value in square brackets"
     if "Interpolation key 'hydra." in message:
         return f"{message}; a sweep has one folder, and a script gets its point's name as ${{point}}"
     if isinstance(error, GrammarParseError) or "Interpolation key" in message:

@@ -1,4 +1,6 @@
-"""This module reads experiment files. Hydra composes those in its usual form. Ours joins several grids:
+"""This module reads experiment files.
+
+A file in Hydra's usual form is left for Hydra to compose. A file in our form joins several grids:
 
     common: {model: pixart, n_gpus: 8}
     grids:

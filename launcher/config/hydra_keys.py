@@ -38,7 +38,7 @@ class _Folder(Section):
 
 
 class HydraKeys(Section):
-    """HydraKeys declares the keys that stay under `hydra` in a composed config."""
+    """This class declares the keys that stay under `hydra` in a composed config."""
 
     launcher: Any = None  # the keys of the submitit launcher, if it was chosen
     mode: str | None = None

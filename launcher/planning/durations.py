@@ -52,7 +52,7 @@ def cost_estimate(points: Sequence[Point]) -> list[str]:
     sentences = [
         f"Estimate: about {_hours(estimated_s)} GPU-hours, "
         f"and at most {_hours(limit_s)} if every point runs until its timeout.",
-        f"It assumes that each GPU computes at {_H100_FLOPS / 1e12:.0f} TFLOP/s, as an H100 does, "
+        f"The estimate assumes that each GPU computes at {_H100_FLOPS / 1e12:.0f} TFLOP/s, as an H100 does, "
         f"that layouts scale perfectly, and that each point takes {_USUAL_START_S} s to load and compile.",
     ]
     if unknown:

@@ -14,7 +14,7 @@ from workloads.spec import BadInput
 
 
 class References:
-    """References collects a candidate for each draft, and then chooses one reference for each task."""
+    """This class collects a candidate reference for each point, and then chooses one for each task."""
 
     def __init__(self, composer: Composer, request: Request, drafter: Drafter) -> None:
         self._composer = composer

@@ -21,6 +21,7 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("argv", "said"),
     [
+        (["quality=dino"], ["quality=dino", "square brackets"]),
         (["degree=0"], ["degree=0", "1 or more"]),
         (["degree=two"], ["degree=two", "Integer"]),
         (["degree=100000"], ["100000 ranks"]),
