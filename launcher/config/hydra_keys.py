@@ -108,11 +108,10 @@ def keep_supported_keys(config: DictConfig) -> list[str]:
 
 
 def _typed_submitit_keys(given: Config) -> Any:
-    options = given.get("additional_parameters") or {}  # an override cannot add to a null mapping
+    # An override cannot add to a null mapping.
+    keys = given | {"additional_parameters": given.get("additional_parameters") or {}}
     try:
-        return OmegaConf.merge(
-            OmegaConf.structured(submitit_keys.SCHEMA), {**given, "additional_parameters": options}
-        )
+        return OmegaConf.merge(OmegaConf.structured(submitit_keys.SCHEMA), keys)
     except ConfigKeyError as error:
         hint = errors.suggestion(str(error.key), list(submitit_keys.RULES), submitit_keys.PREFIX)
         raise BadInput(f"{submitit_keys.PREFIX}{error.key} is not a key; {hint}") from None
