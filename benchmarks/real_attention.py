@@ -65,10 +65,11 @@ def masses_kept(q: Tensor, k: Tensor, side: int) -> Iterator[tuple[str, float]]:
         queries, keys = (x[:, order].transpose(1, 2) for x in (q, k))
         weights = (queries @ keys.mT * q.shape[-1] ** -0.5).softmax(-1)
         mass = in_blocks(in_blocks(weights, BLOCK).sum(3).mT, BLOCK).sum(3).mT
-        sums = [in_blocks(x, BLOCK).sum(3) for x in (queries, keys)]
-        choices = {f"Mass kept{suffix}": blocks.choose(*sums)}
+        query_sums, key_sums = in_blocks(queries, BLOCK).sum(3), in_blocks(keys, BLOCK).sum(3)
+        choices = {f"Mass kept{suffix}": blocks.choose(query_sums, key_sums)}
         if not suffix:
-            choices["Mass kept by a random choice"] = blocks.choose(*map(torch.randn_like, sums))
+            noise = torch.randn_like(query_sums), torch.randn_like(key_sums)
+            choices["Mass kept by a random choice"] = blocks.choose(*noise)
         for name, chosen in choices.items():
             yield name, float(mass[chosen].sum() / mass.sum())
 

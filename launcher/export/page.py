@@ -24,7 +24,7 @@ ENGINES: dict[str, Engine] = {
     "diffusers": diffusers,
 }
 _COMMENT_WIDTH = 98  # with the leading "# ", a line fits 100 columns
-_UNTIMED = {"": "", "shared": ", shared", "emulated": ", with FP8 emulated"}
+_UNTIMED = {"": "", "shared": ", shared", "emulated": ", emulated"}
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from results.columns import COLUMNS, LATENCY, MEMORY, SENT, SPEEDUP, Cell, Colum
 from results.display.columns import LOSSY, lossy_cell, numbers
 from results.display.fitting import Cells
 from results.ranking.ranker import interval
+from results.store.records import EMULATED
 from results.tables.merge import Merge
-from results.tables.rows import number
+from results.tables.rows import is_emulated, number
 from results.tables.settings import without_implied
 
 COMPUTE, BUBBLE, COMMUNICATION = (COLUMNS[f"forecast_{name}_s"] for name in ("compute", "bubble", "comm"))
@@ -51,6 +52,8 @@ def yes_or_no(cell: Cell) -> str:
 
 
 def _shown(row: Row, figure: Column) -> str:
+    if figure is SPEEDUP and is_emulated(row):
+        return EMULATED
     cell = row.get(figure.name)
     return "" if cell == 0 and figure in (BUBBLE, COMMUNICATION) else figure.show(cell)
 

@@ -22,7 +22,7 @@ _MEMORY = ("forecast memory", "measured memory", "memory error", "bytes", "fits"
 _BESIDE = ("A", "B", "B/A", "memory A", "memory B", "memory B/A")
 _UNTIMED = {
     "shared": "ranks outnumbered the devices, so the time says nothing of the forecast",
-    "emulated": "the device has no FP8, so the time says nothing of one that has",
+    "emulated": "FP8 or sparsity had no fast kernel, so the time says nothing of a device that has one",
     "other device": "it ran on another kind of device than the forecast was made on",
     "other nodes": "it ran on another number of nodes than the forecast assumed: see launcher.gpus_per_node",
     "given": "the forecast learned from this point",

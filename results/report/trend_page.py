@@ -42,7 +42,7 @@ _MARKS: dict[Cause, dict[str, Any]] = {
 }
 _LEGEND = (
     "Each dot is a sweep, and the band is its confidence interval. A hollow dot ran on shared devices or "
-    "emulated FP8, and a red cross is a failure. A grey tick on the axis marks a new commit, a dashed orange "
+    "emulation, and a red cross is a failure. A grey tick on the axis marks a new commit, a dashed orange "
     "line new versions, and a dotted purple line another device."
 )
 

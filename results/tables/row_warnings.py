@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from results.columns import Row
-from results.tables.rows import RANDOM_WEIGHTS, is_forecast
+from results.tables.rows import RANDOM_WEIGHTS, is_emulated, is_forecast
 from results.tables.stats import LAG, NOISE
 
 
@@ -30,9 +30,9 @@ WARNINGS = [
         "A row marked shared had more ranks than devices, so its time means nothing.",
     ),
     RowWarning(
-        lambda row: row.get("fp8_emulated") is True,
-        "emulated FP8",
-        "A row marked emulated ran on a device without FP8, so it shows quality but not speed.",
+        is_emulated,
+        "emulated",
+        "A row marked emulated had no fast kernel for FP8 or sparsity, so it shows quality but not speed.",
     ),
     RowWarning(
         lambda row: row.get("noisy"),

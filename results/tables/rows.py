@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from results.columns import COLUMNS, COST, TAG_PREFIX, Row, Scope, is_reserved, of_scope
 from results.store import code, conditions
 from results.store.files import FolderError
-from results.store.records import Point, RankRecord, Status, has_random_weights
+from results.store.records import EMULATED, FP8_EMULATED, Point, RankRecord, Status, has_random_weights
 from results.store.state import State
 from results.tables import check
 from results.tables.stats import NOISE, median_interval, slowest, straggler
@@ -57,7 +57,12 @@ def why_untimed(row: Row) -> str:
     """Return `shared` or `emulated` if that makes the row's time meaningless, or else an empty string."""
     if row.get("shared"):
         return "shared"
-    return "emulated" if row.get("fp8_emulated") is True else ""
+    return EMULATED if is_emulated(row) else ""
+
+
+def is_emulated(row: Row) -> bool:
+    """Return whether FP8 or sparse attention ran without the kernels that make it fast."""
+    return row.get(FP8_EMULATED) is True or row.get("attention_backend") == EMULATED
 
 
 def comparable(row: Row, baseline: Row) -> bool:

@@ -97,11 +97,11 @@ class Adapted:
             self._blocks = blocks.compile_each(self._blocks, self.device, compiled_as_guest)
         self._graphed = self.compile and can_capture(self.device)
         # The graphs of dense and of sparse steps take turns, so together they need only one's memory.
-        shares_memory = self.device.type == "cuda" and self._passes.methods.sparsity.on
-        self._pool = torch.cuda.graph_pool_handle() if shares_memory else None
+        sparse = self._passes.methods.sparsity.on
+        self._pool = torch.cuda.graph_pool_handle() if sparse and self.device.type == "cuda" else None
         self._attached: _Size | None = None
         self._size = lru_cache(_SHAPES_KEPT)(self._new_size)
-        self._replay = lru_cache(_SHAPES_KEPT)(self._new_replay)
+        self._replay = lru_cache(2 * _SHAPES_KEPT if sparse else _SHAPES_KEPT)(self._new_replay)
         self._prepared: Memo[tuple[_Size, tuple[Tensors, Any]]] = Memo()
 
     def _choose_kernel(self) -> Kernel:
@@ -152,6 +152,7 @@ class Adapted:
                 out = self._predict(size, skipped, *inputs, prepared, cache)
         if call:
             call.attention_kept[call.step] = attention.share_kept(call.step)
+            call.attention_backend = attention.backend
         sample = adapter.returned(out)
         return Transformer2DModelOutput(sample=sample) if given.get("return_dict", True) else (sample,)
 
@@ -170,7 +171,7 @@ class Adapted:
         allowed = Limits(axes=limits.AXES, rows=model.rows * model.columns, shards_weights=True)
         if reason := why_not(mesh.layout, allowed):
             raise BadInput(reason)
-        model.blocks, model.token_sides = self._blocks, sides
+        model.blocks = self._blocks
         halves = mesh.cfg
         if shape[0] % halves.size:
             warnings.warn(
@@ -182,7 +183,7 @@ class Adapted:
         if rows is not None:
             mask = torch.tensor(rows).expand(shape[0], -1).chunk(halves.size)[halves.rank]
         attention = ModelAttention(
-            model, self._passes.methods, tokens, self._kernel, range(1), as_text_mask(mask)
+            model, self._passes.methods, tokens, self._kernel, range(1), as_text_mask(mask), sides
         )
         block_ranges = step.BlockRanges(model, attention, self._graphed, self._pool)
         return _Size(model, shape[0], attention, halves, mask, block_ranges)

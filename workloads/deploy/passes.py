@@ -1,6 +1,7 @@
 """This module keeps the state that lasts for one call of a pipeline: step caches and projected prompts."""
 
 import statistics
+import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from parallel.mesh import Mesh
 from parallel.torch_internals import tree_leaves, version
+from results.store.records import EMULATED
 from workloads.caching.cache import Cache, new_cache
 from workloads.config import CacheSchema, MethodSchema
 from workloads.deploy.checksums import Checksums
@@ -35,6 +37,7 @@ class Call:
     last_inputs: list[Tensor] = field(default_factory=list)  # the latent and the timestep
     caches: dict[Hashable, Cache] = field(default_factory=dict)
     attention_kept: dict[int, float] = field(default_factory=dict)  # by step
+    attention_backend: str = ""
 
 
 class Passes:
@@ -46,7 +49,7 @@ class Passes:
 
     @contextmanager
     def generation(self, pipe: Any) -> Iterator[Call]:
-        """Wrap one call of the pipeline, and set its `blocks_run` and `attention_kept` if they apply."""
+        """Wrap one call of the pipeline, and record on it what the lossy methods did."""
         self.call = call = Call()
         try:
             yield call
@@ -57,8 +60,20 @@ class Passes:
         if caches:
             due = sum(cache.blocks_due for cache in caches)
             pipe.blocks_run = sum(cache.blocks_run for cache in caches) / due
-        if call.attention_kept and self.methods.sparsity.on:
-            pipe.attention_kept = statistics.mean(call.attention_kept.values())
+        if call.attention_kept and (self.methods.sparsity.on or self.methods.rounds_attention):
+            self._report_attention(pipe, call)
+
+    def _report_attention(self, pipe: Any, call: Call) -> None:
+        pipe.attention_backend = call.attention_backend
+        pipe.attention_kept = statistics.mean(call.attention_kept.values())
+        found = self.methods.warnings(pipe.attention_kept)
+        if call.attention_backend == EMULATED:
+            found.append(
+                f"{' with '.join(self.methods.on)} is emulated on this device and with these settings, "
+                "which is slower than exact attention; docs/lossy.md says what its kernels need"
+            )
+        for text in found:
+            warnings.warn(text, stacklevel=1)
 
     def step_of(self, latent: Tensor, timestep: Tensor) -> int:
         """Note a forward pass, and return its step. That is 0 outside a call, or if no method asks.

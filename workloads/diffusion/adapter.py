@@ -120,7 +120,7 @@ class Adapter(ABC):
         """Return one block's tensor plan. Override it if blocks differ, or if the plan depends on sizes."""
         return cls.tensor_plan
 
-    @cached_property
+    @property
     def token_sides(self) -> tuple[int, ...]:
         """Return the sides of the grid of tokens, by which sparse attention finds a token's neighbours."""
         return self.rows, self.columns

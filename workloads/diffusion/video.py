@@ -1,6 +1,5 @@
 """This module holds what the adapters of video models share."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ class Video(Adapter):
         frames, channels = latent_frames(self.config), self.net.config.in_channels
         return batch_size, channels, frames, self.rows // frames * self.side, self.columns * self.side
 
-    @cached_property
+    @property
     def token_sides(self) -> tuple[int, ...]:
         frames = self.latent_shape(1)[2]
         return frames, self.rows // frames, self.columns

@@ -16,6 +16,7 @@ from workloads.kernels.choice import is_hopper
 from workloads.kernels.operands import Work, arrange, padded_size
 
 _BLOCK, _TOP_CODE, _MOST_FALL = tl.constexpr(BLOCK), tl.constexpr(TOP_CODE), tl.constexpr(MOST_FALL)
+_KERNELS = "head128", "triton"
 _ROWS = tl.constexpr(64)  # queries of a program
 
 
@@ -31,7 +32,7 @@ def attend(
 ) -> Part:
     """Do as `blockwise.attend` does, with the `kernel` of that name or else the best."""
     operand_dtype = e4m3.FORMAT if fp8 else dtype
-    head128 = (kernel or best_kernel(q.device, e4m3.head_size(q))) == "head128"
+    head128 = (kernel or best_kernel(q.device, dtype, e4m3.head_size(q), fp8)) == "head128"
     query_order, key_order = (selection.queries, selection.keys) if selection else (None, None)
     queries = arrange(q, query_order, operand_dtype)
     keys = arrange(k, key_order, operand_dtype, mean)
@@ -55,16 +56,18 @@ def attend(
 
 
 @cache
-def best_kernel(device: torch.device, size: int) -> str:
+def best_kernel(device: torch.device, dtype: torch.dtype, size: int, fp8: bool) -> str:
     """Return `head128` where it runs and agrees with the portable kernel, and otherwise `triton`."""
     if not (is_hopper(device) and size == 128):
         return "triton"
     generator = torch.Generator(device).manual_seed(0)
-    q, k, v = torch.randn(3, 1, 600, 2, size, generator=generator, device=device, dtype=torch.bfloat16)
+    q, k, v = torch.randn(3, 1, 600, 2, size, generator=generator, device=device, dtype=dtype)
+    order = torch.arange(600, device=device).flip(0)
+    selection = Selection(
+        order, order, BLOCK, lambda q, k: torch.ones_like(q @ k.mT, dtype=torch.bool).tril()
+    )
     try:
-        ours, expected = (
-            attend(q, k, v, None, q.dtype, True, None, name)[0] for name in ("head128", "triton")
-        )
+        ours, expected = (attend(q, k, v, None, dtype, fp8, selection, name)[0] for name in _KERNELS)
         error = float((ours - expected).norm() / expected.norm())
         if not error <= 0.02:  # written so that a NaN fails
             raise ArithmeticError(f"its output is {error:.1e} from the portable kernel's")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from parallel.kernel import Part
+from results.store.records import EMULATED
 from workloads.kernels import blockwise, e4m3
 from workloads.kernels.blockwise import BLOCK, Selection
 
@@ -18,7 +19,10 @@ def attend(
 
     Under `fp8` the keys' mean is taken out first, which shifts the log-sum-exp. Packed keys have none.
     """
-    mean = blockwise.key_mean(k) if fp8 and not e4m3.is_packed(k) else None
+    mean = None
+    if fp8 and not e4m3.is_packed(k):
+        has_padding = selection is not None and len(selection.keys) < k.shape[1]
+        mean = blockwise.key_mean(k[:, selection.keys] if selection and has_padding else k)
     if not _has_gpu_kernel(q.device, dtype, fp8, selection.block_size if selection else BLOCK):
         return blockwise.attend(q, k, v, mean, dtype, fp8, selection)
     from workloads.kernels import blockwise_gpu
@@ -31,10 +35,10 @@ def kernel_name(
 ) -> str:
     """Return the name of the kernel that `attend` runs for heads of this `size`."""
     if not _has_gpu_kernel(device, dtype, fp8, block_size or BLOCK):
-        return "emulated"
+        return EMULATED
     from workloads.kernels import blockwise_gpu
 
-    return blockwise_gpu.best_kernel(device, size)
+    return blockwise_gpu.best_kernel(device, dtype, size, fp8)
 
 
 def pack(x: Tensor, mean: Tensor | None = None) -> Tensor:

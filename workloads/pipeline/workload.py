@@ -142,6 +142,8 @@ class Pipeline(Workload[PipelineSpec]):
         columns["weights_fingerprint"] = self._fingerprint
         columns["blocks_run"] = self.blocks_run
         columns |= self.methods.columns(self.attention_kept)
+        if hasattr(self.pipe, "attention_backend"):
+            columns["attention_backend"] = self.pipe.attention_backend
         columns["compiled"] = bool(self.config.compile)
         columns |= fp8.columns(self.config.quantize, self.rank.device)
         if isinstance(self.spread, spread.SpreadDecode):

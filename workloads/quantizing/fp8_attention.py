@@ -32,15 +32,18 @@ class Fp8(Kernel):
         return self.exact.merge_all(parts, self.dtype)
 
 
-def for_exchange(tokens: Tokens, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def for_exchange(
+    tokens: Tokens, padded_text: bool, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """Round q, k and v before Ulysses or a ring sends them, so that about half the bytes travel.
 
-    The keys' mean is that of all ranks, so each value is rounded as it is on one rank. PipeFusion keeps keys
-    from earlier steps, which had another mean, so there the kernel rounds them.
+    The keys' mean is that of all ranks, without the text if that has padding. PipeFusion keeps keys from
+    earlier steps, which had another mean, so there the kernel rounds them.
     """
-    mesh = tokens.mesh
+    mesh, whole = tokens.mesh, tokens.pieces[None]
     if mesh.ulysses.size * mesh.ring.size == 1 or mesh.pipefusion.size > 1:
         return q, k, v
-    total = mesh.ring.all_reduce(mesh.ulysses.all_reduce(k.sum(1, dtype=torch.float32)))
-    mean = total / sum(tokens.pieces[None].ring_sizes)
+    counted, sizes = (k[:, len(tokens.text) :], whole.image_sizes) if padded_text else (k, whole.ring_sizes)
+    total = mesh.ring.all_reduce(mesh.ulysses.all_reduce(counted.sum(1, dtype=torch.float32)))
+    mean = total / sum(sizes)
     return lossy_attention.pack(q), lossy_attention.pack(k, mean), lossy_attention.pack(v)

@@ -51,9 +51,11 @@ class ModelAttention(Attention):
         kernel: Kernel,
         steps: range,
         text_mask: TextMask | None,
+        sides: tuple[int, ...] | None = None,
     ) -> None:
+        """`sides` is the grid of tokens, if that is not the model's `token_sides`."""
         super().__init__(tokens, kernel, len(steps), len(steps), text_mask)
-        self._model, self._methods = model, methods
+        self._model, self._methods, self._sides = model, methods, sides
         self._runs: dict[tuple[Tokens, int], list[blocks.Run]] = {}
         # These first steps are dense although sparsity is on.
         self.dense_steps = max((methods.sparsity.warmup_steps or 0) - steps.start, 0)
@@ -66,9 +68,10 @@ class ModelAttention(Attention):
 
     @property
     def backend(self) -> str:
-        """The name of the kernel that has run."""
+        """The name of the kernel that runs, or of the lossy method's kernel if several do."""
         model, methods = self._model, self._methods
-        if not (methods.rounds_attention or self._runs):
+        has_sparse_steps = methods.sparsity.on and (self._runs or self.dense_steps < self.steps)
+        if not (methods.rounds_attention or has_sparse_steps):
             return self.kernel.name
         return lossy_attention.kernel_name(
             model.device, model.dtype, model.head_size, methods.rounds_attention, methods.sparsity.block_size
@@ -88,7 +91,7 @@ class ModelAttention(Attention):
         self, layer: int, tokens: Tokens, kept: list[Kept] | None, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
         if self._rounds:
-            q, k, v = for_exchange(tokens, q, k, v)
+            q, k, v = for_exchange(tokens, kept is not None, q, k, v)
         return super().attend(layer, tokens, kept, q, k, v)
 
     def kernel_for(self, tokens: Tokens, kept: list[Kept] | None, dense: Kernel) -> Kernel:
@@ -98,8 +101,8 @@ class ModelAttention(Attention):
             return super().kernel_for(tokens, kept, dense)
         key = tokens, id(kept)  # the layers keep `kept` alive
         if key not in self._runs:
-            sparsity = self._methods.sparsity
-            self._runs[key] = blocks.runs_of(tokens, kept[0] if kept else None, model.token_sides, sparsity)
+            sparsity, sides = self._methods.sparsity, self._sides or model.token_sides
+            self._runs[key] = blocks.runs_of(tokens, kept[0] if kept else None, sides, sparsity)
         by_scores = not is_unrounded(model.net)
         return blocks.Sparse(
             "sparse", runs=self._runs[key], dtype=model.dtype, fp8=self._rounds, by_scores=by_scores

@@ -18,11 +18,15 @@ from tests.workloads.diffusion.models.reference import generate
 from workloads.diffusion.workload import Diffusion
 from workloads.forecast.skips import Steps
 from workloads.forecast.tracing import _shorten
-from workloads.kernels import e4m3
+from workloads.kernels import e4m3, lossy_attention
+from workloads.kernels.blockwise import Selection
 from workloads.quantizing.fp8_attention import Fp8
 from workloads.registry import config_of
+from workloads.sparsity.blocks import Blocks
 from workloads.sparsity.order import compact_order
 from workloads.spec import BadInput
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is emulated on this device")
 
 KEYS = {"name": "blocks", "keep": 0.4, "warmup_steps": 1, "block_size": 4}
 SPARSE = "sparsity=blocks", *(f"sparsity.{key}={KEYS[key]}" for key in KEYS if key != "name")
@@ -108,7 +112,10 @@ def test_a_deployed_pipeline_cuts_the_blocks_that_its_sweep_did(saved, name):
     assert rel_error(last["latents"], expected) < 1e-4 and deployed.attention_kept < 1
 
 
-def test_a_point_whose_steps_are_all_dense_says_so(saved):
+def test_a_point_or_a_call_whose_steps_are_all_dense_says_so(saved):
+    deployed = shardsweep.parallelize(copy.deepcopy(saved.pipelines["wan"]), sparsity="blocks")
+    with pytest.warns(UserWarning, match="skipped no block"):
+        generate("wan", deployed)
     (warning,) = workload_of(saved, "wan", "sparsity=blocks").warnings()
     assert "sparsity.warmup_steps=10" in warning
 
@@ -126,6 +133,7 @@ def test_a_block_is_compact_in_space_and_time(sides):
 def test_a_split_run_chooses_the_blocks_that_one_rank_does(case, row_of):
     row = row_of(case)
     assert (row["status"], row["checked"]) == ("ok", True), row["reason"]
+    assert "emulated" in row["warnings"] and math.isnan(row["speedup"])
     assert row["rel_error"] < 2e-5 and row["unrounded_output_rel_error"] < 2e-5
     assert (
         "sparsity" in row["lossy_methods"] and row["reference_error"] > 1e-4 and row["attention_kept"] < 0.9
@@ -160,6 +168,15 @@ def test_fp8_attention_survives_a_large_mean_key_and_blocks_of_any_size():
         assert 2e-2 < rel_error(fp8(q, k, v)[sample], expected[sample]) < 7e-2
     packed = e4m3.pack(q), e4m3.pack(k, k.mean(1)), e4m3.pack(v)
     assert rel_error(fp8(*packed), fp8(q, k, v)) < 1e-3
+
+
+def test_padded_keys_have_no_part_in_the_mean():
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 256, 2, 64)
+    k[:, 128:] += 100
+    everything = Selection(torch.arange(256), torch.arange(128), 128, Blocks(128, 1, 128, 256, 128).choose)
+    out, _ = lossy_attention.attend(q, k, v, q.dtype, True, everything)
+    assert rel_error(out, Kernel("flash")(q, k[:, :128], v[:, :128])) < 7e-2
 
 
 def test_parts_whose_keys_have_different_means_merge():
