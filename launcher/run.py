@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from launcher.backends.base import Launch, Refused, backend_of
+from launcher.backends.standby import Standby
 from launcher.config import secrets
 from launcher.monitor import locking
 from launcher.monitor.progress import SILENT, Listener, Monitor
@@ -25,6 +26,7 @@ def run(
     listener: Listener = SILENT,
     launch: Launch | None = None,
     keep: Collection[str] = (),
+    standby: Standby | None = None,
 ) -> list[Row]:
     """Run these points of the folder's plan afresh, wait for the folder's queued jobs, and return the rows.
 
@@ -32,12 +34,14 @@ def run(
     runs `cancel`.
 
     A caller that has already called `prepare` for these points passes its result as `launch`. The points in
-    `keep` show their earlier result until they have a new one.
+    `keep` show their earlier result until they have a new one. With `standby`, local ranks stay alive for the
+    next call.
     """
     with ExitStack() as stack:
         queued = set() if folder.locked else stack.enter_context(claim(folder))
         to_start = [point for point in points if not point.skipped and point.id not in queued]
         launch = launch or prepare(to_start, folder.plan.isolate, folder=folder)
+        launch = standby.adopt(launch) if standby else launch
         for note in (*copies.notes(folder), *launch.notes):
             listener.note(note)
         with _set_aside(folder, to_start, keep), _reserve(folder), Monitor(folder, listener) as monitor:

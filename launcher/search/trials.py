@@ -5,6 +5,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 
 from launcher.backends.base import Refused, backend_of
+from launcher.backends.standby import Standby
 from launcher.config import secrets
 from launcher.config.compose import Composer
 from launcher.config.grids import Request
@@ -55,11 +56,17 @@ class Trials:
     """Trials grow one sweep folder, round by round, as `append=true` would."""
 
     def __init__(
-        self, planner: Planner, folder: SweepFolder, budget: Budget, listener: Listener, stack: ExitStack
+        self,
+        planner: Planner,
+        folder: SweepFolder,
+        budget: Budget,
+        listener: Listener,
+        stack: ExitStack,
+        standby: Standby,
     ) -> None:
         """The folder may be new. Once it exists, it stays locked until `stack` is closed."""
         self.planner, self.folder, self.budget, self.listener = planner, folder, budget, listener
-        self._stack = stack
+        self._stack, self._standby = stack, standby
         self._ids: dict[Lines, list[str]] = {}
         self._queued: set[str] = set()  # the points that an interrupted command left with the scheduler
         self._merge: Merge | None = None
@@ -108,6 +115,7 @@ class Trials:
 
     def _open(self) -> None:
         self._queued = self._stack.enter_context(claim(self.folder))
+        self._stack.callback(self._standby.close)  # the ranks end before the folder is unlocked
         self.budget.track(self.folder)
 
     def _has_result(self, point: Point) -> bool:
@@ -135,7 +143,7 @@ class Trials:
     def _run_within_budget(self, points: list[Point]) -> bool:
         with self.budget.enforced(self.folder) as stopped:
             try:
-                run(self.folder, points, self.listener)
+                run(self.folder, points, self.listener, standby=self._standby)
                 return True
             except locking.Cancelled:
                 if not stopped.is_set():

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
 
+from launcher.backends.standby import Standby
 from launcher.monitor.progress import Listener
 from launcher.search import sampling
 from launcher.search.budget import Budget
@@ -37,6 +38,7 @@ class Answer:
 def tune(problem: Problem, question: Question, budget: Budget, listener: Listener) -> Answer:
     """Search for the best candidate within the limits. The rows that the folder already has are reused."""
     folder = SweepFolder(str(problem.planner.request.settings.out))
+    standby = Standby()  # one for both folders, so that a forecast frees the GPUs of the waiting ranks
     with ExitStack() as stack:
 
         @cache
@@ -44,9 +46,11 @@ def tune(problem: Problem, question: Question, budget: Budget, listener: Listene
             planner = problem.planner
             fixed = {key: axis for key, axis in planner.fixed.items() if not key.startswith("launcher")}
             planner = replace(planner, fixed=fixed).with_fixed(["launcher=forecast"])
-            return Trials(planner, SweepFolder(folder.path / "forecast"), budget, listener, stack)
+            return Trials(planner, SweepFolder(folder.path / "forecast"), budget, listener, stack, standby)
 
-        contest = Contest(problem, question, Trials(problem.planner, folder, budget, listener, stack))
+        contest = Contest(
+            problem, question, Trials(problem.planner, folder, budget, listener, stack, standby)
+        )
         layouts = LayoutSearch(contest, open_forecast)
         if problem.staged:
             _search_in_stages(contest, layouts)

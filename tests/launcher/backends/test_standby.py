@@ -7,7 +7,7 @@ import pytest
 
 from launcher.backends.standby import Standby
 from launcher.cli import main
-from launcher.run import prepare, run
+from launcher.run import run
 from results.store.folder import SweepFolder
 from tests.launcher.harness import alive, faults, wait_until
 
@@ -23,7 +23,7 @@ def rounds(tmp_path):
 
         def run_next(count=1):
             chosen = [by_tag.pop(0) for _ in range(count)]
-            return run(folder, chosen, launch=standby.adopt(prepare(chosen, False, folder=folder)))
+            return run(folder, chosen, standby=standby)
 
         return run_next
 

@@ -41,7 +41,7 @@ class Machine:
         self.held_out_loss = lambda config: 0
         self.interrupt_after = self.pause_s = None
 
-    def run(self, folder, points, listener):
+    def run(self, folder, points, listener, standby=None):
         self.rounds += 1
         sweep = MadeUp.of(folder)
         for point in points:
