@@ -22,7 +22,7 @@ from workloads.kernels import e4m3
 BLOCK = 128  # tokens that share a scale, and that a GPU kernel takes at once
 TOP_CODE = 120  # is given to a query's largest weight in each block of keys. As FP8 it reads 256
 MOST_FALL = 24  # in powers of two. A block's weights are scaled up by no more, so that the sums stay finite
-_SCORES_AT_ONCE = 2**26
+_SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def attend(
         key_blocks = torch.arange(k.shape[2], device=k.device) // size
 
     out, lse = torch.empty_like(q), q.new_empty(*q.shape[:3], 1)
-    rows_at_once = max(_SCORES_AT_ONCE // k.shape[:3].numel(), 1)
+    rows_at_once = max(_SCORES_AT_ONCE[k.device.type] // k.shape[:3].numel(), 1)
     for rows in torch.arange(q.shape[2], device=q.device).split(rows_at_once):
         scores = q[:, :, rows] @ k.mT * q.shape[-1] ** -0.5
         if selection:
