@@ -105,7 +105,11 @@ def _checked_first_point(planner: Planner) -> tuple[Point, list[str]]:
     if config.launcher.get("detach"):
         raise BadInput("tune plans each round from the last one's rows, so it cannot take launcher.detach")
     request = planner.request
-    notes = request.notes + unused.notes(request, plan.points, planner.composer.interpolations)
+    # The keys of a method or a layout may have no effect on the first point, and still have one on others.
+    groups = {"parallel", *declared_fields()}
+    judged = {key: axis for key, axis in request.grids[0].items() if key.partition(".")[0] not in groups}
+    interpolations = planner.composer.interpolations
+    notes = request.notes + unused.notes(replace(request, grids=[judged]), plan.points, interpolations)
     notes += user_code.require_packages(plan)
     if config.quality or LAUNCHERS[config.launcher.name].QUEUES:
         notes += user_code.checked(plan)[1]

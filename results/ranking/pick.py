@@ -86,7 +86,8 @@ class Question:
     def price(self, option: Option) -> float | None:
         """Return the price of an hour on the row's device. `--price` overrides `launcher.price`."""
         device = str(option.row.get("device"))
-        site_prices = read_prices(option.point.config["launcher"].get("price"))
+        launcher = (option.quality_from or option).point.config["launcher"]  # tune's forecasts have no site
+        site_prices = read_prices(launcher.get("price"))
         return price_of(device, self.prices) or price_of(device, site_prices)
 
     def money(self, option: Option) -> float | None:

@@ -88,8 +88,15 @@ def test_a_setting_that_fails_on_unseen_prompts_does_not_win(tune, machine):
 
 
 def test_with_one_prompt_another_seed_confirms(tune):
-    done = tune("cache=none,interval", "quantize=none", "sparsity=none", "--min-psnr=30", "--max-gpus=1")
-    assert "Its quality held on another seed" in done.text
+    done = tune(
+        "cache=none,interval",
+        "cache.interval=2",
+        "quantize=none",
+        "sparsity=none",
+        "--min-psnr=30",
+        "--max-gpus=1",
+    )
+    assert "Its quality held on another seed" in done.text and "has no effect" not in done.text
 
 
 def test_the_batch_grows_while_it_pays(tune, machine):
@@ -130,7 +137,7 @@ def test_where_nothing_fits_its_advice_gives_an_answer_with_no_more_runs(tune, m
 @pytest.mark.long
 def test_an_answer_that_is_only_forecast_says_so(tune, machine):
     machine.gpus = 2
-    done = tune(*CACHES_ONLY, "--min-psnr=30", "--max-latency=1.2s", "--max-gpus=8")
+    done = tune(*CACHES_ONLY, "--min-psnr=30", "--max-latency=1.2s", "--max-gpus=4", "launcher.price=2")
     assert (done.status, done.recipe.measured, done.recipe.ranks) == (0, False, 4)
     assert "Only a forecast could be had" in done.text and "Its quality held" in done.text
 
