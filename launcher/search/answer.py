@@ -85,26 +85,31 @@ def _beaten(contest: Contest, pick: Pick, best: Option) -> Iterator[str]:
 
 
 def _relaxations(pick: Pick) -> Iterator[str]:
-    """Yield the smallest change to each limit that would let a row through."""
-    advice: dict[str, str] = {}
-    fewest = math.inf
-    relaxable = [(option, found) for option, found in pick.rejected if all(one.relaxed for one in found)]
-    for option, breaches in sorted(relaxable, key=lambda pair: len(pair[1])):
-        # A row may miss one limit both in the search and in its confirmation. The larger miss counts.
-        by_limit = {
-            one.relaxed.rpartition("=")[0] or one.relaxed.split()[0]: one for one in _ascending(breaches)
-        }
-        fewest = min(fewest, len(by_limit))
-        if len(by_limit) == fewest:
-            changes = " and ".join(breach.relaxed for breach in by_limit.values())
-            advice.setdefault(" ".join(by_limit), f"{changes} would admit {picks.name(option, pick)}.")
+    """Yield the smallest change to each limit that would admit a row. Rows that really ran come first."""
+    changes = {
+        option: _relaxed_limits(breaches)
+        for option, breaches in pick.rejected
+        if all(breach.relaxed for breach in breaches)
+    }
+    fewest = min(map(len, changes.values()), default=0)
+    advice: dict[tuple[str, ...], str] = {}
+    for option in sorted(changes, key=lambda option: option.forecast):
+        if len(changes[option]) == fewest:
+            text = f"{' and '.join(changes[option].values())} would admit {picks.name(option, pick)}."
+            advice.setdefault(tuple(sorted(changes[option])), text)
     if advice:
         yield picks.wrapped("To get an answer, relax a limit and run the command again:", 1)
     yield from (picks.wrapped(text, 2) for text in advice.values())
 
 
-def _ascending(breaches: list[Breach]) -> list[Breach]:
-    return sorted(breaches, key=lambda breach: breach.excess)
+def _relaxed_limits(breaches: list[Breach]) -> dict[str, str]:
+    """Return the option that would lift each breached limit, by the limit's name."""
+    options = {}
+    # A row may miss a limit both in the search and in its confirmation. The larger miss counts.
+    for breach in sorted(breaches, key=lambda breach: breach.excess):
+        name = breach.relaxed.rpartition("=")[0] or breach.relaxed.split()[0]
+        options[name] = breach.relaxed
+    return options
 
 
 def _failures(contest: Contest) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Search for the best way to run a workload within your limits, and write it to recipe.yaml."""
+"""Search for the best way to run within your limits, and write recipe.yaml."""
 
 import argparse
 import os
