@@ -27,7 +27,8 @@ class Memo:
     def get(self, name: str, files: Iterable[str | Path], compute: Callable[[], T]) -> T:
         """Return the cached figure `name`, and call `compute` for it if any of `files` has changed.
 
-        `compute` must return plain JSON that depends only on the name and on those files.
+        `compute` must return plain JSON that depends only on the name and on those files. An empty
+        figure is not cached, because it may come from a passing read error.
         """
         stamps, figure = self._entries.get(name, (None, None))
         try:
@@ -39,8 +40,12 @@ class Memo:
         now = [[stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in stats]
         if now != stamps:
             figure = compute()
-            self._entries[name] = (now, figure)
-            self._changed = True
+            if figure:
+                self._entries[name] = (now, figure)
+                self._changed = True
+            elif stamps is not None:
+                del self._entries[name]
+                self._changed = True
         return figure
 
     def adopt(self, file: Path) -> None:

@@ -162,7 +162,8 @@ def _read_cached(folders: Sequence[SweepFolder]) -> dict[SweepFolder, Any]:
 
 def _fill_cache(folder: SweepFolder) -> Any:
     with suppress(FolderError, OSError):  # `read_sweeps` meets the error again, and reports it
-        return row_cache.fill(folder, partial(_read, folder.path))
+        # What looks like damage may be a passing read error, after which no file has changed.
+        return row_cache.fill(folder, partial(_read, folder.path), lambda fields: not fields["damaged"])
     return None
 
 

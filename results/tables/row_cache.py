@@ -31,8 +31,8 @@ def read(folder: SweepFolder) -> Any:
     return None
 
 
-def fill(folder: SweepFolder, compute: Callable[[], Any]) -> Any:
-    """Return the result of `compute`, which must be plain JSON, and cache it if that is safe and possible."""
+def fill(folder: SweepFolder, compute: Callable[[], Any], is_lasting: Callable[[Any], bool]) -> Any:
+    """Return the result of `compute`, which must be plain JSON, and cache it if `is_lasting` accepts it."""
     # The files are listed first, so that a change while they are read invalidates the cache.
     now = time.time()
     stamps = []
@@ -40,7 +40,7 @@ def fill(folder: SweepFolder, compute: Callable[[], Any]) -> Any:
         if folder.plan_file.is_file():  # any other directory may be huge
             stamps = _stamps(folder)
     data = compute()
-    if stamps and max(stamp[-1] for stamp in stamps) / 1e9 < now - _SETTLING_S:
+    if stamps and is_lasting(data) and max(stamp[-1] for stamp in stamps) / 1e9 < now - _SETTLING_S:
         text = json.dumps({"key": _key(stamps), "data": data})
         with suppress(OSError), atomically(folder.path / FILE) as scratch:  # the folder may be read-only
             scratch.write_bytes(zlib.compress(text.encode(), 1))

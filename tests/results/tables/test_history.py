@@ -11,7 +11,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import shardsweep
+from results.store.files import FolderError
 from results.tables import history, row_cache
+from results.tables.merge import Merge
 from tests.results.made_up import MadeUp
 from tests.support import ROOT
 
@@ -170,3 +172,22 @@ def test_a_folder_that_has_just_changed_is_not_cached(tmp_path, monkeypatch):
     monkeypatch.setattr(row_cache, "_SETTLING_S", 600)
     shardsweep.load(finished(tmp_path).path)
     assert not (tmp_path / ".rows").exists()
+
+
+@pytest.mark.parametrize("reader", ["results.store.folder.read_json", "results.tables.check.deserialize"])
+def test_a_read_error_that_passes_is_not_cached(tmp_path, monkeypatch, reader):
+    monkeypatch.setattr(history, "CACHE_FROM", 1)
+    monkeypatch.setattr(row_cache, "_SETTLING_S", -1)
+    finished(tmp_path)
+    with monkeypatch.context() as outage:
+        outage.setattr(reader, Mock(side_effect=FolderError("it cannot be read: Input/output error")))
+        assert set(shardsweep.load(tmp_path)["status"]) == {"failed"}
+    assert set(shardsweep.load(tmp_path)["status"]) == {"ok"}
+
+
+def test_a_picture_that_could_not_be_read_once_is_measured_later(tmp_path, monkeypatch):
+    sweep = finished(tmp_path, picture=np.zeros((8, 8, 3)))
+    with monkeypatch.context() as outage:
+        outage.setattr("PIL.Image.open", Mock(side_effect=OSError("Input/output error")))
+        Merge(sweep.folder).write()
+    assert list(shardsweep.load(tmp_path)["worst_psnr_db"]) == [np.inf, np.inf]
