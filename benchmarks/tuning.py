@@ -70,7 +70,8 @@ def row_in_grid(folder: Path, answer: Pick) -> Option:
     chosen = recipe.read(folder / "recipe.yaml").point
     [winner] = [flatten(point.config) for point in SweepFolder(folder).plan.points if point.id == chosen]
     searched = {key: value for key, value in winner.items() if key.startswith(_SEARCHED)}
-    [row] = [one for one in answer.task.options if searched.items() <= flatten(one.point.config).items()]
+    options = answer.task.options
+    [row] = [option for option in options if searched.items() <= flatten(option.point.config).items()]
     return row
 
 

@@ -165,7 +165,7 @@ def pick(
     question = Question.read(limits, by, price, [across] if isinstance(across, str) else across)
     found = pick_for_target(paths, question, target)
     table = picks.table(found, question)
-    table.attrs["misses"] = {one.task.title: picks.misses(one) for one in found if not one.best}
+    table.attrs["misses"] = {answer.task.title: picks.misses(answer) for answer in found if not answer.best}
     return table
 
 

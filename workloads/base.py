@@ -139,7 +139,10 @@ class Workload(ABC, Generic[Keys]):
         return {}
 
     def rounding(self) -> dict[str, float]:
-        """Return how far rounding alone moves some of `outputs`, where that is measured."""
+        """Return the relative error that rounding alone causes in each output, if the workload measures it.
+
+        The output check raises an output's tolerance above this error.
+        """
         return {}
 
     def warnings(self) -> list[str]:

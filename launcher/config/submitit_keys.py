@@ -228,7 +228,10 @@ def _given_keys(section: Config) -> Config:
 
 
 def _counts_ranks(keys: Config) -> bool:
-    """Return whether `tasks_per_node` limits a node's ranks. A job of one task starts its ranks itself."""
+    """Return whether the plugin's keys ask for several Slurm tasks, so that their number limits the ranks.
+
+    A job with a single task starts its ranks itself, so its `tasks_per_node=1` says nothing about them.
+    """
     return bool(keys.get("tasks_per_node", 1) > 1 or keys.get("nodes", 1) > 1)
 
 

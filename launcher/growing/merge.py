@@ -197,7 +197,7 @@ def _require_no_clash(entry: _Entry, twins: list[_Entry]) -> None:
 
 
 def _copy_history(source: SweepFolder, target: Path) -> None:
-    """Copy the logs of a source's jobs and attempts to a place where no verb acts on them."""
+    """Copy the logs of a source's jobs and attempts to `target`, where `resume` and `cancel` ignore them."""
     for name in ("jobs", "attempts", "sources"):
         if (source.path / name).is_dir():
             _copy(source, source.path / name, target / name)

@@ -137,7 +137,10 @@ def _choice(rivals: list[Row], best_exact: Row | None, baseline: Row | None, tra
 
 
 def _closer(rivals: list[Row], best_exact: Row | None, ranker: Ranker) -> list[Row]:
-    """Return the rest of the Pareto front of speed and quality, as far as it beats the best exact row."""
+    """Return the lossy rows that are slower than the first of `rivals`, but lose less quality.
+
+    Only rows that are on the Pareto front of speed and quality, and beat the best exact row, are returned.
+    """
     bound = ranker.score(best_exact).value if best_exact else math.inf
     candidates = [row for row in rivals if ranker.score(row).value < bound and not row.get("quality_note")]
     has_pictures = any(row.get("worst_psnr_db") is not None for row in candidates)

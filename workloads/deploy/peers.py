@@ -28,7 +28,7 @@ _posted: list[str] = []
 
 
 class Disagreement(BadInput):
-    """Every rank raises a Disagreement in the same exchange if the ranks differ or one has failed."""
+    """All ranks raise this error together if they were asked for different things, or if any has failed."""
 
 
 class Peers:

@@ -193,7 +193,10 @@ class Reader:
         return None
 
     def _in_base(self, amount: float, word: str, per: str) -> float | None:
-        """Convert `amount` of `word/per` to seconds, bytes or a rate, whichever the column holds."""
+        """Convert an amount to seconds, bytes or a rate, whichever the column holds, or else return None.
+
+        `word` and `per` are the two parts of the amount's unit, such as "it" and "s" in "it/s".
+        """
         assert self.unit
         time, period = unit_named(word, Dimension.TIME), unit_named(per, Dimension.TIME)
         # A progress bar turns from s/it to it/s once a step takes under a second.
