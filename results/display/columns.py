@@ -30,6 +30,7 @@ LOSSY = "lossy"  # the heading over a row's lossy methods
 _REFERENCE_ERROR, _PSNR, _WORST_PSNR, _SSIM = (
     COLUMNS[name] for name in ("reference_error", "reference_psnr_db", "worst_psnr_db", "reference_ssim")
 )
+_END_TO_END = COLUMNS["end_to_end_s"]
 # Workloads report these, and a table shows each for every row that has it.
 _OPTIONAL_FIGURES = [column for column in of_scope(Scope.SOME) if column.heading and not column.lossy_key]
 
@@ -85,6 +86,8 @@ def table(merge: Merge) -> list[Cells]:
         if speed := speeds.get(row["workload"]):
             cells |= _shown(row, speed)
         cells |= _shown(row, MEMORY, SENT, *_OPTIONAL_FIGURES)
+        if row.get(_END_TO_END.name) == row.get(LATENCY.name):  # a whole pipeline's latency is end to end
+            cells[_END_TO_END.heading] = ""
         cells["error"] = _check_error(row, point)
         if has_two_bases:
             cells |= _shown(against_reference, _REFERENCE_ERROR)
