@@ -23,7 +23,7 @@ from results.report.limits import Limits
 from results.report.page import write_files
 from results.store.records import Status
 from results.store.state import NO_RESULT
-from results.tables.history import Sweep
+from results.tables.history import Sweep, short_names
 from results.tables.rows import why_untimed
 
 _BASELINE_SWEEPS = 10  # the verdict judges the newest sweep against this many before it
@@ -68,7 +68,7 @@ def write_trends(sweeps: Sequence[Sweep], problems: Sequence[str], out: Path) ->
     facts = {
         "verdict_lines": verdict,
         "problems": problems,
-        "names": [sweep.folder.path.name for sweep in sweeps],
+        "names": short_names(sweeps),
         "dates": dates,
         "legend": _LEGEND,
         "charts": files,
@@ -82,8 +82,10 @@ def write_trends(sweeps: Sequence[Sweep], problems: Sequence[str], out: Path) ->
 
 def _verdict(sweeps: Sequence[Sweep]) -> list[str]:
     """Return what `compare` says of the newest sweep: its verdict, and a line for each regression."""
-    *old, new = sweeps[-_BASELINE_SWEEPS - 1 :]
-    name = new.folder.path.name
+    # A dry run, or a sweep that is still queued, would otherwise hide the verdict on the last real one.
+    started = [sweep for sweep in sweeps if _has_started(sweep)] or sweeps
+    *old, new = started[-_BASELINE_SWEEPS - 1 :]
+    name = short_names([*old, new])[-1]
     comparison = Comparison(old, new) if old else None
     if not comparison or not comparison.pairs:
         return [f"The newest sweep, {name}, shares no point with the sweeps just before it."]
@@ -95,6 +97,10 @@ def _verdict(sweeps: Sequence[Sweep]) -> list[str]:
         summary.explain(pair, outcome) for pair, outcome in summary.outcomes if outcome in REGRESSIONS
     ]
     return [f"{against} {summary.verdict()}", *regressions]
+
+
+def _has_started(sweep: Sweep) -> bool:
+    return any(row["status"] not in (Status.PENDING, Status.SKIPPED) for row in sweep.rows.values())
 
 
 def _dates(sweeps: Sequence[Sweep]) -> list[str]:

@@ -102,6 +102,15 @@ def read_sweeps(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Sweep], l
     return sweeps, problems
 
 
+def short_names(sweeps: Sequence[Sweep]) -> list[str]:
+    """Return the name of each sweep's folder. If two are equal, return the paths from their common parent."""
+    paths = [sweep.folder.path for sweep in sweeps]
+    if len({path.name for path in paths}) == len(paths):
+        return [path.name for path in paths]
+    parent = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(parent)) for path in paths]
+
+
 def _explain(folder: SweepFolder, error: FolderError | OSError) -> str:
     if isinstance(error, FolderError):
         return str(error)

@@ -1,3 +1,4 @@
+import json
 from functools import partial
 from types import SimpleNamespace
 
@@ -69,3 +70,13 @@ def test_users_text_stays_text_and_set_up_lines_stay_hidden(tmp_path):
     page = Page(tmp_path / "out/trends.html")
     assert PROMPT in page.text and not page.tags["script"] and "private-word" not in page.text
     assert "<script>" not in (tmp_path / "out/trends.md").read_text()
+
+
+def test_a_dry_run_does_not_hide_a_regression_and_equal_names_are_told_apart(tmp_path, capsys):
+    for day, seconds in (("mon", 1), ("tue", 2)):
+        MadeUp(tmp_path / day / "02-00", "parallel=ulysses", "degree=1").finish("single", seconds)
+    dry_run = MadeUp(tmp_path / "wed/02-00", "parallel=ulysses", "degree=1").folder.plan_file
+    dry_run.write_text(json.dumps(json.loads(dry_run.read_text()) | {"created": "2999-01-01T00:00:00+00:00"}))
+    assert main(["report", *map(str, tmp_path.glob("*/02-00")), "--out", str(tmp_path / "out")]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "The newest sweep, tue/02-00," in text and "1 slower" in text and "wed/02-00 is unfinished" in text
