@@ -145,8 +145,7 @@ def _append(
         folder.secrets.values |= Secrets(os.environ).values  # the stored plan may hold other values
         launch = prepare(points, isolate, detach, folder)
 
-    held = len(grown.ids) - len(new)
-    news = f"Appending {counted(len(new), 'point')}; the sweep has {held} already; {len(points)} to run"
+    news = f"Appending {counted(len(new), 'point')} to the sweep's {len(stored.points)}; {len(points)} to run"
     console.print(news, style="bold")
     if new:
         left_out = frozenset(grown.ids[point] for point in asked.left_out)

@@ -81,6 +81,11 @@ def launcher_of(config: DictConfig) -> str | None:
     for name, known in submitit_keys.CLASS_PATHS.items():
         if class_path == known:
             return name
+    if not class_path:
+        raise BadInput(
+            "the file of hydra/launcher names no launcher; remove its `# @package _global_` line, "
+            "and start it with `defaults: [submitit_slurm]`"
+        )
     if not class_path.endswith(".BasicLauncher"):
         raise BadInput(refusal(f"hydra.launcher._target_={class_path}"))
     return None
@@ -116,7 +121,8 @@ def _typed_submitit_keys(given: Config) -> Any:
         hint = errors.suggestion(str(error.key), list(submitit_keys.RULES), submitit_keys.PREFIX)
         raise BadInput(f"{submitit_keys.PREFIX}{error.key} is not a key; {hint}") from None
     except OmegaConfBaseException as error:
-        raise BadInput(f"{submitit_keys.PREFIX}{error.full_key}: {errors.cause_of(error)}") from None
+        hint = "; give a GPU's type as gres=gpu:a100:4" if str(error.key).startswith("gpus_") else ""
+        raise BadInput(f"{submitit_keys.PREFIX}{error.full_key}: {errors.cause_of(error)}{hint}") from None
 
 
 def _move_variables_to_env(job: Config, config: DictConfig) -> None:

@@ -162,11 +162,17 @@ def translate(config: Config, typed_keys: Container[str]) -> Translation | None:
         if name not in keys:
             continue
         changes = rule.translate(keys[name], keys)
+        if launcher == "local":
+            changes = {key: value for key, value in changes.items() if key == "timeout"}
+        is_typed = PREFIX + name in typed_keys
+        overridden = [key for key in changes if key in typed_keys or (not is_typed and _is_set(config, key))]
+        if name == "timeout_min" and launcher == "slurm":
+            overridden += ["launcher.time"] if "time" in keys.get("additional_parameters", {}) else []
+            if "launcher.time" in overridden:  # the timeout was made to fit a time that no longer holds
+                del changes["timeout"]
         outcomes = []
         for our_key, value in changes.items():
-            if launcher == "local" and our_key != "timeout":
-                continue
-            if our_key in typed_keys or (PREFIX + name not in typed_keys and _is_set(config, our_key)):
+            if our_key in overridden:
                 outcomes.append(f"overridden by {our_key}")
             else:
                 our_values[our_key] = value
@@ -215,6 +221,11 @@ def _given_keys(section: Config) -> Config:
     for option, value in keys.pop("additional_parameters", {}).items():
         name = str(option).lstrip("-").replace("-", "_")
         name = _KEY_OF_OPTION.get(name, name)
+        if name == "gpus":
+            raise BadInput(
+                f"{PREFIX}additional_parameters.gpus is not supported, because each point asks for its GPUs; "
+                f"give n_gpus={value}, and {PREFIX}gpus_per_node"
+            )
         if name not in RULES or RULES[name].type not in (str, int):
             other_options[name] = value
         elif value is not None:

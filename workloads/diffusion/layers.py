@@ -48,7 +48,7 @@ class SelfAttention:
 
 
 class JointAttention:
-    """This processor attends over text and image together. One stream holds both in `hidden_states`."""
+    """This processor attends over text and image together. A one-stream block passes them joined."""
 
     def __init__(self, attend: Uncompiled, head_size: int) -> None:
         self.attend, self.head_size = attend, head_size

@@ -160,3 +160,9 @@ def test_smaller_points_ask_for_less_and_share_one_baseline():
 def test_a_key_that_cannot_be_honoured_is_refused(overrides, message):
     with pytest.raises(BadInput, match=message):
         plan(SLURM, "degree=4", *(f"hydra.launcher.{line}" for line in overrides.split()))
+
+
+@pytest.mark.parametrize("shorter", ["launcher.time=20", "+hydra.launcher.additional_parameters.time=20"])
+def test_a_time_limit_that_is_overridden_sets_no_timeout(shorter):
+    (point,) = plan(SLURM, "hydra.launcher.timeout_min=600", shorter).points
+    assert (str(point.config["launcher"]["time"]), point.config["timeout"]) == ("20", 1800)
