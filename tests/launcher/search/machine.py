@@ -39,6 +39,7 @@ class Machine:
         self.ran, self.forecast, self.rounds = [], [], 0
         self.gpus, self.weights_bytes = 8, 20e9
         self.held_out_loss = lambda config: 0
+        self.offloaded = lambda config: config.get("offload", 0)
         self.interrupt_after = self.pause_s = None
 
     def run(self, folder, points, listener, standby=None):
@@ -58,9 +59,9 @@ class Machine:
         shards = parallel["tensor"] * (
             parallel["ulysses"] * parallel["ring"] if parallel["shard_weights"] else 1
         )
-        peak = int(self.weights_bytes / shards * (1 - config.get("offload", 0)) + 1e9)
+        peak = int(self.weights_bytes / shards * (1 - self.offloaded(config)) + 1e9)
         time_s = (
-            seconds(config) * (1 + 9 * config.get("offload", 0)) * (1.1 if parallel["shard_weights"] else 1)
+            seconds(config) * (1 + 9 * self.offloaded(config)) * (1.1 if parallel["shard_weights"] else 1)
         )
         if point.forecast:
             self.forecast.append(point)

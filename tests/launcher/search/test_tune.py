@@ -1,6 +1,7 @@
 """The search's decisions, on a made-up machine whose best point is known."""
 
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from launcher.cli import main
 from launcher.search import trials
 from tests.launcher.search.machine import Machine, loss, seconds
 from tests.support import plan
+from workloads.config import PointConfig, Search
 from workloads.deploy import recipe
 
 SCENES = "workload.prompts=scenes", "workload.batch_size=1"
@@ -123,6 +125,14 @@ def test_a_model_too_large_for_one_rank_is_searched_on_the_smallest_layout(tune,
 def test_a_memory_limit_brings_layouts_that_shard_the_weights(tune):
     done = tune(*SCENES, "--max-memory=12GB", "--by=cost")
     assert done.recipe.ranks == 2 and done.recipe.figures["peak_memory_bytes"] == 11e9
+
+
+def test_an_exact_method_that_declares_a_range_is_tried_when_memory_is_short(tune, machine, monkeypatch):
+    declared = replace(PointConfig.FIELDS["cuda_graph"], search=Search((False, True)))
+    monkeypatch.setitem(PointConfig.FIELDS, "cuda_graph", declared)
+    machine.offloaded = lambda config: 0.9 if config["cuda_graph"] else 0
+    assert "cuda_graph" not in tune(*SCENES, "--max-gpus=1").recipe.parallelize
+    assert tune(*SCENES, "--max-gpus=1", "--max-memory=4GB").recipe.parallelize["cuda_graph"] is True
 
 
 def test_where_nothing_fits_its_advice_gives_an_answer_with_no_more_runs(tune, machine):
