@@ -45,7 +45,9 @@ def measure(config: PointConfig[Any]) -> None:
     pipe, text = denoise.like(ours.model, {})
     call = denoise.generation(ours.model, pipe, text)
     untouched = first_call("the untouched pipeline", call)
-    shardsweep.parallelize(pipe, compile=True)
+    shardsweep.parallelize(
+        pipe, cache=config.cache, quantize=config.quantize, sparsity=config.sparsity, compile=True
+    )
     first_call(PIPELINE, call)
 
     seconds = harness.race({WORKLOAD: workload, PIPELINE: call}, config)
