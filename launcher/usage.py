@@ -25,7 +25,7 @@ and writes one table.
 
 Examples:
   shardsweep -m parallel=ulysses degree=1,2,4,8                # sweep one strategy on this machine
-  shardsweep model=flux parallel=all n_gpus=8 dry_run=true     # plan every layout of 8 GPUs
+  shardsweep parallel=all n_gpus=8 dry_run=true                # plan every layout of 8 GPUs
   shardsweep -m launcher=slurm launcher.partition=gpu parallel=ulysses,ring degree=2,4,8
   shardsweep -m workload=script workload.path=train.py n_gpus=1,2,4
   shardsweep degree=16 out=sweeps/a append=true                # add to a sweep

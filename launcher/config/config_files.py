@@ -60,7 +60,7 @@ def _site_keys(path: Path, data: Any, package: str | None) -> dict[str, Any]:
 def _with_our_defaults(path: Path, entries: Any, limits: FileLimits) -> list[Any]:
     """Return the defaults list of a user's primary config, with our schema and the groups that it omits."""
     if not isinstance(entries, list):
-        raise BadInput(f"{path}: defaults must be a list, with entries such as `- model: flux`")
+        raise BadInput(f"{path}: defaults must be a list, with entries such as `- parallel: ring`")
     includes_ours = "config" in entries and path.stem != "config"
     if includes_ours or "schema" in entries:
         return entries

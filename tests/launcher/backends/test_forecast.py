@@ -73,7 +73,7 @@ def test_a_forecast_fills_its_own_columns_and_no_measured_one(sweep):
     assert (rows[["forecast_compute_s", "forecast_comm_s", "forecast_sent_bytes"]] > 0).all(axis=None)
     pcie = sweep.row(forecast_link="pcie")  # Ulysses overlaps nothing, and docs/forecast.md gives 24 GB/s
     assert pcie["forecast_latency_s"] - pcie["forecast_compute_s"] > pcie["forecast_sent_bytes"] / 24e9
-    assert "Forecast: these layouts were not measured" in sweep.process.stdout
+    assert "This is a forecast: these layouts were not measured" in sweep.process.stdout
 
 
 def test_a_range_holds_its_forecast_and_each_layout_has_its_kind_of_traffic(sweep):

@@ -20,7 +20,7 @@ def test_ranks_run_where_the_package_lies_at_another_path(tmp_path):
 @pytest.mark.parametrize(
     ("wrapper", "status", "message"),
     [
-        ("['apptainer exec']", 2, "launcher.wrapper starts with 'apptainer exec', which is no program"),
+        ("['apptainer exec']", 2, "launcher.wrapper starts with 'apptainer exec', which is not a program"),
         ("[sh,-c,'echo FATAL: no such image; exit 255']", 1, "code 255: FATAL: no such image"),
     ],
 )

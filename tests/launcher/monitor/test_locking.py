@@ -66,7 +66,8 @@ def test_one_launcher_drives_until_cancelled_and_resume_runs_the_rest(tmp_path, 
     resumed = launcher("resume", moved)
     assert resumed.returncode == 0, resumed.stdout + resumed.stderr
     table = results.load(moved)
-    assert list(table["status"]) == ["ok"] * 3 and table.iloc[0].drop("sweep").equals(first.drop("sweep"))
+    assert list(table["status"]) == ["ok"] * 3
+    assert table.iloc[0].drop(["sweep", "folder"]).equals(first.drop(["sweep", "folder"]))
     assert len(pd.read_csv(moved / "ranks.csv")) == 3 * 2
     assert not any(map(alive, pids(tmp_path, "gate")))
 

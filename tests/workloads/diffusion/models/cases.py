@@ -171,6 +171,7 @@ FP8_ATTENTION = [
         ("wan", layout(ulysses=2) | _SPARSE),
     ]
 ]
+UNPACKED = MINI["wan"] | _ODD | layout(ulysses=2)  # the last of those, without its lossy methods
 
 BROKEN = [
     model | _ODD | layout(ulysses=2) | {"model.adapter": f"tests.workloads.diffusion.models.broken.{name}"}
@@ -234,6 +235,8 @@ LONG = [
     *_all_but(CACHED, 1, 3),
     *_all_but(AHEAD, 0),
     *_all_but(FP8, 0, 3),
+    *_all_but(SPARSE, 1),
+    *_all_but(FP8_ATTENTION, 0, 3),
     *_all_but(STALE, 0, 4, 10, 17),
     *_all_but(LORA, 2, 9),
 ]
@@ -252,9 +255,9 @@ def everything(root, long_run):
         *(with_lora(root, name) | split for name, split in chosen(LORA)),
         *chosen(EXACT + UNEVEN + SHARDED + BROKEN + CACHED + AHEAD + FP8),
         FP8_BROKEN,
-        *SPARSE,
+        *chosen(SPARSE + FP8_ATTENTION),
         SPARSE_BROKEN,
-        *FP8_ATTENTION,
+        UNPACKED,
         *(sensitive(root) | split for split in SENSITIVE),
         *twins_in_bfloat16(root, long_run),
     ]

@@ -97,7 +97,7 @@ def test_a_cached_row_is_lossy_even_with_no_reference_beside_it():
 
 
 def test_verify_takes_no_cache(capsys):
-    assert main(["verify", "cache=interval"]) == 2 and "cache=interval" in capsys.readouterr().err
+    assert main(["verify", "cache=interval"]) == 2 and "leave out cache" in capsys.readouterr().err
 
 
 def test_a_method_drops_the_keys_that_it_does_not_take():

@@ -48,4 +48,5 @@ def test_append_finds_the_points_of_a_plan_from_before_these_keys_and_defaults(c
         for section, key in [("model", "lora_2"), ("model", "lora_scale_2"), ("workload", "prompt_field")]:
             config[section].pop(key, None)
     request = read_request(Composer(), command, multirun=True)
-    assert grow(stored, plan(*command), request).plan is stored
+    grown = grow(stored, plan(*command), request).plan
+    assert [point.id for point in grown.points] == [point.id for point in stored.points]

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import shardsweep
 from parallel.kernel import Kernel
-from tests.support import plan, rel_error
+from tests.support import long_except, plan, rel_error
 from tests.workloads.diffusion.models import cases
 from tests.workloads.diffusion.models.local import prepared, rank_of
 from tests.workloads.diffusion.models.reference import generate
@@ -77,7 +77,7 @@ def workload_of(saved, name, *overrides):
     return workload
 
 
-@pytest.mark.parametrize("name", SEQUENCES)
+@pytest.mark.parametrize("name", long_except(SEQUENCES, "wan", "flux"))
 def test_sparsity_gives_what_diffusers_does_with_that_mask_in_a_sweep_and_deployed(saved, name):
     dense = generate(name, saved.pipelines[name])[0]
     with Masking(*SEQUENCES[name]) as masking:
@@ -101,7 +101,7 @@ def test_keeping_every_block_is_dense_attention(saved, name):
     assert not workload.warnings()
 
 
-@pytest.mark.parametrize("name", ["qwen", "flux2", "wan22"])
+@pytest.mark.parametrize("name", long_except(["qwen", "flux2", "wan22"], "qwen"))
 def test_a_deployed_pipeline_cuts_the_blocks_that_its_sweep_did(saved, name):
     deployed = shardsweep.parallelize(copy.deepcopy(saved.pipelines[name]), sparsity=KEYS)
     last = {}
@@ -152,8 +152,7 @@ def test_fp8_attention_under_a_layout_is_within_rounding_of_one_rank(case, row_o
 
 
 def test_fp8_attention_sends_fewer_bytes(row_of):
-    exact = cases.MINI["wan"] | {"workload.batch_size": 3, "parallel.ulysses": 2}
-    assert row_of(cases.FP8_ATTENTION[-1])["sent_bytes"] < 0.75 * row_of(exact)["sent_bytes"]
+    assert row_of(cases.FP8_ATTENTION[-1])["sent_bytes"] < 0.75 * row_of(cases.UNPACKED)["sent_bytes"]
 
 
 def test_fp8_attention_survives_a_large_mean_key_and_blocks_of_any_size():

@@ -19,7 +19,7 @@ def verify(case, *more):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_gives_what_its_forward_pass_does(name, capsys):
     assert verify(MODELS[name] | SMALL | ({"workload.width": 64} if name == "dit" else {})) == 0
-    assert "forward pass; the tolerance in float32" in capsys.readouterr().out
+    assert "forward pass. The tolerance in float32" in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize("name", long_except(cases.SAVED, "flux", "sigma", "wan22"))
@@ -37,7 +37,7 @@ def test_a_lora_and_another_scheduler_reach_both_sides(saved):
 @pytest.mark.parametrize("fault", ["NoTextNorm", "NoMask"])
 def test_a_fault_in_the_forward_pass_is_caught(fault, capsys):
     assert verify(MODELS["qwen"] | SMALL, f"{BROKEN}.{fault}") == 1
-    assert capsys.readouterr().out.startswith("wrong  qwen_image_mini: the first prediction is ")
+    assert capsys.readouterr().out.startswith("wrong  qwen_image_mini: the first prediction differs ")
 
 
 def test_a_fault_in_guidance_is_caught_by_the_pipeline(saved):
