@@ -38,7 +38,7 @@ class Search:
     """
 
     values: tuple[int | float, ...] = ()
-    needs_gpu: bool = False  # whether the method can only be faster on a GPU
+    needs_gpu: bool = False  # whether it can only be faster on a GPU, where `tune` first tries it alone
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,6 +49,9 @@ def propose(space: Space, outcomes: Outcomes, most: int) -> list[Setting]:
         return candidates
     chosen = [] if outcomes else [candidates.pop(0)]  # the plainest, which shows whether the workload runs
     if _can_bisect(space):
+        trials = [setting for setting in _methods_alone(space).values() if setting in candidates]
+        chosen += trials[: most - len(chosen)]
+        candidates = [setting for setting in candidates if setting not in chosen]
         return chosen + _bisect(space, candidates, min(_BISECTION_ROUND, most - len(chosen)))
     count = min(_LATER_ROUNDS if outcomes else _FIRST_ROUND, most) - len(chosen)
     if outcomes and min(most, len(candidates)) <= _LAST_RUNS:
@@ -66,14 +69,41 @@ def open_settings(space: Space, outcomes: Outcomes) -> list[Setting]:
     too_slow = [setting for setting, outcome in outcomes.items() if best <= outcome.score < math.inf]
     too_large = [setting for setting, outcome in outcomes.items() if outcome.too_large]
     sizes = _size_dimensions(space, outcomes)
+    scores_alone = {
+        key: outcomes[alone].score for key, alone in _methods_alone(space).items() if alone in outcomes
+    }
     return [
         setting
         for setting in space.settings
         if setting not in outcomes
         and not any(space.is_gentler(other, setting) for other in too_lossy)
-        and not any(space.is_gentler(setting, other) for other in too_slow)
+        and not any(_is_no_faster(space, scores_alone, setting, other) for other in too_slow)
         and not any(_is_larger(setting, other, sizes) for other in too_large)
     ]
+
+
+def _methods_alone(space: Space) -> dict[tuple[int, int], Setting]:
+    """Return a setting for each method that may be slower than none, by its dimension and its value."""
+    return {
+        (position, index): space.alone(position, index)
+        for position, dimension in enumerate(space.dimensions)
+        if dimension.may_slow and len(dimension.lines) > 1
+        for index in range(len(dimension.lines))
+    }
+
+
+def _is_no_faster(
+    space: Space, scores_alone: Mapping[tuple[int, int], float], setting: Setting, other: Setting
+) -> bool:
+    """Return whether a setting is gentler than another, and lacks only methods that are known to pay."""
+    if not space.is_gentler(setting, other):
+        return False
+    for position, (index, other_index) in enumerate(zip(setting, other, strict=True)):
+        if space.dimensions[position].may_slow and index != other_index:
+            gentler_score = scores_alone.get((position, index or 0), -math.inf)
+            if scores_alone.get((position, other_index or 0), math.inf) >= gentler_score:
+                return False
+    return True
 
 
 def _size_dimensions(space: Space, outcomes: Outcomes) -> set[int]:

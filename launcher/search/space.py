@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any
@@ -22,7 +22,7 @@ class Order(Enum):
 
     NONE = auto()
     NUMBERS = auto()  # they ascend
-    LOSS = auto()  # each is faster than the one before it, and loses more quality
+    LOSS = auto()  # each loses more quality than the one before it, in order to be faster
     METHODS = auto()  # the first turns a lossy method off, and the others are unrelated
 
 
@@ -36,6 +36,7 @@ class Dimension:
     lossy: bool = False
     # For a key within a config group: the overrides that choose a method which takes this key.
     only_under: frozenset[str] | None = None
+    may_slow: bool = False  # whether its methods pay only on some models and sizes
 
     def is_gentler(self, index: int | None, other: int | None) -> bool:
         """Return whether the first value is known to lose no more quality than the second."""
@@ -66,12 +67,16 @@ class Space:
             for dimension, index in zip(self.dimensions, indices, strict=True)
         )
 
+    def alone(self, position: int, index: int) -> Setting:
+        """Return the plainest setting that has this value in one dimension."""
+        return self.canonical([index if other == position else 0 for other in range(len(self.dimensions))])
+
     def lines(self, setting: Setting) -> Lines:
         pairs = zip(self.dimensions, setting, strict=True)
         return tuple(dimension.lines[index] for dimension, index in pairs if index is not None)
 
     def is_gentler(self, setting: Setting, other: Setting) -> bool:
-        """Return whether the first setting is known to be no faster and no lossier than the second."""
+        """Return whether the first setting is known to be no lossier than the second."""
         return all(map(Dimension.is_gentler, self.dimensions, setting, other))
 
 
@@ -111,9 +116,11 @@ def dimensions(
             off, *others = declared_lines(key, field, planner)
             lines = (off, *(line for line in others if worth_trying(field, line)))
         if field.section:
-            found += _group_dimensions(planner, key, field, lines, choices)
+            method, *inner = _group_dimensions(planner, key, field, lines, choices)
         else:
-            found.append(_ordered_by_declaration(key, field, lines))
+            method, inner = _ordered_by_declaration(key, field, lines), []
+        assert field.search
+        found += [replace(method, may_slow=field.search.needs_gpu), *inner]
     found += [_listed_dimension(planner, key, lines, first) for key, lines in choices.items()]
     return [dimension for dimension in found if dimension.lines]
 

@@ -40,6 +40,7 @@ class Machine:
         self.gpus, self.weights_bytes = 8, 20e9
         self.held_out_loss = lambda config: 0
         self.offloaded = lambda config: config.get("offload", 0)
+        self.slowdown = lambda config: 1
         self.interrupt_after = self.pause_s = None
 
     def run(self, folder, points, listener, standby=None):
@@ -63,6 +64,7 @@ class Machine:
         time_s = (
             seconds(config) * (1 + 9 * self.offloaded(config)) * (1.1 if parallel["shard_weights"] else 1)
         )
+        time_s *= self.slowdown(config)
         if point.forecast:
             self.forecast.append(point)
             sweep.predict(point.id, time_s, peak=peak)

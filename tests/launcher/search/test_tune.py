@@ -79,6 +79,12 @@ def test_only_the_forecasts_finalists_run_on_many_gpus(tune, machine, tmp_path):
     assert table.loc[done.recipe.point, "checked"] and len(table) == len(machine.ran)
 
 
+def test_a_method_that_slows_this_model_rules_out_no_setting_without_it(tune, machine):
+    machine.slowdown = lambda config: 1 if config["quantize"] == "none" else 8
+    done = tune("cache=none,taylor,interval", "sparsity=none", *SCENES, "--min-psnr=15", "--max-gpus=1")
+    assert "quantize" not in done.recipe.parallelize and done.recipe.parallelize["cache"]["interval"] == 6
+
+
 def test_a_setting_that_fails_on_unseen_prompts_does_not_win(tune, machine):
     machine.held_out_loss = lambda config: 20 * (config["cache"]["name"] == "taylor")
     done = tune(*CACHES_ONLY, "--min-psnr=30", "--max-gpus=1")
