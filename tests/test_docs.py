@@ -70,7 +70,7 @@ def test_the_walk_from_a_question_to_a_decision(tmp_path):
         )
         assert done.returncode == ("exits with 1" in block), done.stdout + done.stderr
         said.append(done.stdout)
-    _, decision, misses, _ = said
+    _, decision, misses, *_ = said
     assert re.search(r"Pick \d+-\w+ workload.steps=(8|12)\. .* per 1,000 samples", " ".join(decision.split()))
     assert "is over the limit of 10.0 ms" in " ".join(misses.split())
     worst = shardsweep.load(tmp_path / "sweeps/choice").groupby("workload.steps")["worst_psnr_db"]

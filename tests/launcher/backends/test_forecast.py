@@ -128,7 +128,8 @@ def test_with_no_link_the_machines_own_is_measured_and_kept(sweep):
     assert sweep.row(cfg=2)["forecast_link"] == "this machine"
     assert list(results.load(sweep.path / "probe")["n_gpus"])[:1] == [2]
     if len(os.sched_getaffinity(0)) == 2:
-        assert "cores" in sweep.row(cfg=2)["reason"] and sweep.row(cfg=2)["reason"] in sweep.process.stdout
+        reason = sweep.row(cfg=2)["reason"]
+        assert "cores" in reason and reason in " ".join(sweep.process.stdout.split())
 
 
 @pytest.mark.long

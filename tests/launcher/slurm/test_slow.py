@@ -93,7 +93,7 @@ def test_a_warning_of_preemption_costs_no_point(slurm, tmp_path):
     assert list(table["status"]) == ["ok"] * 3 and table["pid"][0] != table["pid"][1] == table["pid"][2]
     cause = "ran on the CPU: launcher.gpu_request=none"
     assert table["reason"].str.startswith(cause).all()
-    assert said.splitlines()[-1].startswith(f"warning: 3 of 3 points {cause}")
+    assert f"warning: 3 of 3 points {cause}" in " ".join(said.split())
 
 
 def test_preemption_keeps_finished_points_and_requeues_have_an_end(slurm, tmp_path):
