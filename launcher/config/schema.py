@@ -8,7 +8,7 @@ from hydra.core.config_store import ConfigStore
 
 from launcher.config.command import CommandKeys
 from launcher.config.limits import FileLimits, SizeLimits
-from launcher.config.slurm_keys import SlurmSchema
+from launcher.slurm.keys import SlurmSchema
 from parallel.layout import AXES
 from results.prices import read_prices
 from workloads import lossy, placeholders

@@ -5,9 +5,9 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.slurm_keys import AS_GIVEN, MEMORY, SlurmSchema, minutes, sbatch_size
 from launcher.planning.jobs import Job
 from launcher.slurm import requeue
+from launcher.slurm.keys import AS_GIVEN, MEMORY, SlurmSchema, minutes, sbatch_size
 from parallel.layout import ranks_per_node
 from workloads.registry import config_of
 

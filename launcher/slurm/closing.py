@@ -12,11 +12,11 @@ from contextlib import suppress
 from typing import Any
 
 from launcher.config import secrets
-from launcher.config.slurm_keys import minutes
 from launcher.monitor import locking
 from launcher.planning.jobs import Job
 from launcher.slurm import client, queue, script, submitit_internals
 from launcher.slurm.arrays import sbatch_options, site_of
+from launcher.slurm.keys import minutes
 from results.store import copies
 from results.store.folder import SweepFolder
 from results.store.records import JobRecord

@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from launcher.config.slurm_keys import MEMORY, mebibytes
 from launcher.planning.jobs import Job
 from launcher.slurm import client, script
 from launcher.slurm.arrays import Shape, sbatch_options, site_of
+from launcher.slurm.keys import MEMORY, mebibytes
 from launcher.slurm.memory_policy import Policy
 from results.units import counted
 from workloads.registry import config_of, spec_of

@@ -6,10 +6,10 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from launcher.config.slurm_keys import SlurmSchema, mebibytes
 from launcher.planning.jobs import Job
 from launcher.slurm import client
 from launcher.slurm.arrays import Shape, site_of
+from launcher.slurm.keys import SlurmSchema, mebibytes
 
 Fields = dict[str, str]
 

@@ -8,10 +8,10 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from launcher.config.slurm_keys import SlurmSchema
 from launcher.node.relaunch import claim, run_points
 from launcher.node.rendezvous import Nodes, PeerLost
 from launcher.slurm import client, requeue
+from launcher.slurm.keys import SlurmSchema
 from launcher.slurm.submitit_internals import TaskPlace, task_place
 from results.store.folder import SweepFolder
 from results.store.records import Ending, JobKind, JobRecord, Point, Status

@@ -11,8 +11,8 @@ import shlex
 import time
 from pathlib import Path
 
-from launcher.config.slurm_keys import SlurmSchema
 from launcher.slurm import client
+from launcher.slurm.keys import SlurmSchema
 
 IF_DUE = "shardsweep_requeue_if_due"  # this shell function requeues the job and exits, if either is due
 

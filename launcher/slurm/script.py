@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config import secrets
-from launcher.config.slurm_keys import SlurmSchema
 from launcher.node import runner
 from launcher.slurm import client, requeue, submitit_internals
 from launcher.slurm.arrays import Array, sbatch_options, step_gpus
+from launcher.slurm.keys import SlurmSchema
 from results.store.folder import SweepFolder
 from results.store.records import JobRecord, one_line
 from results.store.secrets import PLACEHOLDER

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from launcher.cli import main
-from launcher.config.slurm_keys import mebibytes
 from launcher.slurm import client
+from launcher.slurm.keys import mebibytes
 from results.store.folder import SweepFolder
 from tests.launcher.harness import wait_until
 from workloads.diffusion.spec import DiffusionSpec

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from launcher.cli import main
-from launcher.config.slurm_keys import SlurmSchema
 from launcher.slurm import client, requeue
+from launcher.slurm.keys import SlurmSchema
 from results.store.folder import SweepFolder
 from tests.launcher.harness import faults, statuses, wait_until
 

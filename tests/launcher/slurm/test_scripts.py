@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.cli import main
-from launcher.config.slurm_keys import minutes
 from launcher.planning import jobs
 from launcher.slurm import arrays, client
+from launcher.slurm.keys import minutes
 from results.store.folder import SweepFolder
 from results.store.logs import failure_note
 from tests.launcher.harness import FAULTY, QUICK, statuses

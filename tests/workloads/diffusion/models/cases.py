@@ -228,7 +228,7 @@ def _all_but(cases, *kept):
 
 # Only `make test-long` runs these. `make test` keeps every model, every layout and some cases of each list.
 LONG = [
-    *_all_but(EXACT, *range(0, len(EXACT), 6)),
+    *_all_but(EXACT, *range(0, len(EXACT), 6), EXACT.index(UNPACKED)),
     *_all_but(UNEVEN, 0, 4, 9),
     *_all_but(SHARDED, 0, 10),
     *_all_but(BROKEN, 0, 2),
@@ -257,7 +257,6 @@ def everything(root, long_run):
         FP8_BROKEN,
         *chosen(SPARSE + FP8_ATTENTION),
         SPARSE_BROKEN,
-        UNPACKED,
         *(sensitive(root) | split for split in SENSITIVE),
         *twins_in_bfloat16(root, long_run),
     ]
