@@ -16,7 +16,7 @@ from launcher.config.grids import read_request
 from launcher.planning.plan import make_plan
 from parallel.mesh import Mesh
 from results.store.records import Plan
-from workloads.base import Rank, Shelf
+from workloads.base import LoneRank, Shelf
 from workloads.config import PointConfig
 from workloads.registry import config_of
 from workloads.spec import locate
@@ -39,19 +39,12 @@ def configs(*overrides: str) -> list[PointConfig[Any]]:
     return [config_of(point) for point in plan("baseline=false", *overrides).points if not point.skipped]
 
 
-class _Alone(Rank):
-    """This rank has no real peers, so it keeps its own value of whatever is broadcast."""
-
-    def broadcast(self, thing: Any, source: int = 0) -> Any:
-        return thing
-
-
 def build(config: PointConfig[Any], shelf: Shelf | None = None, mesh: type[Mesh] = Mesh) -> Any:
     """Build a workload as a rank would. For several ranks, a process group must stand in for the peers."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     assert dist.group.WORLD is not None
-    rank = _Alone(
+    rank = LoneRank(
         index=dist.get_rank(),
         world_size=config.n_gpus,
         device=DEVICE,

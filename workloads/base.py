@@ -84,6 +84,13 @@ class Rank:
         return things
 
 
+class LoneRank(Rank):
+    """A LoneRank has no real peers, so it keeps its own value of whatever is broadcast."""
+
+    def broadcast(self, thing: Any, source: int = 0) -> Any:
+        return thing
+
+
 class Workload(ABC, Generic[Keys]):
     """A Workload is what a rank runs for one point.
 

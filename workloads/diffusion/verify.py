@@ -13,7 +13,7 @@ from parallel.layout import Layout
 from parallel.mesh import Mesh
 from results.store.records import one_line
 from workloads import memory
-from workloads.base import Rank, Shelf
+from workloads.base import LoneRank, Shelf
 from workloads.diffusion import call, experts
 from workloads.diffusion.adapter import Adapter, Tensors
 from workloads.diffusion.keys import DiffusionConfig
@@ -30,18 +30,13 @@ class Finding(NamedTuple):
     error: float
 
 
-class _SingleRank(Rank):
-    def broadcast(self, thing: Any, source: int = 0) -> Any:
-        return thing
-
-
 @torch.no_grad()
 def verify(config: DiffusionConfig) -> Finding:
     """Run our code and then diffusers', and return the error. The device never holds both models at once."""
     on_gpu = config.device != "cpu" and torch.cuda.is_available()
     device, dtype = torch.device("cuda" if on_gpu else "cpu"), getattr(torch, config.dtype)
     no_group: Any = None
-    rank = _SingleRank(0, 1, device, dtype, Mesh(Layout(), device.type), no_group, Shelf(), Path())
+    rank = LoneRank(0, 1, device, dtype, Mesh(Layout(), device.type), no_group, Shelf(), Path())
     workload: Diffusion = locate(config.workload.target)(config, rank)
     denoiser, model = workload.denoiser, workload.model
     if config.model.checkpoint is None:

@@ -11,15 +11,9 @@ from launcher.planning.plan import make_plan
 from parallel.layout import Layout
 from parallel.mesh import Mesh
 from tests.workloads.diffusion.models import cases
-from workloads.base import Rank, Shelf
+from workloads.base import LoneRank, Shelf
 from workloads.diffusion.spec import DiffusionSpec
 from workloads.diffusion.workload import Diffusion
-
-
-class _Alone(Rank):
-    def broadcast(self, thing, source=0):
-        return thing
-
 
 _composer = cache(Composer)  # it keeps what it has composed, which is most of the time that a plan takes
 
@@ -36,7 +30,9 @@ def rank_of(config, device="cpu", directory=None, **places):
         directory.mkdir(parents=True, exist_ok=True)
     for axis, (rank, size) in places.items():
         setattr(mesh, axis, SimpleNamespace(rank=rank, size=size))
-    return _Alone(0, 1, torch.device(device), getattr(torch, config["dtype"]), mesh, None, Shelf(), directory)
+    return LoneRank(
+        0, 1, torch.device(device), getattr(torch, config["dtype"]), mesh, None, Shelf(), directory
+    )
 
 
 def prepared(saved, name, *overrides):
