@@ -140,4 +140,4 @@ def test_another_value_of_a_secret_is_explained_and_the_advice_adds_it(run, tmp_
     _, text = run(*script, f"workload.args={second}", "dry_run=true")
     assert "Appending 0 points" in text and "does not store the secret API_TOKEN" in text
     _, text = run(*script, f"workload.args={first},{second}", "dry_run=true")
-    assert "Appending 1 point to the sweep's " in text
+    assert "Appending 1 point to the sweep's 1;" in text

@@ -146,7 +146,7 @@ def test_a_sweep_grows_and_is_retried_in_the_queue(slurm, tmp_path):
     held = (*SLURM, "+launcher.sbatch.hold=true", "launcher.detach=true")
     assert launcher(*faults(tmp_path, one), *held, env=slurm.env).returncode == 0
     grown = launcher(*faults(tmp_path, one, one), *held, "launcher.time=9", "append=true", env=slurm.env)
-    assert "Appending 1 point to the " in grown.stdout and "; 1 to run" in grown.stdout, grown.stderr
+    assert "Appending 1 point to the sweep's 1; 1 to run" in grown.stdout, grown.stderr
     assert [job.tasks for job in SweepFolder(path).jobs()] == [[["00-single"]], [["01-single"]]]
 
     MadeUp.of(SweepFolder(path)).finish("00-single", 2.0)
