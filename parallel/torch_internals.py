@@ -2,12 +2,14 @@
 
 import sys
 from contextlib import AbstractContextManager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils import _pytree
+
+TensorT = TypeVar("TensorT", bound=Tensor)
 
 _DYNAMO = "torch._dynamo"
 
@@ -45,6 +47,15 @@ def scaled_mm(x: Tensor, weight: Tensor, by_row: Tensor, by_column: Tensor, bias
 def version(x: Tensor) -> int | None:
     """Return a number that grows when `x` is changed in place, or None for an inference tensor."""
     return None if x.is_inference() else x._version
+
+
+def tensor_without_data(kind: type[TensorT], dtype: torch.dtype, device: torch.device) -> TensorT:
+    """Return a tensor of a class whose `__torch_dispatch__` answers for its values, and for its shape."""
+    tensor = Tensor._make_wrapper_subclass(
+        kind, (0,), dtype=dtype, device=device, dispatch_sizes_strides_policy="sizes"
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # or C++ code that asks for its memory would crash
+    return tensor
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

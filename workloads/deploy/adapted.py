@@ -1,6 +1,5 @@
 """This module runs a deployed transformer through its adapter, with the same step that a sweep times."""
 
-import warnings
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -127,34 +126,56 @@ class Adapted:
         if timestep.ndim > 1 and not adapter.timestep_by_token:
             raise BadInput(f"{type(self.net).__name__}'s adapter takes no timestep for each token")
 
+        passes = self._passes
+        call, skipped = passes.call, tuple(given.get("skip_layers") or ())
+        if skipped:  # a pass that skips layers is an extra one within the last step
+            number, cache = (call.step if call else None), None
+        else:
+            number = passes.step_of(latent, timestep)
+            cache = passes.cache_for(self.net, len(self._modules), latent.shape)
         with lora.scaled(self.net, scale):
             self._follow_weights()
-            constant = {name: x for name, x in given.items() if name not in each_step}
-            prepare = partial(self._prepare, latent.shape, given)
-            call = self._passes.call
-            # A callback may write through `.data`, which leaves no trace, so nothing is reused with one.
-            if call and not call.has_callback:
-                size, prepared = self._prepared.get((call, latent.shape), constant, prepare)
+            compute = partial(self._compute, given, latent, timestep, number, skipped, cache)
+            if passes.sharing(latent.shape) is self.mesh.cfg:
+                out = passes.branches.by_both_halves(compute)
             else:
-                size, prepared = prepare()
-            inputs = size.local_batch(latent).to(self.dtype), size.local_batch(torch.atleast_1d(timestep))
-            skipped = tuple(given.get("skip_layers") or ())
-            attention = size.attention
-            if not skipped:  # a pass that skips layers is an extra one within the last step
-                attention.work = Pass(self._passes.step_of(latent, timestep), None)
-            elif call:
-                attention.work = Pass(call.step, None)
-            cache = None if skipped else self._passes.cache_for(self.net, len(self._blocks), latent.shape)
-            if self._graphed and not cache and not is_unrounded(self.net):  # a graph would go on rounding
-                replay = self._replay(size, skipped, attention.is_sparse, kinds_of([inputs, prepared]))
-                out = replay(*inputs, constant=prepared)
-            else:
-                out = self._predict(size, skipped, *inputs, prepared, cache)
+                owner = call.branch % 2 if call and cache else None  # a branch stays with its cache
+                out = passes.branches.by_one_half(compute, owner, self.dtype, self.device)
+        sample = adapter.returned(out)
+        return Transformer2DModelOutput(sample=sample) if given.get("return_dict", True) else (sample,)
+
+    def _compute(
+        self,
+        given: Arguments,
+        latent: Tensor,
+        timestep: Tensor,
+        step_number: int | None,
+        skipped: tuple[int, ...],
+        cache: Cache | None,
+    ) -> Tensor:
+        """Make the prediction on the ranks that have been given this pass."""
+        each_step = (*_EACH_STEP, *self.adapter.step_arguments)
+        constant = {name: x for name, x in given.items() if name not in each_step}
+        prepare = partial(self._prepare, latent.shape, given)
+        call = self._passes.call
+        # A callback may write through `.data`, which leaves no trace, so nothing is reused with one.
+        if call and not call.has_callback:
+            size, prepared = self._prepared.get((call, latent.shape), constant, prepare)
+        else:
+            size, prepared = prepare()
+        inputs = size.local_batch(latent).to(self.dtype), size.local_batch(torch.atleast_1d(timestep))
+        attention = size.attention
+        if step_number is not None:
+            attention.work = Pass(step_number, None)
+        if self._graphed and not cache and not is_unrounded(self.net):  # a graph would go on rounding
+            replay = self._replay(size, skipped, attention.is_sparse, kinds_of([inputs, prepared]))
+            out = replay(*inputs, constant=prepared)
+        else:
+            out = self._predict(size, skipped, *inputs, prepared, cache)
         if call:
             call.attention_kept[call.step] = attention.share_kept(call.step)
             call.attention_backend = attention.backend
-        sample = adapter.returned(out)
-        return Transformer2DModelOutput(sample=sample) if given.get("return_dict", True) else (sample,)
+        return out
 
     def _follow_weights(self) -> None:
         """Start afresh if a weight, a block or a LoRA has changed since the last prediction."""
@@ -172,12 +193,7 @@ class Adapted:
         if reason := why_not(mesh.layout, allowed):
             raise BadInput(reason)
         model.blocks = self._blocks
-        halves = mesh.cfg
-        if shape[0] % halves.size:
-            warnings.warn(
-                f"cfg=2 cannot halve a batch of {shape[0]}, so both halves run it all", stacklevel=1
-            )
-            halves = Group(mesh.traffic)
+        halves = self._passes.sharing(shape)
         tokens = Tokens(mesh, model.rows, model.columns, text, self.device)
         mask = None
         if rows is not None:

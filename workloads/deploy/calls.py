@@ -48,13 +48,15 @@ class Forward:
                 self._run.refresh()
             if call:
                 call.refreshed.add(self._net)
+            facts = {}
             if peers.size > 1:
-                peers.agree(self._place, {name: describe(x, contents) for name, x in given.items()})
+                facts = {name: describe(x, contents) for name, x in given.items()}
                 if call:
                     call.checksums.add(given)
             # Triton, NCCL and CUDA graphs go by the current device, which the user need not have set.
             on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-            with on_device, torch.inference_mode(False), torch.no_grad():
+            checked = self._passes.branches.checked(self._place, facts)
+            with on_device, checked, torch.inference_mode(False), torch.no_grad():
                 return self._run(given)
 
 

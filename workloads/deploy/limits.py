@@ -1,7 +1,6 @@
 """This module lists the layouts that `parallelize` takes. The planner reads it, so it imports no torch."""
 
 from parallel.layout import Axis
-from workloads.diffusion.catalog import facts_of_transformer
 
 AXES = (Axis.ULYSSES, Axis.RING, Axis.TENSOR, Axis.CFG)
 OTHER_AXES = {
@@ -10,10 +9,3 @@ OTHER_AXES = {
     Axis.DATA: "every rank returns the same result; for data parallel, start several programs",
     Axis.FSDP: "fsdp takes no degree here; fsdp=True shards the weights over those of ulysses and ring",
 }
-
-
-def why_not_split_guidance(transformer: str) -> str | None:
-    """Return why `cfg=2` is refused for an adapted transformer of the class with this name, if it is."""
-    if facts_of_transformer(transformer).batches_guidance:
-        return None
-    return f"cfg=2 halves a batch of both guidance branches, but {transformer} is called once for each branch"

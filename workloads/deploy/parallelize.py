@@ -99,7 +99,7 @@ def apply(
         cache = read_keys("cache", cache, CacheSchema, cache_keys.settled)
         asked = _Asked(vae, cache, methods, compile, adapter)
         _check(pipe, mesh.layout, peers, asked)
-    passes = Passes(asked.cache, methods, mesh)
+    passes = Passes(asked.cache, methods, mesh, peers)
     for net in nets.values():
         run: calls.Runner
         chosen = adapter or built_in_adapter(net)
@@ -236,9 +236,6 @@ def _reasons(pipe: Any, layout: Layout, asked: _Asked) -> Iterator[str]:
         kinds = alterations.users_classes(net)
         trusted = kinds if type(net) in kinds else ()
         yield from alterations.under_adapter(net, adapter, trusted)
-        unsplit_guidance = limits.why_not_split_guidance(type(net).__name__)
-        if layout.cfg > 1 and unsplit_guidance:
-            yield unsplit_guidance
         if layout.tensor > 1:
             for block in adapter.blocks_of(net):
                 plan = through_loras(block, adapter.tensor_plan_of(block))

@@ -1,5 +1,6 @@
 """This module keeps the state that lasts for one call of a pipeline: step caches and projected prompts."""
 
+import copy
 import statistics
 import warnings
 from collections import deque
@@ -12,12 +13,15 @@ import msgspec
 import torch
 from torch import Tensor
 
+from parallel.comm import Group
 from parallel.mesh import Mesh
 from parallel.torch_internals import tree_leaves, version
 from results.store.records import EMULATED
 from workloads.caching.cache import Cache, new_cache
 from workloads.config import CacheSchema, MethodSchema
+from workloads.deploy.branches import Branches
 from workloads.deploy.checksums import Checksums
+from workloads.deploy.peers import Peers
 from workloads.lossy import WithinStep
 from workloads.spec import BadInput
 
@@ -43,8 +47,9 @@ class Call:
 class Passes:
     """Passes follows a call's steps, and keeps a step cache for each guidance branch's forward pass."""
 
-    def __init__(self, cache: CacheSchema, methods: WithinStep, mesh: Mesh) -> None:
-        self._keys, self.methods, self._mesh = cache, methods, mesh
+    def __init__(self, cache: CacheSchema, methods: WithinStep, mesh: Mesh, peers: Peers) -> None:
+        self._keys, self.methods, self._mesh, self._peers = cache, methods, mesh, peers
+        self.branches = Branches(mesh.cfg, peers)
         self.call: Call | None = None
 
     @contextmanager
@@ -52,16 +57,27 @@ class Passes:
         """Wrap one call of the pipeline, and record on it what the lossy methods did."""
         self.call = call = Call()
         try:
-            yield call
+            with self.branches.generation():
+                yield call
         finally:
             self.call = None
-            caches = list(call.caches.values())
+            blocks = [(cache.blocks_run, cache.blocks_due) for cache in call.caches.values()]
             call.caches, call.last_inputs = {}, []  # a `Memo` keeps the call, and should not keep these
-        if caches:
-            due = sum(cache.blocks_due for cache in caches)
-            pipe.blocks_run = sum(cache.blocks_run for cache in caches) / due
+        if self._mesh.cfg.size > 1:
+            blocks = self._join_halves(call, blocks)
+        if blocks:
+            pipe.blocks_run = sum(run for run, _ in blocks) / sum(due for _, due in blocks)
         if call.attention_kept and (self.methods.sparsity.on or self.methods.rounds_attention):
             self._report_attention(pipe, call)
+
+    def _join_halves(self, call: Call, blocks: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Add the other half's passes to the call's records, and return each cache's blocks run and due."""
+        ranks = self._peers.exchange("counting blocks", (blocks, call.attention_kept, call.attention_backend))
+        for _, kept, backend in ranks:
+            call.attention_kept |= kept
+            call.attention_backend = backend or call.attention_backend
+        # Every rank has every cache, and one that only the other half used has counted nothing.
+        return [max(counts) for counts in zip(*(counted for counted, _, _ in ranks), strict=True)]
 
     def _report_attention(self, pipe: Any, call: Call) -> None:
         pipe.attention_backend = call.attention_backend
@@ -90,6 +106,11 @@ class Passes:
             call.last_inputs = [latent.clone(), timestep.clone()]
         return call.step
 
+    def sharing(self, shape: torch.Size) -> Group:
+        """Return the ranks that share out a batch of latents. One half of the ranks takes an odd batch."""
+        halves = self._mesh.cfg
+        return Group(halves.traffic) if shape[0] % halves.size else halves
+
     def cache_for(self, net: Any, blocks: int, shape: torch.Size) -> Cache | None:
         """Return the step cache for the pass last noted, or None if caching is off or there is no call."""
         call = self.call
@@ -97,7 +118,9 @@ class Passes:
             return None
         key = net, call.branch, shape
         if key not in call.caches:
-            call.caches[key] = new_cache(self._keys, blocks, self._mesh)
+            mesh = copy.copy(self._mesh)
+            mesh.cfg = self.sharing(shape)  # a cache decides together with the ranks that make its pass
+            call.caches[key] = new_cache(self._keys, blocks, mesh)
         return call.caches[key]
 
 

@@ -7,7 +7,7 @@ error without waiting for the others.
 import hashlib
 import itertools
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -38,6 +38,7 @@ class Peers:
         self.size = size
         self.rank = dist.get_rank() if size > 1 else 0
         self.in_call = False
+        self.before_exchange: Callable[[], None] | None = None  # makes any exchange that was put off
 
     def exchange(self, place: str, value: T) -> list[T]:
         """Return every rank's `value`. Raise `Disagreement` if a rank has failed or is at another `place`.
@@ -46,11 +47,27 @@ class Peers:
         """
         if self.size == 1:
             return [value]
-        store = _store()
-        turn = self._post(place, value)
-        messages = [pickle.loads(x) for x in store.multi_get([f"{turn}/{r}" for r in range(self.size)])]
+        if self.before_exchange:
+            self.before_exchange()
+        return self.collect(self.post(place, value))
+
+    def post(self, place: str, value: object) -> int:
+        """Begin an exchange without waiting, and return its turn. `collect` must end it before the next."""
+        turn = next(_rounds)
+        _posted.append(f"{turn}/{self.rank}")
+        _store().set(_posted[-1], pickle.dumps((place, value)))
+        return turn
+
+    def is_unanimous(self, turn: int, ranks: Iterable[int]) -> bool:
+        """Wait for only these ranks, and return whether they have all posted the same in this turn."""
+        first, *others = _messages(turn, ranks)
+        return all(other == first for other in others)
+
+    def collect(self, turn: int) -> list[Any]:
+        """End the exchange that `post` began."""
+        messages = _messages(turn, range(self.size))
         while len(_posted) > 1:  # all have come this far, so nobody still reads the older ones
-            store.delete_key(_posted.pop(0))
+            _store().delete_key(_posted.pop(0))
         for rank, (where, what) in enumerate(messages):
             if where == _FAILED:
                 raise Disagreement(f"rank {rank} failed: {what}")
@@ -82,16 +99,14 @@ class Peers:
         except Exception as error:
             if outermost and self.size > 1 and not isinstance(error, Disagreement):
                 kind = "" if isinstance(error, BadInput) else f"{type(error).__name__}: "
-                self._post(_FAILED, one_line(f"{kind}{error}", 400))
+                self.post(_FAILED, one_line(f"{kind}{error}", 400))
             raise
         finally:
             self.in_call = not outermost
 
-    def _post(self, place: str, value: object) -> int:
-        turn = next(_rounds)
-        _posted.append(f"{turn}/{self.rank}")
-        _store().set(_posted[-1], pickle.dumps((place, value)))
-        return turn
+
+def _messages(turn: int, ranks: Iterable[int]) -> list[tuple[str, Any]]:
+    return [pickle.loads(x) for x in _store().multi_get([f"{turn}/{rank}" for rank in ranks])]
 
 
 def _store() -> Any:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from parallel.layout import Axis
 from parallel.rules import Limits
 from workloads.config import NULL, ModelSpec, PointConfig
-from workloads.deploy.limits import AXES, why_not_split_guidance
+from workloads.deploy.limits import AXES
 from workloads.diffusion import catalog, diffusers_internals, quality, tiles
 from workloads.diffusion.loading import packages
 from workloads.diffusion.loading.configs import GENERIC_TRANSFORMER
@@ -29,6 +29,7 @@ from workloads.spec import (
 
 _FACTORY = re.compile(r"\w+(\.\w+)*:\w+")
 _FULL_SIZE_WIDTH = 1024
+_TRUE_CFG = "true_cfg_scale"  # where `guidance_scale` is only an input of the transformer
 _SIZES = ("height", "width", "num_frames", "num_images_per_prompt", "num_videos_per_prompt")
 
 
@@ -148,15 +149,31 @@ def _adopt(config: PointConfig[PipelineSpec], saved: Checkpoint) -> Task:
 
 def _limits(saved: Checkpoint | None, call: Config) -> Limits:
     """Return the layouts that `parallelize` takes, as far as the configs tell. A factory has no `saved`."""
-    guidance = call.get("guidance_scale")
-    unguided = isinstance(guidance, int | float) and guidance <= 1
     return Limits(
         axes=AXES,
         ruled_out=tuple(_ruled_out(saved)) if saved else (),
         heads=saved.transformer.get("num_attention_heads") if saved else None,
-        without_cfg=f"workload.call.guidance_scale={guidance} turns guidance off" if unguided else None,
+        without_cfg=_without_cfg(saved, call),
         shards_weights=True,
     )
+
+
+def _without_cfg(saved: Checkpoint | None, call: Config) -> str | None:
+    """Return why a step of this call makes only one prediction, as far as the configs tell."""
+    name = saved.classes.get("transformer") if saved else None
+    model = catalog.model_of_transformer(name)
+    argument = _TRUE_CFG if _TRUE_CFG in call else catalog.facts_of_transformer(name).guidance_argument
+    scale = call.get(argument)
+    if isinstance(scale, int | float) and scale <= (model.unguided_up_to if model else 1):
+        return f"workload.call.{argument}={scale} turns guidance off"
+    if not (saved and model):
+        return None
+    if argument == _TRUE_CFG and call.get("negative_prompt") is None:
+        return f"{saved.pipeline} has only one without workload.call.negative_prompt"
+    may_guide = model.cfg or any(variant["then"].get("cfg") for variant in model.variants)
+    if argument != _TRUE_CFG and not may_guide:
+        return f"{saved.pipeline} has only one without workload.call.{_TRUE_CFG}"
+    return None
 
 
 def _ruled_out(saved: Checkpoint) -> Iterator[tuple[Axis, str]]:
@@ -168,16 +185,11 @@ def _ruled_out(saved: Checkpoint) -> Iterator[tuple[Axis, str]]:
     if name == GENERIC_TRANSFORMER:  # only loading it tells its class
         return
     if catalog.model_of_transformer(name):
-        if reason := why_not_split_guidance(name):
-            yield Axis.CFG, reason
         return
     import diffusers  # slow, but only the class knows its plans
 
     net = getattr(diffusers, name, None)
-    yield (
-        Axis.CFG,
-        f"cfg halves a batch of both guidance branches, which needs an adapter, and {name} has none",
-    )
+    yield Axis.CFG, f"cfg needs an adapter, and {name} has none"
     if not diffusers_internals.context_plan(net):
         for axis in (Axis.ULYSSES, Axis.RING):
             yield axis, f"{axis} needs an adapter or a _cp_plan, and {name} has neither"

@@ -6,6 +6,7 @@ from launcher.export.program import program
 from launcher.export.statements import call, literal
 from workloads.caching.keys import is_adaptive
 from workloads.deploy import limits
+from workloads.diffusion.catalog import facts_of_transformer
 from workloads.diffusion.keys import without_cfg
 from workloads.spec import BadInput, Config
 
@@ -26,10 +27,6 @@ def arguments(generation: Generation) -> Config:
     """
     layout, weights = generation.layout, generation.weights
     require_axes(layout, limits.AXES)
-    if layout.cfg > 1 and _runs_branches_in_turn(generation):
-        raise BadInput(
-            f"cfg=2 halves a batch of both guidance branches, and {weights.pipeline} runs them in turn"
-        )
     if generation.adapter_refusal:
         raise BadInput(generation.adapter_refusal)
     given: Config = {str(axis): degree for axis, degree in layout.degrees.items()}
@@ -67,5 +64,5 @@ def _runs_branches_in_turn(generation: Generation) -> bool:
     """Return whether the pipeline runs the guidance branches one after the other, unlike the row."""
     if generation.whole_call:  # the row ran the pipeline itself
         return False
-    transformer = generation.config.model.transformer["_class_name"]
-    return bool(limits.why_not_split_guidance(transformer)) or not generation.weights.facts.batches_guidance
+    of_transformer = facts_of_transformer(generation.config.model.transformer["_class_name"])
+    return not (of_transformer.batches_guidance and generation.weights.facts.batches_guidance)

@@ -39,7 +39,7 @@ def test_parallelize_takes_every_exported_layout(model, tmp_path):
             deploy._check(net, layout, Peers(1), asked)
             exported.append(layout.strategy)
     assert {"ulysses", "ring", "tensor"} <= set(exported)
-    assert ("cfg" in exported) == (model.name in ("dit", "pixart", "sd3", "z_image"))
+    assert ("cfg" in exported) == (model.name not in ("flux", "flux_schnell", "flux2", "hunyuan_video"))
 
 
 def test_a_users_adapter_is_deployed(tmp_path):

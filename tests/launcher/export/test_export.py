@@ -55,7 +55,6 @@ def test_a_forecast_is_called_one(tmp_path):
     [
         ("python", "model=flux parallel.pipefusion=2", "it lacks pipefusion=2"),
         ("python", "model=flux parallel.data=2 workload.batch_size=2", "it lacks data=2"),
-        ("python", "model=wan parallel.cfg=2", "WanPipeline runs them in turn"),
         ("python", "model=dit workload.height=512", "DiTPipeline takes no size"),
         ("python", "model=wan_mini parallel.ulysses=8", "12 heads of Wan-AI/Wan2.1-T2V-1.3B-Diffusers"),
         ("python", "workload=attention", "it ran workload=attention, which is no diffusion pipeline"),

@@ -57,7 +57,7 @@ def cases(root):
         | {"model.scheduler._class_name": "DDIMScheduler", "+model.scheduler.clip_sample": False}
         | {"model.lora": str(root / "peft"), "model.lora_scale": 0.5},
         "dit": layout(ulysses=2, fsdp=True),
-        "wan22": layout(tensor=2)
+        "wan22": layout(cfg=2)
         | {"model.lora": str(high), "model.lora_2": str(low), "model.lora_scale_2": 0.5},
     }
     common = {"workload.steps": 3, "workload.decode": True, "workload.prompt": TEXT}

@@ -61,9 +61,6 @@ for model, arguments, words in [
     ("flux", {"ring": "4"}, ["ring='4'"]),
     ("flux", {"ulysses": 2}, ["multiply to 2", "has 4"]),
     ("flux", {}, ["multiply to 1", "has 4"]),
-    ("flux", {"ulysses": 2, "cfg": 2}, ["cfg=2", "Flux"]),
-    ("wan", {"ulysses": 2, "cfg": 2}, ["cfg=2", "Wan"]),
-    ("qwen", {"ulysses": 2, "cfg": 2}, ["cfg=2", "Qwen"]),
     ("sd3", {"cfg": 4}, ["1 or 2"]),
     ("planned qwen", {"ulysses": 2, "cfg": 2}, ["cfg=2", "an adapter"]),
 ]:
@@ -374,7 +371,7 @@ def after_a_refusal():
     """The pipeline is as it was, and the ranks are still in step after all the cases above."""
     pipe = fresh("flux")
     with suppress(ShardsweepError):
-        parallelize(pipe, tensor=2, cfg=2)
+        parallelize(pipe, ring=4, sparsity="blocks")
     return {"untouched": [generate(pipe)], "ours": [generate(parallelize(pipe, tensor=4))]}
 
 

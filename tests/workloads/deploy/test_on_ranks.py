@@ -6,12 +6,13 @@ from pathlib import Path
 import diffusers
 import pytest
 
-from tests.workloads.deploy import adapter_cases, plan_cases
+from tests.workloads.deploy import adapter_cases, guidance_cases, plan_cases
 from tests.workloads.deploy.parity import TOLERANCE, assert_equal_to_untouched, assert_refused, errors
+from tests.workloads.deploy.ranks import CASES
 from tests.workloads.deploy.refusal_cases import REFUSALS
 
 
-@pytest.mark.parametrize("case", [*adapter_cases.PARITY, *plan_cases.OTHERS, "after a refusal"])
+@pytest.mark.parametrize("case", [*adapter_cases.PARITY, *guidance_cases.PARITY, *plan_cases.OTHERS, "after a refusal"])
 def test_every_rank_gives_what_the_untouched_pipeline_does(got, case):
     assert_equal_to_untouched(got(case))
 
@@ -36,7 +37,7 @@ def test_no_class_with_a_plan_is_left_out():
     assert planned == {model.split()[0] for model in plan_cases.MODELS}
 
 
-@pytest.mark.parametrize("case", [x for x in adapter_cases.CASES | plan_cases.CASES if "broken" in x])
+@pytest.mark.parametrize("case", [x for x in CASES if "broken" in x])
 def test_a_broken_exchange_would_show(got, case):
     assert max(errors(got(case))) > 100 * TOLERANCE
 
@@ -47,6 +48,20 @@ def test_a_broken_exchange_would_show(got, case):
 def test_tensor_parallel_frees_the_weights_of_the_other_three_ranks(got, model, share):
     """Qwen-Image's plan leaves its modulation whole, which is a third of a block."""
     assert max(got(f"weights of {model}")) < share
+
+
+@pytest.mark.parametrize("case", guidance_cases.SIDE_BY_SIDE)
+def test_each_half_makes_one_of_a_steps_two_passes_and_both_at_once(got, case):
+    assert got(case) == [2] * 4
+
+
+def test_the_guidance_split_halves_a_ranks_arithmetic(got):
+    """Tensor parallelism halves it again, but for the layers outside the blocks."""
+    assert all(0.25 <= share < 0.3 for share in got("guidance: arithmetic")), got("guidance: arithmetic")
+
+
+def test_a_guidance_split_that_saves_nothing_says_so(got):
+    assert all("cfg=2 saved no time" in "".join(warned) for warned in got("guidance: none"))
 
 
 @pytest.mark.parametrize("case", REFUSALS)

@@ -19,6 +19,16 @@ def _round_as_cudnn_would(_layer, inputs):
     return (inputs[0].half().float(), *inputs[1:]) if torch.backends.cudnn.allow_tf32 else None
 
 
+def two_passes():
+    return pipelines.wan()
+
+
+def without_adapter():
+    pipe = pipelines.wan()
+    pipe.transformer.__class__ = type("Mine", (type(pipe.transformer),), {})
+    return pipe
+
+
 def image_to_image(device, dtype):
     parts = pipelines.flux(dev=True).components
     return diffusers.FluxImg2ImgPipeline(**parts).to(device, dtype)

@@ -119,8 +119,38 @@ def test_a_broken_twin_is_wrong_on_two_ranks_and_on_one(sweep):
 
 
 def test_a_layout_that_only_the_ranks_can_refuse_is_skipped(sweep):
-    row = made_by(sweep, "image_to_image", parallel="cfg").iloc[0]
+    row = made_by(sweep, "without_adapter", parallel="cfg").iloc[0]
     assert row["status"] == "skipped" and "cfg" in row["reason"]
+
+
+def test_the_guidance_split_survives_the_workloads_hooks(sweep):
+    row = made_by(sweep, "two_passes", parallel="cfg").iloc[0]
+    assert row["status"] == "ok" and row["checked"], row["reason"]
+    assert row["sent_bytes"] > 0 and 0 < row["denoiser_s"] < row["latency_s"]
+    logs = "".join(file.read_text() for file in sweep.path.rglob("*.log"))
+    assert logs and "saved no time" not in logs
+
+
+@pytest.mark.parametrize(
+    ("transformer", "call", "why"),
+    [
+        ("Wan", "", None),
+        ("Flux", "guidance_scale=1 true_cfg_scale=3 negative_prompt=fox", None),
+        ("Flux", "guidance_scale=3", "without workload.call.true_cfg_scale"),
+        ("HunyuanVideo", "true_cfg_scale=3", "without workload.call.negative_prompt"),
+        ("QwenImage", "guidance_scale=1 negative_prompt=fox", None),
+        ("QwenImage", "true_cfg_scale=1 negative_prompt=fox", "true_cfg_scale=1 turns guidance off"),
+    ],
+)
+def test_the_guidance_split_is_planned_if_the_call_has_two_branches(
+    checkpoint, tmp_path, transformer, call, why
+):
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    name = f"{transformer}Transformer{3 if transformer in ('Wan', 'HunyuanVideo') else 2}DModel"
+    edit_json(folder / "model_index.json", transformer=["diffusers", name])
+    keys = [f"+workload.call.{argument}" for argument in call.split()]
+    point = plan("workload=pipeline", f"model.checkpoint={folder}", "parallel.cfg=2", *keys).points[-1]
+    assert why in point.skipped if why else not point.skipped
 
 
 @pytest.mark.parametrize(

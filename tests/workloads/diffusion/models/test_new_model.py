@@ -65,7 +65,7 @@ def test_with_two_files_a_model_is_swept_and_exported(project):
     )
     assert list(sweep.table["status"]) == ["ok"] * 3 and not sweep.table.filter(like="facts").size
     split, halved = (sweep.row(parallel=name)["point"] for name in ("ulysses", "cfg"))
-    program, command, refused = (
+    program, command, halving = (
         launcher("export", sweep.path, point, "--to", to, cwd=project)
         for point, to in [(split, "python"), (split, "sglang"), (halved, "python")]
     )
@@ -73,7 +73,7 @@ def test_with_two_files_a_model_is_swept_and_exported(project):
         "meituan-longcat/LongCat-Image" in program.stdout and "enable_prompt_rewrite=False" in program.stdout
     )
     assert "--model-id LongCat-Image" in command.stdout
-    assert "LongCatImagePipeline runs them in turn" in refused.stderr
+    assert "cfg=2" in halving.stdout
 
 
 @pytest.mark.long
