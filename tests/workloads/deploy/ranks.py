@@ -35,6 +35,11 @@ LONG = {
     *_all_but_every(3, [f"plan {m} {d}" for m, d in plan_cases.RUNS if not plan_cases.refusal(m, d)]),
     *_all_but_every(7, [f"broken plan {m} {d}" for m, d in plan_cases.TWINS]),
     *(f"{model} ulysses2+tensor2 scaled_lora" for model in ("qwen", "flux2", "z_image", "hunyuan")),
+    *(f"guidance: {model} cfg2+ulysses2 in_turn" for model in ("qwen", "flux", "flux2", "wan22_5b")),
+    "guidance: hunyuan cfg2+tensor2 two_prompts",
+    "guidance: flux cfg2+ring2 two_prompts",
+    "guidance: wan22 cfg2+ring2 sharded",
+    "guidance: longcat cfg2+ulysses2 users_adapter",
     "planned qwen ring2+tensor2 attached_lora",
     "planned qwen ulysses2+tensor2 traced once",
 }

@@ -12,7 +12,9 @@ from tests.workloads.deploy.ranks import CASES
 from tests.workloads.deploy.refusal_cases import REFUSALS
 
 
-@pytest.mark.parametrize("case", [*adapter_cases.PARITY, *guidance_cases.PARITY, *plan_cases.OTHERS, "after a refusal"])
+@pytest.mark.parametrize(
+    "case", [*adapter_cases.PARITY, *guidance_cases.PARITY, *plan_cases.OTHERS, "after a refusal"]
+)
 def test_every_rank_gives_what_the_untouched_pipeline_does(got, case):
     assert_equal_to_untouched(got(case))
 
