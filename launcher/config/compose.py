@@ -81,6 +81,7 @@ class Composer:
         self._loader = hydra_internals.config_loader(self.directories[::-1], self._read_file)
         hydra_keys.register_launchers()  # after the loader, which imports the real plugin if it is installed
         self.groups = set(self._loader.list_groups("")) - {"hydra", "schema"}
+        self._options: dict[str, list[str]] = {}
         self._composed: dict[tuple[str, ...], tuple[DictConfig, list[str]]] = {}
         self._templates: dict[tuple[str, ...], Template] = {}
 
@@ -94,7 +95,9 @@ class Composer:
 
     def options(self, group: str) -> list[str]:
         """Return the names of the files in a config group, or nothing if `group` is not one."""
-        return self._loader.get_group_options(group, ObjectType.CONFIG) if self.is_group(group) else []
+        if self.is_group(group) and group not in self._options:
+            self._options[group] = self._loader.get_group_options(group, ObjectType.CONFIG)
+        return list(self._options.get(group, ()))
 
     def compose(self, lines: Sequence[str]) -> DictConfig:
         """Return the config for overrides of one value each, with its interpolations unresolved."""
@@ -140,7 +143,10 @@ class Composer:
 
     def sweep_params(self, lines: Sequence[str]) -> list[str]:
         """Return the overrides that the chosen files list under `hydra.sweeper.params`."""
-        return self._composition(self._choices_in(lines))[1]
+        choices = self._choices_in(lines)
+        if self.directories == [CONF] and "experiment" not in values_by_key(map(parse, choices)):
+            return []  # no other shipped file has any, and composing is slow
+        return self._composition(choices)[1]
 
     def print_info(self, topic: str, lines: Sequence[str]) -> None:
         """Have Hydra print one topic of its `--info`, for the config groups that `lines` choose."""
@@ -170,6 +176,8 @@ class Composer:
 
     def _composition(self, choices: tuple[str, ...]) -> tuple[DictConfig, list[str]]:
         """Return the config that these choices of config groups give, and its `hydra.sweeper.params`."""
+        # Only the groups that `+` appends are merged in the order of the command.
+        choices = tuple(sorted(choices, key=lambda line: "" if _may_append(line) else line))
         if choices not in self._composed:
             self._composed[choices] = self._compose_groups(choices)
         return self._composed[choices]
@@ -306,6 +314,10 @@ def resolve(config: DictConfig) -> Config:
     with errors.readable_errors():
         resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     return dict(resolvers.without_flags_that_are_off(resolved))
+
+
+def _may_append(choice: str) -> bool:
+    return choice.startswith(("+", "experiment="))
 
 
 def _user_folders(config_dirs: Sequence[str]) -> list[Path]:

@@ -68,7 +68,8 @@ def config_loader(directories: Sequence[Path], read: Reader) -> ConfigLoader:
     loader = ConfigLoaderImpl(search_path)
     for source in loader.get_sources():
         if isinstance(source, _Source):
-            source.read = read
+            # Hydra deep-copies its sources in each call, and would copy a method's object with them.
+            source.read = lambda path, name: read(path, name)
     return loader
 
 

@@ -30,3 +30,17 @@ def test_our_loader_and_overrides_give_what_hydra_composes(tmp_path):
         == theirs
         == {"rate": 1e-3, "size": 2, "elsewhere": {"name": "one"}}
     )
+
+
+def test_hydra_does_not_copy_the_readers_object(tmp_path):
+    class Files:
+        def read(self, file, name):
+            return None, {"size": 1}
+
+        def __deepcopy__(self, memo):
+            raise AssertionError("a Composer holds every config so far, so planning would be quadratic")
+
+    (tmp_path / "config.yaml").touch()
+    setbase("1.3")
+    loader = hydra_internals.config_loader([tmp_path], Files().read)
+    assert loader.load_configuration("config", [], RunMode.RUN).size == 1
