@@ -24,6 +24,7 @@ from results.store.records import Status, one_line
 from results.store.secrets import Secrets
 from results.tables.rows import number
 from workloads.deploy.recipe import Recipe, Weights, encode
+from workloads.pipeline.arguments import takes_pictures
 from workloads.spec import BadInput
 
 RECIPE_FILE = "recipe.yaml"
@@ -185,7 +186,8 @@ def _recipe(contest: Contest, best: Option) -> Recipe:
     recipe = msgspec.structs.replace(recipe, weights=weights, scheduler=dict(model.get("scheduler") or {}))
     with suppress(BadInput):  # the answer says why `parallelize` cannot run this row
         run = generation.of_row(best.merge, best.point)
-        call = {name: value for name, value in run.call.items() if name not in _PROMPTS}
+        content = [*_PROMPTS, *filter(takes_pictures, run.call)]
+        call = {name: value for name, value in run.call.items() if name not in content}
         recipe = msgspec.structs.replace(recipe, call=call, vae_tile=run.vae_tile)
         recipe = msgspec.structs.replace(recipe, parallelize=python.arguments(run))
     return recipe

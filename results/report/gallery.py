@@ -12,6 +12,7 @@ from results.ranking.tasks import TaskGroup
 from results.store.records import Point
 from results.tables import pictures
 from results.tables.merge import Merge
+from results.tables.reference import samples
 
 GAIN = 8  # every difference is amplified by this factor, so that their brightness can be compared
 _SIDE = 384  # pixels
@@ -54,7 +55,7 @@ def thumbnails(merge: Merge, group: TaskGroup) -> Iterator[Thumbnail]:
             inlined[their_name] = _inline(theirs)
             new_bytes = len(inlined[their_name])
         difference = _inline(pictures.difference(ours, theirs).point(lambda level: min(255, GAIN * level)))
-        subject = _subject(point, str(name)) if row.get("pictures") != 1 else ""
+        subject = _subject(point, row, str(name)) if row.get("pictures") != 1 else ""
         yield Thumbnail(row, _inline(ours), other, difference, inlined[their_name], subject, new_bytes)
 
 
@@ -68,14 +69,14 @@ def _reference_picture(merge: Merge, point: Point) -> tuple[str, str] | None:
     return other.id, pictures.counterpart(str(worst), *images)
 
 
-def _subject(point: Point, name: str) -> str:
+def _subject(point: Point, row: Row, name: str) -> str:
     sample, frame = pictures.position(name)
-    workload = point.config.get("workload", {})
-    prompts, batch = workload.get("prompt_list"), workload.get("batch_size")
-    prompt, sample = divmod(sample, batch) if isinstance(batch, int) and batch > 0 else (0, sample)
+    prompts = point.config.get("workload", {}).get("prompt_list")
+    batch = max(round(samples(point, row)), 1)
+    prompt, sample = divmod(sample, batch) if prompts else (0, sample)
     parts = [
         f"“{prompts[prompt]}”" if isinstance(prompts, list) and prompt < len(prompts) else "",
-        f"sample {sample}" if batch != 1 else "",
+        f"sample {sample}" if batch > 1 or sample else "",
         "" if frame is None else f"frame {frame}",
     ]
     return ", ".join(filter(None, parts))

@@ -177,6 +177,8 @@ def _add_keys(config: dict[str, Any]) -> None:
         values = config.get(section) if section else config
         if not isinstance(values, dict) or "_spec_" in values:  # a user's spec declares other keys
             continue
+        if section == "model" and _name(config.get("workload")) == "pipeline":  # it has only a location
+            continue
         if name in (None, values.get("name")) and not added.keys() <= values.keys():
             values |= {key: copy(value) for key, value in added.items() if key not in values}
 

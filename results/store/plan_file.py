@@ -21,9 +21,10 @@ from results.store.traits import Traits
 _MOST_POINTS_INDENTED = 100
 
 
-class _PromptList(msgspec.Struct):
+class _PromptList(msgspec.Struct, omit_defaults=True):
     points: list[str]
     prompts: list[str]
+    pictures: list[dict[str, Any]] | None = None  # the paths of each prompt's input pictures
 
 
 def read_plan(file: Path, secrets: Secrets) -> Plan:
@@ -57,25 +58,27 @@ def _without_traits(point: Point) -> dict[str, Any]:
 
 def _extract_prompts(points: Sequence[Point]) -> tuple[list[Point], list[_PromptList]]:
     """Return the points without their lists of prompts, and each distinct list with its points."""
-    lists: dict[tuple[str, ...], _PromptList] = {}
+    lists: dict[bytes, _PromptList] = {}
     stripped = []
     for point in points:
-        prompts = setting(point.config, "workload.prompt_list")
-        if point.labels.get("workload") == "diffusion" and prompts:
-            shared = lists.setdefault(tuple(prompts), _PromptList([], prompts))
-            shared.points.append(point.id)
-            point = _with_prompts(point, None)
+        prompts, pictures = (setting(point.config, f"workload.{key}_list") for key in ("prompt", "picture"))
+        if point.labels.get("workload") in ("diffusion", "pipeline") and prompts:
+            key = msgspec.msgpack.encode([prompts, pictures])
+            lists.setdefault(key, _PromptList([], prompts, pictures)).points.append(point.id)
+            point = _with_prompts(point, None, None)
         stripped.append(point)
     return stripped, list(lists.values())
 
 
 def _restore_prompts(points: Sequence[Point], stored: Any) -> list[Point]:
-    prompts: dict[str, list[str]] = {}
+    lists: dict[str, tuple[Any, Any]] = {}
     for shared in msgspec.convert(stored, list[_PromptList]):
-        prompts |= dict.fromkeys(shared.points, shared.prompts)
-    return [_with_prompts(point, prompts[point.id]) if point.id in prompts else point for point in points]
+        lists |= dict.fromkeys(shared.points, (shared.prompts, shared.pictures))
+    return [_with_prompts(point, *lists[point.id]) if point.id in lists else point for point in points]
 
 
-def _with_prompts(point: Point, prompts: list[str] | None) -> Point:
+def _with_prompts(point: Point, prompts: list[str] | None, pictures: list[dict[str, Any]] | None) -> Point:
     workload = msgspec.convert(point.config.get("workload"), dict[str, Any]) | {"prompt_list": prompts}
+    if "picture_list" in workload:
+        workload["picture_list"] = pictures
     return replace(point, config=point.config | {"workload": workload})

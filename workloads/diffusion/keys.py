@@ -1,6 +1,6 @@
 """This module declares the diffusion workload's keys."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from results.store.traits import Key, Kind, Match
 from workloads.config import INCIDENTAL, NULL, PointConfig, Search
@@ -10,7 +10,24 @@ _ATTENTION = ("auto", "cudnn", "flash", "efficient", "head72", "head128", "flash
 _BACKEND = Key(Kind.METHOD, Match.ALWAYS, affects_forecast=False, plain=("auto",))
 
 
-class DiffusionKeys(WorkloadSpec):
+class PromptKeys(WorkloadSpec):
+    """These keys name a file of prompts, for the workloads that make pictures."""
+
+    prompts: Annotated[str | None, INCIDENTAL] = None
+    """A file of prompts, over which one row's quality is measured."""
+    prompt_field: Annotated[str | None, INCIDENTAL] = None
+    """The column or JSON key of that file that holds the prompts, if its name is not a usual one."""
+    prompt_range: Annotated[list[int] | None, INCIDENTAL] = None
+    """`[start,stop]` takes only that slice of the file's prompts, counted from 0. Null takes them all."""
+    prompt_list: Annotated[list[str] | None, Key(Kind.WORK, Match.ALWAYS, column=False)] = None
+    """Internal: the prompts of that file. They define the task, wherever the file lay."""
+
+    @classmethod
+    def runs_untimed(cls, config: PointConfig[Any]) -> int:
+        return len((config.workload.prompt_list or [])[1:])
+
+
+class DiffusionKeys(PromptKeys):
     name: str = "diffusion"
     target: str = "workloads.diffusion.workload.Diffusion"
     height: int = NULL
@@ -26,14 +43,6 @@ class DiffusionKeys(WorkloadSpec):
     """
     prompt: str = "a red circle above a blue square"
     """The prompt that is timed."""
-    prompts: Annotated[str | None, INCIDENTAL] = None
-    """A file of prompts, over which one row's quality is measured."""
-    prompt_field: Annotated[str | None, INCIDENTAL] = None
-    """The column or JSON key of that file that holds the prompts, if its name is not a usual one."""
-    prompt_range: Annotated[list[int] | None, INCIDENTAL] = None
-    """`[start,stop]` takes only that slice of the file's prompts, counted from 0. Null takes them all."""
-    prompt_list: Annotated[list[str] | None, Key(Kind.WORK, Match.ALWAYS, column=False)] = None
-    """Internal: the prompts of that file. They define the task, wherever the file lay."""
     negative_prompt: str | None = ""
     """The negative prompt. It is dropped if a step makes one prediction, or the model takes no text."""
     text_tokens: int = NULL

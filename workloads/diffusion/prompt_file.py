@@ -7,15 +7,16 @@ import csv
 import io
 import json
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from results.store.records import one_line, plain_text
-from workloads.diffusion.keys import DiffusionKeys
+from workloads.diffusion.keys import DiffusionKeys, PromptKeys
 from workloads.spec import BadInput
 
 SHIPPED = {"scenes": Path(__file__).parent / "scenes" / "prompts.txt"}  # what `pixart_mini` can draw
@@ -26,36 +27,70 @@ _USUAL_FIELDS = ("prompt", "prompts", "caption", "captions", "text")
 _DELIMITERS = "\t;,"
 _TABLES, _JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
 
-Fields = dict[str, list[Any]]  # the values of each column, or of each key of a file's JSON objects
+Record = tuple[int, ...]  # a table's row, or the indices that lead to a JSON object
+Fields = dict[str, list[tuple[Record, Any]]]  # the values of each column, or of each key of the JSON objects
 
 
-def adopt(workload: DiffusionKeys) -> None:
+@dataclass(frozen=True)
+class PromptFile:
+    """A PromptFile holds the prompts that a point takes from a file, and the file's other fields."""
+
+    folder: Path
+    prompts: list[str]
+    records: list[Record]  # of each prompt
+    fields: Fields
+
+    def beside_each_prompt(self, field: str) -> list[list[str]]:
+        """Return for each prompt the texts that its record has in another field."""
+        found = _named(self.fields, field)
+        if len(found) != 1:
+            raise ValueError(f"it has no one field {field}; its fields are: {_listed(self.fields)}")
+        texts = defaultdict(list)
+        for record, text in _texts(self.fields[found[0]]):
+            texts[record].append(text)
+        if any(count > 1 and len(texts[record]) > 1 for record, count in Counter(self.records).items()):
+            raise ValueError(
+                f"a record has several prompts and several of {field}; write one for each prompt"
+            )
+        return [texts[record] for record in self.records]
+
+
+def settle(workload: PromptKeys) -> PromptFile | None:
     """Fill in `prompt_list`, so that ranks run what was planned whatever becomes of the file."""
     if workload.prompts is None:
         if workload.prompt_list is not None:
             raise BadInput("workload.prompt_list is filled in from a file; give workload.prompts=FILE")
         workload.prompt_field = workload.prompt_range = None
-        return
-    prompts = _read(workload.prompts, workload.prompt_field)
+        return None
+    file = _read(workload.prompts, workload.prompt_field)
     if workload.prompt_range is not None:
-        prompts = _in_range(prompts, workload.prompt_range)
-    if workload.prompt not in (DiffusionKeys().prompt, prompts[0]):
+        taken = _slice(workload.prompt_range, len(file.prompts))
+        file = replace(file, prompts=file.prompts[taken], records=file.records[taken])
+    workload.prompt_list = file.prompts
+    return file
+
+
+def adopt(workload: DiffusionKeys) -> None:
+    """Settle the file of a diffusion point, which then times its first prompt and decodes pictures."""
+    file = settle(workload)
+    if file is None:
+        return
+    if workload.prompt not in (DiffusionKeys().prompt, file.prompts[0]):
         raise BadInput("give workload.prompt or workload.prompts, not both")
     if workload.decode is False:
         raise BadInput("workload.prompts compares pictures, so it cannot go with workload.decode=false")
-    workload.prompt, workload.prompt_list, workload.decode = prompts[0], prompts, True
+    workload.prompt, workload.decode = file.prompts[0], True
 
 
-def _in_range(prompts: list[str], bounds: list[int]) -> list[str]:
-    """Return the prompts from the first bound up to, but not including, the second."""
-    if len(bounds) != 2 or not 0 <= bounds[0] < bounds[1] <= len(prompts):
+def _slice(bounds: list[int], count: int) -> slice:
+    if len(bounds) != 2 or not 0 <= bounds[0] < bounds[1] <= count:
         raise BadInput(
-            f"workload.prompt_range={bounds} must be [start,stop], with 0 <= start < stop <= {len(prompts)}"
+            f"workload.prompt_range={bounds} must be [start,stop], with 0 <= start < stop <= {count}"
         )
-    return prompts[bounds[0] : bounds[1]]
+    return slice(*bounds)
 
 
-def _read(name: str, field: str | None) -> list[str]:
+def _read(name: str, field: str | None) -> PromptFile:
     try:
         path = Path(name).expanduser()
         path = path if path.is_file() else SHIPPED.get(name, path)
@@ -73,20 +108,28 @@ def _read(name: str, field: str | None) -> list[str]:
 
 
 @lru_cache(16)
-def _prompts(path: Path, field: str | None, *stamp: int) -> list[str]:
+def _prompts(path: Path, field: str | None, *stamp: int) -> PromptFile:
     """Return a file's prompts, without blank ones. Raise `ValueError` with the cause if it has none.
 
     Every point of a sweep reads the file, so the result is cached until its `stamp` changes.
     """
     fields = _parquet(path) if path.suffix.lower() == ".parquet" else _text_fields(path, field)
-    values = fields[_choose(fields, field)] if any(fields.values()) else []
-    prompts = [value.strip() for value in values if isinstance(value, str) and value.strip()]
+    found = _texts(fields[_choose(fields, field)]) if any(fields.values()) else []
+    prompts = [prompt for _, prompt in found]
     if not prompts:
         raise ValueError("it has no prompts; write one a line")
     for number, prompt in enumerate(prompts, 1):  # JSON can spell out what a line of text must not hold
         if plain_text(prompt) != prompt:
             raise ValueError(f"prompt {number} has a control character")
-    return prompts
+    return PromptFile(path.parent, prompts, [record for record, _ in found], fields)
+
+
+def _texts(values: list[tuple[Record, Any]]) -> list[tuple[Record, str]]:
+    return [(record, value.strip()) for record, value in values if isinstance(value, str) and value.strip()]
+
+
+def _in_rows(values: Iterable[tuple[Any, Any]]) -> list[tuple[Record, Any]]:
+    return [((row,), value) for row, value in values]
 
 
 def _text_fields(path: Path, field: str | None) -> Fields:
@@ -113,7 +156,7 @@ def _text_fields(path: Path, field: str | None) -> Fields:
                 return fields
     elif _is_header(next(filter(str.strip, lines)), names):
         return _table(lines, field)
-    return {"": lines}
+    return {"": _in_rows(enumerate(lines))}
 
 
 def _choose(fields: Fields, field: str | None) -> str:
@@ -132,9 +175,13 @@ def _choose(fields: Fields, field: str | None) -> str:
             break
     cause = f"it has no one field {field}" if field else "it does not say which field holds the prompts"
     raise ValueError(
-        f"{cause}; set workload.prompt_field to one of: {one_line(', '.join(filter(None, fields)), 300)} "
+        f"{cause}; set workload.prompt_field to one of: {_listed(fields)} "
         "(or name the file .txt, if each line is a prompt)"
     )
+
+
+def _listed(fields: Fields) -> str:
+    return one_line(", ".join(filter(None, fields)), 300) or "none"
 
 
 def _named(fields: Fields, name: str) -> list[str]:
@@ -182,16 +229,17 @@ def _table(lines: list[str], field: str | None) -> Fields:
         if delimiter != "\t":
             raise ValueError(f"it is not a well-formed table ({error})") from None
         table = parse(csv.QUOTE_NONE)  # most tab-separated files leave their quotes as they are
-    return {str(column.iloc[0]).strip(): list(column.iloc[1:]) for _, column in table.items()}
+    return {str(column.iloc[0]).strip(): _in_rows(column.iloc[1:].items()) for _, column in table.items()}
 
 
 def _parquet(path: Path) -> Fields:
     import pandas as pd
 
     try:
-        return {str(name): list(column.explode()) for name, column in pd.read_parquet(path).items()}
+        table = pd.read_parquet(path).reset_index(drop=True)
     except ImportError:
         raise ValueError("reading Parquet needs pyarrow; install it, or save the table as CSV") from None
+    return {str(name): _in_rows(column.explode().items()) for name, column in table.items()}
 
 
 def _json(text: str) -> Fields:
@@ -206,20 +254,20 @@ def _json(text: str) -> Fields:
             raise ValueError(f"it is not JSON ({error})") from None
         values.append(value)
     fields = defaultdict(list)
-    for name, string in _strings(values, ""):
-        fields[name].append(string)
+    for name, record, string in _strings(values, "", ()):
+        fields[name].append((record, string))
     return dict(fields)
 
 
-def _strings(value: Any, name: str) -> Iterator[tuple[str, str]]:
-    """Yield each string in a JSON value, with the dotted keys that lead to it."""
+def _strings(value: Any, name: str, record: Record) -> Iterator[tuple[str, Record, str]]:
+    """Yield each string in a JSON value, with the dotted keys that lead to it and with its record."""
     if isinstance(value, dict) and value and all(isinstance(item, dict) for item in value.values()):
         value = list(value.values())  # records by their ids
     if isinstance(value, str):
-        yield name, value
+        yield name, record, value
     elif isinstance(value, list):
-        for item in value:
-            yield from _strings(item, name)
+        for index, item in enumerate(value):
+            yield from _strings(item, name, record if isinstance(item, str) else (*record, index))
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from _strings(item, f"{name}.{key}" if name else key)
+            yield from _strings(item, f"{name}.{key}" if name else key, record)

@@ -114,10 +114,6 @@ class DiffusionSpec(DiffusionKeys):
         return estimate.flops(config, branches=1 if without_cfg(config) else 2)
 
     @classmethod
-    def runs_untimed(cls, config: DiffusionConfig) -> int:
-        return len((config.workload.prompt_list or [])[1:])
-
-    @classmethod
     def host_memory(cls, config: DiffusionConfig) -> int:
         return estimate.host_memory(config)
 

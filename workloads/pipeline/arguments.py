@@ -25,7 +25,7 @@ def settle(call: Config) -> Config:
             raise BadInput(f"workload.call.{name} cannot be set: {_TAKEN[name]}")
         if _TEXT.fullmatch(name) and not isinstance(value, list):
             call[name] = str(value).lower() if isinstance(value, bool) else str(value)
-        call[name] = with_pictures(name, call[name], partial(_pinned, name))
+        call[name] = with_pictures(name, call[name], partial(pinned, f"workload.call.{name}="))
     if call.get("output_type", "np") not in _OUTPUT_TYPES:
         raise BadInput(
             f"workload.call.output_type={call['output_type']} is not one of: {', '.join(_OUTPUT_TYPES)}; "
@@ -41,28 +41,34 @@ def with_pictures(name: str, value: Any, load: Callable[[str], Any]) -> Any:
     return load(value) if is_picture(name, value) else value
 
 
-def pictures(call: Config) -> list[str]:
-    """Return the path of each picture in a call."""
+def pictures(*calls: Config) -> list[str]:
+    """Return the path of each picture in these calls."""
     paths: list[str] = []
-    for name, value in call.items():
-        with_pictures(name, value, paths.append)
+    for call in calls:
+        for name, value in call.items():
+            with_pictures(name, value, paths.append)
     return paths
 
 
-def _pinned(name: str, picture: str) -> str:
+def pinned(culprit: str, picture: str) -> str:
+    """Return a picture's absolute path. If it is unusable, the message begins with `culprit`."""
     from PIL import Image
 
     if not ((path := hub.on_disk(picture)) and path.is_file()):
-        raise BadInput(f"workload.call.{name}={picture}: no such file")
+        raise BadInput(f"{culprit}{picture}: no such file")
     try:
         Image.open(path).close()  # this reads only the header
     except (OSError, Image.DecompressionBombError) as error:
-        raise BadInput(f"workload.call.{name}={picture} cannot be read as a picture ({error})") from None
+        raise BadInput(f"{culprit}{picture} cannot be read as a picture ({error})") from None
     return str(path)
 
 
+def takes_pictures(name: str) -> bool:
+    return bool(_PICTURE.fullmatch(name))
+
+
 def is_picture(name: str, value: Any) -> bool:
-    return isinstance(value, str) and bool(_PICTURE.fullmatch(name))
+    return isinstance(value, str) and takes_pictures(name)
 
 
 def accepted(pipeline: type) -> list[str]:
@@ -89,3 +95,13 @@ def require_known(call: Config, pipeline: type) -> None:
         near = difflib.get_close_matches(name, names, 1) or [known for known in names if name in known][:1]
         hint = f"did you mean {near[0]}?" if near else f"it takes: {', '.join(names)}"
         raise BadInput(f"workload.call.{name} is no argument of {pipeline.__name__}; {hint}")
+
+
+def require_pictures(call: Config, pipeline: type) -> None:
+    """Raise `BadInput` if the call lacks a picture for which this class of pipeline has no default."""
+    for name, parameter in inspect.signature(pipeline.__call__).parameters.items():
+        if takes_pictures(name) and parameter.default is Parameter.empty and name not in call:
+            raise BadInput(
+                f"{pipeline.__name__} needs a picture; give +workload.call.{name}=FILE, "
+                f"or workload.prompts=FILE with the columns prompt and {name}"
+            )

@@ -13,7 +13,8 @@ from workloads.deploy.limits import AXES
 from workloads.diffusion import catalog, diffusers_internals, quality, tiles
 from workloads.diffusion.loading import packages
 from workloads.diffusion.loading.configs import GENERIC_TRANSFORMER
-from workloads.pipeline import arguments, checkpoint
+from workloads.lossy import WithinStep
+from workloads.pipeline import arguments, checkpoint, prompts
 from workloads.pipeline.checkpoint import Checkpoint
 from workloads.spec import (
     MANY_PASSES,
@@ -22,7 +23,6 @@ from workloads.spec import (
     Config,
     Task,
     UserCode,
-    WorkloadSpec,
     fill,
     require_at_least,
 )
@@ -33,7 +33,7 @@ _TRUE_CFG = "true_cfg_scale"  # where `guidance_scale` is only an input of the t
 _SIZES = ("height", "width", "num_frames", "num_images_per_prompt", "num_videos_per_prompt")
 
 
-class PipelineSpec(WorkloadSpec):
+class PipelineSpec(prompts.PictureKeys):
     """PipelineSpec tells the planner what it needs to know about the pipeline workload."""
 
     name: str = "pipeline"
@@ -54,6 +54,7 @@ class PipelineSpec(WorkloadSpec):
         "call.num_frames": "max_frames",
         "call.max_sequence_length": "max_sequence",
         "call.num_inference_steps": "max_steps",
+        "prompt_list": "max_prompts",
     }
     UNUSED = ("model.transformer", "model.scheduler", "model.vae", "cuda_graph")
 
@@ -63,7 +64,7 @@ class PipelineSpec(WorkloadSpec):
         _require_one_source(workload.factory, model)
         require_at_least(config, 1, "workload.vae_tile")
         quality.check(config.quality)
-        workload.call = arguments.settle(workload.call)
+        workload.call = prompts.adopt(workload, arguments.settle(workload.call))
         config.cuda_graph = None
         if workload.factory:
             fill(config, **cls.DEFAULTS)
@@ -78,7 +79,7 @@ class PipelineSpec(WorkloadSpec):
         tolerances = {"output": output, "first_step": ONE_PASS[config.dtype]}
         # Unless a tile is given, spreading is what turns tiling on, and the pixels change with it.
         lossy = ("parallel.vae",) if decodes and config.parallel.vae and not workload.vae_tile else ()
-        shape = tuple(map(workload.call.get, _SIZES))
+        shape = (*map(workload.call.get, _SIZES), cls.runs_untimed(config))
         return replace(task, tolerances=tolerances, decodes=decodes, lossy=lossy, shape=shape)
 
     @classmethod
@@ -89,8 +90,9 @@ class PipelineSpec(WorkloadSpec):
 
     @classmethod
     def input_files(cls, config: "PointConfig[PipelineSpec]") -> dict[str, Path]:
-        model, paths = config.model, list(map(Path, arguments.pictures(config.workload.call)))
-        if not (config.workload.factory or model.revision):  # on the hub, a commit pins the weights
+        model, workload = config.model, config.workload
+        paths = list(map(Path, arguments.pictures(workload.call, *prompts.from_file(workload))))
+        if not (workload.factory or model.revision):  # on the hub, a commit pins the weights
             saved = checkpoint.read(model.checkpoint, None)
             paths += [saved.source.local / part for part in ("model_index.json", *saved.classes)]
         return {str(path): path for path in paths}
@@ -114,8 +116,14 @@ class PipelineSpec(WorkloadSpec):
         from workloads.pipeline import loading  # imports torch, which planning must not
 
         model = config.model
-        arguments.require_known(config.workload.call, loading.class_of(model))  # before the download
+        config.workload.require_fits(loading.class_of(model))  # before the download
         checkpoint.fetch(model.checkpoint, model.revision)
+
+    def require_fits(self, pipeline: type) -> None:
+        """Raise `BadInput` unless this class of pipeline takes the call's arguments, and needs no others."""
+        prompts.require_taken(self, pipeline)
+        arguments.require_known(self.call, pipeline)
+        arguments.require_pictures(self.call, pipeline)
 
 
 def _require_one_source(factory: str | None, model: ModelSpec) -> None:
@@ -143,8 +151,22 @@ def _adopt(config: PointConfig[PipelineSpec], saved: Checkpoint) -> Task:
         _limits(saved, config.workload.call),
         model=saved.pipeline,
         weights=source.name,
-        skipped=tiles.why_not_spread(vae) if spreads else None,
+        skipped=_why_not_methods(config, saved) or (tiles.why_not_spread(vae) if spreads else None),
     )
+
+
+def _why_not_methods(config: PointConfig[PipelineSpec], saved: Checkpoint) -> str | None:
+    """Return why `parallelize` would refuse one of the point's methods, as far as the configs tell."""
+    name = saved.classes.get("transformer")
+    needs_adapter = [f"cache={config.cache.name}"] if config.cache.on else []
+    needs_adapter += WithinStep.of(config).on
+    if config.layout.shard_weights:
+        needs_adapter.append("parallel.fsdp=true")
+    if not name and (needs_adapter or config.compile):
+        return f"{saved.pipeline} has no transformer for {next(iter(needs_adapter), 'compile=true')}"
+    if name and needs_adapter and name != GENERIC_TRANSFORMER and not catalog.model_of_transformer(name):
+        return f"{needs_adapter[0]} needs an adapter, and {name} has none"
+    return None
 
 
 def _limits(saved: Checkpoint | None, call: Config) -> Limits:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from parallel.torch_internals import tree_map_only
 from results.store.records import Cell
-from workloads.base import Rank, Unavailable, Workload
+from workloads.base import Rank, Unavailable, Workload, Wrong
 from workloads.caching import keys as cache_keys
 from workloads.config import PointConfig
 from workloads.deploy.parallelize import apply, transformers_of
@@ -27,12 +27,12 @@ from workloads.diffusion.keys import DiffusionKeys
 from workloads.diffusion.rounding import by_saved_tensor, rounding_of_call
 from workloads.diffusion.scoring import score_pictures
 from workloads.lossy import UNROUNDED, WithinStep
-from workloads.pipeline import arguments, loading
+from workloads.pipeline import arguments, loading, prompts
 from workloads.pipeline.spec import PipelineSpec
 from workloads.pipeline.stopwatch import Stopwatch
 from workloads.quantizing import fp8
 from workloads.runtime import contents
-from workloads.spec import BadInput
+from workloads.spec import BadInput, Config
 
 _PARTS = ("text_encoder", "denoiser", "vae")
 
@@ -54,7 +54,8 @@ class Pipeline(Workload[PipelineSpec]):
             raise BadInput(f"{type(self.pipe).__name__} has neither a transformer nor a unet")
         loading.require_dtype(denoisers[0], rank.dtype)
         self.accepted = arguments.accepted(type(self.pipe))
-        self.arguments = self._arguments()
+        config.workload.require_fits(type(self.pipe))
+        self.arguments = self._arguments(config.workload.call)
         samples = {name: fingerprint.samples_of(net) for name, net in transformers_of(self.pipe).items()}
         self._fingerprint = fingerprint.of(samples, rank.dtype) if samples else None
 
@@ -76,7 +77,7 @@ class Pipeline(Workload[PipelineSpec]):
         self._watch()
         self.first_step: Tensor | None = None
         self.result: Any = None
-        self._quality_warnings: list[str] = []
+        self._warnings: list[str] = []
         self._first_call: tuple[Any, ...] | None = None
 
     def parallelize(self) -> None:
@@ -98,16 +99,20 @@ class Pipeline(Workload[PipelineSpec]):
 
     def run(self) -> None:
         self.result = self.first_step = None  # they would count in this run's peak memory
+        self.result = self._generate(self.arguments)
+        if self.config.compile and self.rank.device.type == "cuda" and not self.graph_peak_bytes:
+            self.graph_peak_bytes = torch.cuda.max_memory_allocated()  # this run captured the graphs
+
+    def _generate(self, call: Config) -> Any:
+        """Call the pipeline with the point's seed, and return its samples."""
         self.stopwatch.new_run()
         generator = torch.Generator().manual_seed(self.config.seed)
         torch.manual_seed(self.config.seed)  # for noise that is not drawn from the generator
         seeded = {"generator": generator} if "generator" in self.accepted else {}
         # Some pipelines rewrite a list of prompts in place.
-        given = {name: list(x) if isinstance(x, list) else x for name, x in self.arguments.items()}
+        given = {name: list(x) if isinstance(x, list) else x for name, x in call.items()}
         with _true_float32(self.rank.dtype):
-            self.result = self.pipe(**given, **seeded)[0]
-        if self.config.compile and self.rank.device.type == "cuda" and not self.graph_peak_bytes:
-            self.graph_peak_bytes = torch.cuda.max_memory_allocated()  # this run captured the graphs
+            return self.pipe(**given, **seeded)[0]
 
     def outputs(self) -> dict[str, Tensor]:
         if self.first_step is None:
@@ -148,13 +153,16 @@ class Pipeline(Workload[PipelineSpec]):
         columns |= fp8.columns(self.config.quantize, self.rank.device)
         if isinstance(self.spread, spread.SpreadDecode):
             columns["vae_tiles"] = self.spread.tiles
-        return columns | (self._save_pictures() if self.rank.index == 0 else {})
+        # The pipeline's figures are those of its last call, so they are read before the other prompts run.
+        self._warnings = [
+            *tiles.warnings(getattr(self.spread, "tiles", None), self.rank.world_size),
+            *cache_keys.warnings(self.config.cache, self.blocks_run),
+            *self.methods.warnings(self.attention_kept),
+        ]
+        return columns | self._pictures()
 
     def warnings(self) -> list[str]:
-        idle = cache_keys.warnings(self.config.cache, self.blocks_run)
-        idle += self.methods.warnings(self.attention_kept)
-        few_tiles = tiles.warnings(getattr(self.spread, "tiles", None), self.rank.world_size)
-        return few_tiles + idle + self._quality_warnings
+        return self._warnings
 
     @property
     def blocks_run(self) -> float:
@@ -168,9 +176,8 @@ class Pipeline(Workload[PipelineSpec]):
         parts = vars(self.pipe).items()
         return [part for name, part in parts if name.startswith(prefixes) and isinstance(part, nn.Module)]
 
-    def _arguments(self) -> dict[str, Any]:
-        call = self.config.workload.call
-        arguments.require_known(call, type(self.pipe))
+    def _arguments(self, call: Config) -> Config:
+        """Return the arguments of a call, with our defaults and with its pictures loaded."""
         defaults = {"output_type": "np"}
         if self._modules("text_encoder"):
             defaults["prompt"] = DiffusionKeys().prompt
@@ -205,15 +212,30 @@ class Pipeline(Workload[PipelineSpec]):
         if self._first_call is None and (self.methods.on or self.config.dtype != "float32"):
             self._first_call = net, *tree_map_only(Tensor, torch.clone, (args, kwargs))
 
-    def _save_pictures(self) -> dict[str, Cell]:
-        """Save the samples if they are pictures or videos, and return the `image` column."""
-        samples, kind = torch.as_tensor(self.result).float(), self.arguments.get("output_type")
-        if kind == "latent" or samples.ndim not in (4, 5):
+    def _pictures(self) -> dict[str, Cell]:
+        """Save the samples of every prompt if they are pictures or videos, and return the `image` column."""
+        kind = self.arguments.get("output_type")
+        if kind == "latent" or torch.as_tensor(self.result).ndim not in (4, 5):
             return {}
-        samples = samples.movedim(-3, -1) if kind == "pt" else samples
-        saved = [save_picture(pixels, self.rank, number) for number, pixels in enumerate(samples)]
-        self._quality_warnings = score_pictures(self.config.quality, self.rank, saved[0])
+        saved: list[str] = []
+        for samples in self._samples_of_each_prompt():
+            for pixels in samples if self.rank.index == 0 else ():
+                pixels = pixels.movedim(-3, -1) if kind == "pt" else pixels
+                saved.append(save_picture(pixels.float(), self.rank, len(saved)))
+        if not saved:
+            return {}
+        self._warnings += score_pictures(self.config.quality, self.rank, saved[0])
         return {"image": saved[0]}
+
+    def _samples_of_each_prompt(self) -> Iterator[Tensor]:
+        """Yield the timed prompt's samples, and then generate each other prompt's. All ranks take part."""
+        yield torch.as_tensor(self.result)
+        workload = self.config.workload
+        for number, given in enumerate(prompts.from_file(workload)[1:], 2):
+            samples = torch.as_tensor(self._generate(self._arguments(workload.call | given)))
+            if not samples.isfinite().all():
+                raise Wrong(f"the output of prompt {number} is not finite")
+            yield samples
 
 
 def _predict_again(net: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:

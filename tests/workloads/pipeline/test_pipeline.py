@@ -201,6 +201,24 @@ def test_the_class_of_transformer_decides_the_axes(checkpoint, tmp_path, transfo
     assert {point.labels["parallel"] for point in points if not point.skipped} - {"single"} == axes
 
 
+@pytest.mark.parametrize("transformer", ["LTXVideoTransformer3DModel", None])
+def test_tune_leaves_out_the_methods_that_need_an_adapter(checkpoint, tmp_path, capsys, transformer):
+    def searched(folder):
+        keys = ["workload=pipeline", f"model.checkpoint={folder}", "dry_run=true", f"out={tmp_path / 'out'}"]
+        assert main(["tune", *keys, "--min-psnr", "30"]) == 0
+        return capsys.readouterr().out
+
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    edit_json(folder / "model_index.json", transformer=[transformer and "diffusers", transformer])
+    assert "taylor" in searched(checkpoint) and "Searching 1 setting." in searched(folder)
+
+
+def test_points_can_be_appended_to_a_checkpoints_sweep(checkpoint, tmp_path):
+    keys = ["workload=pipeline", f"model.checkpoint={checkpoint}", "dry_run=true", f"out={tmp_path}"]
+    assert main(keys) == 0
+    assert main([*keys, "degree=2", "append=true"]) == 0
+
+
 @pytest.mark.parametrize(("tile", "lossy"), [("null", ["parallel.vae"]), (16, [])])
 def test_tiling_is_priced_against_the_untouched_pipeline(tile, lossy):
     keys = ["workload.factory=a:b", "compile=true", "parallel.vae=false,true", f"workload.vae_tile={tile}"]
