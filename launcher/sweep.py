@@ -20,7 +20,7 @@ from launcher.growing.append import grow
 from launcher.monitor.progress import Monitor
 from launcher.monitor.terminal import Terminal
 from launcher.outcome import print_notes, run_and_show
-from launcher.planning import durations, unused, user_code
+from launcher.planning import durations, host_memory, unused, user_code
 from launcher.planning.plan import make_plan
 from launcher.planning.shortlist import Shortlist, shortlist
 from launcher.planning.stored import checked_plan
@@ -170,7 +170,7 @@ def _print_under_plan(
         console.print("Translated from Hydra's submitit launcher:", style="bold")
         for line in translations[:_TRANSLATIONS_SHOWN]:
             console.print(f"  {line}", soft_wrap=True)
-    print_notes(console, [*notes, *durations.timeout_warnings(to_run)])
+    print_notes(console, [*notes, *durations.timeout_warnings(to_run), *host_memory.notes(to_run)])
     if dry_run:
         terminal.print_lines(console, durations.cost_estimate(to_run))
     console.print()

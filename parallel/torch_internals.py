@@ -84,8 +84,9 @@ def built_architectures() -> list[str]:
 # The compiler.
 
 
-def compiler_loaded() -> bool:
-    return _DYNAMO in sys.modules
+def has_compiled() -> bool:
+    """Return whether this process has compiled any function since the compiler was last reset."""
+    return _DYNAMO in sys.modules and bool(sys.modules[_DYNAMO].convert_frame.input_codes.seen)
 
 
 def is_compiler_error(error: BaseException) -> bool:

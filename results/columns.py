@@ -394,6 +394,12 @@ _REPORTED = [
         show=units.seconds,
         summary=Summary.IF_ROOM,
     ),
+    _reported(
+        "end_to_end_memory_bytes",
+        Count,
+        "What a GPU needs for the [whole pipeline](strategies.md#the-whole-pipeline): the text encoders, "
+        "denoising and decoding",
+    ),
     _reported("text_encoder_s", Seconds, "The time that the text encoders take"),
     _reported("decode_s", Seconds, "The time that the VAE takes to decode the batch"),
     _reported(

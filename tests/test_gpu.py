@@ -6,11 +6,15 @@ With one, two ranks share it, which checks everything but speed.
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
+import shardsweep
 from results.store.folder import SweepFolder
 from tests import reference
 from tests.support import launcher, rel_error, run_grids
+from tests.workloads.deploy.built import fresh, generate
+from workloads.diffusion.encoders import encoders_of
 
 pytestmark = pytest.mark.gpu
 
@@ -148,3 +152,64 @@ def test_a_forecast_has_the_bytes_and_memory_of_the_real_sweep(sweep, tmp_path):
     overhead = forecast.table["forecast_overhead_bytes"]
     assert (forecast.table["forecast_headroom_bytes"] == overhead + 2**30).all()
     assert overhead[0] < overhead[1:].min()  # one rank opens no communicator
+
+
+def test_offload_changes_no_bit_and_frees_the_gpu(tmp_path):
+    video = {"model": "wan22", "model.transformer.num_layers": 6, "workload.frames": 5, "compile": False}
+    video |= {"workload.height": 256, "workload.width": 256, "repeats": 2}
+    sweep = run_grids(
+        tmp_path, [video | {"offload": [0, 0.5, 1]}, video | {"offload": 1, "degree": 2}], COMMON
+    )
+    rows = sweep.table
+    print(rows.filter(regex="^point|offload|latency_s|memory_bytes|setup").to_string())
+    assert list(rows["status"]) == ["ok"] * 4, list(rows["reason"])
+    alone = rows[rows["n_gpus"] == 1]
+    outputs = [sweep.tensors(row)["output"] for _, row in alone.iterrows()]
+    assert outputs[0].equal(outputs[1]) and outputs[0].equal(outputs[2])
+    # Two transformers of six blocks; then three blocks of one, and two in passing; then only those two.
+    block = 0.7028e9
+    peaks = list(alone["peak_memory_bytes"])
+    assert [(peaks[0] - peak) / block for peak in peaks[1:]] == pytest.approx([7, 10], abs=0.5)
+
+
+def test_offload_is_compiled_in_fp8_and_forecast(tmp_path):
+    grid = [FLUX | {"workload.height": 512, "quantize": "fp8", "offload": 0.5}]
+    row = run_grids(tmp_path / "real", grid, COMMON, "baseline=false").row()
+    assert (row["status"], row["compiled"], row["graphed"]) == ("ok", True, False), row["reason"]
+    forecast = run_grids(tmp_path / "forecast", grid, COMMON, "baseline=false", "launcher=forecast").row()
+    print(f"{row['latency_s']:.4f} s measured, {forecast['forecast_latency_s']:.4f} s forecast")
+    assert forecast["forecast_peak_memory_bytes"] == pytest.approx(row["peak_memory_bytes"], rel=0.05)
+
+
+@pytest.mark.parametrize("moved_first", [False, True])
+@pytest.mark.parametrize("model", ["flux", "wan22"])
+def test_an_offloaded_pipeline_keeps_its_encoders_off_the_gpu(model, moved_first):
+    def built():
+        return fresh(model, "vae", "text_encoder", "text_encoder_2")
+
+    expected = generate(built().to("cuda"), num_inference_steps=4)
+    pipe = shardsweep.parallelize(built().to("cuda" if moved_first else "cpu"), offload=0.5)
+    pipe = pipe if moved_first else pipe.to("cuda")
+    for _ in range(2):
+        assert rel_error(generate(pipe, num_inference_steps=4), expected) < 1e-3
+        assert all(weight.is_cpu for encoder in encoders_of(pipe) for weight in encoder.parameters())
+
+
+def test_the_whole_pipelines_memory_counts_the_encoders_unless_they_are_offloaded(tmp_path):
+    pipe = fresh("wan")
+    sizes = {"d_model": 32, "d_kv": 64, "num_heads": 64, "d_ff": 2**17, "num_layers": 8, "vocab_size": 16}
+    pipe.text_encoder = transformers.UMT5EncoderModel(transformers.UMT5Config(**sizes)).eval()
+    pipe.save_pretrained(tmp_path / "pipeline")
+    grid = {
+        "model": "wan",
+        "model.checkpoint": str(tmp_path / "pipeline"),
+        "dtype": "float32",
+        "offload": [0, 1],
+    }
+    grid |= {"workload.height": 32, "workload.width": 32, "workload.frames": 5, "workload.text_tokens": 7}
+    rows = run_grids(tmp_path, [grid], COMMON).table
+    assert list(rows["status"]) == ["ok", "ok"], list(rows["reason"])
+    assert rows["reference_error"].iloc[1] < 1e-5
+    encoder = sum(weight.nbytes for weight in pipe.text_encoder.parameters())
+    together, offloaded = rows["end_to_end_memory_bytes"] - rows["device_memory_bytes"]
+    assert together > encoder > 4 * offloaded

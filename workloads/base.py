@@ -85,10 +85,13 @@ class Rank:
 
 
 class LoneRank(Rank):
-    """A LoneRank has no real peers, so it keeps its own value of whatever is broadcast."""
+    """A LoneRank has no real peers, so whatever is broadcast or gathered is its own value."""
 
     def broadcast(self, thing: Any, source: int = 0) -> Any:
         return thing
+
+    def gather(self, thing: T) -> list[T]:
+        return [thing]
 
 
 class Workload(ABC, Generic[Keys]):

@@ -335,6 +335,10 @@ class PointConfig(Section, Generic[W]):
         default_factory=SparsitySchema.off
     )
     """`blocks` lets each block of queries attend to only the blocks of keys that score highest."""
+    offload: Annotated[float, Key(Kind.METHOD, Match.ALWAYS, plain=(0,)), Search((0.25, 0.5, 0.75, 1.0))] = (
+        0.0
+    )
+    """The share of the blocks whose weights stay in host memory until they are needed, from 0 to 1."""
     quality: Annotated[list[str], Key(Kind.TIMING, Match.NEVER, affects_forecast=False)] = field(
         default_factory=list
     )
@@ -357,7 +361,7 @@ class PointConfig(Section, Generic[W]):
     compile: Annotated[bool | None, Key(Kind.METHOD, plain=(False, None))] = None
     """Whether to compile the blocks. Null compiles a full-size model on a GPU."""
     cuda_graph: Annotated[bool | None, Key(Kind.METHOD, plain=(False, None))] = None
-    """Whether to replay each run from a CUDA graph. Null follows `compile`."""
+    """Whether to replay each run from a CUDA graph. Null follows `compile`, but is off under `offload`."""
     warmup_runs: Annotated[int, _RUNS] = NULL
     """The untimed runs. Null is 1 for most workloads. With 0, the first timed run includes compiling."""
     repeats: Annotated[int, _RUNS] = NULL

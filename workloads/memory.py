@@ -3,11 +3,15 @@
 import ctypes
 import gc
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 
 def release() -> None:
@@ -50,6 +54,16 @@ def peak_bytes(device: torch.device) -> int | None:
             # Leave out the pages of libraries, which stay mapped once any point has used them.
             return (int(kilobytes["VmHWM"]) - int(kilobytes.get("RssFile", 0))) * 1024
     return None
+
+
+def with_growth(device: torch.device, work: Callable[[], T]) -> tuple[T, int]:
+    """Return the result of `work`, and the most GPU memory that it added at any time. On a CPU that is 0."""
+    if device.type != "cuda":
+        return work(), 0
+    before = torch.cuda.memory_allocated(device)
+    reset_peak(device)
+    result = work()
+    return result, torch.cuda.max_memory_allocated(device) - before
 
 
 def device_bytes(device: torch.device) -> int | None:

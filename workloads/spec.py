@@ -93,6 +93,8 @@ class WorkloadSpec(Section):
     TRACEABLE: ClassVar[bool] = False
     # Whether it has a denoising loop, whose steps `cache` can skip.
     CACHEABLE: ClassVar[bool] = False
+    # Whether `offload` can keep its transformer's blocks in host memory.
+    OFFLOADABLE: ClassVar[bool] = False
     # If it supports `quantize` and `sparsity`: the saved tensors that have an unrounded twin, as a check.
     UNROUNDED: ClassVar[tuple[str, ...]] = ()
     # Kinds for keys that are not its fields, by their full names.
@@ -184,6 +186,7 @@ class WorkloadSpec(Section):
             config.model,
             config.dtype,
             config.quantize != "none",
+            config.offload,
             layout.tensor,
             layout.pipefusion,
             layout.weight_shards,
@@ -207,6 +210,11 @@ class WorkloadSpec(Section):
     @classmethod
     def host_memory(cls, config: PointConfig[Any]) -> int | None:
         """Estimate the peak bytes of host memory that each rank needs. Return None if unknown."""
+        return None
+
+    @classmethod
+    def offloaded_bytes(cls, config: PointConfig[Any]) -> int | None:
+        """Estimate the weights that `offload` keeps in host memory, which a node's ranks share."""
         return None
 
     @classmethod

@@ -15,6 +15,7 @@ from workloads import lossy, placeholders
 from workloads.caching import keys as cache_keys
 from workloads.config import LauncherSpec, ParallelSchema, PointConfig, Section
 from workloads.forecast.spec import ForecastSchema
+from workloads.offloading.keys import require_share
 from workloads.registry import SPECS
 from workloads.spec import BadInput, require_at_least, require_choices, require_one_of
 
@@ -164,6 +165,7 @@ def validate(config: PointConfig[Any]) -> None:
     require_choices(config.workload, "workload.")
     config.cache = cache_keys.settled(config.cache)
     config.sparsity = lossy.settled_sparsity(config.sparsity)
+    require_share(config.offload)
     require_one_of("launcher.name", config.launcher.name, LAUNCHERS)
     LAUNCHERS[config.launcher.name].validate(config)
     read_prices(config.launcher.get("price"))

@@ -36,7 +36,13 @@ if torch.distributed.is_initialized():
     torch.distributed.destroy_process_group()"""
 
 
-def program(generation: Generation, split: list[str], shrinks: bool, imports: Iterable[str] = ()) -> Script:
+def program(
+    generation: Generation,
+    split: list[str],
+    shrinks: bool,
+    imports: Iterable[str] = (),
+    offloads: bool = False,
+) -> Script:
     """Return the whole program, around the lines in `split` with which an engine splits the pipeline.
 
     If those lines shrink the transformer, the pipeline moves to its device after them, and otherwise before.
@@ -63,15 +69,18 @@ def program(generation: Generation, split: list[str], shrinks: bool, imports: It
     ]
     body = "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
     launch = shell.with_env(generation, "torchrun", *shell.torchrun_options(generation), "generate.py")
-    return Script(body, {*generation.call, *code.carried}, [*_memory_notes(generation), *code.notes], launch)
+    notes = [*_memory_notes(generation, offloads), *code.notes]
+    return Script(body, {*generation.call, *code.carried}, notes, launch)
 
 
-def _memory_notes(generation: Generation) -> list[str]:
+def _memory_notes(generation: Generation, encoders_offloaded: bool) -> list[str]:
     """Return a note on what the program keeps on each GPU that a row of denoising alone did not."""
     if generation.whole_call:
         return []
+    if encoders_offloaded:
+        return ["Beyond the memory that denoising took, each GPU holds the VAE and needs room to decode."]
     note = (
-        "Beyond the memory that the row measured, each GPU holds any text encoders and the VAE, "
+        "Beyond the memory that denoising took, each GPU holds any text encoders and the VAE, "
         "and needs room to decode."
     )
     weights = generation.weights

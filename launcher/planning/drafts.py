@@ -16,6 +16,7 @@ from results.store.identity import point_key
 from results.store.traits import Objective, Traits
 from workloads import lossy, placeholders
 from workloads.config import PointConfig
+from workloads.offloading import keys as offload_keys
 from workloads.registry import spec_of
 from workloads.spec import Config, Task, WorkloadSpec
 
@@ -142,6 +143,7 @@ class Drafter:
         task = spec.describe(config)
         require_within(self._limits, config, spec)  # now with the model's defaults filled in
         task = lossy.task_under(task, config, spec)
+        task = offload_keys.task_under(task, config, spec)
         if config.quality and not task.decodes:
             task = replace(task, skipped="quality compares pictures, and this point decodes none")
         return config, task

@@ -3,13 +3,13 @@
 import math
 from dataclasses import replace
 
+from launcher.planning import host_memory
 from launcher.planning.jobs import Job
 from launcher.slurm import client, script
 from launcher.slurm.arrays import Shape, sbatch_options, site_of
 from launcher.slurm.keys import MEMORY, mebibytes
 from launcher.slurm.memory_policy import Policy
 from results.units import counted
-from workloads.registry import config_of, spec_of
 from workloads.spec import Config
 
 _OPTIONS = {key.replace("_", "-"): key for key in MEMORY}
@@ -17,8 +17,7 @@ _OPTIONS = {key.replace("_", "-"): key for key in MEMORY}
 
 def need_mib(job: Job, ranks_per_node: int) -> int:
     """Return the MiB that one node needs for the job's largest point, or 0 if there is no estimate."""
-    needs = (spec_of(point.config).host_memory(config_of(point)) for point in job.points)
-    return math.ceil(ranks_per_node * max(need or 0 for need in needs) / 2**20)
+    return math.ceil(max(host_memory.of_node(point, ranks_per_node) for point in job.points) / 2**20)
 
 
 def shortage(need: int, who_gives: str, have: int) -> str:

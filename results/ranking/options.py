@@ -82,7 +82,8 @@ class Option:
         """Return what each GPU must hold: the peak, plus CUDA's context, NCCL's buffers and torch's cache."""
         overhead = known(number(self.row, "forecast_overhead_bytes")) or 0
         in_use = known(number(self.row, "device_memory_bytes")) or 0
-        return max(number(self.row, "peak_memory_bytes") + overhead, in_use)
+        whole_pipeline = known(number(self.row, "end_to_end_memory_bytes")) or 0
+        return max(number(self.row, "peak_memory_bytes") + overhead, in_use, whole_pipeline)
 
     @property
     def differs_by_rounding(self) -> bool:

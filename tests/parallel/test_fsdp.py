@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from launcher.cli import main
-from parallel import fsdp
+from parallel import fetching, fsdp
 from parallel.layout import Axis, Layout
 from tests.support import plan
 from workloads.forecast.fake_mesh import FakeMesh
@@ -45,6 +45,6 @@ def test_one_block_is_whole_while_the_next_travels():
     def whole():
         return [index for index, block in enumerate(blocks) if block.layer.weight is not None]
 
-    seen = [(whole(), len(mesh.traffic.in_flight)) for _ in fsdp.in_turn(blocks)]
+    seen = [(whole(), len(mesh.traffic.in_flight)) for _ in fetching.in_turn(blocks)]
     assert seen == [([0], 1), ([1], 1), ([2], 0)]
     assert whole() == []

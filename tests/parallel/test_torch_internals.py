@@ -29,7 +29,7 @@ def test_the_operators():
 def test_the_compilers_settings_and_errors():
     with torch_internals.without_ddp_graph_breaks(), pytest.raises(Exception, match="graph_break") as raised:
         torch.compile(lambda: torch._dynamo.graph_break(), fullgraph=True)()
-    assert torch_internals.is_compiler_error(raised.value) and torch_internals.compiler_loaded()
+    assert torch_internals.is_compiler_error(raised.value) and torch_internals.has_compiled()
     torch_internals.set_recompile_limit(4096)  # torch refuses a setting that it does not have
 
 

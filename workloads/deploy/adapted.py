@@ -27,6 +27,7 @@ from workloads.diffusion.adapter import Adapter, Arguments, Tensors
 from workloads.diffusion.engine import blocks, step
 from workloads.diffusion.engine.attention import ModelAttention, is_unrounded
 from workloads.kernels.choice import kernel_on
+from workloads.offloading.blocks import Offload
 from workloads.runtime.replay import Replay, kinds_of
 from workloads.runtime.tuning import compiled_as_guest, compiler_settings
 from workloads.spec import BadInput
@@ -67,10 +68,12 @@ class Adapted:
         mesh: Mesh,
         compile: bool,
         passes: Passes,
+        offload: Offload | None = None,
     ) -> None:
         self.net, self.adapter, self.mesh, self.compile, self._passes = net, adapter, mesh, compile, passes
         net.requires_grad_(False)
-        blocks.prepare(net, adapter, mesh, passes.methods.quantize)
+        blocks.prepare(net, adapter, mesh, passes.methods.quantize, offload=offload)
+        self._offloads = offload is not None
         blocks.connect(net, mesh)
         self._state: object = None
         # `parallelize` has checked the transformer, so the adapter knows all of these classes.
@@ -94,7 +97,8 @@ class Adapted:
         self._blocks = self._modules
         if self.compile:
             self._blocks = blocks.compile_each(self._blocks, self.device, compiled_as_guest)
-        self._graphed = self.compile and can_capture(self.device)
+        # A graph would hold on to the memory that offloading frees for the VAE.
+        self._graphed = self.compile and can_capture(self.device) and not self._offloads
         # The graphs of dense and of sparse steps take turns, so together they need only one's memory.
         sparse = self._passes.methods.sparsity.on
         self._pool = torch.cuda.graph_pool_handle() if sparse and self.device.type == "cuda" else None

@@ -57,7 +57,7 @@ def parallelize(path: str | os.PathLike[str], pipe: Any, **given: object) -> Any
 
 def _reasons(name: str, recipe: Recipe, pipe: Any, ranks: int, given: dict[str, object]) -> Iterator[str]:
     """Yield the reasons why this recipe cannot be followed here."""
-    defaults = deploy.parallelize.__kwdefaults__ or {}
+    defaults = deploy.DEFAULTS
     for keyword, value in given.items():
         if keyword not in defaults or value != defaults[keyword]:
             yield f"{name} decides how the pipeline is split, so leave out {keyword}= or recipe="

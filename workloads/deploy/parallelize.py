@@ -1,9 +1,9 @@
 """This module splits a user's pipeline. The pipeline is changed only after every rank has checked it."""
 
-import functools
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import diffusers
@@ -15,14 +15,17 @@ from parallel.layout import Layout
 from parallel.mesh import Mesh, ProcessGroups
 from workloads.caching import keys as cache_keys
 from workloads.config import CacheSchema, PointConfig, SparsitySchema
-from workloads.deploy import alterations, calls, decoding, limits, lora, planned, refusals
+from workloads.deploy import alterations, calls, decoding, limits, lora, offloaded, planned, refusals
 from workloads.deploy.adapted import Adapted
 from workloads.deploy.passes import Passes, read_keys
 from workloads.deploy.peers import Peers, describe
 from workloads.diffusion import catalog
 from workloads.diffusion.adapter import Adapter, why_not_deploy
+from workloads.diffusion.encoders import keep_off_gpu
 from workloads.diffusion.engine.blocks import through_loras
 from workloads.lossy import WithinStep, axes_ruled_out, settled_sparsity
+from workloads.offloading import keys as offload_keys
+from workloads.offloading.blocks import Offload
 from workloads.runtime import nccl
 from workloads.spec import BadInput, locate, require_one_of
 
@@ -30,91 +33,75 @@ Pipeline = TypeVar("Pipeline")
 
 
 @dataclass(frozen=True)
-class _Asked:
-    """_Asked holds the arguments of `parallelize` other than the layout."""
+class Options:
+    """Options holds the keywords of `shardsweep.parallelize` other than the layout's."""
 
-    vae: bool
-    cache: CacheSchema
-    methods: WithinStep
-    compile: bool
-    adapter: type[Adapter] | None
+    vae: bool = False
+    cache: Any = None  # as given: a name or a dict. Once settled: a `CacheSchema`
+    quantize: Any = None
+    sparsity: Any = None
+    offload: float = 0
+    compile: bool = False
+    adapter: type[Adapter] | None = None
+
+    def settled(self) -> "Options":
+        """Check the options, and return them with each method's defaults filled in."""
+        quantize = "none" if self.quantize is None else self.quantize
+        require_one_of("quantize", quantize, PointConfig.FIELDS["quantize"].choices)
+        offload_keys.require_share(self.offload)
+        sparsity = read_keys("sparsity", self.sparsity, SparsitySchema, settled_sparsity)
+        cache = read_keys("cache", self.cache, CacheSchema, cache_keys.settled)
+        return replace(self, cache=cache, quantize=quantize, sparsity=sparsity)
 
 
-def parallelize(
-    pipe: Pipeline,
-    *,
-    ulysses: int = 1,
-    ring: int = 1,
-    tensor: int = 1,
-    cfg: int = 1,
-    fsdp: bool = False,
-    vae: bool = False,
-    cache: str | Mapping[str, Any] | None = None,
-    quantize: str | None = None,
-    sparsity: str | Mapping[str, Any] | None = None,
-    compile: bool = False,
-    adapter: type[Adapter] | None = None,
-    **others: object,
-) -> Pipeline:
-    """Split a diffusers pipeline, or a transformer alone, over all of torchrun's ranks, and return it.
+_DEGREES = {**dict.fromkeys(map(str, limits.AXES), 1), "fsdp": False}
+DEFAULTS = _DEGREES | vars(Options())  # of every keyword
 
-    `adapter` is a subclass of `Adapter`, to use in place of a built-in one or of the transformer's plans.
-    """
-    degrees = {"ulysses": ulysses, "ring": ring, "tensor": tensor, "cfg": cfg, "fsdp": fsdp, **others}
+
+def parallelize(pipe: Pipeline, **keywords: Any) -> Pipeline:
+    """Split a diffusers pipeline, or a transformer alone, over all of torchrun's ranks, and return it."""
+    options = {name: keywords.pop(name) for name in vars(Options()) if name in keywords}
+    degrees = _DEGREES | keywords
     peers = join(pipe)
     with peers.together():
         peers.agree("calling parallelize", {name: describe(x) for name, x in degrees.items()})
         layout = _layout(degrees, peers.size)
     mesh = Mesh(layout, _device_type(pipe), _groups(layout, dist.group.WORLD))
-    return apply(
-        pipe,
-        mesh,
-        vae=vae,
-        cache=cache,
-        quantize=quantize,
-        sparsity=sparsity,
-        compile=compile,
-        adapter=adapter,
-    )
+    return apply(pipe, mesh, **options)
 
 
-def apply(
-    pipe: Pipeline,
-    mesh: Mesh,
-    *,
-    vae: bool = False,
-    cache: object = None,
-    quantize: str | None = None,
-    sparsity: str | Mapping[str, Any] | None = None,
-    compile: bool = False,
-    adapter: type[Adapter] | None = None,
-) -> Pipeline:
+def apply(pipe: Pipeline, mesh: Mesh, **options: Any) -> Pipeline:
     """Split `pipe` as `parallelize` does, but over a mesh that the caller already has."""
     peers, nets = Peers(mesh.layout.world_size), transformers_of(pipe)
     with peers.together():
-        methods = WithinStep(
-            "none" if quantize is None else quantize,
-            read_keys("sparsity", sparsity, SparsitySchema, settled_sparsity),
-        )
-        cache = read_keys("cache", cache, CacheSchema, cache_keys.settled)
-        asked = _Asked(vae, cache, methods, compile, adapter)
+        asked = Options(**options).settled()
         _check(pipe, mesh.layout, peers, asked)
-    passes = Passes(asked.cache, methods, mesh, peers)
+        offload = _offload(list(nets.values()), mesh, peers, asked) if asked.offload else None
+    passes = Passes(asked.cache, WithinStep(asked.quantize, asked.sparsity), mesh, peers)
     for net in nets.values():
         run: calls.Runner
-        chosen = adapter or built_in_adapter(net)
+        chosen = asked.adapter or built_in_adapter(net)
         if chosen:
-            run = Adapted(net, chosen, mesh, compile, passes)
+            run = Adapted(net, chosen, mesh, asked.compile, passes, offload)
         else:
-            run = planned.Planned(net, mesh, peers, compile)
+            run = planned.Planned(net, mesh, peers, asked.compile, offload)
         net.forward = calls.Forward(net, run, peers, passes)
         refusals.seal(net)
-    if vae:
+    if offload:
+        keep_off_gpu(pipe, offload.memory)
+    if asked.vae:
         decoding.apply(pipe, mesh, peers, passes)
     if not isinstance(pipe, nn.Module):
         calls.keep_in_step(pipe, nets, peers, passes)
         refusals.seal(pipe)
     return pipe
+
+
+def _offload(nets: list[Any], mesh: Mesh, peers: Peers, asked: Options) -> Offload:
+    """Set host memory aside for the transformers' blocks. Raise `BadInput` if there is too little."""
+    blocks = [(asked.adapter or built_in_adapter(net) or offloaded).blocks_of(net) for net in nets]
+    item_bytes = nets[0].dtype.itemsize if asked.quantize == "none" else 1
+    return Offload(asked.offload, blocks, item_bytes, mesh, partial(peers.exchange, "sharing host memory"))
 
 
 def built_in_adapter(net: Any) -> type[Adapter] | None:
@@ -130,7 +117,7 @@ def built_in_adapter(net: Any) -> type[Adapter] | None:
     return adapter if adapter.fits(net) else None
 
 
-@functools.cache
+@cache
 def _groups(layout: Layout, world: object) -> ProcessGroups:
     """Return the process groups of a layout. They are cached, as each holds threads and NCCL's buffers."""
     return ProcessGroups()
@@ -166,11 +153,7 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
     degrees = {name: x for name, x in degrees.items() if not (name == "fsdp" and isinstance(x, bool))}
     for name, degree in degrees.items():
         if name not in options:
-            taken = ", ".join(limits.AXES)
-            raise BadInput(
-                f"parallelize has no {name}; "
-                f"it takes {taken}, fsdp, vae, cache, quantize, sparsity, compile and adapter"
-            )
+            raise BadInput(f"parallelize has no {name}; it takes {', '.join(DEFAULTS)} and recipe")
         if name in (*limits.AXES, *limits.OTHER_AXES) and (type(degree) is not int or degree < 1):
             raise BadInput(f"{name}={degree!r} must be a whole number, 1 or more")
     layout = Layout(**degrees, shard_weights=sharded)
@@ -188,9 +171,8 @@ def _layout(degrees: dict[str, Any], ranks: int) -> Layout:
     return layout.canonical()
 
 
-def _check(pipe: Any, layout: Layout, peers: Peers, asked: _Asked) -> None:
+def _check(pipe: Any, layout: Layout, peers: Peers, asked: Options) -> None:
     """Raise `BadInput` if the pipeline cannot be split as asked, or if the ranks ask for different things."""
-    require_one_of("quantize", asked.methods.quantize, PointConfig.FIELDS["quantize"].choices)
     refusals.raise_first(_reasons(pipe, layout, asked))
     if peers.size > 1:
         facts = {"the pipeline": type(pipe).__name__} | {name: repr(x) for name, x in vars(asked).items()}
@@ -202,21 +184,22 @@ def _check(pipe: Any, layout: Layout, peers: Peers, asked: _Asked) -> None:
         peers.agree("calling parallelize", facts)
 
 
-def _reasons(pipe: Any, layout: Layout, asked: _Asked) -> Iterator[str]:
+def _reasons(pipe: Any, layout: Layout, asked: Options) -> Iterator[str]:
     """Yield reasons to refuse. Only the first is read, so each check may assume that earlier ones passed."""
     yield from refusals.of_layout(layout)
-    nets, cache = transformers_of(pipe), asked.cache
+    nets, quantize, sparsity = transformers_of(pipe), asked.quantize, asked.sparsity
     if not nets:
         yield f"parallelize takes a diffusers pipeline with a transformer, and {type(pipe).__name__} has none"
     yield from refusals.of_pipeline(pipe)
-    quantize, sparsity = asked.methods.quantize, asked.methods.sparsity
-    by_step = {f"cache={cache.name}": cache.on, f"sparsity={sparsity.name}": sparsity.on}
+    by_step = {f"cache={asked.cache.name}": asked.cache.on, f"sparsity={sparsity.name}": sparsity.on}
     for option, on in by_step.items():
         if on and isinstance(pipe, nn.Module):
             yield f"{option} needs a pipeline, whose call says where a generation begins and ends"
     yield from (reason for axis, reason in axes_ruled_out(sparsity) if axis in layout.degrees)
     # These options rebuild the blocks' weights, which a LoRA's layers read.
     rebuilt = {"fsdp=True": layout.shard_weights, f"quantize={quantize}": quantize != "none"}
+    if asked.offload and (reason := offload_keys.why_not(layout)):
+        yield reason
     if asked.vae:
         yield from decoding.why_not(pipe)
     for net in nets.values():
@@ -229,8 +212,12 @@ def _reasons(pipe: Any, layout: Layout, asked: _Asked) -> Iterator[str]:
                 yield f"{option} needs an adapter, and {type(net).__name__} has none"
             if on and option in rebuilt and lora.is_attached(net):
                 yield f"{option} takes no attached LoRA; {lora.how_to_fuse(pipe)} first"
+        if asked.offload and lora.is_attached(net):
+            yield f"offload takes no attached LoRA; {lora.how_to_fuse(pipe)} first"
         if adapter is None:
             yield from planned.why_not(net, layout, asked.compile)
+            if asked.offload:
+                yield from offloaded.why_not(net)
             continue
         # An adapter for a user's transformer class was written for all of its parts.
         kinds = alterations.users_classes(net)

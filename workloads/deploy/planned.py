@@ -19,11 +19,13 @@ from parallel.layout import Layout
 from parallel.mesh import Mesh
 from parallel.tensor import Column, Plan, Row
 from workloads.deploy import alterations, dispatch, lora, refusals
+from workloads.deploy.offloaded import OffloadedBlocks
 from workloads.deploy.peers import Peers, describe
 from workloads.deploy.shards import Shards
 from workloads.diffusion import diffusers_internals
 from workloads.diffusion.adapter import Arguments
 from workloads.diffusion.engine.blocks import through_loras
+from workloads.offloading.blocks import Offload
 from workloads.runtime.tuning import compiler_settings
 from workloads.spec import BadInput
 
@@ -83,7 +85,9 @@ def _flaw(net: Any) -> str | None:
 class Planned:
     """A Planned splits a transformer by its plans. Calling it runs the model's original `forward`."""
 
-    def __init__(self, net: Any, mesh: Mesh, peers: Peers, compile: bool) -> None:
+    def __init__(
+        self, net: Any, mesh: Mesh, peers: Peers, compile: bool, offload: Offload | None = None
+    ) -> None:
         self.net, self.compile, self._forward = net, compile, net.forward
         self.shards = Shards(type(net).__name__, mesh, peers)
         self._masks = [name for name in _TEXT_MASKS if name in inspect.signature(net.forward).parameters]
@@ -99,6 +103,7 @@ class Planned:
             for module in net.modules():
                 if type(module).__name__ in diffusers_internals.repeated_blocks(net):
                     module.forward = torch.compile(module.forward)
+        self._offloaded = OffloadedBlocks(net, offload) if offload else None
 
     def refresh(self) -> None:
         """Do nothing: the model's original `forward` runs, so it follows any change since the split."""
@@ -107,8 +112,12 @@ class Planned:
         if self.shards.count > 1:
             given = self._cut_arguments(given)
             self._place_hooks()
-        with compiler_settings() if self.compile else nullcontext():
-            return self._forward(**given)
+        try:
+            with compiler_settings() if self.compile else nullcontext():
+                return self._forward(**given)
+        finally:
+            if self._offloaded:
+                self._offloaded.release()
 
     def _cut_arguments(self, given: Arguments) -> Arguments:
         """Return the arguments of `forward`, with this rank's shard of each one that the plan cuts."""

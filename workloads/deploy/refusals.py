@@ -65,7 +65,7 @@ def of_transformer(net: Any, adapter: type[Adapter] | None, layout: Layout) -> I
         if torch_internals.is_compiled(module):
             yield "the transformer has been compiled; leave that out, and pass compile=True"
         if diffusers_internals.has_accelerate_hook(module):
-            yield f"{name} has accelerate's hooks, for CPU offload or a device map; keep it on one device"
+            yield f"{name} has accelerate's hooks, for CPU offload or a device map; pass offload= instead"
         for hook in diffusers_internals.hooks(module):
             yield f"{name} has diffusers' hook {hook}, which does not work on a split model; remove it"
         if "IPAdapter" in type(getattr(module, "processor", None)).__name__:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from parallel import fsdp, tensor
+from parallel import fetching, tensor
 from parallel.uncompiled import Uncompiled
 from workloads.diffusion import catalog, tiles
 from workloads.diffusion.geometry import patch_side, token_grid, vae_scale
@@ -140,10 +140,10 @@ class Adapter(ABC):
     def each_block(self, indices: Sequence[int] | None = None) -> Iterator[tuple[int, Any]]:
         """Yield each block with its index.
 
-        Under FSDP, a block has its weights only until the next is taken.
+        Under FSDP or `offload`, a block has its weights only until the next is taken.
         """
         indices = range(len(self.modules)) if indices is None else indices
-        return zip(indices, fsdp.in_turn([self.modules[index] for index in indices]), strict=True)
+        return zip(indices, fetching.in_turn([self.modules[index] for index in indices]), strict=True)
 
     @classmethod  # noqa: B027
     def rearrange(cls, net: Any) -> None:

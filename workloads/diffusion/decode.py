@@ -30,6 +30,7 @@ class Decoder:
         # These VAEs overflow in float16.
         self._dtype = torch.float32 if model.float32_vae or rank.dtype == torch.float16 else rank.dtype
         self._vae = weights.load_vae(model.config.model, rank.device, self._dtype)
+        self.weight_bytes = sum(weight.nbytes for weight in self._vae.parameters())
         self._shared = spread(self._vae, rank.mesh) if model.config.parallel.vae else None
         self._cold = bool(model.config.warmup_runs)
 

@@ -31,7 +31,7 @@ _FULL_SIZE_WIDTH = 1024
 class DiffusionSpec(DiffusionKeys):
     """DiffusionSpec tells the planner what it needs to know about the diffusion workload."""
 
-    TRACEABLE = CACHEABLE = True
+    TRACEABLE = CACHEABLE = OFFLOADABLE = True
     UNROUNDED = ("first_step", "output")
     COLUMNS_SHOWN = 0
     KEYS: ClassVar = dict.fromkeys(("warmup_runs", "repeats"), TIMING)  # every run gives the same output
@@ -116,6 +116,10 @@ class DiffusionSpec(DiffusionKeys):
     @classmethod
     def host_memory(cls, config: DiffusionConfig) -> int:
         return estimate.host_memory(config)
+
+    @classmethod
+    def offloaded_bytes(cls, config: DiffusionConfig) -> int:
+        return estimate.offloaded_bytes(config)
 
     @classmethod
     def user_code(cls, config: DiffusionConfig) -> list[UserCode]:

@@ -11,13 +11,15 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load, save
-from torch import Tensor
+from torch import Tensor, nn
 
 from workloads import memory, seeded
 from workloads.base import Rank
 from workloads.diffusion.adapter import Adapter, Tensors
+from workloads.diffusion.encoders import encoders_of, keep_off_gpu
 from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.loading import text_encoders
+from workloads.offloading.host import HostMemory
 
 _TEXT_STEP = 32
 _KEPT_PROMPTS = 16  # a few MB each, so that a sweep that returns to one need not load anything
@@ -43,11 +45,12 @@ class _Spool:
 
 
 class _Encoded(NamedTuple):
-    """_Encoded holds a point's encoded prompts. Only rank 0 has `others` and `seconds`."""
+    """_Encoded holds a point's encoded prompts. Only rank 0 has more than the first."""
 
     first: Tensors
     others: _Spool | None = None
     seconds: float | None = None  # the time that encoding the first prompt took
+    gpu_bytes: int = 0  # what the encoders need on a GPU
 
 
 def encode_prompt(adapter: type[Adapter], config: DiffusionConfig, rank: Rank, weights: str) -> Tensors:
@@ -76,6 +79,13 @@ def encoding_seconds(
     start = time.perf_counter()
     adapter.stand_in(config)  # the shipped weights were trained on these, so this is their text encoder
     return time.perf_counter() - start
+
+
+def encoders_bytes(adapter: type[Adapter], config: DiffusionConfig, rank: Rank, weights: str) -> int:
+    """Return, on rank 0, the GPU memory that the text encoders need. Under `offload` it is a layer's."""
+    if config.model.checkpoint is None or config.workload.prompt is None:
+        return 0
+    return _encoded(adapter, config, rank, weights).gpu_bytes
 
 
 def other_prompts(
@@ -107,7 +117,8 @@ def _encoded(adapter: type[Adapter], config: DiffusionConfig, rank: Rank, weight
         return found._replace(first=rank.broadcast(found.first))
 
     encoded: dict[str, _Encoded] = rank.shelf.get("prompt", weights, dict)
-    text = repr([workload.prompt, workload.prompt_list, negative_prompt(config), workload.text_tokens])
+    prompts = workload.prompt, workload.prompt_list, negative_prompt(config)
+    text = repr([prompts, workload.text_tokens, bool(config.offload)])
     if text not in encoded:
         if len(encoded) == _KEPT_PROMPTS:
             del encoded[next(iter(encoded))]
@@ -126,7 +137,12 @@ def _encode_all(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> 
 
 
 def _encode_on(device: torch.device, adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> _Encoded:
-    encoders = text_encoders.load(config.model, device, rank.dtype)
+    encoders = text_encoders.load(config.model, torch.device("cpu") if config.offload else device, rank.dtype)
+    parts = nn.ModuleList(encoders_of(encoders))
+    held = 0 if config.offload else sum(weight.nbytes for weight in parts.parameters())
+    if config.offload:  # as `parallelize` runs them
+        keep_off_gpu(encoders, HostMemory.unshared())
+        encoders.to(device, silence_dtype_warnings=True)
     spool = None
     for other in _others(config):
         spool = spool or _Spool(rank.directory.parents[1])  # /tmp may be memory
@@ -139,8 +155,8 @@ def _encode_on(device: torch.device, adapter: type[Adapter], config: DiffusionCo
     if device.type == "cuda":
         encode()  # the first call on a GPU loads its kernels
     start = time.perf_counter()
-    first = encode()
-    return _Encoded(first, spool, time.perf_counter() - start)
+    first, growth = memory.with_growth(device, encode)
+    return _Encoded(first, spool, time.perf_counter() - start, held + growth)
 
 
 def negative_prompt(config: DiffusionConfig) -> str:

@@ -9,6 +9,7 @@ from functools import cache, partial
 import torch
 
 from parallel.data import all_samples
+from parallel.fetching import held_bytes
 from parallel.kernel import Kernel, choose_kernel
 from results.store.records import Cell, has_random_weights, one_line
 from workloads import lossy
@@ -20,11 +21,12 @@ from workloads.diffusion.decode import Decoder
 from workloads.diffusion.engine import blocks
 from workloads.diffusion.engine.attention import unrounded
 from workloads.diffusion.engine.denoise import Denoiser
+from workloads.diffusion.footprint import Footprint
 from workloads.diffusion.keys import DiffusionConfig, DiffusionKeys
 from workloads.diffusion.loading import lora_files, origin
 from workloads.diffusion.rounding import Nudge, by_saved_tensor, measure_rounding
 from workloads.diffusion.scoring import score_pictures
-from workloads.diffusion.text import encode_prompt, encoding_seconds, other_prompts
+from workloads.diffusion.text import encode_prompt, encoders_bytes, encoding_seconds, other_prompts
 from workloads.kernels.choice import attention_kernel
 from workloads.quantizing import fp8
 from workloads.runtime import contents
@@ -47,22 +49,19 @@ class Diffusion(Workload[DiffusionKeys]):
         super().__init__(config, rank)
         adapter: type[Adapter] = locate(config.model.adapter)
         mesh = rank.mesh
-        part = [(group.rank, group.size) for group in (mesh.tensor, mesh.pipefusion, mesh.fsdp)]
+        part: object = [(group.rank, group.size) for group in (mesh.tensor, mesh.pipefusion, mesh.fsdp)]
+        if config.offload:  # the ranks load together, so none may keep its weights while another loads
+            part = rank.gather(part)
         # A file may have been replaced since an earlier point loaded it.
         digests = rank.broadcast(self._digests(decode=False))
         self._weights_key = repr((config.model, rank.dtype, digests))
-        key = repr((self._weights_key, config.quantize != "none", part))
+        key = repr((self._weights_key, config.quantize != "none", config.offload, part))
         rank.shelf.drop_unless("weights", key)  # before a text encoder needs the room
         prompt = encode_prompt(adapter, config, rank, self._weights_key)
-        parts = experts.transformers(config.model)
-        nets = rank.shelf.get(
-            "weights",
-            key,
-            lambda: [blocks.load(adapter, config.model, rank, x, config.quantize) for x in parts],
-        )
+        nets = rank.shelf.get("weights", key, partial(blocks.load, adapter, config, rank))
         for net in nets:
             blocks.connect(net, mesh)
-        self.weight_bytes = sum(parameter.nbytes for net in nets for parameter in net.parameters())
+        self.weight_bytes = sum(map(held_bytes, nets))
 
         on_gpu = rank.device.type == "cuda"
         self.compiled = self.wants("compile", on_gpu)
@@ -71,7 +70,7 @@ class Diffusion(Workload[DiffusionKeys]):
         self.kernel = attention_kernel(config.workload.attention, self.compiled, self.model.head_size, rank)
         self.prompt = prompt
         self._plain_models = [copy.copy(model) for model in self.models]  # never compiled
-        graphs = on_gpu and self.wants("cuda_graph", self.compiled)
+        graphs = on_gpu and self.wants("cuda_graph", self.compiled and not config.offload)
         self.denoiser = self._denoiser(self.models, prompt, self.kernel)
         # With an adaptive cache the host decides within each step, so one graph cannot hold the whole loop.
         at_once = self.denoiser.sampler.capturable and not cache_keys.is_adaptive(config.cache)
@@ -83,6 +82,7 @@ class Diffusion(Workload[DiffusionKeys]):
         self.whole: Tensors = {}
         self.decoded: dict[str, Cell] = {}
         self.decode_error = ""
+        self._footprint: Footprint | None = None
         self._quality_warnings: list[str] = []
 
         if self.compiled:
@@ -132,6 +132,8 @@ class Diffusion(Workload[DiffusionKeys]):
             self.denoiser.attach()
 
     def outputs(self) -> Tensors:
+        self.weight_bytes = sum(held_bytes(model.net) for model in self.models)  # some arrive at first use
+        self._footprint = Footprint.after_denoising(self.rank.device)
         self.whole = self._gathered(self.result)
         return self.whole | (self._unrounded() if self.denoiser.methods.on else {})
 
@@ -208,7 +210,7 @@ class Diffusion(Workload[DiffusionKeys]):
         }
 
     def _end_to_end(self, latency: float) -> dict[str, Cell]:
-        """Return the text encoders' time, and the total with denoising and decoding, where they are known."""
+        """Return the text encoders' time, and the whole pipeline's time and memory, where they are known."""
         encoding = encoding_seconds(type(self.model), self.config, self.rank, self._weights_key)
         if encoding is None:
             return {}
@@ -216,6 +218,10 @@ class Diffusion(Workload[DiffusionKeys]):
         decoding = self.decoded.get("decode_s")
         if isinstance(decoding, float):
             columns["end_to_end_s"] = encoding + latency + decoding
+            if self._footprint:
+                encoders = encoders_bytes(type(self.model), self.config, self.rank, self._weights_key)
+                total = self._footprint.total(encoders, bool(self.config.offload))
+                columns["end_to_end_memory_bytes"] = total
         return columns
 
     def _for_deploying(self) -> dict[str, Cell]:
@@ -263,7 +269,7 @@ class Diffusion(Workload[DiffusionKeys]):
         if self.decode_error or not (spread or self.rank.index == 0):
             return {}
         try:
-            return decoder()(latent)
+            return self._footprint.decode(decoder(), latent) if self._footprint else decoder()(latent)
         except Exception as error:  # the timings stand without a picture
             if spread:
                 raise  # the others would wait for this rank's tiles

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,8 +11,8 @@ from parallel.layout import Axis
 from parallel.rules import Limits
 from workloads.config import NULL, ModelSpec, PointConfig
 from workloads.deploy.limits import AXES
-from workloads.diffusion import catalog, diffusers_internals, quality, tiles
-from workloads.diffusion.loading import packages
+from workloads.diffusion import catalog, diffusers_internals, estimate, experts, quality, tiles
+from workloads.diffusion.loading import packages, parts
 from workloads.diffusion.loading.configs import GENERIC_TRANSFORMER
 from workloads.lossy import WithinStep
 from workloads.pipeline import arguments, checkpoint, prompts
@@ -45,7 +46,7 @@ class PipelineSpec(prompts.PictureKeys):
     vae_tile: int | None = None
     """The side of a decoded tile, in pixels. It turns on the VAE's tiling. If null, the VAE decides."""
 
-    CACHEABLE = True
+    CACHEABLE = OFFLOADABLE = True
     UNROUNDED = ("first_step",)
     BASELINE: ClassVar = {"compile": False}  # the baseline is the untouched pipeline
     SIZES: ClassVar = {
@@ -81,6 +82,16 @@ class PipelineSpec(prompts.PictureKeys):
         lossy = ("parallel.vae",) if decodes and config.parallel.vae and not workload.vae_tile else ()
         shape = (*map(workload.call.get, _SIZES), cls.runs_untimed(config))
         return replace(task, tolerances=tolerances, decodes=decodes, lossy=lossy, shape=shape)
+
+    @classmethod
+    def host_memory(cls, config: "PointConfig[PipelineSpec]") -> int | None:
+        """Under `offload`, return what a rank keeps beside the blocks: its code, and the encoders."""
+        return estimate.GPU_RANK_BYTES + _stored_bytes(config, "*encoder*") if config.offload else None
+
+    @classmethod
+    def offloaded_bytes(cls, config: "PointConfig[PipelineSpec]") -> int:
+        share = 1 if _stored_bytes(config, experts.SECOND) else config.offload
+        return int(share * _stored_bytes(config, "transformer*"))
 
     @classmethod
     def user_code(cls, config: "PointConfig[PipelineSpec]") -> list[UserCode]:
@@ -124,6 +135,18 @@ class PipelineSpec(prompts.PictureKeys):
         prompts.require_taken(self, pipeline)
         arguments.require_known(self.call, pipeline)
         arguments.require_pictures(self.call, pipeline)
+
+
+def _stored_bytes(config: PointConfig[PipelineSpec], pattern: str) -> int:
+    """Return the size of the weights of the checkpoint's matching parts, as far as they are on disk."""
+    if config.workload.factory:
+        return 0
+    saved = checkpoint.read(config.model.checkpoint, config.model.revision)
+    total = 0
+    for folder in saved.source.local.glob(f"{pattern}/"):
+        with suppress(parts.Incomplete):
+            total += sum(file.stat().st_size for file in parts.whole_weights(folder).files(folder))
+    return total
 
 
 def _require_one_source(factory: str | None, model: ModelSpec) -> None:

@@ -13,6 +13,7 @@ import torch
 from diffusers.utils import load_image
 from torch import Tensor, nn
 
+from parallel.fetching import held_bytes
 from parallel.torch_internals import tree_map_only
 from results.store.records import Cell
 from workloads.base import Rank, Unavailable, Workload, Wrong
@@ -22,6 +23,7 @@ from workloads.deploy.parallelize import apply, transformers_of
 from workloads.deploy.peers import Disagreement
 from workloads.diffusion import fingerprint, spread, tiles
 from workloads.diffusion.decode import save_picture
+from workloads.diffusion.encoders import encoders_of
 from workloads.diffusion.engine.attention import unrounded
 from workloads.diffusion.keys import DiffusionKeys
 from workloads.diffusion.rounding import by_saved_tensor, rounding_of_call
@@ -62,16 +64,16 @@ class Pipeline(Workload[PipelineSpec]):
         self.methods = WithinStep.of(config)
         self._tile()
         # A transformer that shrinks is split on the CPU, so that the device gets only this rank's share.
-        shrinks = config.layout.splits_blocks or config.quantize != "none"
+        shrinks = config.layout.splits_blocks or config.quantize != "none" or bool(config.offload)
         if not (placed or shrinks):
             self.pipe.to(rank.device)
         # The baseline is left untouched, so that it is independent of the code that it checks.
-        if rank.world_size > 1 or config.compile or config.cache.on or self.methods.on:
+        if rank.world_size > 1 or config.compile or config.offload or config.cache.on or self.methods.on:
             self.parallelize()
         if shrinks and not placed:
             self.pipe.to(rank.device)
         self.spread = getattr(getattr(self.pipe, "vae", None), "decode", None)
-        self.weight_bytes = sum(weight.nbytes for weight in nn.ModuleList(self._modules("")).parameters())
+        self.weight_bytes = self._weight_bytes()
 
         self.stopwatch = Stopwatch(rank.device)
         self._watch()
@@ -90,6 +92,7 @@ class Pipeline(Workload[PipelineSpec]):
                 cache=config.cache,
                 quantize=config.quantize,
                 sparsity=config.sparsity,
+                offload=config.offload,
                 compile=bool(config.compile),
             )
         except Disagreement:  # the factory's fault, and not the layout's
@@ -117,6 +120,7 @@ class Pipeline(Workload[PipelineSpec]):
     def outputs(self) -> dict[str, Tensor]:
         if self.first_step is None:
             raise BadInput(f"{type(self.pipe).__name__} never called its denoiser")
+        self.weight_bytes = self._weight_bytes()  # under `offload`, some arrive at their first use
         outputs = {"output": torch.as_tensor(self.result), "first_step": self.first_step}
         if self._first_call and self.methods.on:
             net, args, kwargs = self._first_call
@@ -175,6 +179,10 @@ class Pipeline(Workload[PipelineSpec]):
     def _modules(self, *prefixes: str) -> list[nn.Module]:
         parts = vars(self.pipe).items()
         return [part for name, part in parts if name.startswith(prefixes) and isinstance(part, nn.Module)]
+
+    def _weight_bytes(self) -> int:
+        on_host = list(encoders_of(self.pipe)) if self.config.offload else []
+        return held_bytes(nn.ModuleList(part for part in self._modules("") if part not in on_host))
 
     def _arguments(self, call: Config) -> Config:
         """Return the arguments of a call, with our defaults and with its pictures loaded."""

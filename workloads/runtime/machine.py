@@ -180,7 +180,7 @@ def start_clean(device: torch.device, seed: int) -> None:
 
 
 def forget_compiled() -> None:
-    if torch_internals.compiler_loaded():
+    if torch_internals.has_compiled():  # on a GPU, a needless reset would take seconds to import Inductor
         torch.compiler.reset()
 
 

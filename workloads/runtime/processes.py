@@ -59,17 +59,42 @@ def signal_name(number: int) -> str:
 
 def oom_kills(root: Path = Path("/")) -> int:
     """Return how many processes of this cgroup the kernel has killed for memory, or 0 if it is unknown."""
+    for group, is_version_1 in _memory_cgroups(root):
+        with suppress(OSError):
+            events = (group / ("memory.oom_control" if is_version_1 else "memory.events")).read_text()
+            if found := re.search(r"^oom_kill (\d+)", events, re.M):
+                return int(found[1])
+    return 0
+
+
+def free_host_bytes(root: Path = Path("/")) -> int:
+    """Return how much more memory this process can take, on the machine and within its cgroups' limits."""
+    free = [psutil.virtual_memory().available]
+    for group, is_version_1 in _memory_cgroups(root):
+        with suppress(OSError, ValueError):  # a group without a limit says "max"
+            limit = int((group / ("memory.limit_in_bytes" if is_version_1 else "memory.max")).read_text())
+            counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            # The rest of a group's usage is the page cache, which gives way.
+            held = ("total_rss", "total_shmem") if is_version_1 else ("anon", "shmem")
+            free.append(limit - sum(int(counts.get(name, 0)) for name in held))
+    return max(min(free), 0)
+
+
+def private_bytes() -> int:
+    """Return the memory that this process holds, other than mapped files."""
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - memory.shared)
+
+
+def _memory_cgroups(root: Path) -> Iterator[tuple[Path, bool]]:
+    """Yield the folder of this process's memory cgroup and those above it, and whether each is of version 1.
+
+    A container may see its own group as the root, and a leaf may have no memory controller.
+    """
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            mount = root / "sys/fs/cgroup" / controllers
-            name = "memory.oom_control" if controllers else "memory.events"
-            # A container may see its own group as the root, and a leaf may have no memory controller.
-            leaf = Path(group.lstrip("/"))
-            for directory in (leaf, *leaf.parents):
-                with suppress(OSError):
-                    if found := re.search(r"^oom_kill (\d+)", (mount / directory / name).read_text(), re.M):
-                        return int(found[1])
-    return 0
+            if not controllers or "memory" in controllers.split(","):
+                leaf = Path(group.lstrip("/"))
+                for directory in (leaf, *leaf.parents):
+                    yield root / "sys/fs/cgroup" / controllers / directory, bool(controllers)

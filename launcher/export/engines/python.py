@@ -48,8 +48,8 @@ def write(generation: Generation) -> Script:
         imports.append(f"from {module} import {adapter} as Adapter")
         sources["adapter"] = "Adapter"
     split = call("pipe = shardsweep.parallelize", "pipe", **sources)
-    shrinks = generation.layout.splits_blocks or "quantize" in given
-    script = program(generation, [split], shrinks, imports)
+    shrinks = generation.layout.splits_blocks or "quantize" in given or "offload" in given
+    script = program(generation, [split], shrinks, imports, offloads="offload" in given)
     script.carried |= {*generation.methods, "compile", "parallel.fsdp", "parallel.vae"}
     if adapter:
         script.carried.add("model.adapter")

@@ -18,10 +18,19 @@ import torch.distributed as dist
 import transformers
 
 from shardsweep import ShardsweepError
-from tests.workloads.deploy import adapter_cases, built, guidance_cases, plan_cases, refusal_cases, vae_cases
+from tests.workloads.deploy import (
+    adapter_cases,
+    built,
+    guidance_cases,
+    offload_cases,
+    plan_cases,
+    refusal_cases,
+    vae_cases,
+)
 
 RANKS = 4
-CASES = adapter_cases.CASES | guidance_cases.CASES | plan_cases.CASES | vae_cases.CASES | refusal_cases.CASES
+CASES = adapter_cases.CASES | guidance_cases.CASES | offload_cases.CASES
+CASES |= plan_cases.CASES | vae_cases.CASES | refusal_cases.CASES
 
 
 def _all_but_every(nth, names):

@@ -43,6 +43,8 @@ def split(model="flux"):
 
 for model, arguments, words in [
     ("flux", {"pipefusion": 4}, ["PipeFusion"]),
+    ("flux", {"ulysses": 4, "offload": 2}, ["offload=2", "from 0 to 1"]),
+    ("flux", {"ulysses": 4, "offload": 1, "fsdp": True}, ["offload and FSDP"]),
     ("flux", {"ulysses": 2, "patch": 2}, ["patch=2"]),
     ("flux", {"data": 4}, ["data=4"]),
     ("flux", {"ring": 4, "cache": "tea"}, ["cache=tea", "first_block"]),

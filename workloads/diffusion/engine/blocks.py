@@ -1,4 +1,4 @@
-"""This module prepares a transformer's blocks for one rank: it splits, fuses, quantizes and shards them."""
+"""This module prepares a transformer's blocks for one rank: it splits, fuses, quantizes and stores them."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,13 +14,14 @@ from parallel.layout import cut
 from parallel.mesh import Mesh
 from parallel.pipefusion import stages_by_size
 from workloads.base import Rank
-from workloads.config import ModelSpec
 from workloads.diffusion import experts
 from workloads.diffusion.adapter import Adapter
 from workloads.diffusion.engine import modulation
+from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.loading import weights
 from workloads.diffusion.mlp import GeluMlp
 from workloads.kernels.fused import LinearGelu
+from workloads.offloading.blocks import Offload
 from workloads.quantizing import fp8
 from workloads.runtime.tuning import WIDE_NORMS
 from workloads.spec import BadInput
@@ -35,13 +36,15 @@ def prepare(
     balance_stages: str = "blocks",
     materialise: Callable[[nn.Module], None] | None = None,
     modulate_ahead: bool = False,
+    offload: Offload | None = None,
 ) -> None:
     """Reduce the transformer's blocks to this rank's share, in place. Call `connect` before running them.
 
     `materialise` gives an empty block its weights, so that only one whole block is in memory at a time.
     `modulate_ahead` is for a loop that knows all of its timesteps in advance.
     """
-    for block in _keep_stage(net, adapter, mesh.pipefusion, balance_stages):
+    blocks = _keep_stage(net, adapter, mesh.pipefusion, balance_stages)
+    for index, block in enumerate(blocks):
         if materialise:
             materialise(block)
         tensor.split(block, through_loras(block, adapter.tensor_plan_of(block)), mesh.tensor)
@@ -51,25 +54,33 @@ def prepare(
         if modulate_ahead:
             modulation.mark(block, adapter)
         fsdp.shard(block, mesh.fsdp, _lent(net, adapter))
+        if offload:
+            offload.take(blocks, index, _lent(net, adapter))
 
 
-def load(
-    adapter: type[Adapter], model: ModelSpec, rank: Rank, part: str = experts.FIRST, quantize: str = "none"
-) -> Any:
-    """Load a transformer and prepare it, block by block. The blocks of other stages are None."""
-    net = weights.empty(model.transformer)
-    materialise = weights.materialiser(net, model, part, rank.device, rank.dtype)
-    prepare(
-        net,
-        adapter,
-        rank.mesh,
-        quantize,
-        balance_stages=model.balance_stages,
-        materialise=materialise,
-        modulate_ahead=True,
-    )
-    materialise(net)
-    return net  # buffers stay on the CPU: an adapter takes what it needs of them in `positions`
+def load(adapter: type[Adapter], config: DiffusionConfig, rank: Rank) -> list[Any]:
+    """Load the model's transformers and prepare them, block by block. The blocks of other stages are None."""
+    model = config.model
+    nets = {part: weights.empty(model.transformer) for part in experts.transformers(model)}
+    offload = None
+    if config.offload:
+        blocks = [adapter.blocks_of(net) for net in nets.values()]
+        item_bytes = rank.dtype.itemsize if config.quantize == "none" else 1
+        offload = Offload(config.offload, blocks, item_bytes, rank.mesh, rank.gather)
+    for part, net in nets.items():
+        materialise = weights.materialiser(net, model, part, rank.device, rank.dtype)
+        prepare(
+            net,
+            adapter,
+            rank.mesh,
+            config.quantize,
+            balance_stages=model.balance_stages,
+            materialise=materialise,
+            modulate_ahead=True,
+            offload=offload,
+        )
+        materialise(net)  # buffers stay on the CPU: an adapter takes what it needs of them in `positions`
+    return list(nets.values())
 
 
 def connect(net: nn.Module, mesh: Mesh) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from parallel import cfg
+from parallel.fetching import source_of
 from parallel.kernel import Kernel
 from parallel.masking import as_text_mask
 from parallel.mesh import Mesh
@@ -84,7 +85,7 @@ class Denoiser:
         # A second-order scheduler takes more timesteps than the steps by which the plan calls a point exact.
         exact = mesh.layout.exact_steps(config.workload.steps) == config.workload.steps
         self.exact_steps = self.steps if exact else mesh.layout.exact_steps(self.steps)
-        ahead &= mesh.fsdp.size == 1  # FSDP would gather every block once more for it
+        ahead &= not any(map(source_of, model.modules))  # every block would be fetched once more for it
         turns = [(model, config.workload.guidance), (second or model, config.workload.guidance_2 or 0.0)]
         steps_of_each = experts.steps_of_each(config.model, self.sampler.times)
         self.methods = WithinStep.of(config)

@@ -45,7 +45,7 @@ class Wan(Video):
 
     def attach(self, block: Any, new_attention: NewAttention) -> None:
         block.attn1.set_processor(_SelfAttention(new_attention(), self.net.config.attention_head_dim))
-        block.attn2.set_processor(layers.CrossAttention(self.net.config.attention_head_dim))
+        block.attn2.set_processor(_CrossAttention(self.net.config.attention_head_dim))
 
     def positions(self, image_ids: Tensor, text: range) -> Rotation:
         cos, sin = self.net.rope(torch.empty(self.latent_shape(1), device="meta"))  # it reads the shape only
@@ -66,12 +66,7 @@ class Wan(Video):
         return not unusual and tuple(net.config.patch_size[:2]) == (1, net.config.patch_size[2])
 
     def condition(self, prompt: Tensors) -> Tensors:
-        words = self.net.condition_embedder.text_embedder(prompt["words"])
-        context = {}
-        for index, block in self.each_block():
-            cross = block.attn2
-            context[f"kv{index}"] = torch.cat([cross.norm_k(cross.to_k(words)), cross.to_v(words)], dim=-1)
-        return context
+        return {"words": self.net.condition_embedder.text_embedder(prompt["words"])}
 
     def modulate(self, context: Tensors, timestep: Tensor) -> Tensors:
         embedder = self.net.condition_embedder
@@ -87,13 +82,25 @@ class Wan(Video):
     def block(
         self, index: int, hidden: Tensor, text: Tensor | None, positions: Rotation, context: Tensors
     ) -> tuple[Tensor, None]:
-        return self.blocks[index](hidden, context[f"kv{index}"], context["blocks"], positions), None
+        return self.blocks[index](hidden, context["words"], context["blocks"], positions), None
 
     def head(self, hidden: Tensor, context: Tensors) -> Tensor:
         net = self.net
         shift, scale = (net.scale_shift_table + context["head"]).unbind(2)
         out = net.proj_out((net.norm_out(hidden.float()) * (1 + scale) + shift).to(self.dtype))
         return layers.channels_first(out, self.side**2, self.channels)
+
+
+class _CrossAttention(layers.CrossAttention):
+    """This processor projects the text's keys and values at every step.
+
+    Beside a video's tokens that is a thousandth of the work, whereas keeping them for every block would take
+    almost a gigabyte in the 14B model.
+    """
+
+    def __call__(self, attn: Any, hidden: Tensor, words: Tensor, mask: None, rotation: None) -> Tensor:  # type: ignore[override]
+        keys_and_values = torch.cat([attn.norm_k(attn.to_k(words)), attn.to_v(words)], dim=-1)
+        return super().__call__(attn, hidden, keys_and_values, mask)
 
 
 class _SelfAttention:

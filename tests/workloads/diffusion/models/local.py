@@ -11,6 +11,7 @@ from launcher.planning.plan import make_plan
 from parallel.layout import Layout
 from parallel.mesh import Mesh
 from tests.workloads.diffusion.models import cases
+from workloads import registry
 from workloads.base import LoneRank, Shelf
 from workloads.diffusion.spec import DiffusionSpec
 from workloads.diffusion.workload import Diffusion
@@ -20,7 +21,7 @@ _composer = cache(Composer)  # it keeps what it has composed, which is most of t
 
 def config_of(*overrides):
     request = read_request(_composer(), ["device=cpu", *overrides], multirun=True)
-    return make_plan(_composer(), request).points[0].config
+    return registry.config_of(make_plan(_composer(), request).points[0])
 
 
 def rank_of(config, device="cpu", directory=None, **places):

@@ -97,7 +97,7 @@ def test_a_rank_never_holds_the_whole_model_while_it_loads(axis, monkeypatch):
 
     monkeypatch.setattr(weights, "build", lambda part: nets.append(build(part)) or nets[0])
     monkeypatch.setattr(weights, "random_weight", watched)
-    blocks.load(Flux, config["model"], rank_of(config, **{axis: (0, 2)}))
+    blocks.load(Flux, config, rank_of(config, **{axis: (0, 2)}))
     whole = sum(weight.numel() for weight in build(config["model"]["transformer"]).parameters())
     assert 0.45 < max(held) / whole < 0.6
 
@@ -136,7 +136,7 @@ def test_a_text_encoder_is_never_resident_with_the_transformer(saved, monkeypatc
 
 def test_wan_keeps_in_float32_what_diffusers_does(saved):
     config = config_of("model=wan", f"model.checkpoint={saved.root / 'wan'}")
-    ours = blocks.load(Wan, config["model"], rank_of(config))
+    ours = blocks.load(Wan, config, rank_of(config))[0]
     theirs = type(ours).from_pretrained(saved.root / "wan/transformer", torch_dtype=torch.bfloat16)
 
     def in_float32(net):

@@ -66,7 +66,7 @@ def flux_shares(axis, *overrides):
     config = config_of("model=flux", *overrides)
     ranks = [rank_of(config, "meta", **{axis: (rank, 2)}) for rank in range(2)]
     adapter = locate(config["model"]["adapter"])
-    return [count(blocks.load(adapter, config["model"], rank)) / 11_901_408_320 for rank in ranks]
+    return [count(blocks.load(adapter, config, rank)[0]) / 11_901_408_320 for rank in ranks]
 
 
 def test_two_ranks_hold_half_of_flux_each():

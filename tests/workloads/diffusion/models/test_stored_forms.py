@@ -174,7 +174,7 @@ def test_no_file_is_mapped_while_its_weights_are_read(saved, copy_of, monkeypatc
 
 def test_a_computed_crop_of_sd3s_positions_is_that_of_diffusers_table():
     config = config_of("model=sd3_mini", "model.transformer.num_layers=1")
-    ours = blocks.load(SD3, config["model"], rank_of(config)).pos_embed
+    ours = blocks.load(SD3, config, rank_of(config))[0].pos_embed
     theirs = weights.build(config["model"]["transformer"]).pos_embed
     for size in [(6, 14), (128, 128), (2, 126)]:
         torch.testing.assert_close(ours.cropped_pos_embed(*size), theirs.cropped_pos_embed(*size))
@@ -192,5 +192,5 @@ def test_sd3s_whole_table_is_never_in_memory(stored, tmp_path):
     cpu = torch.device("cpu")
     memory.reset_peak(cpu)
     before = memory.peak_bytes(cpu)
-    blocks.load(SD3, model, rank_of(config)).pos_embed.cropped_pos_embed(32, 32)
+    blocks.load(SD3, config, rank_of(config))[0].pos_embed.cropped_pos_embed(32, 32)
     assert memory.peak_bytes(cpu) - before < 512**2 * 128 * 4 / 2

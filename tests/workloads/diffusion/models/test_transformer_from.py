@@ -125,7 +125,7 @@ def test_a_stage_reads_only_its_own_blocks_of_a_single_file(saved, tmp_path, mon
     config = prepared(saved, "sd3", f"model.transformer_from={path}")
     keys, read = [], files._read
     monkeypatch.setattr(files, "_read", lambda path, key: keys.append(key) or read(path, key))
-    blocks.load(SD3, config["model"], rank_of(config, pipefusion=(1, 2)))
+    blocks.load(SD3, config, rank_of(config, pipefusion=(1, 2)))
     assert {key.split(".")[1] for key in keys if key.startswith("joint_blocks")} == {"2", "3"}
 
 
