@@ -3,6 +3,7 @@
 python -m benchmarks.denoise model=pixart workload.height=512,1024 --peers eager blocks graphs xfuser
 python -m benchmarks.denoise model=flux --also cache=taylor quantize=fp8 --peers blocks fused
 python -m benchmarks.denoise model=wan workload.steps=2 --also quantize=fp8_attention --peers flash3
+python -m benchmarks.denoise model=flux offload=0.5 --peers fused-offload
 
 Settings of ours that follow one another share their weights where they can, so put FP8 last.
 """
@@ -39,11 +40,18 @@ from workloads.diffusion.workload import Diffusion
 
 RANDOM_WEIGHTS = "model.checkpoint=null", "model.trained=false", "workload.decode=false"
 _KEY = re.compile(r" (?=\S+=)")  # a value may have spaces
+_FUSED = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+}
 PEERS = {
     "eager": "diffusers, eager",
     "blocks": "diffusers, blocks compiled",
     "fused": "diffusers, fused QKV, cuDNN, blocks compiled",
     "flash3": "diffusers, fused QKV, FlashAttention-3, blocks compiled",
+    "fused-offload": "as fused, with group offloading of each block on a stream",
+    "flash3-offload": "as flash3, with group offloading of each block on a stream",
     "graphs": "diffusers, fused QKV, compiled whole, CUDA graphs",
     "torchao-row": "as fused, with torchao's FP8 scaled by row",
     "torchao-tensor": "as fused, with torchao's FP8 scaled by tensor",
@@ -60,7 +68,9 @@ def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[
         net.fuse_qkv_projections()  # Qwen-Image's attention cannot be fused, and is left as it is
     if peer.startswith("torchao"):
         _under_torchao(ours.blocks_of(net), by_row=peer == "torchao-row")
-    if fused or peer == "blocks":
+    if "offload" in peer:
+        _under_group_offloading(net, ours.blocks_of(net))
+    elif fused or peer == "blocks":
         for block in ours.blocks_of(net):
             block.compile(fullgraph=True, dynamic=False)
     elif peer == "graphs":
@@ -68,9 +78,20 @@ def peer_call(ours: Adapter, peer: str, weights: dict[str, Tensor]) -> Callable[
     elif peer.startswith("xfuser"):
         pipeline = _under_xfuser(pipeline, compile_it=peer == "xfuser-compiled")
     call = generation(ours, pipeline, text)
-    if peer == "flash3":
+    if peer.startswith("flash3"):
         return _under_flash3(call)
     return attention_backend("_native_cudnn")(call) if fused and DEVICE.type == "cuda" else call
+
+
+def _under_group_offloading(net: Any, blocks: list[Any]) -> None:
+    """Offload every block with diffusers' hooks, which stay out of the compiled code."""
+    for attention in net.modules():
+        for fused, parts in _FUSED.items():
+            for part in parts if hasattr(attention, fused) else ():
+                setattr(attention, part, None)  # diffusers keeps the unfused layers, and would copy them too
+    for block in blocks:
+        block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
+    net.enable_group_offload(DEVICE, num_blocks_per_group=1, use_stream=True, record_stream=True)
 
 
 def _under_flash3(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
