@@ -1,5 +1,6 @@
 """This module implements `launcher=forecast`: it finds and stores the links' speeds, and runs the points."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -45,13 +46,14 @@ def check(points: list[Point], folder: SweepFolder | None = None) -> None:
             )
 
 
-def run(monitor: Monitor, jobs: list[Job]) -> None:
+def run(monitor: Monitor, jobs: list[Job], start: Callable[[Monitor, list[Job]], None] = local.run) -> None:
+    """Store the speeds of the links that the jobs' points need, and then start the jobs."""
     folder, points = monitor.folder, [point for job in jobs for point in job.points]
     sites = _stored(folder)
     for key, config in _unpriced(points, folder).items():
         sites[key] = asdict(_site(monitor, config))
         write_json(folder.links_file, {"sites": sites})
-    local.run(monitor, jobs)
+    start(monitor, jobs)
 
 
 @dataclass(frozen=True)

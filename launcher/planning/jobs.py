@@ -20,7 +20,8 @@ class Job:
 
     @property
     def n_gpus(self) -> int:
-        return self.points[0].n_gpus
+        """Return the number of ranks that the job starts. A forecast of any layout starts one."""
+        return self.points[0].processes
 
     @property
     def config(self) -> PointConfig[Any]:

@@ -3,6 +3,7 @@
 import math
 import os
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -115,17 +116,20 @@ def _relaxed_limits(breaches: list[Breach]) -> dict[str, str]:
 
 def _failures(contest: Contest) -> Iterator[str]:
     failed = [option for option in contest.candidates if option.row["status"] != Status.OK]
+    by_cause: dict[str, list[Option]] = defaultdict(list)
+    for option in failed:
+        reason = one_line(str(option.row["reason"]), 200).removesuffix(".")
+        by_cause[f"{option.row['status']}: {reason}"].append(option)
     if failed:
         yield picks.wrapped("These have no result:", 1)
-    for option in failed[:_MOST_FAILURES]:
-        reason = one_line(str(option.row["reason"]), 200).removesuffix(".")
-        yield picks.wrapped(f"{option.name} is {option.row['status']}: {reason}.", 2)
-    if len(failed) > _MOST_FAILURES:
-        yield picks.wrapped(f"results.csv lists {len(failed) - _MOST_FAILURES} more.", 2)
+    for cause, (first, *others) in list(by_cause.items())[:_MOST_FAILURES]:
+        subject = f"{first.name} and {len(others)} more are" if others else f"{first.name} is"
+        yield picks.wrapped(f"{subject} {cause}.", 2)
+    if len(by_cause) > _MOST_FAILURES:
+        yield picks.wrapped("results.csv lists the others.", 2)
     if any(option.row["status"] == Status.FAILED for option in failed):
-        retry = shlex.join(
-            ["shardsweep", "resume", os.path.relpath(contest.trials.folder.path), "--retry-failed"]
-        )
+        folder = picks.short_path(contest.trials.folder.path)
+        retry = shlex.join(["shardsweep", "resume", folder, "--retry-failed"])
         yield f"  To run those again before you repeat the search: {retry}"
 
 
@@ -161,6 +165,7 @@ def _recipe(contest: Contest, best: Option) -> Recipe:
         sweep=str(best.merge.folder.path),
         point=best.point.id,
         measured=not best.forecast,
+        checked=best.kind != "unchecked",
         ranks=best.point.n_gpus,
         device=str(best.row.get("device")),
         dtype=best.point.config["dtype"],

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from launcher.search import close_calls
 from launcher.search.problem import Problem
 from launcher.search.sampling import Outcome
 from launcher.search.trials import Lines, Trials
@@ -15,7 +16,10 @@ from results.ranking.pick import Pick, Question, pick_for_task
 from results.ranking.tasks import Basis
 from results.store.records import Status
 from results.store.secrets import Secrets
+from results.tables.rows import number
 from workloads.spec import BadInput
+
+_RETIMING, _FEWEST_REPEATS = 3, 5  # a close call is timed again with so many times the repeats
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,9 @@ class Contest:
         self.forecasts: dict[Option, Candidate] = {}  # of layouts that need more GPUs than there are
         self.base_layout: Lines = ()  # on which quality is measured: one rank, if the model fits there
         self.allows_one_rank = True
+        self.retimed: set[Candidate] = set()
         self._options: dict[Candidate, list[Option]] = {}
+        self._makers: dict[str, Candidate] = {}  # by point
 
     def run(self, candidates: Sequence[Candidate], purpose: str, budget_share: float = 1) -> bool:
         """Run these candidates and enter them. Return False if the budget did not allow all of them."""
@@ -53,6 +59,17 @@ class Contest:
             progress = f"The best so far is {best.name}." if best else "No row is within the limits so far."
             self.trials.listener.say(progress)
         return complete
+
+    def retime(self, options: Sequence[Option]) -> bool:
+        """Time these rows again with more repeats, unless that was done. Return whether any has a new row."""
+        candidates = dict.fromkeys(self.candidate_of(option) for option in options if not option.forecast)
+        runs = [self._retimed_lines(candidate) for candidate in candidates if candidate not in self.retimed]
+        if not runs:
+            return False
+        self.retimed.update(candidates)
+        self.trials.run(runs, "Timing close calls again")
+        self._read_rows()
+        return any(map(self.trials.options, runs))
 
     def confirm(self, options: Sequence[Option]) -> bool:
         """Run these rows' lossy methods on the held-out prompts. Return False if the budget forbade it."""
@@ -69,8 +86,7 @@ class Contest:
 
     def candidate_of(self, option: Option) -> Candidate:
         """Return the candidate that made a row. The option may date from before the rows were read again."""
-        entered = self.forecasts if option.forecast else self.candidates
-        return next(candidate for other, candidate in entered.items() if other.point.id == option.point.id)
+        return self.forecasts[option] if option.forecast else self._makers[option.point.id]
 
     def confirmation(self, option: Option) -> Option | None:
         """Return the row that ran this one's lossy methods on the held-out prompts, if there is one."""
@@ -88,10 +104,25 @@ class Contest:
         task = self.task(options)
         if not options:
             return Pick(task, None)
-        checks = [*self.question.checks, self._held_out_breaches]
-        if confirmed_only:
-            checks.append(self._unconfirmed_breaches)
-        return pick_for_task(task, replace(self.question, checks=tuple(checks)))
+        question = replace(self.question, checks=(*self.question.checks, self._held_out_breaches))
+        answer = pick_for_task(task, question)
+        if not (answer.best and self.problem.staged):
+            return answer
+
+        ranked = [answer.best, *answer.runners_up]
+        able = [option for option in ranked if not (confirmed_only and self.needs_confirmation(option))]
+        winner = close_calls.plainest_tie(able, question.ranker(task)) if able else None
+        passed_over = ranked[: ranked.index(winner)] if winner else ranked
+
+        def breaches(option: Option) -> Iterator[Breach]:
+            if option not in passed_over:
+                return
+            if winner and (option in able or close_calls.is_tie(winner, option, question.ranker(task))):
+                yield Breach(f"it gains nothing but noise over the plainer {winner.point.id}", excess=1)
+            else:
+                yield Breach("the budget ran out before its quality was confirmed", excess=1)
+
+        return pick_for_task(task, replace(question, checks=(*question.checks, breaches)))
 
     def task(self, options: list[Option]) -> Task:
         labels = self.problem.first.labels
@@ -101,17 +132,23 @@ class Contest:
     def outcome(self, option: Option) -> Outcome:
         """Judge a row of the first stage. If layouts are searched later, only quality and memory count."""
         if not option.eligible:
-            return Outcome(too_large=option.row["status"] == Status.OOM)
+            refused = option.row["status"] == Status.SKIPPED and not option.point.skipped
+            return Outcome(too_large=option.row["status"] == Status.OOM, refused=refused)
         limits = self.question.limits
         ranker = self.question.ranker(self.task([option]))
         quality = [*limits.quality_breaches(option), *self._held_out_breaches(option)]
         memory = list(limits.memory_breaches(option))
         breaches = quality + memory if self.problem.staged else self.question.breaches(option, ranker)
         if self.problem.staged and not quality and not self._any_fits_memory():
-            breaches = []  # more ranks will have to bring the memory down
+            breaches = []  # a later stage will have to bring the memory down
         excess = math.prod(breach.excess for breach in breaches) if breaches else 0
         too_lossy = option.lossy and any(breach.relaxed for breach in quality)
-        return Outcome(ranker.score(option.row).value, excess, too_lossy, bool(memory))
+        idle = option.lossy and number(option.row, "reference_error") == 0
+        return Outcome(ranker.score(option.row).value, excess, too_lossy, bool(memory), idle=idle)
+
+    def has_quality(self, option: Option) -> bool:
+        """Return whether a row meets the limits on quality, in its confirmation too if it has had one."""
+        return not (self.question.limits.quality_breaches(option) or any(self._held_out_breaches(option)))
 
     def _any_fits_memory(self) -> bool:
         limits = self.question.limits
@@ -121,6 +158,10 @@ class Contest:
             and not any(limits.memory_breaches(option))
             for option in self.candidates
         )
+
+    def _retimed_lines(self, candidate: Candidate) -> Lines:
+        repeats = max(_RETIMING * self.problem.first.config["repeats"], _FEWEST_REPEATS)
+        return *candidate.lines, f"repeats={repeats}"
 
     def _held_out_lines(self, option: Option) -> Lines:
         candidate = self.candidate_of(option)
@@ -137,14 +178,10 @@ class Contest:
         for breach in self.question.limits.quality_breaches(confirmation):
             yield replace(breach, text=f"in its confirmation {confirmation.point.id}, {breach.text}")
 
-    def _unconfirmed_breaches(self, option: Option) -> Iterator[Breach]:
-        if self.needs_confirmation(option) and not self.question.limits.breaches(option):
-            yield Breach("the budget ran out before its quality was confirmed", excess=1)
-
     def named(self, option: Option, candidate: Candidate) -> Option:
         """Return the option under a name that shows the values which the search chose for it."""
         constant = {one.lines[0] for one in self.problem.space.dimensions if len(one.lines) == 1}
-        savers = [line for line in candidate.layout if line in self.problem.memory_savers]
+        savers = [line for line in candidate.layout if self.problem.saves_memory(line)]
         shown = [line for line in (*candidate.setting, *savers, *candidate.batch) if line not in constant]
         name = " ".join([option.point.id, *(line.lstrip("+") for line in shown)])
         return replace(option, name=Secrets(os.environ).censor(name, shown))
@@ -155,9 +192,12 @@ class Contest:
         by_point: dict[str, Option] = {}  # two candidates may make the same point
         for candidate in self._options:
             self._options[candidate] = []
-            for option in self.trials.options(candidate.lines):
+            retimed = self.trials.options(self._retimed_lines(candidate)) if candidate in self.retimed else []
+            # The longer timing takes the first one's place, unless its length was its undoing.
+            retimed = [option for option in retimed if option.row["status"] != Status.TIMEOUT]
+            for option in retimed or self.trials.options(candidate.lines):
                 named = by_point.setdefault(option.point.id, self.named(option, candidate))
-                self.candidates.setdefault(named, candidate)
+                self.candidates.setdefault(named, self._makers.setdefault(option.point.id, candidate))
                 self._options[candidate].append(named)
         self.question.limits.require_columns(list(self.candidates))
         self._require_same_code()

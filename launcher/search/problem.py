@@ -25,6 +25,7 @@ from workloads.spec import BadInput
 
 _LAYOUT_OPTIONS = (*AXES, "preset", "sync_mode", "num_patches", "warmup_steps")
 _LAYOUT_KEYS = ("parallel", "degree", "n_gpus", *(f"parallel.{name}" for name in _LAYOUT_OPTIONS))
+_COMPILE = "compile=true"
 _DEFAULT_MOST_GPUS = 8
 _SEARCH_PROMPTS, _HELD_OUT_PROMPTS = 8, 24
 
@@ -43,9 +44,13 @@ class Problem:
     staged: bool = False
     layout_keys: Grid = field(default_factory=dict)  # as the user gave them
     batch_sizes: Lines = ()  # those to try after the smallest
-    memory_savers: Lines = ()  # the exact methods to try if memory is short
+    memory_savers: tuple[Lines, ...] = ()  # the values of each exact method to try if memory is short
+    speedup: Lines = ()  # what the whole search takes on, if it makes the plainest setting faster
     held_out: Lines = ()  # what changes the prompts, or the seed, to ones that the search does not see
     target: str | None = None  # the engine that must be able to run what `tune` adds by itself
+
+    def saves_memory(self, line: str) -> bool:
+        return any(line in lines for lines in self.memory_savers)
 
 
 def read_problem(
@@ -87,6 +92,8 @@ def _only_grid(request: Request) -> Grid:
         raise BadInput("tune needs a folder for its sweep and its recipe; add out=DIR")
     if request.settings.forecast is not None:
         raise BadInput("tune makes the forecasts that it needs; leave out forecast=")
+    if not request.settings.baseline:
+        raise BadInput("tune checks its winner's output against one rank's; leave out baseline=false")
     return request.grids[0]
 
 
@@ -163,10 +170,12 @@ def _staged(problem: Problem, given: Grid, limits: Limits) -> Problem:
     if lossy_keys and not has_quality_limit:
         raise BadInput(f"{lossy_keys[0]} is lossy, so tune needs a limit on quality; add --min-psnr 30, say")
 
-    memory_savers: list[str] = []
+    memory_savers = []
     for key, declared in declared_fields().items():
         if first.key(key).kind != Kind.LOSSY and key not in given:
-            memory_savers += filter(can_run, declared_lines(key, declared, planner)[1:])
+            lines = [line for line in declared_lines(key, declared, planner) if parse(line).value()]
+            memory_savers.append(tuple(filter(can_run, lines)))
+    may_compile = on_gpu and config.compile is False and "compile" not in given and can_run(_COMPILE)
     return replace(
         problem,
         planner=planner,
@@ -177,6 +186,7 @@ def _staged(problem: Problem, given: Grid, limits: Limits) -> Problem:
         layout_keys=layout_keys,
         batch_sizes=batch_sizes,
         memory_savers=tuple(memory_savers),
+        speedup=(_COMPILE,) if may_compile else (),
         held_out=held_out,
         target=target,
     )

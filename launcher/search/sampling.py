@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from launcher.search.close_calls import NEGLIGIBLE
 from launcher.search.space import Order, Setting, Space
 
-_BISECTION_ROUND = 6
 _LARGEST_BISECTION = 2000  # settings. Bisection compares every pair of them
-_FIRST_ROUND, _LATER_ROUNDS = 8, 3  # for Optuna
-_LAST_RUNS = 9
+_FIRST_ROUND, _LATER_ROUNDS = 8, 2  # for Optuna
+_DRAWS = 200  # from which TPE takes each suggestion. With its usual 24, it often ends beside the optimum
 _FEWEST_RUNS, _MOST_RUNS = 12, 48
 
 
@@ -26,6 +26,8 @@ class Outcome:
     excess: float = 0.0  # how far it is outside the limits, or 0 if it is within them
     too_lossy: bool = False
     too_large: bool = False  # it ran out of memory, or is over the memory limit
+    refused: bool = False  # the ranks found that this model cannot use its methods
+    idle: bool = False  # its methods left the output exactly as it was
 
     @property
     def rank(self) -> tuple[bool, float, float]:
@@ -42,42 +44,53 @@ def most_runs(space: Space) -> int:
     return min(max(len(space.settings) // 4, _FEWEST_RUNS), _MOST_RUNS)
 
 
-def propose(space: Space, outcomes: Outcomes, most: int) -> list[Setting]:
-    """Return at most `most` settings for the next round. The same outcomes always give the same settings."""
+def propose(space: Space, outcomes: Outcomes, most: int, at_once: int = 1) -> list[Setting]:
+    """Return at most `most` settings for the next round. The same outcomes always give the same settings.
+
+    A bisection takes `at_once` settings a round. More of them need fewer rounds, but more runs.
+    """
     candidates = open_settings(space, outcomes)
-    if not outcomes and len(candidates) <= min(_FIRST_ROUND, most):
+    if not outcomes and len(candidates) <= min(at_once if _can_bisect(space) else _FIRST_ROUND, most):
         return candidates
     chosen = [] if outcomes else [candidates.pop(0)]  # the plainest, which shows whether the workload runs
     if _can_bisect(space):
         trials = [setting for setting in _methods_alone(space).values() if setting in candidates]
         chosen += trials[: most - len(chosen)]
         candidates = [setting for setting in candidates if setting not in chosen]
-        return chosen + _bisect(space, candidates, min(_BISECTION_ROUND, most - len(chosen)))
+        return chosen + _bisect(space, candidates, min(at_once, most) - len(chosen))
     count = min(_LATER_ROUNDS if outcomes else _FIRST_ROUND, most) - len(chosen)
-    if outcomes and min(most, len(candidates)) <= _LAST_RUNS:
-        # Optuna tends to end one step from the optimum, so the last runs go to the best setting's neighbours.
-        targets = [min(outcomes, key=lambda setting: outcomes[setting].rank)] * count
-    else:
-        targets = _ask_optuna(space, outcomes, count)
-    return chosen + _nearest(space, candidates, targets)
+    return chosen + _nearest(space, candidates, _ask_optuna(space, outcomes, count))
 
 
 def open_settings(space: Space, outcomes: Outcomes) -> list[Setting]:
     """Return the settings that have not run, and that could still win."""
-    best = min((outcome.score for outcome in outcomes.values() if not outcome.excess), default=math.inf)
+    passing = {key: outcome.score for key, outcome in outcomes.items() if not outcome.excess}
+    best = min(passing.values(), default=math.inf)
     too_lossy = [setting for setting, outcome in outcomes.items() if outcome.too_lossy]
     too_slow = [setting for setting, outcome in outcomes.items() if best <= outcome.score < math.inf]
     too_large = [setting for setting, outcome in outcomes.items() if outcome.too_large]
     sizes = _size_dimensions(space, outcomes)
-    scores_alone = {
-        key: outcomes[alone].score for key, alone in _methods_alone(space).items() if alone in outcomes
-    }
+    alone = {key: setting for key, setting in _methods_alone(space).items() if setting in outcomes}
+    scores_alone = {key: outcomes[setting].score for key, setting in alone.items()}
+    useless = [space.methods(setting) for setting, outcome in outcomes.items() if outcome.refused]
+    useless += [space.methods(setting) for setting in alone.values() if outcomes[setting].idle]
+    # Each of the leader's methods must show that it pays.
+    leaders = [setting for setting, score in passing.items() if score == best < math.inf]
+    plainer = {space.without(one, position) for one in leaders for position, _ in space.methods(one)}
+
+    def is_too_slow(setting: Setting) -> bool:
+        others = too_slow
+        if setting in plainer:
+            others = [other for other in too_slow if space.methods(other) == space.methods(setting)]
+        return any(_is_no_faster(space, scores_alone, setting, other) for other in others)
+
     return [
         setting
         for setting in space.settings
         if setting not in outcomes
         and not any(space.is_gentler(other, setting) for other in too_lossy)
-        and not any(_is_no_faster(space, scores_alone, setting, other) for other in too_slow)
+        and not any(methods and methods <= space.methods(setting) for methods in useless)
+        and not is_too_slow(setting)
         and not any(_is_larger(setting, other, sizes) for other in too_large)
     ]
 
@@ -101,7 +114,7 @@ def _is_no_faster(
     for position, (index, other_index) in enumerate(zip(setting, other, strict=True)):
         if space.dimensions[position].may_slow and index != other_index:
             gentler_score = scores_alone.get((position, index or 0), -math.inf)
-            if scores_alone.get((position, other_index or 0), math.inf) >= gentler_score:
+            if scores_alone.get((position, other_index or 0), math.inf) >= gentler_score * (1 - NEGLIGIBLE):
                 return False
     return True
 
@@ -170,7 +183,9 @@ def _ask_optuna(space: Space, outcomes: Outcomes, count: int) -> list[Setting]:
         else:
             distributions[dimension.key] = optuna.distributions.CategoricalDistribution(indices)
     # The study is rebuilt in each round, so that an interrupted search needs nothing but its rows.
-    sampler = optuna.samplers.TPESampler(n_startup_trials=1, multivariate=False, seed=len(outcomes))
+    sampler = optuna.samplers.TPESampler(
+        n_startup_trials=1, n_ei_candidates=_DRAWS, multivariate=False, seed=len(outcomes)
+    )
     study = optuna.create_study(sampler=sampler)
     ranks = sorted(outcome.rank for outcome in outcomes.values())
     for setting, outcome in outcomes.items():

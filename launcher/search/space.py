@@ -36,6 +36,7 @@ class Dimension:
     lossy: bool = False
     # For a key within a config group: the overrides that choose a method which takes this key.
     only_under: frozenset[str] | None = None
+    switch: bool = False  # whether its first value turns a lossy method off, and the others choose one
     may_slow: bool = False  # whether its methods pay only on some models and sizes
 
     def is_gentler(self, index: int | None, other: int | None) -> bool:
@@ -70,6 +71,15 @@ class Space:
     def alone(self, position: int, index: int) -> Setting:
         """Return the plainest setting that has this value in one dimension."""
         return self.canonical([index if other == position else 0 for other in range(len(self.dimensions))])
+
+    def methods(self, setting: Setting) -> set[tuple[int, int]]:
+        """Return the dimension and the value of each lossy method that a setting turns on."""
+        values = enumerate(setting)
+        return {(position, index) for position, index in values if index and self.dimensions[position].switch}
+
+    def without(self, setting: Setting, position: int) -> Setting:
+        """Return the setting with the method of one dimension turned off."""
+        return self.canonical([0 if other == position else index or 0 for other, index in enumerate(setting)])
 
     def lines(self, setting: Setting) -> Lines:
         pairs = zip(self.dimensions, setting, strict=True)
@@ -120,7 +130,8 @@ def dimensions(
         else:
             method, inner = _ordered_by_declaration(key, field, lines), []
         assert field.search
-        found += [replace(method, may_slow=field.search.needs_gpu), *inner]
+        has_off = method.order == Order.METHODS or parse(method.lines[0]).value() == field.default
+        found += [replace(method, switch=has_off, may_slow=field.search.needs_gpu), *inner]
     found += [_listed_dimension(planner, key, lines, first) for key, lines in choices.items()]
     return [dimension for dimension in found if dimension.lines]
 

@@ -41,13 +41,13 @@ class Planner:
         axes = [parse_axis(line, self.composer.options) for line in lines]
         return replace(self, fixed=self.fixed | {axis.key: axis for axis in axes})
 
-    def request_for(self, *candidates: Iterable[str]) -> Request:
+    def request_for(self, *candidates: Sequence[str]) -> Request:
         return replace(self.request, grids=[self.with_fixed(lines).fixed for lines in candidates])
 
-    def plan(self, *candidates: Iterable[str]) -> Plan:
+    def plan(self, *candidates: Sequence[str]) -> Plan:
         return make_plan(self.composer, self.request_for(*candidates), self.command)
 
-    def points(self, lines: Iterable[str]) -> list[Point]:
+    def points(self, lines: Sequence[str]) -> list[Point]:
         """Return the points that these overrides ask for, without their added baselines and references."""
         return [point for point in self.plan(lines).points if not point.added]
 

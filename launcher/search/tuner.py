@@ -2,18 +2,18 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cache
 
 from launcher.backends.standby import Standby
 from launcher.monitor.progress import Listener
-from launcher.search import sampling
+from launcher.search import close_calls, sampling
 from launcher.search.budget import Budget
 from launcher.search.contest import Candidate, Contest
+from launcher.search.forecasts import Forecasts
 from launcher.search.layouts import LayoutSearch
 from launcher.search.problem import Problem
 from launcher.search.sampling import Outcome
-from launcher.search.space import Setting
-from launcher.search.trials import Trials
+from launcher.search.space import Dimension, Setting, Space
+from launcher.search.trials import Planner, Trials
 from results import units
 from results.ranking.options import Option
 from results.ranking.pick import Pick, Question
@@ -22,7 +22,8 @@ from results.store.records import Status
 from results.tables.rows import NEEDS_MORE_RANKS
 
 _SETTINGS_SHARE = 0.6  # of the budget, if layouts and a confirmation must follow
-_CONFIRMED_AT_ONCE = 2
+_SETTINGS_IN_A_JOB, _CONFIRMED_IN_A_JOB = 6, 2  # under a scheduler. Local ranks take one at a time
+_MOST_RETIMED = 6  # rows, beside those near the latency limit
 
 
 @dataclass(frozen=True)
@@ -41,44 +42,64 @@ def tune(problem: Problem, question: Question, budget: Budget, listener: Listene
     standby = Standby()  # one for both folders, so that a forecast frees the GPUs of the waiting ranks
     with ExitStack() as stack:
 
-        @cache
-        def open_forecast() -> Trials:
-            planner = problem.planner
-            fixed = {key: axis for key, axis in planner.fixed.items() if not key.startswith("launcher")}
-            planner = replace(planner, fixed=fixed).with_fixed(["launcher=forecast"])
+        def open_forecast(planner: Planner) -> Trials:
             return Trials(planner, SweepFolder(folder.path / "forecast"), budget, listener, stack, standby)
 
-        contest = Contest(
-            problem, question, Trials(problem.planner, folder, budget, listener, stack, standby)
-        )
-        layouts = LayoutSearch(contest, open_forecast)
+        trials = Trials(problem.planner, folder, budget, listener, stack, standby)
+        contest, forecasts = Contest(problem, question, trials), Forecasts(problem, open_forecast)
         if problem.staged:
-            _search_in_stages(contest, layouts)
+            _search_in_stages(contest, LayoutSearch(contest, forecasts))
         else:
             _search_settings(contest)
         answer = contest.pick(confirmed_only=True)
-        answer = replace(answer, remarks=[*answer.remarks, *dict.fromkeys(layouts.notes)])
+        answer = replace(answer, remarks=[*answer.remarks, *dict.fromkeys(forecasts.notes)])
         outcomes = _outcomes(contest)
-        left = len(sampling.open_settings(problem.space, outcomes))
-        return Answer(contest, answer, len(outcomes), len(problem.space.settings) - len(outcomes) - left)
+        space = contest.problem.space
+        left = len(sampling.open_settings(space, outcomes))
+        return Answer(contest, answer, len(outcomes), len(space.settings) - len(outcomes) - left)
 
 
 def _search_in_stages(contest: Contest, layouts: LayoutSearch) -> None:
     """Find the best settings on one rank, and only then run those on more ranks and larger batches."""
-    space = contest.problem.space
-    plain = space.lines(space.settings[0])
+    plain = _plain_lines(contest)
     contest.allows_one_rank = 1 in layouts.layouts(plain)
+    _try_speedup(contest)
     _search_settings(contest)
     if _needs_more_ranks(contest):
         contest.base_layout = layouts.find_base(plain) or ()
         if contest.base_layout:
+            _try_speedup(contest)
             _search_settings(contest)
-    for finalist in _finalists(contest):
-        layouts.search(finalist)
-    layouts.search_batch_sizes()
-    while (best := contest.pick().best) and contest.needs_confirmation(best):
-        if not contest.confirm([best]):
-            break
+    while True:  # a new timing or a failed confirmation may make other runs worth while
+        for finalist in _finalists(contest):
+            layouts.search(finalist)
+        layouts.search_batch_sizes()
+        answer = contest.pick()
+        ranked = [answer.best, *answer.runners_up] if answer.best else []
+        near_limit = close_calls.near_limit(answer, contest.question.limits.max_latency)
+        if contest.retime([*near_limit, *_contenders(contest, ranked)]):
+            continue
+        if not (answer.best and contest.needs_confirmation(answer.best) and contest.confirm([answer.best])):
+            return
+
+
+def _plain_lines(contest: Contest) -> tuple[str, ...]:
+    space = contest.problem.space
+    return space.lines(space.settings[0])
+
+
+def _try_speedup(contest: Contest) -> None:
+    """Run the plainest setting with and without the problem's speedup. If it pays, all settings get it."""
+    problem = contest.problem
+    if not problem.speedup:
+        return
+    plain = Candidate(_plain_lines(contest), contest.base_layout)
+    faster = replace(plain, setting=(*plain.setting, *problem.speedup))
+    contest.run([plain, faster], f"Trying {' '.join(problem.speedup)}")
+    ran = [option for one in (plain, faster) for option in contest.options(one) if option.eligible]
+    if ran and contest.candidate_of(min(ran, key=lambda option: option.latency_s)) == faster:
+        fixed = [Dimension(line.partition("=")[0], (line,)) for line in problem.speedup]
+        contest.problem = replace(problem, space=Space([*problem.space.dimensions, *fixed]), speedup=())
 
 
 def _search_settings(contest: Contest) -> None:
@@ -87,22 +108,33 @@ def _search_settings(contest: Contest) -> None:
     space = problem.space
     most = len(space.settings) if budget.text else sampling.most_runs(space)
     budget_share = _SETTINGS_SHARE if problem.staged else 1
+    at_once, confirmed_at_once = (1, 1) if problem.devices else (_SETTINGS_IN_A_JOB, _CONFIRMED_IN_A_JOB)
     may_search = True
     while True:
         outcomes = _outcomes(contest)
         if outcomes and (_needs_more_ranks(contest) or _all_failed(contest)):
             return
         room = most - len(outcomes) if may_search else 0
-        if settings := sampling.propose(space, outcomes, room) if room > 0 else []:
+        if settings := sampling.propose(space, outcomes, room, at_once) if room > 0 else []:
             candidates = [Candidate(space.lines(setting), contest.base_layout) for setting in settings]
             purpose = f"Trying {units.counted(len(settings), 'setting')}"
             may_search = contest.run(candidates, purpose, budget_share)
             continue
-        leaders = _passing(contest)[:_CONFIRMED_AT_ONCE]
-        if not (leaders and contest.needs_confirmation(leaders[0])):
+        if not problem.staged:
             return
-        if not contest.confirm([option for option in leaders if contest.needs_confirmation(option)]):
+        passing = _passing(contest)
+        if passing and contest.needs_confirmation(passing[0]):
+            leaders = filter(contest.needs_confirmation, passing[:confirmed_at_once])
+            if not contest.confirm(list(leaders)):
+                return
+        elif not (may_search and contest.retime(_contenders(contest, passing))):
             return
+
+
+def _contenders(contest: Contest, ranked: list[Option]) -> list[Option]:
+    if len(contest.retimed) >= _MOST_RETIMED:
+        return []
+    return close_calls.contenders(ranked, contest.question.ranker(contest.task(ranked)))
 
 
 def _base_options(contest: Contest) -> dict[Setting, Option]:
@@ -121,22 +153,28 @@ def _outcomes(contest: Contest) -> dict[Setting, Outcome]:
 
 def _passing(contest: Contest) -> list[Option]:
     """Return the rows on the base layout that meet the first stage's limits, the best first."""
-    outcomes = {option: contest.outcome(option) for option in _base_options(contest).values()}
-    passing = [option for option, outcome in outcomes.items() if option.eligible and not outcome.excess]
-    return sorted(passing, key=lambda option: outcomes[option].score)
+    options = [option for option in _base_options(contest).values() if option.eligible]
+    return _ranked(contest, [option for option in options if not contest.outcome(option).excess])
+
+
+def _ranked(contest: Contest, options: list[Option]) -> list[Option]:
+    """Return the rows from the best to the worst. The plainest of those that tie for best comes first."""
+    if not options:
+        return []
+    ranker = contest.question.ranker(contest.task(options))
+    ranked = sorted(options, key=lambda option: ranker.order(option.row))
+    return list(dict.fromkeys([close_calls.plainest_tie(ranked, ranker), *ranked]))
 
 
 def _finalists(contest: Contest) -> list[Option]:
-    """Return the fastest setting that passed, and also the leanest if the fastest needs too much memory."""
-    passing = _passing(contest)
-    limits = contest.question.limits
-    if not passing:
+    """Return the fastest setting of enough quality. If it needs too much memory, add one that needs less."""
+    options = [option for option in _base_options(contest).values() if option.eligible]
+    ranked = _ranked(contest, list(filter(contest.has_quality, options)))
+    if not ranked:
         return []
-    finalists = [passing[0]]
-    leanest = min(passing, key=lambda option: option.card_bytes)
-    if any(limits.memory_breaches(passing[0])) and leanest is not passing[0]:
-        finalists.append(leanest)
-    return finalists
+    fitting = (option for option in ranked if not any(contest.question.limits.memory_breaches(option)))
+    leaner = next(fitting, min(ranked, key=lambda option: option.card_bytes))
+    return list(dict.fromkeys([ranked[0], leaner]))
 
 
 def _needs_more_ranks(contest: Contest) -> bool:

@@ -1,7 +1,10 @@
 """This module implements `launcher=slurm` on the login node."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
+from launcher.backends import forecast
 from launcher.backends.base import Backend, Launch
 from launcher.monitor.progress import Monitor
 from launcher.planning import jobs
@@ -26,7 +29,12 @@ class Slurm(Backend):
     def prepare(
         self, points: list[Point], isolate: bool, detach: bool, resumed: SweepFolder | None
     ) -> Launch:
-        grouped = jobs.group(points, isolate)
+        launch = self._launch(jobs.group(points, isolate), detach)
+        if any(point.forecast for point in points):  # only `tune` makes forecasts here
+            return replace(launch, start=partial(forecast.run, start=launch.start))
+        return launch
+
+    def _launch(self, grouped: list[jobs.Job], detach: bool) -> Launch:
         if not grouped:
             return Launch([], batch.submit, detach)
         try:

@@ -51,7 +51,7 @@ def submit(folder: SweepFolder) -> str | None:
     if not tasks:
         return None
     earlier = _waiting_closing_jobs(folder, copies.jobs_writing_here(folder))
-    smallest = min(tasks, key=lambda task: task.points[0].n_gpus)
+    smallest = min(tasks, key=lambda task: task.points[0].processes)
     like, newest = Job(smallest.points), tasks[-1].job
     site = site_of(like)
     file = folder.job_dir(newest.name) / _SCRIPT

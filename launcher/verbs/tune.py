@@ -79,6 +79,8 @@ def _introduction(problem: Problem) -> list[str]:
         ranges.append(f"{dimension.key}={values}")
     text = f"Searching {units.counted(len(problem.space.settings), 'setting')}"
     sentences = [f"{text}: {' '.join(ranges)}." if ranges else f"{text}."]
+    if problem.speedup:
+        sentences.append(f"They all get {' '.join(problem.speedup)} if that pays.")
     if problem.staged and {"degree", "n_gpus"} & set(problem.layout_keys):
         sentences.append("The best is then tried on the layouts that you gave.")
     elif problem.staged:
@@ -102,6 +104,6 @@ def _conclude(console: Console, answer: Answer, target: str | None) -> int:
         return 1
     console.print(f"Recipe: {answers.write_recipe(contest, best)}", soft_wrap=True)
     if contest.problem.staged:
-        export = ["shardsweep", "export", os.path.relpath(best.merge.folder.path), best.point.id]
+        export = ["shardsweep", "export", picks.short_path(best.merge.folder.path), best.point.id]
         console.print(f"Program: {shlex.join([*export, '--to', target or 'python'])}", soft_wrap=True)
     return 0

@@ -1,10 +1,10 @@
 """This module shows the answer of `pick`: as sentences for people, and as rows for programs."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -93,8 +93,13 @@ def name(option: Option, pick: Pick) -> str:
     """Return an option's name. It includes the folder if the task's rows come from several."""
     text = option.name
     if any(other.merge.folder.path != option.merge.folder.path for other in pick.task.options):
-        text += f" in {os.path.relpath(option.merge.folder.path)}"
+        text += f" in {short_path(option.merge.folder.path)}"
     return f"{text} (forecast)" if option.forecast else text
+
+
+def short_path(path: Path) -> str:
+    """Return an absolute path as a user would type it: relative only if it lies in the working directory."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _figures(option: Option, question: Question) -> str:

@@ -50,6 +50,10 @@ class Bound:
     def __str__(self) -> str:
         return f"{self.column} {'≥' if self.side == 'min' else '≤'} {self.value:g}"
 
+    @property
+    def is_about_memory(self) -> bool:
+        return self.side == "max" and self.column.endswith(("memory_bytes", "weight_bytes"))
+
     def is_about_quality(self, row: Row) -> bool:
         """Return whether the column compares a row's output with its reference's."""
         is_mean = f"worst_{self.column}" in row
@@ -140,13 +144,16 @@ class Limits:
         yield from self.memory_breaches(option)
         yield from _over("GPU count", option.point.n_gpus, self.max_gpus, str, "--max-gpus {}".format)
         for bound in self.bounds:
-            if not bound.is_about_quality(option.row):
+            if not (bound.is_about_quality(option.row) or bound.is_about_memory):
                 yield from bound.breaches(option)
 
     def memory_breaches(self, option: Option) -> Iterator[Breach]:
         yield from _over("memory", option.card_bytes, self.max_memory, units.size, _memory_option)
         if option.kind == TOO_LARGE and not self.max_memory:
             yield Breach("it would not fit the forecast's GPU")
+        for bound in self.bounds:
+            if bound.is_about_memory:
+                yield from bound.breaches(option)
 
     def quality_breaches(self, option: Option) -> list[Breach]:
         """Return the reasons why a row's quality is too low, or is not known to be high enough."""

@@ -187,6 +187,10 @@ class Merge:
         substitutes = self._substitutes.get(one_rank)
         if substitutes:
             return self.points[substitutes[0]]
+        if one_rank and self.states[one_rank].status in NEEDS_MORE_RANKS:
+            for point in self._by_reference[one_rank]:  # an exact method, such as offload, may make it fit
+                if point.baseline == point.id and not point.lossy and self._has_output(point):
+                    return point
         return self.points.get(one_rank or "")
 
     def _build_all(self, points: Iterable[Point]) -> None:

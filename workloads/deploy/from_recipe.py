@@ -135,6 +135,8 @@ def _differences(recipe: Recipe, pipe: Any) -> Iterator[str]:
     """Yield what else sets this pipeline apart from the winner. Each text follows "the recipe PATH"."""
     if not recipe.measured:
         yield "has a layout that was only forecast, and never run"
+    if not recipe.checked:
+        yield "has a layout whose output was never checked"
     if recipe.weights and recipe.weights.fingerprint is None:
         yield f"has no fingerprint of its weights, so see that you have loaded {recipe.weights.name}"
     for net in deploy.transformers_of(pipe).values():

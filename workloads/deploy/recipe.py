@@ -28,6 +28,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     sweep: str  # the folder that holds the winner's row
     point: str
     measured: bool  # False if the winner's layout was only forecast
+    checked: bool = True  # False if there was nothing to compare the winner's output with
     ranks: Annotated[int, msgspec.Meta(ge=1)]
     device: str  # as in the column `device`
     dtype: str

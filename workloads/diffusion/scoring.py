@@ -70,6 +70,8 @@ def _pairs(folder: SweepFolder, point_id: str) -> Iterator[tuple[Point, str, str
     # If one rank is too few for the reference, the smallest exact layout stands in for it, as in `Merge`.
     candidates = [point for point in points.values() if point.baseline == reference and point.exact]
     candidates.sort(key=lambda point: (point.id != reference, point.n_gpus))
+    one_rank = [point for point in points.values() if point.baseline == point.id != reference]
+    candidates += [point for point in one_rank if point.reference == reference and not point.lossy]
     for candidate in candidates if reference else ():
         theirs = _finished_image(folder, candidate.id)
         if theirs is None:

@@ -41,6 +41,10 @@ class Machine:
         self.held_out_loss = lambda config: 0
         self.offloaded = lambda config: config.get("offload", 0)
         self.slowdown = lambda config: 1
+        self.spread = 0.001
+        self.idle = None  # the group whose methods change no output
+        self.refuses = lambda config: False
+        self._errors = {}
         self.interrupt_after = self.pause_s = None
 
     def run(self, folder, points, listener, standby=None):
@@ -72,9 +76,20 @@ class Machine:
         assert point.n_gpus <= self.gpus
         assert point_key(config) not in {point_key(other.config) for other in self.ran}, "it ran twice"
         self.ran.append(point)
+        if self.refuses(config):
+            sweep.folder.write_ending(point.id, Ending(Status.SKIPPED, "this model has no adapter"))
+            return
         if peak > 80e9:
             sweep.folder.write_ending(point.id, Ending(Status.OOM, "rank 0: out of memory"))
             return
         held_out = (config["workload"]["prompt_range"] or [0])[0] > 0 or config["seed"] > 0
         picture = np.full((8, 8, 3), 100 + loss(config) + held_out * self.held_out_loss(config))
-        sweep.finish(point.id, time_s, picture=picture, spread=0.001, peak_memory_bytes=peak)
+        error = self._error(config)
+        sweep.finish(
+            point.id, time_s, picture=picture, error=error, spread=self.spread, peak_memory_bytes=peak
+        )
+
+    def _error(self, config):
+        """Give each setting an output of its own."""
+        active = {key: config[key] for key in ("cache", "quantize", "sparsity") if key != self.idle}
+        return self._errors.setdefault(repr([active, config["workload"]["steps"]]), len(self._errors) / 1e4)

@@ -15,7 +15,7 @@ from tests.support import plan
 from workloads.config import PointConfig, Search
 from workloads.deploy import recipe
 
-SCENES = "workload.prompts=scenes", "workload.batch_size=1"
+SCENES = "workload.prompts=scenes", "workload.batch_size=1", "compile=false"
 CACHES_ONLY = *SCENES, "quantize=none", "sparsity=none"
 
 
@@ -73,7 +73,7 @@ def test_only_the_forecasts_finalists_run_on_many_gpus(tune, machine, tmp_path):
     done = tune(*CACHES_ONLY, "--min-psnr=30", "--max-latency=1.2s", "--max-gpus=4")
     assert (done.status, done.recipe.ranks, done.recipe.parallelize["ulysses"]) == (0, 4, 4)
     on_many = [point for point in machine.ran if point.n_gpus > 1]
-    assert [point.n_gpus for point in on_many] == [4] * 3 and len(machine.forecast) > 10
+    assert [point.n_gpus for point in on_many] == [4] * 3 and len(machine.forecast) > 6
     assert done.recipe.measured and done.recipe.point in [point.id for point in on_many]
     table = shardsweep.load(tmp_path / "out").set_index("point")
     assert table.loc[done.recipe.point, "checked"] and len(table) == len(machine.ran)
@@ -83,6 +83,56 @@ def test_a_method_that_slows_this_model_rules_out_no_setting_without_it(tune, ma
     machine.slowdown = lambda config: 1 if config["quantize"] == "none" else 8
     done = tune("cache=none,taylor,interval", "sparsity=none", *SCENES, "--min-psnr=15", "--max-gpus=1")
     assert "quantize" not in done.recipe.parallelize and done.recipe.parallelize["cache"]["interval"] == 6
+
+
+def test_a_method_that_changes_nothing_does_not_win_by_noise(tune, machine):
+    machine.idle = "sparsity"  # its rows are faster all the same
+    done = tune("cache=none,interval", "cache.interval=2", "quantize=none", *SCENES, "--min-psnr=15")
+    assert "sparsity" not in done.recipe.parallelize and "cache" in done.recipe.parallelize
+    assert sum(point.config["sparsity"]["name"] != "none" for point in machine.ran) == 1
+
+
+def test_a_method_that_gains_next_to_nothing_loses_to_the_plainer_setting(tune, machine):
+    machine.slowdown = lambda config: 1 if config["quantize"] == "none" else 0.99 / 0.7
+    methods = "cache=none,interval", "cache.interval=2", "quantize=none,fp8", "sparsity=none"
+    done = tune(*methods, *SCENES, "--min-psnr=15", "--max-gpus=1")
+    assert "cache" in done.recipe.parallelize and "quantize" not in done.recipe.parallelize
+    assert re.search(r"quantize=fp8: it gains nothing but noise over the plainer \d+-single", done.text)
+
+
+def test_a_method_that_the_ranks_refuse_is_tried_once(tune, machine):
+    machine.refuses = lambda config: config["cache"]["name"] != "none"
+    done = tune(*CACHES_ONLY, "--min-psnr=15", "--max-gpus=1")
+    assert done.status == 0 and len(machine.ran) == 4
+    assert done.text.count("and 2 more are skipped: this model has no adapter") == 1
+
+
+def test_close_calls_are_timed_again(tune, machine):
+    machine.spread = 0.05
+    first, again = {"interval": 0.96, "taylor": 1}, {"interval": 1.04, "taylor": 1}
+    machine.slowdown = lambda config: (first if config["repeats"] == 5 else again).get(
+        config["cache"]["name"], 1
+    )
+    done = tune(
+        "cache=none,interval,taylor", "cache.interval=2", *CACHES_ONLY, "--min-psnr=15", "--max-gpus=1"
+    )
+    assert done.recipe.parallelize["cache"]["name"] == "taylor"
+    assert [point.id for point in machine.ran if point.config["repeats"] == 15][-1] == done.recipe.point
+
+
+@pytest.mark.parametrize(("first", "again", "ranks"), [(0.98, 1.02, 2), (1.02, 0.98, 1)])
+def test_a_row_near_the_latency_limit_is_timed_again(tune, machine, first, again, ranks):
+    machine.spread = 0.05
+    machine.slowdown = lambda config: first if config["repeats"] == 5 else again
+    assert tune(*SCENES, "parallel=ulysses", "--max-latency=8s", "--max-gpus=2").recipe.ranks == ranks
+
+
+@pytest.mark.parametrize(("slowdown", "compiles"), [(0.8, True), (1.2, False)])
+def test_a_model_that_is_not_compiled_by_default_is_if_that_pays(tune, machine, slowdown, compiles):
+    machine.slowdown = lambda config: slowdown if config["compile"] else 1
+    methods = "cache=none,interval", "cache.interval=2", "quantize=none", "sparsity=none"
+    done = tune(*methods, "--min-psnr=15", "--max-gpus=1")
+    assert ("compile=true" in done.recipe.overrides) == compiles and "cache" in done.recipe.parallelize
 
 
 def test_a_setting_that_fails_on_unseen_prompts_does_not_win(tune, machine):
@@ -108,7 +158,7 @@ def test_with_one_prompt_another_seed_confirms(tune):
 
 
 def test_the_batch_grows_while_it_pays(tune, machine):
-    done = tune("--by=cost")
+    done = tune("--by=cost", "compile=false")
     assert done.recipe.call["num_images_per_prompt"] == 2
     assert [point.config["workload"]["batch_size"] for point in machine.ran] == [1, 2, 4]
     assert "Lossy methods are not searched" in done.text
@@ -173,7 +223,7 @@ def test_a_budget_stops_a_round_and_no_unconfirmed_row_wins(tune, machine):
     command = *CACHES_ONLY, "--min-psnr=30", "--max-gpus=1"
     done = tune(*command, "--budget=5s")
     assert "The budget of 5s cut it short" in done.text and len(machine.ran) <= 5
-    assert done.recipe is None or "cache" not in done.recipe.parallelize
+    assert done.recipe is None or "cache" not in done.recipe.parallelize or "Its quality held" in done.text
     machine.pause_s = None
     assert "cache" in tune(*command).recipe.parallelize
 
@@ -186,6 +236,7 @@ def test_a_budget_stops_a_round_and_no_unconfirmed_row_wins(tune, machine):
         ("--budget=30", "as in 30min or 8gpuh"),
         ("--budget=-1gpuh", "as in 30min or 8gpuh"),
         ("launcher=forecast", "runs its winner for real"),
+        ("baseline=false", "leave out baseline=false"),
         ("workload=probe", "cannot be tuned"),
         ("--for=sglang", "PixArtAlphaPipeline is not among"),
         ("degree=4 --max-gpus=2", "no layout that the command allows"),
