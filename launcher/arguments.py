@@ -1,18 +1,19 @@
-"""This module parses the options of a sweep's command line, and completes an `append=true` command."""
+"""This module parses the options of a sweep's command line, and completes it from a recipe or a sweep."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from launcher import verbs
 from launcher.config import spelling
+from launcher.config.grids import FOLDER_KEYS, NOT_INHERITED
 from launcher.config.overrides import parse, parse_spelt
 from results.store.folder import SweepFolder
 from results.store.records import Plan
+from workloads.deploy import recipe
+from workloads.spec import BadInput
 
 INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
-_FOLDER_KEYS = ("out", "hydra.sweep.dir", "hydra.run.dir")
-_NOT_INHERITED = (*_FOLDER_KEYS, "append", "dry_run")
 _SIZE_KEYS = {"degree", "n_gpus"}
 
 
@@ -47,6 +48,21 @@ def parser() -> verbs.Parser:
     return parser
 
 
+def with_recipe(argv: Sequence[str]) -> list[str]:
+    """Return a command in which `recipe=FILE` is replaced by the keys that run that recipe's winner."""
+    overrides = parser().parse_intermixed_args(argv).overrides
+    named = [line for line in overrides if line.startswith("recipe=")]
+    if not named:
+        return list(argv)
+    path = parse_spelt(named[0])
+    if len(named) > 1 or path.is_sweep_override():
+        raise BadInput("recipe= takes one file; sweep each recipe separately")
+    winner = recipe.read(str(spelling.as_text(path.value())))
+    typed = [line for line in overrides if line not in named]
+    options = [word for word in argv if word not in overrides]
+    return [*options, *_merged([*winner.given, *winner.overrides], typed)]
+
+
 def with_stored_command(argv: Sequence[str]) -> list[str] | None:
     """Return an `append=true` command with what it inherits from the command that made its sweep.
 
@@ -73,7 +89,7 @@ def with_stored_command(argv: Sequence[str]) -> list[str] | None:
 
 def _plan_to_append_to(overrides: Sequence[str]) -> Plan | None:
     values = {_key(line): spelling.as_text(parse_spelt(line).value()) for line in overrides}
-    outs = [values[key] for key in _FOLDER_KEYS if values.get(key)]
+    outs = [values[key] for key in FOLDER_KEYS if values.get(key)]
     if str(values.get("append")).lower() not in ("true", "yes", "on", "1") or not outs:
         return None
     folder = SweepFolder(str(outs[0]))
@@ -84,7 +100,7 @@ def _merged(stored_lines: Sequence[str], typed_lines: Sequence[str]) -> list[str
     """Put the typed overrides over the stored ones. A typed `~KEY` only removes the stored KEY."""
     stored = {_key(line): line for line in stored_lines}
     typed = {_key(line): line for line in typed_lines}
-    dropped = set(_NOT_INHERITED)
+    dropped = set(NOT_INHERITED)
     # A new size replaces the stored one in either spelling, unless the stored command needed both keys.
     if typed.keys() & _SIZE_KEYS and not stored.keys() >= _SIZE_KEYS:
         dropped |= _SIZE_KEYS - typed.keys()

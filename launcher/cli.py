@@ -102,6 +102,7 @@ def _sweep(argv: Sequence[str], on_folder: Callable[[SweepFolder], object] = lam
     from launcher.config.compose import Composer
     from results.display.terminal import make_console
 
+    argv = arguments.with_recipe(argv)
     args = arguments.parser().parse_intermixed_args(argv)
     if args.version:
         print(f"shardsweep {__version__}")

@@ -49,6 +49,7 @@ _MAIN_KEYS = {
     "parallel, degree, n_gpus": "The strategy, and the number of GPUs that it uses",
     "launcher, site": "Where to run: local, slurm or forecast, and a file of cluster settings",
     "experiment": "A YAML file that describes a sweep",
+    "recipe": "A file that tune wrote. The sweep runs its winner again",
     "out, dry_run": "The sweep folder, and whether to stop after the plan",
 }
 

@@ -1,12 +1,15 @@
 """The commands and links in the README and the docs."""
 
+import json
 import os
 import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from PIL import Image, ImageChops
 
 import shardsweep
 from docs import tables
@@ -14,11 +17,12 @@ from launcher import verbs
 from launcher.cli import main
 from launcher.config import key_tables
 from tests.support import ROOT
+from workloads.deploy import recipe
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need the user's own files or a download; the tests of each feature run their like.
 ELSEWHERE = ("checkpoint=", "vars.model=", "train.py", "site=NAME", "model=mine", "workload=mlp", "generate")
-ELSEWHERE += ("forecast=sweeps", "link=sweeps", "prompts.txt")
+ELSEWHERE += ("forecast=sweeps", "link=sweeps", "prompts.txt", "recipe=")
 
 
 def blocks(page, language):
@@ -60,14 +64,35 @@ def test_a_documented_sweep_plans(argv, tmp_path, monkeypatch, capsys):
     assert main([*argv, "dry_run=true"]) == 0, capsys.readouterr().err
 
 
+def in_shell(block, folder):
+    """Run a page's shell block on the CPU, with this Python's programs."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    env = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(["bash", "-ec", block], cwd=folder, env=env, capture_output=True, text=True)
+
+
+@pytest.mark.long
+def test_the_readmes_walk_from_tuning_to_the_next_night(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for block in blocks(PAGES[0], "sh")[-4:]:
+        # Two ranks are forced, so that the recipe splits the pipeline. A busy machine must not fail compare.
+        quicker = "n_gpus=2 threads=1 repeats=2 cache.interval=3 cache=none,taylor"
+        block = block.replace("--max-gpus 2", quicker)
+        done = in_shell(block.replace("--gate", "--threshold 1000 --format json --gate"), tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
+    winner = recipe.read(tmp_path / "sweeps/tuned/recipe.yaml")
+    assert winner.ranks == 2
+    compared = json.loads(done.stdout[done.stdout.index("{") :])
+    assert winner.point in [point["old_point"] for point in compared["points"]] and not compared["only_new"]
+    tuned = tmp_path / "sweeps/tuned/points" / winner.point / "image.png"
+    assert ImageChops.difference(Image.open(tmp_path / "fox.png"), Image.open(tuned)).getbbox() is None
+
+
 @pytest.mark.long
 def test_the_walk_from_a_question_to_a_decision(tmp_path):
-    command = f'shardsweep() {{ {shlex.quote(sys.executable)} -m launcher "$@"; }}\n'
-    env, said = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}, []
+    said = []
     for block in blocks(ROOT / "docs/choosing.md", "sh"):
-        done = subprocess.run(
-            ["bash", "-ec", command + block], cwd=tmp_path, env=env, capture_output=True, text=True
-        )
+        done = in_shell(block, tmp_path)
         assert done.returncode == ("exits with 1" in block), done.stdout + done.stderr
         said.append(done.stdout)
     _, decision, misses, *_ = said

@@ -17,6 +17,8 @@ from results.keys import flatten
 from workloads.spec import BadInput, require_at_least
 
 REFERENCE_PREFIX = "reference."
+FOLDER_KEYS = ("out", "hydra.sweep.dir", "hydra.run.dir")
+NOT_INHERITED = (*FOLDER_KEYS, "append", "dry_run")  # by a command that builds on a stored one
 
 
 @dataclass(frozen=True)

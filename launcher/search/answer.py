@@ -160,6 +160,7 @@ def _recipe(contest: Contest, best: Option) -> Recipe:
     figures = {column: number(best.row, column) for column in columns}
     unused_axes = {f"parallel.{axis}=1" for axis in AXES}
     lines = [line for line in contest.candidate_of(best).lines if line not in unused_axes]
+    given = contest.problem.planner.other_keys(contest.candidate_of(best).lines)
     recipe = Recipe(
         format=1,
         sweep=str(best.merge.folder.path),
@@ -170,6 +171,7 @@ def _recipe(contest: Contest, best: Option) -> Recipe:
         device=str(best.row.get("device")),
         dtype=best.point.config["dtype"],
         overrides=[Secrets(os.environ).censor(line, lines) for line in lines],
+        given=[Secrets(os.environ).censor(line, given) for line in given],
         figures={column: figure for column, figure in figures.items() if not math.isnan(figure)},
         limits=contest.question.limits.in_words(),
     )

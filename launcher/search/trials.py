@@ -8,7 +8,7 @@ from launcher.backends.base import Refused, backend_of
 from launcher.backends.standby import Standby
 from launcher.config import secrets
 from launcher.config.compose import Composer
-from launcher.config.grids import Request
+from launcher.config.grids import NOT_INHERITED, REFERENCE_PREFIX, Request
 from launcher.config.overrides import Grid, parse_axis
 from launcher.growing.append import grow
 from launcher.monitor import locking
@@ -43,6 +43,14 @@ class Planner:
 
     def request_for(self, *candidates: Sequence[str]) -> Request:
         return replace(self.request, grids=[self.with_fixed(lines).fixed for lines in candidates])
+
+    def other_keys(self, lines: Iterable[str]) -> list[str]:
+        """Return the overrides that a sweep needs beside these in order to make the same points."""
+        left_out = {parse_axis(line, self.composer.options).key for line in lines} | set(NOT_INHERITED)
+        fixed = [axis.first() for key, axis in self.fixed.items() if key not in left_out]
+        return fixed + [
+            f"+{REFERENCE_PREFIX}{axis.first().lstrip('+')}" for axis in self.request.reference.values()
+        ]
 
     def plan(self, *candidates: Sequence[str]) -> Plan:
         return make_plan(self.composer, self.request_for(*candidates), self.command)

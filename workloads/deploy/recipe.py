@@ -33,6 +33,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     device: str  # as in the column `device`
     dtype: str
     overrides: list[str]  # the keys that `tune` chose, as KEY=VALUE
+    given: list[str] = []  # the command's other keys. With `overrides`, they run the winner again
     weights: Weights | None = None
     # The keyword arguments of `parallelize`, with `adapter` as a class path. None if it cannot run the row.
     parallelize: dict[str, Any] | None = None

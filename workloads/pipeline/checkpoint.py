@@ -20,6 +20,7 @@ class Checkpoint:
     pipeline: str  # the name of its class
     classes: dict[str, str]  # the class of each part
     transformer: Config  # the transformer's config, or empty if there is no transformer
+    absent: tuple[str, ...]  # the parts that it was saved without
 
 
 def read(name: str, revision: str | None) -> Checkpoint:
@@ -34,7 +35,8 @@ def read(name: str, revision: str | None) -> Checkpoint:
     pipeline = index.get("_class_name")
     if not isinstance(pipeline, str):
         raise BadInput(f"{source.setting} names no class of diffusers; load it in a workload.factory")
-    return Checkpoint(source, pipeline, classes, transformer)
+    absent = tuple(part for part, kind in index.items() if kind == [None, None])
+    return Checkpoint(source, pipeline, classes, transformer, absent)
 
 
 @cache

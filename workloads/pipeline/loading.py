@@ -25,7 +25,8 @@ def from_checkpoint(model: ModelSpec, dtype: torch.dtype) -> Any:
     """Return the pipeline on the CPU."""
     saved = checkpoint.read(model.checkpoint, model.revision)
     variant = checkpoint.variant(saved)
-    return class_of(model).from_pretrained(saved.source.local, dtype=dtype, variant=variant)
+    absent = dict.fromkeys(saved.absent)  # diffusers would ask for those that are not optional
+    return class_of(model).from_pretrained(saved.source.local, dtype=dtype, variant=variant, **absent)
 
 
 def from_factory(path: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, bool]:

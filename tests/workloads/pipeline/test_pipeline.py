@@ -15,9 +15,10 @@ from results.report.gallery import thumbnails
 from results.store.folder import SweepFolder
 from results.tables.merge import Merge
 from tests.support import plan, rel_error
-from tests.workloads.diffusion.models.pipelines import edit_json, wan
+from tests.workloads.diffusion.models.pipelines import edit_json, sd3, wan
 from tests.workloads.pipeline import cases, mine
-from workloads.pipeline import arguments
+from workloads.pipeline import arguments, loading
+from workloads.registry import config_of
 from workloads.spec import BadInput
 
 SAVED = {"model": "StableDiffusion3Pipeline", "workload.target": "workloads.pipeline.workload.Pipeline"}
@@ -211,6 +212,13 @@ def test_tune_leaves_out_the_methods_that_need_an_adapter(checkpoint, tmp_path, 
     folder = shutil.copytree(checkpoint, tmp_path / "copy")
     edit_json(folder / "model_index.json", transformer=[transformer and "diffusers", transformer])
     assert "taylor" in searched(checkpoint) and "Searching 1 setting." in searched(folder)
+
+
+def test_a_pipeline_that_was_saved_without_a_text_encoder_loads(tmp_path):
+    sd3(three_five=True).save_pretrained(tmp_path)
+    (point,) = plan("workload=pipeline", f"model.checkpoint={tmp_path}").points
+    pipe = loading.from_checkpoint(config_of(point).model, torch.float32)
+    assert pipe.text_encoder_2 is not None and pipe.text_encoder_3 is None
 
 
 def test_points_can_be_appended_to_a_checkpoints_sweep(checkpoint, tmp_path):
