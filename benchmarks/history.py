@@ -8,9 +8,6 @@ folders stay in DIR, and a later run reuses them.
 """
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -20,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.merging import large_plan
+from benchmarks.merging import large_plan, timed
 from results.store.folder import SweepFolder
 from results.store.records import Plan, RankRecord, Status
 from results.tables import row_cache
@@ -61,16 +58,6 @@ def _make_night(path: Path, plan: Plan, night: int) -> None:
             folder.write_record(point.id, record)
         save_file({name: np.ones((1, 4, 8, 8), "f4") for name in point.tolerances}, folder.output(point.id))
     Merge(folder).write()  # as the launcher does when a sweep ends
-
-
-def timed(*arguments: str | Path) -> str:
-    """Run Python with these arguments, and return the time and the memory that the whole process took."""
-    start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    exit_code = os.waitstatus_to_exitcode(status)
-    return f"{wall:.1f} s ({cpu:.1f} s of CPU), {usage.ru_maxrss / 1e3:.0f} MB, exit code {exit_code}"
 
 
 def main() -> None:

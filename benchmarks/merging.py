@@ -1,13 +1,16 @@
-"""This benchmark times keeping a large sweep's CSV files current, and then `status` and `report` on it.
+"""This benchmark gives the CPU time of each verb and Python function on a small and a large sweep folder.
 
-python -m benchmarks.merging 1000 10000
+python -m benchmarks.merging [POINTS ...] [--only NAME ...] [--keep DIR]
 
 The plan is a real one: every layout of 8 ranks, decoded, for as many seeds as it takes. The records, outputs
-and pictures are made up, and one point in fifty fails.
+and 32-pixel pictures are made up, and one point in fifty fails. With `--keep`, the folders stay in DIR, and a
+later run reuses them.
 """
 
+import argparse
 import io
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -64,8 +67,8 @@ def finish(folder: SweepFolder, point: Point, random: np.random.Generator) -> No
             folder.log(point.id, rank).write_text('  File "denoise.py", line 1, in <module>\n' * 200)
         folder.write_ending(point.id, Ending(Status.FAILED, "rank 3: RuntimeError: made up"))
         return
-    save_file({name: np.ones((1, 4, 32, 32), "f4") for name in point.tolerances}, folder.output(point.id))
-    picture = Image.fromarray(random.integers(256, size=(8, 8, 3), dtype="u1")).resize((256, 256))
+    save_file({name: np.ones((1, 4, 4, 4), "f4") for name in point.tolerances}, folder.output(point.id))
+    picture = Image.fromarray(random.integers(256, size=(8, 8, 3), dtype="u1")).resize((32, 32))
     picture.save(directory / "image.png", compress_level=1)
     record = RankRecord(0, "host", time.time(), Status.OK, device="gpu", environment=_VERSIONS)
     record.columns = {"image": f"points/{point.id}/image.png", "samples_per_s": 1.0, "tflops": 400.0}
@@ -78,39 +81,68 @@ def finish(folder: SweepFolder, point: Point, random: np.random.Generator) -> No
 
 
 def follow(folder: SweepFolder) -> float:
-    """Finish every point, and return the seconds that a launcher spends on following them."""
+    """Finish every point, and return the CPU seconds that a launcher spends on following them."""
     random, seconds = np.random.default_rng(0), 0.0
     with Monitor(folder, Terminal(Console(file=io.StringIO()))) as monitor:
         monitor.watch(point.id for point in folder.plan.points)
         for point in folder.plan.points:
             finish(folder, point, random)
-            start = time.perf_counter()
+            start = time.process_time()
             monitor.poll()
-            seconds += time.perf_counter() - start
+            seconds += time.process_time() - start
     return seconds
 
 
-def command(verb: str, folder: SweepFolder) -> str:
-    """Run a verb on the folder, and return the time and memory that it takes and how much it prints."""
-    start, words = time.perf_counter(), [sys.executable, "-m", "launcher", verb, str(folder.path)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
-        lines = sum(1 for _ in process.stdout or ())
-        _, _, usage = os.wait4(process.pid, 0)
+def commands(folder: SweepFolder, scratch: Path) -> dict[str, list[str]]:
+    """Return Python's arguments for each thing that is timed, by its name."""
+    path, point = str(folder.path), folder.plan.points[0].id
+    verbs = {
+        "--help": [],
+        "status": [path],
+        "logs": [path, point],
+        "export": [path, point],
+        "pick": [path, "--max-latency", "1s"],
+        "compare": [path, path],
+        "report": [path],
+        "resume": [path],
+        "cancel": [path],
+        "merge": [str(scratch / "merged"), path],
+    }
+    timed = {verb: ["-m", "launcher", verb, *arguments] for verb, arguments in verbs.items()}
+    for function in ("load", "pick"):
+        timed[f"shardsweep.{function}"] = ["-c", f"import shardsweep; shardsweep.{function}({path!r})"]
+    return timed
+
+
+def timed(*arguments: str | Path) -> str:
+    """Run Python with these arguments, and return the time and the memory that the whole process took."""
+    start = time.perf_counter()
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
     wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    return f"{wall:.1f} s ({cpu:.1f} s of CPU), {usage.ru_maxrss / 1e3:.0f} MB, {lines} lines"
+    exit_code = os.waitstatus_to_exitcode(status)
+    return f"{wall:.1f} s ({cpu:.1f} s of CPU), {usage.ru_maxrss / 1e3:.0f} MB, exit code {exit_code}"
 
 
-def measure(path: Path, size: int) -> None:
-    folder = SweepFolder.create(path, large_plan(size))
-    print(f"{size} points\n  keeping the CSV current: {follow(folder):.1f} s", flush=True)
-    print(f"  status: {command('status', folder)}", flush=True)
-    print(f"  report: {command('report', folder)}")
-    print(f"  report.html: {(path / 'report.html').stat().st_size / 1e6:.1f} MB", flush=True)
-    folder.memo_file.unlink(missing_ok=True)
-    print(f"  status, with every output and picture to check: {command('status', folder)}")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("points", nargs="*", type=int, default=[60, 10_000])
+    parser.add_argument("--only", nargs="+", metavar="NAME")
+    parser.add_argument("--keep", type=Path, metavar="DIR")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        for size in args.points:
+            print(f"{size} points", flush=True)
+            path = (args.keep or scratch) / str(size)
+            if not path.exists():
+                seconds = follow(SweepFolder.create(path, large_plan(size)))
+                print(f"  keeping the CSV files current: {seconds:.1f} s of CPU", flush=True)
+            for title, arguments in commands(SweepFolder(path), scratch).items():
+                if title in (args.only or [title]):
+                    print(f"  {title}: {timed(*arguments)}", flush=True)
+            shutil.rmtree(scratch / "merged", ignore_errors=True)
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:] or ["1000", "10000"]:
-        with tempfile.TemporaryDirectory() as scratch:
-            measure(Path(scratch), int(argument))
+    main()
