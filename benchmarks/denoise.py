@@ -92,6 +92,10 @@ def _under_group_offloading(net: Any, blocks: list[Any]) -> None:
     for block in blocks:
         block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
     net.enable_group_offload(DEVICE, num_blocks_per_group=1, use_stream=True, record_stream=True)
+    # The layers outside the blocks stay on the GPU. diffusers would move them unpinned, in every pass.
+    rest = net._diffusers_hook.get_hook("group_offloading").group
+    rest.onload_()
+    rest.modules, rest.parameters, rest.buffers = [], [], []
 
 
 def _under_flash3(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
