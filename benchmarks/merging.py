@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
@@ -80,8 +81,9 @@ def finish(folder: SweepFolder, point: Point, random: np.random.Generator) -> No
         folder.write_record(point.id, record)
 
 
-def follow(folder: SweepFolder) -> float:
-    """Finish every point, and return the CPU seconds that a launcher spends on following them."""
+def follow(path: Path, size: int) -> float:
+    """Make a finished sweep, and return the CPU seconds that a launcher spends on following its points."""
+    folder = SweepFolder.create(path, large_plan(size))
     random, seconds = np.random.default_rng(0), 0.0
     with Monitor(folder, Terminal(Console(file=io.StringIO()))) as monitor:
         monitor.watch(point.id for point in folder.plan.points)
@@ -95,7 +97,7 @@ def follow(folder: SweepFolder) -> float:
 
 def commands(folder: SweepFolder, scratch: Path) -> dict[str, list[str]]:
     """Return Python's arguments for each thing that is timed, by its name."""
-    path, point = str(folder.path), folder.plan.points[0].id
+    path, point = str(folder.path), min((folder.path / "points").iterdir()).name
     verbs = {
         "--help": [],
         "status": [path],
@@ -136,7 +138,8 @@ def main() -> None:
             print(f"{size} points", flush=True)
             path = (args.keep or scratch) / str(size)
             if not path.exists():
-                seconds = follow(SweepFolder.create(path, large_plan(size)))
+                with ProcessPoolExecutor(1) as pool:  # a command would inherit this process's peak memory
+                    seconds = pool.submit(follow, path, size).result()
                 print(f"  keeping the CSV files current: {seconds:.1f} s of CPU", flush=True)
             for title, arguments in commands(SweepFolder(path), scratch).items():
                 if title in (args.only or [title]):

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from results import garbage
 from workloads.spec import BadInput
 
 NAMES = [module.name for module in pkgutil.iter_modules(__path__)]
@@ -39,6 +40,7 @@ def parser_of(name: str) -> Parser:
     return parser
 
 
+@garbage.rare_collection()
 def run(name: str, argv: Sequence[str]) -> int:
     # Intermixed, so that overrides may stand on both sides of an option.
     args = parser_of(name).parse_intermixed_args(argv, argparse.Namespace(argv=[name, *argv]))

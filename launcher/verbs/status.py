@@ -1,7 +1,6 @@
 """Show the state of each point, and bring the CSV files up to date."""
 
 import argparse
-import gc
 import json
 import shlex
 import sys
@@ -50,14 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    gc.disable()  # a large sweep's records all stay in use, and searching them for garbage takes seconds
-    try:
-        return _status(args)
-    finally:
-        gc.enable()
-
-
-def _status(args: argparse.Namespace) -> int:
     folder = CachedFolder(args.folder)
     survey = _survey(folder)
     merge = _update_tables(folder, survey)

@@ -90,10 +90,13 @@ class Matching:
     def _agreeing(self, a: Side, b: Side) -> Iterator[tuple[int, str, str]]:
         """Among points of one task and layout, yield the pairs that also agree in any key that was swept."""
         swept = _varying(a) | _varying(b)
-        for ours, theirs in product(a, b):
-            differing = swept.intersection(_differing(a[ours], b[theirs]))
-            if all(map(self.ignores, differing & a[ours].keys() & b[theirs].keys())):
-                yield len(differing), ours, theirs
+        binding = {key for key in swept if not self.ignores(key)}
+        # Grouping by the keys that every point has saves comparing all pairs.
+        for same_a, same_b in _buckets(a, b, sorted(binding.intersection(*a.values(), *b.values()))):
+            for (our_id, ours), (their_id, theirs) in product(same_a.items(), same_b.items()):
+                differing = {key for key in swept if ours.get(key) != theirs.get(key)}
+                if not differing & binding & ours.keys() & theirs.keys():
+                    yield len(differing), our_id, their_id
 
 
 def _buckets(a: Side, b: Side, keys: Sequence[str]) -> list[tuple[Side, Side]]:

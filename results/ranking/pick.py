@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from results import units
+from results import garbage, units
 from results.columns import Row
 from results.errors import ShardsweepError
 from results.prices import Prices, price_of, read_prices
@@ -130,6 +130,7 @@ class Pick:
         return next((option for option in self.runners_up if not option.forecast), None)
 
 
+@garbage.rare_collection()
 def pick(folders: Sequence[str | os.PathLike[str]], question: Question) -> list[Pick]:
     """Return the answer for each task in these sweep folders."""
     distinct = {folder.path.resolve(): folder for folder in map(CachedFolder, folders)}

@@ -4,14 +4,13 @@ Merging a folder reads every rank's record, which is too slow for a year of nigh
 folders are read at once, each caches its rows, and helper processes share the filling of those caches.
 """
 
-import gc
 import hashlib
 import os
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -20,7 +19,7 @@ from typing import Any
 
 import msgspec
 
-from results import units
+from results import garbage, units
 from results.columns import Row
 from results.errors import ShardsweepError
 from results.store import code
@@ -59,18 +58,7 @@ class Sweep:
         return Merge(self.folder)
 
 
-@contextmanager
-def _rare_garbage_collection() -> Iterator[None]:
-    """Collect garbage less often within the block. Parsing makes many containers, but hardly any cycles."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@_rare_garbage_collection()
+@garbage.rare_collection()
 def read_sweeps(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Sweep], list[str]]:
     """Read sweep folders in the given order, each once. Also return a sentence for each that has a problem.
 
@@ -196,6 +184,6 @@ def _stop_on_error(helper: "subprocess.Popen[bytes]", error: type[BaseException]
 
 
 if __name__ == "__main__":
-    with _rare_garbage_collection():
+    with garbage.rare_collection():
         for argument in sys.argv[1:]:
             _fill_cache(SweepFolder(argument))
