@@ -40,7 +40,8 @@ class Source(nn.Module, ABC):
         self._layers = [layer for layer in weighted if layer.weight.ndim > 1 and layer.weight.dtype == dtype]
         self._shapes = [layer.weight.shape for layer in self._layers]
         self.register_buffer("kept", None, persistent=False)
-        self.store(torch.cat([padded(layer.weight.flatten(), ALIGNMENT) for layer in self._layers]))
+        with torch.no_grad():  # autograd's record of the copy would keep the original matrices alive
+            self.store(torch.cat([padded(layer.weight.flatten(), ALIGNMENT) for layer in self._layers]))
         self._forget()
         block.weight_source = self
 

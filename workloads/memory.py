@@ -25,6 +25,11 @@ def collect() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Return freed host memory to the system. glibc would keep that of tensors below 32 MiB."""
     with suppress(AttributeError):  # glibc only
         ctypes.CDLL(None).malloc_trim(0)
 

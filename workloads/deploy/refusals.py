@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from parallel import torch_internals
+from parallel.fetching import source_of
 from parallel.layout import Layout
 from parallel.rules import Limits, why_not
 from parallel.tensor import Norm, Plan, Row
@@ -36,6 +37,8 @@ TOO_LATE = (
     "set_attn_processor",
     "unfuse_qkv_projections",
 )
+# These would silently pass over the matrices that a block fetches, as its layers do not hold them.
+NEED_ALL_WEIGHTS = ("state_dict", "load_state_dict")
 
 
 def raise_first(reasons: Iterable[str]) -> None:
@@ -102,15 +105,17 @@ def require_unused(net: Any, arguments: Mapping[str, Any]) -> None:
 
 
 def seal(owner: Any) -> None:
-    """Make the methods in `TOO_LATE` raise on this pipeline or transformer, because they would break the
-    split.
-    """
+    """Make the methods that no longer work on this pipeline or transformer raise `BadInput`."""
     for name in TOO_LATE:
-        if hasattr(type(owner), name):
+        _forbid(owner, name, "cannot be called after parallelize, which has rebuilt the transformer")
+    if isinstance(owner, nn.Module) and any(map(source_of, owner.modules())):
+        for name in NEED_ALL_WEIGHTS:
+            _forbid(owner, name, "would leave out offloaded or sharded weights; call it before parallelize")
 
-            def refuse(*_args: Any, _name: str = name, **_kwargs: Any) -> NoReturn:
-                raise BadInput(
-                    f"{_name} cannot be called after parallelize, which has rebuilt the transformer"
-                )
 
-            setattr(owner, name, refuse)
+def _forbid(owner: Any, method: str, why: str) -> None:
+    def refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
+        raise BadInput(f"{method} {why}")
+
+    if hasattr(type(owner), method):
+        setattr(owner, method, refuse)

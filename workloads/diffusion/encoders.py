@@ -9,6 +9,7 @@ from diffusers.hooks import apply_group_offloading
 from torch import nn
 
 from workloads.diffusion import diffusers_internals
+from workloads.memory import trim_heap
 from workloads.offloading.host import HostMemory, Region
 
 _BATCH = 16  # weights
@@ -63,4 +64,5 @@ def _pinned(weights: list[nn.Parameter], memory: HostMemory) -> Region:
     region.pin()
     for weight, part in zip(weights, region.tensor.split([x.numel() for x in weights]), strict=True):
         weight.data = part.view(weight.shape)
+    trim_heap()
     return region

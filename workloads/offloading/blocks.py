@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from parallel.comm import Traffic, Transfer
 from parallel.fetching import Source
 from parallel.mesh import Mesh
+from workloads.memory import trim_heap
 from workloads.offloading import keys
 from workloads.offloading.host import Exchange, HostMemory
 from workloads.runtime.processes import private_bytes
@@ -52,6 +53,7 @@ class Offload:
         source = _Offloaded(blocks[index], shared, self, id(blocks[0]), stays)
         if stays:
             self._staying.append(source)
+        trim_heap()  # the host would otherwise need room for the block twice
 
     def give_turn(self, transformer: int) -> None:
         """Free the device memory of the last transformer, unless it is this one."""
