@@ -13,6 +13,7 @@ from launcher.slurm.allocation import Allocation
 from results.store import copies
 from results.store.folder import SweepFolder
 from results.store.records import Point
+from workloads.registry import config_of, spec_of
 from workloads.spec import BadInput
 
 
@@ -43,6 +44,8 @@ class Slurm(Backend):
             raise BadInput(f"launcher=slurm, but {error}; dry_run=true needs no Slurm") from None
         if allocation := Allocation.find(arrays.site_of(grouped[0]).in_allocation):
             return Launch(grouped, allocation.run, notes=allocation.check(grouped, detach))
+        for point in (point for job in grouped for point in job.points if point.config.get("offload")):
+            spec_of(point.config).fetch(config_of(point))  # its memory may be estimated from the files
         sized, notes = memory.request(arrays.pack(grouped))
         return Launch(sized, batch.submit, detach, notes)
 

@@ -141,6 +141,21 @@ def forget_built_in_facts(model: ModelSpec) -> None:
         model.facts = None
 
 
+def with_variants(model: ModelSpec, known: Config) -> ModelSpec:
+    """Return the model with the changes of each variant that fits it. `known` adds a checkpoint's configs."""
+    for variant in model.variants:
+        if _contains(model | known, variant["when"]):
+            model = model | variant["then"]
+    return model
+
+
+def _contains(whole: Any, part: Any) -> bool:
+    """Return whether `whole` has every key of `part` with the same value, at any depth."""
+    if isinstance(whole, dict) and isinstance(part, dict):
+        return all(_contains(whole.get(key), value) for key, value in part.items())
+    return bool(whole == part)
+
+
 def _merged(base: Config, changes: Config) -> Config:
     """Merge as Hydra does: mappings key by key, and everything else by replacing it."""
     merged = dict(base)

@@ -1,7 +1,7 @@
 """This module checks a diffusion point's config and fills in its defaults, before any model is built."""
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from parallel.layout import AXES, Axis
 from parallel.rules import Limits
@@ -165,9 +165,7 @@ def _settle_workload(config: DiffusionConfig, decode: bool) -> None:
     """Fill in the model's defaults and drop the keys that it does not take, so that equal points merge."""
     workload, model = config.workload, config.model
     published = {"checkpoint_scheduler": checkpoint.published_scheduler(model)} if model.checkpoint else {}
-    for variant in model.variants:
-        if _contains(model | published, variant["when"]):
-            model = model | variant["then"]
+    model = catalog.with_variants(model, published)
     config.model.cfg = model.cfg  # the ranks read it, so a variant's value must be stored
     if workload.height is None:
         height = model.height or model.transformer["sample_size"] * vae_scale(model)
@@ -197,10 +195,3 @@ def _settle_workload(config: DiffusionConfig, decode: bool) -> None:
         classes = model.transformer["num_embeds_ada_norm"]
         if not 0 <= label < classes:
             raise BadInput(f"workload.class_label={label} is out of range: it must be 0 to {classes - 1}")
-
-
-def _contains(whole: Any, part: Any) -> bool:
-    """Return whether `whole` has every key of `part` with the same value, at any depth."""
-    if isinstance(whole, dict) and isinstance(part, dict):
-        return all(_contains(whole.get(key), value) for key, value in part.items())
-    return bool(whole == part)

@@ -21,6 +21,7 @@ class Checkpoint:
     classes: dict[str, str]  # the class of each part
     transformer: Config  # the transformer's config, or empty if there is no transformer
     absent: tuple[str, ...]  # the parts that it was saved without
+    index: Config  # it has the pipeline's settings too
 
 
 def read(name: str, revision: str | None) -> Checkpoint:
@@ -36,7 +37,7 @@ def read(name: str, revision: str | None) -> Checkpoint:
     if not isinstance(pipeline, str):
         raise BadInput(f"{source.setting} names no class of diffusers; load it in a workload.factory")
     absent = tuple(part for part, kind in index.items() if kind == [None, None])
-    return Checkpoint(source, pipeline, classes, transformer, absent)
+    return Checkpoint(source, pipeline, classes, transformer, absent, index)
 
 
 @cache

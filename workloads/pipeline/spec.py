@@ -1,6 +1,7 @@
 """This module declares the pipeline workload's keys, and checks a point's config without torch."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import field, replace
@@ -31,6 +32,7 @@ from workloads.spec import (
 _FACTORY = re.compile(r"\w+(\.\w+)*:\w+")
 _FULL_SIZE_WIDTH = 1024
 _TRUE_CFG = "true_cfg_scale"  # where `guidance_scale` is only an input of the transformer
+_STORED_AS = {"float32": ("F32", 4), "bfloat16": ("BF16", 2), "float16": ("F16", 2)}  # with a weight's bytes
 _SIZES = ("height", "width", "num_frames", "num_images_per_prompt", "num_videos_per_prompt")
 
 
@@ -85,13 +87,24 @@ class PipelineSpec(prompts.PictureKeys):
 
     @classmethod
     def host_memory(cls, config: "PointConfig[PipelineSpec]") -> int | None:
-        """Under `offload`, return what a rank keeps beside the blocks: its code, and the encoders."""
-        return estimate.GPU_RANK_BYTES + _stored_bytes(config, "*encoder*") if config.offload else None
+        """Under `offload`, return what a rank needs beyond its share of the offloaded blocks.
+
+        Weights that are stored in the row's dtype stay in their file. Of any others, each rank first makes a
+        whole converted copy.
+        """
+        if not config.offload:
+            return None
+        stored_as, item_bytes = _STORED_AS[config.dtype]
+        encoders, transformers = _count_weights(config, "*encoder*"), _count_weights(config, "transformer*")
+        converted = item_bytes * (transformers.total() - transformers[stored_as])
+        beyond_share = max(converted - cls.offloaded_bytes(config) // config.n_gpus, 0)
+        return estimate.GPU_RANK_BYTES + item_bytes * encoders.total() + beyond_share
 
     @classmethod
     def offloaded_bytes(cls, config: "PointConfig[PipelineSpec]") -> int:
-        share = 1 if _stored_bytes(config, experts.SECOND) else config.offload
-        return int(share * _stored_bytes(config, "transformer*"))
+        share = 1 if _count_weights(config, experts.SECOND) else config.offload
+        item_bytes = _STORED_AS[config.dtype][1] if config.quantize == "none" else 1
+        return int(share * item_bytes * _count_weights(config, "transformer*").total())
 
     @classmethod
     def user_code(cls, config: "PointConfig[PipelineSpec]") -> list[UserCode]:
@@ -137,16 +150,17 @@ class PipelineSpec(prompts.PictureKeys):
         arguments.require_pictures(self.call, pipeline)
 
 
-def _stored_bytes(config: PointConfig[PipelineSpec], pattern: str) -> int:
-    """Return the size of the weights of the checkpoint's matching parts, as far as they are on disk."""
+def _count_weights(config: PointConfig[PipelineSpec], pattern: str) -> Counter[str]:
+    """Count the weights of the checkpoint's matching parts by their dtype, as far as they are on disk."""
+    counts: Counter[str] = Counter()
     if config.workload.factory:
-        return 0
+        return counts
     saved = checkpoint.read(config.model.checkpoint, config.model.revision)
-    total = 0
     for folder in saved.source.local.glob(f"{pattern}/"):
         with suppress(parts.Incomplete):
-            total += sum(file.stat().st_size for file in parts.whole_weights(folder).files(folder))
-    return total
+            for file in parts.whole_weights(folder).files(folder):
+                counts += parts.count_weights(file)
+    return counts
 
 
 def _require_one_source(factory: str | None, model: ModelSpec) -> None:
@@ -215,10 +229,12 @@ def _without_cfg(saved: Checkpoint | None, call: Config) -> str | None:
         return None
     if argument == _TRUE_CFG and call.get("negative_prompt") is None:
         return f"{saved.pipeline} has only one without workload.call.negative_prompt"
-    may_guide = model.cfg or any(variant["then"].get("cfg") for variant in model.variants)
-    if argument != _TRUE_CFG and not may_guide:
-        return f"{saved.pipeline} has only one without workload.call.{_TRUE_CFG}"
-    return None
+    model = catalog.with_variants(model, {"transformer": saved.transformer, "pipeline": saved.index})
+    if argument == _TRUE_CFG or model.cfg:
+        return None
+    if any("cfg" in variant["then"] for variant in model.variants):
+        return f"this {saved.pipeline} has no classifier-free guidance"
+    return f"{saved.pipeline} has only one without workload.call.{_TRUE_CFG}"
 
 
 def _ruled_out(saved: Checkpoint) -> Iterator[tuple[Axis, str]]:

@@ -1,5 +1,6 @@
 """What jobs ask of a site's memory. They are submitted to a real Slurm, with `true` for a runner."""
 
+import json
 import re
 
 import pytest
@@ -9,7 +10,9 @@ from launcher.slurm import client
 from launcher.slurm.keys import mebibytes
 from results.store.folder import SweepFolder
 from tests.launcher.harness import wait_until
+from tests.workloads.diffusion.models import pipelines
 from workloads.diffusion.spec import DiffusionSpec
+from workloads.pipeline.spec import PipelineSpec
 from workloads.registry import config_of
 
 SWEEP = ("launcher=slurm", "launcher.python=true", "baseline=false")
@@ -115,6 +118,34 @@ def test_a_dry_run_says_what_a_real_model_needs_and_resume_asks_for_it(
     assert main(["resume", str(tmp_path), "--detach"]) == 0
     asked = strict_cluster.run("squeue", "-h", "-t", "all", "-o", "%m", "-j", folder.jobs()[-1].slurm_id)
     assert mebibytes(asked) * 2**20 == need > 8 * 2**30
+
+
+def test_offloaded_weights_are_asked_for_once_a_node(strict_cluster, reach, submit):
+    reach(strict_cluster)
+    asked, _ = submit(1, "model=flux", "offload=1", "degree=4", "launcher.gpus_per_node=2")
+    assert mebibytes(asked) * 2**20 - 2 * 2**30 == pytest.approx(23.7e9, rel=0.01)
+    assert granted(strict_cluster, submit.folder) == 2 * mebibytes(asked)
+
+
+def test_a_pipelines_weights_are_counted_though_they_had_yet_to_be_downloaded(
+    strict_cluster, reach, submit, tmp_path_factory, monkeypatch
+):
+    saved = tmp_path_factory.mktemp("wan")
+    pipelines.wan().save_pretrained(saved)
+    (weights,) = saved.glob("transformer/*.safetensors")
+    weights.unlink()
+
+    def download(config):
+        size = 10 * 2**30
+        header = json.dumps({"weight": {"dtype": "F32", "shape": [size // 4], "data_offsets": [0, size]}})
+        with weights.open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header.encode())
+            file.truncate(file.tell() + size)  # a sparse file
+
+    monkeypatch.setattr(PipelineSpec, "fetch", download)
+    reach(strict_cluster)
+    asked, _ = submit(None, "workload=pipeline", f"model.checkpoint={saved}", "offload=1")
+    assert asked and mebibytes(asked) // 1024 == 14
 
 
 @pytest.mark.long

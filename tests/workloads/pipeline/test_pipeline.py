@@ -10,13 +10,15 @@ import torch
 from PIL import Image
 
 from launcher.cli import main
+from launcher.planning import host_memory
 from results.ranking.tasks import task_groups
 from results.report.gallery import thumbnails
 from results.store.folder import SweepFolder
 from results.tables.merge import Merge
 from tests.support import plan, rel_error
-from tests.workloads.diffusion.models.pipelines import edit_json, sd3, wan
+from tests.workloads.diffusion.models.pipelines import edit_json, flux2, sd3, wan
 from tests.workloads.pipeline import cases, mine
+from workloads.diffusion.estimate import GPU_RANK_BYTES
 from workloads.pipeline import arguments, loading
 from workloads.registry import config_of
 from workloads.spec import BadInput
@@ -152,6 +154,32 @@ def test_the_guidance_split_is_planned_if_the_call_has_two_branches(
     keys = [f"+workload.call.{argument}" for argument in call.split()]
     point = plan("workload=pipeline", f"model.checkpoint={folder}", "parallel.cfg=2", *keys).points[-1]
     assert why in point.skipped if why else not point.skipped
+
+
+@pytest.mark.parametrize(
+    ("klein", "distilled", "splits"), [(False, False, False), (True, True, False), (True, False, True)]
+)
+def test_the_guidance_split_is_planned_only_for_a_variant_that_guides(tmp_path, klein, distilled, splits):
+    flux2(klein, distilled).save_pretrained(tmp_path)
+    point = plan("workload=pipeline", f"model.checkpoint={tmp_path}", "parallel.cfg=2").points[-1]
+    assert not point.skipped if splits else "no classifier-free guidance" in point.skipped
+
+
+def test_host_memory_goes_by_the_rows_dtype_and_counts_each_ranks_converted_copy(tmp_path):
+    pipe = wan()
+    pipe.save_pretrained(tmp_path)
+    weights = sum(map(torch.numel, pipe.transformer.parameters()))
+    encoder = sum(map(torch.numel, pipe.text_encoder.parameters()))
+
+    def bytes_a_weight(ranks, item_bytes, *keys):
+        keys = f"model.checkpoint={tmp_path}", "offload=1", f"degree={ranks}", *keys
+        point = plan("workload=pipeline", *keys).points[-1]
+        need = host_memory.of_node(point, ranks) - ranks * (GPU_RANK_BYTES + item_bytes * encoder)
+        return round(need / weights, 2)
+
+    assert bytes_a_weight(1, 4) == bytes_a_weight(4, 4) == 4  # the ranks map the same file
+    assert bytes_a_weight(1, 4, "quantize=fp8") == 1
+    assert [bytes_a_weight(ranks, 2, "dtype=bfloat16") for ranks in (1, 4)] == [2, 8]
 
 
 @pytest.mark.parametrize(

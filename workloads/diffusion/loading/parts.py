@@ -1,8 +1,10 @@
 """This module finds and checks the files of one part of a diffusers pipeline: weights, or a tokenizer."""
 
 import json
+import math
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -144,6 +146,17 @@ def require_readable(file: Path) -> None:
     except (OSError, SafetensorError):
         pass
     raise _damaged(file)
+
+
+def count_weights(file: Path) -> Counter[str]:
+    """Count a file's weights by their dtype, such as BF16. A pickle is taken to have 16 bits for each."""
+    if file.suffix not in SAFETENSORS:
+        return Counter(unknown=file.stat().st_size // 2)
+    counts: Counter[str] = Counter()
+    with safe_open(file, "np", backend="pread") as stored:
+        for entry in map(stored.get_slice, stored.keys()):
+            counts[entry.get_dtype()] += math.prod(entry.get_shape())
+    return counts
 
 
 def _damaged(file: Path) -> Incomplete:
