@@ -27,7 +27,7 @@ class _QueuedPlanner(Planner):
         return replace(plan, points=[self._as_forecast(point) for point in plan.points])
 
     def _as_forecast(self, point: Point) -> Point:
-        launcher = point.config["launcher"] | {"link": self.link}
+        launcher = ForecastSchema.declared_defaults() | point.config["launcher"] | {"link": self.link}
         traits = spec_of(point.config).traits(ForecastSchema)
         return replace(point, config=point.config | {"launcher": launcher}, traits=traits)
 

@@ -132,7 +132,7 @@ def _search_settings(contest: Contest) -> None:
 
 
 def _contenders(contest: Contest, ranked: list[Option]) -> list[Option]:
-    if len(contest.retimed) >= _MOST_RETIMED:
+    if not ranked or len(contest.retimed) >= _MOST_RETIMED:
         return []
     return close_calls.contenders(ranked, contest.question.ranker(contest.task(ranked)))
 

@@ -10,6 +10,7 @@ import shardsweep
 from launcher.backends import measured_links
 from launcher.cli import main
 from launcher.search import trials
+from launcher.slurm.backend import Slurm
 from tests.launcher.search.machine import Machine, loss, seconds
 from tests.support import plan
 from workloads.config import PointConfig, Search
@@ -198,6 +199,19 @@ def test_where_nothing_fits_its_advice_gives_an_answer_with_no_more_runs(tune, m
     ran = len(machine.ran)
     assert tune(*SCENES, f"--max-latency={relaxed}", "--max-gpus=2").recipe.ranks == 2
     assert relaxed == "4.22s" and len(machine.ran) == ran
+
+
+def test_nothing_may_fit_where_no_goal_is_given(tune):
+    done = tune(*SCENES, "--max-memory=500MB", "--max-gpus=1")
+    assert done.status == 1 and "--max-memory 1GB would admit" in done.text
+
+
+def test_a_search_on_slurm_forecasts_its_layouts(tune, machine, monkeypatch):
+    monkeypatch.setattr(trials, "prepare", lambda points, isolate: None)
+    monkeypatch.setattr(Slurm, "check", lambda *arguments: None)
+    done = tune(*SCENES, "launcher=slurm", "launcher.gpus_per_node=4")
+    assert (done.status, done.recipe.ranks) == (0, 4)
+    assert {point.launcher for point in machine.forecast} == {"slurm"}
 
 
 @pytest.mark.long

@@ -31,3 +31,17 @@ def test_a_budget_cancels_the_job(slurm, tmp_path):
     assert done.returncode == 1 and "cut it short" in done.stdout, done.stdout + done.stderr
     assert list(shardsweep.load(tmp_path / "tuned")["status"]) == ["cancelled"]
     wait_until(lambda: not slurm.run("squeue", "--noheader").strip())
+
+
+def test_a_job_of_one_rank_forecasts_the_layouts(slurm, tmp_path):
+    command = "tune", *SLURM, "workload.steps=2", "repeats=1", "n_gpus=4", f"out={tmp_path}/tuned"
+    done = launcher(*command, env=slurm.env)
+    assert "1 node × 1 rank, 10 points" in done.stdout and not done.stderr, done.stdout + done.stderr
+    forecast = shardsweep.load(tmp_path / "tuned/forecast")
+    assert set(forecast["status"]) == {"ok"}
+    fastest = forecast.query("n_gpus == 4").nsmallest(3, "forecast_latency_s")["point"]
+    ran = shardsweep.load(tmp_path / "tuned").query("n_gpus == 4 and repeats == 1")["point"]
+    assert {point[3:] for point in ran} == {point[3:] for point in fastest}
+
+    again = launcher(*command, env=slurm.env)
+    assert again.returncode == done.returncode and "Submitted" not in again.stdout
