@@ -12,12 +12,13 @@ import msgspec
 
 from launcher.export import generation
 from launcher.export.engines import python
+from launcher.search import close_calls
 from launcher.search.contest import Contest
 from launcher.search.tuner import Answer
 from parallel.layout import AXES
 from results import units
 from results.display import picks
-from results.ranking.limits import Breach
+from results.ranking.limits import Breach, latency_option
 from results.ranking.options import Option
 from results.ranking.pick import Pick
 from results.store.files import atomically
@@ -89,7 +90,7 @@ def _beaten(contest: Contest, pick: Pick, best: Option) -> Iterator[str]:
 def _relaxations(pick: Pick) -> Iterator[str]:
     """Yield the smallest change to each limit that would admit a row. Rows that really ran come first."""
     changes = {
-        option: _relaxed_limits(breaches)
+        option: _relaxed_limits(option, breaches)
         for option, breaches in pick.rejected
         if all(breach.relaxed for breach in breaches)
     }
@@ -104,13 +105,15 @@ def _relaxations(pick: Pick) -> Iterator[str]:
     yield from (picks.wrapped(text, 2) for text in advice.values())
 
 
-def _relaxed_limits(breaches: list[Breach]) -> dict[str, str]:
+def _relaxed_limits(option: Option, breaches: list[Breach]) -> dict[str, str]:
     """Return the option that would lift each breached limit, by the limit's name."""
     options = {}
     # A row may miss a limit both in the search and in its confirmation. The larger miss counts.
     for breach in sorted(breaches, key=lambda breach: breach.excess):
         name = breach.relaxed.rpartition("=")[0] or breach.relaxed.split()[0]
         options[name] = breach.relaxed
+    if "--max-latency" in options:  # a row at the limit would be timed again, and be over it half the time
+        options["--max-latency"] = latency_option(option.wait_s + close_calls.margin_s(option))
     return options
 
 
@@ -159,8 +162,9 @@ def _recipe(contest: Contest, best: Option) -> Recipe:
     columns += [objective.column] if objective else []
     figures = {column: number(best.row, column) for column in columns}
     unused_axes = {f"parallel.{axis}=1" for axis in AXES}
-    lines = [line for line in contest.candidate_of(best).lines if line not in unused_axes]
-    given = contest.problem.planner.other_keys(contest.candidate_of(best).lines)
+    chosen = contest.lines_of(best)
+    lines = [line for line in chosen if line not in unused_axes]
+    given = contest.problem.planner.other_keys(chosen)
     recipe = Recipe(
         format=1,
         sweep=str(best.merge.folder.path),

@@ -42,11 +42,14 @@ def near_limit(pick: Pick, max_latency: float | None) -> list[Option]:
     for option, breaches in pick.rejected:
         if option.wait_s > max_latency and len(breaches) == 1:
             options.append(option)
-    return [
-        option
-        for option in options
-        if abs(option.wait_s - max_latency) < min(_noise(option), _MOST_NOISE) * option.latency_s
-    ][:_MOST_RIVALS]
+    return [option for option in options if abs(option.wait_s - max_latency) < margin_s(option)][
+        :_MOST_RIVALS
+    ]
+
+
+def margin_s(option: Option) -> float:
+    """Return how far from a row's latency a limit must be, for noise not to decide whether it is met."""
+    return min(_noise(option), _MOST_NOISE) * option.latency_s
 
 
 def _gap(option: Option, best: Option, ranker: Ranker) -> float:
@@ -70,5 +73,6 @@ def _is_twin(option: Option, other: Option) -> bool:
     """
     ours, theirs = option.point, other.point
     lossy = {key.partition(".")[0] for key in (*ours.lossy, *theirs.lossy)} - {"workload"}
-    same_otherwise = all(ours.config[key] == theirs.config[key] for key in ours.config.keys() - lossy)
+    others = ours.config.keys() - lossy - {"repeats"}  # one of the two may have been timed again
+    same_otherwise = all(ours.config[key] == theirs.config[key] for key in others)
     return same_otherwise and number(option.row, "reference_error") == number(other.row, "reference_error")

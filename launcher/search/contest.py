@@ -54,11 +54,17 @@ class Contest:
         rounds = self.trials.rounds
         complete = self.trials.run([candidate.lines for candidate in candidates], purpose, budget_share)
         self._read_rows()
+        self._check([candidate for candidate in candidates if candidate.batch])
         if self.trials.rounds > rounds:
             best = self.pick().best
             progress = f"The best so far is {best.name}." if best else "No row is within the limits so far."
             self.trials.listener.say(progress)
         return complete
+
+    def run_reference(self) -> None:
+        """Run the reference on the base layout. It is no candidate if the command allows only lossy ones."""
+        self.trials.run([(*self.problem.reference, *self.base_layout)], "Running the reference")
+        self._read_rows()
 
     def retime(self, options: Sequence[Option]) -> bool:
         """Time these rows again with more repeats, unless that was done. Return whether any has a new row."""
@@ -69,14 +75,40 @@ class Contest:
         self.retimed.update(candidates)
         self.trials.run(runs, "Timing close calls again")
         self._read_rows()
+        self._check(list(candidates))
         return any(map(self.trials.options, runs))
+
+    def _check(self, candidates: Sequence[Candidate]) -> None:
+        """Run a second layout beside each row that is unchecked because its task does not fit on one rank."""
+        runs = []
+        for candidate in candidates:
+            is_unchecked = any(option.kind == "unchecked" for option in self.options(candidate))
+            if is_unchecked and (layout := self._other_layout(candidate)):
+                other = replace(candidate, layout=layout)
+                runs.append(self._retimed_lines(other) if candidate in self.retimed else other.lines)
+        if runs:
+            self.trials.run(runs, "Running a second layout to check against")
+            self._read_rows()
+
+    def _other_layout(self, candidate: Candidate) -> Lines | None:
+        """Return the fastest other exact layout that ran a candidate's setting, and saves memory alike."""
+
+        def task(one: Candidate) -> tuple[Lines, list[str]]:
+            return one.setting, list(filter(self.problem.saves_memory, one.layout))
+
+        latencies = {
+            other.layout: option.latency_s
+            for option, other in self.candidates.items()
+            if option.eligible and option.point.exact and task(other) == task(candidate)
+        }
+        others = [layout for layout in latencies if layout and layout != candidate.layout]
+        return min(others, key=latencies.__getitem__, default=None)
 
     def confirm(self, options: Sequence[Option]) -> bool:
         """Run these rows' lossy methods on the held-out prompts. Return False if the budget forbade it."""
         runs = [self._held_out_lines(option) for option in options]
         if self.base_layout:  # the reference does not fit on one rank, so a larger layout stands in for it
-            plain = self.problem.space.lines(self.problem.space.settings[0])
-            runs.insert(0, (*plain, *self.base_layout, *self.problem.held_out))
+            runs.insert(0, (*self.problem.reference, *self.base_layout, *self.problem.held_out))
         complete = self.trials.run(runs, "Confirming quality on what the search has not seen")
         self._read_rows()
         return complete
@@ -87,6 +119,13 @@ class Contest:
     def candidate_of(self, option: Option) -> Candidate:
         """Return the candidate that made a row. The option may date from before the rows were read again."""
         return self.forecasts[option] if option.forecast else self._makers[option.point.id]
+
+    def lines_of(self, option: Option) -> Lines:
+        """Return the overrides that make a row's point, with its repeats if it was timed again."""
+        candidate = self.candidate_of(option)
+        retimed = self.trials.options(self._retimed_lines(candidate)) if candidate in self.retimed else []
+        is_retimed = any(other.point == option.point for other in retimed)
+        return self._retimed_lines(candidate) if is_retimed else candidate.lines
 
     def confirmation(self, option: Option) -> Option | None:
         """Return the row that ran this one's lossy methods on the held-out prompts, if there is one."""
@@ -200,7 +239,16 @@ class Contest:
                 self.candidates.setdefault(named, self._makers.setdefault(option.point.id, candidate))
                 self._options[candidate].append(named)
         self.question.limits.require_columns(list(self.candidates))
+        self._require_memory_figure()
         self._require_same_code()
+
+    def _require_memory_figure(self) -> None:
+        ran = [option for option in self.candidates if option.eligible]
+        if self.question.limits.max_memory and ran and all(math.isnan(option.card_bytes) for option in ran):
+            raise BadInput(
+                "--max-memory needs each run's peak memory, and this workload reports none; leave the option "
+                "out, or read a program's figure with +workload.patterns.peak_memory_bytes=REGEX"
+            )
 
     def _require_same_code(self) -> None:
         basis = Basis()

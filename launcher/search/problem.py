@@ -47,7 +47,13 @@ class Problem:
     memory_savers: tuple[Lines, ...] = ()  # the values of each exact method to try if memory is short
     speedup: Lines = ()  # what the whole search takes on, if it makes the plainest setting faster
     held_out: Lines = ()  # what changes the prompts, or the seed, to ones that the search does not see
+    lossless: Lines = ()  # what turns a setting into its reference
     target: str | None = None  # the engine that must be able to run what `tune` adds by itself
+
+    @property
+    def reference(self) -> Lines:
+        """Return the overrides of the point that quality is measured against."""
+        return *self.space.lines(self.space.settings[0]), *self.lossless
 
     def saves_memory(self, line: str) -> bool:
         return any(line in lines for lines in self.memory_savers)
@@ -188,8 +194,19 @@ def _staged(problem: Problem, given: Grid, limits: Limits) -> Problem:
         memory_savers=tuple(memory_savers),
         speedup=(_COMPILE,) if may_compile else (),
         held_out=held_out,
+        lossless=_lossless(planner, first),
         target=target,
     )
+
+
+def _lossless(planner: Planner, first: Point) -> Lines:
+    """Return the overrides that turn every lossy method off, and those of `+reference`."""
+    lines = []
+    for key, declared in declared_fields().items():
+        if first.key(key).kind == Kind.LOSSY:
+            off = declared_lines(key, declared, planner)[0]
+            lines.append(off.replace("=", ".name=") if f"{key}.name" in planner.fixed else off)
+    return *lines, *(axis.first() for axis in planner.request.reference.values())
 
 
 def _batch_sizes(planner: Planner, first: Point, listed: Grid) -> tuple[Lines, Lines]:

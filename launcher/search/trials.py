@@ -79,8 +79,14 @@ class Trials:
         self._queued: set[str] = set()  # the points that an interrupted command left with the scheduler
         self._merge: Merge | None = None
         self.rounds = 0  # those that ran a point
+        self._earlier: set[tuple[str, str | None]] = set()  # the keys of the points that had a result before
         if folder.plan_file.exists():
             self._open()
+            self._earlier = {_key(point) for point in folder.plan.points if self._has_result(point)}
+
+    def ran_earlier(self, lines: Lines) -> bool:
+        """Return whether an earlier command left the results of a candidate in the folder."""
+        return bool(self._earlier) and self._earlier.issuperset(map(_key, self.planner.points(lines)))
 
     def options(self, lines: Lines) -> list[Option]:
         """Return the rows of a candidate that have a result."""

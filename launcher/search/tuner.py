@@ -51,6 +51,7 @@ def tune(problem: Problem, question: Question, budget: Budget, listener: Listene
             _search_in_stages(contest, LayoutSearch(contest, forecasts))
         else:
             _search_settings(contest)
+            _enter_earlier_rows(contest)
         answer = contest.pick(confirmed_only=True)
         answer = replace(answer, remarks=[*answer.remarks, *dict.fromkeys(forecasts.notes)])
         outcomes = _outcomes(contest)
@@ -69,6 +70,7 @@ def _search_in_stages(contest: Contest, layouts: LayoutSearch) -> None:
         contest.base_layout = layouts.find_base(plain) or ()
         if contest.base_layout:
             _try_speedup(contest)
+            contest.run_reference()
             _search_settings(contest)
     while True:  # a new timing or a failed confirmation may make other runs worth while
         for finalist in _finalists(contest):
@@ -81,6 +83,17 @@ def _search_in_stages(contest: Contest, layouts: LayoutSearch) -> None:
             continue
         if not (answer.best and contest.needs_confirmation(answer.best) and contest.confirm([answer.best])):
             return
+
+
+def _enter_earlier_rows(contest: Contest) -> None:
+    """Enter the settings that only an earlier command ran. Under other limits, Optuna takes another path."""
+    space = contest.problem.space
+    candidates = (Candidate(space.lines(setting)) for setting in space.settings)
+    earlier = [
+        one for one in candidates if not contest.options(one) and contest.trials.ran_earlier(one.lines)
+    ]
+    if earlier:
+        contest.run(earlier, "Completing the rows of an earlier search")
 
 
 def _plain_lines(contest: Contest) -> tuple[str, ...]:

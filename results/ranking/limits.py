@@ -140,7 +140,7 @@ class Limits:
     def resource_breaches(self, option: Option) -> Iterator[Breach]:
         """Yield the breaches of every limit that is not about quality."""
         latency_name = "end-to-end latency" if option.end_to_end_s else "latency"
-        yield from _over(latency_name, option.wait_s, self.max_latency, units.seconds, _latency_option)
+        yield from _over(latency_name, option.wait_s, self.max_latency, units.seconds, latency_option)
         yield from self.memory_breaches(option)
         yield from _over("GPU count", option.point.n_gpus, self.max_gpus, str, "--max-gpus {}".format)
         for bound in self.bounds:
@@ -209,7 +209,7 @@ def _over(
         yield Breach(text, figure / limit, as_option(figure))
 
 
-def _latency_option(seconds: float) -> str:
+def latency_option(seconds: float) -> str:
     return f"--max-latency {_rounded(seconds, up=True):g}s"
 
 

@@ -38,6 +38,22 @@ def test_a_program_is_tuned_by_its_objective(tmp_path):
     assert list(shardsweep.pick(tmp_path / "tuned", across="workload.vars")["rate"]) == [0.8]
 
 
+def test_a_memory_limit_needs_a_program_that_reports_its_memory(tmp_path):
+    done = launcher(*script(tmp_path, "16"), "--max-memory=70GB", cwd=tmp_path)
+    assert done.returncode == 2 and "+workload.patterns.peak_memory_bytes=" in done.stderr
+
+
+@pytest.mark.long
+def test_the_rows_of_an_earlier_search_compete(tmp_path):
+    command = script(tmp_path, "range(1,40)")
+    assert launcher(*command, "--budget=1h", cwd=tmp_path).returncode == 0
+    for batch in (7, 19, 30):  # twelve runs are unlikely to meet all of these
+        rate = batch / (batch + 16)
+        done = launcher(*command, f"--max=rate={rate + 1e-6}", cwd=tmp_path)
+        assert "The search tried 39 of 39" in done.stdout and "to run" not in done.stdout
+        assert recipe.read(tmp_path / "tuned/recipe.yaml").overrides == [f"+workload.vars.batch={batch}"]
+
+
 @pytest.mark.long
 def test_runs_of_an_edited_program_are_not_compared_with_earlier_ones(tmp_path):
     assert launcher(*script(tmp_path, "16"), cwd=tmp_path).returncode == 0

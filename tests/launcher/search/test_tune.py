@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import shardsweep
+from launcher import arguments
 from launcher.backends import measured_links
 from launcher.cli import main
 from launcher.search import trials
@@ -18,6 +19,7 @@ from workloads.deploy import recipe
 
 SCENES = "workload.prompts=scenes", "workload.batch_size=1", "compile=false"
 CACHES_ONLY = *SCENES, "quantize=none", "sparsity=none"
+NEAR_LIMIT = "--max-latency=8.2s", "--max-gpus=1"  # the plain row takes 8 s
 
 
 @pytest.fixture
@@ -121,6 +123,20 @@ def test_close_calls_are_timed_again(tune, machine):
     assert [point.id for point in machine.ran if point.config["repeats"] == 15][-1] == done.recipe.point
 
 
+def test_the_recipe_of_a_row_that_was_timed_again_runs_that_row(tune, machine, tmp_path):
+    machine.spread = 0.05
+    done = tune(*SCENES, *NEAR_LIMIT)
+    [point] = plan(*arguments.with_recipe([f"recipe={tmp_path}/out/recipe.yaml"])).points
+    assert [one.id for one in machine.ran if one.config == point.config] == [done.recipe.point]
+    assert point.config["repeats"] == 15
+
+
+def test_a_method_that_changes_nothing_does_not_beat_a_row_that_was_timed_again(tune, machine):
+    machine.spread, machine.idle = 0.05, "quantize"  # its rows are faster all the same
+    done = tune("cache=none", "quantize=none,fp8", "sparsity=none", *SCENES, "--min-psnr=15", *NEAR_LIMIT)
+    assert machine.ran[-1].config["repeats"] == 15 and "quantize" not in done.recipe.parallelize
+
+
 @pytest.mark.parametrize(("first", "again", "ranks"), [(0.98, 1.02, 2), (1.02, 0.98, 1)])
 def test_a_row_near_the_latency_limit_is_timed_again(tune, machine, first, again, ranks):
     machine.spread = 0.05
@@ -178,6 +194,37 @@ def test_a_model_too_large_for_one_rank_is_searched_on_the_smallest_layout(tune,
     assert done.recipe.parallelize["cache"]["name"] == "taylor" and "Its quality held" in done.text
 
 
+def test_a_row_too_large_for_one_rank_is_still_checked_when_it_is_timed_again(tune, machine):
+    machine.weights_bytes, machine.spread = 120e9, 0.05
+    done = tune(*SCENES, "parallel=ulysses,tensor", "--max-latency=4.7s", "--max-gpus=2")
+    assert done.recipe.checked and "repeats=15" in done.recipe.overrides
+
+
+def test_a_batch_too_large_for_one_rank_is_checked_and_may_win(tune, machine):
+    machine.weights_bytes = 120e9
+    done = tune("compile=false", "parallel=ulysses,tensor", "--by=cost", "--max-gpus=2")
+    assert done.recipe.checked and done.recipe.call["num_images_per_prompt"] == 2
+
+
+@pytest.mark.parametrize(
+    "lossy",
+    [
+        "cache=taylor cache.interval=2",
+        "cache.name=taylor cache.interval=2",
+        "cache=none workload.steps=9 +reference.workload.steps=10",
+    ],
+)
+def test_a_model_too_large_for_one_rank_gets_a_reference_if_every_setting_is_lossy(tune, machine, lossy):
+    machine.weights_bytes = 120e9
+    done = tune(*CACHES_ONLY, *lossy.split(), "parallel=ulysses,tensor", "--min-psnr=30", "--max-gpus=2")
+    assert done.status == 0 and "Its quality held" in done.text
+
+
+def test_a_memory_limit_on_one_rank_brings_the_least_offloading_that_meets_it(tune, machine):
+    done = tune(*SCENES, "--max-memory=12GB", "--max-gpus=1")
+    assert done.recipe.parallelize["offload"] == 0.5 and "offload=0.5" in done.recipe.overrides
+
+
 @pytest.mark.long
 def test_a_memory_limit_brings_layouts_that_shard_the_weights(tune):
     done = tune(*SCENES, "--max-memory=12GB", "--by=cost")
@@ -199,6 +246,13 @@ def test_where_nothing_fits_its_advice_gives_an_answer_with_no_more_runs(tune, m
     ran = len(machine.ran)
     assert tune(*SCENES, f"--max-latency={relaxed}", "--max-gpus=2").recipe.ranks == 2
     assert relaxed == "4.22s" and len(machine.ran) == ran
+
+
+def test_the_advised_latency_limit_allows_for_noise(tune, machine):
+    machine.spread = 0.05
+    machine.slowdown = lambda config: 1 if config["repeats"] == 5 else 1.02
+    [relaxed] = re.findall(r"--max-latency \S+", tune(*SCENES, "--max-latency=1s", "--max-gpus=1").text)
+    assert tune(*SCENES, *relaxed.split(), "--max-gpus=1").status == 0 and len(machine.ran) == 1
 
 
 def test_nothing_may_fit_where_no_goal_is_given(tune):
