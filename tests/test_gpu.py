@@ -4,6 +4,9 @@ With several GPUs, layouts get one a rank, and the last test prints their scalin
 With one, two ranks share it, which checks everything but speed.
 """
 
+import copy
+
+import peft
 import pytest
 import torch
 import transformers
@@ -14,7 +17,8 @@ from results.store.folder import SweepFolder
 from tests import reference
 from tests.support import launcher, rel_error, run_grids
 from tests.workloads.deploy.built import fresh, generate
-from workloads.diffusion.encoders import encoders_of
+from workloads.diffusion.encoders import encoders_of, keep_off_gpu
+from workloads.offloading.host import HostMemory
 
 pytestmark = pytest.mark.gpu
 
@@ -193,6 +197,20 @@ def test_an_offloaded_pipeline_keeps_its_encoders_off_the_gpu(model, moved_first
     for _ in range(2):
         assert rel_error(generate(pipe, num_inference_steps=4), expected) < 1e-3
         assert all(weight.is_cpu for encoder in encoders_of(pipe) for weight in encoder.parameters())
+
+
+def test_a_rank_that_fuses_its_encoders_lora_leaves_the_other_ranks_weights():
+    memory = HostMemory(lambda offer: [offer, offer], None, 0)
+    pipes = [fresh("flux", "text_encoder") for _ in range(2)]
+    for pipe, of_rank in zip(pipes, (memory, copy.copy(memory)), strict=True):
+        torch.manual_seed(0)
+        pipe.text_encoder.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+        keep_off_gpu(pipe, of_rank)
+        pipe.text_encoder.to("cuda")
+    fused, other = (next(x for x in pipe.text_encoder.modules() if hasattr(x, "merge")) for pipe in pipes)
+    before = other.weight.clone()
+    fused.merge()
+    assert other.weight.equal(before) and not fused.weight.equal(before)
 
 
 def test_the_whole_pipelines_memory_counts_the_encoders_unless_they_are_offloaded(tmp_path):

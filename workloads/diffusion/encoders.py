@@ -23,7 +23,9 @@ def keep_off_gpu(pipe: Any, memory: HostMemory) -> None:
         )
         if is_placed or any(map(diffusers_internals.hooks, encoder.modules())):
             continue  # the user has arranged its memory already
-        encoder.to = partial(_move, encoder, memory)
+        # Fusing a LoRA adds to the weights in place, which every rank would do to the node's one copy.
+        has_lora = bool(getattr(encoder, "peft_config", None))
+        encoder.to = partial(_move, encoder, HostMemory.unshared() if has_lora else memory)
         encoder.to(next(encoder.parameters()).device)
 
 
