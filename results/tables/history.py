@@ -72,18 +72,20 @@ def read_sweeps(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Sweep], l
     if not folders:
         raise ShardsweepError("no sweep folder was given; name at least one")
 
-    cached = _read_cached(list(folders.values())) if len(folders) >= CACHE_FROM else {}
+    are_many = len(folders) >= CACHE_FROM
+    cached = _read_cached(list(folders.values())) if are_many else {}
     sweeps: list[Sweep] = []
     problems: list[str] = []
     errors: list[str] = []
     for folder in folders.values():
         try:
-            sweeps.append(Sweep(folder, **(cached.get(folder) or _read(folder.path))))
+            sweep = Sweep(folder, **(cached[folder] or _read(folder.path))) if are_many else _merged(folder)
         except (FolderError, OSError) as error:
             errors.append(_explain(folder, error))
             problems.append(f"{errors[-1]}, so it is left out.")
         else:
-            problems += _problems(sweeps[-1])
+            sweeps.append(sweep)
+            problems += _problems(sweep)
     if not sweeps:
         others = f", and none of the other {len(errors) - 1} can be read either" if len(errors) > 1 else ""
         raise FolderError(errors[0] + others)
@@ -115,9 +117,20 @@ def _problems(sweep: Sweep) -> Iterator[str]:
         yield f"{sweep.folder.path} has missing or damaged files for {units.listed(sweep.damaged, 3)}."
 
 
+def _merged(folder: SweepFolder) -> Sweep:
+    """Return a folder's `Sweep`, which keeps its `Merge`. Those of many folders would fill the memory."""
+    merge = Merge(folder)
+    sweep = Sweep(folder, **_fields(merge))
+    sweep.merge = merge
+    return sweep
+
+
 def _read(path: Path) -> dict[str, Any]:
-    """Merge a folder, and return the fields of its `Sweep`."""
-    merge = Merge(SweepFolder(path))
+    return _fields(Merge(SweepFolder(path)))
+
+
+def _fields(merge: Merge) -> dict[str, Any]:
+    """Return the fields of a merged folder's `Sweep`."""
     plan = merge.folder.plan
     settings: dict[str, Row] = {}
     for point, task, methods in zip(
