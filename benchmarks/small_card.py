@@ -64,6 +64,7 @@ def main() -> None:
     (config,) = harness.configs("model=wan22", *args.overrides)
     pipe, workload = _pipeline(config.model, getattr(torch, config.dtype)), config.workload
     pipe.set_progress_bar_config(disable=True)
+    pipe.vae.enable_tiling()  # at 720p, the VAE alone would need more than 24 GB
 
     memory.collect()
     allowed = args.gb * 1e9 - (memory.device_bytes(DEVICE) or 0)  # the CUDA context has taken the rest

@@ -219,11 +219,14 @@ class Contest:
 
     def named(self, option: Option, candidate: Candidate) -> Option:
         """Return the option under a name that shows the values which the search chose for it."""
+        return replace(option, name=f"{option.point.id} {self.chosen_values(candidate)}".rstrip())
+
+    def chosen_values(self, candidate: Candidate) -> str:
+        """Return a candidate's overrides as text, without its layout and the keys that have one value."""
         constant = {one.lines[0] for one in self.problem.space.dimensions if len(one.lines) == 1}
         savers = [line for line in candidate.layout if self.problem.saves_memory(line)]
         shown = [line for line in (*candidate.setting, *savers, *candidate.batch) if line not in constant]
-        name = " ".join([option.point.id, *(line.lstrip("+") for line in shown)])
-        return replace(option, name=Secrets(os.environ).censor(name, shown))
+        return Secrets(os.environ).censor(" ".join(line.lstrip("+") for line in shown), shown)
 
     def _read_rows(self) -> None:
         """Read every candidate's rows again, as a later row may have become an earlier one's reference."""

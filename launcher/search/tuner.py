@@ -130,7 +130,8 @@ def _search_settings(contest: Contest) -> None:
         room = most - len(outcomes) if may_search else 0
         if settings := sampling.propose(space, outcomes, room, at_once) if room > 0 else []:
             candidates = [Candidate(space.lines(setting), contest.base_layout) for setting in settings]
-            purpose = f"Trying {units.counted(len(settings), 'setting')}"
+            values = contest.chosen_values(candidates[0]) if len(candidates) == 1 else ""
+            purpose = f"Trying {values or units.counted(len(settings), 'setting')}"
             may_search = contest.run(candidates, purpose, budget_share)
             continue
         if not problem.staged:
