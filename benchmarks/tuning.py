@@ -121,6 +121,8 @@ def main() -> None:
                 f"  {chosen.name}: {gap:.1%} from the grid's best, {broken or 'within the limits'}",
                 flush=True,
             )
+            if chosen.name != answer.best.name:
+                print(f"  The grid's best is {answer.best.name}", flush=True)
 
 
 if __name__ == "__main__":

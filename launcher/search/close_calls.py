@@ -23,6 +23,12 @@ def is_tie(option: Option, better: Option, ranker: Ranker) -> bool:
     return _gap(option, better, ranker) <= NEGLIGIBLE or _is_twin(option, better)
 
 
+def plainer_twin(option: Option, options: Sequence[Option]) -> Option | None:
+    """Return a row that did the same work as this one with fewer lossy methods, if there is one."""
+    plainer = (one for one in options if one.eligible and len(one.point.lossy) < len(option.point.lossy))
+    return next((one for one in plainer if _is_twin(option, one)), None)
+
+
 def contenders(ranked: Sequence[Option], ranker: Ranker) -> list[Option]:
     """Return the first row and its nearest rivals, if their timings are too noisy to order them."""
     rivals: list[Option] = []

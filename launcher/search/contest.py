@@ -35,6 +35,10 @@ class Candidate:
         return *self.setting, *self.layout, *self.batch
 
 
+def _only_noise_over(plainer: Option) -> Breach:
+    return Breach(f"it gains nothing but noise over the plainer {plainer.point.id}", excess=1)
+
+
 class Contest:
     """A Contest holds the candidates so far. Their rows compete, whatever keys they differ in."""
 
@@ -143,7 +147,14 @@ class Contest:
         task = self.task(options)
         if not options:
             return Pick(task, None)
-        question = replace(self.question, checks=(*self.question.checks, self._held_out_breaches))
+
+        def idle_methods(option: Option) -> Iterator[Breach]:
+            if twin := close_calls.plainer_twin(option, options):  # even if that one misses a limit
+                yield _only_noise_over(twin)
+
+        question = replace(
+            self.question, checks=(*self.question.checks, self._held_out_breaches, idle_methods)
+        )
         answer = pick_for_task(task, question)
         if not (answer.best and self.problem.staged):
             return answer
@@ -157,7 +168,7 @@ class Contest:
             if option not in passed_over:
                 return
             if winner and (option in able or close_calls.is_tie(winner, option, question.ranker(task))):
-                yield Breach(f"it gains nothing but noise over the plainer {winner.point.id}", excess=1)
+                yield _only_noise_over(winner)
             else:
                 yield Breach("the budget ran out before its quality was confirmed", excess=1)
 

@@ -137,6 +137,13 @@ def test_a_method_that_changes_nothing_does_not_beat_a_row_that_was_timed_again(
     assert machine.ran[-1].config["repeats"] == 15 and "quantize" not in done.recipe.parallelize
 
 
+def test_a_method_that_changes_nothing_does_not_meet_a_limit_that_the_plain_row_misses(tune, machine):
+    machine.idle = "quantize"  # its row takes 5.6 s by luck, and the plain row 8 s
+    methods = "cache=none", "quantize=none,fp8", "sparsity=none"
+    done = tune(*methods, *SCENES, "--min-psnr=15", "--max-latency=6s", "--max-gpus=2")
+    assert done.recipe.ranks == 2 and "quantize" not in done.recipe.parallelize
+
+
 @pytest.mark.parametrize(("first", "again", "ranks"), [(0.98, 1.02, 2), (1.02, 0.98, 1)])
 def test_a_row_near_the_latency_limit_is_timed_again(tune, machine, first, again, ranks):
     machine.spread = 0.05
