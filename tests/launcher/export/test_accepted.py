@@ -8,11 +8,9 @@ import torch
 
 from tests.launcher.export.rows import export, row
 from tests.results.made_up import MadeUp
-from workloads.config import CacheSchema, SparsitySchema
 from workloads.deploy import parallelize as deploy
 from workloads.deploy.peers import Peers
 from workloads.diffusion import catalog
-from workloads.lossy import WithinStep
 
 
 def arguments_of(program):
@@ -33,8 +31,7 @@ def test_parallelize_takes_every_exported_layout(model, tmp_path):
     for point in (point for point in sweep.points if not point.skipped):
         if (done := export(sweep.path, point.id, "python")).status == 0:
             given = arguments_of(done.text)
-            exact = WithinStep("none", SparsitySchema.off())
-            asked = deploy._Asked(False, CacheSchema.off(), exact, given.pop("compile"), None)
+            asked = deploy.Options(compile=given.pop("compile")).settled()
             layout = deploy._layout({"fsdp": False} | given, point.n_gpus)
             deploy._check(net, layout, Peers(1), asked)
             exported.append(layout.strategy)

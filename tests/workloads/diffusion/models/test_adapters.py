@@ -120,7 +120,8 @@ def test_a_text_encoder_is_never_resident_with_the_transformer(saved, monkeypatc
     def watched(load):
         def loaded(*args):
             resident.append(len(alive))
-            alive.add(getattr(thing := load(*args), "text_encoder", thing))
+            thing = load(*args)
+            alive.update(thing if isinstance(thing, list) else [thing.text_encoder])
             return thing
 
         return loaded
