@@ -48,9 +48,8 @@ def near_limit(pick: Pick, max_latency: float | None) -> list[Option]:
     for option, breaches in pick.rejected:
         if option.wait_s > max_latency and len(breaches) == 1:
             options.append(option)
-    return [option for option in options if abs(option.wait_s - max_latency) < margin_s(option)][
-        :_MOST_RIVALS
-    ]
+    near = [option for option in options if abs(option.wait_s - max_latency) < margin_s(option)]
+    return near[:_MOST_RIVALS]
 
 
 def margin_s(option: Option) -> float:

@@ -127,8 +127,7 @@ class Contest:
     def lines_of(self, option: Option) -> Lines:
         """Return the overrides that make a row's point, with its repeats if it was timed again."""
         candidate = self.candidate_of(option)
-        retimed = self.trials.options(self._retimed_lines(candidate)) if candidate in self.retimed else []
-        is_retimed = any(other.point == option.point for other in retimed)
+        is_retimed = any(other.point == option.point for other in self._retimed_options(candidate))
         return self._retimed_lines(candidate) if is_retimed else candidate.lines
 
     def confirmation(self, option: Option) -> Option | None:
@@ -213,6 +212,11 @@ class Contest:
         repeats = max(_RETIMING * self.problem.first.config["repeats"], _FEWEST_REPEATS)
         return *candidate.lines, f"repeats={repeats}"
 
+    def _retimed_options(self, candidate: Candidate) -> list[Option]:
+        """Return the longer timing that takes the first one's place, unless its length was its undoing."""
+        retimed = self.trials.options(self._retimed_lines(candidate)) if candidate in self.retimed else []
+        return [option for option in retimed if option.row["status"] != Status.TIMEOUT]
+
     def _held_out_lines(self, option: Option) -> Lines:
         candidate = self.candidate_of(option)
         layout = self.base_layout if option.point.exact else candidate.layout
@@ -245,10 +249,7 @@ class Contest:
         by_point: dict[str, Option] = {}  # two candidates may make the same point
         for candidate in self._options:
             self._options[candidate] = []
-            retimed = self.trials.options(self._retimed_lines(candidate)) if candidate in self.retimed else []
-            # The longer timing takes the first one's place, unless its length was its undoing.
-            retimed = [option for option in retimed if option.row["status"] != Status.TIMEOUT]
-            for option in retimed or self.trials.options(candidate.lines):
+            for option in self._retimed_options(candidate) or self.trials.options(candidate.lines):
                 named = by_point.setdefault(option.point.id, self.named(option, candidate))
                 self.candidates.setdefault(named, self._makers.setdefault(option.point.id, candidate))
                 self._options[candidate].append(named)

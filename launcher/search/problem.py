@@ -51,9 +51,14 @@ class Problem:
     target: str | None = None  # the engine that must be able to run what `tune` adds by itself
 
     @property
+    def plain(self) -> Lines:
+        """Return the overrides of the plainest setting."""
+        return self.space.lines(self.space.settings[0])
+
+    @property
     def reference(self) -> Lines:
         """Return the overrides of the point that quality is measured against."""
-        return *self.space.lines(self.space.settings[0]), *self.lossless
+        return *self.plain, *self.lossless
 
     def saves_memory(self, line: str) -> bool:
         return any(line in lines for lines in self.memory_savers)

@@ -62,7 +62,7 @@ def tune(problem: Problem, question: Question, budget: Budget, listener: Listene
 
 def _search_in_stages(contest: Contest, layouts: LayoutSearch) -> None:
     """Find the best settings on one rank, and only then run those on more ranks and larger batches."""
-    plain = _plain_lines(contest)
+    plain = contest.problem.plain
     contest.allows_one_rank = 1 in layouts.layouts(plain)
     _try_speedup(contest)
     _search_settings(contest)
@@ -96,17 +96,12 @@ def _enter_earlier_rows(contest: Contest) -> None:
         contest.run(earlier, "Completing the rows of an earlier search")
 
 
-def _plain_lines(contest: Contest) -> tuple[str, ...]:
-    space = contest.problem.space
-    return space.lines(space.settings[0])
-
-
 def _try_speedup(contest: Contest) -> None:
     """Run the plainest setting with and without the problem's speedup. If it pays, all settings get it."""
     problem = contest.problem
     if not problem.speedup:
         return
-    plain = Candidate(_plain_lines(contest), contest.base_layout)
+    plain = Candidate(problem.plain, contest.base_layout)
     faster = replace(plain, setting=(*plain.setting, *problem.speedup))
     contest.run([plain, faster], f"Trying {' '.join(problem.speedup)}")
     ran = [option for one in (plain, faster) for option in contest.options(one) if option.eligible]

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from workloads.deploy import lora, refusals
 from workloads.deploy import parallelize as deploy
+from workloads.deploy import refusals
 from workloads.deploy.recipe import Recipe, read
 from workloads.diffusion import fingerprint, tiles
+from workloads.diffusion.diffusers_internals import has_lora
 from workloads.diffusion.loading import weights
 from workloads.runtime.machine import device_name
 from workloads.spec import BadInput, locate
@@ -96,7 +97,7 @@ def _other_weights(recipe: Recipe, pipe: Any) -> str | None:
     found = fingerprint.of({name: fingerprint.samples_of(net) for name, net in nets.items()}, dtype)
     # A LoRA that was fused in another order, or weights that were loaded in another dtype, round differently.
     dtypes = {dtype, *map(_dtype_of, nets.values())}
-    rounded = wanted.loras or len(dtypes) > 1 or any(map(lora.is_attached, nets.values()))
+    rounded = wanted.loras or len(dtypes) > 1 or any(map(has_lora, nets.values()))
     rounding = max(torch.finfo(kind).eps for kind in dtypes) / 2 if rounded else 0
     if fingerprint.distance(found, wanted.fingerprint) > max(rounding, _SAME_WEIGHTS):
         return "this pipeline's transformer has other values, as after a fine-tune or with another LoRA"

@@ -8,22 +8,20 @@ from typing import Any
 from diffusers.utils import scale_lora_layers, unscale_lora_layers
 from torch import nn
 
-
-def is_attached(net: Any) -> bool:
-    return bool(getattr(net, "peft_config", None))
+from workloads.diffusion.diffusers_internals import has_lora
 
 
 def how_to_fuse(pipe: Any) -> str:
     """Name the calls that fuse all of a pipeline's LoRAs. By default diffusers fuses only some parts'."""
     if isinstance(pipe, nn.Module) or not hasattr(pipe, "fuse_lora"):
         return "merge it into the weights and unload it"
-    parts = [name for name, part in pipe.components.items() if is_attached(part)]
+    parts = [name for name, part in pipe.components.items() if has_lora(part)]
     return f"call fuse_lora(components={parts}) and unload_lora_weights()"
 
 
 def state(net: Any) -> Hashable:
     """Return a value that changes whenever a LoRA is scaled, switched, fused or unloaded."""
-    if not is_attached(net):
+    if not has_lora(net):
         return None
     states = [_layer_state(layer) for layer in net.modules() if hasattr(layer, "base_layer")]
     return tuple((value, len(list(run))) for value, run in groupby(states))
@@ -38,7 +36,7 @@ def _layer_state(layer: Any) -> Hashable:
 @contextmanager
 def scaled(net: Any, scale: float) -> Iterator[None]:
     """Scale the attached LoRAs for the length of the block, as diffusers does with a call's `scale`."""
-    if not is_attached(net):
+    if not has_lora(net):
         yield
         return
     scale_lora_layers(net, scale)

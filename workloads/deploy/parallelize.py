@@ -21,6 +21,7 @@ from workloads.deploy.passes import Passes, read_keys
 from workloads.deploy.peers import Peers, describe
 from workloads.diffusion import catalog
 from workloads.diffusion.adapter import Adapter, why_not_deploy
+from workloads.diffusion.diffusers_internals import has_lora
 from workloads.diffusion.encoders import keep_off_gpu
 from workloads.diffusion.engine.blocks import through_loras
 from workloads.lossy import WithinStep, axes_ruled_out, settled_sparsity
@@ -210,9 +211,9 @@ def _reasons(pipe: Any, layout: Layout, asked: Options) -> Iterator[str]:
         for option, on in (by_step | rebuilt).items():
             if on and adapter is None:
                 yield f"{option} needs an adapter, and {type(net).__name__} has none"
-            if on and option in rebuilt and lora.is_attached(net):
+            if on and option in rebuilt and has_lora(net):
                 yield f"{option} takes no attached LoRA; {lora.how_to_fuse(pipe)} first"
-        if asked.offload and lora.is_attached(net):
+        if asked.offload and has_lora(net):
             yield f"offload takes no attached LoRA; {lora.how_to_fuse(pipe)} first"
         if adapter is None:
             yield from planned.why_not(net, layout, asked.compile)

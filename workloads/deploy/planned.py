@@ -18,7 +18,7 @@ from parallel import tensor
 from parallel.layout import Layout
 from parallel.mesh import Mesh
 from parallel.tensor import Column, Plan, Row
-from workloads.deploy import alterations, dispatch, lora, refusals
+from workloads.deploy import alterations, dispatch, refusals
 from workloads.deploy.offloaded import OffloadedBlocks
 from workloads.deploy.peers import Peers, describe
 from workloads.deploy.shards import Shards
@@ -150,8 +150,8 @@ class Planned:
 
         Unloading a LoRA removes the hooks, so they are placed again.
         """
-        if self._with_lora != lora.is_attached(self.net):
-            self._with_lora = lora.is_attached(self.net)
+        if self._with_lora != diffusers_internals.has_lora(self.net):
+            self._with_lora = diffusers_internals.has_lora(self.net)
             for hook in self._hooks:
                 hook.remove()
             entries = _entries(self.net, diffusers_internals.context_plan(self.net))

@@ -60,6 +60,11 @@ def hooks(module: Any) -> Iterable[str]:
     return getattr(getattr(module, "_diffusers_hook", None), "hooks", None) or ()
 
 
+def has_lora(net: Any) -> bool:
+    """Return whether a LoRA is attached to a transformer or an encoder."""
+    return bool(getattr(net, "peft_config", None))
+
+
 def has_accelerate_hook(module: Any) -> bool:
     return hasattr(module, "_hf_hook")
 

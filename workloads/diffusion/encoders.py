@@ -24,8 +24,8 @@ def keep_off_gpu(pipe: Any, memory: HostMemory) -> None:
         if is_placed or any(map(diffusers_internals.hooks, encoder.modules())):
             continue  # the user has arranged its memory already
         # Fusing a LoRA adds to the weights in place, which every rank would do to the node's one copy.
-        has_lora = bool(getattr(encoder, "peft_config", None))
-        encoder.to = partial(_move, encoder, HostMemory.unshared() if has_lora else memory)
+        store = HostMemory.unshared() if diffusers_internals.has_lora(encoder) else memory
+        encoder.to = partial(_move, encoder, store)
         encoder.to(next(encoder.parameters()).device)
 
 
