@@ -58,8 +58,9 @@ def tensor_without_data(kind: type[TensorT], dtype: torch.dtype, device: torch.d
     return tensor
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def forward_hooks(module: torch.nn.Module) -> list[int]:
+    """Return the ids of the handles of the hooks that run before and after a module's `forward`."""
+    return [*module._forward_pre_hooks, *module._forward_hooks]
 
 
 # CUDA.

@@ -37,10 +37,10 @@ def test_what_tells_that_a_tensor_or_a_module_has_changed():
     x, layer = torch.ones(1), torch.nn.Identity()
     assert torch_internals.version(x) < torch_internals.version(x.add_(1))
     assert torch_internals.is_compiled(torch.compile(layer, backend="eager"))
-    assert not torch_internals.is_compiled(layer) and not torch_internals.has_forward_hooks(layer)
+    assert not torch_internals.is_compiled(layer) and not torch_internals.forward_hooks(layer)
     for register in (layer.register_forward_hook, layer.register_forward_pre_hook):
-        with register(lambda *_: None):
-            assert torch_internals.has_forward_hooks(layer)
+        with register(lambda *_: None) as hook:
+            assert torch_internals.forward_hooks(layer) == [hook.id]
     layer.compile(backend="eager")
     assert torch_internals.is_compiled(layer)
 

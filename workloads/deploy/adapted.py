@@ -84,8 +84,8 @@ class Adapted:
 
         Raise `BadInput` for a change that would be lost.
         """
-        net, replaced_by_us = self.net, ("forward", *refusals.TOO_LATE, *refusals.NEED_ALL_WEIGHTS)
-        refusals.raise_first(alterations.under_adapter(net, self.adapter, self._trusted, replaced_by_us))
+        net = self.net
+        refusals.raise_first(alterations.under_adapter(net, self.adapter, self._trusted, refusals.TAKEN_OVER))
         self._weights = list(net.parameters())
         self._modules = self.adapter.blocks_of(net)
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch.nn.functional as F
@@ -55,7 +55,7 @@ def of_layers(
             yield f"{name}'s {path} is a {kind.__module__}.{kind.__name__}, whose own code would be dropped"
         for method in _replaced_methods(layer, trusted):
             yield f"{name}'s {path}.{method} has been replaced, and the replacement would be dropped"
-        if torch_internals.has_forward_hooks(layer):
+        if torch_internals.forward_hooks(layer):
             yield (
                 f"{name}'s {path} has a forward hook, which would be dropped or see one rank's share; "
                 "only hooks on the transformer itself are kept"
@@ -87,6 +87,19 @@ def users_classes(net: nn.Module) -> set[type]:
     """Return the classes of the transformer's modules and attention processors that the user wrote."""
     parts = [*net.modules(), *(vars(module).get("processor") for module in net.modules())]
     return {type(part) for part in parts if part is not None and not type(part).__module__.startswith(_KNOWN)}
+
+
+def users_code(net: nn.Module, taken_over: Container[str] = ()) -> Iterator[tuple[Hashable, str]]:
+    """Yield each class, method and hook's id of the user's that runs within `forward`, with its name."""
+    for kind in users_classes(net):
+        yield kind, f"the class {kind.__module__}.{kind.__name__}"
+    for method in _replaced_methods(net, (), taken_over):
+        yield getattr(net, method), f"its replaced {method}"
+    for path, layer in list(net.named_modules())[1:]:
+        for method in _replaced_methods(layer, ()):
+            yield getattr(layer, method), f"the replaced {path}.{method}"
+        for hook in torch_internals.forward_hooks(layer):
+            yield hook, f"the hook on {path}"
 
 
 def _is_replaceable(processor: Any, adapter: type[Adapter]) -> bool:

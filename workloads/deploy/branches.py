@@ -143,4 +143,4 @@ def _handing_over(owner: int) -> str:
 
 
 def _warn(cause: str) -> None:
-    warnings.warn(f"cfg=2 saved no time, because the batch is odd and {cause}", stacklevel=1)
+    warnings.warn(f"cfg=2 saved no time, because the batch cannot be halved and {cause}", stacklevel=1)

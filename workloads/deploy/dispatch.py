@@ -77,7 +77,7 @@ def _attend(
         query, key, value = _with_bias(query, key, value, _key_bias(shards, attn_mask, key), scale)
     kernel = replace(_kernel(query.device, query.dtype, query.shape[-1]), scale=scale)
 
-    queries, keys = shards.lengths(query.shape[1], key.shape[1])
+    queries, keys = shards.lengths(1, query, key)
     if queries != keys:  # cross-attention, whose keys are few
         both = shards.gather(torch.stack([key, value]), 2, keys)
         return kernel(query, *both)[..., :size]

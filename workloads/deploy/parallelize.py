@@ -15,7 +15,17 @@ from parallel.layout import Layout
 from parallel.mesh import Mesh, ProcessGroups
 from workloads.caching import keys as cache_keys
 from workloads.config import CacheSchema, PointConfig, SparsitySchema
-from workloads.deploy import alterations, calls, decoding, limits, lora, offloaded, planned, refusals
+from workloads.deploy import (
+    alterations,
+    calls,
+    decoding,
+    limits,
+    lora,
+    offloaded,
+    planned,
+    refusals,
+    whole_passes,
+)
 from workloads.deploy.adapted import Adapted
 from workloads.deploy.passes import Passes, read_keys
 from workloads.deploy.peers import Peers, describe
@@ -85,7 +95,8 @@ def apply(pipe: Pipeline, mesh: Mesh, **options: Any) -> Pipeline:
         if chosen:
             run = Adapted(net, chosen, mesh, asked.compile, passes, offload)
         else:
-            run = planned.Planned(net, mesh, peers, asked.compile, offload)
+            by_plan = planned.Planned(net, mesh, asked.compile, offload)
+            run = whole_passes.WholePasses(by_plan, passes.branches) if mesh.cfg.size > 1 else by_plan
         net.forward = calls.Forward(net, run, peers, passes)
         refusals.seal(net)
     if offload:
@@ -217,6 +228,8 @@ def _reasons(pipe: Any, layout: Layout, asked: Options) -> Iterator[str]:
             yield f"offload takes no attached LoRA; {lora.how_to_fuse(pipe)} first"
         if adapter is None:
             yield from planned.why_not(net, layout, asked.compile)
+            if layout.cfg > 1:
+                yield from whole_passes.why_not(net)
             if asked.offload:
                 yield from offloaded.why_not(net)
             continue

@@ -20,7 +20,7 @@ from parallel.mesh import Mesh
 from parallel.tensor import Column, Plan, Row
 from workloads.deploy import alterations, dispatch, refusals
 from workloads.deploy.offloaded import OffloadedBlocks
-from workloads.deploy.peers import Peers, describe
+from workloads.deploy.peers import describe
 from workloads.deploy.shards import Shards
 from workloads.diffusion import diffusers_internals
 from workloads.diffusion.adapter import Arguments
@@ -42,8 +42,6 @@ _UNCUT = ("controlnet", "ip_adapter", "kv_cache_mode")
 def why_not(net: Any, layout: Layout, compile: bool) -> Iterator[str]:
     """Yield the reasons why this transformer cannot be split by its plans."""
     name = type(net).__name__
-    if layout.cfg > 1:
-        yield f"cfg=2 needs an adapter, and this {name} has none"
     if compile and not diffusers_internals.repeated_blocks(net):
         yield f"compile=True compiles a model's _repeated_blocks, and {name} names none"
     if layout.ulysses * layout.ring > 1:
@@ -85,13 +83,11 @@ def _flaw(net: Any) -> str | None:
 class Planned:
     """A Planned splits a transformer by its plans. Calling it runs the model's original `forward`."""
 
-    def __init__(
-        self, net: Any, mesh: Mesh, peers: Peers, compile: bool, offload: Offload | None = None
-    ) -> None:
+    def __init__(self, net: Any, mesh: Mesh, compile: bool, offload: Offload | None = None) -> None:
         self.net, self.compile, self._forward = net, compile, net.forward
-        self.shards = Shards(type(net).__name__, mesh, peers)
+        self.shards = Shards(type(net).__name__, mesh)
         self._masks = [name for name in _TEXT_MASKS if name in inspect.signature(net.forward).parameters]
-        self._hooks: list[RemovableHandle] = []
+        self.hooks: list[RemovableHandle] = []
         self._with_lora: bool | None = None
         if mesh.tensor.size > 1:
             tensor.split(net, _tensor_plan(net), mesh.tensor)
@@ -152,10 +148,10 @@ class Planned:
         """
         if self._with_lora != diffusers_internals.has_lora(self.net):
             self._with_lora = diffusers_internals.has_lora(self.net)
-            for hook in self._hooks:
+            for hook in self.hooks:
                 hook.remove()
             entries = _entries(self.net, diffusers_internals.context_plan(self.net))
-            self._hooks = [hook for _, module, entry in entries for hook in self._hook(module, entry)]
+            self.hooks = [hook for _, module, entry in entries for hook in self._hook(module, entry)]
 
     def _hook(self, module: nn.Module, entry: Any) -> Iterator[RemovableHandle]:
         if not isinstance(entry, Mapping):
@@ -196,7 +192,7 @@ class Planned:
     def _gather_outputs(self, entry: Any, _module: Any, _args: Any, output: Any) -> Any:
         def whole(x: Tensor, how: Any) -> Tensor:
             dim = how.gather_dim % x.ndim
-            return self.shards.gather(x, dim, *self.shards.lengths(x.shape[dim]))
+            return self.shards.gather(x, dim, *self.shards.lengths(dim, x))
 
         hows = entry if isinstance(entry, list | tuple) else [entry]
         if isinstance(output, Tensor):

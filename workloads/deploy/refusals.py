@@ -39,6 +39,7 @@ TOO_LATE = (
 )
 # These would silently pass over the matrices that a block fetches, as its layers do not hold them.
 NEED_ALL_WEIGHTS = ("state_dict", "load_state_dict")
+TAKEN_OVER = ("forward", *TOO_LATE, *NEED_ALL_WEIGHTS)  # the transformer's methods that we may have replaced
 
 
 def raise_first(reasons: Iterable[str]) -> None:

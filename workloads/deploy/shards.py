@@ -7,7 +7,6 @@ from torch import Tensor
 
 from parallel.layout import cut
 from parallel.mesh import Mesh
-from workloads.deploy.peers import Peers
 from workloads.spec import BadInput
 
 _LENGTHS_KEPT = 100_000
@@ -16,11 +15,11 @@ _LENGTHS_KEPT = 100_000
 class Shards:
     """Shards cuts and gathers the sequences of one transformer, which messages call `owner`."""
 
-    def __init__(self, owner: str, mesh: Mesh, peers: Peers) -> None:
-        self.owner, self.mesh, self._peers = owner, mesh, peers
+    def __init__(self, owner: str, mesh: Mesh) -> None:
+        self.owner, self.mesh = owner, mesh
         self.count = mesh.ring.size * mesh.ulysses.size
         self._holder = mesh.ring.rank * mesh.ulysses.size + mesh.ulysses.rank
-        self._known: dict[int, list[tuple[int, ...]]] = {}
+        self._known: dict[int, list[list[int]]] = {}
         self._trail = 0
 
     def start(self, shapes: Hashable) -> None:
@@ -41,16 +40,16 @@ class Shards:
         shard = cut(range(length), self.count)[self._holder]
         return x.narrow(dim, shard.start, len(shard)).contiguous()
 
-    def lengths(self, *local: int) -> list[tuple[int, ...]]:
-        """For each of this rank's sequence lengths, return the lengths of that sequence on all ranks.
+    def lengths(self, dim: int, *shards: Tensor) -> list[list[int]]:
+        """For each of this rank's shards, return the lengths along `dim` of that sequence on all ranks.
 
         A model may join and slice its shards, so the lengths must be exchanged. They are then cached by
         `_trail`, a hash of the pass's shapes and progress that is equal on all ranks.
         """
-        self._trail = hash((self._trail, len(local)))
+        self._trail = hash((self._trail, len(shards)))
         if self._trail not in self._known:
-            by_holder = dict(self._peers.exchange(f"inside {self.owner}", (self._holder, local)))
-            self._known[self._trail] = list(zip(*(by_holder[n] for n in range(self.count)), strict=True))
+            local = torch.tensor([[x.shape[dim]] for x in shards], device=shards[0].device)
+            self._known[self._trail] = self.gather(local, 1, [1] * self.count).tolist()
         return self._known[self._trail]
 
     def by_ring_rank(self, sizes: Sequence[int]) -> list[Sequence[int]]:

@@ -250,7 +250,6 @@ def _ruled_out(saved: Checkpoint) -> Iterator[tuple[Axis, str]]:
     import diffusers  # slow, but only the class knows its plans
 
     net = getattr(diffusers, name, None)
-    yield Axis.CFG, f"cfg needs an adapter, and {name} has none"
     if not diffusers_internals.context_plan(net):
         for axis in (Axis.ULYSSES, Axis.RING):
             yield axis, f"{axis} needs an adapter or a _cp_plan, and {name} has neither"

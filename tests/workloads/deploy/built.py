@@ -37,7 +37,7 @@ def wan22_5b():
     return diffusers.WanImageToVideoPipeline(**pipelines.wan().components, expand_timesteps=True)
 
 
-def qwen(by_plan=False):
+def qwen(by_plan=False, **config):
     kind = diffusers.QwenImageTransformer2DModel
     net = (type(kind.__name__, (kind,), {}) if by_plan else kind)(
         in_channels=16,
@@ -45,7 +45,7 @@ def qwen(by_plan=False):
         num_layers=2,
         joint_attention_dim=16,
         axes_dims_rope=(2, 2, 4),
-        **HEADS,
+        **HEADS | config,
     )
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
     return diffusers.QwenImagePipeline(scheduler, None, None, None, scrambled(net))
@@ -73,7 +73,9 @@ BUILDERS = {
     "wan": pipelines.wan,
     "wan22": pipelines.wan22,
     "wan22_5b": wan22_5b,
+    "wan i2v": pipelines.wan_from_a_picture,
     "qwen": qwen,
+    "qwen 2511": partial(qwen, zero_cond_t=True),
     "planned qwen": partial(qwen, by_plan=True),
     "flux2": partial(pipelines.flux2, klein=True),
     "z_image": pipelines.z_image,
@@ -144,7 +146,8 @@ def generate(pipe, rows=5, columns=3, **changes):
         call |= {"prompt": [LONG_PROMPT, "a"], "num_frames": 9, "max_sequence_length": 64}
     elif kind.startswith("WanImage"):
         # Given text, this pipeline needs ftfy.
-        call |= {"prompt_embeds": seeded(1, 7, WIDTH), "negative_prompt_embeds": -seeded(1, 7, WIDTH)}
+        words = seeded(1, 512 if pipe.image_encoder else 7, WIDTH)  # the picture precedes the last 512
+        call |= {"prompt_embeds": words, "negative_prompt_embeds": -words}
         call |= {"num_frames": 9, "image": seeded(1, 3, rows * side, columns * side).sigmoid()}
     else:
         call |= text | ({"num_frames": 9} if kind.startswith("Wan") else {})

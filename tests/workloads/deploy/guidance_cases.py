@@ -14,6 +14,7 @@ from parallel.comm import Group
 from parallel.layout import Layout
 from parallel.mesh import Mesh
 from tests.workloads.deploy.adapter_cases import (
+    attached_lora,
     compare,
     first_block_cache,
     load_lora,
@@ -24,6 +25,7 @@ from tests.workloads.deploy.adapter_cases import (
     users_adapter,
 )
 from tests.workloads.deploy.built import fresh, generate, seeded
+from tests.workloads.deploy.offload_cases import offloaded
 from tests.workloads.deploy.parity import on_first_rank
 from tests.workloads.diffusion.models.pipelines import WIDTH
 from workloads.deploy.calls import Forward
@@ -80,6 +82,10 @@ SOME_STEPS = {
 
 def guidance_in_some_steps(pipe, split):
     return [generate(split(pipe), guidance_scale_2=2.0, **SOME_STEPS)]
+
+
+def guidance_in_some_steps_of_a_picture(pipe, split):
+    return [generate(split(pipe), **SOME_STEPS), generate(pipe, 2, 7)]
 
 
 def after_each_pass(pipe, act):
@@ -219,7 +225,7 @@ def as_on_one_rank(model, call, **methods):
     }
 
 
-def broken_handover():
+def broken_handover(model):
     """Each half keeps zeros in place of the other's prediction."""
     trade = Group.all_to_all
 
@@ -230,7 +236,7 @@ def broken_handover():
         return transfer
 
     with mock.patch.object(Group, "all_to_all", mistrade), mock.patch.object(Checksums, "add"):
-        return compare("wan", "cfg2+ulysses2", once)
+        return compare(model, "cfg2+ulysses2", once)
 
 
 def share_of_the_arithmetic():
@@ -256,6 +262,21 @@ def passes_side_by_side(model, change=lambda pipe: pipe, call=None, **methods):
     with mock.patch.object(step, "embed", side_effect=embed) as counted, warnings.catch_warnings():
         warnings.filterwarnings("error", "cfg=2")
         guided(pipe, **call or {})
+    return counted.call_count
+
+
+def whole_passes_side_by_side():
+    """As `passes_side_by_side`, for a transformer that runs its own `forward`."""
+
+    def rope(*args):
+        dist.barrier()
+        return real(*args)
+
+    pipe = shardsweep.parallelize(fresh("wan i2v"), cfg=2, ulysses=2)
+    kind = type(pipe.transformer.rope)
+    real = kind.__call__
+    with mock.patch.object(kind, "__call__", side_effect=rope, autospec=True) as counted:
+        generate(pipe)
     return counted.call_count
 
 
@@ -285,6 +306,11 @@ USES = [
     ("flux", "cfg2+ulysses2", editing),
     ("flux", "cfg2+ring2", second_pipeline),
     ("longcat", "cfg2+ulysses2", users_adapter),
+    ("wan i2v", "cfg2+ulysses2", guidance_in_some_steps_of_a_picture),
+    ("wan i2v", "cfg2+ring2", offloaded(tuned(once), 0.5)),
+    ("wan i2v", "cfg2+ulysses2", reading_the_first_branch),
+    ("qwen 2511", "cfg2+ring2", once),
+    ("qwen 2511", "cfg2+tensor2", attached_lora),
 ]
 SPARSE = {"name": "blocks", "keep": 0.4, "warmup_steps": 1, "block_size": 4}
 TAYLOR = {"name": "taylor", "interval": 2, "warmup_steps": 2}
@@ -295,8 +321,10 @@ SIDE_BY_SIDE = {
     "guidance: wan side by side": partial(passes_side_by_side, "wan"),
     "guidance: cached side by side": partial(passes_side_by_side, "qwen", cache="interval"),
     "guidance: editing side by side": partial(passes_side_by_side, "flux", kontext, EDIT),
+    "guidance: whole passes side by side": whole_passes_side_by_side,
 }
 CASES = PARITY | SIDE_BY_SIDE
-CASES["guidance: broken handover"] = broken_handover
+TWINS = {f"guidance: broken handover in {m}": partial(broken_handover, m) for m in ("wan", "wan i2v")}
+CASES |= TWINS
 CASES["guidance: arithmetic"] = share_of_the_arithmetic
 CASES["guidance: none"] = warnings_without_guidance

@@ -30,7 +30,8 @@ def broken_exchange():
     def mistrade(self, kind, *args, **kwargs):
         transfer = trade(self, kind, *args, **kwargs)
         out = transfer.wait()
-        out.copy_(out.roll(1, 0) if kind == "all_to_all" else 0 * out)
+        if out.is_floating_point():  # and not the shards' lengths
+            out.copy_(out.roll(1, 0) if kind == "all_to_all" else 0 * out)
         return transfer
 
     # The checksums would refuse some twins before their outputs could be compared.

@@ -3,6 +3,8 @@
 import tempfile
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import diffusers
 import torch
@@ -21,6 +23,7 @@ from tests.workloads.deploy.built import fresh, generate, seeded
 from tests.workloads.deploy.vae_cases import with_small_tiles
 from workloads.deploy import recipe
 from workloads.deploy.parallelize import apply
+from workloads.deploy.planned import Planned
 from workloads.diffusion import fingerprint
 
 REFUSALS = {}  # by name: the case, and words of its message
@@ -64,7 +67,7 @@ for model, arguments, words in [
     ("flux", {"ulysses": 2}, ["multiply to 2", "has 4"]),
     ("flux", {}, ["multiply to 1", "has 4"]),
     ("sd3", {"cfg": 4}, ["1 or 2"]),
-    ("planned qwen", {"ulysses": 2, "cfg": 2}, ["cfg=2", "an adapter"]),
+    ("planned qwen", {"ulysses": 2, "cfg": 2}, ["cfg=2 needs an adapter", "the class tests."]),
 ]:
     REFUSALS[f"refusal of {model} {arguments}"] = (
         lambda m=model, a=arguments: parallelize(fresh(m), **a),
@@ -214,6 +217,47 @@ def another_processor_under_a_plan():
     pipe = fresh("planned qwen")
     pipe.transformer.set_attn_processor(SlicedAttnProcessor(1))
     parallelize(pipe, ring=4)
+
+
+def halved(model="wan i2v"):
+    return parallelize(fresh(model), cfg=2, ulysses=2)
+
+
+@refused("cfg=2 needs an adapter", "its replaced forward")
+def a_cache_in_forward_under_whole_passes():
+    pipe = fresh("wan i2v")
+    pipe.transformer.forward = partial(pipe.transformer.forward)
+    parallelize(pipe, cfg=2, ulysses=2)
+
+
+@refused("cfg=2 needs an adapter", "the hook on blocks.0 ")
+def a_later_hook_beside_the_plans():
+    pipe = halved()
+    generate(pipe)
+    pipe.transformer.blocks[0].register_forward_hook(lambda *_: None)
+    generate(pipe)
+
+
+@refused("cfg=2 cannot split", "attention_kwargs holds a SimpleNamespace")
+def a_cache_among_the_arguments():
+    generate(halved(), attention_kwargs={"cache": SimpleNamespace()})
+
+
+def _changing_the_pass(change):
+    pipe = halved()
+    real = Planned.__call__
+    with mock.patch.object(Planned, "__call__", lambda self, given: change(given, real(self, given))):
+        generate(pipe)
+
+
+@refused("cfg=2 cannot split", "something other than one sample")
+def a_pass_with_two_outputs():
+    _changing_the_pass(lambda _given, output: output * 2)
+
+
+@refused("cfg=2 cannot split", "writes to the argument hidden_states")
+def a_pass_that_writes_to_its_input():
+    _changing_the_pass(lambda given, output: (given["hidden_states"].mul_(2), output)[1])
 
 
 @refused("IP-Adapter")

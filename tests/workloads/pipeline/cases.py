@@ -12,6 +12,7 @@ MINE = "tests.workloads.pipeline.mine"
 _TEXT = {"prompt": PROMPT, "num_inference_steps": 2, "max_sequence_length": 8}
 IMAGE = _TEXT | {"height": 24, "width": 40, "num_images_per_prompt": 2}
 VIDEO = _TEXT | {"height": 32, "width": 48, "num_frames": 5}
+FROM_A_PICTURE = VIDEO | {"max_sequence_length": 512}  # its transformer takes no other length
 SHOTS = [PROMPT, PROMPT, "fox"]
 SHOT = {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 5, "max_sequence_length": 8}
 EDIT = _TEXT | {"height": 16, "width": 16, "strength": 1.0, "output_type": "pt"}
@@ -59,6 +60,7 @@ def grids(checkpoint, start):
         factory("video", VIDEO) | spread | {"workload.vae_tile": [32, 64]},
         factory("image_to_image", EDIT | {"image": str(start)}, parallel="ulysses", degree=2),
         factory("two_passes", VIDEO, parallel="cfg", degree=2),
+        factory("two_whole_passes", FROM_A_PICTURE | {"image": str(start)}, parallel="cfg", degree=2),
         factory("without_adapter", VIDEO, parallel="cfg", degree=2),
         factory("to_quantize", IMAGE, quantize="fp8", parallel="tensor", degree=2),
         factory("image_to_video", SHOT, cache="interval") | shots,

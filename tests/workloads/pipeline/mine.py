@@ -23,6 +23,10 @@ def two_passes():
     return pipelines.wan()
 
 
+def two_whole_passes():
+    return pipelines.wan_from_a_picture()
+
+
 def without_adapter():
     pipe = pipelines.wan()
     pipe.transformer.__class__ = type("Mine", (type(pipe.transformer),), {})

@@ -7,6 +7,15 @@ from tests.workloads.pipeline import cases
 
 
 @pytest.mark.gpu
+def test_whole_passes_are_split_on_a_gpu_beside_ulysses(tmp_path):
+    cases.picture().save(tmp_path / "start.png")
+    call = cases.FROM_A_PICTURE | {"image": str(tmp_path / "start.png")}
+    grid = cases.factory("two_whole_passes", call, **{"parallel.cfg": 2, "parallel.ulysses": 2})
+    row = run_grids(tmp_path / "sweep", [grid], ONCE | {"device": "cuda", "dtype": "float32"}).row(n_gpus=4)
+    assert row["status"] == "ok" and row["checked"] and row["sent_bytes"] > 0, row["reason"]
+
+
+@pytest.mark.gpu
 def test_two_passes_are_split_on_a_gpu(tmp_path, device="cuda", compiled=(False, True)):
     call = cases.VIDEO | {"num_inference_steps": 4, "negative_prompt": "fox"}
     grid = cases.factory("two_passes", call, parallel="cfg", degree=2, compile=list(compiled))

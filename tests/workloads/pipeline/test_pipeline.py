@@ -126,8 +126,9 @@ def test_a_layout_that_only_the_ranks_can_refuse_is_skipped(sweep):
     assert row["status"] == "skipped" and "cfg" in row["reason"]
 
 
-def test_the_guidance_split_survives_the_workloads_hooks(sweep):
-    row = made_by(sweep, "two_passes", parallel="cfg").iloc[0]
+@pytest.mark.parametrize("factory", ["two_passes", "two_whole_passes"])
+def test_the_guidance_split_survives_the_workloads_hooks(sweep, factory):
+    row = made_by(sweep, factory, parallel="cfg").iloc[0]
     assert row["status"] == "ok" and row["checked"], row["reason"]
     assert row["sent_bytes"] > 0 and 0 < row["denoiser_s"] < row["latency_s"]
     logs = "".join(file.read_text() for file in sweep.path.rglob("*.log"))
@@ -218,8 +219,8 @@ def test_planning_skips_what_cannot_run(checkpoint, layout, why):
     ("transformer", "axes"),
     [
         ("FluxTransformer2DModel", {"ulysses", "ring", "tensor"}),
-        ("LTXVideoTransformer3DModel", {"ulysses", "ring"}),
-        ("SanaTransformer2DModel", set()),
+        ("LTXVideoTransformer3DModel", {"ulysses", "ring", "cfg"}),
+        ("ChromaTransformer2DModel", {"cfg"}),
         (None, set()),
     ],
 )

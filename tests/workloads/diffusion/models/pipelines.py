@@ -145,6 +145,19 @@ def wan22():
     )
 
 
+def wan_from_a_picture():
+    """Wan2.1's, which attends to CLIP's view of the picture, and so has no adapter."""
+    sizes = {"num_layers": 2, "in_channels": 36, "text_dim": WIDTH, "ffn_dim": 48}
+    net = diffusers.WanTransformer3DModel(**sizes, image_dim=8, added_kv_proj_dim=32, **HEADS)
+    clip = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
+    encoder = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(**clip, image_size=8, patch_size=4))
+    return diffusers.WanImageToVideoPipeline(
+        **wan().components | {"transformer": scrambled(net)},
+        image_encoder=encoder,
+        image_processor=transformers.CLIPImageProcessor(crop_size=8, size=8),
+    )
+
+
 def wan22_5b():
     sizes = {"num_layers": 2, "text_dim": WIDTH, "ffn_dim": 48, "in_channels": 6, "out_channels": 6}
     packed = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
