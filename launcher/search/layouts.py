@@ -14,6 +14,7 @@ from results import units
 from results.ranking.options import Option
 from results.ranking.ranker import KINDS, Ranker
 from results.store.records import Point, Status
+from results.tables.rows import is_too_large_to_decode
 from workloads.registry import config_of
 from workloads.spec import BadInput
 
@@ -69,9 +70,9 @@ class LayoutSearch:
                 candidates = [Candidate(setting, layout) for layout in layouts]
                 if not self.contest.run(candidates, f"Looking for a layout that fits on {count} ranks"):
                     return None
-                if ran := self._fastest_first(candidates):
-                    return self.contest.candidate_of(ran[0]).layout
-        return self._save_memory(Candidate(setting), lambda option: option.eligible)
+                if best := next(filter(_ran_whole, self._fastest_first(candidates)), None):
+                    return self.contest.candidate_of(best).layout
+        return self._save_memory(Candidate(setting), _ran_whole)
 
     def search(self, finalist: Option) -> None:
         """Run the finalist's setting on the GPU counts that could beat the best row so far."""
@@ -211,3 +212,7 @@ def _lines_of(layout: Layout) -> Lines:
     if layout.shard_weights:
         lines.append(_SHARDED)
     return tuple(lines)
+
+
+def _ran_whole(option: Option) -> bool:
+    return option.eligible and not is_too_large_to_decode(option.row)

@@ -19,7 +19,7 @@ from results.ranking.options import Option
 from results.ranking.pick import Pick, Question
 from results.store.folder import SweepFolder
 from results.store.records import Status
-from results.tables.rows import NEEDS_MORE_RANKS
+from results.tables.rows import NEEDS_MORE_RANKS, is_too_large_to_decode
 
 _SETTINGS_SHARE = 0.6  # of the budget, if layouts and a confirmation must follow
 _SETTINGS_IN_A_JOB, _CONFIRMED_IN_A_JOB = 6, 2  # under a scheduler. Local ranks take one at a time
@@ -191,7 +191,7 @@ def _needs_more_ranks(contest: Contest) -> bool:
     if not contest.problem.staged or contest.base_layout:
         return False
     plain = _base_options(contest).get(contest.problem.space.settings[0])
-    return plain is not None and plain.row["status"] in NEEDS_MORE_RANKS
+    return bool(plain and (plain.row["status"] in NEEDS_MORE_RANKS or is_too_large_to_decode(plain.row)))
 
 
 def _all_failed(contest: Contest) -> bool:

@@ -4,7 +4,7 @@ import difflib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from results import units
 from results.columns import Row
@@ -12,6 +12,8 @@ from results.errors import ShardsweepError
 from results.ranking.options import Option
 from results.ranking.ranker import TOO_LARGE
 from results.store.records import Status
+from results.tables.row_warnings import LESS_FOR_THE_VAE
+from results.tables.rows import is_too_large_to_decode
 
 Quantity = str | float | None  # as the user typed it, or as a number
 
@@ -148,7 +150,12 @@ class Limits:
                 yield from bound.breaches(option)
 
     def memory_breaches(self, option: Option) -> Iterator[Breach]:
-        yield from _over("memory", option.card_bytes, self.max_memory, units.size, _memory_option)
+        if is_too_large_to_decode(option.row):
+            yield Breach(f"its VAE ran out of memory ({LESS_FOR_THE_VAE})")
+        for breach in _over("memory", option.card_bytes, self.max_memory, units.size, _memory_option):
+            denoising_fits = self.max_memory and option.timed_bytes <= self.max_memory
+            advice = f" with the text encoders and the VAE ({LESS_FOR_THE_VAE})" if denoising_fits else ""
+            yield replace(breach, text=breach.text + advice)
         if option.kind == TOO_LARGE and not self.max_memory:
             yield Breach("it would not fit the forecast's GPU")
         for bound in self.bounds:

@@ -78,12 +78,16 @@ class Option:
         return number(self.row, "gpu_seconds_per_sample")
 
     @property
-    def card_bytes(self) -> float:
-        """Return what each GPU must hold: the peak, plus CUDA's context, NCCL's buffers and torch's cache."""
+    def timed_bytes(self) -> float:
+        """Return the timed runs' peak, plus CUDA's context, NCCL's buffers and torch's cache."""
         overhead = known(number(self.row, "forecast_overhead_bytes")) or 0
         in_use = known(number(self.row, "device_memory_bytes")) or 0
-        whole_pipeline = known(number(self.row, "end_to_end_memory_bytes")) or 0
-        return max(number(self.row, "peak_memory_bytes") + overhead, in_use, whole_pipeline)
+        return max(number(self.row, "peak_memory_bytes") + overhead, in_use)
+
+    @property
+    def card_bytes(self) -> float:
+        """Return what each GPU must hold, with the text encoders and the VAE if they were measured."""
+        return max(self.timed_bytes, known(number(self.row, "end_to_end_memory_bytes")) or 0)
 
     @property
     def differs_by_rounding(self) -> bool:

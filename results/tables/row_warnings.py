@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from results.columns import Row
-from results.tables.rows import RANDOM_WEIGHTS, is_emulated, is_forecast
+from results.tables.rows import RANDOM_WEIGHTS, is_emulated, is_forecast, is_too_large_to_decode
 from results.tables.stats import LAG, NOISE
+
+LESS_FOR_THE_VAE = "lower workload.vae_tile, or raise offload"
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,12 @@ WARNINGS = [
         f"A straggler was over {LAG:.0%} behind the other ranks in every repeat: {{rows}}.",
         "Its rank {straggler_rank} straggles.",
         row_name="rank {straggler_rank} of {point}",
+    ),
+    RowWarning(
+        is_too_large_to_decode,
+        "VAE out of memory",
+        f"The VAE ran out of memory, so the whole pipeline does not fit for {{rows}}; {LESS_FOR_THE_VAE}.",
+        "Its VAE ran out of memory.",
     ),
     RowWarning(
         lambda row: row.get("quality_note") == RANDOM_WEIGHTS and not is_forecast(row),

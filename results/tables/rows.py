@@ -43,6 +43,11 @@ def is_forecast(row: Row) -> bool:
     return "forecast_speedup" in row
 
 
+def is_too_large_to_decode(row: Row) -> bool:
+    """Return whether the VAE ran out of memory. The row's timings stand, but its pipeline does not fit."""
+    return "out of memory" in str(row.get("decode_error"))
+
+
 def lossy_methods(row: Row) -> list[str]:
     """Return the keys in which the row gives up quality."""
     return str(row.get("lossy_methods") or "").split()

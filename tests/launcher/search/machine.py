@@ -38,6 +38,7 @@ class Machine:
     def __init__(self):
         self.ran, self.forecast, self.rounds = [], [], 0
         self.gpus, self.weights_bytes = 8, 20e9
+        self.decoding_bytes = lambda config: 0  # beyond the weights
         self.held_out_loss = lambda config: 0
         self.offloaded = lambda config: config.get("offload", 0)
         self.slowdown = lambda config: 1
@@ -85,9 +86,15 @@ class Machine:
         held_out = (config["workload"]["prompt_range"] or [0])[0] > 0 or config["seed"] > 0
         picture = np.full((8, 8, 3), 100 + loss(config) + held_out * self.held_out_loss(config))
         error = self._error(config)
-        sweep.finish(
-            point.id, time_s, picture=picture, error=error, spread=self.spread, peak_memory_bytes=peak
-        )
+        columns = {"peak_memory_bytes": peak, "picture": picture}
+        if decoding := self.decoding_bytes(config):
+            columns["columns"] = {"end_to_end_memory_bytes": peak + decoding}
+            if peak + decoding > 80e9:
+                columns |= {
+                    "picture": None,
+                    "columns": {"decode_error": "OutOfMemoryError: CUDA out of memory"},
+                }
+        sweep.finish(point.id, time_s, error=error, spread=self.spread, **columns)
 
     def _error(self, config):
         """Give each setting an output of its own."""

@@ -232,6 +232,26 @@ def test_a_memory_limit_on_one_rank_brings_the_least_offloading_that_meets_it(tu
     assert done.recipe.parallelize["offload"] == 0.5 and "offload=0.5" in done.recipe.overrides
 
 
+def test_a_vae_that_does_not_fit_beside_the_weights_brings_offloading_and_still_lets_quality_be_measured(
+    tune, machine
+):
+    machine.decoding_bytes = lambda config: 62e9
+    assert tune(*SCENES, "--max-gpus=1").recipe.parallelize["offload"] == 0.25
+    lossy = tune(*SCENES, "--max-gpus=1", "--min-psnr=25").recipe
+    assert lossy.parallelize["offload"] == 0.25 and lossy.figures["worst_psnr_db"] < 100
+
+
+@pytest.mark.parametrize(
+    ("decoding", "why"), [(30e9, "with the text encoders and the VAE"), (90e9, "ran out")]
+)
+def test_a_vae_that_never_fits_leaves_no_winner_and_names_its_tiles(tune, machine, decoding, why):
+    machine.decoding_bytes = lambda config: 5e9 if config["workload"]["vae_tile"] else decoding
+    done = tune(*SCENES, "--max-gpus=1", "--max-memory=24GB")
+    text = " ".join(done.text.split())
+    assert (done.status, done.recipe) == (1, None) and why in text and "lower workload.vae_tile" in text
+    assert tune(*SCENES, "--max-gpus=1", "--max-memory=24GB", "workload.vae_tile=32").recipe.vae_tile == 32
+
+
 @pytest.mark.long
 def test_a_memory_limit_brings_layouts_that_shard_the_weights(tune):
     done = tune(*SCENES, "--max-memory=12GB", "--by=cost")

@@ -129,6 +129,21 @@ def test_the_smallest_layout_serves_where_one_rank_cannot_make_the_reference(tmp
     assert (row["reference"], row["worst_psnr_db"]) == (substitute, pytest.approx(decibels(3)))
 
 
+@pytest.mark.parametrize(("slug", "keys"), [("single", {"offload": 1}), ("ulysses2", {"offload": 0})])
+def test_an_exact_rows_pictures_serve_where_the_references_vae_ran_out_of_memory(tmp_path, slug, keys):
+    sweep = MadeUp(tmp_path, *PRICED, "offload=0,1")
+    lossy = sweep.finish("single", 1.0, FEW | {"offload": 1}, picture=GREY + 3)
+    failure = {"decode_error": "OutOfMemoryError: CUDA out of memory"}
+    reference = sweep.finish("single", 2.0, MANY | {"offload": 0}, columns=failure)
+    merge = sweep.merge()
+    assert "worst_psnr_db" not in merge.rows[lossy]
+    merge.refresh(substitute := sweep.finish(slug, 3.0, MANY | keys, picture=GREY))
+    row = merge.rows[lossy]
+    assert (row["reference"], row["worst_psnr_db"]) == (substitute, pytest.approx(decibels(3)))
+    assert merge.rows == sweep.merge().rows
+    assert (merge.rows[reference]["status"], merge.rows[reference]["warnings"]) == ("ok", "VAE out of memory")
+
+
 def test_a_plan_that_names_no_references_gets_those_that_planning_gives(tmp_path):
     sweep = MadeUp(tmp_path, "compile=true,false", "degree=1,2", "seed=1,2", "+env.A=1,2")
     stored = json.loads(sweep.folder.plan_file.read_text())
