@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from parallel.tensor import Column, Plan, Row
 from parallel.uncompiled import Uncompiled
 from workloads.diffusion import folding
-from workloads.kernels.fused import can_norm_and_rotate, fusing, is_short, norm_and_rotate, short_attention
+from workloads.kernels.fused import (
+    can_norm_and_rotate,
+    fusing,
+    is_short,
+    linear_before_elementwise,
+    norm_and_rotate,
+    short_attention,
+)
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines: [token, head size], or one such for each sample
 
@@ -109,15 +116,17 @@ class CrossAttention:
     ) -> Tensor:
         if encoder_hidden_states.ndim == 4 and attention_mask is not None:
             return folding.attend(attn, hidden_states, encoder_hidden_states, attention_mask, self.head_size)
-        q = attn.to_q(hidden_states)
-        q = q if attn.norm_q is None else attn.norm_q(q)
+        if attn.norm_q is None:
+            q = attn.to_q(hidden_states)
+        else:
+            q = attn.norm_q(linear_before_elementwise(attn.to_q, hidden_states))
         q = q.unflatten(-1, (-1, self.head_size))
         kv = encoder_hidden_states.unflatten(-1, (2, -1, self.head_size))
         if attention_mask is not None and fusing(q) and is_short(q, kv):
             return attn.to_out[0](short_attention(q, kv, attention_mask).flatten(2))
         k, v = kv.permute(2, 0, 3, 1, 4)
         out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, attention_mask)
-        return attn.to_out[0](out.transpose(1, 2).flatten(2))
+        return linear_before_elementwise(attn.to_out[0], out.transpose(1, 2).flatten(2))
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:

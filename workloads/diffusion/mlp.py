@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from parallel.tensor import completed, own_part, side_by_side
-from workloads.kernels.fused import linear_gelu
+from workloads.kernels.fused import linear_before_elementwise, linear_gelu
 
 
 def gelu_mlp(first: Any, second: Any, x: Tensor, beside: Tensor | None = None) -> Tensor:
@@ -14,7 +14,7 @@ def gelu_mlp(first: Any, second: Any, x: Tensor, beside: Tensor | None = None) -
     if hasattr(local, "after_gelu"):
         return completed(second, local.after_gelu(first(x), beside))
     wide = linear_gelu(first, x)
-    return second(wide) if beside is None else side_by_side(second, beside, wide)
+    return linear_before_elementwise(second, wide) if beside is None else side_by_side(second, beside, wide)
 
 
 class GeluMlp(nn.Module):

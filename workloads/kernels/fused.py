@@ -1,6 +1,6 @@
 """This module runs parts of a block as one kernel when compiled for a GPU, and in plain torch otherwise.
 
-They are custom operators, because the compiler would take torch's apart again. None has a backward pass.
+Most are custom operators, because the compiler would take torch's apart again. None has a backward pass.
 """
 
 from typing import Any
@@ -11,9 +11,22 @@ from torch import Tensor, nn
 
 from parallel import torch_internals
 
+_LARGE_OUTPUT = 2**27  # elements: a video's tokens times a model's width
+
 
 def fusing(x: Tensor) -> bool:
     return torch.compiler.is_compiling() and x.is_cuda
+
+
+def linear_before_elementwise(layer: Any, x: Tensor) -> Tensor:
+    """Apply a layer whose output goes into a norm or a residual, and let that kernel add its bias.
+
+    cuBLAS has faster kernels for a large product if it has no bias.
+    """
+    has_bias = type(layer) is nn.Linear and layer.bias is not None
+    if fusing(x) and has_bias and x.shape[:-1].numel() * len(layer.weight) >= _LARGE_OUTPUT:
+        return F.linear(x, layer.weight) + layer.bias
+    return layer(x)
 
 
 def linear_gelu(layer: Any, x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from tests.workloads.diffusion.models.local import rank_of
 from workloads.base import Unavailable
 from workloads.diffusion.layers import rotate
 from workloads.kernels import choice
-from workloads.kernels.fused import is_short, norm_and_rotate, short_attention
+from workloads.kernels.fused import is_short, linear_before_elementwise, norm_and_rotate, short_attention
 from workloads.quantizing import fp8
 
 needs_hopper = pytest.mark.gpu(capability=9)
@@ -171,3 +171,16 @@ def test_cross_attention_to_a_short_text(queries, words, heads, size):
     qkv = (x.float().transpose(1, 2) for x in (q, *kv.unbind(2)))
     expected = F.scaled_dot_product_attention(*qkv, bias.float()).transpose(1, 2)
     assert is_short(q, kv) and rel_error(short_attention(q, kv, bias), expected) < ROUNDING
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_large_product_leaves_its_bias_to_the_next_kernel():
+    layer = torch.nn.Linear(64, 4096, device="cuda", dtype=torch.bfloat16)
+    layer.bias.normal_()
+    x = torch.randn(2, 16384, 64, device="cuda", dtype=torch.bfloat16)
+    doubled = torch.compile(lambda x: 2 * linear_before_elementwise(layer, x), fullgraph=True)
+    assert rel_error(doubled(x), 2 * layer(x)) < ROUNDING
+    with torch.profiler.profile() as profile:
+        doubled(x)
+    assert "aten::mm" in {event.key for event in profile.key_averages()}

@@ -14,7 +14,7 @@ from workloads.diffusion.keys import DiffusionConfig
 from workloads.diffusion.layers import Rotation
 from workloads.diffusion.text import negative_prompt, stand_in_text
 from workloads.diffusion.video import Video, unscale_channels
-from workloads.kernels.fused import can_norm_and_rotate, norm_and_rotate
+from workloads.kernels.fused import can_norm_and_rotate, linear_before_elementwise, norm_and_rotate
 
 
 class Wan(Video):
@@ -119,4 +119,4 @@ class _SelfAttention:
         else:
             q = layers.rotate(attn.norm_q(q.flatten(2)).view(q.shape), rotation)
             k = layers.rotate(attn.norm_k(k.flatten(2)).view(k.shape), rotation)
-        return attn.to_out[0](self.attend(q, k, v).flatten(2))
+        return linear_before_elementwise(attn.to_out[0], self.attend(q, k, v).flatten(2))
