@@ -19,7 +19,7 @@ from results.store.references import controls
 from results.store.state import State, read_state
 from results.tables import check, reference
 from results.tables.row_warnings import warning_labels
-from results.tables.rows import NEEDS_MORE_RANKS, build_row, is_too_large_to_decode, stored_cells
+from results.tables.rows import NEEDS_MORE_RANKS, build_row, stored_cells
 from results.tables.settings import task_cells
 from results.tables.summary import summary_rows
 
@@ -76,15 +76,12 @@ class Merge:
         if state == self.states[point_id]:
             return False
         baseline_changed = point.baseline == point_id and state.status != self.states[point_id].status
-        reference_before = self.reference_of(point)
         self.states[point_id] = state
         substitutes = self._find_substitutes(point.baseline)
         substitutes_changed = substitutes != self._substitutes.get(point.baseline, [])
         self._substitutes[point.baseline] = substitutes
 
         outdated = {point_id: point}
-        if self.reference_of(point) is not reference_before:
-            outdated |= {other.id: other for other in self._by_reference[point.reference]}
         if baseline_changed or substitutes_changed:
             for dependant in self._by_baseline[point.baseline] + self._by_reference[point.baseline]:
                 outdated[dependant.id] = dependant
@@ -94,11 +91,8 @@ class Merge:
         return True
 
     def reference_of(self, point: Point) -> Point | None:
-        """Return a point's reference. If that or its VAE was too large for one rank, return a substitute."""
-        reference = self._or_substitute(point.reference)
-        if reference and point.reference != point.id and self._is_too_large_to_decode(reference):
-            return next(filter(self._has_exact_pictures, self._by_reference[point.reference]), reference)
-        return reference
+        """Return a point's reference. If that was too large for one rank, return its substitute."""
+        return self._or_substitute(point.reference)
 
     def environment(self) -> dict[str, str]:
         """Return the devices, hosts, versions and conditions of the sweep. Values that differ are listed."""
@@ -188,14 +182,6 @@ class Merge:
         """Return whether a point has finished with an output that others can be checked against."""
         state = self.states[point.id]
         return state.status == Status.OK and not check.output_fault(point, state.records)
-
-    def _is_too_large_to_decode(self, point: Point) -> bool:
-        return any(is_too_large_to_decode(record.columns) for record in self.states[point.id].records[:1])
-
-    def _has_exact_pictures(self, point: Point) -> bool:
-        """Return whether a point's pictures can stand in for those that its reference could not decode."""
-        is_plain = point.baseline in (point.id, point.reference) and point.exact and not point.lossy
-        return is_plain and self._has_output(point) and not self._is_too_large_to_decode(point)
 
     def _or_substitute(self, one_rank: str | None) -> Point | None:
         substitutes = self._substitutes.get(one_rank)

@@ -98,6 +98,9 @@ def users_code(net: nn.Module, taken_over: Container[str] = ()) -> Iterator[tupl
     for path, layer in list(net.named_modules())[1:]:
         for method in _replaced_methods(layer, ()):
             yield getattr(layer, method), f"the replaced {path}.{method}"
+        processor = vars(layer).get("processor")
+        if processor is not None and not _is_original(type(processor).__call__):
+            yield type(processor).__call__, f"the replaced {type(processor).__name__}.__call__"
         for hook in torch_internals.forward_hooks(layer):
             yield hook, f"the hook on {path}"
 

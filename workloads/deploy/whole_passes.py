@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
-from torch import Tensor
+from torch import Tensor, nn
 
 from parallel.torch_internals import tree_leaves, version
 from workloads.deploy import alterations, refusals
@@ -25,7 +25,10 @@ _PLAIN = Tensor | np.ndarray | np.generic | str | int | float | torch.dtype | to
 
 
 def why_not(net: Any, ours: Container[Hashable] = (), taken_over: Container[str] = ()) -> Iterator[str]:
-    """Yield a reason for each piece of the user's code in the transformer. `ours` are not the user's."""
+    """Yield the reasons why a pass may depend on the passes before it. `ours` is not the user's code."""
+    for path, layer in net.named_modules():
+        if isinstance(layer, nn.Dropout) and layer.training and layer.p:
+            yield f"cfg=2 cannot split the random numbers of {path}; call the transformer's eval() first"
     for code, name in alterations.users_code(net, taken_over):
         if code not in ours:
             yield f"cfg=2 needs an adapter for this {type(net).__name__}, because {name} may keep state"
@@ -40,7 +43,7 @@ class WholePasses:
         self._wrappers = {code for code, _ in alterations.users_code(self._net)}  # they compile or offload
 
     def refresh(self) -> None:
-        """Raise `BadInput` if the user has put code into the transformer since the split."""
+        """Raise `BadInput` if the user has added code or dropout to the transformer since the split."""
         ours = self._wrappers | {hook.id for hook in self._planned.hooks}
         refusals.raise_first(why_not(self._net, ours, refusals.TAKEN_OVER))
 

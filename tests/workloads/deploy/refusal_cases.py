@@ -219,8 +219,8 @@ def another_processor_under_a_plan():
     parallelize(pipe, ring=4)
 
 
-def halved(model="wan i2v"):
-    return parallelize(fresh(model), cfg=2, ulysses=2)
+def halved():
+    return parallelize(fresh("wan i2v"), cfg=2, ulysses=2)
 
 
 @refused("cfg=2 needs an adapter", "its replaced forward")
@@ -236,6 +236,21 @@ def a_later_hook_beside_the_plans():
     generate(pipe)
     pipe.transformer.blocks[0].register_forward_hook(lambda *_: None)
     generate(pipe)
+
+
+@refused("cfg=2 needs an adapter", "the replaced QwenDoubleStreamAttnProcessor2_0.__call__")
+def a_processor_patched_on_its_class_under_whole_passes():
+    pipe = fresh("qwen 2511")
+    kind = type(pipe.transformer.transformer_blocks[0].attn.processor)
+    with mock.patch.object(kind, "__call__", lambda *_: None):
+        parallelize(pipe, cfg=2, tensor=2)
+
+
+@refused("random numbers of blocks.0.attn1.to_q.lora_dropout", "eval()")
+def a_loras_dropout_under_whole_passes():
+    pipe = fresh("wan i2v")
+    pipe.transformer.add_adapter(LoraConfig(r=2, lora_dropout=0.1, target_modules=["to_q"]))
+    parallelize(pipe, cfg=2, ulysses=2)
 
 
 @refused("cfg=2 cannot split", "attention_kwargs holds a SimpleNamespace")
