@@ -13,7 +13,8 @@ from results.store.records import Point, Status, one_line
 from results.store.secrets import PLACEHOLDER
 from results.store.state import NO_RESULT
 from results.tables.merge import Merge
-from results.tables.rows import why_untimed
+from results.tables.row_warnings import LESS_FOR_THE_VAE
+from results.tables.rows import is_too_large_to_decode, why_untimed
 from workloads.spec import BadInput
 
 ENGINES: dict[str, Engine] = {
@@ -50,6 +51,8 @@ def export(merge: Merge, point: Point, to: str) -> Page:
         raise BadInput(f"{engine.NAME} cannot run {point.id}: {error}") from None
 
     warnings = [*_weights_warnings(generation), *_omission_warnings(generation, script)]
+    if is_too_large_to_decode(row):
+        warnings.append(f"The row's VAE ran out of memory, so this may too; {LESS_FOR_THE_VAE}.")
     notes = [_time_note(point, row, generation, engine), *warnings, *script.notes]
     if not script.launch and not {"height", "width"} <= generation.call.keys():
         notes.append("The row used diffusers' default size, and this engine's default may differ.")

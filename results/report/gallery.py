@@ -62,7 +62,7 @@ def thumbnails(merge: Merge, group: TaskGroup) -> Iterator[Thumbnail]:
 def _reference_picture(merge: Merge, point: Point) -> tuple[str, str] | None:
     """Return the id of a point's reference, and its counterpart of the point's worst picture."""
     worst = merge.rows[point.id].get("worst_picture")
-    other = merge.reference_of(point)
+    other = merge.pictures_for(point)
     if not (worst and other and other is not point):
         return None
     images = (str(merge.rows[side.id].get("image")) for side in (point, other))

@@ -13,6 +13,7 @@ from results.store.traits import Key, Traits, declared
 FORMAT = 1
 EMULATED = "emulated"  # the `attention_backend` that gives a lossy method's output, but not its speed
 FP8_EMULATED = "fp8_emulated"  # if this column is true, the row's time says nothing about FP8
+NO_ROOM = "out of memory"  # in `decode_error`, if the VAE did not fit
 
 if TYPE_CHECKING:
     WorkloadCell = Cell

@@ -1,7 +1,7 @@
 """This module finds the point of a task that uses the plainest methods, against which others are checked."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -46,6 +46,14 @@ def controls(points: Sequence[Point]) -> dict[str, str]:
             control = min(baselines, key=preference) if len(baselines) > 1 else baselines[0]
             found |= {point.id: control.id for point in group if point.baseline != control.id}
     return found
+
+
+def picture_sources(points: Collection[Point], reference: str) -> list[Point]:
+    """Return the points that draw a reference's pictures. Each stands in if those before it did not fit."""
+    layouts = [point for point in points if point.baseline == reference and point.exact]
+    layouts.sort(key=lambda point: (point.id != reference, point.n_gpus))
+    one_rank = [point for point in points if point.baseline == point.id != reference]
+    return layouts + [point for point in one_rank if point.reference == reference and not point.lossy]
 
 
 def setting(config: Mapping[str, Any], key: str) -> Any:

@@ -15,11 +15,11 @@ from results.store.folder import SweepFolder
 from results.store.memo import Memo
 from results.store.origin import Origins
 from results.store.records import Point, Status
-from results.store.references import controls
+from results.store.references import controls, picture_sources
 from results.store.state import State, read_state
 from results.tables import check, reference
 from results.tables.row_warnings import warning_labels
-from results.tables.rows import NEEDS_MORE_RANKS, build_row, stored_cells
+from results.tables.rows import NEEDS_MORE_RANKS, build_row, is_too_large_to_decode, stored_cells
 from results.tables.settings import task_cells
 from results.tables.summary import summary_rows
 
@@ -82,6 +82,9 @@ class Merge:
         self._substitutes[point.baseline] = substitutes
 
         outdated = {point_id: point}
+        if not _loses_quality(point) and self._needs_stand_in(point):
+            # It may stand in for the reference.
+            outdated |= {other.id: other for other in self._by_reference[point.reference]}
         if baseline_changed or substitutes_changed:
             for dependant in self._by_baseline[point.baseline] + self._by_reference[point.baseline]:
                 outdated[dependant.id] = dependant
@@ -93,6 +96,18 @@ class Merge:
     def reference_of(self, point: Point) -> Point | None:
         """Return a point's reference. If that was too large for one rank, return its substitute."""
         return self._or_substitute(point.reference)
+
+    def pictures_for(self, point: Point) -> Point | None:
+        """Return the point whose pictures this one's are compared with.
+
+        That is its reference. If the reference's VAE ran out of memory, a lossy row takes an exact row's.
+        """
+        reference = self.reference_of(point)
+        is_lossy = reference is not point and _loses_quality(point)
+        if not (point.reference and is_lossy and self._vae_ran_out(reference)):
+            return reference
+        sources = picture_sources(self._by_reference[point.reference], point.reference)
+        return next((source for source in sources if self._can_stand_in(source, point)), reference)
 
     def environment(self) -> dict[str, str]:
         """Return the devices, hosts, versions and conditions of the sweep. Values that differ are listed."""
@@ -183,6 +198,22 @@ class Merge:
         state = self.states[point.id]
         return state.status == Status.OK and not check.output_fault(point, state.records)
 
+    def _vae_ran_out(self, point: Point | None) -> bool:
+        records = self.states[point.id].records if point else []
+        return any(is_too_large_to_decode(record.columns) for record in records[:1])
+
+    def _can_stand_in(self, source: Point, point: Point) -> bool:
+        """Return whether `source` has right pictures, from the same code as the point's."""
+        if _loses_quality(source):
+            return False
+        row = self.rows[source.id]
+        return row["status"] == Status.OK and bool(row.get("image")) and self._can_compare(source, row, point)
+
+    def _needs_stand_in(self, point: Point) -> bool:
+        """Return whether a point's reference, or its VAE, was too large for one rank."""
+        too_large = point.reference and self.states[point.reference].status in NEEDS_MORE_RANKS
+        return bool(too_large) or self._vae_ran_out(self.reference_of(point))
+
     def _or_substitute(self, one_rank: str | None) -> Point | None:
         substitutes = self._substitutes.get(one_rank)
         if substitutes:
@@ -200,6 +231,7 @@ class Merge:
             return (
                 point.reference != point.id,
                 self.reference_of(point) is not point,
+                _loses_quality(point),
                 point.baseline != point.id,
             )
 
@@ -228,6 +260,7 @@ class Merge:
             other_row = row if other is point else self.rows[other.id]
             if other_row["status"] == Status.OK:
                 row |= reference.compared_cells(self._checker, point, row, other, other_row)
+                row |= self._checker.pictures(point.id, (self.pictures_for(point) or other).id)
         row["warnings"] = warning_labels(row)
         return row | self._origins.of(point, self.states[point.id])
 
@@ -239,3 +272,7 @@ class Merge:
     def _edited(self, point: Point, other: str) -> list[str]:
         """Return the source files of which two points ran different versions."""
         return code.differing(self.states[point.id].code, self.states[other].code)
+
+
+def _loses_quality(point: Point) -> bool:
+    return bool(point.lossy) or not point.exact

@@ -1,4 +1,4 @@
-"""This module compares a row's output, speed and pictures with its reference's, and computes its cost."""
+"""This module compares a row's output and speed with its reference's, and computes its cost."""
 
 import math
 from dataclasses import replace
@@ -41,7 +41,7 @@ def check_against_control(checker: Checker, point: Point, control: str) -> Row:
 
 
 def compared_cells(checker: Checker, point: Point, row: Row, reference: Point, reference_row: Row) -> Row:
-    """Return the error, the speedup and the picture quality of a measured row against its reference."""
+    """Return the error and the speedup of a measured row against its reference."""
     cells: Row = {"reference": reference.id}
     if row.get("checked_against") == reference.id:
         cells["reference_error"] = row.get("rel_error")
@@ -56,7 +56,7 @@ def compared_cells(checker: Checker, point: Point, row: Row, reference: Point, r
     elif comparable(row, reference_row) and _timed_alike(checker, point, reference):
         latency = number(row, "latency_s") or math.nan
         cells["reference_speedup"] = number(reference_row, "latency_s") / latency
-    return cells | checker.pictures(point.id, reference.id)
+    return cells
 
 
 def _timed_alike(checker: Checker, point: Point, other: Point) -> bool:

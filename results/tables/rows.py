@@ -7,7 +7,15 @@ from collections.abc import Sequence
 from results.columns import COLUMNS, COST, TAG_PREFIX, Row, Scope, is_reserved, of_scope
 from results.store import code, conditions
 from results.store.files import FolderError
-from results.store.records import EMULATED, FP8_EMULATED, Point, RankRecord, Status, has_random_weights
+from results.store.records import (
+    EMULATED,
+    FP8_EMULATED,
+    NO_ROOM,
+    Point,
+    RankRecord,
+    Status,
+    has_random_weights,
+)
 from results.store.state import State
 from results.tables import check
 from results.tables.stats import NOISE, median_interval, slowest, straggler
@@ -45,7 +53,7 @@ def is_forecast(row: Row) -> bool:
 
 def is_too_large_to_decode(row: Row) -> bool:
     """Return whether the VAE ran out of memory. The row's timings stand, but its pipeline does not fit."""
-    return "out of memory" in str(row.get("decode_error"))
+    return NO_ROOM in str(row.get("decode_error"))
 
 
 def lossy_methods(row: Row) -> list[str]:

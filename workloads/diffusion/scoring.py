@@ -17,6 +17,7 @@ from PIL import Image
 from results.store.files import FolderError
 from results.store.folder import SweepFolder
 from results.store.records import Point, Status, one_line
+from results.store.references import picture_sources
 from results.tables import pictures, scores
 from results.tables.scores import Score, Scores
 from workloads import memory
@@ -67,12 +68,7 @@ def _pairs(folder: SweepFolder, point_id: str) -> Iterator[tuple[Point, str, str
     """Yield each row that this point lets us score, with its `image` cell and that of its reference."""
     points = {point.id: point for point in folder.plan.points}
     reference = points[point_id].reference
-    # If one rank is too few for the reference, the smallest exact layout stands in for it, as in `Merge`.
-    candidates = [point for point in points.values() if point.baseline == reference and point.exact]
-    candidates.sort(key=lambda point: (point.id != reference, point.n_gpus))
-    one_rank = [point for point in points.values() if point.baseline == point.id != reference]
-    candidates += [point for point in one_rank if point.reference == reference and not point.lossy]
-    for candidate in candidates if reference else ():
+    for candidate in picture_sources(points.values(), reference) if reference else ():
         theirs = _finished_image(folder, candidate.id)
         if theirs is None:
             continue

@@ -11,7 +11,7 @@ import torch
 from parallel.data import all_samples
 from parallel.fetching import held_bytes
 from parallel.kernel import Kernel, choose_kernel
-from results.store.records import Cell, has_random_weights, one_line
+from results.store.records import NO_ROOM, Cell, has_random_weights, one_line
 from workloads import lossy
 from workloads.base import Rank, Workload, Wrong
 from workloads.caching import keys as cache_keys
@@ -30,6 +30,7 @@ from workloads.diffusion.text import encode_prompt, encoders_bytes, encoding_sec
 from workloads.kernels.choice import attention_kernel
 from workloads.quantizing import fp8
 from workloads.runtime import contents
+from workloads.runtime.failures import OUT_OF_MEMORY
 from workloads.runtime.tuning import Graphed, compiled
 from workloads.spec import locate
 
@@ -274,7 +275,8 @@ class Diffusion(Workload[DiffusionKeys]):
             if spread:
                 raise  # the others would wait for this rank's tiles
             traceback.print_exception(error)
-            self.decode_error = one_line(f"{type(error).__name__}: {error}")
+            cause = f"{type(error).__name__}: {error}"
+            self.decode_error = one_line(f"{NO_ROOM}: {cause}" if OUT_OF_MEMORY.search(cause) else cause)
             return {}
 
     def warnings(self) -> list[str]:

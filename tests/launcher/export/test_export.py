@@ -50,6 +50,12 @@ def test_a_forecast_is_called_one(tmp_path):
     ]
 
 
+def test_a_row_whose_vae_ran_out_of_memory_says_so(tmp_path):
+    sweep = MadeUp(tmp_path / "sweep", "model=flux")
+    point = sweep.finish("single", 2.0, columns={"decode_error": "out of memory"})
+    assert "VAE ran out of memory" in export(sweep.path, point, "python").said
+
+
 @pytest.mark.parametrize(
     ("to", "overrides", "reason"),
     [

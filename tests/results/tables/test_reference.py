@@ -137,11 +137,30 @@ def test_an_exact_rows_pictures_serve_where_the_references_vae_ran_out_of_memory
     reference = sweep.finish("single", 2.0, MANY | {"offload": 0}, columns=failure)
     merge = sweep.merge()
     assert "worst_psnr_db" not in merge.rows[lossy]
-    merge.refresh(substitute := sweep.finish(slug, 3.0, MANY | keys, picture=GREY))
+    merge.refresh(sweep.finish(slug, 3.0, MANY | keys, picture=GREY))
     row = merge.rows[lossy]
-    assert (row["reference"], row["worst_psnr_db"]) == (substitute, pytest.approx(decibels(3)))
+    assert (row["reference"], row["reference_speedup"]) == (reference, 2)
+    assert row["worst_psnr_db"] == pytest.approx(decibels(3))
     assert merge.rows == sweep.merge().rows
     assert (merge.rows[reference]["status"], merge.rows[reference]["warnings"]) == ("ok", "VAE out of memory")
+
+
+def test_a_wrong_rows_pictures_never_serve_as_the_references(tmp_path):
+    sweep = MadeUp(tmp_path, *PRICED, "offload=0,1")
+    lossy = sweep.finish("single", 1.0, FEW | {"offload": 1}, picture=GREY + 3)
+    sweep.finish("single", 2.0, MANY | {"offload": 0}, columns={"decode_error": "out of memory"})
+    sweep.finish("ulysses2", 1.5, MANY | {"offload": 0}, picture=GREY + 50, error=5.0)
+    sweep.finish("single", 3.0, MANY | {"offload": 1}, picture=GREY)
+    assert sweep.merge().rows[lossy]["worst_psnr_db"] == pytest.approx(decibels(3))
+
+
+def test_an_offloaded_row_that_ends_last_still_serves_as_the_reference(tmp_path):
+    sweep = MadeUp(tmp_path, *PRICED, "offload=0,1")
+    lossy = sweep.finish("single", 1.0, FEW | {"offload": 1}, picture=GREY + 3)
+    sweep.fail("single", "oom", "rank 0: out of memory", MANY | {"offload": 0})
+    merge = sweep.merge()
+    merge.refresh(sweep.finish("single", 3.0, MANY | {"offload": 1}, picture=GREY))
+    assert merge.rows[lossy]["worst_psnr_db"] == pytest.approx(decibels(3))
 
 
 def test_a_plan_that_names_no_references_gets_those_that_planning_gives(tmp_path):

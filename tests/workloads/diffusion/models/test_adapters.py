@@ -3,6 +3,7 @@
 import weakref
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
+from results.tables.rows import is_too_large_to_decode
 from tests.support import long_except, plan, rel_error
 from tests.workloads.diffusion.models import subclasses
 from tests.workloads.diffusion.models.local import config_of, output_of, prepared, rank_of
@@ -177,6 +179,15 @@ def test_a_decode_that_fails_keeps_the_row(tmp_path, capsys):
     assert "8 channels" in columns["decode_error"]
     assert columns["decode_error"] in workload.report()
     assert "Traceback" in capsys.readouterr().err
+    assert not is_too_large_to_decode(columns)
+
+
+@pytest.mark.parametrize("words", ["CUDA out of memory", "cuDNN error: CUDNN_STATUS_ALLOC_FAILED"])
+def test_a_vae_that_does_not_fit_is_known_in_any_librarys_words(tmp_path, words):
+    workload = ran("dit_mini", "workload.decode=true", directory=tmp_path / "points/0")
+    workload.outputs()
+    with mock.patch.object(decode.Decoder, "__call__", side_effect=RuntimeError(words)):
+        assert is_too_large_to_decode(workload.columns([0.5]))
 
 
 def test_a_key_that_a_model_does_not_take_makes_no_more_points():
