@@ -235,7 +235,7 @@ def _plan_row(point: Point, swept: Sequence[str], role: str) -> dict[str, str]:
     note = "skipped" if point.skipped else role
     if point.added:
         note += " (added)"
-    lossy = "lossy" if not point.skipped and (point.lossy or not point.exact) else ""
+    lossy = "lossy" if not point.skipped and point.loses_quality else ""
     return {
         "point": point.id,
         "ranks": str(point.n_gpus),

@@ -70,6 +70,11 @@ class Point:
     tags: dict[str, str] = field(default_factory=dict)  # the values of `+tags.NAME`, by NAME
     origin: dict[str, str] = field(default_factory=dict)  # after `merge`: its source's sweep and Slurm job
 
+    @property
+    def loses_quality(self) -> bool:
+        """Return whether the point has a lossy method or a lossy layout."""
+        return bool(self.lossy) or not self.exact
+
     def key(self, name: str) -> Key:
         """Return the declaration of one of the config's keys."""
         return declared(self.traits.keys, name)

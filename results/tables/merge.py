@@ -82,7 +82,7 @@ class Merge:
         self._substitutes[point.baseline] = substitutes
 
         outdated = {point_id: point}
-        if not _loses_quality(point) and self._needs_stand_in(point):
+        if not point.loses_quality and self._needs_stand_in(point):
             # It may stand in for the reference.
             outdated |= {other.id: other for other in self._by_reference[point.reference]}
         if baseline_changed or substitutes_changed:
@@ -103,7 +103,7 @@ class Merge:
         That is its reference. If the reference's VAE ran out of memory, a lossy row takes an exact row's.
         """
         reference = self.reference_of(point)
-        is_lossy = reference is not point and _loses_quality(point)
+        is_lossy = reference is not point and point.loses_quality
         if not (point.reference and is_lossy and self._vae_ran_out(reference)):
             return reference
         sources = picture_sources(self._by_reference[point.reference], point.reference)
@@ -204,7 +204,7 @@ class Merge:
 
     def _can_stand_in(self, source: Point, point: Point) -> bool:
         """Return whether `source` has right pictures, from the same code as the point's."""
-        if _loses_quality(source):
+        if source.loses_quality:
             return False
         row = self.rows[source.id]
         return row["status"] == Status.OK and bool(row.get("image")) and self._can_compare(source, row, point)
@@ -231,7 +231,7 @@ class Merge:
             return (
                 point.reference != point.id,
                 self.reference_of(point) is not point,
-                _loses_quality(point),
+                point.loses_quality,
                 point.baseline != point.id,
             )
 
@@ -272,7 +272,3 @@ class Merge:
     def _edited(self, point: Point, other: str) -> list[str]:
         """Return the source files of which two points ran different versions."""
         return code.differing(self.states[point.id].code, self.states[other].code)
-
-
-def _loses_quality(point: Point) -> bool:
-    return bool(point.lossy) or not point.exact
